@@ -1,0 +1,27 @@
+"""The one exception that means "change your input"."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UsageError(ValueError):
+    """A mistake in the user's input. The message gives the cause and the remedy."""
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> UsageError:
+    """Builds the error for a name that is not among the known ones."""
+    choices = list(known)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    listed = ", ".join(choices[:30]) + (", ..." if len(choices) > 30 else "")
+    return UsageError(f"Unknown {what} {name!r}. {hint}Choose from: {listed}.")
+
+
+def choose(what: str, name: str, table: Mapping[str, T]) -> T:
+    """Looks a name up in a table, and lists the choices when it is missing."""
+    if name not in table:
+        raise unknown(what, name, table)
+    return table[name]
