@@ -1,0 +1,98 @@
+"""A table as text, before any column has been given a role or a type."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+import pyarrow as pa
+
+from entangle.errors import UsageError
+
+MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
+LABEL_NAMES = frozenset({"label", "target", "class"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One column, stored as its distinct texts so that each is parsed only once.
+
+    Attributes:
+        name: The name in the header, or the index as text when there is none.
+        index: The position in the file, from 0.
+        texts: The distinct cells, trimmed, in order of appearance.
+        codes: `[rows]` indices into `texts`.
+        rows: `[rows]` where each cell is in the file.
+        unit: What `rows` counts: "line" or "row".
+    """
+
+    name: str
+    index: int
+    texts: list[str]
+    codes: np.ndarray
+    rows: np.ndarray
+    unit: str
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """How many cells hold each text."""
+        return np.bincount(self.codes, minlength=len(self.texts))
+
+    def locate(self, flagged: np.ndarray) -> str:
+        """Says where the first cell is whose text is flagged, to start a message."""
+        first = flagged[self.codes].argmax()
+        text = self.texts[self.codes[first]]
+        return f"Column {self.name!r} holds {text[:60]!r} on {self.unit} {self.rows[first]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The trimmed cells of a file, as one array of strings per column."""
+
+    names: list[str]
+    cells: list[pa.Array]
+    rows: np.ndarray
+    unit: str
+    delimiter: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def column(self, index: int) -> Column:
+        encoded = self.cells[index].dictionary_encode()
+        texts, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        return Column(self.names[index], index, texts, codes, self.rows, self.unit)
+
+    def keep(self, kept: np.ndarray) -> "Table":
+        """Returns the table with only the rows where `kept` is true."""
+        mask = pa.array(kept)
+        cells = [column.filter(mask) for column in self.cells]
+        return dataclasses.replace(self, cells=cells, rows=self.rows[kept])
+
+
+def fold(name: str) -> str:
+    """Returns the form in which names are compared."""
+    return name.strip().casefold()
+
+
+def some(items: Sequence[object], limit: int = 5) -> str:
+    """Lists the first few items.
+
+    >>> some(["a", "b", "c"], limit=2)
+    "'a', 'b' and 1 more"
+    """
+    listed = ", ".join(map(repr, items[:limit]))
+    return f"{listed} and {len(items) - limit:,} more" if len(items) > limit else listed
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def require_memory(needed: int, task: str, remedy: str) -> None:
+    """Refuses a task that would run out of memory, before it starts."""
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise UsageError(
+            f"{task} needs about {needed / 2**20:,.0f} MiB of memory, and "
+            f"{available / 2**20:,.0f} MiB are available. {remedy}"
+        )
