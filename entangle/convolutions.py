@@ -1,0 +1,141 @@
+"""Keeps convolutions fast inside compiled loops on CPU.
+
+XLA's CPU backend puts a convolution into the layout that its fast kernel needs only at the top
+level of a program. In a loop, the gradient's convolutions miss that step and fall back to scalar
+code, some twenty times slower. So on CPU we swap each convolution of a traced function for one
+whose gradient is in a fast form already. This works on anyone's model, unchanged.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from entangle.types import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+Pair = tuple[int, int]
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+
+
+def fast_in_loops(function: F) -> F:
+    """Returns a function of pytrees of arrays with the same values and gradients."""
+    if jax.default_backend() != "cpu":
+        return function
+
+    def rewritten(*args: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        outputs = core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return cast(F, rewritten)
+
+
+def _rewrite(program: Any) -> Any:
+    """Replaces the convolutions of a jaxpr and its subprograms; leaves anything else as it is."""
+    if isinstance(program, core.Jaxpr):
+        equations = [_rewrite_equation(equation) for equation in program.eqns]
+        unchanged = all(new is old for new, old in zip(equations, program.eqns, strict=True))
+        return program if unchanged else program.replace(eqns=equations)
+    if isinstance(program, core.ClosedJaxpr):
+        inner = _rewrite(program.jaxpr)
+        return program if inner is program.jaxpr else program.replace(jaxpr=inner)
+    return program
+
+
+def _rewrite_equation(equation: Any) -> Any:
+    params = equation.params
+    if equation.primitive is lax.conv_general_dilated_p and _is_plain(equation):
+        replacement = functools.partial(
+            _in_any_layout, params["dimension_numbers"], params["window_strides"], params["padding"]
+        )
+        operands = [variable.aval for variable in equation.invars]
+        (call,) = jax.make_jaxpr(jax.jit(replacement))(*operands).jaxpr.eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+    inner = {name: _rewrite(value) for name, value in params.items()}
+    unchanged = all(inner[name] is params[name] for name in params)
+    return equation if unchanged else equation.replace(params=inner)
+
+
+def _is_plain(equation: Any) -> bool:
+    """Whether it is two-dimensional, with no groups, dilation, cropping or change of type."""
+    params = equation.params
+    return (
+        tuple(params["lhs_dilation"]) == tuple(params["rhs_dilation"]) == (1, 1)
+        and params["feature_group_count"] == params["batch_group_count"] == 1
+        and min(map(min, params["padding"])) >= 0
+        and equation.outvars[0].aval.dtype == equation.invars[0].aval.dtype
+    )
+
+
+def _in_any_layout(
+    layout: lax.ConvDimensionNumbers,
+    strides: Pair,
+    padding: tuple[Pair, Pair],
+    images: Array,
+    kernel: Array,
+) -> Array:
+    batch, features, *spatial = layout.lhs_spec
+    outputs, inputs, *window = layout.rhs_spec
+    result = _convolve(
+        images.transpose(batch, *spatial, features),
+        kernel.transpose(*window, inputs, outputs),
+        strides,
+        padding,
+    )
+    batch, features, *spatial = layout.out_spec
+    return jnp.moveaxis(result, range(4), (batch, *spatial, features))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _convolve(images: Array, kernel: Array, strides: Pair, padding: tuple[Pair, Pair]) -> Array:
+    return lax.conv_general_dilated(images, kernel, strides, padding, dimension_numbers=_LAYOUT)
+
+
+def _forward(
+    images: Array, kernel: Array, strides: Pair, padding: tuple[Pair, Pair]
+) -> tuple[Array, tuple[Array, Array]]:
+    return _convolve(images, kernel, strides, padding), (images, kernel)
+
+
+def _backward(
+    strides: Pair, padding: tuple[Pair, Pair], saved: tuple[Array, Array], cotangent: Array
+) -> tuple[Array, Array]:
+    images, kernel = saved
+    # The barrier keeps XLA from folding the transpose back into the convolution's layout.
+    flipped = lax.optimization_barrier(kernel[::-1, ::-1].swapaxes(2, 3))
+    margins = [
+        (window - 1 - before, size + before - 1 - (steps - 1) * stride)
+        for window, (before, _), size, steps, stride in zip(
+            kernel.shape[:2], padding, images.shape[1:3], cotangent.shape[1:3], strides, strict=True
+        )
+    ]
+    to_images = lax.conv_general_dilated(
+        cotangent, flipped, (1, 1), margins, lhs_dilation=strides, dimension_numbers=_LAYOUT
+    )
+    # As a matrix product, the kernel's gradient also stays fast per example, under vmap.
+    patches = _patches(images, kernel.shape[:2], strides, padding)
+    to_kernel = patches.reshape(-1, patches.shape[-1]).T @ cotangent.reshape(-1, kernel.shape[-1])
+    return to_images, to_kernel.reshape(kernel.shape)
+
+
+def _patches(
+    images: Array, window: tuple[int, ...], strides: Pair, padding: tuple[Pair, Pair]
+) -> Array:
+    """`[batch, rows, columns, window × channels]`: what the kernel sees at each position."""
+    padded = jnp.pad(images, ((0, 0), *padding, (0, 0)))
+    batch, height, width, channels = padded.shape
+    rows, columns = height - window[0] + 1, width - window[1] + 1
+    shifts = [
+        lax.slice(padded, (0, i, j, 0), (batch, i + rows, j + columns, channels), (1, *strides, 1))
+        for i in range(window[0])
+        for j in range(window[1])
+    ]
+    return jnp.concatenate(shifts, axis=-1)
+
+
+_convolve.defvjp(_forward, _backward)

@@ -1,0 +1,42 @@
+"""Losses of one example; `vmap` them over a batch.
+
+An example has logits `[classes]`, or `[positions, classes]` for a sequence, where a negative
+token or label marks padding and the loss is the mean over the other positions.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from entangle.types import Array
+
+
+def label_log_probability(logits: Array, labels: Array) -> Array:
+    """log p(label), for any leading axes."""
+    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], axis=-1)[..., 0]
+    return chosen - jax.nn.logsumexp(logits, axis=-1)
+
+
+def cross_entropy(logits: Array, target: Array) -> Array:
+    """Cross-entropy against a label, or against a distribution shaped like the logits."""
+    if target.shape == logits.shape:
+        return -jnp.sum(target * jax.nn.log_softmax(logits))
+    return -mean_where(label_log_probability(logits, target), target >= 0)
+
+
+def divergence(logits: Array, target_logits: Array, counted: Array | bool = True) -> Array:
+    """KL(target ‖ prediction), averaged over the counted positions."""
+    log_target = jax.nn.log_softmax(target_logits)
+    terms = jnp.exp(log_target) * (log_target - jax.nn.log_softmax(logits))
+    return mean_where(terms.sum(-1), counted)
+
+
+def entropy(logits: Array) -> Array:
+    """The entropy of the prediction, in nats."""
+    log_p = jax.nn.log_softmax(logits)
+    return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
+
+
+def mean_where(values: Array, counted: Array | bool) -> Array:
+    """The mean of the counted values, or 0 when there are none."""
+    weights = jnp.broadcast_to(counted, values.shape)
+    return jnp.sum(jnp.where(weights, values, 0)) / jnp.maximum(jnp.sum(weights), 1)

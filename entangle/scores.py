@@ -1,0 +1,281 @@
+"""A score for every weight: what it leaks, and what the model needs it for.
+
+`apply_fn(params, inputs)` must return a batch's logits in evaluation mode: per-example gradients
+through training-mode BatchNorm are wrong.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from entangle import losses, trees
+from entangle.convolutions import fast_in_loops
+from entangle.errors import UsageError, unknown
+from entangle.types import ApplyFn, Array, Examples, PyTree, Scalar
+
+Reduce = Literal["batch", "example"]
+
+
+def privacy_scores(
+    key: Array,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    init_params: PyTree,
+    members: Examples,
+    reference: Any,
+    *,
+    steps: Scalar = 30,
+    unlearning: Scalar = 0.7,
+    learning_rate: Scalar = 0.01,
+    batch_size: int = 256,
+    reduce: Reduce = "batch",
+    chunk_size: int = 16,
+) -> PyTree:
+    """Scores each weight by how much it tells members from non-members.
+
+    A copy of the model takes SGD steps on a loss that keeps what it knows of members and unlearns
+    the rest, `(1 - λ) CE(members) + λ KL(initial ‖ current on the reference)`. The score is
+    `|gradient * weight|`, summed over the steps.
+
+    Args:
+        key: Draws the batches.
+        apply_fn: `apply_fn(params, inputs) -> logits`, in evaluation mode. Static under `jit`.
+        params: The trained weights.
+        init_params: The weights that training started from.
+        members: The training set, as `(inputs, labels)`.
+        reference: Inputs known not to be in the training set.
+        steps: How many steps to take.
+        unlearning: λ, from 0 to 1.
+        learning_rate: The size of the steps.
+        batch_size: Records a step from each set, or the whole set if it is smaller. Static.
+        reduce: `"batch"` takes the absolute value of the batch's mean, as the paper does;
+            `"example"` takes the mean of each record's absolute value. Static.
+        chunk_size: With `reduce="example"`, how many gradients exist at once. Static.
+
+    Returns:
+        Non-negative scores, shaped like `params`.
+
+    >>> linear = lambda weights, inputs: inputs @ weights
+    >>> members, reference = (jnp.eye(3), jnp.array([0, 1, 1])), jnp.ones((4, 3))
+    >>> trained, initial = jnp.arange(6.0).reshape(3, 2), jnp.zeros((3, 2))
+    >>> privacy_scores(jax.random.key(0), linear, trained, initial, members, reference).shape
+    (3, 2)
+    """
+    trees.check_alike(params, init_params, "init_params")
+    _check(apply_fn, params, members, batch_size, reduce, chunk_size)
+    if trees.length(reference) == 0:
+        raise UsageError("The reference set is empty. Pass inputs that the model never trained on.")
+    if not isinstance(unlearning, jax.core.Tracer) and not 0 <= unlearning <= 1:
+        raise UsageError(f"unlearning is {unlearning}, but must be from 0 to 1.")
+    reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
+    numbers = steps, unlearning, learning_rate
+    return _privacy(apply_fn, reduction, key, params, init_params, members, reference, *numbers)
+
+
+def learnability_scores(
+    key: Array,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    members: Examples,
+    *,
+    batch_size: int = 256,
+    reduce: Reduce = "batch",
+    chunk_size: int = 16,
+) -> PyTree:
+    """Scores each weight by how much the loss would change without it, to first order.
+
+    The score is `|gradient * weight|` of the cross-entropy, summed over the batches of one
+    shuffled pass. The arguments are those of `privacy_scores`.
+
+    >>> linear = lambda weights, inputs: inputs @ weights
+    >>> members = jnp.array([[2.0]]), jnp.array([0])
+    >>> learnability_scores(jax.random.key(0), linear, jnp.full((1, 2), 3.0), members).tolist()
+    [[3.0, 3.0]]
+    """
+    _check(apply_fn, params, members, batch_size, reduce, chunk_size)
+    reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
+    return _learnability(apply_fn, reduction, key, params, members)
+
+
+def movement_scores(params: PyTree, init_params: PyTree) -> PyTree:
+    """Scores each weight by how far training moved it. Needs no data.
+
+    >>> movement_scores(jnp.array([1.0, -2.0]), jnp.array([1.0, 1.0])).tolist()
+    [0.0, 3.0]
+    """
+    trees.check_alike(params, init_params, "init_params")
+    return jax.tree.map(lambda now, then: jnp.abs(now - then), params, init_params)
+
+
+def magnitude_scores(params: PyTree) -> PyTree:
+    """Scores each weight by its size. Needs no data.
+
+    >>> magnitude_scores(jnp.array([1.0, -2.0])).tolist()
+    [1.0, 2.0]
+    """
+    return jax.tree.map(jnp.abs, params)
+
+
+def random_scores(key: Array, params: PyTree) -> PyTree:
+    """Scores each weight uniformly at random: the control for every other score.
+
+    >>> random_scores(jax.random.key(0), {"w": jnp.zeros((2, 3))})["w"].shape
+    (2, 3)
+    """
+    return optax.tree.random_like(key, params, jax.random.uniform, jnp.float32)
+
+
+class _Reduction(NamedTuple):
+    batch_size: int
+    chunk_size: int | None  # None reduces over the batch.
+
+
+class _Term(NamedTuple):
+    """One part of an objective: `sum(weights * losses(params, batch))`."""
+
+    losses: Callable[[PyTree, PyTree], Array]
+    batch: PyTree
+    weights: Array
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _privacy(
+    apply_fn: ApplyFn,
+    reduction: _Reduction,
+    key: Array,
+    params: PyTree,
+    init_params: PyTree,
+    members: Examples,
+    reference: Any,
+    steps: Scalar,
+    unlearning: Scalar,
+    learning_rate: Scalar,
+) -> PyTree:
+    apply_fn = fast_in_loops(apply_fn)
+
+    def divergences(params: PyTree, inputs: Any) -> Array:
+        logits = apply_fn(params, inputs)
+        counted = jnp.ones(logits.shape[:-1], bool)
+        if logits.ndim == 3 and getattr(inputs, "shape", None) == counted.shape:
+            counted = inputs >= 0
+        return jax.vmap(losses.divergence)(logits, apply_fn(init_params, inputs), counted)
+
+    def draw(key: Array, records: PyTree, share: Scalar) -> tuple[PyTree, Array]:
+        size = min(reduction.batch_size, trees.length(records))
+        chosen = jax.random.choice(key, trees.length(records), (size,), replace=False)
+        return trees.take(records, chosen), jnp.full(size, share / size)
+
+    def step(index: Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        params, total = state
+        keep_key, forget_key = jax.random.split(jax.random.fold_in(key, index))
+        keep = _Term(_cross_entropies(apply_fn), *draw(keep_key, members, 1 - unlearning))
+        forget = _Term(divergences, *draw(forget_key, reference, unlearning))
+        gradient, saliency = _saliency(params, [keep, forget], reduction.chunk_size)
+        params = optax.apply_updates(params, optax.tree.scale(-learning_rate, gradient))
+        return params, optax.tree.add(total, saliency)
+
+    return jax.lax.fori_loop(0, steps, step, (params, _zeros(params)))[1]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _learnability(
+    apply_fn: ApplyFn, reduction: _Reduction, key: Array, params: PyTree, members: Examples
+) -> PyTree:
+    cross_entropies = _cross_entropies(fast_in_loops(apply_fn))
+
+    def add_batch(total: PyTree, drawn: tuple[Array, Array]) -> tuple[PyTree, None]:
+        rows, weights = drawn
+        term = _Term(cross_entropies, trees.take(members, rows), weights / weights.sum())
+        return optax.tree.add(total, _saliency(params, [term], reduction.chunk_size)[1]), None
+
+    order = jax.random.permutation(key, trees.length(members))
+    batches = _in_chunks(order, jnp.ones(len(order)), reduction.batch_size)
+    return jax.lax.scan(add_batch, _zeros(params), batches)[0]
+
+
+def _cross_entropies(apply_fn: ApplyFn) -> Callable[[PyTree, Examples], Array]:
+    return lambda params, batch: jax.vmap(losses.cross_entropy)(
+        apply_fn(params, batch[0]), batch[1]
+    )
+
+
+def _saliency(params: PyTree, terms: list[_Term], chunk_size: int | None) -> tuple[PyTree, PyTree]:
+    """The objective's gradient, and |gradient * weight| under the chosen reduction."""
+    if chunk_size is None:
+        gradient = jax.grad(lambda p: sum(t.weights @ t.losses(p, t.batch) for t in terms))(params)
+        size = jax.tree.map(jnp.abs, gradient)
+    else:
+        sums = [_example_gradient_sums(params, term, chunk_size) for term in terms]
+        gradient, size = functools.reduce(optax.tree.add, sums)
+    return gradient, jax.tree.map(lambda g, w: g * jnp.abs(w), size, params)
+
+
+def _example_gradient_sums(params: PyTree, term: _Term, chunk_size: int) -> tuple[PyTree, PyTree]:
+    """The weighted sums of the examples' gradients, and of their absolute values."""
+
+    def example_loss(params: PyTree, row: Array, weight: Array) -> Array:
+        return weight * term.losses(params, trees.take(term.batch, row[None]))[0]
+
+    def add_chunk(sums: PyTree, chunk: tuple[Array, Array]) -> tuple[PyTree, None]:
+        each = jax.vmap(jax.grad(example_loss), in_axes=(None, 0, 0))(params, *chunk)
+        both = each, jax.tree.map(jnp.abs, each)
+        return jax.tree.map(lambda total, part: total + part.sum(0), sums, both), None
+
+    chunks = _in_chunks(jnp.arange(len(term.weights)), term.weights, chunk_size)
+    return jax.lax.scan(add_chunk, (_zeros(params), _zeros(params)), chunks)[0]
+
+
+def _in_chunks(rows: Array, weights: Array, size: int) -> tuple[Array, Array]:
+    """Cuts rows and their weights into equal chunks, filling the last with weightless rows."""
+    size = min(size, len(rows))
+    filler = (0, -len(rows) % size)
+    return jnp.pad(rows, filler).reshape(-1, size), jnp.pad(weights, filler).reshape(-1, size)
+
+
+def _zeros(params: PyTree) -> PyTree:
+    """Accumulators, in at least float32 even for half-precision weights."""
+    return jax.tree.map(
+        lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, jnp.float32)), params
+    )
+
+
+def _check(
+    apply_fn: ApplyFn,
+    params: PyTree,
+    members: Examples,
+    batch_size: int,
+    reduce: str,
+    chunk_size: int,
+) -> None:
+    if reduce not in ("batch", "example"):
+        raise unknown("value of reduce", reduce, ("batch", "example"))
+    if batch_size < 1 or chunk_size < 1:
+        raise UsageError("batch_size and chunk_size must be at least 1.")
+    if not isinstance(members, tuple | list) or len(members) != 2:
+        raise UsageError("members must be a pair, (inputs, labels).")
+    inputs, labels = members
+    if not trees.length(inputs) == len(labels) > 0:
+        raise UsageError(
+            f"members has {trees.length(inputs)} inputs and {len(labels)} labels. "
+            "Pass one label for each input, and at least one of each."
+        )
+    shape = jax.eval_shape(lambda p, x: apply_fn(p, x), params, inputs).shape
+    if labels.shape == shape:
+        return
+    if labels.shape != shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise UsageError(
+            f"The labels are {labels.dtype}{list(labels.shape)} and the logits {list(shape)}. "
+            f"Pass integer labels of shape {list(shape[:-1])}."
+        )
+    if not isinstance(labels, jax.core.Tracer):
+        low, high = np.min(np.asarray(labels)), np.max(np.asarray(labels))
+        if high >= shape[-1] or (low < 0 and labels.ndim == 1):
+            raise UsageError(
+                f"The labels run from {low} to {high}, but the model has {shape[-1]} outputs. "
+                "Number the classes from 0."
+            )

@@ -1,0 +1,53 @@
+"""Small helpers over pytrees of arrays."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from entangle.errors import UsageError
+from entangle.types import PyTree
+
+
+def size(tree: PyTree) -> int:
+    """The number of elements in all leaves."""
+    return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
+
+
+def length(tree: PyTree) -> int:
+    """The length of the leaves' first axis."""
+    return len(jax.tree.leaves(tree)[0])
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """Indexes every leaf along its first axis."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """The leaves in order, under paths such as `Dense_0/kernel`."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def check_alike(params: PyTree, other: PyTree, name: str, *, flags: bool = False) -> None:
+    """Raises unless `other` has the structure and shapes of `params`.
+
+    With `flags`, one scalar may stand for a whole array.
+    """
+    ours, theirs = named_leaves(params), named_leaves(other)
+    remedy = f"Build {name} from the same model, and pass the same part of its variables."
+    if len({jax.tree.structure(params), jax.tree.structure(other)}) > 1:
+        stray = sorted(ours.keys() ^ theirs.keys())
+        cause = f"only one of them has {stray[0]!r}" if stray else "their containers differ"
+        raise UsageError(f"{name} does not match params: {cause}. {remedy}")
+    for path, leaf in ours.items():
+        shape = np.shape(theirs[path])
+        if shape != np.shape(leaf) and not (flags and shape == ()):
+            raise UsageError(
+                f"{name} does not match params: {path!r} has shape {shape}, "
+                f"not {np.shape(leaf)}. {remedy}"
+            )

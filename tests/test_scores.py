@@ -1,0 +1,133 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import entangle
+
+KEY = jax.random.key(0)
+rng = np.random.RandomState(0)
+X, REFERENCE, Y = rng.normal(size=(7, 4)), rng.normal(size=(5, 4)), rng.randint(3, size=7)
+W, W0 = rng.normal(size=(2, 4, 3))
+
+
+def linear(params, inputs):
+    return inputs @ params["layer"][0]
+
+
+def tree(weights):
+    return {"layer": (jnp.asarray(weights, jnp.float32),)}
+
+
+def example_gradients(weights, inputs, targets):
+    """For softmax regression, both cross-entropy and KL have the gradient x (p - target)."""
+    return np.einsum("ni,nk->nik", inputs, softmax(inputs @ weights, axis=1) - targets)
+
+
+@pytest.mark.parametrize("reduce", ["batch", "example"])
+def test_privacy_scores_match_numpy(reduce):
+    weights, expected = W, 0
+    for _ in range(3):
+        keep = 0.4 * example_gradients(weights, X, np.eye(3)[Y])
+        forget = 0.6 * example_gradients(weights, REFERENCE, softmax(REFERENCE @ W0, axis=1))
+        gradient = keep.mean(0) + forget.mean(0)
+        size = abs(gradient) if reduce == "batch" else abs(keep).mean(0) + abs(forget).mean(0)
+        expected, weights = expected + size * abs(weights), weights - 0.5 * gradient
+    options = {"steps": 3, "unlearning": 0.6, "learning_rate": 0.5, "chunk_size": 3}
+    scores = entangle.privacy_scores(
+        KEY, linear, tree(W), tree(W0), (X, Y), REFERENCE, reduce=reduce, **options
+    )
+    np.testing.assert_allclose(scores["layer"][0], expected, rtol=2e-4, atol=1e-6)
+
+
+def test_learnability_matches_finite_differences_on_a_hidden_layer():
+    def loss(weights):
+        return -np.log(softmax(np.tanh(X @ weights) @ W0[:3], axis=1)[np.arange(7), Y]).mean()
+
+    nudges = 1e-6 * np.eye(12).reshape(12, 4, 3)
+    gradient = np.reshape([(loss(W + h) - loss(W - h)) / 2e-6 for h in nudges], (4, 3))
+    scores = entangle.learnability_scores(KEY, lambda w, x: jnp.tanh(x @ w) @ W0[:3], W, (X, Y))
+    np.testing.assert_allclose(scores, abs(gradient * W), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "batches"), [({"reduce": "example", "chunk_size": 3}, 1), ({"batch_size": 1}, 7)]
+)
+def test_learnability_counts_each_example_once(options, batches):
+    expected = batches * abs(example_gradients(W, X, np.eye(3)[Y]) * W).mean(0)
+    scores = entangle.learnability_scores(KEY, linear, tree(W), (X, Y), **options)
+    np.testing.assert_allclose(scores["layer"][0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reduce", ["batch", "example"])
+@pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])
+def test_scorers_can_be_mapped_over_models(transform, reduce):
+    def score(params):
+        return (
+            entangle.privacy_scores(
+                KEY, linear, params, tree(W0), (X, Y), REFERENCE, reduce=reduce
+            ),
+            entangle.learnability_scores(KEY, linear, params, (X, Y), reduce=reduce),
+        )
+
+    mapped = transform(score)(tree(np.stack([W, 2 * W])))
+    for ours, alone in zip(*map(jax.tree.leaves, (mapped, score(tree(2 * W)))), strict=True):
+        np.testing.assert_allclose(np.asarray(ours)[1], alone, rtol=1e-4)
+
+
+def test_traced_numbers_compile_once():
+    traces = []
+
+    def counted(params, inputs):
+        traces.append(1)
+        return linear(params, inputs)
+
+    scorer = jax.jit(entangle.privacy_scores, static_argnums=1)
+    score = functools.partial(scorer, KEY, counted, tree(W), tree(W0), (X, Y), REFERENCE)
+    first, before = score(steps=2, unlearning=0.1), len(traces)
+    second = score(steps=5, unlearning=0.9)
+    assert len(traces) == before
+    assert not np.allclose(first["layer"][0], second["layer"][0])
+
+
+def test_per_example_memory_follows_the_chunk_size():
+    def scratch_bytes(batch_size, chunk_size):
+        def score(weights, inputs, labels):
+            options = {"reduce": "example", "batch_size": batch_size, "chunk_size": chunk_size}
+            return entangle.learnability_scores(
+                KEY, lambda w, x: x @ w, weights, (inputs, labels), **options
+            )
+
+        arguments = jnp.ones((200, 200)), jnp.ones((512, 200)), jnp.zeros(512, int)
+        return jax.jit(score).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+    one_gradient = 200 * 200 * 4
+    assert scratch_bytes(512, 4) < 20 * one_gradient
+
+
+def test_random_scores_differ_between_leaves_and_keys():
+    params = {"a": jnp.zeros(1000), "b": jnp.zeros(1000)}
+    scores = entangle.random_scores(KEY, params)
+    assert abs(np.corrcoef(scores["a"], scores["b"])[0, 1]) < 0.1
+    assert (scores["a"] != entangle.random_scores(jax.random.key(1), params)["a"]).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"init_params": {"other": W0}}, "init_params does not match"),
+        ({"members": (X, Y[:3])}, "7 inputs and 3 labels"),
+        ({"members": (X, Y + 1)}, "from 0"),
+        ({"members": (X, Y[:, None])}, "integer labels of shape"),
+        ({"reference": REFERENCE[:0]}, "reference set is empty"),
+        ({"reduce": "mean"}, "Choose from: batch, example"),
+        ({"unlearning": 7}, "from 0 to 1"),
+    ],
+)
+def test_bad_arguments_are_refused(change, message):
+    arguments = {"init_params": tree(W0), "members": (X, Y), "reference": REFERENCE} | change
+    with pytest.raises(entangle.UsageError, match=message):
+        entangle.privacy_scores(KEY, linear, tree(W), **arguments)
