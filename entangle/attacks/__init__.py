@@ -1,0 +1,7 @@
+"""Membership inference attacks: arrays in, float64 scores out. Higher means "member"."""
+
+from entangle.attacks.likelihood import lira
+from entangle.attacks.population import rmia
+from entangle.attacks.signals import signal
+
+__all__ = ["lira", "rmia", "signal"]

@@ -1,0 +1,163 @@
+"""Which models may serve as whose shadows, and what those shadows say about each record."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from entangle.errors import UsageError
+from entangle.metrics import as_membership
+
+OUT, IN = 0, 1
+
+
+class Moments(NamedTuple):
+    """A summary of some shadows' values, each `[2, records, queries]`: OUT first, then IN."""
+
+    number: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray  # The sum of squared deviations from the mean.
+
+    @classmethod
+    def of(cls, values: np.ndarray, sides: np.ndarray) -> "Moments":
+        """Summarizes `[shadows, records, queries]` values, given `[2, shadows, records]` flags."""
+        used = sides[..., None]
+        number = used.sum(1, dtype=np.float64)
+        mean = (used * values).sum(1, dtype=np.float64) / np.maximum(number, 1)
+        return cls(number, mean, (used * (values - mean[:, None]) ** 2).sum(1))
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The summary of both sets together (Chan's update, which cannot cancel)."""
+        number, gap = self.number + other.number, other.mean - self.mean
+        shift = gap * (other.number / np.maximum(number, 1))
+        return Moments(
+            number, self.mean + shift, self.squares + other.squares + gap * shift * self.number
+        )
+
+    def centers(self) -> np.ndarray:
+        """The means; a record that lacks one side gets the other's, plus the typical gap."""
+        seen = self.number > 0
+        if seen.all():
+            return self.mean
+        both = (seen[IN] & seen[OUT])[:, 0]
+        if not both.any():
+            return np.where(seen, self.mean, self.mean[::-1])
+        gap = np.mean(self.mean[IN, both] - self.mean[OUT, both], axis=0)
+        return np.where(seen, self.mean, np.stack([self.mean[IN] - gap, self.mean[OUT] + gap]))
+
+
+def sides_of(is_in: np.ndarray) -> np.ndarray:
+    """`[2, shadows, records]`: which shadows count as OUT, and as IN, for each record.
+
+    Where a design fixes each record's total IN count, one IN shadow fewer means that the target
+    is a member. Counts that barely vary are the mark of that, and are cut to the same number.
+    """
+    sides = np.stack([~is_in, is_in])
+    counts = sides.sum(1)
+    if 0 < np.ptp(counts[IN]) <= (2 if len(is_in) > 4 else 1):
+        sides &= np.cumsum(sides, axis=1, dtype=np.int32) <= counts.min(1)[:, None, None]
+    return sides
+
+
+def require(sides: np.ndarray, attack: str, *, online: bool, each: int = 1) -> None:
+    """Raises unless most records have `each` shadows on the sides that the attack reads."""
+    outs, ins = (int(count) for count in np.median(sides.sum(1), axis=-1))
+    if outs < each or (online and ins < each):
+        needed = f"{each} IN and {each} OUT" if online else f"{each} OUT"
+        raise UsageError(
+            f"{attack} needs at least {needed} shadow models a record, but has {ins} IN and "
+            f"{outs} OUT once the target and its partner are set aside. Train more models."
+        )
+
+
+def prepare(
+    target: ArrayLike, shadows: ArrayLike, is_in: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Checks a user's signals, and returns them with a query axis and the shadows' sides."""
+    ours, theirs = np.asarray(target, np.float64), np.asarray(shadows, np.float64)
+    flags = np.zeros(theirs.shape[:2], bool) if is_in is None else as_membership(is_in, "is_in")
+    if ours.ndim not in (1, 2) or theirs.shape[1:] != ours.shape or flags.shape != theirs.shape[:2]:
+        raise UsageError(
+            f"The shapes {ours.shape}, {theirs.shape} and {flags.shape} do not fit. Pass the "
+            "target's signals as [records], and the shadows' and is_in as [shadows, records]."
+        )
+    if not ours.size or not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
+        raise UsageError("The signals are empty or not finite. Check whether training diverged.")
+    if ours.ndim == 1:
+        ours, theirs = ours[:, None], theirs[..., None]
+    return ours, theirs, sides_of(flags)
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """Who trained on what. Each model with both members and non-members is a target in turn.
+
+    Attributes:
+        membership: `[models, records]` booleans.
+        limit: Use only this many shadows for each target, if given.
+    """
+
+    membership: np.ndarray
+    limit: int | None = None
+
+    @functools.cached_property
+    def units(self) -> np.ndarray:
+        """A number for each model, shared by models with equal or complementary members."""
+        patterns: dict[bytes, int] = {}
+        rows = np.packbits(self.membership ^ self.membership[:, :1], axis=1)
+        return np.array([patterns.setdefault(row.tobytes(), len(patterns)) for row in rows])
+
+    @functools.cached_property
+    def targets(self) -> np.ndarray:
+        """The models that can be attacked."""
+        return np.flatnonzero(self.membership.any(1) & ~self.membership.all(1))
+
+    @functools.cached_property
+    def groups(self) -> list[np.ndarray]:
+        """The targets that share their shadows: in a paired design, the pairs."""
+        return [np.flatnonzero(self.units == unit) for unit in np.unique(self.units[self.targets])]
+
+    @functools.cached_property
+    def paired(self) -> bool:
+        """Whether every model has exactly one partner, its complement."""
+        return len(self.targets) == len(self.membership) and all(
+            len(group) == 2 and self.membership[group, 0].sum() == 1 for group in self.groups
+        )
+
+    def shadows(self, group: np.ndarray) -> np.ndarray:
+        """The shadows of a group of targets."""
+        others = np.flatnonzero(self.units != self.units[group[0]])
+        if self.limit is not None and self.limit > len(others):
+            raise UsageError(
+                f"The attacks ask for {self.limit} shadow models, but the {len(self.units)} models "
+                f"leave each target {len(others)}. Lower audit.shadows or train more models."
+            )
+        return others[: self.limit]
+
+    def require(self, attack: str, *, online: bool, each: int = 1) -> None:
+        """Raises unless the targets have the shadows that an attack needs."""
+        for group in self.groups[:1] if self.paired else self.groups:
+            sides = sides_of(self.membership[self.shadows(group)])
+            require(sides, attack, online=online, each=each)
+
+    def moments(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, Moments]]:
+        """Each group of targets, with the moments of its shadows' values."""
+
+        def summarize(models: np.ndarray) -> Moments:
+            return Moments.of(values[models], sides_of(self.membership[models]))
+
+        if not self.paired or self.limit is not None or len(self.groups) < 2:
+            yield from ((group, summarize(self.shadows(group))) for group in self.groups)
+            return
+        # Joining the pairs before a target with those after it takes linear time in all, and
+        # unlike subtracting from a total, never touches the target's own numbers.
+        after = list(itertools.accumulate(map(summarize, self.groups[:0:-1]), Moments.merge))
+        before = summarize(self.groups[0])
+        yield self.groups[0], after.pop()
+        for group in self.groups[1:]:
+            yield group, before.merge(after.pop()) if after else before
+            before = before.merge(summarize(group))

@@ -1,0 +1,58 @@
+"""What an attacker reads off a model."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from entangle.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Signals:
+    """The signals of every model in an audit.
+
+    Attributes:
+        records: `[models, records, queries]`, φ on the audited records.
+        labels: `[records]`.
+        population: `[models, population, queries]`, φ on records that no model trained on.
+        population_labels: `[population]`.
+        extras: Further `[models, records, queries]` signals, by name.
+    """
+
+    records: np.ndarray
+    labels: np.ndarray
+    population: np.ndarray | None = None
+    population_labels: np.ndarray | None = None
+    extras: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+def signal(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
+    """φ, the log-odds of the true label, computed from logits so that it never saturates.
+
+    Args:
+        logits: `[..., records, classes]`.
+        labels: `[records]` integers.
+
+    >>> signal([[10_000.0, -10_000.0], [1.0, 1.0]], [0, 1]).tolist()
+    [20000.0, 0.0]
+    """
+    values, classes = np.asarray(logits, np.float64), np.asarray(labels)
+    if values.ndim < 2 or values.shape[-1] < 2 or classes.shape != values.shape[-2:-1]:
+        raise UsageError(
+            f"logits has shape {values.shape} and labels {classes.shape}. Pass logits as "
+            "[..., records, classes], with at least two classes, and labels as [records]."
+        )
+    if not np.isin(classes, np.arange(values.shape[-1])).all():
+        raise UsageError(f"Labels must be whole numbers from 0 to {values.shape[-1] - 1}.")
+    return log_odds(np, values, classes)
+
+
+def log_odds(xp: Any, logits: Any, labels: Any) -> Any:
+    """`signal` without the checks, in NumPy or `jax.numpy`."""
+    is_label = labels[..., None] == xp.arange(logits.shape[-1])
+    others = xp.where(is_label, -xp.inf, logits)
+    peak = others.max(-1)
+    spread = xp.log(xp.exp(others - peak[..., None]).sum(-1))
+    return xp.where(is_label, logits, 0).sum(-1) - peak - spread

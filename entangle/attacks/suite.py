@@ -1,0 +1,109 @@
+"""The table of attacks, each run on every target of an audit."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+from scipy import special
+
+from entangle.attacks import likelihood, population
+from entangle.attacks.shadows import Design
+from entangle.attacks.signals import Signals
+from entangle.errors import UsageError, choose
+
+#: Groups of targets, each with its `[targets, records]` scores.
+Scored = Iterator[tuple[np.ndarray, np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack:
+    """One row of the table.
+
+    Attributes:
+        run: Scores every target.
+        shadows: How many shadows it needs on each side that it reads.
+        online: Whether it reads IN shadows too.
+        population: Whether it needs a population.
+        extra: The further signal that it needs, if any.
+        default: Whether it runs unasked where the input supports it.
+    """
+
+    run: Callable[[Signals, Design], Scored]
+    shadows: int = 1
+    online: bool = True
+    population: bool = False
+    extra: str | None = None
+    default: bool = True
+
+
+def _loss(signals: Signals, design: Design) -> Scored:
+    yield design.targets, signals.records[design.targets].mean(-1, dtype=np.float64)
+
+
+def _lira(
+    signals: Signals, design: Design, online: bool = True, variance: str = "shrunk"
+) -> Scored:
+    for group, moments in design.moments(signals.records):
+        scores = likelihood.score(signals.records[group], moments, online=online, variance=variance)
+        yield group, scores
+
+
+def _rmia(signals: Signals, design: Design, online: bool = True) -> Scored:
+    others = np.asarray(signals.population, np.float64)
+    confidence = special.expit(others)
+    for group, moments in design.moments(special.expit(signals.records, dtype=np.float64)):
+        expected = confidence[design.shadows(group)].mean(0)
+        ours = signals.records[group].astype(np.float64)
+        ratios = population.log_ratios(ours, moments, others[group], expected, online=online)
+        yield group, np.stack([population.score(*target) for target in zip(*ratios, strict=True)])
+
+
+ATTACKS: dict[str, Attack] = {
+    "loss": Attack(_loss, shadows=0),
+    "lira": Attack(_lira),
+    "lira_offline": Attack(functools.partial(_lira, online=False), online=False),
+    "lira_record": Attack(functools.partial(_lira, variance="record"), shadows=2, default=False),
+    "lira_global": Attack(functools.partial(_lira, variance="global"), default=False),
+    "rmia": Attack(_rmia, population=True),
+    "rmia_offline": Attack(functools.partial(_rmia, online=False), online=False, population=True),
+}
+
+
+def run(name: str, signals: Signals, design: Design) -> np.ndarray:
+    """`[targets, records]` scores of one attack, in the order of `design.targets`."""
+    scores = np.empty((len(design.targets), signals.records.shape[1]))
+    for group, values in ATTACKS[name].run(signals, design):
+        scores[np.searchsorted(design.targets, group)] = values
+    return scores
+
+
+def select(
+    asked: Sequence[str] | None, design: Design, *, has_population: bool, extras: Iterable[str] = ()
+) -> tuple[list[str], dict[str, str]]:
+    """The attacks to run, and why the other default ones cannot.
+
+    An attack that was asked for by name is never skipped: it raises instead.
+    """
+    design.shadows(design.groups[0])  # Too high a limit is an error, never a reason to skip.
+    known = {None, *extras}
+    defaults = [name for name, row in ATTACKS.items() if row.default and row.extra in known]
+    chosen, skipped = [], {}
+    for name in asked or defaults:
+        attack = choose("attack", name, ATTACKS)
+        try:
+            if attack.population and not has_population:
+                raise UsageError(
+                    f"{name} needs a population. Add population_logits and population_labels."
+                )
+            if attack.extra not in known:
+                raise UsageError(f"{name} does not apply to this kind of model. Leave it out.")
+            if attack.shadows:
+                design.require(name, online=attack.online, each=attack.shadows)
+        except UsageError as error:
+            if asked:
+                raise
+            skipped[name] = str(error)
+        else:
+            chosen.append(name)
+    return chosen, skipped

@@ -1,0 +1,97 @@
+"""The contract that every row of the attack table keeps."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from entangle import UsageError, attacks, metrics
+from entangle.attacks import suite
+from entangle.attacks.shadows import Design
+from entangle.attacks.signals import Signals
+from entangle.audit import splits
+from entangle.intervals import Resamples
+
+PAIRED = splits.membership(0, np.arange(8), 300)
+# Each record is in exactly half of the models, but no two models are complements.
+FIXED_TOTAL = np.random.RandomState(0).rand(8, 300).argsort(0) < 4
+INDEPENDENT = np.random.RandomState(0).rand(8, 300) < 0.5
+EXTRAS = {row.extra for row in suite.ATTACKS.values()} - {None}
+
+every_attack = pytest.mark.parametrize("name", suite.ATTACKS)
+every_design = pytest.mark.parametrize(
+    "membership", [PAIRED, FIXED_TOTAL, INDEPENDENT], ids=["paired", "fixed", "independent"]
+)
+
+
+def simulate(membership, leak, scale=1.0):
+    rng = np.random.RandomState(1)
+    records = rng.normal(size=300) + rng.normal(size=(8, 300)) + leak * membership
+    records, population = scale * records[..., None], scale * rng.normal(size=(8, 100, 1))
+    labels = np.arange(300) % 3
+    return Signals(records, labels, population, labels[:100], dict.fromkeys(EXTRAS, records))
+
+
+@every_attack
+@every_design
+def test_a_leak_is_found(name, membership):
+    assert (
+        metrics.auc(suite.run(name, simulate(membership, 3), Design(membership)), membership) > 0.8
+    )
+
+
+@every_attack
+@every_design
+def test_made_up_membership_gives_chance(name, membership):
+    design = Design(membership)
+    scores = suite.run(name, simulate(membership, 0), design)
+    figure = Resamples.draw(0, design.units, 300, 200).auc(scores, membership).figure()
+    assert figure["low"] < 0.5 < figure["high"]
+
+
+@every_attack
+def test_scores_ignore_the_membership_of_the_target_and_its_partner(name):
+    signals, shuffled = simulate(PAIRED, 1), PAIRED.copy()
+    shuffled[2:4] = PAIRED[2:4, np.random.RandomState(2).permutation(300)]
+    before, after = (suite.run(name, signals, Design(m))[2:4] for m in (PAIRED, shuffled))
+    np.testing.assert_array_equal(before, after)
+
+
+@every_attack
+def test_extreme_and_unanimous_signals_give_finite_scores(name):
+    signals = simulate(PAIRED, 1, scale=2e4)
+    signals.records[:, 0], signals.records[:, 1], signals.records[2:, 2] = 2e4, -2e4, 0
+    assert np.isfinite(suite.run(name, signals, Design(PAIRED))).all()
+    constant = dataclasses.replace(signals, records=np.zeros_like(signals.records))
+    assert np.isfinite(suite.run(name, constant, Design(PAIRED))).all()
+
+
+@every_design
+@pytest.mark.parametrize("online", [True, False])
+def test_the_suite_agrees_with_the_public_functions(membership, online):
+    signals, design, suffix = simulate(membership, 1), Design(membership), "_offline" * (not online)
+    lira, rmia = (suite.run(name + suffix, signals, design) for name in ("lira", "rmia"))
+    for target in range(8):
+        rest = np.arange(8) // 2 != target // 2 if membership is PAIRED else np.arange(8) != target
+        ours = signals.records[target], signals.records[rest], membership[rest]
+        population = signals.population[target], signals.population[rest]
+        np.testing.assert_allclose(lira[target], attacks.lira(*ours, online=online), atol=1e-9)
+        np.testing.assert_allclose(rmia[target], attacks.rmia(*ours, *population, online=online))
+
+
+def test_a_fixed_total_does_not_give_membership_away():
+    # With unequal counts, the side with fewer shadows has the noisier mean, which shows.
+    membership = np.random.RandomState(0).rand(6, 40_000).argsort(0) < 3
+    noise = np.random.RandomState(1).normal(size=(6, 40_000, 1))
+    scores = suite.run("lira_record", Signals(noise, np.zeros(40_000, int)), Design(membership))
+    assert metrics.auc(scores, membership) == pytest.approx(0.5, abs=0.006)
+
+
+def test_asking_for_more_shadows_than_exist_gives_both_counts():
+    with pytest.raises(UsageError, match="254 shadow models, but the 4 models"):
+        suite.select(None, Design(PAIRED[:4], limit=254), has_population=True)
+
+
+def test_an_attack_asked_for_by_name_is_never_skipped():
+    with pytest.raises(UsageError, match="has 0 IN and 0 OUT"):
+        suite.select(["lira"], Design(PAIRED[:2]), has_population=True)
