@@ -1,0 +1,1 @@
+"""Shadow-model audits: who trains on what, the fleet of models, and what the attacks find."""

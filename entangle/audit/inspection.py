@@ -1,0 +1,44 @@
+"""Looks inside a trained model: where its leaking weights are, and how entangled."""
+
+from typing import Any
+
+import numpy as np
+from flax import struct
+
+from entangle import masks, trees
+from entangle.entanglement import entanglement_statistics
+from entangle.models.network import layer_kind
+from entangle.procedures import HostProcedure, Model
+from entangle.types import PyTree
+
+SAMPLE_SIZE = 1500
+
+
+class Inspect(HostProcedure):
+    """Gives `statistic/KIND/NAME`, `weights/PATH`, `critical/PATH` and `sample/KIND` arrays."""
+
+    rate: float = struct.field(pytree_node=False)
+
+    def __call__(self, base: Model, privacy: PyTree, learnability: PyTree) -> dict[str, Any]:
+        layers = [
+            trees.named_leaves(t) for t in (privacy, learnability, base["variables"]["params"])
+        ]
+        paths = list(layers[0])
+        by_kind = {"all": paths}
+        for path in paths:
+            by_kind.setdefault(layer_kind(path), []).append(path)
+        results: dict[str, Any] = {}
+        for kind, members in by_kind.items():
+            flat = [np.concatenate([tree[path].ravel() for path in members]) for tree in layers]
+            same_as_all = kind != "all" and members == paths
+            if not same_as_all:
+                for name, value in entanglement_statistics(*flat).items():
+                    results[f"statistic/{kind}/{name}"] = value
+            if kind != "all":
+                chosen = np.random.RandomState(0).randint(len(flat[0]), size=SAMPLE_SIZE)
+                chosen = np.unique(chosen[: len(flat[0])])
+                results[f"sample/{kind}"] = np.stack([flat[0][chosen], flat[1][chosen]])
+        for path, mask in trees.named_leaves(masks.top_fraction(privacy, self.rate)).items():
+            results[f"weights/{path}"] = mask.size
+            results[f"critical/{path}"] = np.asarray(mask).sum()
+        return results

@@ -1,0 +1,78 @@
+"""Turns one arm's signals into estimates of its leakage."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from entangle import intervals, metrics
+from entangle.attacks import suite
+from entangle.attacks.shadows import Design
+from entangle.attacks.signals import Signals
+from entangle.intervals import Estimate, Resamples
+
+FPRS = (0.01, 0.001)
+METRICS = ("auc", *(f"tpr@{fpr}" for fpr in FPRS))
+#: Estimates by metric; None where a rate is unresolved.
+Rates = dict[str, Estimate | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leakage:
+    """What the attacks found on one group of records.
+
+    Attributes:
+        attacks: Each attack's estimates.
+        worst: Each metric's highest value over the attacks.
+        curves: Each attack's ROC curve, as its TPR at each of `fprs`.
+        fprs: From one false positive to all, evenly spaced on a log scale.
+    """
+
+    attacks: dict[str, Rates]
+    worst: Rates
+    curves: dict[str, np.ndarray]
+    fprs: np.ndarray
+
+
+class Auditor:
+    """Measures any number of arms on the same resamples, so that their differences are paired."""
+
+    def __init__(self, design: Design, groups: dict[str, np.ndarray], seed: int, resamples: int):
+        """`groups` marks the sets of records that are reported apart."""
+        self.design = design
+        self._seed, self._count = seed, resamples
+        self._groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
+        self._resamples: dict[int, Resamples] = {}
+
+    def leakage(self, signals: Signals, attacks: Sequence[str]) -> dict[str, Leakage]:
+        """Runs the attacks, one at a time to bound memory, and measures each group."""
+        is_member = self.design.membership[self.design.targets]
+        found = {
+            name: Leakage({}, {}, {}, np.geomspace(1 / np.sum(~is_member[:, records]), 1, 60))
+            for name, records in self._groups.items()
+        }
+        for attack in attacks:
+            scores = suite.run(attack, signals, self.design)
+            for name, records in self._groups.items():
+                table = scores[:, records], is_member[:, records]
+                resamples = self._resample(len(records))
+                rates = [resamples.auc(*table), *(resamples.tpr(*table, fpr) for fpr in FPRS)]
+                found[name].attacks[attack] = dict(zip(METRICS, rates, strict=True))
+                found[name].curves[attack] = metrics.roc(*table, found[name].fprs)
+        for group in found.values():
+            for metric in METRICS:
+                resolved = [rate for rates in group.attacks.values() if (rate := rates[metric])]
+                group.worst[metric] = intervals.highest(resolved) if resolved else None
+        return found
+
+    def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> Estimate:
+        """The targets' mean of a `[models, records]` table, such as who is classified right."""
+        targets = self.design.targets
+        marked = None if where is None else where[targets]
+        return self._resample(values.shape[1]).mean(values[targets], marked)
+
+    def _resample(self, records: int) -> Resamples:
+        if records not in self._resamples:
+            units = self.design.units[self.design.targets]
+            self._resamples[records] = Resamples.draw(self._seed, units, records, self._count)
+        return self._resamples[records]

@@ -1,0 +1,20 @@
+"""A multilayer perceptron."""
+
+import flax.linen as nn
+
+from entangle.types import Array
+
+
+class MLP(nn.Module):
+    """Dense layers with ReLU, on flattened inputs."""
+
+    classes: int
+    widths: tuple[int, ...] = (256, 128)
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        x = inputs.reshape(len(inputs), -1)
+        for width in self.widths:
+            x = nn.relu(nn.Dense(width, dtype=self.dtype)(x))
+        return nn.Dense(self.classes, dtype=self.dtype)(x)

@@ -1,0 +1,24 @@
+import numpy as np
+
+from entangle.attacks.shadows import Design
+from entangle.audit import splits
+from entangle.audit.exposure import Exposure
+
+DESIGN = Design(splits.membership(0, np.arange(32), 500))
+
+
+def exposure(seed, gaps):
+    noise = np.random.RandomState(seed).normal(size=DESIGN.membership.shape)
+    return Exposure.measure(5 * (noise + gaps * DESIGN.membership)[..., None], DESIGN)
+
+
+def test_exposure_is_the_gap_in_standard_deviations():
+    assert abs(exposure(0, 2.0).value.mean() - 2) < 0.08
+
+
+def test_only_a_real_rise_is_flagged():
+    gaps = np.where(np.arange(500) < 3, 8.0, 1.0)
+    assert exposure(1, gaps).rose_from(exposure(0, 1.0))[:3].all()
+    # With no real rise, 5% of audits may flag something; 6 of 40 would be one chance in 70.
+    false_alarms = [exposure(s, 1.0).rose_from(exposure(s + 40, 1.0)).any() for s in range(40)]
+    assert sum(false_alarms) < 6

@@ -1,0 +1,76 @@
+import jax
+import numpy as np
+import pytest
+
+from entangle import procedures
+from entangle.audit import splits
+from entangle.audit.fleet import Fleet, model_key, stream_number
+from entangle.defenses import CCL, Defense
+from entangle.models.mlp import MLP
+from entangle.models.network import Network
+from entangle.train import Recipe
+
+KEY = jax.random.key(0)
+NETWORK = Network(MLP(3, widths=(8,)))  # 67 weights
+rng = np.random.RandomState(0)
+RECORDS = rng.normal(size=(40, 4)).astype(np.float32), np.arange(40) % 3
+DATA = procedures.Data(RECORDS, (RECORDS[0] + 1, RECORDS[1]), RECORDS, np.arange(20))
+RECIPE = Recipe(Defense(), 3, 0.1, batch_size=10, momentum=0.9, weight_decay=0.01)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+@pytest.fixture(scope="module")
+def earlier():
+    initial = procedures.Initialize()(KEY, NETWORK, DATA)
+    return {"initial": initial, "base": procedures.Train(RECIPE)(KEY, NETWORK, DATA, initial)}
+
+
+@pytest.mark.parametrize("name", procedures.SCORERS)
+def test_every_score_is_shaped_like_the_weights_and_ranks_them(name, earlier):
+    scores = procedures.Score(name)(KEY, NETWORK, DATA, **earlier)
+    weights = earlier["base"]["variables"]["params"]
+    assert jax.tree.map(np.shape, scores) == jax.tree.map(np.shape, weights)
+    assert (flat(scores) >= 0).all()
+    assert len(set(flat(scores))) > 50
+
+
+@pytest.mark.parametrize(
+    "variant", [{}, {"train": "critical"}, {"to_zero": True}, {"to_zero": True, "lowest": True}]
+)
+def test_rewind_variants_reset_and_train_the_right_weights(variant, earlier):
+    ranking = procedures.Score("random")(KEY, NETWORK, DATA, **earlier)
+    model = procedures.Rewind(RECIPE, 10, **variant)(KEY, NETWORK, DATA, ranking=ranking, **earlier)
+    mask, weights = flat(model["mask"]), flat(model["variables"])
+    order = np.argsort(flat(ranking))
+    assert set(np.flatnonzero(mask)) == set(order[:10] if "lowest" in variant else order[-10:])
+    start = np.where(
+        mask, 0 if "to_zero" in variant else flat(earlier["initial"]), flat(earlier["base"])
+    )
+    assert ((weights == start) == (~mask if "train" in variant else mask)).all()
+
+
+def test_a_shadow_with_a_targets_seed_and_members_is_that_target():
+    steps = {
+        "initial": (procedures.Initialize(), ()),
+        "base": (procedures.Train(RECIPE), ("initial",)),
+        "ranking": (procedures.Score("privacy"), ("initial", "base")),
+        "model": (
+            procedures.Rewind(RECIPE.replace(defense=CCL()), 10),
+            ("initial", "base", "ranking"),
+        ),
+    }
+    fleet, models = Fleet(7, NETWORK, DATA._replace(member_rows=None), 5, 3), np.arange(5)
+    data = DATA._replace(member_rows=np.flatnonzero(splits.membership(7, models, 40)[3]))
+    shadows, target = {}, {}
+    for name, (procedure, needs) in steps.items():
+        shadows[name] = fleet.run(procedure, name, models, {n: shadows[n] for n in needs})
+        key = model_key(7, 3, stream_number(name))
+        target[name] = procedure(key, NETWORK, data, **{n: target[n] for n in needs})
+    shadow, other = (jax.tree.map(lambda leaf, i=i: leaf[i], shadows["model"]) for i in (3, 2))
+    assert (flat(shadow["mask"]) == flat(target["model"]["mask"])).all()
+    assert (flat(shadow["mask"]) != flat(other["mask"])).any()
+    logits = [NETWORK.apply(model["variables"], RECORDS[0]) for model in (shadow, target["model"])]
+    np.testing.assert_allclose(*logits, atol=1e-5)

@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from entangle.defenses import DEFENSES, Defense
+from entangle.models.mlp import MLP
+from entangle.models.network import Network
+from entangle.train import Recipe, train
+
+KEY = jax.random.key(0)
+rng = np.random.RandomState(0)
+Y = np.arange(120) % 10
+X = (rng.normal(size=(120, 10)) + 6 * np.eye(10)[Y]).astype(np.float32)
+
+
+def test_the_engine_is_sgd_with_momentum_decay_and_a_cosine_schedule():
+    network = Network(MLP(10, widths=()))
+    start = network.init(KEY, X)
+    layer = start["params"]["Dense_0"]
+    weights, velocity = np.vstack([layer["kernel"], layer["bias"]]), 0
+    inputs = np.c_[X, np.ones(120)]
+    for step in range(4):
+        gradient = inputs.T @ (softmax(inputs @ weights, axis=1) - np.eye(10)[Y]) / 120
+        velocity = 0.9 * velocity + gradient + 0.01 * weights
+        weights = weights - 0.1 * (1 + np.cos(np.pi * step / 4)) / 2 * velocity
+    recipe = Recipe(Defense(), 4, 0.1, batch_size=120, momentum=0.9, weight_decay=0.01)
+    layer = train(KEY, network, recipe, start, (X, Y), (X, Y))["params"]["Dense_0"]
+    np.testing.assert_allclose(np.vstack([layer["kernel"], layer["bias"]]), weights, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", DEFENSES)
+def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
+    network, traces = Network(MLP(10, widths=(32,))), []
+    start = network.init(KEY, X)
+    frozen = jax.tree.map(lambda w: np.arange(w.size).reshape(w.shape) % 5 == 0, start["params"])
+
+    @jax.jit
+    def run(recipe):
+        traces.append(1)
+        return train(KEY, network, recipe, start, (X[:90], Y[:90]), (X[90:], Y[90:]), frozen)
+
+    recipe = Recipe(DEFENSES[name](), 30, 0.05, batch_size=30, momentum=0.9, weight_decay=1e-3)
+    trained = run(recipe)
+    assert np.mean(network.apply(trained, X).argmax(1) == Y) > 0.8
+    for before, after, held in zip(*map(jax.tree.leaves, (start, trained, frozen)), strict=True):
+        assert ((before == after) == held).all()
+    run(recipe.replace(epochs=1, defense=jax.tree.map(lambda x: x / 2, recipe.defense)))
+    assert len(traces) == 1
