@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint wheel-check
+
+demo: .venv/.installed
+	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist=worksteal
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: .venv/.installed-dev
+	.ci/check-wheel
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Entangle needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+.venv/.installed-%: pyproject.toml setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@ .venv/.installed

@@ -1,0 +1,42 @@
+"""The `entangle` command: flags in, an exit status out."""
+
+import io
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from entangle.cli import commands
+from entangle.errors import UsageError, unknown
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Runs the command named first in `argv`, by default the process's arguments."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # An ASCII locale must not end a finished run.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    sys.exit(status_of(sys.argv[1:] if argv is None else argv))
+
+
+def status_of(argv: Sequence[str]) -> int:
+    """Runs a command, and turns each foreseeable failure into one message."""
+    name, *arguments = argv or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print("\n\n".join(commands.usage(command) for command in commands.COMMANDS.values()))
+        return 0
+    try:
+        if name not in commands.COMMANDS:
+            raise unknown("command", name, commands.COMMANDS)
+        if {"-h", "--help"} & set(arguments):
+            print(commands.usage(commands.COMMANDS[name]))
+            return 0
+        return 0 if commands.COMMANDS[name](arguments) else FAILED
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from the finished work.", file=sys.stderr)
+        return INTERRUPTED

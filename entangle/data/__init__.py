@@ -1,0 +1,1 @@
+"""Readers of users' data. `sources.reader_for` picks one."""

@@ -1,0 +1,65 @@
+"""Writes that a crash cannot leave half done."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial-"
+
+
+@contextlib.contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yields a fresh path for a file or folder, and renames it to `destination` once whole."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    draft = destination.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{destination.suffix}")
+    try:
+        yield draft
+        for path in files_in(draft):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        draft.replace(destination)
+    finally:
+        remove(draft)
+
+
+def write_texts(texts: dict[Path, str]) -> None:
+    """Writes several files; none is replaced until all are written."""
+    with contextlib.ExitStack() as stack:
+        for path, text in texts.items():
+            stack.enter_context(staged(path)).write_text(text, encoding="utf-8", newline="")
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, indented for people."""
+    return json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False) + "\n"
+
+
+def files_in(path: Path) -> list[Path]:
+    """The file itself, or every file below a folder, in a fixed order."""
+    return [path] if path.is_file() else sorted(p for p in path.rglob("*") if p.is_file())
+
+
+def checksum(path: Path) -> str:
+    """The SHA-256 of a file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remove(path: Path) -> None:
+    """Removes a file or folder, if it exists."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """Where work that is worth keeping across workdirs goes. It is safe to delete."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("ENTANGLE_CACHE") or base / "entangle")

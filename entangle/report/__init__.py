@@ -1,0 +1,1 @@
+"""What people read: the verdict, the closing table, `report.html` and `records.csv`."""

@@ -1,0 +1,102 @@
+"""The look that all plots share, and their way into a page."""
+
+import base64
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from entangle.intervals import Figure
+from entangle.report import wording
+from entangle.report.findings import BASELINE, METHOD
+
+#: Okabe and Ito's palette, which color-blind readers can tell apart, and a few more.
+_COLORS = ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#7B52AB", "#8C6D31", "#999933")
+_FIXED = {BASELINE: "#333333", METHOD: "#D55E00"}
+_MARKERS = "osD^vPX<>"
+_STYLE: Any = {
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ececec",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "lines.markersize": 5,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "entangle",
+    "text.parse_math": False,  # A name with dollar signs is no formula.
+}
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    """Applies the style without touching the user's own matplotlib settings."""
+    with matplotlib.rc_context(_STYLE):
+        yield
+
+
+def panels(columns: int, rows: int = 1, height: float = 3.5) -> tuple[Canvas, list[Any]]:
+    """A page-wide canvas and its axes."""
+    canvas = Canvas(figsize=(9 if columns > 1 else 7, height * rows), layout="constrained")
+    return canvas, list(canvas.subplots(rows, columns, squeeze=False).flat)
+
+
+def styles(names: Sequence[str]) -> dict[str, dict[str, str]]:
+    """A color and a marker for each name."""
+    others = [name for name in names if name not in _FIXED]
+    return {
+        name: {
+            "color": _FIXED.get(name) or _COLORS[others.index(name) % len(_COLORS)],
+            "marker": _MARKERS[position % len(_MARKERS)],
+        }
+        for position, name in enumerate(names)
+    }
+
+
+def unpack(figures: Sequence[Figure], scale: float = 100) -> np.ndarray:
+    """`[3, figures]`: values, lows and highs, in percent by default."""
+    return scale * np.array([[f["value"], f["low"], f["high"]] for f in figures]).T
+
+
+def crosses(axes: Any, xs: np.ndarray, ys: np.ndarray, **style: Any) -> None:
+    """Points from `unpack`, with their intervals in both directions."""
+    errors = {"xerr": abs(xs[1:] - xs[0]), "yerr": abs(ys[1:] - ys[0])}
+    axes.errorbar(xs[0], ys[0], **errors, fmt="none", ecolor=style["color"], lw=0.8, alpha=0.45)
+    axes.plot(xs[0], ys[0], lw=1.2 * (xs.shape[1] > 1), **style)
+
+
+def band(axes: Any, xs: Sequence[float], ys: np.ndarray, **style: Any) -> None:
+    """A line from `unpack`, with its interval shaded."""
+    axes.fill_between(xs, ys[1], ys[2], color=style["color"], alpha=0.13, lw=0)
+    axes.plot(xs, ys[0], lw=1.4, **style)
+
+
+def log_axis(axis: Any, label: Any = wording.share) -> None:
+    """Labels a logarithmic axis in plain text, by default as percentages."""
+    axis.set_major_formatter(FuncFormatter(lambda value, _: label(value)))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def legend(canvas: Canvas) -> None:
+    """One legend for all panels, to their right."""
+    entries: dict[str, Any] = {}
+    for axes in canvas.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries.update(zip(labels, handles, strict=True))
+    canvas.legend(list(entries.values()), list(entries), loc="outside right upper")
+
+
+def data_uri(canvas: Canvas) -> str:
+    """The canvas as a vector image that a reader can save from the page."""
+    svg = io.BytesIO()
+    canvas.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,44 @@
+"""Renders `report.html`: one file, with no scripts and nothing to fetch."""
+
+from typing import Any
+
+import jinja2
+
+from entangle import files
+from entangle.report import canvas, plots, records, tables, verdict, wording
+from entangle.report.findings import METHOD, Findings, measured_arms
+
+
+def render(found: Findings, provenance: dict[str, Any]) -> str:
+    """The page. All text is escaped, so users' labels and paths stay text."""
+    results = found.results
+    with canvas.styled():
+        drawn = {
+            "roc": plots.roc(found),
+            "tradeoff": plots.tradeoff(results),
+            "sweep": plots.sweep(results),
+            "weights": plots.weights(found),
+        }
+        images = {name: canvas.data_uri(plot) for name, plot in drawn.items() if plot}
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("entangle.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["count"] = "{:,}".format
+    worsened = found.worsened.get(METHOD)
+    return environment.get_template("report.html").render(
+        found=found,
+        results=results,
+        measured=bool(measured_arms(results)),
+        worsened=None if worsened is None else int((worsened & ~found.records.is_canary).sum()),
+        images=images,
+        provenance=provenance,
+        config=files.to_json(provenance["config"]),
+        records=records,
+        tables=tables,
+        verdict=verdict,
+        wording=wording,
+    )

@@ -1,0 +1,73 @@
+"""Exposure record by record: all of it for `records.csv`, and the extremes for the page."""
+
+import csv
+import io
+
+import numpy as np
+
+from entangle.report.findings import BASELINE, METHOD, Findings
+from entangle.report.tables import Table
+
+SHOWN = 10
+
+
+def to_csv(found: Findings) -> str:
+    """One line for each audited record, in the order of the source."""
+    records = found.records
+    columns = {"row": records.rows.tolist()}
+    if records.ids is not None:
+        columns["id"] = [_as_text(text) for text in records.ids]
+    columns["label"] = [_as_text(text) for text in records.labels]
+    columns["canary"] = records.is_canary.astype(int).tolist()
+    columns["has_twin"] = records.has_twin.astype(int).tolist()
+    for name, exposure in found.exposure.items():
+        columns[f"exposure:{name}"] = ["" if np.isnan(x) else f"{x:.4f}" for x in exposure.tolist()]
+    for name, worsened in found.worsened.items():
+        columns[f"worse:{name}"] = worsened.astype(int).tolist()
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows(sorted(zip(*columns.values(), strict=True), key=lambda line: line[0]))
+    return text.getvalue()
+
+
+def most_exposed(found: Findings) -> Table:
+    """The ordinary records that stand out most before any defense."""
+    exposure = found.exposure.get(BASELINE, next(iter(found.exposure.values())))
+    order = np.argsort(-exposure, stable=True)
+    return _table(found, order[~found.records.is_canary[order]][:SHOWN])
+
+
+def made_worse(found: Findings) -> Table:
+    """The ordinary records whose exposure rewinding raised most."""
+    change = found.exposure[METHOD] - found.exposure[BASELINE]
+    order = np.lexsort((-change, ~found.worsened[METHOD]))
+    chosen = order[(change[order] > 0) & ~found.records.is_canary[order]][:SHOWN]
+    table = _table(found, chosen)
+    marks = np.where(found.worsened[METHOD][chosen], "yes", "no")
+    rows = [[*row, str(mark)] for row, mark in zip(table.rows, marks, strict=True)]
+    return Table([*table.header, "beyond chance"], rows)
+
+
+def _table(found: Findings, chosen: np.ndarray) -> Table:
+    records = found.records
+    arms = [name for name in (BASELINE, METHOD) if name in found.exposure] or list(found.exposure)[
+        :1
+    ]
+    names = {"row": records.rows, "id": records.ids, "label": records.labels}
+    shown = {name: values for name, values in names.items() if values is not None}
+    rows = [
+        [
+            *(str(values[i]) for values in shown.values()),
+            *(f"{found.exposure[a][i]:.1f}" for a in arms),
+        ]
+        for i in chosen
+    ]
+    return Table([*shown, *arms], rows)
+
+
+def _as_text(text: str) -> str:
+    """Keeps a spreadsheet from running a user's text as a formula."""
+    is_number = text[:1] == "-" and text[1:].replace(".", "", 1).isdecimal()
+    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if risky and not is_number else str(text)

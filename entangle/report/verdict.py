@@ -1,0 +1,133 @@
+"""The verdict in plain words. A difference counts only if its paired interval excludes zero."""
+
+import dataclasses
+
+from entangle.intervals import Figure
+from entangle.report import wording
+from entangle.report.findings import BASELINE, METHOD, Results, leak, measured_arms, single_arms
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """One answer, and the sentences that back it."""
+
+    answer: str
+    details: list[str]
+
+
+def direction(difference: Figure | None) -> int:
+    """-1 or 1 when the interval lies wholly on that side of zero, else 0."""
+    if difference is None:
+        return 0
+    return (difference["low"] > 0) - (difference["high"] < 0)
+
+
+def verdict(results: Results) -> Verdict:
+    """Did rewinding beat no defense, and each control, and at what cost?"""
+    failures = [arm["error"] for arm in results["arms"].values() if "error" in arm]
+    rivals = results["comparisons"].get(METHOD, {})
+    if BASELINE not in rivals:
+        return Verdict(_without_method(results), failures)
+    group, metric = results["headline"]["group"], results["headline"]["metric"]
+    signs = {name: direction(rival[group][metric]) for name, rival in rivals.items()}
+    answer = {
+        -1: "Rewinding reduced leakage",
+        0: "Rewinding made no clear difference to leakage",
+        1: "Rewinding increased leakage",
+    }[signs.pop(BASELINE)]
+    before, after = (leak(results, results["arms"][name])["value"] for name in (BASELINE, METHOD))
+    answer += (
+        f": {wording.headline(results)} went from {before:.1%} to {after:.1%}, "
+        f"and {_cost(rivals[BASELINE]['test_accuracy'])}."
+    )
+    for sign, phrase in {
+        -1: "It leaked less than",
+        0: "It cannot be told apart from",
+        1: "It leaked more than",
+    }.items():
+        if names := [_rival(name, rivals[name]) for name in signs if signs[name] == sign]:
+            answer += f" {phrase} {wording.listing(names)}."
+    details = []
+    if group == "canaries":
+        change = rivals[BASELINE]["records"]["auc"]
+        moved = {-1: "fell", 0: "did not clearly change", 1: "rose"}[direction(change)]
+        details.append(f"On ordinary records the AUC {moved}: {wording.points(change)} points.")
+    return Verdict(answer, details + failures)
+
+
+def _rival(name: str, difference: Results) -> str:
+    """Names a control with its accuracy, since a model that learns nothing leaks nothing."""
+    change, text = difference["test_accuracy"], wording.ARMS.get(name, name)
+    if direction(change) == 0:
+        return text
+    side = "less" if direction(change) > 0 else "more"
+    return f"{text} ({abs(change['value']) * 100:.1f} points {side} accurate)"
+
+
+def _cost(change: Figure) -> str:
+    if direction(change) == 0:
+        return f"test accuracy did not clearly change ({wording.points(change)} points)"
+    moved = "rose" if direction(change) > 0 else "fell"
+    return f"test accuracy {moved} by {abs(change['value']) * 100:.1f} points"
+
+
+def _without_method(results: Results) -> str:
+    arms = single_arms(results) or measured_arms(results)
+    if not arms:
+        return "No arm has figures."
+    name = BASELINE if BASELINE in arms else next(iter(arms))
+    auc = arms[name]["worst"]["records"]["auc"]
+    # The best of several attacks exceeds 50% by luck alone, so the interval must clear it.
+    found = "leaks membership" if auc["low"] > 0.5 else "shows no clear leak"
+    subject = "The model" if len(results["arms"]) == 1 else f"The arm {name}"
+    return f"{subject} {found}: the strongest attack reaches an AUC of {wording.percent(auc)}%."
+
+
+def whereabouts(results: Results) -> str | None:
+    """Where the leaking weights are, in two sentences."""
+    found = results.get("entanglement")
+    if not found or not found["privacy_share@0.01"]:
+        return None
+    text = (
+        f"The top 1% of weights hold {found['privacy_share@0.01']['value']:.0%} of the privacy "
+        f"score, which correlates with learnability at {wording.number(found['pearson'])}."
+    )
+    layers = by_layer(results)
+    if total := sum(critical for critical, _ in layers.values()):
+        largest = sorted(layers, key=lambda name: -layers[name][0])[:3]
+        parts = [f"{layers[name][0] / total:.0%} in {name}" for name in largest]
+        text += f" The top {wording.share(found['rate'])} lie {wording.listing(parts)}."
+    return text
+
+
+def by_layer(results: Results) -> dict[str, tuple[float, int]]:
+    """Each layer's mean number of critical weights, and its size, with bias and kernel together."""
+    layers: dict[str, tuple[float, int]] = {}
+    for path, entry in results["entanglement"]["layers"].items():
+        name = path.rpartition("/")[0] or path
+        critical, size = layers.get(name, (0.0, 0))
+        layers[name] = critical + entry["critical"]["value"], size + entry["weights"]
+    return layers
+
+
+def cautions(results: Results) -> list[str]:
+    """What a reader must know before quoting a figure."""
+    data, audit = results["data"], results["audit"]
+    notes = ["An audit gives a lower bound on leakage, never a guarantee."]
+    if data["canaries"]:
+        notes.append(
+            f"The {data['canaries']} canaries carry wrong labels, which lowers the undefended "
+            "model's accuracy: a defense that forgets them can look more accurate than it would "
+            "on clean data."
+        )
+    if data.get("duplicates"):
+        notes.append(
+            f"{data['duplicates']} records have an identical twin in the data. A twin blurs "
+            "membership, so their leakage is understated."
+        )
+    if audit["targets"] < 8:
+        notes.append(
+            f"With {audit['targets']} target model{'s' * (audit['targets'] > 1)}, the intervals "
+            "understate how much results vary from one training run to the next."
+        )
+    return notes + [f"Skipped {name}: {why}" for name, why in audit["skipped"].items()]

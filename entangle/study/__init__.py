@@ -1,0 +1,1 @@
+"""From a config to arms, stored work and results."""

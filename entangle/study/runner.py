@@ -1,0 +1,85 @@
+"""Computes whatever the store lacks, one group of models at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from entangle.audit.fleet import Fleet
+from entangle.study.progress import Progress, say
+from entangle.study.stages import Stage, in_order
+from entangle.study.store import DamagedError, Store
+from entangle.types import PyTree
+
+#: Storing a result costs about this much, in epochs; it keeps cheap stages from counting as free.
+_OVERHEAD = 0.5
+
+
+class Runner:
+    """Brings stages to completion for a set of models."""
+
+    def __init__(self, store: Store, fleet: Fleet, models: Sequence[int]):
+        self._store, self._fleet, self._models = store, fleet, list(models)
+        self._labels: dict[str, str] = {}
+
+    def complete(self, goals: dict[str, Stage]) -> None:
+        """Stores the results of the goals, given by label, and of all that they need."""
+        for label, goal in goals.items():
+            for stage in in_order([goal]):
+                shared = stage.kind in ("initial", "base", "scores")
+                self._labels.setdefault(stage.key, stage.kind if shared else label)
+        while True:
+            try:
+                return self._compute(in_order(goals.values()))
+            except DamagedError as damage:
+                say(f"{damage} is damaged; computing it again.")
+
+    def results(self, stage: Stage) -> PyTree:
+        """A stage's stacked results for all the models."""
+        while True:
+            try:
+                return self._store.load(stage, self._models)
+            except DamagedError as damage:
+                say(f"{damage} is damaged; computing it again.")
+                self.complete({stage.kind: stage})
+
+    def divergence(self, goal: Stage) -> tuple[Stage, list[int]] | None:
+        """The first stage on the way to a goal that gave NaN, and for which models."""
+        for stage in in_order([goal]):
+            if failed := self._store.not_finite(stage, self._models):
+                return stage, failed
+        return None
+
+    def _compute(self, stages: list[Stage]) -> None:
+        missing = {stage.key: set(self._store.missing(stage, self._models)) for stage in stages}
+        pending = sorted(set().union(*missing.values()))
+        if not pending:
+            return
+        size = self._fleet.group_size
+        with Progress(sum(_work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
+            for start in range(0, len(pending), size):
+                group = pending[start : start + size]
+                todo = [(stage, sorted(missing[stage.key] & set(group))) for stage in stages]
+                self._compute_group([(stage, models) for stage, models in todo if models], progress)
+
+    def _compute_group(self, todo: list[tuple[Stage, list[int]]], progress: Progress) -> None:
+        held: dict[tuple[str, tuple[int, ...]], PyTree] = {}
+
+        def fetch(stage: Stage, models: list[int]) -> PyTree:
+            if (stage.key, tuple(models)) not in held:
+                held[stage.key, tuple(models)] = self._store.load(stage, models)
+            return held[stage.key, tuple(models)]
+
+        for position, (stage, models) in enumerate(todo):
+            label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
+            with progress.step(label, _work(stage) * len(models)):
+                earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
+                results = self._fleet.run(stage.procedure, stage.kind, np.array(models), earlier)
+                self._store.save(stage, models, results)
+            held[stage.key, tuple(models)] = results
+            wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
+            for entry in [entry for entry in held if entry[0] not in wanted]:
+                del held[entry]
+
+
+def _work(stage: Stage) -> float:
+    return stage.procedure.passes() + _OVERHEAD

@@ -1,0 +1,133 @@
+"""Finished work on disk.
+
+A stage's folder holds blocks, each with the stacked results of some models. A block appears by
+one rename, so it is whole or absent, and its manifest has checksums that catch later damage.
+"""
+
+import dataclasses
+import json
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from entangle import files, trees
+from entangle.errors import UsageError
+from entangle.study import checkpoints
+from entangle.study.stages import Stage
+from entangle.types import PyTree
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedError(Exception):
+    """A block failed its checksum and was discarded; its models need computing again."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """One folder of results."""
+
+    path: Path
+    models: list[int]
+    not_finite: list[int]
+    checksums: dict[str, str]
+
+
+class Store:
+    """The `store` folder of a workdir. The caller holds the workdir's lock."""
+
+    def __init__(self, root: Path):
+        self._root = root.absolute()
+        self._blocks: dict[str, list[Block]] = {}
+        self.discarded = 0
+        for draft in root.glob(f"*/{files.PARTIAL}*"):
+            files.remove(draft)
+
+    def missing(self, stage: Stage, models: Sequence[int]) -> list[int]:
+        """Which of these models have no stored result."""
+        stored = {model for block in self._find(stage) for model in block.models}
+        return [model for model in models if model not in stored]
+
+    def not_finite(self, stage: Stage, models: Sequence[int]) -> list[int]:
+        """Which of these models' results hold a NaN or an infinity."""
+        return sorted({m for block in self._find(stage) for m in block.not_finite} & set(models))
+
+    def save(self, stage: Stage, models: Sequence[int], results: PyTree) -> None:
+        """Stores the stacked results of these models."""
+        blocks, folder = self._find(stage), self._root / stage.key
+        if not (folder / "stage.json").exists():
+            files.write_texts({folder / "stage.json": files.to_json(stage.description)})
+        finite = np.all(
+            [
+                np.isfinite(leaf).reshape(len(models), -1).all(1)
+                for leaf in jax.tree.leaves(results)
+            ],
+            axis=0,
+        )
+        path = folder / f"models-{models[0]:04}-{models[-1]:04}-{uuid.uuid4().hex[:6]}"
+        with files.staged(path) as draft:
+            draft.mkdir()
+            if stage.holds_weights:
+                checkpoints.save(draft / "checkpoint", results)
+            else:
+                np.savez(draft / "arrays.npz", **results)
+            written = {p.relative_to(draft).as_posix(): p for p in files.files_in(draft)}
+            manifest = {
+                "format": FORMAT,
+                "models": list(models),
+                "not_finite": [model for model, ok in zip(models, finite, strict=True) if not ok],
+                "sizes": {name: p.stat().st_size for name, p in written.items()},
+                "sha256": {name: files.checksum(p) for name, p in written.items()},
+            }
+            (draft / MANIFEST).write_text(files.to_json(manifest))
+        blocks.append(_open(path))
+
+    def load(self, stage: Stage, models: Sequence[int]) -> PyTree:
+        """The stacked results of these models, all of which are stored."""
+        found: dict[int, PyTree] = {}
+        for block in self._find(stage):
+            if wanted := set(block.models) & set(models) - found.keys():
+                results = self._read(stage, block)
+                found |= {m: trees.take(results, block.models.index(m)) for m in wanted}
+        return jax.tree.map(lambda *rows: np.stack(rows), *(found[model] for model in models))
+
+    def _read(self, stage: Stage, block: Block) -> PyTree:
+        if any(files.checksum(block.path / name) != sha for name, sha in block.checksums.items()):
+            self._blocks[stage.key].remove(block)
+            self._discard(block.path)
+            raise DamagedError(block.path)
+        if stage.holds_weights:
+            return checkpoints.load(block.path / "checkpoint")
+        with np.load(block.path / "arrays.npz", allow_pickle=False) as arrays:
+            return dict(arrays)
+
+    def _find(self, stage: Stage) -> list[Block]:
+        if stage.key not in self._blocks:
+            self._blocks[stage.key] = []
+            for path in sorted((self._root / stage.key).glob("models-*")):
+                try:
+                    self._blocks[stage.key].append(_open(path))
+                except DamagedError:
+                    self._discard(path)
+        return self._blocks[stage.key]
+
+    def _discard(self, path: Path) -> None:
+        files.remove(path)
+        self.discarded += 1
+
+
+def _open(path: Path) -> Block:
+    """Reads a manifest, and checks that no file is gone or cut short."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_text())
+        if manifest["format"] > FORMAT:
+            raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
+        if all((path / name).stat().st_size == size for name, size in manifest["sizes"].items()):
+            return Block(path, manifest["models"], manifest["not_finite"], manifest["sha256"])
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        raise DamagedError(path) from error
+    raise DamagedError(path)

@@ -1,0 +1,72 @@
+"""The workdir: its lock, and the files that a finished run leaves in it."""
+
+import contextlib
+import json
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from entangle import files
+from entangle.errors import UsageError
+from entangle.report import findings, page, records
+
+_PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+@contextlib.contextmanager
+def claim(workdir: Path) -> Iterator[None]:
+    """Holds the workdir for one run. The system drops the lock even after `kill -9`."""
+    lock = filelock.FileLock(workdir / ".lock")
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(
+            f"Another run is using {workdir}. Wait for it, or choose another --workdir."
+        ) from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
+        ) from None
+    try:
+        _refuse_newer(workdir / "results.json")
+        for draft in workdir.glob(f"{files.PARTIAL}*"):
+            files.remove(draft)
+        yield
+    finally:
+        lock.release()
+
+
+def publish(workdir: Path, found: findings.Findings, config: dict[str, Any], devices: str) -> None:
+    """Replaces the workdir's results, once all the new ones are written."""
+    provenance = {"format": 1, "config": config, "versions": versions(), "devices": devices}
+    files.write_texts(
+        {
+            workdir / "results.json": files.to_json(found.results),
+            workdir / "config.json": files.to_json(provenance),
+            workdir / "records.csv": records.to_csv(found),
+            workdir / "report.html": page.render(found, provenance),
+        }
+    )
+
+
+def versions() -> dict[str, str]:
+    """The versions of Python and of the packages that results depend on."""
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _refuse_newer(results: Path) -> None:
+    try:
+        newer = json.loads(results.read_bytes())["format"] > findings.FORMAT
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return  # Results are rebuilt from the store, so unreadable ones are no loss.
+    if newer:
+        raise UsageError(f"{results} was written by a newer Entangle. Upgrade to open it.")

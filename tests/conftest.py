@@ -1,0 +1,124 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+import entangle
+from entangle import cli
+
+# One scratch cache for all workers and subprocesses, so that no program is compiled twice.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _scratch = tempfile.TemporaryDirectory(prefix="entangle-tests-")
+    os.environ["ENTANGLE_CACHE"] = _scratch.name
+jax.config.update("jax_compilation_cache_dir", os.environ["ENTANGLE_CACHE"] + "/xla")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+jax.config.update("jax_num_cpu_devices", 2)
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=30, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def reference_outputs():
+    return dict(np.load(ROOT / "tests/reference/digits-outputs.npz"))
+
+
+@pytest.fixture
+def table(tmp_path):
+    """120 rows of noisy blobs in 3 classes, which a small MLP overfits at once."""
+    rng = np.random.RandomState(0)
+    labels = np.arange(120) % 3
+    features = rng.normal(size=(120, 12)) + 0.8 * np.eye(12)[labels]
+    lines = [",".join([*(f"x{i}" for i in range(12)), "kind"])]
+    for row, label in zip(features, labels, strict=True):
+        lines.append(",".join([*(f"{x:.3f}" for x in row), "abc"[label]]))
+    path = tmp_path / "blobs.csv"
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+@pytest.fixture
+def config(table):
+    """A study of two arms that takes a second or two."""
+    config = entangle.default_config()
+    config.data.source, config.data.label = str(table), "kind"
+    config.model.widths = (32,)
+    config.train.batch_size = 12
+    config.score.steps = 3
+    config.audit.models = 4
+    config.audit.resamples = 100
+    config.arms = {"undefended": entangle.arm("base"), "cwrf": entangle.arm("rewind")}
+    return config
+
+
+@pytest.fixture
+def flags(table):
+    """The quick start on the small table."""
+    settings = {"data.source": table, "data.label": "kind", "model.widths": "(32,)"}
+    settings |= {"train.batch_size": 12, "score.steps": 3, "audit.models": 4}
+    return [f"--config.{name}={value}" for name, value in settings.items()]
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command in this process, and returns its status, output and error output."""
+
+    def run(*arguments):
+        status = cli.status_of([str(argument) for argument in arguments])
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def launch():
+    """Starts the command as a process of its own, on some number of simulated devices."""
+    started = []
+
+    def start(*arguments, devices=2, **environment):
+        environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **environment}
+        line = [sys.executable, "-m", "entangle", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(line, env=environment, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Lists the stage kind and the models of everything that a study computes."""
+    from entangle.audit.fleet import Fleet
+
+    calls, run = [], Fleet.run
+
+    def spy(self, procedure, stream, models, earlier):
+        calls.append((stream, models.tolist()))
+        return run(self, procedure, stream, models, earlier)
+
+    monkeypatch.setattr(Fleet, "run", spy)
+    return calls
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Skips drawing the page, which is most of a tiny study's time."""
+    monkeypatch.setattr("entangle.report.page.render", lambda *_: "")

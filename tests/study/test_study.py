@@ -1,0 +1,199 @@
+import collections
+import csv
+import json
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import entangle
+from entangle.audit import splits
+from entangle.procedures import Rewind
+from entangle.study import checkpoints, workdir
+from entangle.study.study import Study
+
+
+def run(config, folder):
+    return Study(config).run(folder).results
+
+
+def kinds(computed):
+    found = sorted({kind for kind, _ in computed})
+    computed.clear()
+    return found
+
+
+def stored(folder, path):
+    (block,) = (folder / path).glob("models-*")
+    return checkpoints.load(block / "checkpoint")
+
+
+def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
+    study = Study(config)
+    results = study.run(tmp_path).results
+    assert json.loads((tmp_path / "results.json").read_text()) == results
+    arm = results["arms"]["cwrf"]
+    model, initial = (
+        stored(tmp_path, arm["checkpoints"]),
+        stored(tmp_path, f"store/{study.planner.initial.key}"),
+    )
+    masks = jax.tree.leaves(model["mask"])
+    assert sum(mask.reshape(4, -1).sum(1) for mask in masks).tolist() == [round(0.05 * 515)] * 4
+    for now, then, mask in zip(
+        *map(jax.tree.leaves, (model["variables"], initial)), masks, strict=True
+    ):
+        assert (now[mask] == then[mask]).all()
+
+    def logits(inputs):
+        first, second = model["variables"]["params"].values()
+        hidden = np.maximum(inputs @ first["kernel"] + first["bias"][:, None], 0)
+        return hidden @ second["kernel"] + second["bias"][:, None]
+
+    (pool, labels), _, (test, test_labels), _ = study.data
+    is_member = splits.membership(0, np.arange(4), len(labels))
+    signals = entangle.attacks.signal(logits(pool), labels)
+    expected = roc_auc_score(is_member.ravel(), signals.ravel())
+    assert arm["records"]["loss"]["auc"]["value"] == pytest.approx(expected, abs=1e-3)
+    assert arm["test_accuracy"]["value"] == pytest.approx(
+        np.mean(logits(test).argmax(-1) == test_labels)
+    )
+    assert arm["train_accuracy"]["value"] == pytest.approx(
+        np.mean(logits(pool).argmax(-1) == labels, where=is_member)
+    )
+    assert arm["worst"]["records"]["auc"]["value"] == max(
+        a["auc"]["value"] for a in arm["records"].values()
+    )
+    assert arm["records"]["lira"]["tpr@0.01"] is None
+
+
+@pytest.mark.usefixtures("no_report")
+def test_only_what_depends_on_a_change_is_computed_again(config, table, tmp_path, computed):
+    first = run(config, tmp_path)
+    everything = kinds(computed)
+    assert run(config, tmp_path) == first
+    assert kinds(computed) == []
+
+    config.arms.other = entangle.arm("rewind", rate=0.5)
+    assert run(config, tmp_path)["arms"]["cwrf"] == first["arms"]["cwrf"]
+    assert [kind for kind, _ in computed] == ["defended", "signals"]
+    del config.arms.other
+    computed.clear()
+
+    config.audit.models = 6
+    run(config, tmp_path)
+    assert {model for _, models in computed for model in models} == {4, 5}
+    config.audit.models = 4
+    computed.clear()
+
+    config.train.learning_rate = 0.04
+    run(config, tmp_path)
+    assert kinds(computed) == [kind for kind in everything if kind != "initial"]
+
+    header, *rows = table.read_text().splitlines()
+    for edited in ([rows[0][:-1] + "b", *rows[1:]], rows[::-1]):
+        table.write_text("\n".join([header, *edited]))
+        run(config, tmp_path)
+        assert kinds(computed) == everything
+
+
+def test_old_results_survive_until_the_new_ones_are_whole(config, tmp_path, monkeypatch):
+    run(config, tmp_path / "run")
+    before = {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")}
+    config.rewind.rate = 0.5
+    monkeypatch.setattr(workdir.page, "render", lambda *_: "\ud800")  # Cannot be encoded.
+    with pytest.raises(UnicodeEncodeError):
+        run(config, tmp_path / "run")
+    assert {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")} == before
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_sweep_compiles_its_fine_tuning_once(config, tmp_path, monkeypatch, computed):
+    traces, call = [], Rewind.__call__
+    monkeypatch.setattr(Rewind, "__call__", lambda *a, **k: traces.append(1) or call(*a, **k))
+    config.finetune.batch_size = 9  # No other test has compiled this.
+    config.arms = {
+        "tuned": entangle.arm("rewind", rate=(0.01, 0.1, 0.3)),
+        "random": entangle.arm("rewind", rate=(0.01, 0.1), score="random", epochs=0),
+    }
+    run(config, tmp_path)
+    assert len(traces) == 1
+    counts = collections.Counter(kind for kind, _ in computed)
+    assert (counts["base"], counts["scores"], counts["defended"]) == (1, 3, 5)
+
+
+def test_a_diverged_arm_is_named_and_gets_no_figure(config, tmp_path):
+    config.arms.wild = entangle.arm("rewind", learning_rate=1e20)
+    results = run(config, tmp_path)
+    assert "wild" in results["arms"]["wild"]["error"]
+    assert "models 0, 1, 2, 3. Lower" in results["arms"]["wild"]["error"]
+    assert "test_accuracy" not in results["arms"]["wild"]
+    assert "wild" not in results["comparisons"]["cwrf"]
+    assert "training gave NaN" in (tmp_path / "report.html").read_text()
+
+
+def test_a_diverged_base_model_leaves_no_figure_at_all(config, tmp_path):
+    config.train.learning_rate = 1e20
+    results = run(config, tmp_path)
+    assert all("train.learning_rate" in arm["error"] for arm in results["arms"].values())
+    assert "entanglement" not in results
+
+
+def test_records_keep_their_rows_their_twins_and_their_text(config, table, tmp_path):
+    text = table.read_text().replace(",a\n", ",=1+<b>x</b>\n")
+    table.write_text(text + text.splitlines()[1] + "\n")
+    assert run(config, tmp_path)["data"]["duplicates"] == 2
+    lines = table.read_text().splitlines()
+    with (tmp_path / "records.csv").open() as file:
+        records = list(csv.DictReader(file))
+    assert len(records) == 72
+    for record in records:
+        label = lines[int(record["row"]) - 1].split(",")[-1]
+        assert record["label"] == ("'" + label if label.startswith("=") else label)
+        assert record["has_twin"] == str(int(record["row"] in ("2", "122")))
+    page = (tmp_path / "report.html").read_text()
+    assert "2 records have an identical twin" in page
+    assert "&lt;b&gt;x" in page
+    assert "<b>x" not in page
+    assert "<script" not in page
+    assert 'src="http' not in page
+
+
+@pytest.mark.usefixtures("no_report")
+def test_memory_does_not_grow_with_the_models_weights(config, tmp_path):
+    config.model.widths, config.train.epochs, config.finetune.epochs = (2000,), 1, 1
+    config.run.models_per_device = 2
+
+    def peak(models):
+        config.audit.models = models
+        tracemalloc.start()
+        run(config, tmp_path / str(models))
+        highest = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return highest
+
+    run(config, tmp_path / "warm-up")
+    weights_of_one_stage = 12 * 32_003 * 4
+    assert peak(16) - peak(4) < weights_of_one_stage
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+def test_damaged_work_is_computed_again_and_never_used(config, tmp_path, computed, damage):
+    expected = run(config, tmp_path / "run")
+    for path in (
+        expected["arms"]["undefended"]["checkpoints"],
+        expected["arms"]["undefended"]["signals"],
+    ):
+        files = [p for p in (tmp_path / "run" / path).glob("models-*/**/*") if p.is_file()]
+        victim = max(
+            (p for p in files if p.name != "manifest.json"), key=lambda p: p.stat().st_size
+        )
+        content = victim.read_bytes()
+        victim.unlink()
+        if damage != "delete":
+            victim.write_bytes(content[:-9] if damage == "truncate" else content[:-9] + b"\xff" * 9)
+    computed.clear()
+    assert run(config, tmp_path / "run") == expected
+    assert kinds(computed) == ["base", "signals"]

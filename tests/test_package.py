@@ -1,0 +1,39 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import entangle
+from entangle.study.config import FIELDS
+
+
+def test_importing_is_light_and_changes_no_setting():
+    program = """
+import sys, jax
+before = dict(jax.config.values)
+import entangle
+assert before == {name: jax.config.values[name] for name in before}
+print(sorted({"tensorflow_datasets", "orbax.checkpoint", "matplotlib"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_the_docs_list_every_public_name_and_config_field(root):
+    api, config = ((root / "docs" / name).read_text() for name in ("api.md", "config.md"))
+    names = entangle.__all__ + entangle.attacks.__all__ + entangle.metrics.__all__
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", api)] == []
+    assert [path for path in FIELDS if f"`{path}`" not in config] == []
+    assert all(getattr(entangle, name) for name in entangle.__all__)
+
+
+def test_the_readme_example_rewinds_and_holds_five_percent(root):
+    setup, example = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.S)
+    names = {}
+    exec(setup + example, names)
+    leaves = (names["jax"].tree.leaves(names[name]) for name in ("params", "init_params", "mask"))
+    triples = list(zip(*leaves, strict=True))
+    assert all((now[mask] == then[mask]).all() for now, then, mask in triples)
+    marked, total = sum(mask.sum() for *_, mask in triples), sum(mask.size for *_, mask in triples)
+    assert marked / total == pytest.approx(0.05, abs=1e-3)
+    assert (names["apply_fn"](names["params"], names["x"]).argmax(1) == names["y"]).mean() > 0.9
