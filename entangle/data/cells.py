@@ -2,13 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import numpy as np
-import psutil
 import pyarrow as pa
-
-from entangle.errors import UsageError
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 LABEL_NAMES = frozenset({"label", "target", "class"})
@@ -72,27 +68,3 @@ class Table:
 def fold(name: str) -> str:
     """Returns the form in which names are compared."""
     return name.strip().casefold()
-
-
-def some(items: Sequence[object], limit: int = 5) -> str:
-    """Lists the first few items.
-
-    >>> some(["a", "b", "c"], limit=2)
-    "'a', 'b' and 1 more"
-    """
-    listed = ", ".join(map(repr, items[:limit]))
-    return f"{listed} and {len(items) - limit:,} more" if len(items) > limit else listed
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def require_memory(needed: int, task: str, remedy: str) -> None:
-    """Refuses a task that would run out of memory, before it starts."""
-    available = psutil.virtual_memory().available
-    if needed > available:
-        raise UsageError(
-            f"{task} needs about {needed / 2**20:,.0f} MiB of memory, and "
-            f"{available / 2**20:,.0f} MiB are available. {remedy}"
-        )

@@ -14,8 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from entangle.data.cells import Table, counted, require_memory, some
+from entangle.data.cells import Table
 from entangle.data.layout import Row, find_layout
+from entangle.data.limits import require_memory
+from entangle.data.messages import counted, some
 from entangle.data.numerals import is_number
 from entangle.errors import UsageError
 

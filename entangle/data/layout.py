@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Set
 from typing import NamedTuple
 
-from entangle.data.cells import fold, some
+from entangle.data.cells import fold
+from entangle.data.messages import some
 from entangle.data.numerals import is_number, is_word
 from entangle.errors import UsageError
 

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from entangle.data.cells import Table, require_memory
+from entangle.data.cells import Table
+from entangle.data.limits import require_memory, require_shape
 from entangle.errors import UsageError
 
 _BYTES_PER_CELL = 40
@@ -17,6 +18,7 @@ def read_parquet(path: Path) -> Table:
     with path.open("rb") as stream:
         try:
             file = pq.ParquetFile(stream)
+            require_shape((file.metadata.num_rows, file.metadata.num_columns))
             require_memory(
                 _BYTES_PER_CELL * file.metadata.num_rows * file.metadata.num_columns,
                 "Reading the file",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from entangle.data.cells import LABEL_NAMES, Table, counted, fold, require_memory, some
+from entangle.data.cells import LABEL_NAMES, Table, fold
 from entangle.data.columns import (
     Categorical,
     Dropped,
@@ -17,6 +17,8 @@ from entangle.data.columns import (
 )
 from entangle.data.dataset import Dataset
 from entangle.data.delimited import read_delimited
+from entangle.data.limits import require_count, require_memory, require_shape
+from entangle.data.messages import blaming, counted, some
 from entangle.data.numerals import decimal_mark, is_number, read_numbers
 from entangle.data.parquet import read_parquet
 from entangle.errors import UsageError, unknown
@@ -47,17 +49,13 @@ def read_table(
     Raises:
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
     """
-    try:
+    with blaming(path):
         if path.suffix.lower() == ".parquet":
             table = read_parquet(path)
         else:
             names = {fold(key) for key in (label, id_column) if isinstance(key, str)}
             table = read_delimited(path, header, LABEL_NAMES | names)
         return _to_dataset(table, label, id_column, standardize)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}. Give the path of a readable file.") from error
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
 
 
 def _to_dataset(
@@ -74,6 +72,7 @@ def _to_dataset(
 
     column = table.column(label_index)
     classes, labels = fit_classes(column, read_numbers(column, mark, table.delimiter))
+    require_count(len(classes), "classes", "Set data.label to another column, or merge classes.")
     if unlabeled := table.rows[labels < 0].tolist():
         where = f"{table.unit} {some(unlabeled)}"
         notes.append(f"Dropped {counted(len(unlabeled), 'row')} with no label ({where}).")
@@ -150,6 +149,7 @@ def _encode(features: Sequence[Numeric | Categorical], rows: int) -> np.ndarray:
     if widest.width > 1:
         name = widest.column.name
         remedy = f"Remove column {name!r}, or merge some of its {widest.width:,} categories."
+    require_shape((rows, width), remedy)
     require_memory(4 * rows * width, f"Encoding {rows:,} rows as {width:,} inputs", remedy)
     inputs = np.zeros((rows, width), np.float32)
     start = 0

@@ -1,0 +1,190 @@
+"""Reads NumPy arrays, in memory or in an .npz file, as a data set."""
+
+import dataclasses
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import ArrayLike
+
+from entangle.data.dataset import Dataset
+from entangle.data.labels import encode_labels
+from entangle.data.limits import require_memory, require_shape
+from entangle.data.messages import blaming, some
+from entangle.errors import UsageError
+
+_KEYS = (("inputs", "labels"), ("x", "y"), ("data", "target"), ("images", "labels"))
+_SPLITS = ("_train", "_val", "_valid", "_validation", "_test")
+_SHRINK = "Keep fewer records or features, or use a machine with more memory."
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, tokenize.TokenError)
+
+
+def from_arrays(
+    inputs: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ids: ArrayLike | None = None,
+    classes: Sequence[str] | None = None,
+) -> Dataset:
+    """Checks arrays and gives them the library's types. The rules are in docs/data.md.
+
+    Args:
+        inputs: `[records, ...]` numbers. uint8 with two or three further axes means images.
+        labels: `[records]` or `[records, 1]` integers or text, or one-hot `[records, classes]`.
+        ids: `[records]` names.
+        classes: The names of integer labels that count from 0.
+
+    Raises:
+        UsageError: If the arrays are not labeled records, or are too large.
+    """
+    inputs, labels = _as_array(inputs, "inputs"), _as_array(labels, "labels")
+    _require_pairs(inputs, labels)
+    require_shape(inputs.shape)
+    if ids is not None:
+        ids = _as_array(ids, "ids").astype(str)
+        if ids.shape not in ((len(inputs),), (len(inputs), 1)):
+            raise UsageError(
+                f"The ids have shape {ids.shape}, for {len(inputs):,} records. Give one id each."
+            )
+        ids = ids.ravel()
+    encoded = encode_labels(labels, classes)
+    is_images = inputs.dtype == np.uint8 and inputs.ndim in (3, 4)
+    inputs, notes = _as_images(inputs) if is_images else _as_features(inputs)
+    rows = np.arange(len(inputs), dtype=np.int64)
+    return Dataset(inputs, encoded.indices, encoded.classes, rows, ids, (*notes, *encoded.notes))
+
+
+def read_arrays(path: Path) -> Dataset:
+    """Reads an .npz file of inputs and labels, joining its splits if it has any."""
+    arrays = read_npz(path)
+    with blaming(path):
+        keys = _find_keys(list(arrays))
+        for inputs_key, labels_key in keys:
+            _require_pairs(arrays[inputs_key], arrays[labels_key])
+        inputs, labels = (
+            join({key: arrays.pop(key) for key in side}) for side in zip(*keys, strict=True)
+        )
+        dataset = from_arrays(inputs, labels, ids=arrays.pop("ids", None))
+    notes = [f"Joined {some([key for key, _ in keys])}, in that order."] if keys[1:] else []
+    notes += [f"Ignored the arrays {some(list(arrays))}."] if arrays else []
+    return dataclasses.replace(dataset, notes=(*notes, *dataset.notes))
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Loads every array of an .npz file, and never unpickles.
+
+    Raises:
+        UsageError: If the file is missing, damaged, pickled or too large. It names the file.
+    """
+    with blaming(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                names = [name for name in archive.namelist() if name.endswith(".npy")]
+                needed = sum(_declared_bytes(archive, name) for name in names)
+                require_memory(needed, "Loading the arrays", _SHRINK)
+            with np.load(path, allow_pickle=False) as arrays:
+                return {name.removesuffix(".npy"): arrays[name] for name in names}
+        except UsageError:
+            raise
+        except _DAMAGE as error:
+            raise UsageError(
+                f"The file is truncated, damaged or not an .npz ({error}). "
+                "Copy it again, or write it with numpy.savez."
+            ) from error
+
+
+def join(parts: dict[str, np.ndarray]) -> np.ndarray:
+    """Concatenates the named splits of one array."""
+    arrays = list(parts.values())
+    if len(arrays) == 1:
+        return arrays[0]
+    # Promotion would silently mix pixels up to 255 with pixels up to 1, or words with numbers.
+    if len({(array.shape[1:], array.dtype.kind) for array in arrays}) > 1:
+        found = ", ".join(f"{name} is {a.dtype} {a.shape}" for name, a in parts.items())
+        raise UsageError(f"The splits differ: {found}. Give their records one shape and type.")
+    require_memory(sum(array.nbytes for array in arrays), "Joining the splits", _SHRINK)
+    return np.concatenate(arrays)
+
+
+def _declared_bytes(archive: zipfile.ZipFile, name: str) -> int:
+    with archive.open(name) as file:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise UsageError(
+            f"The array {name.removesuffix('.npy')!r} holds pickled Python objects, and loading "
+            "those can run code. Save it as .astype(float) or .astype(str), or leave it out."
+        )
+    return math.prod(shape) * dtype.itemsize
+
+
+def _find_keys(names: list[str]) -> list[tuple[str, str]]:
+    """Returns the names of the inputs and the labels of each split."""
+    spelled = {name.lower(): name for name in names}
+    for splits in (("",), _SPLITS):
+        for inputs, labels in _KEYS:
+            pairs = [(inputs + split, labels + split) for split in splits]
+            if found := [(spelled[x], spelled[y]) for x, y in pairs if {x, y} <= set(spelled)]:
+                return found
+    raise UsageError(
+        f"Found no inputs and labels among the arrays ({some(names, limit=10) or 'none'}). "
+        "Save them as numpy.savez(path, inputs=..., labels=...)."
+    )
+
+
+def _as_array(values: ArrayLike, name: str) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise UsageError(f"The {name} differ in shape. Pad or resize them to one.") from error
+
+
+def _require_pairs(inputs: np.ndarray, labels: np.ndarray) -> None:
+    if not (inputs.ndim and inputs.size and labels.size) or inputs.shape[:1] != labels.shape[:1]:
+        raise UsageError(
+            f"The inputs have shape {inputs.shape} and the labels {labels.shape}. Give dense, "
+            "non-empty arrays, both with one entry per record along the first axis."
+        )
+
+
+def _as_images(pixels: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    if pixels.ndim == 3:
+        return pixels[..., None], []
+    if pixels.shape[1] <= 4 < pixels.shape[3]:
+        require_memory(pixels.nbytes, "Moving the channels last", _SHRINK)
+        note = f"Moved the channels of the images {pixels.shape} last, from NCHW to NHWC."
+        return np.ascontiguousarray(pixels.transpose(0, 2, 3, 1)), [note]
+    return pixels, []
+
+
+def _as_features(inputs: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    if inputs.dtype != np.float32:
+        require_memory(4 * inputs.size, "Converting the inputs to float32", _SHRINK)
+    try:
+        with np.errstate(over="ignore"):
+            # Object arrays come from data frames that mix flags and numbers.
+            features = inputs.astype(
+                np.float32, casting="unsafe" if inputs.dtype == object else "same_kind", copy=False
+            )
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"The inputs are of type {inputs.dtype}, not real numbers. Convert them, or save "
+            "them as a CSV table, whose words are encoded for you."
+        ) from error
+    features = features[:, None] if features.ndim == 1 else features
+    axes = tuple(range(1, features.ndim))
+    # The extremes show any NaN or infinity without a mask as large as the inputs.
+    finite = np.isfinite(features.min(axes)) & np.isfinite(features.max(axes))
+    if not finite.all():
+        raise UsageError(
+            "Some inputs are NaN, infinite or too large for float32, in record "
+            f"{some(np.flatnonzero(~finite).tolist())}. Fill them in, or drop those records."
+        )
+    note = f"Converted the {inputs.dtype} inputs to float32, without scaling."
+    return features, [note] if inputs.dtype.kind in "biu" else []
