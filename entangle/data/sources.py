@@ -1,28 +1,18 @@
-"""Picks the reader for a `data.source`."""
+"""Picks the reader for a `data.source`, and imports only the libraries that it needs."""
 
 import functools
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
+from entangle.data.arrays import read_arrays
 from entangle.data.dataset import Dataset
-from entangle.data.tables import TABLE_SUFFIXES, read_table
+from entangle.data.digits import read_digits
+from entangle.data.idx import is_idx, read_idx
+from entangle.data.listing import ARCHIVE_SUFFIXES
+from entangle.data.messages import blaming
 from entangle.errors import UsageError
 
-
-def read_digits() -> Dataset:
-    """The 1,797 UCI digits that ship with scikit-learn, standardized as a table would be."""
-    from sklearn import datasets
-
-    inputs, labels = datasets.load_digits(return_X_y=True)
-    spread = np.where(inputs.std(0) > 0, inputs.std(0), 1)
-    return Dataset(
-        inputs=((inputs - inputs.mean(0)) / spread).astype(np.float32),
-        labels=labels.astype(np.int32),
-        classes=tuple("0123456789"),
-        rows=np.arange(len(labels)),
-    )
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 def reader_for(source: str) -> Callable[..., Dataset]:
@@ -30,11 +20,27 @@ def reader_for(source: str) -> Callable[..., Dataset]:
     if source == "digits":
         return read_digits
     path = Path(source).expanduser()
-    if not source or not path.exists():
+    with blaming(path):
+        exists = bool(source) and path.exists()
+        if exists and is_idx(path):
+            return functools.partial(read_idx, path)
+    if not exists:
         raise UsageError(
             f"data.source is {source!r}, and there is no such file. "
             "Pass the path of your data, or 'digits' for the built-in set."
         )
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    name = path.name.lower()
+    if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
+        from entangle.data.images import read_images
+
+        return functools.partial(read_images, path)
+    if name.endswith(TABLE_SUFFIXES):
+        from entangle.data.tables import read_table
+
         return functools.partial(read_table, path)
-    raise UsageError(f"Cannot tell the format of {source}. Use one of {', '.join(TABLE_SUFFIXES)}.")
+    if name.endswith(".npz"):
+        return functools.partial(read_arrays, path)
+    raise UsageError(
+        f"Cannot tell the format of {source}. Use a table ({', '.join(TABLE_SUFFIXES)}), an .npz, "
+        f"IDX files, or class folders of images, which may be in a {', '.join(ARCHIVE_SUFFIXES)}."
+    )

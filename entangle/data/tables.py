@@ -23,8 +23,6 @@ from entangle.data.numerals import decimal_mark, is_number, read_numbers
 from entangle.data.parquet import read_parquet
 from entangle.errors import UsageError, unknown
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
-
 _INDEX = re.compile(r"-?\d+")
 
 

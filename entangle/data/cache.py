@@ -1,0 +1,51 @@
+"""Keeps the decoded arrays of slow sources, under a hash of their content and options."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from entangle import files
+from entangle.data.arrays import read_npz
+from entangle.data.dataset import Dataset
+
+#: Raise this whenever the file's layout, or what a cached reader returns, changes.
+FORMAT_VERSION = 1
+
+_ARRAYS = ("inputs", "labels", "rows", "ids")
+_TUPLES = ("classes", "notes", "encoding")
+
+
+def cached(identity: object, read: Callable[[], Dataset]) -> Dataset:
+    """Returns `read()`, or what it returned before for the same JSON-ready `identity`."""
+    key = hashlib.sha256(json.dumps([FORMAT_VERSION, identity]).encode()).hexdigest()
+    path = files.cache_folder() / "data" / f"{key}.npz"
+    # A missing or damaged entry is a UsageError, which is a ValueError; zip's CRC finds bit rot.
+    with contextlib.suppress(ValueError, KeyError):
+        return _load(path)
+    dataset = read()
+    with contextlib.suppress(OSError):
+        _save(dataset, path)
+    return dataset
+
+
+def _load(path: Path) -> Dataset:
+    arrays = read_npz(path)
+    described = json.loads(arrays["described"].tobytes())
+    classes, notes, encoding = (tuple(described[name]) for name in _TUPLES)
+    inputs, labels, rows = arrays["inputs"], arrays["labels"], arrays["rows"]
+    ids = arrays["ids"] if described["has_ids"] else None
+    return Dataset(inputs, labels, classes, rows, ids, notes, encoding)
+
+
+def _save(dataset: Dataset, path: Path) -> None:
+    # The entries are copies of data that may be private.
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    described = {name: getattr(dataset, name) for name in _TUPLES}
+    text = json.dumps({**described, "has_ids": dataset.ids is not None})
+    arrays = {name: value for name in _ARRAYS if (value := getattr(dataset, name)) is not None}
+    with files.staged(path) as draft:
+        np.savez(draft, described=np.frombuffer(text.encode(), np.uint8), **arrays)
