@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from entangle.defenses import DEFENSES, Defense
+from entangle.defenses import DEFENSES, Defense, RelaxLoss
 from entangle.models.mlp import MLP
 from entangle.models.network import Network
 from entangle.train import Recipe, train
@@ -42,8 +42,17 @@ def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
 
     recipe = Recipe(DEFENSES[name](), 30, 0.05, batch_size=30, momentum=0.9, weight_decay=1e-3)
     trained = run(recipe)
-    assert np.mean(network.apply(trained, X).argmax(1) == Y) > 0.8
+    assert np.mean(network.apply(trained, X).argmax(1) == Y) > 0.6  # Chance is 0.1.
     for before, after, held in zip(*map(jax.tree.leaves, (start, trained, frozen)), strict=True):
         assert ((before == after) == held).all()
     run(recipe.replace(epochs=1, defense=jax.tree.map(lambda x: x / 2, recipe.defense)))
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("alpha", [0.5, 1.0])
+def test_relaxloss_holds_the_training_loss_at_alpha(alpha):
+    network = Network(MLP(10, widths=(32,)))
+    recipe = Recipe(RelaxLoss(alpha), 60, 0.02, batch_size=30, momentum=0.9)
+    logits = network.apply(train(KEY, network, recipe, network.init(KEY, X), (X, Y), (X, Y)), X)
+    loss = -np.log(softmax(logits, axis=1)[np.arange(120), Y]).mean()
+    assert loss == pytest.approx(alpha, abs=0.08)

@@ -37,6 +37,13 @@ def status_of(argv: Sequence[str]) -> int:
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT
+    except OSError as error:
+        print(
+            f"Error: {error}. If the disk is full, free some space. The same command goes on "
+            "from the finished work.",
+            file=sys.stderr,
+        )
+        return FAILED
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the finished work.", file=sys.stderr)
         return INTERRUPTED
