@@ -19,6 +19,10 @@ def reader_for(source: str) -> Callable[..., Dataset]:
     """The function that reads a source. Its keyword arguments are the options that apply."""
     if source == "digits":
         return read_digits
+    if source.startswith("tfds:"):
+        from entangle.data.tfds import read_tfds
+
+        return functools.partial(read_tfds, source.removeprefix("tfds:"))
     path = Path(source).expanduser()
     with blaming(path):
         exists = bool(source) and path.exists()
@@ -27,7 +31,7 @@ def reader_for(source: str) -> Callable[..., Dataset]:
     if not exists:
         raise UsageError(
             f"data.source is {source!r}, and there is no such file. "
-            "Pass the path of your data, or 'digits' for the built-in set."
+            "Pass the path of your data, tfds:NAME, or 'digits' for the built-in set."
         )
     name = path.name.lower()
     if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):

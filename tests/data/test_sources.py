@@ -1,0 +1,51 @@
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+from entangle.data.sources import reader_for
+from entangle.errors import UsageError
+
+
+def test_digits_are_those_of_scikit_learn():
+    inputs, labels = load_digits(return_X_y=True)
+    expected = (inputs - inputs.mean(0)) / np.where(inputs.std(0) > 0, inputs.std(0), 1)
+    data = reader_for("digits")()
+    np.testing.assert_array_equal(data.inputs, expected.astype(np.float32), strict=True)
+    np.testing.assert_array_equal(data.labels, labels)
+
+
+def test_digits_import_no_other_readers_libraries():
+    code = "import sys, entangle.data.sources as s; s.reader_for('digits')(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pandas", "pyarrow", "PIL", "sklearn", "tensorflow_datasets"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("digits", ""),
+        ("a.CSV", "label id_column header standardize"),
+        ("a.npz", ""),
+        ("train-images-idx3-ubyte.gz", ""),
+        ("a.tar.gz", "image_size"),
+        (".", "image_size"),
+        ("tfds:mnist", "label image_size data_dir"),
+    ],
+)
+def test_each_source_takes_only_its_options(tmp_path, monkeypatch, source, options):
+    monkeypatch.chdir(tmp_path)
+    if ":" not in source:
+        (tmp_path / source).touch()
+    assert list(inspect.signature(reader_for(source)).parameters) == options.split()
+
+
+def test_refuses_missing_and_unknown_sources(tmp_path):
+    with pytest.raises(UsageError, match="no such file"):
+        reader_for(str(tmp_path / "a.csv"))
+    (tmp_path / "a.pkl").touch()
+    with pytest.raises(UsageError, match="Cannot tell the format"):
+        reader_for(str(tmp_path / "a.pkl"))
