@@ -34,7 +34,7 @@ def find_classes(names: Collection[str]) -> Classes:
     while len(_outermost(folders.values())) == 1 and _outermost(f[1:] for f in folders.values()):
         folders = {name: parts[1:] for name, parts in folders.items()}
 
-    notes = []
+    notes: list[str] = []
     outermost = _outermost(folders.values())
     splits = [folder for folder in outermost if _SPLIT.fullmatch(folder)]
     # A folder of trains next to one of cars is a class: a split holds class folders.
