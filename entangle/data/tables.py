@@ -1,6 +1,8 @@
 """Reads a CSV, TSV or Parquet file as a data set."""
 
+import collections
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -77,6 +79,8 @@ def _to_dataset(
         table, labels = table.keep(labels >= 0), labels[labels >= 0]
     if lone := [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1)]:
         notes.append(f"Some classes have only one row, so check for typos or totals: {some(lone)}.")
+    if alike := _lookalikes(classes):
+        notes.append(f"Some classes differ only in case or punctuation, so check: {some(alike)}.")
 
     fitted = [
         Dropped(column, "of row numbers or identifiers")
@@ -99,6 +103,12 @@ def _to_dataset(
         notes=tuple(notes),
         encoding=tuple(feature.describe() for feature in features),
     )
+
+
+def _lookalikes(classes: Sequence[str]) -> list[str]:
+    keys = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in classes]
+    counts = collections.Counter(keys)
+    return [name for name, key in zip(classes, keys, strict=True) if counts[key] > 1]
 
 
 def _default_label(table: Table) -> int:

@@ -231,3 +231,10 @@ def test_dialects_give_the_same_dataset(
 
     dialect = {"delimiter": delimiter, "lineterminator": newline, "quoting": quoting}
     assert read(label, decimal, preamble.format(delimiter), encoding, **dialect) == read()
+
+
+def test_notes_classes_that_look_alike(read):
+    data = read("x,label\n" + "1,ill\n2,well\n3,WELL\n4,well.\n" * 3)
+    assert data.notes == (
+        "Some classes differ only in case or punctuation, so check: 'WELL', 'well', 'well.'.",
+    )
