@@ -7,7 +7,7 @@ whose gradient is in a fast form already. This works on anyone's model, unchange
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -20,6 +20,8 @@ from entangle.types import Array
 F = TypeVar("F", bound=Callable[..., Any])
 Pair = tuple[int, int]
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
+#: XLA keeps its fast kernel for convolutions with more channels than this, in or out.
+_FEW_CHANNELS = 16
 
 
 def fast_in_loops(function: F) -> F:
@@ -93,7 +95,29 @@ def _in_any_layout(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve(images: Array, kernel: Array, strides: Pair, padding: tuple[Pair, Pair]) -> Array:
-    return lax.conv_general_dilated(images, kernel, strides, padding, dimension_numbers=_LAYOUT)
+    return _widened(images, kernel, strides, padding)
+
+
+def _widened(
+    images: Array, kernel: Array, strides: Pair, padding: Sequence[Pair], dilation: Pair = (1, 1)
+) -> Array:
+    """A convolution. With few channels, neighboring outputs are computed as further channels."""
+    columns = images.shape[2] + sum(padding[1]) - kernel.shape[1] + 1
+    together = 1 << (_FEW_CHANNELS // kernel.shape[3]).bit_length()
+    plain = strides == dilation == (1, 1) and columns % together == 0
+    if not plain or max(kernel.shape[2:]) > _FEW_CHANNELS:
+        return lax.conv_general_dilated(images, kernel, strides, padding, dilation, None, _LAYOUT)
+    wide = lax.optimization_barrier(_shifted_right(kernel, 1, together))
+    result = lax.conv_general_dilated(images, wide, (1, together), padding, None, None, _LAYOUT)
+    return result.reshape(*result.shape[:2], columns, -1)
+
+
+def _shifted_right(array: Array, axis: int, copies: int) -> Array:
+    """Copies moved by 0, 1, ... along an axis that grows to hold them, joined as channels."""
+    margins = [[(0, 0)] * array.ndim for _ in range(copies)]
+    for shift, margin in enumerate(margins):
+        margin[axis] = shift, copies - 1 - shift
+    return jnp.concatenate([jnp.pad(array, margin) for margin in margins], axis=-1)
 
 
 def _forward(
@@ -114,12 +138,15 @@ def _backward(
             kernel.shape[:2], padding, images.shape[1:3], cotangent.shape[1:3], strides, strict=True
         )
     ]
-    to_images = lax.conv_general_dilated(
-        cotangent, flipped, (1, 1), margins, lhs_dilation=strides, dimension_numbers=_LAYOUT
-    )
-    # As a matrix product, the kernel's gradient also stays fast per example, under vmap.
-    patches = _patches(images, kernel.shape[:2], strides, padding)
-    to_kernel = patches.reshape(-1, patches.shape[-1]).T @ cotangent.reshape(-1, kernel.shape[-1])
+    to_images = _widened(cotangent, flipped, (1, 1), margins, strides)
+    # As a matrix product, the kernel's gradient also stays fast per example, under vmap. Shifting
+    # the images down and the cotangent right copies far less than whole patches would.
+    rows, columns, inputs, outputs = kernel.shape
+    moved = columns if strides[1] == 1 else 1
+    patches = _patches(images, (rows, columns // moved), strides, padding)
+    shifted = _shifted_right(cotangent, 2, moved)
+    product = patches.reshape(-1, patches.shape[-1]).T @ shifted.reshape(-1, moved * outputs)
+    to_kernel = product.reshape(rows, -1, inputs, moved, outputs).swapaxes(2, 3)
     return to_images, to_kernel.reshape(kernel.shape)
 
 

@@ -121,6 +121,21 @@ def magnitude_scores(params: PyTree) -> PyTree:
     return jax.tree.map(jnp.abs, params)
 
 
+def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
+    """Scores each weight by the strength of the paths through it (Tanaka et al. 2020).
+
+    Needs no data: `inputs` is any batch, and gives only the shape.
+
+    >>> two_layers = lambda weights, inputs: inputs @ weights[0] @ weights[1]
+    >>> weights = jnp.array([[2.0, -3.0]]), jnp.array([[1.0], [4.0]])
+    >>> synflow_scores(two_layers, weights, jnp.zeros((1, 1)))[0].tolist()
+    [[2.0, 12.0]]
+    """
+    sizes, ones = magnitude_scores(params), jnp.ones((1, *inputs.shape[1:]))
+    flow = jax.grad(lambda weights: apply_fn(weights, ones).sum())(sizes)
+    return jax.tree.map(lambda g, w: jnp.abs(g) * w, flow, sizes)
+
+
 def random_scores(key: Array, params: PyTree) -> PyTree:
     """Scores each weight uniformly at random: the control for every other score.
 

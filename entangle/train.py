@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from entangle import masks, trees
+from entangle import augment, masks, trees
 from entangle.defenses.base import Defense, Step
 from entangle.models.network import Network, split_state
 from entangle.types import Array, Examples, PyTree, Variables
@@ -23,6 +23,7 @@ class Recipe(struct.PyTreeNode):
             transformation, or a finished transformation.
         momentum: Passed to a named optimizer, if given.
         weight_decay: Passed to a named optimizer that takes it, or else added to the gradient.
+        augment: Whether images are cropped and flipped at random.
     """
 
     defense: Defense
@@ -34,6 +35,7 @@ class Recipe(struct.PyTreeNode):
     )
     momentum: float | None = None
     weight_decay: float | None = None
+    augment: bool | None = struct.field(pytree_node=False, default=None)
 
     def transformation(self, steps_per_epoch: int) -> optax.GradientTransformation:
         """The optimizer, under a cosine schedule that spans the whole run."""
@@ -72,21 +74,53 @@ def train(
     if frozen is not None:
         optimizer = masks.freeze(optimizer, frozen)
 
+    def forward(params: PyTree, state: Variables, inputs: Array, key: Array) -> Any:
+        if recipe.augment:
+            crop_key, key = jax.random.split(key)
+            inputs = augment.crop_and_flip(crop_key, inputs)
+        return network.apply_training(params, state, inputs, key)
+
     def run_epoch(epoch: Array, carry: PyTree) -> PyTree:
         def run_step(carry: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, None]:
             (params, state, moments), (step_key, drawn) = carry, inputs
-            step = Step(step_key, epoch, batch_size, members, reference, network.apply_training)
+            layers = network.vector_layers(params)
+            step = Step(step_key, epoch, batch_size, members, reference, forward, layers)
             gradient, state = recipe.defense.gradient(step, params, state, drawn)
             updates, moments = optimizer.update(gradient, moments, params)
             return (optax.apply_updates(params, updates), state, moments), None
 
         draw_key, steps_key = jax.random.split(jax.random.fold_in(key, epoch))
         batches = recipe.defense.draw(draw_key, records, batch_size)
-        return jax.lax.scan(run_step, carry, (jax.random.split(steps_key, len(batches)), batches))[
-            0
-        ]
+        step_keys = jax.random.split(steps_key, len(batches))
+        return jax.lax.scan(run_step, carry, (step_keys, batches))[0]
 
     params, state = split_state(variables)
     start = params, state, optimizer.init(params)
     params, state, _ = jax.lax.fori_loop(0, recipe.epochs, run_epoch, start)
     return {**state, "params": params}
+
+
+def reestimate_statistics(
+    key: Array, network: Network, variables: Variables, inputs: Array, batch_size: int
+) -> Variables:
+    """Replaces BatchNorm's running statistics with their mean over one pass, for any momentum."""
+    params, state = split_state(variables)
+    if "batch_stats" not in state:
+        return variables
+    old = state["batch_stats"]
+
+    def updated_from(fill: float, rows: Array) -> PyTree:
+        start = {**state, "batch_stats": optax.tree.full_like(old, fill)}
+        return network.apply_training(params, start, inputs[rows], key)[1]["batch_stats"]
+
+    # An update is momentum × old + (1 - momentum) × batch, so two of them reveal the momentum.
+    inputs = jnp.asarray(inputs)
+    batches = Defense().draw(key, len(inputs), min(batch_size, len(inputs)))
+    from_zero = jax.lax.map(lambda rows: updated_from(0, rows), batches)
+
+    def solve(old: Array, from_one: Array, from_zero: Array) -> Array:
+        weight = 1 - (from_one - from_zero[0])
+        return jnp.where(weight > 1e-6, from_zero.mean(0) / weight, old)
+
+    fresh = jax.tree.map(solve, old, updated_from(1, batches[0]), from_zero)
+    return {**variables, "batch_stats": fresh}

@@ -20,6 +20,8 @@ class Step(NamedTuple):
     reference: Examples
     #: `forward(params, state, inputs, key) -> (logits, state)`, augmented and in training mode.
     forward: Callable[[PyTree, Variables, Array, Array], tuple[Array, Variables]]
+    #: As from `Network.vector_layers`.
+    vector_layers: tuple[str, ...] = ()
 
 
 class Defense(struct.PyTreeNode):

@@ -1,5 +1,7 @@
 """A multilayer perceptron."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 
 from entangle.types import Array
@@ -7,6 +9,8 @@ from entangle.types import Array
 
 class MLP(nn.Module):
     """Dense layers with ReLU, on flattened inputs."""
+
+    dense_on_vectors: ClassVar[bool] = True
 
     classes: int
     widths: tuple[int, ...] = (256, 128)

@@ -4,9 +4,11 @@ import dataclasses
 import inspect
 from typing import Any
 
+import flax.core
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from entangle.convolutions import fast_in_loops
 from entangle.types import ApplyFn, Array, PyTree, Variables
@@ -21,19 +23,47 @@ MODE_ARGUMENTS = {
 }
 
 
+#: The collection of weights that are never trained, scored or masked.
+FIXED = "fixed"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
     """A module that maps a batch of inputs to logits.
 
     It hashes by identity, so it can be static under `jit` whatever the module's fields hold.
     uint8 images reach the module as floats from 0 to 1.
+
+    Attributes:
+        trainable: If given, only weights whose path contains one of these are `"params"`.
     """
 
     module: nn.Module
+    trainable: tuple[str, ...] | None = None
 
     def init(self, key: Array, inputs: Array) -> Variables:
-        """Fresh variables, equal to those of `module.init(key, inputs)`."""
-        return dict(self.module.init(key, _as_floats(inputs), **self._mode(training=False)))
+        """Fresh variables, with the values of `module.init(key, inputs)`."""
+        variables = self.module.init(key, as_floats(inputs), **self._mode(training=False))
+        return self.from_module(variables)
+
+    def from_module(self, variables: Variables) -> Variables:
+        """The module's own variables as plain dictionaries, with the fixed weights set apart."""
+        variables = flax.core.unfreeze(nn.unbox(variables))
+        if self.trainable is None:
+            return variables
+        weights = flatten_dict(variables.get("params", {}), sep="/")
+        ours = {p: w for p, w in weights.items() if any(part in p for part in self.trainable)}
+        fixed = {path: w for path, w in weights.items() if path not in ours}
+        parts = {"params": ours, FIXED: fixed} if fixed else {"params": ours}
+        return variables | {name: unflatten_dict(part, sep="/") for name, part in parts.items()}
+
+    def to_module(self, variables: Variables) -> Variables:
+        """Undoes `from_module`."""
+        if FIXED not in variables:
+            return variables
+        weights = flatten_dict(variables[FIXED]) | flatten_dict(variables["params"])
+        others = {name: value for name, value in variables.items() if name != FIXED}
+        return {**others, "params": unflatten_dict(weights)}
 
     def apply(self, variables: Variables, inputs: Array) -> Array:
         """Logits in evaluation mode."""
@@ -41,7 +71,8 @@ class Network:
         def forward(variables: Variables, inputs: Array) -> Any:
             return self.module.apply(variables, inputs, **self._mode(training=False))
 
-        return fast_in_loops(forward)(variables, _as_floats(inputs)).astype(jnp.float32)
+        logits = fast_in_loops(forward)(self.to_module(variables), as_floats(inputs))
+        return logits.astype(jnp.float32)
 
     def apply_training(
         self, params: PyTree, state: Variables, inputs: Array, key: Array
@@ -54,14 +85,19 @@ class Network:
             mode = self._mode(training=True)
             return self.module.apply(variables, inputs, rngs=rngs, mutable=list(state), **mode)
 
-        logits, updated = fast_in_loops(forward)(
-            {**state, "params": params}, _as_floats(inputs), key
-        )
-        return logits.astype(jnp.float32), dict(updated)
+        variables = self.to_module({**state, "params": params})
+        logits, updated = fast_in_loops(forward)(variables, as_floats(inputs), key)
+        return logits.astype(jnp.float32), {**state, **updated}
 
     def apply_fn(self, variables: Variables) -> ApplyFn:
         """`apply` as a function of the weights alone, as the scorers take it."""
         return lambda params, inputs: self.apply({**variables, "params": params}, inputs)
+
+    def vector_layers(self, params: PyTree) -> tuple[str, ...]:
+        """The dense layers whose gradient for one example is known to be an outer product."""
+        if not getattr(self.module, "dense_on_vectors", False):
+            return ()
+        return tuple(name for name in params if name.startswith("Dense") and len(params[name]) == 2)
 
     def _mode(self, *, training: bool) -> dict[str, Any]:
         accepted = inspect.signature(self.module.__call__).parameters
@@ -91,5 +127,6 @@ LAYER_KINDS = {
 }
 
 
-def _as_floats(inputs: Array) -> Array:
+def as_floats(inputs: Array) -> Array:
+    """Inputs as the module gets them."""
     return inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs

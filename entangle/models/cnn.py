@@ -1,0 +1,28 @@
+"""A convolutional network small enough to audit on a laptop."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+
+from entangle.models import layers
+from entangle.types import Array
+
+
+class CNN(nn.Module):
+    """For each width, a 3 × 3 convolution, pooling and a norm; then one hidden dense layer."""
+
+    takes: ClassVar[str] = "images"
+    dense_on_vectors: ClassVar[bool] = True
+
+    classes: int
+    widths: tuple[int, ...] = (16, 32)
+    norm: str = "group"
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        for width in self.widths:
+            x = layers.halve(nn.Conv(width, (3, 3), use_bias=False, dtype=self.dtype)(x))
+            x = nn.relu(layers.normalize(x, self.norm, self.dtype, train))
+        x = nn.relu(nn.Dense(64, dtype=self.dtype)(x.reshape(len(x), -1)))
+        return nn.Dense(self.classes, dtype=self.dtype)(x)

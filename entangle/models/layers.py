@@ -1,0 +1,43 @@
+"""Layers that the image models share."""
+
+import functools
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from entangle.types import Array
+
+
+def normalize(x: Array, kind: str, dtype: str, train: bool) -> Array:
+    """BatchNorm or GroupNorm, as a layer of the calling module."""
+    if kind == "batch":
+        return nn.BatchNorm(not train, momentum=0.9, dtype=dtype)(x)
+    return nn.GroupNorm(math.gcd(max(x.shape[-1] // 8, 1), 32, x.shape[-1]), dtype=dtype)(x)
+
+
+def halve(x: Array) -> Array:
+    """2 × 2 max pooling, with a gradient that is much faster on CPU than `nn.max_pool`'s."""
+    batch, height, width, channels = x.shape
+    if min(height, width) < 2:
+        return x
+    even = x[:, : height // 2 * 2, : width // 2 * 2]
+    return _peaks(even.reshape(batch, height // 2, 2, width // 2, 2, channels))
+
+
+@jax.custom_jvp
+def _peaks(windows: Array) -> Array:
+    return functools.reduce(jnp.maximum, _corners(windows))
+
+
+@_peaks.defjvp
+def _peaks_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (windows,), peaks = primals, _peaks(*primals)
+    ties = sum((corner == peaks).astype(peaks.dtype) for corner in _corners(windows))
+    passed = jnp.where(windows == peaks[:, :, None, :, None], tangents[0], 0)
+    return peaks, passed.sum((2, 4)) / ties
+
+
+def _corners(windows: Array) -> list[Array]:
+    return [windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1)]
