@@ -12,10 +12,14 @@ from ml_collections import ConfigDict
 import entangle
 
 
-def get_config() -> ConfigDict:
+def get_controls() -> ConfigDict:
     config = entangle.default_config()
     config.data.source = "location.csv"
     config.data.label = "0"
     # With 30 classes, CCL's defaults barely learn from scratch, which would be no fair control.
     config.finetune.defense = "relaxloss"
-    return sweep.add_sweep(config, rates=(0.001, 0.01, 0.03, 0.1, 0.3))
+    return config
+
+
+def get_config() -> ConfigDict:
+    return sweep.add_sweep(get_controls(), rates=(0.001, 0.01, 0.03, 0.1, 0.3))

@@ -24,8 +24,14 @@ class Estimate:
     value: float
     draws: np.ndarray
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: "Estimate | float") -> "Estimate":
+        if not isinstance(other, Estimate):
+            return Estimate(self.value - other, self.draws - other)
         return Estimate(self.value - other.value, self.draws - other.draws)
+
+    def __truediv__(self, other: "Estimate") -> "Estimate":
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return Estimate(float(np.divide(self.value, other.value)), self.draws / other.draws)
 
     def figure(self) -> Figure | None:
         """The value with its percentile interval, or None if it is undefined."""

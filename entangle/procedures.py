@@ -15,24 +15,39 @@ from flax import struct
 
 from entangle import masks, scores, trees
 from entangle.models.network import Network
-from entangle.train import Recipe, train
-from entangle.types import Array, Examples, PyTree
+from entangle.train import Recipe, reestimate_statistics, train
+from entangle.types import Array, Examples, PyTree, Variables
 
 #: `{"variables": ...}`, with a `"mask"` if weights were chosen.
 Model = dict[str, PyTree]
 
 
 class Data(NamedTuple):
-    """The records of an audit, and which of the pool one model trains on."""
+    """The records of an audit, and which of them one model may use.
+
+    Attributes:
+        pretrained: The variables that every model starts from, if they are not drawn afresh.
+    """
 
     pool: Examples
     reference: Examples
     test: Examples
+    pretrained: Variables | None = None
     member_rows: Any = None
+    reference_rows: Any = None
 
     @property
     def members(self) -> Examples:
-        return trees.take(self.pool, self.member_rows)
+        return _chosen(self.pool, self.member_rows)
+
+    @property
+    def known(self) -> Examples:
+        """The known non-members."""
+        return _chosen(self.reference, self.reference_rows)
+
+
+def _chosen(records: Examples, rows: Any) -> Examples:
+    return records if rows is None else trees.take(records, rows)
 
 
 class Procedure(struct.PyTreeNode):
@@ -54,7 +69,7 @@ class Initialize(Procedure):
     """Draws θ₀."""
 
     def __call__(self, key: Array, network: Network, data: Data) -> Model:
-        return {"variables": network.init(key, data.pool[0][:1])}
+        return {"variables": data.pretrained or network.init(key, data.pool[0][:1])}
 
 
 class Train(Procedure):
@@ -62,12 +77,58 @@ class Train(Procedure):
 
     recipe: Recipe
 
-    def __call__(self, key: Array, network: Network, data: Data, initial: Model) -> Model:
+    def __call__(
+        self, key: Array, network: Network, data: Data, initial: Model, teacher: Any = None
+    ) -> Model:
+        records = _training_set(self.recipe, data, teacher)
         start = initial["variables"]
-        return {"variables": train(key, network, self.recipe, start, data.members, data.reference)}
+        return {"variables": train(key, network, self.recipe, start, records, data.known)}
 
     def passes(self) -> float:
-        return self.recipe.epochs
+        return self.recipe.passes()
+
+
+def _training_set(recipe: Recipe, data: Data, teacher: dict[str, Array] | None) -> Examples:
+    own = data.known if recipe.on_reference else data.members
+    return recipe.defense.training_set(own, data.known, teacher and teacher["logits"])
+
+
+class LabelByFolds(Procedure):
+    """Gives each member the logits of a teacher that trained on the other folds."""
+
+    recipe: Recipe
+    folds: int = struct.field(pytree_node=False)
+
+    def __call__(self, key: Array, network: Network, data: Data, initial: Model) -> PyTree:
+        members = data.members
+        records = trees.length(members)
+        order, size = jax.random.permutation(key, records), -(-records // self.folds)
+
+        def teach(fold: Array) -> tuple[Array, Array]:
+            left_out, rows = jnp.split(jnp.roll(order, -fold * size), [size])
+            fold_key, others = jax.random.fold_in(key, fold), trees.take(members, rows)
+            teacher = train(
+                fold_key, network, self.recipe, initial["variables"], others, data.known
+            )
+            return left_out, _logits(network, teacher, members[0][left_out])
+
+        rows, logits = jax.lax.map(teach, jnp.arange(self.folds))
+        # The last fold wraps around, and the records that it repeats are dropped.
+        return {"logits": jnp.concatenate(logits)[jnp.argsort(rows.ravel()[:records])]}
+
+    def passes(self) -> float:
+        return (self.folds - 1) * self.recipe.passes()
+
+
+class LabelReference(Procedure):
+    """Gives each known non-member the base model's logits."""
+
+    def __call__(self, key: Array, network: Network, data: Data, base: Model) -> PyTree:
+        return {"logits": _logits(network, base["variables"], data.known[0])}
+
+
+def _logits(network: Network, variables: Variables, inputs: Array) -> Array:
+    return trees.in_batches(lambda batch: network.apply(variables, batch), inputs, 256)
 
 
 class Score(Procedure):
@@ -91,7 +152,8 @@ class Score(Procedure):
             "params": base["variables"]["params"],
             "init_params": initial["variables"]["params"],
             "members": data.members,
-            "reference": data.reference[0],
+            "reference": data.known[0],
+            "inputs": data.pool[0][:1],
         }
         wanted = arguments_of(self.name) & available.keys()
         return SCORERS[self.name](**{name: available[name] for name in wanted})
@@ -105,6 +167,7 @@ SCORERS: dict[str, Callable[..., PyTree]] = {
     "learnability": scores.learnability_scores,
     "movement": scores.movement_scores,
     "magnitude": scores.magnitude_scores,
+    "synflow": scores.synflow_scores,
     "random": scores.random_scores,
 }
 
@@ -131,7 +194,14 @@ class Rewind(Procedure):
     lowest: bool = False
 
     def __call__(
-        self, key: Array, network: Network, data: Data, initial: Model, base: Model, ranking: PyTree
+        self,
+        key: Array,
+        network: Network,
+        data: Data,
+        initial: Model,
+        base: Model,
+        ranking: PyTree,
+        teacher: Any = None,
     ) -> Model:
         ranking = jax.tree.map(lambda score: jnp.where(self.lowest, -score, score), ranking)
         mask = masks.top_count(ranking, self.count)
@@ -143,8 +213,10 @@ class Rewind(Procedure):
             "params": masks.rewind(base["variables"]["params"], origin, mask),
         }
         frozen = masks.frozen_weights(mask, self.train)
-        tuned = train(key, network, self.recipe, start, data.members, data.reference, frozen)
+        records = _training_set(self.recipe, data, teacher)
+        tuned = train(key, network, self.recipe, start, records, data.known, frozen)
+        tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
         return {"variables": tuned, "mask": mask}
 
     def passes(self) -> float:
-        return self.recipe.epochs
+        return self.recipe.passes()

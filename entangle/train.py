@@ -12,35 +12,37 @@ from flax import struct
 from entangle import augment, masks, trees
 from entangle.defenses.base import Defense, Step
 from entangle.models.network import Network, split_state
-from entangle.types import Array, Examples, PyTree, Variables
+from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
 
 class Recipe(struct.PyTreeNode):
     """How to train. The numbers are traced, so only a static field's change compiles anew.
 
     Attributes:
-        optimizer: The name of an optax optimizer, a function from a learning-rate schedule to a
-            transformation, or a finished transformation.
+        optimizer: The name of an optax optimizer, or a function from a learning-rate schedule to a
+            transformation.
         momentum: Passed to a named optimizer, if given.
         weight_decay: Passed to a named optimizer that takes it, or else added to the gradient.
         augment: Whether images are cropped and flipped at random.
+        on_reference: Tells a procedure to train on the known non-members in place of the members.
     """
 
     defense: Defense
     epochs: int
-    learning_rate: float
+    learning_rate: Scalar
     batch_size: int = struct.field(pytree_node=False)
-    optimizer: str | Callable[..., Any] | optax.GradientTransformation = struct.field(
-        pytree_node=False, default="sgd"
-    )
+    optimizer: str | Callable[..., Any] = struct.field(pytree_node=False, default="sgd")
     momentum: float | None = None
     weight_decay: float | None = None
     augment: bool | None = struct.field(pytree_node=False, default=None)
+    on_reference: bool | None = struct.field(pytree_node=False, default=None)
+
+    def passes(self) -> float:
+        """Its cost in epochs of plain training, roughly."""
+        return self.epochs * self.defense.cost
 
     def transformation(self, steps_per_epoch: int) -> optax.GradientTransformation:
         """The optimizer, under a cosine schedule that spans the whole run."""
-        if isinstance(self.optimizer, optax.GradientTransformation):
-            return self.optimizer
         total = jnp.maximum(self.epochs * steps_per_epoch, 1)
 
         def schedule(step: Array) -> Array:

@@ -1,9 +1,11 @@
 """Small helpers over pytrees of arrays."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from entangle.errors import UsageError
@@ -51,3 +53,14 @@ def check_alike(params: PyTree, other: PyTree, name: str, *, flags: bool = False
                 f"{name} does not match params: {path!r} has shape {shape}, "
                 f"not {np.shape(leaf)}. {remedy}"
             )
+
+
+def in_batches(function: Callable[[PyTree], PyTree], records: PyTree, batch_size: int) -> PyTree:
+    """Applies a function of a batch to any number of records, compiling it once."""
+    total = length(records)
+    batches = -(-total // batch_size)
+    each = -(-total // batches)
+    rows = jnp.minimum(jnp.arange(batches * each), total - 1).reshape(batches, each)
+    records = jax.tree.map(jnp.asarray, records)
+    results = jax.lax.map(lambda batch: function(take(records, batch)), rows)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:total], results)

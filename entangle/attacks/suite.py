@@ -49,6 +49,13 @@ def _lira(
         yield group, scores
 
 
+def _lira_on(extra: str) -> Attack:
+    def run(signals: Signals, design: Design) -> Scored:
+        return _lira(dataclasses.replace(signals, records=signals.extras[extra]), design)
+
+    return Attack(run, extra=extra)
+
+
 def _rmia(signals: Signals, design: Design, online: bool = True) -> Scored:
     others = np.asarray(signals.population, np.float64)
     confidence = special.expit(others)
@@ -67,6 +74,10 @@ ATTACKS: dict[str, Attack] = {
     "lira_global": Attack(functools.partial(_lira, variance="global"), default=False),
     "rmia": Attack(_rmia, population=True),
     "rmia_offline": Attack(functools.partial(_rmia, online=False), online=False, population=True),
+    "lira_released": _lira_on("released"),
+    "label_only": _lira_on("label_only"),
+    "white_gradient": _lira_on("gradient"),
+    "white_refit": _lira_on("refit"),
 }
 
 
@@ -76,6 +87,11 @@ def run(name: str, signals: Signals, design: Design) -> np.ndarray:
     for group, values in ATTACKS[name].run(signals, design):
         scores[np.searchsorted(design.targets, group)] = values
     return scores
+
+
+def applicable(names: Sequence[str], signals: Signals) -> list[str]:
+    """Those of some attacks whose further signal is there."""
+    return [name for name in names if ATTACKS[name].extra in (None, *signals.extras)]
 
 
 def select(

@@ -1,14 +1,17 @@
 """Runs a procedure for many models at once."""
 
 import functools
+import time
 import zlib
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from entangle import devices, trees
-from entangle.audit import splits
+from entangle import trees
+from entangle.audit.splits import Assignment
+from entangle.devices import hosts
+from entangle.devices.mapper import Mapper
 from entangle.models.network import Network
 from entangle.procedures import Data, HostProcedure, Procedure
 from entangle.types import Array, PyTree, Scalar
@@ -28,33 +31,60 @@ def stream_number(name: str) -> np.uint32:
 def _one_model(network: Network) -> Callable[[PyTree, PyTree], PyTree]:
     def run(shared: PyTree, per_model: PyTree) -> PyTree:
         (procedure, data, seed, stream), (model, rows, earlier) = shared, per_model
-        key = model_key(seed, model, stream)
-        return procedure(key, network, data._replace(member_rows=rows), **earlier)
+        return procedure(model_key(seed, model, stream), network, data._replace(**rows), **earlier)
 
     return run
 
 
 class Fleet:
-    """The models of one audit. Procedures that differ only in numbers share one compilation."""
+    """The models of one audit. Procedures that differ only in numbers share one compilation.
 
-    def __init__(self, seed: int, network: Network, data: Data, models: int, per_device: int):
-        self._seed, self._records = seed, len(data.pool[1])
-        self._mapper = devices.Mapper(_one_model(network), models, per_device)
+    Attributes:
+        group_size: How many models to pass to `run` at once.
+    """
+
+    def __init__(
+        self, assignment: Assignment, network: Network, data: Data, devices: int, per_device: int
+    ):
+        """Uses `devices` of each host's devices, and gives each `per_device` models a group."""
+        self._assignment, self._per_device = assignment, per_device
+        self._mapper = Mapper(_one_model(network), devices)
         self._data = self._mapper.place(data)
-
-    @property
-    def group_size(self) -> int:
-        """How many models `run` takes at most."""
-        return self._mapper.group_size
+        self.group_size = hosts.count() * devices * per_device
 
     def run(
         self, procedure: Procedure, stream: str, models: np.ndarray, earlier: dict[str, PyTree]
     ) -> PyTree:
         """The procedure's results for the models with these indices, stacked like `earlier`."""
+        ours = trees.take((models, earlier), hosts.share_of(len(models)))
+        results = self._run_here(procedure, stream, *ours) if len(ours[0]) else None
+        parts = [part for part in hosts.gather(results) if part is not None]
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *parts) if parts[1:] else parts[0]
+
+    def tune(self, probe: Callable[[], object]) -> None:
+        """Times a probe with a device's models one at a time and all at once; keeps the faster."""
+        seconds = {}
+        for width in sorted({1, self._per_device}):
+            self._mapper.width = width
+            probe()  # Compiles, and narrows the width if memory runs out.
+            started = time.perf_counter()
+            probe()
+            seconds[self._mapper.width] = time.perf_counter() - started
+        self._mapper.width = min(seconds, key=seconds.__getitem__)
+
+    def _run_here(
+        self, procedure: Procedure, stream: str, models: np.ndarray, earlier: dict[str, PyTree]
+    ) -> PyTree:
         if isinstance(procedure, HostProcedure):
             each = [procedure(**trees.take(earlier, row)) for row in range(len(models))]
             return jax.tree.map(lambda *rows: np.stack(rows), *each)
-        is_member = splits.membership(self._seed, models, self._records)
-        rows = np.nonzero(is_member)[1].reshape(len(models), -1).astype(np.int32)
-        shared = procedure, self._data, np.uint32(self._seed), stream_number(stream)
+        rows = {
+            "member_rows": _rows(self._assignment.members(models)),
+            "reference_rows": _rows(self._assignment.known(models)),
+        }
+        shared = procedure, self._data, np.uint32(self._assignment.seed), stream_number(stream)
         return self._mapper(shared, (models.astype(np.int32), rows, earlier))
+
+
+def _rows(flags: np.ndarray) -> np.ndarray:
+    return np.nonzero(flags)[1].reshape(len(flags), -1).astype(np.int32)

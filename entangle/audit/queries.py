@@ -1,47 +1,118 @@
-"""Queries a finished model, keeping a few numbers a record."""
-
-from collections.abc import Callable
+"""Queries a finished classifier, keeping a few numbers a record."""
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from entangle import trees
+from entangle import augment, losses, masks, trees
 from entangle.attacks.signals import log_odds
-from entangle.models.network import Network
+from entangle.defenses import Defense
+from entangle.example_gradients import ExampleGradients
+from entangle.models.network import Network, as_floats
 from entangle.procedures import Data, Model, Procedure
-from entangle.types import Array, Examples, PyTree
+from entangle.train import Recipe, train
+from entangle.types import Array, Examples, PyTree, Variables
 
 SETS = ("pool", "reference", "test")
-
-
-def in_batches(function: Callable[[PyTree], PyTree], records: PyTree, batch_size: int) -> PyTree:
-    """Applies a function of a batch to any number of records, compiling it once."""
-    total = trees.length(records)
-    batches = -(-total // batch_size)
-    size = -(-total // batches)
-    rows = jnp.minimum(jnp.arange(batches * size), total - 1).reshape(batches, size)
-    results = jax.lax.map(lambda batch: function(trees.take(records, batch)), rows)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:total], results)
+BATCH_SIZE = 64
+#: How far the label-only attack moves each record toward some other record.
+BLENDS = (0.0, 0.2, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6)
 
 
 class Query(Procedure):
     """Reads `SET` (φ, `[records, queries]`) and `SET_correct` for each set of records."""
 
-    batch_size: int = struct.field(pytree_node=False, default=256)
+    mirrored: bool | None = struct.field(pytree_node=False, default=None)
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
-        def read(batch: Examples) -> tuple[Array, Array]:
-            inputs, labels = batch
-            logits = network.apply(model["variables"], inputs)
-            return log_odds(jnp, logits, labels)[:, None], logits.argmax(-1) == labels
-
-        signals = {}
-        for name in SETS:
-            signals[name], signals[f"{name}_correct"] = in_batches(
-                read, getattr(data, name), self.batch_size
-            )
+        # Joined, the sets share one compiled loop.
+        sets = [getattr(data, name) for name in SETS]
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *sets)
+        read, signals, start = self.read(network, model["variables"], joined), {}, 0
+        for name, records in zip(SETS, sets, strict=True):
+            part = slice(start, start + trees.length(records))
+            signals |= {f"{name}{suffix}": values[part] for suffix, values in read.items()}
+            start = part.stop
         return signals
+
+    def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
+        """Each record's numbers, by the suffix of their names."""
+
+        def read_batch(batch: Examples) -> dict[str, Array]:
+            inputs, labels = batch
+            views = [inputs, augment.mirror(inputs)] if self.mirrored else [inputs]
+            logits = jnp.stack([network.apply(variables, view) for view in views])
+            return {"": log_odds(jnp, logits, labels).T, "_correct": logits[0].argmax(-1) == labels}
+
+        return trees.in_batches(read_batch, records, BATCH_SIZE)
 
     def passes(self) -> float:
         return 1.0
+
+
+class QueryRelease(Procedure):
+    """Reads the pool through a defense's release step, as `released` and `label_only`.
+
+    `released` is φ of the released outputs. `label_only` is how often the released label stays
+    right as the record is blended with non-members, the same ones for every model.
+    """
+
+    defense: Defense
+
+    def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
+        variables, others = model["variables"], as_floats(data.reference[0])
+        low, high = others.min(0), others.max(0)
+
+        def read(rows: Array) -> dict[str, Array]:
+            inputs, labels = as_floats(data.pool[0][rows]), data.pool[1][rows]
+
+            def blended(step: tuple[Array, Array]) -> Array:
+                index, share = step
+                partners = others[(rows * len(BLENDS) + index) % len(others)]
+                return network.apply(variables, (1 - share) * inputs + share * partners)
+
+            logits = jax.lax.map(blended, (jnp.arange(len(BLENDS)), jnp.array(BLENDS)))
+            draw = jax.random.uniform(jax.random.fold_in(key, rows[0]), inputs.shape)
+            random_logits = network.apply(variables, low + (high - low) * draw)
+            released = self.defense.release(logits[0], random_logits)
+            return {
+                "released": log_odds(jnp, released, labels)[:, None],
+                "label_only": (logits.argmax(-1) == labels).mean(0)[:, None],
+            }
+
+        return trees.in_batches(read, jnp.arange(trees.length(data.pool)), BATCH_SIZE)
+
+    def passes(self) -> float:
+        return 6.0
+
+
+class QueryWeights(Procedure):
+    """Reads the pool as an attacker who holds the weights and knows the mask.
+
+    `gradient` is minus the log of each record's gradient norm on the masked weights, and `refit`
+    is φ once those weights alone have been trained on the known non-members.
+    """
+
+    recipe: Recipe
+
+    def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
+        variables, mask = model["variables"], model["mask"]
+        apply_fn, params = network.apply_fn(variables), variables["params"]
+
+        def loss(params: PyTree, example: Examples) -> Array:
+            return losses.cross_entropy(apply_fn(params, example[0][None])[0], example[1])
+
+        def squared_norms(batch: Examples) -> Array:
+            each = ExampleGradients.of(loss, params, batch, network.vector_layers(params))
+            return each.squared_norms(mask)
+
+        squares = trees.in_batches(squared_norms, data.pool, 32)
+        others = masks.frozen_weights(mask, "critical")
+        refitted = train(key, network, self.recipe, variables, data.known, data.known, others)
+        return {
+            "gradient": -jnp.log(jnp.maximum(squares, 1e-30))[:, None] / 2,
+            "refit": Query().read(network, refitted, data.pool)[""],
+        }
+
+    def passes(self) -> float:
+        return 4.0 + self.recipe.passes() / 2

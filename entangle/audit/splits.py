@@ -13,7 +13,7 @@ from entangle.errors import UsageError
 from entangle.procedures import Data
 
 MIN_POOL, MIN_HELD_OUT = 20, 5
-_ORDER, _CANARIES, _MEMBERS = range(3)
+_ORDER, _CANARIES, _MEMBERS, _KNOWN = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +80,60 @@ def split(
     return Splits(rows[0], rows[1], rows[2], labels, np.arange(pool_size) < planted)
 
 
-def membership(seed: int, models: np.ndarray, records: int) -> np.ndarray:
-    """`[models, records]`: models 2i and 2i + 1 split the pool between them.
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """Which records each model may use.
+
+    Attributes:
+        pool: The size of the pool.
+        reference: The size of the reference set.
+        validation: How many records at the reference set's end no model ever uses.
+    """
+
+    seed: int
+    pool: int
+    reference: int
+    validation: int
+
+    @classmethod
+    def of(cls, seed: int, splits: Splits, validation: float) -> "Assignment":
+        """`validation` is a share of the reference set, or a count."""
+        reference = len(splits.reference)
+        held_out = _count(validation, reference)
+        if not 0 < held_out < reference:
+            raise UsageError(
+                f"data.validation holds out {held_out} of the {reference} reference records. "
+                "It must hold out some, and leave some."
+            )
+        return cls(seed, len(splits.pool), reference, held_out)
+
+    @property
+    def audited(self) -> int:
+        """How many records at the reference set's start are used by only half of the models.
+
+        That lets the same attacks measure what a defense gives away about the reference set.
+        """
+        return (self.reference - self.validation) // 8 * 2
+
+    def members(self, models: np.ndarray) -> np.ndarray:
+        """`[models, pool]`: who trains on what."""
+        return membership(self.seed, models, self.pool)
+
+    def known(self, models: np.ndarray) -> np.ndarray:
+        """`[models, reference]`: the non-members that each model's scorer and defense get."""
+        flags = np.tile(np.arange(self.reference)[::-1] >= self.validation, (len(models), 1))
+        flags[:, : self.audited] = membership(self.seed, models, self.audited, _KNOWN)
+        return flags
+
+
+def membership(seed: int, models: np.ndarray, records: int, stream: int = _MEMBERS) -> np.ndarray:
+    """`[models, records]`: models 2i and 2i + 1 split the records between them.
 
     A model's row depends on its index alone, so more models leave the earlier ones as they are.
     """
     rows = []
     for pair, side in zip(*np.divmod(models, 2), strict=True):
-        order = np.random.RandomState([seed, _MEMBERS, pair]).permutation(records)
+        order = np.random.RandomState([seed, stream, pair]).permutation(records)
         rows.append(order % 2 == side)
     return np.stack(rows)
 

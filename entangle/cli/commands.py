@@ -49,7 +49,7 @@ def _required_path(values: flags.FlagValues, name: str) -> Path:
 
 
 def _prepare_jax() -> None:
-    devices.use_all_cores()
+    devices.use_cores()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -28,3 +28,10 @@ class Dataset:
     ids: np.ndarray | None = None
     notes: tuple[str, ...] = ()
     encoding: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def kind(self) -> str:
+        """`texts`, `images` or `features`."""
+        if self.labels.ndim == 2:
+            return "texts"
+        return "images" if self.inputs.ndim == 4 else "features"

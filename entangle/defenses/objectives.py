@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from entangle import losses
-from entangle.defenses.base import Defense
+from entangle.defenses.base import Defense, Setting
 from entangle.types import Array
 
 
@@ -16,7 +16,7 @@ class CCL(Defense):
     alpha: float = 0.1
     beta: float = 1.0
 
-    def objection(self, classes: int) -> str | None:
+    def objection(self, setting: Setting) -> str | None:
         return "CCL's alpha must be from 0 to 1" if self.alpha > 1 else None
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
@@ -33,7 +33,8 @@ class RelaxLoss(Defense):
     alpha: float = 1.0
     upper: float = 1.0
 
-    def objection(self, classes: int) -> str | None:
+    def objection(self, setting: Setting) -> str | None:
+        classes = setting.classes
         if self.alpha < math.log(classes):
             return None
         return (

@@ -67,3 +67,8 @@ def series_of(results: Results) -> dict[str, list[Results]]:
 def leak(results: Results, arm: Results) -> Figure:
     """An arm's headline leakage, at its worst over the attacks."""
     return arm["worst"][results["headline"]["group"]][results["headline"]["metric"]]
+
+
+def varies_strength(point: dict[str, Any]) -> bool:
+    """Whether a series varies its defense's strength, and not the mask."""
+    return bool(point) and not any(key.startswith(("rate", "score", "train")) for key in point)

@@ -14,7 +14,9 @@ from entangle.types import PyTree
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # Slow, and a finished study never needs it.
 
-    return ocp.StandardCheckpointer()
+    # Only the leading host saves, so it must not wait for the others.
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    return ocp.StandardCheckpointer(multiprocessing_options=alone)
 
 
 def save(path: Path, tree: PyTree) -> None:

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from entangle.attacks.signals import Signals
 from entangle.audit.exposure import Exposure
 from entangle.audit.leakage import Auditor, Leakage, Rates
-from entangle.intervals import Estimate, Figure, Resamples
+from entangle.intervals import Estimate, Figure
 from entangle.report.findings import BASELINE, FORMAT, METHOD, Findings, Records
 
 
@@ -20,6 +20,8 @@ class Measures:
     utility: dict[str, Estimate]
     leakage: dict[str, Leakage]
     exposure: Exposure
+    #: Whatever else goes into its entry in the results.
+    further: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def take(
@@ -27,15 +29,16 @@ class Measures:
         auditor: Auditor,
         attacks: Sequence[str],
         signals: Signals,
-        scored: dict[str, np.ndarray],
+        utility: dict[str, Estimate],
     ) -> "Measures":
-        """`scored` says who is classified right in the `train`, `test` and `reference` sets."""
-        where = {"train": auditor.design.membership}
-        utility = {
-            f"{name}_accuracy": auditor.mean(v, where.get(name)) for name, v in scored.items()
-        }
+        """Runs the attacks."""
         exposure = Exposure.measure(signals.records, auditor.design)
         return cls(utility, auditor.leakage(signals, attacks), exposure)
+
+    @property
+    def auc(self) -> Estimate:
+        """The worst case over the attacks, on ordinary records."""
+        return cast(Estimate, self.leakage["records"].worst["auc"])
 
     def figures(self) -> dict[str, Any]:
         """The arm's entry in the results."""
@@ -44,15 +47,15 @@ class Measures:
             for group, found in self.leakage.items()
         }
         worst = {group: _figures(found.worst) for group, found in self.leakage.items()}
-        return {**_figures(dict(self.utility)), **by_attack, "worst": worst}
+        return {**_figures(dict(self.utility)), **by_attack, "worst": worst, **self.further}
 
     def minus(self, other: "Measures") -> dict[str, Any]:
         """Paired differences in utility and in worst-case leakage."""
         differences: dict[str, Any] = {
             name: (ours - other.utility[name]).figure() for name, ours in self.utility.items()
         }
-        for group, found in self.leakage.items():
-            theirs = other.leakage[group].worst
+        for group in filter(other.leakage.__contains__, self.leakage):
+            found, theirs = self.leakage[group], other.leakage[group].worst
             differences[group] = {
                 metric: (ours - rate).figure() if ours and (rate := theirs[metric]) else None
                 for metric, ours in found.worst.items()
@@ -108,10 +111,9 @@ def headline(measured: dict[str, Measures]) -> dict[str, str]:
 
 
 def entanglement(
-    inspected: dict[str, np.ndarray], units: np.ndarray, rate: float, seed: int, resamples: int
+    inspected: dict[str, np.ndarray], over_models: Auditor, rate: float
 ) -> dict[str, Any]:
     """The means over models of what `Inspect` found."""
-    over_models = Resamples.draw(seed, units, 1, resamples)
     by_kind: dict[str, dict[str, Any]] = {}
     layers = {}
     for key, values in inspected.items():

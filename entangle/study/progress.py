@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from rich import progress as bars
 from rich.console import Console
 
+from entangle.devices import hosts
+
 SECONDS_BETWEEN_LINES = 5
 
 
 def say(text: str) -> None:
     """Tells the user something, on standard error so that results can be piped."""
-    print(text, file=sys.stderr, flush=True)
+    if hosts.is_leader():
+        print(text, file=sys.stderr, flush=True)
 
 
 def clock(seconds: float) -> str:
@@ -31,7 +34,7 @@ class Progress:
         self._total, self._done = total, 0.0
         self._start, self._last_line = time.monotonic(), -float("inf")
         console = Console(stderr=True)
-        self._live = console.is_terminal and not console.is_dumb_terminal
+        self._live = console.is_terminal and not console.is_dumb_terminal and hosts.is_leader()
         self._bar = bars.Progress(
             bars.SpinnerColumn(),
             bars.BarColumn(bar_width=20),

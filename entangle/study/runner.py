@@ -21,15 +21,15 @@ class Runner:
         self._store, self._fleet, self._models = store, fleet, list(models)
         self._labels: dict[str, str] = {}
 
-    def complete(self, goals: dict[str, Stage]) -> None:
-        """Stores the results of the goals, given by label, and of all that they need."""
-        for label, goal in goals.items():
+    def complete(self, goals: list[tuple[str, Stage]]) -> None:
+        """Stores the results of the goals, each with a label, and of all that they need."""
+        for label, goal in goals:
             for stage in in_order([goal]):
-                shared = stage.kind in ("initial", "base", "scores")
+                shared = stage.kind in ("initial", "base", "scores", "teacher")
                 self._labels.setdefault(stage.key, stage.kind if shared else label)
         while True:
             try:
-                return self._compute(in_order(goals.values()))
+                return self._compute(in_order(goal for _, goal in goals))
             except DamagedError as damage:
                 say(f"{damage} is damaged; computing it again.")
 
@@ -40,11 +40,18 @@ class Runner:
                 return self._store.load(stage, self._models)
             except DamagedError as damage:
                 say(f"{damage} is damaged; computing it again.")
-                self.complete({stage.kind: stage})
+                self.complete([(stage.kind, stage)])
 
-    def divergence(self, goal: Stage) -> tuple[Stage, list[int]] | None:
-        """The first stage on the way to a goal that gave NaN, and for which models."""
-        for stage in in_order([goal]):
+    def pending(self, goals: list[Stage]) -> list[tuple[Stage, int]]:
+        """The stages that the goals still need, each with how many models it lacks."""
+        counts = [
+            (stage, len(self._store.missing(stage, self._models))) for stage in in_order(goals)
+        ]
+        return [(stage, count) for stage, count in counts if count]
+
+    def divergence(self, goals: list[Stage]) -> tuple[Stage, list[int]] | None:
+        """The first stage on the way to the goals that gave NaN, and for which models."""
+        for stage in in_order(goals):
             if failed := self._store.not_finite(stage, self._models):
                 return stage, failed
         return None
@@ -55,7 +62,7 @@ class Runner:
         if not pending:
             return
         size = self._fleet.group_size
-        with Progress(sum(_work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
+        with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
             for start in range(0, len(pending), size):
                 group = pending[start : start + size]
                 todo = [(stage, sorted(missing[stage.key] & set(group))) for stage in stages]
@@ -71,7 +78,7 @@ class Runner:
 
         for position, (stage, models) in enumerate(todo):
             label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
-            with progress.step(label, _work(stage) * len(models)):
+            with progress.step(label, work(stage) * len(models)):
                 earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
                 results = self._fleet.run(stage.procedure, stage.kind, np.array(models), earlier)
                 self._store.save(stage, models, results)
@@ -81,5 +88,6 @@ class Runner:
                 del held[entry]
 
 
-def _work(stage: Stage) -> float:
+def work(stage: Stage) -> float:
+    """What a stage costs for one model, in epochs."""
     return stage.procedure.passes() + _OVERHEAD

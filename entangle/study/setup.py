@@ -1,20 +1,15 @@
-"""Builds a study's data, network and training recipe from its settings."""
+"""Builds a study's data and training recipe from its settings."""
 
-import dataclasses
-import functools
 import inspect
 from typing import Any
 
-import jax
 import optax
 
-from entangle.data import sources
+from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
 from entangle.defenses import Defense
-from entangle.errors import UsageError, choose
-from entangle.models import MODELS
-from entangle.models.network import Network
-from entangle.study.config import FIELDS
+from entangle.errors import UsageError
+from entangle.study.fingerprints import OwnOptimizer
 from entangle.study.settings import Settings
 from entangle.train import Recipe
 from entangle.types import PyTree
@@ -25,59 +20,71 @@ _READER_OPTIONS = {
     "id_column": "data.id",
     "header": "data.header",
     "standardize": "data.standardize",
+    "image_size": "data.image_size",
+    "data_dir": "data.dir",
 }
 
 
-def load_dataset(settings: Settings) -> Dataset:
-    """Reads `data.source` with the options that apply to it."""
-    reader = sources.reader_for(settings["data.source"])
+def load_dataset(settings: Settings, given: Any = None) -> Dataset:
+    """Reads `(inputs, labels)` or a source, by default `data.source`, with its options."""
+    if isinstance(given, tuple | list) and len(given) == 2:
+        return arrays.from_arrays(*given)
+    if not (given is None or isinstance(given, str) or hasattr(given, "__fspath__")):
+        raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
+    reader = sources.reader_for(settings["data.source"] if given is None else str(given))
     accepted = inspect.signature(reader).parameters
     options = {name: settings[path] for name, path in _READER_OPTIONS.items() if name in accepted}
     return reader(**{name: value for name, value in options.items() if value not in (None, "")})
 
 
-#: Equal modules get the same network, and so share compiled programs across studies.
-_built_in = functools.lru_cache(maxsize=8)(Network)
+def name_of(settings: Settings, given: Any) -> str:
+    """What to call the data that `load_dataset` reads."""
+    if isinstance(given, tuple | list):
+        return "arrays"
+    return settings["data.source"] if given is None else str(given)
 
 
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    """A network, the shapes of its variables, and what identifies it in the store."""
-
-    network: Network
-    shapes: PyTree
-    identity: dict[str, Any]
+def describe(dataset: Dataset, source: str) -> str:
+    """What was read, and anything that was dropped or filled."""
+    shape = " × ".join(map(str, dataset.inputs.shape[1:]))
+    what = f"records of {shape} features in {len(dataset.classes)} classes"
+    return "\n".join([f"Read {len(dataset.labels):,} {what} from {source}.", *dataset.notes])
 
 
-def build_architecture(settings: Settings, dataset: Dataset) -> Architecture:
-    """The model of `model.name`, sized for the data."""
-    name = settings["model.name"] or "mlp"
-    module_type = choose("model", name, MODELS)
-    paths = {field.name: f"model.{field.name}" for field in dataclasses.fields(module_type)}
-    options = {
-        key: settings[path] for key, path in paths.items() if path in FIELDS and key != "name"
-    }
-    options = {key: value for key, value in options.items() if value is not None}
-    network = _built_in(module_type(classes=len(dataset.classes), **options))
-    shapes = jax.eval_shape(network.init, jax.random.key(0), dataset.inputs[:1])
-    return Architecture(network, shapes, {"name": name, "classes": len(dataset.classes), **options})
-
-
-def base_recipe(settings: Settings) -> Recipe:
+def base_recipe(settings: Settings, dataset: Dataset, params: PyTree) -> Recipe:
     """How the undefended model trains."""
-    name = settings["train.optimizer"]
-    make = getattr(optax, name, None) if isinstance(name, str) else None
-    accepted = inspect.signature(make).parameters if inspect.isfunction(make) else {}
-    if next(iter(accepted), None) != "learning_rate":
-        raise UsageError(
-            f"train.optimizer is {name!r}. Name an optax optimizer, such as 'sgd' or 'adamw'."
-        )
     return Recipe(
         defense=Defense(),
         epochs=settings["train.epochs"],
-        learning_rate=settings["train.learning_rate"],
         batch_size=settings["train.batch_size"],
-        optimizer=name,
-        momentum=settings["train.momentum"] if name == "sgd" else None,
-        weight_decay=settings["train.weight_decay"],
+        augment=(dataset.kind == "images" and settings["train.augment"]) or None,
+        **_optimizer(settings, params),
     )
+
+
+def _optimizer(settings: Settings, params: PyTree) -> dict[str, Any]:
+    given = settings["train.optimizer"]
+    remedy = (
+        "Name an optax optimizer, such as 'sgd' or 'adamw', or give a transformation or a "
+        "function from a learning-rate schedule to one."
+    )
+    if isinstance(given, str):
+        make = getattr(optax, given, None)
+        accepted = inspect.signature(make).parameters if inspect.isfunction(make) else {}
+        if next(iter(accepted), None) != "learning_rate":
+            raise UsageError(f"train.optimizer is {given!r}. {remedy}")
+        return {
+            "optimizer": given,
+            "learning_rate": settings["train.learning_rate"],
+            "momentum": settings["train.momentum"] if given == "sgd" else None,
+            "weight_decay": settings["train.weight_decay"],
+        }
+    finished = isinstance(given, optax.GradientTransformation)
+    try:
+        own = OwnOptimizer.of((lambda _: given) if finished else given, params)
+    except Exception as error:  # The user's program.
+        raise UsageError(f"train.optimizer fails: {error}. {remedy}") from error
+    return {
+        "optimizer": own,
+        "learning_rate": None if finished else settings["train.learning_rate"],
+    }

@@ -72,8 +72,8 @@ def digest(arrays: PyTree) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if not dataclasses.is_dataclass(value):
-        return value
+    if not dataclasses.is_dataclass(value) or hasattr(value, "fingerprint"):
+        return getattr(value, "fingerprint", value)
     # Leaving out None lets a later release add a field without changing the stored keys.
     fields = {name: _plain(field) for name, field in vars(value).items() if field is not None}
     return {"type": type(value).__name__, **fields}

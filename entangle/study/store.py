@@ -5,15 +5,18 @@ one rename, so it is whole or absent, and its manifest has checksums that catch 
 """
 
 import dataclasses
+import functools
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from entangle import files, trees
+from entangle.devices import hosts
 from entangle.errors import UsageError
 from entangle.study import checkpoints
 from entangle.study.stages import Stage
@@ -21,6 +24,8 @@ from entangle.types import PyTree
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class DamagedError(Exception):
@@ -37,25 +42,35 @@ class Block:
     checksums: dict[str, str]
 
 
+def _on_leader(method: Callable[P, T]) -> Callable[P, T]:
+    """Only the leading host has the workdir; the others get its answers."""
+    return functools.wraps(method)(
+        lambda *args, **kwargs: hosts.by_leader(lambda: method(*args, **kwargs), DamagedError)
+    )
+
+
 class Store:
-    """The `store` folder of a workdir. The caller holds the workdir's lock."""
+    """The `store` folder of a workdir. Unless it only reads, the caller holds the workdir's lock."""
 
-    def __init__(self, root: Path):
-        self._root = root.absolute()
+    def __init__(self, root: Path, *, read_only: bool = False):
+        self._root, self._read_only = root.absolute(), read_only
         self._blocks: dict[str, list[Block]] = {}
-        self.discarded = 0
-        for draft in root.glob(f"*/{files.PARTIAL}*"):
-            files.remove(draft)
+        if hosts.is_leader():
+            for draft in root.glob(f"*/{files.PARTIAL}*"):
+                self._discard(draft)
 
+    @_on_leader
     def missing(self, stage: Stage, models: Sequence[int]) -> list[int]:
         """Which of these models have no stored result."""
         stored = {model for block in self._find(stage) for model in block.models}
         return [model for model in models if model not in stored]
 
+    @_on_leader
     def not_finite(self, stage: Stage, models: Sequence[int]) -> list[int]:
         """Which of these models' results hold a NaN or an infinity."""
         return sorted({m for block in self._find(stage) for m in block.not_finite} & set(models))
 
+    @_on_leader
     def save(self, stage: Stage, models: Sequence[int], results: PyTree) -> None:
         """Stores the stacked results of these models."""
         blocks, folder = self._find(stage), self._root / stage.key
@@ -86,12 +101,15 @@ class Store:
             (draft / MANIFEST).write_text(files.to_json(manifest))
         blocks.append(_open(path))
 
+    @_on_leader
     def load(self, stage: Stage, models: Sequence[int]) -> PyTree:
         """The stacked results of these models, all of which are stored."""
         found: dict[int, PyTree] = {}
         for block in self._find(stage):
             if wanted := set(block.models) & set(models) - found.keys():
                 results = self._read(stage, block)
+                if block.models == list(models):
+                    return results
                 found |= {m: trees.take(results, block.models.index(m)) for m in wanted}
         return jax.tree.map(lambda *rows: np.stack(rows), *(found[model] for model in models))
 
@@ -116,8 +134,8 @@ class Store:
         return self._blocks[stage.key]
 
     def _discard(self, path: Path) -> None:
-        files.remove(path)
-        self.discarded += 1
+        if not self._read_only:
+            files.remove(path)
 
 
 def _open(path: Path) -> Block:

@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 
 from entangle import files
+from entangle.devices import hosts
 from entangle.errors import UsageError
 from entangle.report import findings, page, records
 
@@ -22,6 +23,14 @@ def claim(workdir: Path) -> Iterator[None]:
     """Holds the workdir for one run. The system drops the lock even after `kill -9`."""
     lock = filelock.FileLock(workdir / ".lock")
     try:
+        hosts.by_leader(lambda: _enter(workdir, lock))
+        yield
+    finally:
+        lock.release()
+
+
+def _enter(workdir: Path, lock: filelock.BaseFileLock) -> None:
+    try:
         workdir.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -32,13 +41,9 @@ def claim(workdir: Path) -> Iterator[None]:
         raise UsageError(
             f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
         ) from None
-    try:
-        _refuse_newer(workdir / "results.json")
-        for draft in workdir.glob(f"{files.PARTIAL}*"):
-            files.remove(draft)
-        yield
-    finally:
-        lock.release()
+    _refuse_newer(workdir / "results.json")
+    for draft in workdir.glob(f"{files.PARTIAL}*"):
+        files.remove(draft)
 
 
 def publish(workdir: Path, found: findings.Findings, config: dict[str, Any], devices: str) -> None:

@@ -1,0 +1,87 @@
+"""Each example's gradient: its norm, and weighted sums over the examples.
+
+For one input vector, a dense layer's gradient is an outer product. Keeping its two factors in place
+of the matrix gives the same norms and sums at about the cost of an ordinary backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from entangle.types import Array, PyTree
+
+
+class Factors(NamedTuple):
+    """A dense layer's input, and the loss's gradient at its output."""
+
+    inputs: Array
+    outputs: Array
+
+
+class ExampleGradients(NamedTuple):
+    """The gradients of a batch, with examples along the first axis."""
+
+    whole: dict[str, PyTree]
+    factored: dict[str, Factors]
+
+    @classmethod
+    def of(
+        cls,
+        loss: Callable[[PyTree, PyTree], Array],
+        params: dict[str, PyTree],
+        examples: PyTree,
+        vector_layers: tuple[str, ...],
+    ) -> "ExampleGradients":
+        """Differentiates `loss(params, example)`, factoring the given top-level layers."""
+
+        def tapped(whole: PyTree, probes: dict[str, Factors], example: PyTree) -> Array:
+            def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+                outputs, path = call(*args, **kwargs), "/".join(context.module.path)
+                if context.method_name == "__call__" and path in probes:
+                    return _tap(outputs, args[0], probes[path])
+                return outputs
+
+            with nn.intercept_methods(intercept):
+                return loss({**params, **whole}, example)
+
+        whole = {name: layer for name, layer in params.items() if name not in vector_layers}
+        probes = {n: Factors(*map(jnp.zeros, params[n]["kernel"].shape)) for n in vector_layers}
+        return cls(*jax.vmap(jax.grad(tapped, (0, 1)), (None, None, 0))(whole, probes, examples))
+
+    def squared_norms(self, mask: PyTree = None) -> Array:
+        """`[examples]`, over all weights or those that a mask marks."""
+        whole = self.whole
+        if mask is not None:
+            whole = jax.tree.map(jnp.multiply, whole, {name: mask[name] for name in whole})
+        parts = [(leaf**2).reshape(len(leaf), -1).sum(1) for leaf in jax.tree.leaves(whole)]
+        for name, (inputs, outputs) in self.factored.items():
+            if mask is None:
+                reach = (inputs**2).sum(1, keepdims=True) + 1
+            else:
+                reach = inputs**2 @ mask[name]["kernel"] + mask[name]["bias"]
+            parts.append((reach * outputs**2).sum(1))
+        return jnp.stack(parts).sum(0)
+
+    def weighted_sum(self, weights: Array) -> dict[str, PyTree]:
+        """Shaped like the parameters."""
+        total = jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1), self.whole)
+        for name, (inputs, outputs) in self.factored.items():
+            scaled = weights[:, None] * outputs
+            total[name] = {"kernel": inputs.T @ scaled, "bias": scaled.sum(0)}
+        return total
+
+
+@jax.custom_vjp
+def _tap(outputs: Array, inputs: Array, probe: Factors) -> Array:
+    """Passes a layer's outputs through, and delivers its factors as the probe's gradient."""
+    return outputs
+
+
+def _deliver(inputs: Array, cotangent: Array) -> tuple[Array, None, Factors]:
+    return cotangent, None, Factors(inputs[0].astype(jnp.float32), cotangent[0].astype(jnp.float32))
+
+
+_tap.defvjp(lambda outputs, inputs, _: (outputs, inputs), _deliver)

@@ -1,0 +1,139 @@
+"""Builds a study's network: a built-in model sized for the data, or the user's own module."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import pkgutil
+import sys
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from entangle import trees
+from entangle.data.dataset import Dataset
+from entangle.errors import UsageError, choose
+from entangle.models import MODELS
+from entangle.models.network import Network, split_state
+from entangle.study import fingerprints
+from entangle.study.config import FIELDS
+from entangle.study.settings import Settings
+from entangle.types import PyTree, Variables
+
+#: Equal modules get the same network, and so share compiled programs across studies.
+_built_in = functools.lru_cache(maxsize=8)(Network)
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A network that is known to fit the data.
+
+    Attributes:
+        shapes: The shapes of its variables.
+        identity: What identifies it in the store.
+        activations: How many numbers a forward pass makes of one record.
+        pretrained: θ₀, if it is not drawn afresh.
+    """
+
+    network: Network
+    shapes: PyTree
+    identity: dict[str, Any]
+    activations: int
+    pretrained: Variables | None = None
+
+    @property
+    def weights(self) -> int:
+        """How many weights train."""
+        return trees.size(self.shapes["params"])
+
+
+def build(settings: Settings, dataset: Dataset) -> Architecture:
+    """The model of `model.module` or `model.name`."""
+    classes, trainable = len(dataset.classes), settings["model.trainable"]
+    identity: dict[str, Any] = {"classes": classes}
+    if trainable:
+        identity["trainable"] = trainable
+    if (own := settings["model.module"]) == "":
+        name, options = _choose(settings, dataset)
+        network = _built_in(MODELS[name](classes=classes, **options), trainable)
+        identity |= {"name": name, **options}
+    else:
+        network = Network(_own_module(own, classes), trainable)
+
+    def exercise(key: jax.Array, inputs: jax.Array) -> PyTree:
+        variables = network.init(key, inputs)
+        training = network.apply_training(*split_state(variables), inputs, key)
+        return variables, network.apply(variables, inputs), training
+
+    sample = jax.random.key(0), dataset.inputs[:2]
+    try:
+        shapes, logits, _ = jax.eval_shape(exercise, *sample)
+    except Exception as error:  # The module is the user's program, so anything may go wrong in it.
+        raise UsageError(
+            f"The model fails on a batch of shape {sample[1].shape}: {type(error).__name__}: "
+            f"{' '.join(str(error).split())} It must map a batch of inputs to logits."
+        ) from error
+    _check(shapes, logits.shape, (*dataset.labels[:2].shape, classes), trainable)
+    if own != "":
+        identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
+    return Architecture(network, shapes, identity, _activations(network, shapes, sample[1]))
+
+
+def _choose(settings: Settings, dataset: Dataset) -> tuple[str, dict[str, Any]]:
+    name = settings["model.name"] or {"images": "cnn", "texts": "gpt2"}.get(dataset.kind, "mlp")
+    module_type = choose("model", name, MODELS)
+    takes = getattr(module_type, "takes", None)
+    if takes != dataset.kind and (takes or dataset.kind == "texts"):
+        raise UsageError(
+            f"The model {name} cannot take {dataset.kind} of shape {dataset.inputs.shape[1:]}. "
+            "Leave model.name out to get one that can."
+        )
+    paths = {field.name: f"model.{field.name}" for field in dataclasses.fields(module_type)}
+    options = {key: settings[p] for key, p in paths.items() if p in FIELDS and key != "name"}
+    return name, {key: value for key, value in options.items() if value is not None}
+
+
+def _own_module(given: Any, classes: int) -> nn.Module:
+    """From a module, a function or class that builds one, or `package.module:name` of either."""
+    try:
+        if isinstance(given, str):
+            sys.path.append("")  # The working directory, which an installed command leaves out.
+            try:
+                given = pkgutil.resolve_name(given)
+            finally:
+                sys.path.pop()
+        if callable(given) and not isinstance(given, nn.Module):
+            accepted = inspect.signature(given).parameters
+            given = given(**{k: classes for k in ("classes", "num_classes") if k in accepted})
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"Cannot build model.module: {error}. Give a Flax linen module, or 'package:name'."
+        ) from error
+    if not isinstance(given, nn.Module):
+        raise UsageError(
+            f"model.module is of type {type(given).__name__}. Give a Flax linen module; "
+            "flax.nnx.bridge.to_linen wraps an NNX class."
+        )
+    return given
+
+
+def _check(shapes: PyTree, found: tuple[int, ...], expected: tuple[int, ...], only: Any) -> None:
+    if found != expected:
+        raise UsageError(
+            f"For two records the model gives outputs of shape {found}, not {expected}. "
+            f"Make it return one logit for each of the {expected[-1]} classes."
+        )
+    if not trees.size(shapes["params"]):
+        paths = ", ".join(list(trees.named_leaves(shapes.get("fixed", {})))[:8])
+        raise UsageError(f"model.trainable is {only}, and matches no weights. They are {paths}...")
+
+
+def _activations(network: Network, shapes: PyTree, inputs: np.ndarray) -> int:
+    def made_from(records: int) -> int:
+        batch = jax.ShapeDtypeStruct((records, *inputs.shape[1:]), inputs.dtype)
+        equations = jax.make_jaxpr(network.apply)(shapes, batch).eqns
+        return sum(math.prod(made.aval.shape) for step in equations for made in step.outvars)
+
+    return made_from(3) - made_from(2)

@@ -1,0 +1,58 @@
+"""What the paper leaves open: whether masks agree across runs, and whether leakage moves."""
+
+from typing import Any
+
+import numpy as np
+
+from entangle.audit.fleet import Fleet
+from entangle.audit.stability import Agreement, Migration
+from entangle.intervals import Figure, Resamples
+from entangle.report.findings import METHOD
+from entangle.study.plan import Plan
+from entangle.study.runner import Runner
+from entangle.study.stages import Stage
+from entangle.study.store import Store
+
+#: Agreement trains each model three more times, and varies little, so it takes only the first few.
+AGREEMENT_MODELS = 4
+
+
+class Questions:
+    """The further stages of a study of the claims."""
+
+    def __init__(self, plan: Plan):
+        self._plan, planner = plan, plan.planner
+        privacy = plan.inspection.needs["privacy"]
+        count = max(round(plan.settings["rewind.rate"] * plan.architecture.weights), 1)
+        needs = {"initial": planner.initial, "base": planner.base, "privacy": privacy}
+        repeated: Any = planner.base.procedure, privacy.procedure
+        self._agreement = Stage("agreement", Agreement(*repeated, count), needs)
+        self._migration = {}
+        for name in (METHOD, "no_rewind"):
+            if name in plan.arms:
+                defended = {"initial": planner.initial, "base": plan.arms[name].model}
+                scores = {"before": privacy, "after": Stage("scores", privacy.procedure, defended)}
+                self._migration[name] = Stage("migration", Migration(count), scores)
+
+    def answer(self, store: Store, fleet: Fleet) -> dict[str, Any]:
+        """The `questions` entry of the results."""
+        few, every = (Runner(store, fleet, m) for m in (range(AGREEMENT_MODELS), self._plan.models))
+        few.complete([("agreement", self._agreement)])
+        every.complete([("migration", stage) for stage in self._migration.values()])
+        return {
+            "agreement": self._means(few.results(self._agreement)),
+            "migration": {
+                name: self._means(every.results(stage))
+                for name, stage in self._migration.items()
+                if not every.divergence([stage])
+            },
+        }
+
+    def _means(self, found: dict[str, np.ndarray]) -> dict[str, Figure | None]:
+        def mean(values: np.ndarray) -> Figure | None:
+            seed, each = self._plan.assignment.seed, np.arange(len(values))
+            return (
+                Resamples.draw(seed, each, 1, self._plan.resamples).mean(values[:, None]).figure()
+            )
+
+        return {name: mean(values) for name, values in found.items()}

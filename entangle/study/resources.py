@@ -1,0 +1,128 @@
+"""What a study takes: memory, disk and time, known before it starts."""
+
+import dataclasses
+import math
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from entangle import devices, procedures, trees
+from entangle.audit.fleet import Fleet
+from entangle.data.limits import require_memory
+from entangle.devices import hosts
+from entangle.errors import UsageError
+from entangle.study.plan import Plan
+from entangle.study.runner import work
+from entangle.study.stages import Stage
+
+#: Copies of the weights while one model is fine-tuned: θ₀, θ, scores, gradient, moments, results.
+_COPIES_ON_DEVICE = 10
+#: Copies on the host, for a group: the stages that later ones need, and one being written.
+_COPIES_ON_HOST = 7
+#: JAX, the compiler and the plots.
+_FIXED_BYTES = 700 * 2**20
+#: On CPU a larger group is no faster, and loses more when interrupted.
+_MOST_A_CPU_DEVICE = 4
+#: A rough count of the attacks' float64 tables of `[models, records]`.
+_TABLES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How many devices each host uses, how many models each takes, and the host's peak memory."""
+
+    devices: int
+    per_device: int
+    memory: int
+
+    @classmethod
+    def fit(cls, plan: Plan) -> "Layout":
+        """The largest groups that free memory allows. Raises if the study cannot fit."""
+        model, settings, on_cpu = plan.architecture, plan.settings, jax.default_backend() == "cpu"
+        weights, data = 4 * trees.size(model.shapes), _bytes(plan.data)
+        batches = [arm.recipe.batch_size for arm in plan.arms.values()]
+        scored = 2 * min(settings["score.batch_size"], plan.assignment.pool // 2)
+        largest = min(max(*batches, scored), plan.assignment.pool)
+        each = _COPIES_ON_DEVICE * weights + data + 4 * model.activations * largest
+        ours = math.ceil(len(plan.models) / hosts.count())
+        count = min(settings["run.devices"] or ours, jax.local_device_count(), ours)
+        free = devices.free_memory()
+        if on_cpu:
+            shared = free * jax.local_device_count()
+            count = max(min(count, shared // (each + _COPIES_ON_HOST * weights)), 1)
+            most = min(
+                (shared // count - each) // (2 * _COPIES_ON_HOST * weights), _MOST_A_CPU_DEVICE
+            )
+        else:
+            most = (free - data) // each
+        share = math.ceil(ours / count)
+        even = math.ceil(share / math.ceil(share / max(most, 1)))
+        per_device = settings["run.models_per_device"] or even
+        # Hosts must agree on the groups, though their free memory differs.
+        count, per_device = np.min(hosts.gather([count, per_device]), axis=0).tolist()
+        training = count * (on_cpu * each + hosts.count() * per_device * _COPIES_ON_HOST * weights)
+        records = sum(map(trees.length, plan.data[:3]))
+        attacking = 8 * _TABLES * len(plan.models) * records
+        remedy = "Lower the batch sizes, the model's size or run.models_per_device."
+        require_memory(training, f"Training {model.weights:,} weights", remedy)
+        what = f"Attacking {len(plan.models):,} models on {records:,} records"
+        require_memory(attacking, what, "Lower audit.models or data.pool.")
+        held = _FIXED_BYTES + plan.dataset.inputs.nbytes + 2 * data
+        return cls(count, per_device, held + max(training, attacking))
+
+
+def build_fleet(plan: Plan, layout: Layout) -> Fleet:
+    """The plan's models on this host's devices."""
+    network = plan.architecture.network
+    return Fleet(plan.assignment, network, plan.data, layout.devices, layout.per_device)
+
+
+def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:
+    """A function that trains one group of base models for some epochs, and keeps nothing."""
+    models = np.arange(fleet.group_size)
+    earlier = {"initial": fleet.run(plan.planner.initial.procedure, "initial", models, {})}
+    recipe = vars(plan.planner.base.procedure)["recipe"]
+    return lambda epochs: fleet.run(
+        procedures.Train(recipe.replace(epochs=epochs)), "base", models, earlier
+    )
+
+
+def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
+    """What some stages will store, each for some number of models."""
+    weights = 4 * trees.size(plan.architecture.shapes)
+    signals = 12 * sum(map(trees.length, plan.data[:3]))
+    return sum(models * (weights if stage.holds_weights else signals) for stage, models in pending)
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    """Refuses a study that would fill the disk."""
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"The study will store about {in_words(needed)}, and {folder} has {in_words(free)} "
+            "free. Free some space, choose another --workdir, or lower audit.models."
+        )
+
+
+def seconds(plan: Plan, fleet: Fleet, pending: list[tuple[Stage, int]]) -> float:
+    """Times a compilation and an epoch, and scales them to the pending stages."""
+    train, elapsed = probe(plan, fleet), []
+    for epochs in (0, 0, 1):
+        started = time.perf_counter()
+        train(epochs)
+        elapsed.append(time.perf_counter() - started)
+    epoch = max(elapsed[2] - elapsed[1], elapsed[2] / 2) / fleet.group_size
+    programs = {(jax.tree.structure(stage.procedure), *stage.needs) for stage, _ in pending}
+    return elapsed[0] * len(programs) + epoch * sum(work(s) * models for s, models in pending)
+
+
+def in_words(size: float) -> str:
+    """`340 MiB`, `1.2 GiB`."""
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def _bytes(arrays: object) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
