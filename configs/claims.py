@@ -33,7 +33,9 @@ def add_claims(config: ConfigDict, *, private: bool = True) -> ConfigDict:
     if private:
         strengths["dpsgd"] = {"epsilon": (512.0, 32.0, 2.0)}
     for defense, strength in strengths.items():
-        arms[f"{defense}_scratch"] = arm("scratch", defense=defense, **strength)
+        arms[f"{defense}_scratch"] = arm(
+            "scratch", defense=defense, epochs=config.train.epochs, **strength
+        )
         arms[f"{defense}_rewound"] = arm("rewind", defense=defense, **strength)
 
     arms.unlearning = arm("rewind", score_unlearning=(0.1, 0.95))
@@ -46,8 +48,8 @@ def get_config(data: str = "images") -> ConfigDict:
     config = location.get_controls() if data == "location" else entangle.default_config()
     if data != "location":
         config.data.source = "cifar10.tar.xz"
-        config.data.pool, config.data.reference, config.data.test = 2400, 600, 2000
-        config.train.epochs, config.finetune.epochs = 20, 8
+        config.data.pool, config.data.reference, config.data.test = 2400, 600, 1500
+        config.train.epochs, config.finetune.epochs = 16, 6
         config.train.batch_size, config.train.learning_rate = 25, 0.02
         config.score.steps, config.score.batch_size = 10, 128
         config.audit.models = 8

@@ -15,7 +15,7 @@ from scipy import special
 from entangle.attacks import lira
 
 SIGNIFICANCE = 0.05
-#: The attacker guesses on these shares of the matches, surest first; Bonferroni pays for the choice.
+#: The attacker guesses on these shares of the matches, surest first, under Bonferroni.
 SHARES = (1.0, 0.25, 0.05)
 
 

@@ -50,7 +50,7 @@ def _on_leader(method: Callable[P, T]) -> Callable[P, T]:
 
 
 class Store:
-    """The `store` folder of a workdir. Unless it only reads, the caller holds the workdir's lock."""
+    """The `store` folder of a workdir. To write, the caller must hold the workdir's lock."""
 
     def __init__(self, root: Path, *, read_only: bool = False):
         self._root, self._read_only = root.absolute(), read_only

@@ -59,8 +59,8 @@ class Study(Plan):
         seconds = resources.seconds(self, fleet, pending) if pending else 0
         return (
             f"{self.introduction()}\n"
-            f"{len(self.arms)} arms with {len(self.models)} models each leave {len(pending)} stages "
-            f"to compute on {devices.describe()}, {fleet.group_size} models at a time.\n"
+            f"{len(self.arms)} arms with {len(self.models)} models each leave {len(pending)} "
+            f"stages to compute on {devices.describe()}, {fleet.group_size} models at a time.\n"
             f"time    about {clock(seconds)}, before the attacks and the report\n"
             f"memory  about {resources.in_words(self._layout.memory)}\n"
             f"disk    about {resources.in_words(resources.disk_bytes(self, pending))} more"
