@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/.installed-text
 	$(BIN)/python -m pytest -q -n 2 --dist=worksteal
 
 lint: .venv/.installed-dev

@@ -13,18 +13,27 @@ from entangle.scores import (
     movement_scores,
     privacy_scores,
     random_scores,
+    synflow_scores,
 )
 
 if TYPE_CHECKING:
+    from entangle.study.api import audit_outputs, protect, run_study
     from entangle.study.config import arm, default_config
 
 #: Loaded on first use, so that someone who wants one scorer does not import the framework.
-_LAZY = {"arm": "study.config", "default_config": "study.config"}
+_LAZY = {
+    "arm": "study.config",
+    "default_config": "study.config",
+    "run_study": "study.api",
+    "protect": "study.api",
+    "audit_outputs": "study.api",
+}
 
 __all__ = [
     "UsageError",
     "arm",
     "attacks",
+    "audit_outputs",
     "default_config",
     "entanglement_statistics",
     "freeze",
@@ -33,9 +42,12 @@ __all__ = [
     "metrics",
     "movement_scores",
     "privacy_scores",
+    "protect",
     "random_scores",
     "rewind",
     "rewind_finetune",
+    "run_study",
+    "synflow_scores",
     "top_fraction",
 ]
 

@@ -56,6 +56,13 @@ def _lira_on(extra: str) -> Attack:
     return Attack(run, extra=extra)
 
 
+def _as_it_is(extra: str) -> Attack:
+    def run(signals: Signals, design: Design) -> Scored:
+        return _loss(dataclasses.replace(signals, records=signals.extras[extra]), design)
+
+    return Attack(run, shadows=0, extra=extra)
+
+
 def _rmia(signals: Signals, design: Design, online: bool = True) -> Scored:
     others = np.asarray(signals.population, np.float64)
     confidence = special.expit(others)
@@ -78,6 +85,10 @@ ATTACKS: dict[str, Attack] = {
     "label_only": _lira_on("label_only"),
     "white_gradient": _lira_on("gradient"),
     "white_refit": _lira_on("refit"),
+    "zlib": _as_it_is("zlib"),
+    "reference": _as_it_is("against_initial"),
+    "min_k": _as_it_is("min_k"),
+    "min_k_plus": _as_it_is("min_k_plus"),
 }
 
 

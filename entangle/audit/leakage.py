@@ -34,6 +34,14 @@ class Leakage:
     fprs: np.ndarray
 
 
+def worst_of(attacks: list[Rates]) -> Rates:
+    """Each metric's highest value over some attacks."""
+    resolved = {metric: [rate for each in attacks if (rate := each[metric])] for metric in METRICS}
+    return {
+        metric: intervals.highest(rates) if rates else None for metric, rates in resolved.items()
+    }
+
+
 class Auditor:
     """Measures any number of arms on the same resamples, so that their differences are paired."""
 
@@ -41,7 +49,7 @@ class Auditor:
         """`groups` marks the sets of records that are reported apart."""
         self.design = design
         self._seed, self._count = seed, resamples
-        self._groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
+        self.groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
         self._resamples: dict[int, Resamples] = {}
 
     def leakage(self, signals: Signals, attacks: Sequence[str]) -> dict[str, Leakage]:
@@ -49,20 +57,18 @@ class Auditor:
         is_member = self.design.membership[self.design.targets]
         found = {
             name: Leakage({}, {}, {}, np.geomspace(1 / np.sum(~is_member[:, records]), 1, 60))
-            for name, records in self._groups.items()
+            for name, records in self.groups.items()
         }
         for attack in attacks:
             scores = suite.run(attack, signals, self.design)
-            for name, records in self._groups.items():
+            for name, records in self.groups.items():
                 table = scores[:, records], is_member[:, records]
                 resamples = self._resample(len(records))
                 rates = [resamples.auc(*table), *(resamples.tpr(*table, fpr) for fpr in FPRS)]
                 found[name].attacks[attack] = dict(zip(METRICS, rates, strict=True))
                 found[name].curves[attack] = metrics.roc(*table, found[name].fprs)
         for group in found.values():
-            for metric in METRICS:
-                resolved = [rate for rates in group.attacks.values() if (rate := rates[metric])]
-                group.worst[metric] = intervals.highest(resolved) if resolved else None
+            group.worst.update(worst_of(list(group.attacks.values())))
         return found
 
     def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> Estimate:

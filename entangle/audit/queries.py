@@ -1,5 +1,7 @@
 """Queries a finished classifier, keeping a few numbers a record."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -8,6 +10,7 @@ from entangle import augment, losses, masks, trees
 from entangle.attacks.signals import log_odds
 from entangle.defenses import Defense
 from entangle.example_gradients import ExampleGradients
+from entangle.intervals import Estimate
 from entangle.models.network import Network, as_floats
 from entangle.procedures import Data, Model, Procedure
 from entangle.train import Recipe, train
@@ -28,7 +31,8 @@ class Query(Procedure):
         # Joined, the sets share one compiled loop.
         sets = [getattr(data, name) for name in SETS]
         joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *sets)
-        read, signals, start = self.read(network, model["variables"], joined), {}, 0
+        read, start = self.read(network, model["variables"], joined), 0
+        signals: dict[str, Array] = {}
         for name, records in zip(SETS, sets, strict=True):
             part = slice(start, start + trees.length(records))
             signals |= {f"{name}{suffix}": values[part] for suffix, values in read.items()}
@@ -45,6 +49,10 @@ class Query(Procedure):
             return {"": log_odds(jnp, logits, labels).T, "_correct": logits[0].argmax(-1) == labels}
 
         return trees.in_batches(read_batch, records, BATCH_SIZE)
+
+    def utility(self, mean: Callable[[str], Estimate]) -> dict[str, Estimate]:
+        """How good the model is, given a function that averages what `read` gave under a suffix."""
+        return {"accuracy": mean("_correct")}
 
     def passes(self) -> float:
         return 1.0

@@ -75,8 +75,9 @@ def split(
     order = np.random.RandomState([seed, _ORDER]).permutation(records)
     rows = np.split(order, np.cumsum([pool_size, reference_size, test_size]))
     labels, classes = dataset.labels[rows[0]], len(dataset.classes)
-    shifts = np.random.RandomState([seed, _CANARIES]).randint(1, classes, planted)
-    labels[:planted] = (labels[:planted] + shifts) % classes
+    if dataset.kind != "texts":  # Those get a secret instead.
+        shifts = np.random.RandomState([seed, _CANARIES]).randint(1, classes, planted)
+        labels[:planted] = (labels[:planted] + shifts) % classes
     return Splits(rows[0], rows[1], rows[2], labels, np.arange(pool_size) < planted)
 
 

@@ -1,18 +1,23 @@
 """The commands. Each returns whether it fully succeeded, and its docstring is its help."""
 
+import contextlib
 import inspect
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from absl import flags
 
 from entangle import devices, files
-from entangle.cli.flags import parse_with_config
+from entangle.cli.flags import define, parse, parse_with_config, peek
+from entangle.devices import hosts
 from entangle.errors import UsageError
 from entangle.report import terminal
-from entangle.report.findings import Results
+from entangle.report.findings import METHOD, Results
+from entangle.study import api, workdir
+from entangle.study.config import NAMES, default_config
 from entangle.study.progress import clock
 from entangle.study.study import Study
 
@@ -24,16 +29,81 @@ def run(arguments: Sequence[str]) -> bool:
 
     Trains, defends and audits the arms of a study; with no config, the quick start.
     The same command goes on after an interruption, and reuses all that is unchanged.
+      --dry_run        only estimate its time, memory and disk
+      --distributed    share the work among the hosts of a Slurm job or a TPU pod
+      --coordinator=ADDRESS:PORT --hosts=COUNT --host=INDEX    or among these hosts
     """
-    started, values = time.monotonic(), flags.FlagValues()
-    flags.DEFINE_string("workdir", None, "", flag_values=values)
-    parse_with_config(values, arguments)
+    started = time.monotonic()
+    values = define(
+        workdir=str, dry_run=bool, distributed=bool, coordinator=str, hosts=int, host=int
+    )
+    parse_with_config(values, arguments, "quickstart")
     folder = _required_path(values, "workdir")
     _prepare_jax()
-    return _close(Study(values.config).run(folder).results, folder, started)
+    cluster = values.coordinator, values.hosts, values.host
+    if values.distributed or cluster != (None, None, None):
+        hosts.join(*cluster)
+    study = Study(values.config)
+    if values.dry_run:
+        _print(study.estimate(folder))
+        return True
+    return _close(study.run(folder).results, folder, started)
 
 
-COMMANDS: dict[str, Command] = {"run": run}
+def audit(arguments: Sequence[str]) -> bool:
+    """entangle audit OUTPUTS.npz --workdir=DIR [--attacks=NAME,NAME]
+
+    Audits models that were trained anywhere. The file holds logits [models, records, classes],
+    labels [records] and membership [models, records], and may hold population_logits and
+    population_labels.
+    """
+    started, values = time.monotonic(), define(workdir=str, attacks=str)
+    sources = parse(values, arguments, positional=1)
+    if not sources:
+        raise UsageError(
+            "The outputs file is missing. Run: entangle audit OUTPUTS.npz --workdir=DIR"
+        )
+    folder = _required_path(values, "workdir")
+    attacks = NAMES.check("--attacks", values.attacks) if values.attacks else None
+    return _close(api.audit_outputs(sources[0], attacks=attacks, workdir=folder), folder, started)
+
+
+def protect(arguments: Sequence[str]) -> bool:
+    """entangle protect [--config=FILE] --output=DIR [--config.FIELD=VALUE ...]
+
+    Defends one model whose training set is data.source, and writes it to a new folder.
+      --checkpoint=PATH    the trained model; without it, one is trained first
+      --initial=PATH       the weights that its training started from, or seed:N, or fresh
+      --held_out=SOURCE    records that it never trains on, or a share of the data to set aside
+      --arm=NAME           the arm to apply, by default cwrf
+      --choice=WORKDIR     the config and the arm that a frontier search chose
+      --without_members    data.source holds only non-members
+    """
+    texts = dict.fromkeys(("output", "checkpoint", "initial", "held_out", "arm", "choice"), str)
+    values = define(**texts, without_members=bool)
+    config, arm = default_config(), METHOD
+    if choice := peek(arguments, "choice"):
+        config, arm = workdir.read_choice(Path(choice).expanduser())
+    parse_with_config(values, arguments, config)
+    output = _required_path(values, "output")
+    _use_compilation_cache()
+    held_out: Any = values.held_out
+    with contextlib.suppress(TypeError, ValueError):
+        held_out = float(held_out)
+    summary = api.protect(
+        output,
+        values.config,
+        arm=values.arm or arm,
+        held_out=held_out,
+        checkpoint=values.checkpoint,
+        initial=values.initial,
+        without_members=values.without_members,
+    )
+    print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
+    return True
+
+
+COMMANDS: dict[str, Command] = {"run": run, "audit": audit, "protect": protect}
 
 
 def usage(command: Command) -> str:
@@ -50,12 +120,21 @@ def _required_path(values: flags.FlagValues, name: str) -> Path:
 
 def _prepare_jax() -> None:
     devices.use_cores()
+    _use_compilation_cache()
+
+
+def _use_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
+def _print(text: str) -> None:
+    if hosts.is_leader():
+        print(text)
+
+
 def _close(results: Results, folder: Path, started: float) -> bool:
-    print(f"\n{terminal.closing_text(results)}\n")
-    print(f"Done in {clock(time.monotonic() - started)}. The report is {folder / 'report.html'}")
+    _print(f"\n{terminal.closing_text(results)}\n")
+    _print(f"Done in {clock(time.monotonic() - started)}. The report is {folder / 'report.html'}")
     return not any("error" in arm for arm in results["arms"].values())

@@ -7,10 +7,27 @@ from importlib import resources
 from pathlib import Path
 
 from absl import flags
-from ml_collections import config_flags
+from ml_collections import ConfigDict, config_flags
 
 from entangle.errors import UsageError, unknown
 from entangle.study.config import FIELDS
+
+
+def define(**kinds: type) -> flags.FlagValues:
+    """Flags of type str, int or bool. Their help is in the command's docstring."""
+    values = flags.FlagValues()
+    for name, kind in kinds.items():
+        if kind is bool:
+            flags.DEFINE_bool(name, False, "", flag_values=values)
+        else:
+            make = flags.DEFINE_integer if kind is int else flags.DEFINE_string
+            make(name, None, "", flag_values=values)
+    return values
+
+
+def peek(arguments: Sequence[str], name: str) -> str | None:
+    """A flag's value, before the others can be parsed."""
+    return _take(list(arguments), name)[0]
 
 
 def parse(values: flags.FlagValues, arguments: Sequence[str], positional: int = 0) -> list[str]:
@@ -25,15 +42,26 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], positional: int = 
     return rest
 
 
-def parse_with_config(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def parse_with_config(
+    values: flags.FlagValues, arguments: Sequence[str], default: str | ConfigDict
+) -> None:
     """Like `parse`, with `--config=FILE` and its `--config.FIELD=VALUE` overrides."""
-    source, others = _take_config(list(arguments))
+    given, others = _take(list(arguments), "config")
+    source = default if given is None else given
     for argument in others:
         override = re.match(r"--?(?:no)?config\.([^=]*)", argument)
         if override and override[1] not in FIELDS and not override[1].startswith("arms."):
             raise unknown("config field", override[1], FIELDS)
-    ordered = [f"--config={source}", *others]
-    config_flags.DEFINE_config_file("config", flag_values=values, sys_argv=["entangle", *ordered])
+    if isinstance(source, str):
+        source = _locate(source)
+        ordered = [f"--config={source}", *others]
+        config_flags.DEFINE_config_file("config", flag_values=values, sys_argv=["", *ordered])
+    else:
+        ordered = others
+        config_flags.DEFINE_config_dict(
+            "config", source, flag_values=values, sys_argv=["", *others]
+        )
+        source = "the defaults"
     sys.modules.pop("config_config", None)  # ml_collections would load over an earlier file.
     # Bytecode is checked by the second, so a quick edit of the file could go unnoticed.
     sys.dont_write_bytecode, before = True, sys.dont_write_bytecode
@@ -50,26 +78,31 @@ def parse_with_config(values: flags.FlagValues, arguments: Sequence[str]) -> Non
         sys.dont_write_bytecode = before
 
 
-def _take_config(arguments: list[str]) -> tuple[str, list[str]]:
-    """The config's path and the other arguments. A bare name is one of the packaged studies."""
-    source, others = "quickstart", []
+def _take(arguments: list[str], flag: str) -> tuple[str | None, list[str]]:
+    """One flag's value, and the other arguments."""
+    found, others = None, []
     while arguments:
         argument = arguments.pop(0)
         name, equals, value = argument.partition("=")
-        if name in ("--config", "-config"):
-            source = value if equals or not arguments else arguments.pop(0)
+        if name in (f"--{flag}", f"-{flag}"):
+            found = value if equals or not arguments else arguments.pop(0)
         else:
             others.append(argument)
+    return found, others
+
+
+def _locate(source: str) -> str:
+    """A config's path, with its parameter. A bare name is one of the packaged studies."""
     name, colon, parameter = source.partition(":")
     packaged = {p.stem: p for p in _packaged_folder().glob("[!_]*.py")}
     if name in packaged:
-        return f"{packaged[name]}{colon}{parameter}", others
+        return f"{packaged[name]}{colon}{parameter}"
     if not Path(name).is_file():
         raise UsageError(
             f"There is no config file {name!r}. Pass a path, or one of the packaged studies: "
             f"{', '.join(sorted(packaged))}."
         )
-    return source, others
+    return source
 
 
 def _packaged_folder() -> Path:

@@ -80,13 +80,37 @@ def fit_feature(
     """Chooses how to encode a column, given the numeric value of each of its texts."""
     words = _words(column, values)
     if words.any() and all(t.lower() in _BOOLEANS for t in np.array(column.texts, object)[words]):
-        values = np.where(words, [_BOOLEANS.get(t.lower(), np.nan) for t in column.texts], values)
+        values = np.where(words, _as_flags(column), values)
     elif words.any():
         _refuse_stray_words(column, values, words)
         return _fit_categories(column)
     if np.isnan(values).all():
         return Dropped(column, "with no values")
     return _fit_numbers(column, values, standardize)
+
+
+def apply_feature(
+    column: Column, values: np.ndarray, fitted: dict[str, Any]
+) -> Numeric | Categorical:
+    """Encodes a column as another table's was, given that one's `describe()`."""
+    encoded: Numeric | Categorical
+    if "categories" in fitted:
+        positions = _positions(_category_names(column.texts), fitted["categories"])
+        new, encoded = positions < 0, Categorical(column, fitted["categories"], positions)
+    else:
+        values = np.where(np.isnan(values), _as_flags(column), values)
+        _refuse_infinite(column, values)
+        new = _words(column, values)
+        encoded = Numeric(column, values, fitted["fill"], fitted["mean"], fitted["scale"])
+    if new.any():
+        raise UsageError(
+            f"{column.locate(new)}, unlike anything in the training data. Correct or drop the row."
+        )
+    return encoded
+
+
+def _as_flags(column: Column) -> list[float]:
+    return [_BOOLEANS.get(text.lower(), np.nan) for text in column.texts]
 
 
 def fit_classes(column: Column, values: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:

@@ -44,6 +44,12 @@ def read_images(path: Path, *, image_size: int | None = None) -> Dataset:
         return cached([*recipe, content, listing.skipped], lambda: _decode(listing, image_size))
 
 
+def has_images(folder: Path) -> bool:
+    """Whether a folder is of images, allowing for a sidecar file or two beside each."""
+    listing = list_files(folder, _is_image)
+    return 2 * len(listing.files) >= sum("/." not in f"/{name}" for name in listing.skipped)
+
+
 def _is_image(name: str) -> bool:
     hidden = any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
     return name.lower().endswith(_SUFFIXES) and not hidden

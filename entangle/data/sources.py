@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from entangle.data import texts
 from entangle.data.arrays import read_arrays
-from entangle.data.dataset import Dataset
 from entangle.data.digits import read_digits
 from entangle.data.idx import is_idx, read_idx
 from entangle.data.listing import ARCHIVE_SUFFIXES
@@ -15,8 +16,11 @@ from entangle.errors import UsageError
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
-def reader_for(source: str) -> Callable[..., Dataset]:
-    """The function that reads a source. Its keyword arguments are the options that apply."""
+def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
+    """The function that reads a source, as a `Dataset` or as `Texts`.
+
+    Its keyword arguments are the options that apply. `as_text` says that a table holds texts.
+    """
     if source == "digits":
         return read_digits
     if source.startswith("tfds:"):
@@ -34,10 +38,19 @@ def reader_for(source: str) -> Callable[..., Dataset]:
             "Pass the path of your data, tfds:NAME, or 'digits' for the built-in set."
         )
     name = path.name.lower()
+    if name.endswith((".jsonl", ".ndjson")):
+        return functools.partial(texts.read_json_lines, path)
+    if as_text:
+        is_table = name.endswith(TABLE_SUFFIXES) and not name.endswith(".txt")
+        return functools.partial(
+            texts.read_text_column if is_table else texts.read_text_files, path
+        )
     if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
-        from entangle.data.images import read_images
+        from entangle.data.images import has_images, read_images
 
-        return functools.partial(read_images, path)
+        with blaming(path):
+            of_texts = path.is_dir() and not has_images(path)
+        return functools.partial(texts.read_text_files if of_texts else read_images, path)
     if name.endswith(TABLE_SUFFIXES):
         from entangle.data.tables import read_table
 
@@ -46,5 +59,6 @@ def reader_for(source: str) -> Callable[..., Dataset]:
         return functools.partial(read_arrays, path)
     raise UsageError(
         f"Cannot tell the format of {source}. Use a table ({', '.join(TABLE_SUFFIXES)}), an .npz, "
-        f"IDX files, or class folders of images, which may be in a {', '.join(ARCHIVE_SUFFIXES)}."
+        "IDX files, JSON Lines, a folder of texts, or class folders of images, "
+        f"which may be in a {', '.join(ARCHIVE_SUFFIXES)}."
     )

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from entangle.data.columns import (
     Categorical,
     Dropped,
     Numeric,
+    apply_feature,
     fit_classes,
     fit_feature,
     is_identifier,
@@ -35,6 +37,7 @@ def read_table(
     id_column: str | int | None = None,
     header: bool | None = None,
     standardize: bool = True,
+    encoding: Sequence[dict[str, Any]] = (),
 ) -> Dataset:
     """Reads a table with one record per row. The rules are in docs/tables.md.
 
@@ -45,26 +48,37 @@ def read_table(
         id_column: The name or index of a column that names the records.
         header: Whether a text file names its columns. By default, detected.
         standardize: Whether to give numeric columns, other than 0/1, mean 0 and variance 1.
+        encoding: Another table's `Dataset.encoding`, to apply in place of fitting one.
 
     Raises:
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
     """
     with blaming(path):
-        if path.suffix.lower() == ".parquet":
-            table = read_parquet(path)
-        else:
-            names = {fold(key) for key in (label, id_column) if isinstance(key, str)}
-            table = read_delimited(path, header, LABEL_NAMES | names)
-        return _to_dataset(table, label, id_column, standardize)
+        table = read_cells(path, header, [label, id_column])
+        return _to_dataset(table, label, id_column, standardize, encoding)
+
+
+def read_cells(path: Path, header: bool | None, wanted: Sequence[str | int | None]) -> Table:
+    """A table as text. A first row that names a wanted column is a header."""
+    if path.suffix.lower() == ".parquet":
+        return read_parquet(path)
+    names = {fold(key) for key in wanted if isinstance(key, str)}
+    return read_delimited(path, header, LABEL_NAMES | names)
 
 
 def _to_dataset(
-    table: Table, label: str | int | None, id_column: str | int | None, standardize: bool
+    table: Table,
+    label: str | int | None,
+    id_column: str | int | None,
+    standardize: bool,
+    encoding: Sequence[dict[str, Any]],
 ) -> Dataset:
     if not len(table.rows):
         raise UsageError("The table has column names but no records. Export it with its rows.")
-    label_index = _default_label(table) if label is None else _find(table, label, "data.label")
-    id_index = None if id_column is None else _find(table, id_column, "data.id")
+    label_index = (
+        _default_label(table) if label is None else find_column(table, label, "data.label")
+    )
+    id_index = None if id_column is None else find_column(table, id_column, "data.id")
     if id_index == label_index:
         raise UsageError("data.label and data.id are the same column. Change one of them.")
     mark = _shared_decimal_mark(table)
@@ -82,12 +96,23 @@ def _to_dataset(
     if alike := _lookalikes(classes):
         notes.append(f"Some classes differ only in case or punctuation, so check: {some(alike)}.")
 
+    def encode(index: int, known: dict[str, Any] | None) -> Numeric | Categorical | Dropped:
+        column = table.column(index)
+        if not known and is_identifier(column):
+            return Dropped(column, "of row numbers or identifiers")
+        values = read_numbers(column, mark, table.delimiter)
+        return (
+            apply_feature(column, values, known)
+            if known
+            else fit_feature(column, values, standardize)
+        )
+
     fitted = [
-        Dropped(column, "of row numbers or identifiers")
-        if is_identifier(column)
-        else fit_feature(column, read_numbers(column, mark, table.delimiter), standardize)
-        for column in map(table.column, range(len(table.names)))
-        if column.index not in (label_index, id_index)
+        encode(find_column(table, known["name"], "feature"), known) for known in encoding
+    ] or [
+        encode(index, None)
+        for index in range(len(table.names))
+        if index not in (label_index, id_index)
     ]
     notes += _summarize(fitted)
     features = [feature for feature in fitted if not isinstance(feature, Dropped)]
@@ -122,7 +147,7 @@ def _default_label(table: Table) -> int:
     return matches[0]
 
 
-def _find(table: Table, key: str | int, option: str) -> int:
+def find_column(table: Table, key: str | int, option: str) -> int:
     """Returns the index of the column that an option names."""
     if isinstance(key, str):
         exact = [index for index, name in enumerate(table.names) if name == key.strip()]

@@ -1,7 +1,7 @@
 """DP-SGD (Abadi et al. 2016). Sampling, clipping and noise are here together, as ε assumes."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +91,9 @@ class DPSGD(Defense):
             return optax.tree.add(total, each.weighted_sum(scales * (positions < count)))
 
         # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
-        noise = optax.tree.scale(self.noise * self.clip, optax.tree.random_like(noise_key, params))
+        noise = optax.tree.scale(
+            cast(float, self.noise) * self.clip, optax.tree.random_like(noise_key, params)
+        )
         total = jax.lax.fori_loop(0, (count + size - 1) // size, add_clipped, noise)
         return optax.tree.scale(1 / step.batch_size, total), state
 

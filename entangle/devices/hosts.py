@@ -69,7 +69,7 @@ def by_leader(function: Callable[[], T], *expected: type[Exception]) -> T:
     """Calls a function on the leader, and gives every host its result or its foreseen error."""
     if count() == 1:
         return function()
-    kinds = (*expected, UsageError, OSError)
+    kinds: tuple[type[Exception], ...] = (*expected, UsageError, OSError)
     outcome: dict[str, Any] = {}
     if is_leader():
         try:

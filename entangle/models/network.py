@@ -41,12 +41,12 @@ class Network:
     module: nn.Module
     trainable: tuple[str, ...] | None = None
 
-    def init(self, key: Array, inputs: Array) -> Variables:
+    def init(self, key: Array, inputs: Any) -> Variables:
         """Fresh variables, with the values of `module.init(key, inputs)`."""
         variables = self.module.init(key, as_floats(inputs), **self._mode(training=False))
         return self.from_module(variables)
 
-    def from_module(self, variables: Variables) -> Variables:
+    def from_module(self, variables: Any) -> Variables:
         """The module's own variables as plain dictionaries, with the fixed weights set apart."""
         variables = flax.core.unfreeze(nn.unbox(variables))
         if self.trainable is None:

@@ -86,13 +86,16 @@ def log_axis(axis: Any, label: Any = wording.share) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def legend(canvas: Canvas) -> None:
-    """One legend for all panels, to their right."""
+def legend(canvas: Canvas, *, below: bool = False) -> None:
+    """One legend for all panels, to their right or below them."""
     entries: dict[str, Any] = {}
     for axes in canvas.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
-    canvas.legend(list(entries.values()), list(entries), loc="outside right upper")
+    place: Any = (
+        {"loc": "outside lower center", "ncols": 4} if below else {"loc": "outside right upper"}
+    )
+    canvas.legend(list(entries.values()), list(entries), **place)
 
 
 def data_uri(canvas: Canvas) -> str:

@@ -5,18 +5,32 @@ from typing import Any
 import jinja2
 
 from entangle import files
-from entangle.report import canvas, plots, records, tables, verdict, wording
+from entangle.report import (
+    canvas,
+    cautions,
+    claim_plots,
+    plots,
+    records,
+    sections,
+    tables,
+    verdict,
+    wording,
+)
 from entangle.report.findings import METHOD, Findings, measured_arms
 
 
 def render(found: Findings, provenance: dict[str, Any]) -> str:
     """The page. All text is escaped, so users' labels and paths stay text."""
     results = found.results
+    group, metric = results["headline"]["group"], results["headline"]["metric"]
     with canvas.styled():
         drawn = {
             "roc": plots.roc(found),
             "tradeoff": plots.tradeoff(results),
-            "sweep": plots.sweep(results),
+            "sweep": None if "claims" in results else plots.sweep(results, (group, metric)),
+            "frontier": plots.frontier(results),
+            "noise": claim_plots.noise(results),
+            **claim_plots.draw(results),
             "weights": plots.weights(found),
         }
         images = {name: canvas.data_uri(plot) for name, plot in drawn.items() if plot}
@@ -37,7 +51,9 @@ def render(found: Findings, provenance: dict[str, Any]) -> str:
         images=images,
         provenance=provenance,
         config=files.to_json(provenance["config"]),
+        cautions=cautions,
         records=records,
+        sections=sections,
         tables=tables,
         verdict=verdict,
         wording=wording,

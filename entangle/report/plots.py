@@ -4,7 +4,7 @@ import numpy as np
 
 from entangle.report import canvas, verdict, wording
 from entangle.report.canvas import Canvas
-from entangle.report.findings import BASELINE, Findings, Results, leak, series_of, single_arms
+from entangle.report.findings import BASELINE, Findings, Results, series_of, single_arms
 
 
 def _styles(results: Results) -> dict[str, dict[str, str]]:
@@ -16,7 +16,7 @@ def roc(found: Findings) -> Canvas | None:
     arms = single_arms(found.results)
     if not arms:
         return None
-    groups = list(found.curves[next(iter(arms))])
+    groups = [group for group in found.curves[next(iter(arms))] if group != "reference"]
     figure, panels = canvas.panels(len(groups), height=3.7)
     for axes, group in zip(panels, groups, strict=True):
         lines: dict[str, np.ndarray] = {}
@@ -43,9 +43,10 @@ def roc(found: Findings) -> Canvas | None:
 def tradeoff(results: Results) -> Canvas | None:
     """Accuracy against leakage, with each series that was fine-tuned as a curve."""
     lines = {name: [arm] for name, arm in single_arms(results).items()}
-    lines |= {
-        n: arms for n, arms in series_of(results).items() if arms[-1]["settings"].get("epochs")
-    }
+    if "claims" not in results:  # Those have figures of their own.
+        lines |= {
+            n: arms for n, arms in series_of(results).items() if arms[-1]["settings"]["epochs"]
+        }
     if sum(map(len, lines.values())) < 2:
         return None
     second = "auc" if results["headline"]["group"] == "canaries" else "tpr@0.01"
@@ -53,20 +54,24 @@ def tradeoff(results: Results) -> Canvas | None:
     views = [
         (g, metric) for g, metric in views if next(iter(lines.values()))[0]["worst"][g][metric]
     ]
-    figure, panels = canvas.panels(len(views))
+    (figure, panels), utility = canvas.panels(len(views)), wording.utility(results)
     for axes, (group, metric) in zip(panels, views, strict=True):
         for name, arms in lines.items():
             leakage = canvas.unpack([arm["worst"][group][metric] for arm in arms])
-            accuracy = canvas.unpack([arm["test_accuracy"] for arm in arms])
-            canvas.crosses(axes, leakage, accuracy, label=name, **_styles(results)[name])
-        axes.set(title=wording.GROUPS[group], ylabel="test accuracy, %")
-        axes.set(xlabel=f"{wording.METRICS[metric]}, %")
+            quality = canvas.unpack([arm[utility.key] for arm in arms], utility.scale)
+            canvas.crosses(axes, leakage, quality, label=name, **_styles(results)[name])
+        axes.set(
+            title=wording.GROUPS[group],
+            ylabel=utility.label,
+            xlabel=f"{wording.METRICS[metric]}, %",
+        )
+        axes.yaxis.set_inverted(utility.better < 0)
     canvas.legend(figure)
     return figure
 
 
-def sweep(results: Results) -> Canvas | None:
-    """Leakage and accuracy against the share of weights rewound."""
+def sweep(results: Results, view: tuple[str, str]) -> Canvas | None:
+    """Utility, and leakage by a group and metric, against the share of weights rewound."""
     lines = {
         name: sorted(
             (arm for arm in arms if arm["point"]["rate"]), key=lambda a: a["point"]["rate"]
@@ -77,20 +82,21 @@ def sweep(results: Results) -> Canvas | None:
     if not any(lines.values()):
         return None
     figure, panels = canvas.panels(2)
-    views = {
-        f"{wording.headline(results)}, %": lambda arm: leak(results, arm),
-        "test accuracy, %": lambda arm: arm["test_accuracy"],
-    }
-    for axes, (label, read) in zip(panels, views.items(), strict=True):
+    (group, metric), utility = view, wording.utility(results)
+    views = (
+        (f"{wording.measure(group, metric)}, %", 100),
+        (utility.label, utility.scale),
+    )
+    readers = (lambda arm: arm["worst"][group][metric], lambda arm: arm[utility.key])
+    for axes, (label, scale), read in zip(panels, views, readers, strict=True):
         for name, arms in filter(lambda line: line[1], lines.items()):
-            rates, values = (
-                [arm["point"]["rate"] for arm in arms],
-                canvas.unpack([*map(read, arms)]),
-            )
+            rates = [arm["point"]["rate"] for arm in arms]
+            values = canvas.unpack([*map(read, arms)], scale)
             dashes = "-" if arms[0]["settings"]["epochs"] else "--"
-            canvas.band(axes, rates, values, ls=dashes, label=name, **_styles(results)[name])
+            style = canvas.styles(list(lines))[name]
+            canvas.band(axes, rates, values, ls=dashes, label=name, **style)
         if baseline := single_arms(results).get(BASELINE):
-            axes.axhline(100 * read(baseline)["value"], color="#333333", ls=":", label=BASELINE)
+            axes.axhline(scale * read(baseline)["value"], color="#333333", ls=":", label=BASELINE)
         axes.set(xscale="log", xlabel="weights rewound", ylabel=label)
         canvas.log_axis(axes.xaxis)
     canvas.legend(figure)
@@ -118,10 +124,43 @@ def weights(found: Findings) -> Canvas | None:
     shares = [100 * critical / size for critical, size in layers.values()]
     drawn = bars.barh(list(layers), shares, color="#0072B2", height=0.6)
     counts = [f"{critical:,.0f} of {size:,}" for critical, size in layers.values()]
-    bars.bar_label(drawn, counts, padding=3, fontsize=8)
+    bars.bar_label(drawn, counts, padding=3, fontsize=8, bbox={"fc": "white", "lw": 0, "pad": 1})
     bars.axvline(100 * rate, color="#333333", ls=":")
     bars.set(title=f"the top {wording.share(rate)} by layer", xlabel="share of the layer, %")
     bars.set(xlim=(0, 1.45 * max(*shares, 1)))
     bars.grid(axis="y", visible=False)
     bars.invert_yaxis()
+    return figure
+
+
+def frontier(results: Results) -> Canvas | None:
+    """A search's candidates: leakage against lost accuracy, with their training cost as size."""
+    search = results.get("frontier", {"candidates": {}})
+    found = {name: arm for name, arm in search["candidates"].items() if "leak" in arm}
+    if not found:
+        return None
+    figure, (axes,) = canvas.panels(1, height=4.8)
+    figure.set_figwidth(9)
+    families = canvas.styles(list(dict.fromkeys(a.get("series", n) for n, a in found.items())))
+    points = {n: (100 * a["cost"]["value"], 100 * a["leak"]["value"]) for n, a in found.items()}
+    for name, arm in found.items():
+        family, size = arm.get("series", name), 1.2 * arm["cost_epochs"] ** 0.4 + 1
+        axes.plot(*points[name], ls="", ms=size, alpha=0.8, label=family, **families[family])
+    edge, lowest = [], np.inf
+    for name in sorted(points, key=points.__getitem__):
+        if points[name][1] < lowest:
+            edge.append(points[name])
+            lowest = points[name][1]
+            cost = f"{found[name]['cost_epochs']:.0f}"
+            axes.annotate(
+                cost, points[name], (-6, -11), textcoords="offset points", ha="right", size=8
+            )
+    axes.step(*zip(*edge, strict=True), where="post", color="#888888", lw=1, zorder=0)
+    axes.axvline(100 * search["budget"], color="#333333", ls=":", label="budget")
+    if search["choice"]:
+        ring = {"ms": 19, "mfc": "none", "color": "#D55E00", "label": "the choice"}
+        axes.plot(*points[search["choice"]], "o", **ring)
+    axes.set(xlabel="accuracy lost on held-out reference records, points", ylabel="AUC, %")
+    axes.set_xlim(right=min(axes.get_xlim()[1], max(500 * search["budget"], 15)))
+    canvas.legend(figure)
     return figure

@@ -23,10 +23,10 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
     if results["data"]["canaries"]:
         columns += [("canaries", "auc"), ("canaries", "tpr@0.01")]
     if brief:
-        columns = [columns[0], columns[-1] if results["data"]["canaries"] else columns[1]]
-    header = ["arm", "test accuracy %"] + [
-        f"{'canary ' * (group == 'canaries')}{wording.METRICS[metric]}{',' * (metric != 'auc')} %"
-        for group, metric in columns
+        columns = [columns[0], columns[-1 if results["headline"]["group"] == "canaries" else 1]]
+    utility = wording.utility(results)
+    header = ["arm", utility.label] + [
+        f"{wording.measure(group, metric)}{',' * (metric != 'auc')} %" for group, metric in columns
     ]
     rows = []
     for name, arm in results["arms"].items():
@@ -35,32 +35,34 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
         if "error" in arm:
             rows.append([name] + ["failed"] * (len(header) - 1))
         else:
-            figures = [arm["test_accuracy"], *(arm["worst"][g][metric] for g, metric in columns)]
-            rows.append([name, *map(wording.percent, figures)])
+            leakage = (wording.percent(arm["worst"][group][metric]) for group, metric in columns)
+            rows.append([name, utility.value(arm[utility.key]), *leakage])
     return Table(header, rows)
 
 
 def comparisons(results: Results) -> Table:
     """Rewinding minus each other arm, with paired intervals."""
     group, metric = results["headline"]["group"], results["headline"]["metric"]
+    utility = wording.utility(results)
     words = {-1: "leaks less", 0: "no clear difference", 1: "leaks more"}
     rows = [
         [
             name,
             words[direction(rival[group][metric])],
             wording.points(rival[group][metric]),
-            wording.points(rival["test_accuracy"]),
+            utility.change(rival[utility.key]),
         ]
         for name, rival in results["comparisons"].get(METHOD, {}).items()
     ]
     return Table(
-        [f"{METHOD} against", "verdict", f"Δ {wording.headline(results)}", "Δ test accuracy"], rows
+        [f"{METHOD} against", "verdict", f"Δ {wording.headline(results)}", f"Δ {utility.name}"],
+        rows,
     )
 
 
 def by_attack(results: Results, group: str, metric: str) -> Table:
     """One metric for every arm and attack."""
-    arms = measured_arms(results)
+    arms = {name: arm for name, arm in measured_arms(results).items() if group in arm}
     attacks = list(dict.fromkeys(attack for arm in arms.values() for attack in arm[group]))
     rows = [
         [

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from entangle.report import tables, verdict
+from entangle.report import cautions, sections, tables, verdict, wording
 from entangle.report.findings import Results
 
 WIDTH = 88
@@ -15,13 +15,32 @@ def closing_text(results: Results) -> str:
         _aligned(tables.summary(results, brief=True))
         + "\nLeakage is the worst case over the attacks; brackets are 95% intervals."
     ]
+    optional = sections.secrets, sections.claims if "claims" in results else sections.equal_utility
+    blocks += [_aligned(table) for section in optional if (table := section(results)).rows]
     paragraphs = [
         " ".join([said.answer, *said.details]),
         verdict.whereabouts(results),
-        " ".join(verdict.cautions(results)),
+        " ".join(cautions.cautions(results)),
     ]
     blocks += [textwrap.fill(text, WIDTH) for text in paragraphs if text]
     return "\n\n".join(blocks)
+
+
+def protection_text(summary: Results) -> str:
+    """What `entangle protect` did, and utility before and after."""
+    rows = []
+    for key, change in summary["change"].items():
+        part, _, measure = key.partition("_")
+        utility = wording.UTILITIES[f"test_{measure}"]
+        values = (utility.value(summary[when][key]) for when in ("before", "after"))
+        rows.append([utility.label.replace("test", part), *values, utility.change(change)])
+    counts = ", ".join(f"{count:,} {name}" for name, count in summary["records"].items())
+    done = (
+        f"Applied {summary['arm']}, which reset {summary['masked']:,} of {summary['weights']:,} "
+        f"weights. Records: {counts}."
+    )
+    table = _aligned(tables.Table(["", "before", "after", "change"], rows))
+    return f"{table}\n\n{textwrap.fill(' '.join([done, *summary['cautions']]), WIDTH)}"
 
 
 def _aligned(table: tables.Table) -> str:

@@ -25,7 +25,9 @@ def direction(difference: Figure | None) -> int:
 def verdict(results: Results) -> Verdict:
     """Did rewinding beat no defense, and each control, and at what cost?"""
     failures = [arm["error"] for arm in results["arms"].values() if "error" in arm]
-    rivals = results["comparisons"].get(METHOD, {})
+    if "frontier" in results:
+        return Verdict(_of_search(results), failures)
+    rivals, utility = results["comparisons"].get(METHOD, {}), wording.utility(results)
     if BASELINE not in rivals:
         return Verdict(_without_method(results), failures)
     group, metric = results["headline"]["group"], results["headline"]["metric"]
@@ -38,14 +40,14 @@ def verdict(results: Results) -> Verdict:
     before, after = (leak(results, results["arms"][name])["value"] for name in (BASELINE, METHOD))
     answer += (
         f": {wording.headline(results)} went from {before:.1%} to {after:.1%}, "
-        f"and {_cost(rivals[BASELINE]['test_accuracy'])}."
+        f"and {_cost(utility, rivals[BASELINE])}."
     )
     for sign, phrase in {
         -1: "It leaked less than",
         0: "It cannot be told apart from",
         1: "It leaked more than",
     }.items():
-        if names := [_rival(name, rivals[name]) for name in signs if signs[name] == sign]:
+        if names := [_rival(utility, name, rivals[name]) for name in signs if signs[name] == sign]:
             answer += f" {phrase} {wording.listing(names)}."
     details = []
     if group == "canaries":
@@ -55,20 +57,49 @@ def verdict(results: Results) -> Verdict:
     return Verdict(answer, details + failures)
 
 
-def _rival(name: str, difference: Results) -> str:
-    """Names a control with its accuracy, since a model that learns nothing leaks nothing."""
-    change, text = difference["test_accuracy"], wording.ARMS.get(name, name)
+def _rival(utility: wording.Utility, name: str, difference: Results) -> str:
+    """Names a control with its utility, since a model that learns nothing leaks nothing."""
+    change, text = difference[utility.key], wording.ARMS.get(name, name)
     if direction(change) == 0:
         return text
-    side = "less" if direction(change) > 0 else "more"
-    return f"{text} ({abs(change['value']) * 100:.1f} points {side} accurate)"
+    words = ("less accurate", "more accurate")
+    if utility.better < 0:
+        words = ("lower in perplexity", "higher in perplexity")
+    return f"{text} ({utility.amount(change)} {words[direction(change) < 0]})"
 
 
-def _cost(change: Figure) -> str:
+def _cost(utility: wording.Utility, difference: Results) -> str:
+    change = difference[utility.key]
     if direction(change) == 0:
-        return f"test accuracy did not clearly change ({wording.points(change)} points)"
-    moved = "rose" if direction(change) > 0 else "fell"
-    return f"test accuracy {moved} by {abs(change['value']) * 100:.1f} points"
+        unit = " points" * (utility.scale == 100)
+        return f"{utility.name} did not clearly change ({utility.change(change)}{unit})"
+    return (
+        f"{utility.name} {'rose' if direction(change) > 0 else 'fell'} by {utility.amount(change)}"
+    )
+
+
+def _of_search(results: Results) -> str:
+    choice, budget = results["frontier"]["choice"], results["frontier"]["budget"]
+    within = f"the budget of {100 * budget:g} points"
+    if BASELINE not in results["comparisons"].get(choice, {}):
+        return (
+            f"Nothing fits {within}: no arm that leaks less than no defense was safely within it."
+        )
+    lost = results["comparisons"][choice][BASELINE]["test_accuracy"]
+    moves = []
+    for group in ("records", "canaries")[: 1 + bool(results["data"]["canaries"])]:
+        before, after = (results["arms"][n]["worst"][group]["auc"] for n in (BASELINE, choice))
+        moves.append(
+            f"from {before['value']:.1%} to {after['value']:.1%} on {wording.GROUPS[group]}"
+        )
+    found = (
+        f"On fresh models the worst-case AUC went {wording.listing(moves)}, and test accuracy "
+        f"changed by {wording.points(lost)} points."
+    )
+    if not results["chosen"]:
+        return f"Nothing was confirmed within {within}. The search picked {choice}. {found}"
+    doubt = " That interval reaches past the budget." * (-lost["low"] > budget)
+    return f"Within {within}, ship {choice}. {found}{doubt}"
 
 
 def _without_method(results: Results) -> str:
@@ -108,26 +139,3 @@ def by_layer(results: Results) -> dict[str, tuple[float, int]]:
         critical, size = layers.get(name, (0.0, 0))
         layers[name] = critical + entry["critical"]["value"], size + entry["weights"]
     return layers
-
-
-def cautions(results: Results) -> list[str]:
-    """What a reader must know before quoting a figure."""
-    data, audit = results["data"], results["audit"]
-    notes = ["An audit gives a lower bound on leakage, never a guarantee."]
-    if data["canaries"]:
-        notes.append(
-            f"The {data['canaries']} canaries carry wrong labels, which lowers the undefended "
-            "model's accuracy: a defense that forgets them can look more accurate than it would "
-            "on clean data."
-        )
-    if data.get("duplicates"):
-        notes.append(
-            f"{data['duplicates']} records have an identical twin in the data. A twin blurs "
-            "membership, so their leakage is understated."
-        )
-    if audit["targets"] < 8:
-        notes.append(
-            f"With {audit['targets']} target model{'s' * (audit['targets'] > 1)}, the intervals "
-            "understate how much results vary from one training run to the next."
-        )
-    return notes + [f"Skipped {name}: {why}" for name, why in audit["skipped"].items()]

@@ -15,7 +15,7 @@ import numpy as np
 from entangle import trees
 from entangle.data.dataset import Dataset
 from entangle.errors import UsageError, choose
-from entangle.models import MODELS
+from entangle.models import MODELS, pretrained
 from entangle.models.network import Network, split_state
 from entangle.study import fingerprints
 from entangle.study.config import FIELDS
@@ -59,6 +59,8 @@ def build(settings: Settings, dataset: Dataset) -> Architecture:
         name, options = _choose(settings, dataset)
         network = _built_in(MODELS[name](classes=classes, **options), trainable)
         identity |= {"name": name, **options}
+    elif settings.values["model.pretrained"]:
+        raise UsageError("model.pretrained is for the built-in GPT-2. Leave out model.module.")
     else:
         network = Network(_own_module(own, classes), trainable)
 
@@ -78,7 +80,15 @@ def build(settings: Settings, dataset: Dataset) -> Architecture:
     _check(shapes, logits.shape, (*dataset.labels[:2].shape, classes), trainable)
     if own != "":
         identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
-    return Architecture(network, shapes, identity, _activations(network, shapes, sample[1]))
+    start = None
+    if own == "" and (source := _checkpoint(settings, dataset)):
+        start = network.from_module(source.load(network.to_module(shapes)["params"]))
+    return Architecture(network, shapes, identity, _activations(network, shapes, sample[1]), start)
+
+
+def _checkpoint(settings: Settings, dataset: Dataset) -> pretrained.Checkpoint | None:
+    name = dataset.kind == "texts" and settings["model.pretrained"]
+    return pretrained.find(name) if name else None
 
 
 def _choose(settings: Settings, dataset: Dataset) -> tuple[str, dict[str, Any]]:
@@ -91,7 +101,10 @@ def _choose(settings: Settings, dataset: Dataset) -> tuple[str, dict[str, Any]]:
             "Leave model.name out to get one that can."
         )
     paths = {field.name: f"model.{field.name}" for field in dataclasses.fields(module_type)}
-    options = {key: settings[p] for key, p in paths.items() if p in FIELDS and key != "name"}
+    source = _checkpoint(settings, dataset)
+    options: dict[str, Any] = dict(source.options) if source else {}
+    free = paths.keys() - options.keys() - {"name"}
+    options |= {key: settings[paths[key]] for key in sorted(free) if paths[key] in FIELDS}
     return name, {key: value for key, value in options.items() if value is not None}
 
 

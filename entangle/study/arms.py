@@ -149,7 +149,7 @@ class Planner:
         return {}
 
     def _setting(self, recipe: Recipe) -> Setting:
-        records = self._task.known if recipe.on_reference else self._task.members
+        records = max(self._task.known if recipe.on_reference else self._task.members, 1)
         batch_size = min(recipe.batch_size, records)
         return Setting(
             classes=self._architecture.identity["classes"],

@@ -28,5 +28,5 @@ def save(path: Path, tree: PyTree) -> None:
 def load(path: Path) -> PyTree:
     """Reads a checkpoint into NumPy arrays, whatever devices it was saved from."""
     layout = _checkpointer().metadata(path.absolute()).item_metadata.tree
-    target = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), layout)
+    target = jax.tree.map(lambda leaf: np.empty(leaf.shape or (), leaf.dtype), layout)
     return _checkpointer().restore(path.absolute(), target)

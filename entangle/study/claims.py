@@ -7,16 +7,13 @@ settings, not their names, and a claim whose arms are missing is not judged.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from entangle.audit import tradeoff
 from entangle.intervals import Estimate, Figure
 from entangle.report.findings import BASELINE, METHOD, Results, varies_strength
-from entangle.study.measures import Measures
+from entangle.study.measures import Measures, least_auc
 
 HOLDS, FAILS, UNDECIDED = "holds", "fails", "undecided"
 FEW_WEIGHTS = 0.01
 PRUNED = 0.9
-#: Claim 5 compares curves over this range of lost accuracy.
-ACCURACY_RANGE = 0.10
 PAPER_DEFENSES = ("relaxloss", "ccl", "hamp", "dpsgd")
 
 Criterion = dict[str, Any]
@@ -63,6 +60,7 @@ def _together(verdicts: Iterable[str]) -> str:
 
 class _Arms:
     def __init__(self, results: Results, measured: dict[str, Measures]):
+        self.measured = measured
         self.settings = {name: results["arms"][name]["settings"] for name in measured}
         self.series = {name: results["arms"][name].get("point", {}) for name in measured}
         self.accuracy = {name: ours.utility["test_accuracy"] for name, ours in measured.items()}
@@ -119,9 +117,8 @@ def _beats_scratch(arms: _Arms) -> Iterator[Criterion]:
     def area(procedure: str, defense: str) -> Estimate | None:
         names = arms.having(procedure=procedure, defense=defense)
         names = [name for name in names if varies_strength(arms.series[name])]
-        costs = [arms.accuracy[BASELINE] - arms.accuracy[name] for name in (BASELINE, *names)]
-        leaks = [arms.auc[name] for name in (BASELINE, *names)]
-        return tradeoff.mean_least_leak(costs, leaks, ACCURACY_RANGE) if names else None
+        line = [arms.measured[name] for name in names]
+        return least_auc("test_accuracy", arms.measured[BASELINE], line) if line else None
 
     for defense in PAPER_DEFENSES:
         if (rewound := area("rewind", defense)) and (scratch := area("scratch", defense)):

@@ -7,10 +7,16 @@ from typing import Any, cast
 import numpy as np
 
 from entangle.attacks.signals import Signals
+from entangle.audit import thresholds, tradeoff
 from entangle.audit.exposure import Exposure
-from entangle.audit.leakage import Auditor, Leakage, Rates
+from entangle.audit.leakage import Auditor, Leakage, Rates, worst_of
 from entangle.intervals import Estimate, Figure
 from entangle.report.findings import BASELINE, FORMAT, METHOD, Findings, Records
+
+#: The series that the others are compared with at equal utility.
+SWEEP = "critical_tuned"
+#: Ten points of accuracy, or 10% of perplexity.
+LARGEST_BUDGET = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +38,13 @@ class Measures:
         utility: dict[str, Estimate],
     ) -> "Measures":
         """Runs the attacks."""
-        exposure = Exposure.measure(signals.records, auditor.design)
-        return cls(utility, auditor.leakage(signals, attacks), exposure)
+        leakage = auditor.leakage(signals, attacks)
+        further: dict[str, Any] = {
+            "shadow_threshold": thresholds.from_shadows(auditor, signals, list(attacks))
+        }
+        if 0 < sum(name.startswith("white_") for name in attacks) < len(attacks):
+            further["white_box_gain"] = {g: _white_box_gain(found) for g, found in leakage.items()}
+        return cls(utility, leakage, Exposure.measure(signals.records, auditor.design), further)
 
     @property
     def auc(self) -> Estimate:
@@ -55,11 +66,7 @@ class Measures:
             name: (ours - other.utility[name]).figure() for name, ours in self.utility.items()
         }
         for group in filter(other.leakage.__contains__, self.leakage):
-            found, theirs = self.leakage[group], other.leakage[group].worst
-            differences[group] = {
-                metric: (ours - rate).figure() if ours and (rate := theirs[metric]) else None
-                for metric, ours in found.worst.items()
-            }
+            differences[group] = _minus(self.leakage[group].worst, other.leakage[group].worst)
         return differences
 
 
@@ -77,6 +84,8 @@ def assemble(
     comparisons: dict[str, dict[str, Any]] = {}
     for name, ours in measured.items():
         rivals = [n for n in measured if "point" not in arms[n]] if name == METHOD else [BASELINE]
+        if any(key.startswith("score") for key in arms[name].get("point", {})):
+            rivals.append(METHOD)
         if found := {n: ours.minus(measured[n]) for n in rivals if n != name and n in measured}:
             comparisons[name] = found
     baseline = measured.get(BASELINE)
@@ -87,6 +96,7 @@ def assemble(
             "headline": headline(measured),
             "arms": arms,
             "comparisons": comparisons,
+            "equal_utility": _equal_utility(summary["utility"], arms, measured),
         },
         records=records,
         exposure={name: ours.exposure.value for name, ours in measured.items()},
@@ -129,3 +139,52 @@ def entanglement(
 
 def _figures(rates: Rates) -> dict[str, Figure | None]:
     return {name: estimate.figure() if estimate else None for name, estimate in rates.items()}
+
+
+def _minus(ours: Rates, theirs: Rates) -> dict[str, Figure | None]:
+    return {
+        metric: (mine - other).figure() if mine and (other := theirs[metric]) else None
+        for metric, mine in ours.items()
+    }
+
+
+def _white_box_gain(found: Leakage) -> dict[str, Figure | None]:
+    white, black = (
+        worst_of(
+            [rates for name, rates in found.attacks.items() if name.startswith("white_") == side]
+        )
+        for side in (True, False)
+    )
+    return _minus(white, black)
+
+
+def _equal_utility(
+    utility: str, arms: dict[str, Any], measured: dict[str, Measures]
+) -> dict[str, dict[str, Figure | None]]:
+    """Compares the rate sweep with each other series, if the study has one."""
+    series: dict[str, list[Measures]] = {}
+    for name, ours in measured.items():
+        if "series" in arms[name]:
+            series.setdefault(arms[name]["series"], []).append(ours)
+    if SWEEP not in series or BASELINE not in measured:
+        return {}
+    areas = {name: least_auc(utility, measured[BASELINE], line) for name, line in series.items()}
+    return {
+        name: {
+            "auc": area.figure(),
+            **({"gap": (areas[SWEEP] - area).figure()} if name != SWEEP else {}),
+        }
+        for name, area in areas.items()
+    }
+
+
+def least_auc(utility: str, baseline: Measures, line: list[Measures]) -> Estimate:
+    """The mean, over budgets of lost utility, of the least AUC that some arms reach."""
+    base, points = baseline.utility[utility], [baseline, *line]
+    costs = [
+        base - ours.utility[utility]
+        if utility == "test_accuracy"
+        else ours.utility[utility] / base - 1
+        for ours in points
+    ]
+    return tradeoff.mean_least_leak(costs, [ours.auc for ours in points], LARGEST_BUDGET)

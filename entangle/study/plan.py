@@ -7,11 +7,12 @@ from ml_collections import ConfigDict
 
 from entangle.attacks import suite
 from entangle.attacks.shadows import Design
-from entangle.audit import splits
+from entangle.audit import secrets, splits
 from entangle.audit.inspection import Inspect
+from entangle.data.tokens import inputs_for
 from entangle.study import architecture, setup
 from entangle.study.arms import Planner, Task
-from entangle.study.readings import Readings
+from entangle.study.readings import Readings, TextReadings
 from entangle.study.settings import Settings
 from entangle.study.stages import Stage, digest
 
@@ -30,7 +31,7 @@ class Plan:
         self.assignment = splits.Assignment.of(seed, self.splits, settings["data.validation"])
         self.architecture = architecture.build(settings, dataset)
         self.data = self.splits.data(dataset)._replace(pretrained=self.architecture.pretrained)
-        self.readings = Readings(self.data, self.assignment, settings["audit.white_box"])
+        self.readings = self._readings()
 
         self.models = range(settings["audit.models"])
         known = int(self.assignment.known(np.arange(1)).sum())
@@ -48,6 +49,16 @@ class Plan:
         )
         self.resamples = settings["audit.resamples"]
         self.attacks, self.skipped = self.attacks_for(self.design(self.models))
+
+    def _readings(self) -> Readings:
+        tokenizer, asker = self.dataset.tokenizer, None
+        if tokenizer is None:
+            return Readings(self.data, self.assignment, self.settings["audit.white_box"])
+        if count := int(self.splits.is_canary.sum()):
+            seed, candidates = self.assignment.seed, self.settings["audit.candidates"]
+            labels, asker = secrets.plant(seed, self.data.pool[1], count, tokenizer, candidates)
+            self.data = self.data._replace(pool=(inputs_for(labels, tokenizer.start), labels))
+        return TextReadings(self.data, self.assignment, tokenizer, asker)
 
     def design(self, models: range) -> Design:
         """Which of these models train on what."""
@@ -67,6 +78,7 @@ class Plan:
         """The `data` and `audit` entries of the results."""
         data = {
             "source": self.source,
+            "kind": self.dataset.kind,
             "records": len(self.dataset.labels),
             "shape": list(self.dataset.inputs.shape[1:]),
             "classes": len(self.dataset.classes),
@@ -86,4 +98,6 @@ class Plan:
             "skipped": self.skipped,
             "resamples": self.resamples,
         }
+        if self.dataset.kind == "texts" and data["canaries"]:
+            audit["candidates"] = self.settings["audit.candidates"]
         return {"data": data, "audit": audit, "utility": self.readings.utility}

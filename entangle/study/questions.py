@@ -1,12 +1,13 @@
 """What the paper leaves open: whether masks agree across runs, and whether leakage moves."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from entangle.audit.fleet import Fleet
 from entangle.audit.stability import Agreement, Migration
 from entangle.intervals import Figure, Resamples
+from entangle.procedures import Score, Train
 from entangle.report.findings import METHOD
 from entangle.study.plan import Plan
 from entangle.study.runner import Runner
@@ -25,7 +26,7 @@ class Questions:
         privacy = plan.inspection.needs["privacy"]
         count = max(round(plan.settings["rewind.rate"] * plan.architecture.weights), 1)
         needs = {"initial": planner.initial, "base": planner.base, "privacy": privacy}
-        repeated: Any = planner.base.procedure, privacy.procedure
+        repeated = cast(Train, planner.base.procedure), cast(Score, privacy.procedure)
         self._agreement = Stage("agreement", Agreement(*repeated, count), needs)
         self._migration = {}
         for name in (METHOD, "no_rewind"):
@@ -34,9 +35,17 @@ class Questions:
                 scores = {"before": privacy, "after": Stage("scores", privacy.procedure, defended)}
                 self._migration[name] = Stage("migration", Migration(count), scores)
 
+    def pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
+        """As `Runner.pending`, for the stages that only the questions need."""
+        few, every = self._runners(store, fleet)
+        found = few.pending([self._agreement]) + every.pending(list(self._migration.values()))
+        return [
+            (stage, count) for stage, count in found if stage.kind in ("agreement", "migration")
+        ]
+
     def answer(self, store: Store, fleet: Fleet) -> dict[str, Any]:
         """The `questions` entry of the results."""
-        few, every = (Runner(store, fleet, m) for m in (range(AGREEMENT_MODELS), self._plan.models))
+        few, every = self._runners(store, fleet)
         few.complete([("agreement", self._agreement)])
         every.complete([("migration", stage) for stage in self._migration.values()])
         return {
@@ -47,6 +56,9 @@ class Questions:
                 if not every.divergence([stage])
             },
         }
+
+    def _runners(self, store: Store, fleet: Fleet) -> list[Runner]:
+        return [Runner(store, fleet, each) for each in (range(AGREEMENT_MODELS), self._plan.models)]
 
     def _means(self, found: dict[str, np.ndarray]) -> dict[str, Figure | None]:
         def mean(values: np.ndarray) -> Figure | None:

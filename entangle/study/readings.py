@@ -1,5 +1,6 @@
 """What is read off each arm's models, and how it becomes signals and measures of utility."""
 
+import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -7,17 +8,26 @@ import numpy as np
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import Auditor
 from entangle.audit.queries import Query, QueryRelease, QueryWeights
+from entangle.audit.secrets import Secrets
 from entangle.audit.splits import Assignment
+from entangle.audit.text_queries import QueryText
+from entangle.data.dataset import Dataset, Tokenizer
+from entangle.data.tokens import text_of
 from entangle.defenses import Defense
 from entangle.intervals import Estimate
 from entangle.procedures import Data, Procedure
 from entangle.study.arms import Arm
-from entangle.study.stages import Stage
+from entangle.study.stages import Stage, in_order
 
 #: The arrays of all of an arm's stages, by name, with models along the first axis.
 Read = dict[str, np.ndarray]
 #: How long the white-box attacker refits the masked weights.
 REFIT_EPOCHS = 5
+
+
+def plain_query(dataset: Dataset) -> Query:
+    """The query that measures utility on this kind of data."""
+    return QueryText() if dataset.kind == "texts" else Query()
 
 
 class Readings:
@@ -28,14 +38,55 @@ class Readings:
     """
 
     utility = "test_accuracy"
+    _query = Query()
 
-    def __init__(self, data: Data, assignment: Assignment, white_box: bool):
+    def __init__(self, data: Data, assignment: Assignment, white_box: bool = False):
         self._data, self._white_box = data, white_box
         self._validation = slice(assignment.reference - assignment.validation, None)
         self._audited = slice(assignment.audited)
 
-    def stages(self, arm: Arm) -> dict[tuple[str, ...], Stage]:
-        """The stages that query an arm, by the extra signals that each gives."""
+    def stages(self, arm: Arm) -> list[Stage]:
+        """The stages that query an arm, the main one first."""
+        return [_querying(arm.model, query) for query in self._queries(arm).values()]
+
+    def extras(self, arm: Arm) -> list[str]:
+        """The names of an arm's extra signals."""
+        return [name for names in self._queries(arm) for name in names]
+
+    def read(self, arm: Arm, results: Callable[[Stage], Read]) -> Read:
+        """Joins the results of an arm's stages."""
+        return {name: array for stage in self.stages(arm) for name, array in results(stage).items()}
+
+    def signals(self, arm: Arm, read: Read, *, selecting: bool) -> Signals:
+        """The pool's signals. A search, which must not see the test set, has another population."""
+        name, rows = ("reference", self._validation) if selecting else ("test", slice(None))
+        extras = {extra: read[extra] for extra in self.extras(arm)}
+        population = read[name][:, rows], self._classes(name)[rows]
+        return Signals(read["pool"], self._classes("pool"), *population, extras)
+
+    def reference_signals(self, pool: Signals, read: Read) -> Signals:
+        """The signals of the reference records that only half of the models use."""
+        records = read["reference"][:, self._audited], self._classes("reference")[self._audited]
+        return Signals(*records, pool.population, pool.population_labels)
+
+    def measure(self, read: Read, auditor: Auditor) -> dict[str, Estimate]:
+        """Utility on the test set, on members, and on the reference records that nothing uses."""
+        means: dict[str, Callable[[str], Estimate]] = {
+            "test": lambda key: auditor.mean(read[f"test{key}"]),
+            "train": lambda key: auditor.mean(read[f"pool{key}"], auditor.design.membership),
+            "reference": lambda key: auditor.mean(read[f"reference{key}"][:, self._validation]),
+        }
+        return {
+            f"{name}_{measure}": estimate
+            for name, mean in means.items()
+            for measure, estimate in self._query.utility(mean).items()
+        }
+
+    def _classes(self, name: str) -> np.ndarray:
+        return getattr(self._data, name)[1]
+
+    def _queries(self, arm: Arm) -> dict[tuple[str, ...], Procedure]:
+        """By the extra signals that each gives."""
         recipe = arm.recipe
         queries: dict[tuple[str, ...], Procedure] = {(): Query(recipe.augment)}
         if recipe.defense.masks_outputs:
@@ -43,41 +94,55 @@ class Readings:
         if self._white_box and arm.has_mask:
             plain = recipe.replace(defense=Defense(), epochs=REFIT_EPOCHS, on_reference=None)
             queries["gradient", "refit"] = QueryWeights(plain)
-        return {extras: Stage("signals", q, {"model": arm.model}) for extras, q in queries.items()}
+        return queries
 
-    def extras(self, arm: Arm) -> list[str]:
-        """The names of an arm's extra signals."""
-        return [name for names in self.stages(arm) for name in names]
 
-    def signals(self, arm: Arm, read: Read, *, selecting: bool) -> Signals:
-        """The pool's signals. A search, which must not see the test set, has another population."""
-        population = read["test"], self._data.test[1]
-        if selecting:
-            population = (
-                read["reference"][:, self._validation],
-                self._data.reference[1][self._validation],
-            )
-        extras = {name: read[name] for name in self.extras(arm)}
-        return Signals(read["pool"], self._data.pool[1], *population, extras)
+class TextReadings(Readings):
+    """For language models. The attack `reference` compares with θ₀."""
 
-    def reference_signals(self, pool: Signals, read: Read) -> Signals:
-        """The signals of the reference records that only half of the models use."""
-        records = read["reference"][:, self._audited], self._data.reference[1][self._audited]
-        return Signals(*records, pool.population, pool.population_labels)
+    utility = "test_perplexity"
+    _query = QueryText()
+
+    def __init__(
+        self, data: Data, assignment: Assignment, tokenizer: Tokenizer, secrets: Secrets | None
+    ):
+        super().__init__(data, assignment)
+        self._secrets = secrets
+        texts = (text_of(tokens, tokenizer) for tokens in data.pool[1])
+        self._compressed = np.array([len(zlib.compress(text.encode())) for text in texts])
+
+    def stages(self, arm: Arm) -> list[Stage]:
+        return [*super().stages(arm), _querying(in_order([arm.model])[0], self._query)]
+
+    def read(self, arm: Arm, results: Callable[[Stage], Read]) -> Read:
+        *own, initial = map(results, self.stages(arm))
+        read = {name: array for part in own for name, array in part.items()}
+        loss, initial_loss = (r["pool_surprise"] / r["pool_tokens"] for r in (read, initial))
+        scores = {
+            "zlib": -loss / self._compressed,
+            "against_initial": initial_loss - loss,
+            "min_k": read["pool_min_k"],
+            "min_k_plus": read["pool_min_k_plus"],
+        }
+        return read | {name: values[..., None] for name, values in scores.items()}
 
     def measure(self, read: Read, auditor: Auditor) -> dict[str, Estimate]:
-        """Accuracy on the test set, on members, and on the reference records that nothing uses."""
-        return self._on_each_set(
-            "accuracy", lambda part, where: auditor.mean(part("correct"), where), read, auditor
-        )
+        measures = super().measure(read, auditor)
+        if self._secrets:
+            saw = auditor.design.membership[:, : self._secrets.count]
+            for name in ("secret_exposure", "secret_extracted"):
+                measures[name] = auditor.mean(read[name], saw)
+                measures[f"{name}_unseen"] = auditor.mean(read[name], ~saw)
+        return measures
 
-    def _on_each_set(
-        self, name: str, estimate: Callable[..., Estimate], read: Read, auditor: Auditor
-    ) -> dict[str, Estimate]:
-        return {
-            f"test_{name}": estimate(lambda key: read[f"test_{key}"], None),
-            f"train_{name}": estimate(lambda key: read[f"pool_{key}"], auditor.design.membership),
-            f"reference_{name}": estimate(
-                lambda key: read[f"reference_{key}"][:, self._validation], None
-            ),
-        }
+    def _classes(self, name: str) -> np.ndarray:
+        return np.zeros(len(super()._classes(name)), int)
+
+    def _queries(self, arm: Arm) -> dict[tuple[str, ...], Procedure]:
+        extras = "zlib", "against_initial", "min_k", "min_k_plus"
+        queries: dict[tuple[str, ...], Procedure] = {extras: self._query}
+        return queries | {(): self._secrets} if self._secrets else queries
+
+
+def _querying(model: Stage, query: Procedure) -> Stage:
+    return Stage("signals", query, {"model": model})

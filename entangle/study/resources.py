@@ -66,13 +66,18 @@ class Layout:
         count, per_device = np.min(hosts.gather([count, per_device]), axis=0).tolist()
         training = count * (on_cpu * each + hosts.count() * per_device * _COPIES_ON_HOST * weights)
         records = sum(map(trees.length, plan.data[:3]))
-        attacking = 8 * _TABLES * len(plan.models) * records
+        attacking = attack_bytes(len(plan.models), records)
         remedy = "Lower the batch sizes, the model's size or run.models_per_device."
         require_memory(training, f"Training {model.weights:,} weights", remedy)
         what = f"Attacking {len(plan.models):,} models on {records:,} records"
         require_memory(attacking, what, "Lower audit.models or data.pool.")
         held = _FIXED_BYTES + plan.dataset.inputs.nbytes + 2 * data
         return cls(count, per_device, held + max(training, attacking))
+
+
+def attack_bytes(models: int, records: int) -> int:
+    """The memory that attacking one arm takes."""
+    return 8 * _TABLES * models * records
 
 
 def build_fleet(plan: Plan, layout: Layout) -> Fleet:

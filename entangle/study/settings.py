@@ -1,9 +1,11 @@
 """Reads a config, checking each value and noticing any that nothing reads."""
 
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from entangle.errors import UsageError, unknown
@@ -54,10 +56,10 @@ class Settings:
                 point = dict(zip(varied, values, strict=True))
                 yield ArmSettings(self, name, {**given, **point}, point)
 
-    def refuse_unused(self) -> None:
+    def refuse_unused(self, ignored: tuple[str, ...] = ()) -> None:
         """Raises if a field was changed and yet plays no part, so that none is ever ignored."""
         for path, value in self.values.items():
-            if path not in self._read and value != FIELDS[path][0]:
+            if path not in self._read and not path.startswith(ignored) and value != FIELDS[path][0]:
                 raise UsageError(
                     f"{path} is set to {value!r}, but the chosen data source, model, optimizer "
                     "and defenses do not use it. Leave it at its default."
@@ -72,7 +74,7 @@ class Settings:
             (tree.setdefault(section, {}) if section else tree)[name] = (
                 value if plain else repr(value)
             )
-        return {**tree, "arms": self._arms}
+        return json.loads(json.dumps({**tree, "arms": self._arms}, default=np.generic.item))
 
 
 class ArmSettings:

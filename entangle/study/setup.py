@@ -1,14 +1,16 @@
 """Builds a study's data and training recipe from its settings."""
 
 import inspect
+import os
 from typing import Any
 
 import optax
 
-from entangle.data import arrays, sources
+from entangle.data import arrays, sources, texts, tokens
 from entangle.data.dataset import Dataset
 from entangle.defenses import Defense
 from entangle.errors import UsageError
+from entangle.models import pretrained
 from entangle.study.fingerprints import OwnOptimizer
 from entangle.study.settings import Settings
 from entangle.train import Recipe
@@ -22,19 +24,43 @@ _READER_OPTIONS = {
     "standardize": "data.standardize",
     "image_size": "data.image_size",
     "data_dir": "data.dir",
+    "text": "data.text",
+    "separator": "data.separator",
 }
 
 
-def load_dataset(settings: Settings, given: Any = None) -> Dataset:
-    """Reads `(inputs, labels)` or a source, by default `data.source`, with its options."""
+def load_dataset(settings: Settings, given: Any = None, like: Dataset | None = None) -> Dataset:
+    """Reads `(inputs, labels)`, a list of texts or a source, by default `data.source`.
+
+    A table's columns are encoded `like` another's, if one is given.
+    """
+    if isinstance(given, tuple | list) and all(isinstance(text, str) for text in given):
+        return _tokenize(settings, texts.Texts(list(given), list(range(len(given)))))
     if isinstance(given, tuple | list) and len(given) == 2:
         return arrays.from_arrays(*given)
-    if not (given is None or isinstance(given, str) or hasattr(given, "__fspath__")):
+    if not (given is None or isinstance(given, str | os.PathLike)):
         raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
-    reader = sources.reader_for(settings["data.source"] if given is None else str(given))
+    for_text = ("data.text", "data.separator", "model.pretrained")
+    as_text = any(map(settings.values.get, for_text)) or settings.values["model.name"] == "gpt2"
+    reader = sources.reader_for(name_of(settings, given), as_text=as_text)
     accepted = inspect.signature(reader).parameters
     options = {name: settings[path] for name, path in _READER_OPTIONS.items() if name in accepted}
-    return reader(**{name: value for name, value in options.items() if value not in (None, "")})
+    if like and "encoding" in accepted:
+        options["encoding"] = like.encoding
+    found = reader(**{name: value for name, value in options.items() if value not in (None, "")})
+    return _tokenize(settings, found) if isinstance(found, texts.Texts) else found
+
+
+def _tokenize(settings: Settings, found: texts.Texts) -> Dataset:
+    length, name = settings["data.length"], settings["model.pretrained"]
+    if not name:
+        return tokens.tokenize(found, tokens.Bytes(), length)
+    checkpoint = pretrained.find(name)
+    if length > (context := checkpoint.options["positions"]):
+        raise UsageError(f"data.length is {length}, but {name} reads at most {context}. Lower it.")
+    path = checkpoint.folder / pretrained.TOKENIZER
+    tokenizer = tokens.Pretrained(path, checkpoint.vocabulary, checkpoint.start_token)
+    return tokens.tokenize(found, tokenizer, length)
 
 
 def name_of(settings: Settings, given: Any) -> str:
@@ -48,6 +74,8 @@ def describe(dataset: Dataset, source: str) -> str:
     """What was read, and anything that was dropped or filled."""
     shape = " × ".join(map(str, dataset.inputs.shape[1:]))
     what = f"records of {shape} features in {len(dataset.classes)} classes"
+    if dataset.kind == "texts":
+        what = f"texts of up to {shape} tokens"
     return "\n".join([f"Read {len(dataset.labels):,} {what} from {source}.", *dataset.notes])
 
 

@@ -46,6 +46,14 @@ class Stage:
         """Whether its results are shaped like a model, and so go into an orbax checkpoint."""
         return self.kind in ("initial", "base", "scores", "defended")
 
+    @property
+    def remedy(self) -> str:
+        """What to try when it gives NaN."""
+        return {
+            "scores": "Lower score.learning_rate.",
+            "defended": "Lower finetune.learning_rate, or soften the arm's defense.",
+        }.get(self.kind, "Lower train.learning_rate, or scale the inputs.")
+
 
 def in_order(goals: Iterable[Stage]) -> list[Stage]:
     """The goals and all that they need, once each, with every stage after its needs."""

@@ -11,9 +11,11 @@ from ml_collections import ConfigDict
 from entangle import devices
 from entangle.audit import splits
 from entangle.audit.fleet import Fleet
+from entangle.data.tokens import text_of
 from entangle.devices import hosts
-from entangle.report.findings import Findings, Records
-from entangle.study import claims, measures, resources, workdir
+from entangle.errors import UsageError
+from entangle.report.findings import BASELINE, Findings, Records
+from entangle.study import claims, frontier, measures, resources, workdir
 from entangle.study.plan import Plan
 from entangle.study.progress import clock, say
 from entangle.study.questions import Questions
@@ -28,7 +30,13 @@ class Study(Plan):
 
     def __init__(self, config: ConfigDict, data: Any = None):
         super().__init__(config, data)
-        self._questions = Questions(self) if self.settings["audit.claims"] else None
+        # Claims and searches are in terms of accuracy, so text refuses their fields as unused.
+        classifies = self.dataset.kind != "texts"
+        self._budget = self.settings["frontier.budget"] if classifies else None
+        judging = classifies and self._budget is None and self.settings["audit.claims"]
+        self._questions = Questions(self) if judging else None
+        if self._budget is not None and (BASELINE not in self.arms or len(self.arms) < 2):
+            raise UsageError(f"A search needs the arm {BASELINE}, and at least one candidate.")
         self._layout = resources.Layout.fit(self)
         self.settings.refuse_unused()
 
@@ -36,10 +44,7 @@ class Study(Plan):
         """Computes what the workdir lacks, and publishes the results in it."""
         with workdir.claim(folder):
             say(self.introduction())
-            say(
-                f"Auditing {len(self.arms)} arms with {len(self.models)} models each, "
-                f"on {devices.describe()}."
-            )
+            say(f"Auditing {self._size()}, on {devices.describe()}.")
             store, fleet = Store(folder / "store"), resources.build_fleet(self, self._layout)
             if pending := self._pending(store, fleet):
                 needed = resources.disk_bytes(self, pending)
@@ -49,6 +54,7 @@ class Study(Plan):
                     fleet.tune(functools.partial(resources.probe(self, fleet), 1))
             found = self._findings(store, fleet)
             config = self.settings.resolved()
+            config["data"]["source"] = self.source
             hosts.by_leader(lambda: workdir.publish(folder, found, config, devices.describe()))
         return found
 
@@ -59,24 +65,47 @@ class Study(Plan):
         seconds = resources.seconds(self, fleet, pending) if pending else 0
         return (
             f"{self.introduction()}\n"
-            f"{len(self.arms)} arms with {len(self.models)} models each leave {len(pending)} "
-            f"stages to compute on {devices.describe()}, {fleet.group_size} models at a time.\n"
+            f"Auditing {self._size()} leaves {len(pending)} stages to compute on "
+            f"{devices.describe()}, {fleet.group_size} models at a time.\n"
             f"time    about {clock(seconds)}, before the attacks and the report\n"
             f"memory  about {resources.in_words(self._layout.memory)}\n"
             f"disk    about {resources.in_words(resources.disk_bytes(self, pending))} more"
         )
 
+    def _size(self) -> str:
+        limit = "" if self._budget is None else "up to "
+        return f"{len(self.arms)} arms with {limit}{len(self.models)} models each"
+
     def _pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
-        goals = [
-            stage for arm in self.arms.values() for stage in self.readings.stages(arm).values()
-        ]
-        return Runner(store, fleet, self.models).pending([*goals, self.inspection])
+        goals = [stage for arm in self.arms.values() for stage in self.readings.stages(arm)]
+        if self._budget is not None:  # The first round, and as much again for the later ones.
+            return 2 * Runner(store, fleet, self.models[: frontier.FIRST_MODELS]).pending(goals)
+        questions = self._questions.pending(store, fleet) if self._questions else []
+        return Runner(store, fleet, self.models).pending([*goals, self.inspection]) + questions
 
     def _findings(self, store: Store, fleet: Fleet) -> Findings:
-        trial = Trial(self, store, fleet, self.models, selecting=False)
-        trial.runner.complete([("entanglement", self.inspection), *trial.goals(self.arms)])
-        entries, measured = trial.measure(self.arms)
-        twins = splits.has_twin(self.dataset.inputs)
+        if self._budget is None:
+            return self._audit(store, fleet, self.models, list(self.arms))
+        count = len(self.models)
+        trial_on = functools.partial(Trial, self, store, fleet, selecting=True)
+        searched = frontier.search(trial_on, list(self.arms), count, self._budget / 100)
+        names = [BASELINE, *filter(None, [searched["choice"]])]
+        say(f"Confirming {searched['choice'] or 'that nothing fits'} on {count} fresh models.")
+        found = self._audit(store, fleet, range(count, 2 * count), names)
+        for arm in found.results["arms"].values():  # Alone here, so no longer part of a series.
+            for key in ("series", "point"):
+                arm.pop(key, None)
+        found.results["frontier"] = searched
+        found.results["chosen"] = frontier.confirmed(found.results)
+        return found
+
+    def _audit(self, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
+        trial = Trial(self, store, fleet, models, selecting=False)
+        trial.runner.complete([("entanglement", self.inspection), *trial.goals(names)])
+        entries, measured = trial.measure(names)
+        twins = splits.has_twin(
+            self.dataset.labels if self.dataset.tokenizer else self.dataset.inputs
+        )
         found = measures.assemble(self.summary(twins), entries, measured, self._records(twins))
         if trial.runner.divergence([self.inspection.needs["privacy"]]):
             return found
@@ -94,10 +123,14 @@ class Study(Plan):
 
     def _records(self, twins: np.ndarray) -> Records:
         dataset, pool = self.dataset, self.splits.pool
+        if dataset.tokenizer:  # A text has no label, and is best known by how it starts.
+            labels = np.array([text_of(t, dataset.tokenizer)[:40] for t in dataset.labels[pool]])
+        else:
+            labels = np.array(dataset.classes)[dataset.labels[pool]]
         return Records(
             rows=dataset.rows[pool],
             ids=None if dataset.ids is None else dataset.ids[pool],
-            labels=np.array(dataset.classes)[dataset.labels[pool]],
+            labels=labels,
             is_canary=self.splits.is_canary,
             has_twin=twins[pool],
         )

@@ -18,13 +18,6 @@ from entangle.study.runner import Runner
 from entangle.study.stages import Stage, in_order
 from entangle.study.store import Store
 
-_REMEDIES = {
-    "base": "Lower train.learning_rate, or scale the inputs.",
-    "teacher": "Lower train.learning_rate, or scale the inputs.",
-    "scores": "Lower score.learning_rate.",
-    "defended": "Lower the arm's learning rate (finetune.learning_rate), or soften its defense.",
-}
-
 
 class Trial:
     """All its arms share the models' splits and the resamples, so their differences are paired."""
@@ -47,7 +40,7 @@ class Trial:
     def goals(self, names: Iterable[str]) -> list[tuple[str, Stage]]:
         """The stages that these arms need for their figures, each with its arm's name."""
         stages = self._plan.readings.stages
-        return [(name, stage) for name in names for stage in stages(self._plan.arms[name]).values()]
+        return [(name, stage) for name in names for stage in stages(self._plan.arms[name])]
 
     def measure(self, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, Measures]]:
         """Each arm's entry in the results, and the measures of those that did not fail."""
@@ -58,7 +51,7 @@ class Trial:
         return entries, {name: self._measure(arms[name]) for name in sound}
 
     def _entry(self, arm: Arm) -> dict[str, Any]:
-        stages = list(self._plan.readings.stages(arm).values())
+        stages = self._plan.readings.stages(arm)
         entry = {
             "settings": arm.settings.used,
             "checkpoints": f"store/{arm.model.key}",
@@ -67,11 +60,13 @@ class Trial:
         }
         if arm.settings.point:
             entry |= {"series": arm.settings.series, "point": arm.settings.point}
+        if arm.trains_on_reference:
+            entry["trains_on_reference"] = True
         if arm.guarantee:
             entry["privacy"] = arm.guarantee
         if failure := self.runner.divergence(stages):
             stage, models = failure
-            remedy = _REMEDIES.get(stage.kind) or _REMEDIES[arm.model.kind]
+            remedy = (arm.model if stage.kind == "signals" else stage).remedy
             entry["error"] = (
                 f"Arm {arm.settings.name} has no figures: training gave NaN in "
                 f"model{'s' * (len(models) > 1)} {', '.join(map(str, models))}. {remedy}"
@@ -79,9 +74,8 @@ class Trial:
         return entry
 
     def _measure(self, arm: Arm) -> Measures:
-        readings, read = self._plan.readings, {}
-        for stage in readings.stages(arm).values():
-            read |= self.runner.results(stage)
+        readings = self._plan.readings
+        read = readings.read(arm, self.runner.results)
         signals = readings.signals(arm, read, selecting=self._selecting)
         attacks = suite.applicable(self._attacks, signals)
         measures = Measures.take(

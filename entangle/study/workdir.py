@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
 
 from entangle import files
 from entangle.devices import hosts
 from entangle.errors import UsageError
 from entangle.report import findings, page, records
+from entangle.study.config import default_config
 
 _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -57,6 +60,34 @@ def publish(workdir: Path, found: findings.Findings, config: dict[str, Any], dev
             workdir / "report.html": page.render(found, provenance),
         }
     )
+
+
+def refuse_study(workdir: Path) -> None:
+    """Keeps an audit of outputs from replacing a study's results."""
+    if (workdir / "store").exists():
+        raise UsageError(f"{workdir} holds a study. Choose another --workdir.")
+
+
+def read_choice(workdir: Path) -> tuple[ConfigDict, str]:
+    """The config of a finished search, and the arm that it chose."""
+    _refuse_newer(workdir / "results.json")
+    try:
+        chosen = json.loads((workdir / "results.json").read_bytes())["chosen"]
+        stored = json.loads((workdir / "config.json").read_bytes())["config"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{workdir} holds no finished search. Run one with: entangle run --config=frontier"
+        ) from None
+    if chosen is None:
+        raise UsageError(
+            f"The search in {workdir} confirmed no arm within its budget. Raise frontier.budget."
+        )
+    config = default_config()
+    config.arms = ConfigDict(stored.pop("arms"), type_safe=False)
+    for path, value in flatten_dict(stored, sep=".").items():
+        if value is not None:
+            config[path] = tuple(value) if isinstance(value, list) else value
+    return config, chosen
 
 
 def versions() -> dict[str, str]:

@@ -1,0 +1,39 @@
+"""The claims at the paper's scale, for accelerators. Its run time is unmeasured.
+
+    python experiments/main.py --config=configs/paper.py:resnet18,cifar10 --workdir=runs/paper
+
+The model is `resnet18`, `resnet18_gn` or `vit`. DP-SGD cannot train BatchNorm, so only the last two
+have its arms. The data is `cifar10` or `cifar100`, both from TFDS, or `cinic10`, a folder of that
+name unless `--config.data.source` says otherwise. The paper's own training settings are not known.
+"""
+
+from entangle.configs import claims
+from ml_collections import ConfigDict
+
+import entangle
+
+MODELS = {
+    "resnet18": {"name": "resnet18", "norm": "batch"},
+    "resnet18_gn": {"name": "resnet18", "norm": "group"},
+    "vit": {"name": "vit"},
+}
+SOURCES = {"cifar10": "tfds:cifar10", "cifar100": "tfds:cifar100", "cinic10": "cinic10"}
+
+
+def get_config(variant: str = "resnet18,cifar10") -> ConfigDict:
+    model, _, data = variant.partition(",")
+    if model not in MODELS or data not in SOURCES:
+        raise entangle.UsageError(
+            f"Write paper.py:MODEL,DATA with one of {list(MODELS)} and one of {list(SOURCES)}."
+        )
+    config = entangle.default_config()
+    config.data.source = SOURCES[data]
+    config.data.pool, config.data.reference, config.data.test = 40_000, 10_000, 10_000
+    config.model.update(MODELS[model], dtype="bfloat16")
+    config.train.epochs, config.finetune.epochs = 100, 40
+    config.train.batch_size, config.train.learning_rate, config.train.augment = 256, 0.1, True
+    if model == "vit":
+        config.train.optimizer = "adamw"
+        config.train.learning_rate, config.train.weight_decay = 0.001, 0.05
+    config.audit.models, config.audit.canaries = 16, 500
+    return claims.add_claims(config, private=model != "resnet18")
