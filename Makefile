@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test bench lint wheel-check
 
 demo: .venv/.installed
 	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
 
 test: .venv/.installed-dev .venv/.installed-text
 	$(BIN)/python -m pytest -q -n 2 --dist=worksteal
+
+bench: .venv/.installed-bench
+	$(BIN)/python experiments/benchmarks/main.py $(BENCH)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

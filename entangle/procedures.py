@@ -100,7 +100,7 @@ class LabelByFolds(Procedure):
     folds: int = struct.field(pytree_node=False)
 
     def __call__(self, key: Array, network: Network, data: Data, initial: Model) -> PyTree:
-        members = data.members
+        members = jax.tree.map(jnp.asarray, data.members)
         records = trees.length(members)
         order, size = jax.random.permutation(key, records), -(-records // self.folds)
 

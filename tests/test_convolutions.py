@@ -10,6 +10,8 @@ from entangle.convolutions import fast_in_loops
     ("layout", "images", "kernel", "strides", "padding", "groups"),
     [
         (("NHWC", "HWIO", "NHWC"), (2, 6, 6, 3), (3, 3, 3, 4), (1, 1), "SAME", 1),
+        (("NHWC", "HWIO", "NHWC"), (2, 5, 8, 3), (3, 3, 3, 4), (1, 1), "SAME", 1),
+        (("NHWC", "HWIO", "NHWC"), (2, 7, 9, 9), (3, 2, 9, 16), (2, 1), "VALID", 1),
         (("NHWC", "HWIO", "NHWC"), (2, 8, 7, 3), (3, 2, 3, 4), (2, 3), "SAME", 1),
         (("NCHW", "OIHW", "NCHW"), (2, 3, 8, 9), (4, 3, 3, 3), (2, 2), "VALID", 1),
         (("NHWC", "HWIO", "NHWC"), (2, 6, 6, 3), (1, 1, 3, 4), (2, 2), ((2, 0), (0, 3)), 1),

@@ -14,7 +14,7 @@ KEY = jax.random.key(0)
 NETWORK = Network(MLP(3, widths=(8,)))  # 67 weights
 rng = np.random.RandomState(0)
 RECORDS = rng.normal(size=(40, 4)).astype(np.float32), np.arange(40) % 3
-DATA = procedures.Data(RECORDS, (RECORDS[0] + 1, RECORDS[1]), RECORDS, np.arange(20))
+DATA = procedures.Data(RECORDS, (RECORDS[0] + 1, RECORDS[1]), RECORDS, member_rows=np.arange(20))
 RECIPE = Recipe(Defense(), 3, 0.1, batch_size=10, momentum=0.9, weight_decay=0.01)
 
 
@@ -62,8 +62,12 @@ def test_a_shadow_with_a_targets_seed_and_members_is_that_target():
             ("initial", "base", "ranking"),
         ),
     }
-    fleet, models = Fleet(7, NETWORK, DATA._replace(member_rows=None), 5, 3), np.arange(5)
-    data = DATA._replace(member_rows=np.flatnonzero(splits.membership(7, models, 40)[3]))
+    roles = splits.Assignment(7, 40, 40, 8)
+    fleet, models = Fleet(roles, NETWORK, DATA._replace(member_rows=None), 2, 3), np.arange(5)
+    data = DATA._replace(
+        member_rows=np.flatnonzero(roles.members(models)[3]),
+        reference_rows=np.flatnonzero(roles.known(models)[3]),
+    )
     shadows, target = {}, {}
     for name, (procedure, needs) in steps.items():
         shadows[name] = fleet.run(procedure, name, models, {n: shadows[n] for n in needs})
@@ -74,3 +78,15 @@ def test_a_shadow_with_a_targets_seed_and_members_is_that_target():
     assert (flat(shadow["mask"]) != flat(other["mask"])).any()
     logits = [NETWORK.apply(model["variables"], RECORDS[0]) for model in (shadow, target["model"])]
     np.testing.assert_allclose(*logits, atol=1e-5)
+
+
+def test_a_members_teacher_never_saw_its_label(earlier):
+    def taught(labels):
+        data = DATA._replace(pool=(RECORDS[0], labels))
+        return procedures.LabelByFolds(RECIPE, 3)(KEY, NETWORK, data, earlier["initial"])["logits"]
+
+    taught = jax.jit(taught)
+    for record in range(20):
+        moved = (taught(RECORDS[1]) != taught((RECORDS[1] + (np.arange(40) == record)) % 3)).any(1)
+        assert not moved[record]
+        assert moved.sum() >= 6

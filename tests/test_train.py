@@ -4,6 +4,7 @@ import pytest
 from scipy.special import softmax
 
 from entangle.defenses import DEFENSES, Defense, RelaxLoss
+from entangle.defenses.base import Setting
 from entangle.models.mlp import MLP
 from entangle.models.network import Network
 from entangle.train import Recipe, train
@@ -40,12 +41,13 @@ def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
         traces.append(1)
         return train(KEY, network, recipe, start, (X[:90], Y[:90]), (X[90:], Y[90:]), frozen)
 
-    recipe = Recipe(DEFENSES[name](), 30, 0.05, batch_size=30, momentum=0.9, weight_decay=1e-3)
+    defense = DEFENSES[name]().calibrated(Setting(10, 90, 30, 90))
+    recipe = Recipe(defense, 30, 0.05, batch_size=30, momentum=0.9, weight_decay=1e-3)
     trained = run(recipe)
     assert np.mean(network.apply(trained, X).argmax(1) == Y) > 0.6  # Chance is 0.1.
     for before, after, held in zip(*map(jax.tree.leaves, (start, trained, frozen)), strict=True):
         assert ((before == after) == held).all()
-    run(recipe.replace(epochs=1, defense=jax.tree.map(lambda x: x / 2, recipe.defense)))
+    run(recipe.replace(epochs=1, defense=jax.tree.map(lambda x: type(x)(x / 2), recipe.defense)))
     assert len(traces) == 1
 
 

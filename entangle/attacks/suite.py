@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from scipy import special
 
-from entangle.attacks import likelihood, population
+from entangle.attacks import combined, likelihood, population
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.errors import UsageError, choose
@@ -23,6 +23,7 @@ class Attack:
     Attributes:
         run: Scores every target.
         shadows: How many shadows it needs on each side that it reads.
+        targets: How many models with both members and non-members it needs.
         online: Whether it reads IN shadows too.
         population: Whether it needs a population.
         extra: The further signal that it needs, if any.
@@ -31,6 +32,7 @@ class Attack:
 
     run: Callable[[Signals, Design], Scored]
     shadows: int = 1
+    targets: int = 1
     online: bool = True
     population: bool = False
     extra: str | None = None
@@ -81,10 +83,17 @@ ATTACKS: dict[str, Attack] = {
     "lira_global": Attack(functools.partial(_lira, variance="global"), default=False),
     "rmia": Attack(_rmia, population=True),
     "rmia_offline": Attack(functools.partial(_rmia, online=False), online=False, population=True),
+    "combined": Attack(combined.scores, shadows=2, targets=5),
     "lira_released": _lira_on("released"),
     "label_only": _lira_on("label_only"),
     "white_gradient": _lira_on("gradient"),
     "white_refit": _lira_on("refit"),
+    "white_combined": Attack(
+        functools.partial(combined.scores, extras=("gradient", "refit")),
+        shadows=2,
+        targets=5,
+        extra="refit",
+    ),
     "zlib": _as_it_is("zlib"),
     "reference": _as_it_is("against_initial"),
     "min_k": _as_it_is("min_k"),
@@ -127,6 +136,11 @@ def select(
                 raise UsageError(f"{name} does not apply to this kind of model. Leave it out.")
             if attack.shadows:
                 design.require(name, online=attack.online, each=attack.shadows)
+            if len(design.targets) < attack.targets:
+                raise UsageError(
+                    f"{name} needs {attack.targets} models that have both members and non-members, "
+                    f"and there are {len(design.targets)}. Train more models."
+                )
         except UsageError as error:
             if asked:
                 raise

@@ -52,6 +52,15 @@ class Fleet:
         self._data = self._mapper.place(data)
         self.group_size = hosts.count() * devices * per_device
 
+    @property
+    def width(self) -> int:
+        """How many models a device takes at once, under `vmap`."""
+        return self._mapper.width
+
+    @width.setter
+    def width(self, width: int) -> None:
+        self._mapper.width = width
+
     def run(
         self, procedure: Procedure, stream: str, models: np.ndarray, earlier: dict[str, PyTree]
     ) -> PyTree:
@@ -65,12 +74,12 @@ class Fleet:
         """Times a probe with a device's models one at a time and all at once; keeps the faster."""
         seconds = {}
         for width in sorted({1, self._per_device}):
-            self._mapper.width = width
+            self.width = width
             probe()  # Compiles, and narrows the width if memory runs out.
             started = time.perf_counter()
             probe()
-            seconds[self._mapper.width] = time.perf_counter() - started
-        self._mapper.width = min(seconds, key=seconds.__getitem__)
+            seconds[self.width] = time.perf_counter() - started
+        self.width = min(seconds, key=seconds.__getitem__)
 
     def _run_here(
         self, procedure: Procedure, stream: str, models: np.ndarray, earlier: dict[str, PyTree]

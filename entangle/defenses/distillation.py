@@ -6,7 +6,19 @@ from entangle.defenses.base import Defense, Setting
 from entangle.types import Array, Examples
 
 
-class CrossFit(Defense):
+class Distillation(Defense):
+    """Trains on a teacher's probabilities at a temperature."""
+
+    for_sequences = False
+
+    temperature: float = 1.0
+
+    def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
+        # Flatter targets give smaller gradients, and the student would stop short of them.
+        return self.temperature * super().loss(logits, targets, epoch)
+
+
+class CrossFit(Distillation):
     """Each member is labeled by a teacher that never saw it (after Tang et al. 2022).
 
     Attributes:
@@ -14,11 +26,8 @@ class CrossFit(Defense):
         share: The share of the true label that is mixed back in.
     """
 
-    for_sequences = False
-
     folds: int = 5
     share: float = 0.0
-    temperature: float = 1.0
 
     def objection(self, setting: Setting) -> str | None:
         if 2 <= self.folds <= setting.records:
@@ -31,13 +40,10 @@ class CrossFit(Defense):
         return members[0], (1 - self.share) * soft + self.share * hard
 
 
-class ReferenceDistillation(Defense):
+class ReferenceDistillation(Distillation):
     """The base model labels the reference set (after Shejwalkar and Houmansadr 2021)."""
 
-    for_sequences = False
     uses_reference = True
-
-    temperature: float = 1.0
 
     def training_set(self, members: Examples, reference: Examples, taught: Array) -> Examples:
         return reference[0], jax.nn.softmax(taught / self.temperature)

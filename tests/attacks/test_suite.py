@@ -95,3 +95,22 @@ def test_asking_for_more_shadows_than_exist_gives_both_counts():
 def test_an_attack_asked_for_by_name_is_never_skipped():
     with pytest.raises(UsageError, match="has 0 IN and 0 OUT"):
         suite.select(["lira"], Design(PAIRED[:2]), has_population=True)
+
+
+@every_attack
+def test_scores_ignore_the_partners_signals(name):
+    signals = simulate(PAIRED, 1)
+    before = suite.run(name, signals, Design(PAIRED))[2]
+    signals.records[3], signals.population[3] = signals.records[3, ::-1] + 5, 0
+    np.testing.assert_array_equal(suite.run(name, signals, Design(PAIRED))[2], before)
+
+
+def test_the_combined_attack_sees_through_a_models_bias_toward_a_class():
+    signals = simulate(PAIRED, 1.5)
+    bias = 3 * np.random.RandomState(3).normal(size=(8, 3, 1))
+    signals.records[:] += bias[:, signals.labels]
+    signals.population[:] += bias[:, signals.population_labels]
+    lira, both = (
+        metrics.auc(suite.run(n, signals, Design(PAIRED)), PAIRED) for n in ("lira", "combined")
+    )
+    assert lira < 0.66 < 0.75 < both

@@ -26,3 +26,8 @@ def test_pairs_are_complements_and_more_models_change_none(seed, half):
 
 def test_twins_are_found():
     assert splits.has_twin(np.array([[1, 2], [2, 1], [1, 2]])).tolist() == [True, False, True]
+
+
+def test_no_model_knows_the_validation_records_and_half_know_each_audited_one():
+    roles = splits.Assignment(seed=0, pool=20, reference=50, validation=10)
+    assert roles.known(np.arange(6)).sum(0).tolist() == [3] * 10 + [6] * 30 + [0] * 10

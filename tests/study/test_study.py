@@ -51,7 +51,7 @@ def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
         hidden = np.maximum(inputs @ first["kernel"] + first["bias"][:, None], 0)
         return hidden @ second["kernel"] + second["bias"][:, None]
 
-    (pool, labels), _, (test, test_labels), _ = study.data
+    (pool, labels), _, (test, test_labels) = study.data[:3]
     is_member = splits.membership(0, np.arange(4), len(labels))
     signals = entangle.attacks.signal(logits(pool), labels)
     expected = roc_auc_score(is_member.ravel(), signals.ravel())

@@ -1,0 +1,105 @@
+"""One attack that joins LiRA, RMIA and per-class calibration, with weights learned from shadows.
+
+Some of a target's shadows stand in as targets, each attacked by the remaining shadows. Their
+membership is known, so a logistic regression can learn what each piece of evidence, and each pair
+of them, is worth for this kind of model. The target and its partner take no part in that.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from scipy import special
+
+from entangle.attacks import likelihood
+from entangle.attacks.shadows import IN, OUT, Design, Moments
+from entangle.attacks.signals import Signals
+
+#: The regression has few weights, and gains little from more examples.
+_STAND_IN_GROUPS, _RECORDS = 2, 3000
+_RIDGE, _NEWTON_STEPS = 3.0, 6
+#: Scaling the products down makes the ridge hold them more tightly than the plain terms.
+_PRODUCT_SCALE = 0.3
+_PROBABILITY, _CALIBRATED = 0, 1
+
+
+def scores(
+    signals: Signals, design: Design, extras: Sequence[str] = ()
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each group of targets, with its log-odds of membership. `extras` are further evidence."""
+    raw = signals.records.mean(-1, dtype=np.float64)
+    further = (signals.extras[name].mean(-1) for name in extras)
+    # The query axis carries the views, so that one pass finds the moments of them all.
+    views = np.stack([special.expit(raw), raw - _class_means(raw, signals), raw, *further], -1)
+    sample = np.sort(np.random.RandomState(0).permutation(raw.shape[1])[:_RECORDS])
+    sampled = views[:, sample]
+    for group, moments in design.moments(views):
+        shadows = design.shadows(group)
+        predict = _learn(sampled[shadows], Design(design.membership[shadows][:, sample]))
+        yield group, np.stack([predict(each) for each in _evidence(views[group], moments)])
+
+
+def _class_means(raw: np.ndarray, signals: Signals) -> np.ndarray:
+    """Each model's mean signal in each record's class. It reads no membership."""
+    values, labels = raw, signals.labels
+    if signals.population is not None and signals.population_labels is not None:
+        values = np.concatenate([raw, signals.population.mean(-1)], axis=1)
+        labels = np.concatenate([labels, signals.population_labels])
+    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    means = np.stack([np.bincount(classes, row) / sizes for row in values])
+    return means[:, classes[: raw.shape[1]]]
+
+
+def _evidence(targets: np.ndarray, moments: Moments) -> Iterator[np.ndarray]:
+    """`[features, records]` for each target, from its `[records, views]` signals."""
+    center, variance = (
+        a.swapaxes(1, 2).copy() for a in (moments.centers(), likelihood.variances(moments))
+    )
+    deviation, logs, rest = np.sqrt(variance), np.log(variance), slice(_CALIBRATED, None)
+    pooled, middle = np.sqrt(variance[:, _CALIBRATED].mean(0)), center.mean(0)
+    gap = (center[IN, _CALIBRATED] - center[OUT, _CALIBRATED]) / pooled
+    of_record = [gap, *center[OUT, rest], *center[IN, rest], *logs[:, _CALIBRATED]]
+    for views in targets.swapaxes(1, 2):
+        z = (views[rest] - center[:, rest]) / deviation[:, rest]
+        lira = (z[OUT] ** 2 - z[IN] ** 2 + logs[OUT, rest] - logs[IN, rest]) / 2
+        rmia = np.log((views[_PROBABILITY] + 1e-30) / (abs(middle[_PROBABILITY]) + 1e-30))
+        centered = (views[_CALIBRATED] - middle[_CALIBRATED]) / pooled
+        # These have heavy tails, which arcsinh tames while keeping their order.
+        tamed = np.arcsinh(np.array([*lira, 5 * rmia, *z[:, 0]], np.float32))
+        yield np.array([*tamed, centered, *views[rest], *of_record], np.float32)
+
+
+def _learn(views: np.ndarray, among: Design) -> Callable[[np.ndarray], np.ndarray]:
+    """Fits on stand-ins among the shadows, and returns the function from evidence to log-odds."""
+    examples, answers = [], []
+    for group, moments in itertools.islice(among.moments(views), _STAND_IN_GROUPS):
+        examples += _evidence(views[group], moments)
+        answers += list(among.membership[group])
+    evidence = np.concatenate(examples, axis=1)
+    mean, scale = evidence.mean(1, keepdims=True), evidence.std(1, keepdims=True) + 1e-6
+    plain = (evidence - mean) / scale
+    tamed, pairs = np.arcsinh(plain), np.triu_indices(len(plain))
+    products = _PRODUCT_SCALE * tamed[pairs[0]] * tamed[pairs[1]]
+    weights = _logistic(
+        np.vstack([np.ones_like(plain[0]), plain, products]), np.concatenate(answers)
+    )
+    linear, quadratic = weights[1 : len(plain) + 1], np.zeros((len(plain),) * 2, np.float32)
+    quadratic[pairs] = _PRODUCT_SCALE * weights[len(plain) + 1 :]
+
+    def predict(evidence: np.ndarray) -> np.ndarray:
+        plain = (evidence - mean) / scale
+        tamed = np.arcsinh(plain)
+        return weights[0] + linear @ plain + (tamed * (quadratic @ tamed)).sum(0)
+
+    return predict
+
+
+def _logistic(features: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Ridge logistic regression on `[features, examples]`, by Newton's method."""
+    weights, ridge = np.zeros(len(features), np.float32), _RIDGE * np.eye(len(features))
+    for _ in range(_NEWTON_STEPS):
+        predicted = special.expit(weights @ features)
+        weighted = features * np.sqrt(predicted * (1 - predicted))
+        slope = features @ (answers - predicted) - _RIDGE * weights
+        weights += np.linalg.solve(weighted @ weighted.T + ridge, slope).astype(np.float32)
+    return weights

@@ -1,0 +1,69 @@
+"""The alternatives behind the engine's choices, on this backend."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import optax
+import training
+from timing import timed
+from workloads import MOMENTUM, Workload
+
+from entangle import devices
+from entangle.models import MODELS, network
+
+
+def run(mlp: Workload, cnn: Workload) -> None:
+    devices.use_cores()
+    for work in (dataclasses.replace(mlp, epochs=5), dataclasses.replace(cnn, models=4, epochs=1)):
+        chosen = _seconds(work, 1)
+        print(f"{work.model}: one model at a time, in a compiled loop: {chosen:.2f} s")
+        print(
+            f"  single steps from Python: {_single_steps(work) / chosen:.2f}× as long", flush=True
+        )
+        if work.model == "cnn":  # These can be very slow, so they get few records.
+            test = slice(2 * work.batch_size + 8)
+            work = dataclasses.replace(
+                work, pool=2 * work.batch_size, inputs=work.inputs[test], labels=work.labels[test]
+            )
+            chosen = _seconds(work, 1)
+            with mock.patch.object(network, "fast_in_loops", lambda function: function):
+                print(f"  XLA's own convolutions: {_seconds(work, 1) / chosen:.2f}× as long")
+        width = max(work.models // jax.local_device_count(), 2)
+        print(f"  vmap over {width} models: {_seconds(work, width) / chosen:.2f}× as long")
+
+
+def _seconds(work: Workload, width: int) -> float:
+    job = training.entangle_job(work, width)
+    job(0)
+    return timed(job, 2)[0]
+
+
+def _single_steps(work: Workload) -> float:
+    """Only the steps, on one batch that is already on the devices: a lower bound on their time."""
+    model, count = network.Network(MODELS[work.model](work.classes)), jax.local_device_count()
+    inputs, labels = work.inputs[: work.batch_size], work.labels[: work.batch_size]
+    optimizer = optax.sgd(work.learning_rate, MOMENTUM)
+
+    def step(state: tuple, batch: tuple) -> tuple:
+        def loss(params: dict) -> jax.Array:
+            logits = model.apply({"params": params}, batch[0])
+            return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+        updates, moments = optimizer.update(jax.grad(loss)(state[0]), state[1])
+        return optax.apply_updates(state[0], updates), moments
+
+    params, mapped = (
+        model.init(jax.random.key(0), inputs)["params"],
+        jax.pmap(step, donate_argnums=0),
+    )
+    spread = jax.pmap(lambda _, tree: tree, in_axes=(0, None))
+    batch = spread(jax.numpy.arange(count), (inputs, labels))
+
+    def train() -> None:
+        state = spread(jax.numpy.arange(count), (params, optimizer.init(params)))
+        for _ in range(work.models // count * work.epochs * (work.pool // 2 // work.batch_size)):
+            state = mapped(state, batch)
+        jax.block_until_ready(state)
+
+    return timed(train, 2)[0]

@@ -1,0 +1,45 @@
+"""Runs the benchmarks: python experiments/benchmarks/main.py [NAME ...] [--location=CSV --cifar=PATH]
+
+Without the real data, each trains on made-up records of the same shape. Keep the machine idle.
+"""
+
+import argparse
+import subprocess
+import sys
+
+ON_CPU = ("mlp", "cnn", "dp", "attacks", "studies", "choices", "growth")
+ON_ACCELERATORS = ("many_mlps", "resnet")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(ON_CPU + ON_ACCELERATORS)}")
+    parser.add_argument("--location", help="Location30 as a CSV file")
+    parser.add_argument("--cifar", help="CIFAR-10, as any data.source")
+    parser.add_argument("--smoke", action="store_true", help="train on very little, as a check")
+    options = parser.parse_args()
+    if len(options.names) == 1:
+        return run(options.names[0], options)
+    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    has_accelerator = subprocess.check_output(probe, text=True).strip() != "cpu"
+    flags = [argument for argument in sys.argv[1:] if argument not in options.names]
+    for name in options.names or ON_CPU + ON_ACCELERATORS * has_accelerator:
+        subprocess.run([sys.executable, __file__, name, *flags], check=True)  # No shared state.
+    return None
+
+
+def run(name: str, options: argparse.Namespace) -> None:
+    print(f"\n## {name}", flush=True)
+    if name in ("attacks", "studies", "growth"):
+        return __import__(name).run()
+    import choices
+    import training
+    import workloads
+
+    if name == "choices":
+        return choices.run(*(workloads.build(each, options) for each in ("mlp", "cnn")))
+    return training.run(workloads.build(name, options))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Whole studies, as a user runs them."""
+
+import collections
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+from timing import python, timed
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for label in ("cold", "unchanged rerun"):
+            found = python(
+                "-m", "entangle", "run", f"--workdir={folder}/run", ENTANGLE_CACHE=f"{folder}/cache"
+            )
+            print(
+                f"quick start, {label}: {found.seconds:.1f} s, {found.gigabytes:.2f} GB", flush=True
+            )
+        _sweep(Path(folder) / "run")
+
+
+def _sweep(workdir: Path) -> None:
+    """Adds eight rates to the quick start's workdir, where its base models and scores are."""
+    from entangle.configs import quickstart, sweep
+
+    import entangle
+    from entangle import devices, procedures
+    from entangle.audit.fleet import Fleet
+    from entangle.study import resources
+    from entangle.study.store import Store
+    from entangle.study.study import Study
+    from entangle.study.trial import Trial
+
+    devices.use_cores()
+    config = quickstart.get_config()
+    config.arms = {
+        "first": entangle.arm("rewind", rate=0.5),
+        "sweep": entangle.arm("rewind", rate=sweep.RATES),
+    }
+    study, seconds, run = Study(config), collections.Counter(), Fleet.run
+    fleet = resources.build_fleet(study, resources.Layout.fit(study))
+    trial = Trial(study, Store(workdir / "store"), fleet, study.models, selecting=False)
+    first, *rates = study.arms
+
+    def clocked(self: Fleet, procedure: object, stream: str, *arguments: object) -> object:
+        started, result = time.perf_counter(), run(self, procedure, stream, *arguments)
+        seconds[stream] += time.perf_counter() - started
+        return result
+
+    traced = mock.patch.object(
+        procedures.Rewind, "__call__", autospec=True, side_effect=procedures.Rewind.__call__
+    )
+    with traced as traces:
+        compiling, _ = timed(lambda: trial.runner.complete(trial.goals([first])))
+        with mock.patch.object(Fleet, "run", clocked):
+            stored, _ = timed(
+                lambda: trial.runner.complete([(n, study.arms[n].model) for n in rates])
+            )
+            audited, _ = timed(lambda: trial.measure(rates))
+    print(
+        f"{len(rates)} rates: {traces.call_count} compilation ({compiling:.1f} s with its arm). "
+        f"Fine-tuning {seconds['defended']:.2f} s; with checkpoints {stored / seconds['defended']:.2f}×; "
+        f"with the audit too {(stored + audited) / seconds['defended']:.2f}×"
+    )

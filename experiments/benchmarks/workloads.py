@@ -1,0 +1,60 @@
+"""What both frameworks train: the same model, records, members, batches and epochs."""
+
+import argparse
+import dataclasses
+import os
+
+import numpy as np
+
+from entangle.audit import splits
+from entangle.data import sources
+
+MOMENTUM, WEIGHT_DECAY, TEST_RECORDS = 0.9, 5e-4, 1000
+# JAX would otherwise reserve most of a GPU that PyTorch needs too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: str
+    models: int
+    pool: int
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    noise: float | None = None
+    inputs: np.ndarray = None
+    labels: np.ndarray = None
+
+    @property
+    def classes(self) -> int:
+        return int(self.labels.max()) + 1
+
+    def members(self, model: int) -> np.ndarray:
+        return np.flatnonzero(splits.membership(0, np.array([model]), self.pool)[0])
+
+
+WORKLOADS = {
+    "mlp": Workload("mlp", 16, 3000, 10, 100, 0.05),
+    "cnn": Workload("cnn", 8, 2000, 2, 50, 0.01),
+    "dp": Workload("mlp", 4, 3000, 8, 100, 0.2, noise=0.5),
+    "many_mlps": Workload("mlp", 256, 3000, 10, 100, 0.05),
+    "resnet": Workload("resnet18", 8, 40_000, 2, 256, 0.1),
+}
+
+
+def build(name: str, options: argparse.Namespace) -> Workload:
+    work = WORKLOADS[name]
+    if options.smoke:
+        work = dataclasses.replace(work, models=2, pool=8, epochs=1, batch_size=4)
+    records, rng = work.pool + (8 if options.smoke else TEST_RECORDS), np.random.RandomState(0)
+    is_table = work.model == "mlp"
+    if source := options.location if is_table else options.cifar:
+        dataset = sources.reader_for(source)(**({"label": 0} if is_table else {}))
+        rows = rng.permutation(len(dataset.labels))[:records]
+        return dataclasses.replace(work, inputs=dataset.inputs[rows], labels=dataset.labels[rows])
+    classes, shape = (30, (446,)) if is_table else (10, (32, 32, 3))
+    labels = (np.arange(records) % classes).astype(np.int32)
+    bits = rng.rand(records, *shape) < (0.05 + 0.2 * rng.rand(classes, *shape))[labels]
+    inputs = bits.astype(np.float32) if is_table else bits * np.uint8(255)
+    return dataclasses.replace(work, inputs=inputs, labels=labels)

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from entangle.attacks.shadows import Design
+from entangle.attacks.signals import Signals
+from entangle.audit import splits, thresholds
+from entangle.audit.leakage import Auditor
+
+
+def rates(models, shift=0.0):
+    membership = splits.membership(0, np.arange(models), 2000)
+    signals = 2.0 * membership + np.random.RandomState(0).randn(models, 2000)
+    signals[:2] += shift
+    auditor = Auditor(Design(membership), {"records": np.ones(2000, bool)}, 0, 100)
+    return thresholds.from_shadows(auditor, Signals(signals[..., None], np.zeros(2000)), ["lira"])
+
+
+def test_shadows_like_the_target_give_the_rates_of_a_gaussian_shift():
+    found = rates(32)["records"]["lira"]
+    assert found["fpr"]["value"] == pytest.approx(0.01, abs=0.001)
+    # A little under the best possible, since each record's means are estimated.
+    assert 0.28 < found["tpr"]["value"] < stats.norm.sf(stats.norm.isf(0.01) - 2)
+
+
+def test_a_target_unlike_its_shadows_misses_the_aim():
+    assert rates(8, shift=2)["records"]["lira"]["fpr"]["low"] > 0.015
+
+
+def test_one_pair_of_shadows_cannot_set_a_threshold():
+    assert rates(4) == {}

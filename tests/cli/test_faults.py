@@ -1,0 +1,78 @@
+import collections
+import errno
+import json
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from entangle import files
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def blocks(folder):
+    return set(folder.glob("store/*/models-*"))
+
+
+@pytest.fixture
+def expected(command, flags, tmp_path, no_report):
+    command("run", f"--workdir={tmp_path / 'whole'}", *flags)
+    return results(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("writer", ["numpy.savez", "entangle.study.checkpoints.save"])
+def test_a_full_disk_loses_no_finished_work(
+    command, flags, tmp_path, monkeypatch, expected, writer
+):
+    def fill(path, *_, **__):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, fill)
+        status, _, errors = command("run", f"--workdir={tmp_path / 'run'}", *flags)
+    assert (status, "free some space" in errors) == (1, True)
+    assert not any(tmp_path.glob(f"run/**/{files.PARTIAL}*"))
+    finished = blocks(tmp_path / "run")
+    command("run", f"--workdir={tmp_path / 'run'}", *flags)
+    assert finished <= blocks(tmp_path / "run")
+    assert results(tmp_path / "run") == expected
+
+
+def test_a_study_too_large_for_the_disk_is_refused(command, flags, tmp_path, monkeypatch, computed):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: collections.namedtuple("Usage", "free")(10))
+    status, _, errors = command("run", f"--workdir={tmp_path}", *flags)
+    assert (status, "will store about" in errors, computed) == (2, True, [])
+
+
+def test_ctrl_c_and_kills_lose_no_finished_work(command, launch, flags, tmp_path, expected):
+    folder, delays = tmp_path / "run", np.random.RandomState(0).uniform(0, 0.2, 3)
+    for stop, delay in zip((signal.SIGINT, signal.SIGKILL, signal.SIGKILL), delays, strict=True):
+        finished, process = blocks(folder), launch("run", f"--workdir={folder}", *flags)
+        while blocks(folder) == finished and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(delay)
+        process.send_signal(stop)
+        output = process.communicate()[0]
+        assert stop != signal.SIGINT or (process.returncode, "Traceback" in output) == (130, False)
+        assert finished <= blocks(folder)
+    command("run", f"--workdir={folder}", *flags)
+    assert results(folder) == expected
+
+
+def test_a_dry_run_counts_only_what_is_missing_and_writes_nothing(
+    command, flags, tmp_path, expected
+):
+    status, output, _ = command("run", f"--workdir={tmp_path / 'new'}", "--dry_run", *flags)
+    stages = len(list(tmp_path.glob("whole/store/*")))
+    assert (status, f"leaves {stages} stages" in output) == (0, True)
+    assert [line.split()[0] for line in output.splitlines()[-3:]] == ["time", "memory", "disk"]
+    assert not (tmp_path / "new").exists()
+    assert (
+        "leaves 0 stages"
+        in command("run", f"--workdir={tmp_path / 'whole'}", "--dry_run", *flags)[1]
+    )

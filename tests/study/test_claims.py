@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from entangle.audit.leakage import Leakage
+from entangle.intervals import Estimate
+from entangle.study import claims
+from entangle.study.measures import Measures
+
+
+def about(value, spread=0.01):
+    return Estimate(
+        value, value + spread * np.random.RandomState(int(1e4 * value)).uniform(-1, 1, 200)
+    )
+
+
+def judge(arms, pearson=0.8):
+    measured, entries = {}, {}
+    for name, (accuracy, auc, settings) in {"undefended": (0.8, 0.9, {}), **arms}.items():
+        leakage = {"records": Leakage({}, {"auc": about(auc)}, {}, None)}
+        measured[name] = Measures({"test_accuracy": about(accuracy, 0.001)}, leakage, None)
+        entries[name] = {"settings": settings, "point": {"alpha": 1} if "alpha" in settings else {}}
+    found = dict.fromkeys(("pearson", "partial_pearson", "overlap@0.01"), about(pearson).figure())
+    return {
+        n: c["verdict"]
+        for n, c in claims.judge({"arms": entries, "entanglement": found}, measured).items()
+    }
+
+
+@pytest.mark.parametrize(("auc", "verdict"), [(0.6, "holds"), (0.7, "undecided"), (0.8, "fails")])
+def test_claim_1_needs_half_of_the_leak_gone(auc, verdict):
+    untuned = {"procedure": "rewind", "epochs": 0, "rate": 0.01}
+    arms = {
+        "a": (0.5, auc, {**untuned, "score": "privacy"}),
+        "b": (0.8, 0.9, {**untuned, "score": "random"}),
+    }
+    assert judge(arms) == {"1": verdict, "2": "holds"}
+
+
+def test_claims_2_to_4_fail_on_any_one_criterion():
+    arms = {
+        "pruned": (0.7, 0.8, {"procedure": "prune", "rate": 0.9, "defense": "none"}),
+        "remove": (0.1, 0.5, {"procedure": "remove"}),
+        "cwrf": (0.7, 0.8, {}),
+    }
+    assert judge(arms, pearson=0.4) == {"2": "fails", "3": "holds", "4": "fails"}
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "auc", "verdict"),
+    [(0.79, 0.8, "holds"), (0.75, 0.8, "undecided"), (0.6, 0.7, "fails")],
+)
+def test_claim_5_gives_no_credit_for_leaking_less_by_learning_less(accuracy, auc, verdict):
+    ccl = {"defense": "ccl", "alpha": 1}
+    arms = {
+        "a": (accuracy, auc, {"procedure": "rewind", **ccl}),
+        "b": (0.75, 0.8, {"procedure": "scratch", **ccl}),
+    }
+    assert judge(arms)["5"] == verdict

@@ -1,0 +1,90 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+from sklearn.metrics import roc_auc_score
+
+import entangle
+from entangle import attacks
+
+
+def aucs(outputs):
+    results = entangle.audit_outputs(outputs)
+    found = results["arms"]["model"]["records"]
+    return {attack: rates["auc"]["value"] for attack, rates in found.items()}, results
+
+
+def test_the_command_writes_a_report_of_one_arm(command, root, reference_outputs, tmp_path):
+    status, output, _ = command(
+        "audit", root / "tests/reference/digits-outputs.npz", f"--workdir={tmp_path}"
+    )
+    arms = json.loads((tmp_path / "results.json").read_text())["arms"]
+    signals = attacks.signal(reference_outputs["logits"], reference_outputs["labels"])
+    expected = roc_auc_score(reference_outputs["membership"].ravel(), signals.ravel())
+    assert (status, list(arms)) == (0, ["model"])
+    assert arms["model"]["records"]["loss"]["auc"]["value"] == pytest.approx(expected)
+    assert "The model leaks membership" in output
+    assert "The model leaks membership" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.usefixtures("no_report")
+def test_pairs_are_found_in_any_order_and_probabilities_are_noticed(reference_outputs):
+    expected, _ = aucs(reference_outputs)
+    order = [5, 0, 3, 6, 1, 7, 2, 4]
+    outputs = {k: v if "labels" in k else v[order] for k, v in reference_outputs.items()}
+    outputs |= {k: softmax(v.astype(float), axis=-1) for k, v in outputs.items() if "logits" in k}
+    found, results = aucs(outputs)
+    assert found.pop("combined") == pytest.approx(expected.pop("combined"), abs=0.02)
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert results["audit"]["paired"]
+    assert "holds probabilities" in results["data"]["warnings"][0]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_one_target_with_shadows_that_saw_nothing_gets_the_offline_attacks():
+    membership = np.zeros((5, 200), bool)
+    membership[0, ::2] = True
+    margin = np.random.RandomState(0).randn(5, 200) + 2 * membership
+    found, results = aucs({"logits": margin, "labels": np.ones(200), "membership": membership})
+    offline = attacks.lira(margin[0], margin[1:], membership[1:], online=False)
+    assert found == pytest.approx(
+        {
+            "loss": roc_auc_score(membership[0], margin[0]),
+            "lira_offline": roc_auc_score(membership[0], offline),
+        }
+    )
+    assert "has 0 IN and 4 OUT" in results["audit"]["skipped"]["lira"]
+    assert "needs a population" in results["audit"]["skipped"]["rmia_offline"]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_single_model_gets_the_loss_attack(reference_outputs):
+    one = {name: reference_outputs[name][0] for name in ("logits", "membership")}
+    assert list(aucs({**one, "labels": reference_outputs["labels"]})[0]) == ["loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("labels", None, "no array 'labels'"),
+        ("population_labels", None, "no array 'population_labels'"),
+        ("labels", lambda x: x + 1, "Number the classes from 0"),
+        ("labels", lambda x: x.astype(object), "pickled"),
+        ("labels", lambda x: x.astype(str), "Give numbers"),
+        ("logits", lambda x: x.swapaxes(0, 1), "[models, records, classes]"),
+        ("logits", lambda x: x * np.nan, "NaN or infinity for model 0"),
+        ("membership", np.transpose, "models along the first axis"),
+        ("membership", np.ones_like, "No model has both"),
+        ("membership", lambda x: x * 2, "only True and False"),
+        ("population_logits", lambda x: x[:3], "same models"),
+    ],
+)
+def test_a_bad_file_gets_one_line(command, reference_outputs, tmp_path, name, change, message):
+    outputs = dict(reference_outputs)
+    original = outputs.pop(name)
+    np.savez(tmp_path / "bad.npz", **outputs, **({name: change(original)} if change else {}))
+    status, _, errors = command("audit", tmp_path / "bad.npz", f"--workdir={tmp_path / 'run'}")
+    assert (status, errors.count("\n")) == (2, 1)
+    assert message in errors
+    assert not (tmp_path / "run").exists()

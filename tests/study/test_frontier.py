@@ -1,0 +1,88 @@
+import json
+
+import numpy as np
+import pytest
+
+import entangle
+from entangle.intervals import Estimate
+from entangle.study import frontier
+from entangle.study.study import Study
+
+
+def candidates(**arms):
+    error = 0.005 * np.array([-1, 1])
+    return {
+        name: frontier.Candidate(Estimate(cost, cost + error), Estimate(leak, np.full(2, leak)))
+        for name, (cost, leak) in {"undefended": (0, 0.9), **arms}.items()
+    }
+
+
+def test_the_first_round_is_lenient_and_the_last_is_cautious():
+    found = candidates(
+        wild=(0.1, 0.5), near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.01, 0.8), worse=(0, 0.95)
+    )
+    assert frontier.finalists(found, 0.03) == ["near", "edge", "safe"]
+    assert frontier.least_leaky(found, 0.03, frontier.MARGIN) == ["safe"]
+
+
+@pytest.mark.parametrize(
+    ("lost", "high", "chosen"), [(0.02, -0.1, "a"), (0.04, -0.1, None), (0.02, 0.01, None)]
+)
+def test_a_choice_must_keep_its_budget_and_clearly_leak_less(lost, high, chosen):
+    change = {"test_accuracy": {"value": -lost}, "records": {"auc": {"high": high}}}
+    results = {
+        "frontier": {"choice": "a", "budget": 0.03},
+        "comparisons": {"a": {"undefended": change}},
+    }
+    assert frontier.confirmed(results) == chosen
+
+
+@pytest.fixture
+def search(config):
+    config.frontier.budget, config.audit.white_box, config.audit.models = 100.0, True, 8
+    config.data.reference, config.data.pool, config.data.validation = 0.4, 0.5, 4
+    config.arms.soft = entangle.arm("scratch", defense="distill", temperature=(1.0, 2.0))
+    return config
+
+
+def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
+    search, command, tmp_path, computed
+):
+    results = entangle.run_study(search, workdir=tmp_path / "run")
+    chosen, tried = results["chosen"], results["frontier"]["candidates"]
+    assert tried[chosen]["leak"]["value"] == min(arm["leak"]["value"] for arm in tried.values())
+    assert list(results["arms"]) == ["undefended", chosen]
+    assert sorted(m for kind, models in computed if kind == "base" for m in models) == list(
+        range(16)
+    )
+    assert "auc" in results["arms"][chosen]["worst"]["reference"]
+    page = (tmp_path / "run/report.html").read_text()
+    assert f"ship {chosen}" in page
+    assert "exposes those records" in page
+
+    assert (
+        command("protect", f"--choice={tmp_path / 'run'}", f"--output={tmp_path / 'out'}")[0] == 0
+    )
+    written = json.loads((tmp_path / "out/protect.json").read_text())
+    assert written["settings"] == results["arms"][chosen]["settings"]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_search_never_looks_at_the_test_set(search, tmp_path):
+    study = Study(search)
+    expected = study.run(tmp_path / "a").results["frontier"]
+    study.data.test[0][:] = 0
+    assert study.run(tmp_path / "b").results["frontier"] == expected
+
+
+def test_when_nothing_fits_it_says_so(search, command, tmp_path):
+    search.frontier.budget = 0.0
+    search.arms = {
+        "undefended": entangle.arm("base"),
+        "blank": entangle.arm("rewind", rate=1.0, epochs=0),
+    }
+    search.data.validation = 0.5
+    assert entangle.run_study(search, workdir=tmp_path)["chosen"] is None
+    assert "Nothing fits the budget of 0 points" in (tmp_path / "report.html").read_text()
+    status, _, errors = command("protect", f"--choice={tmp_path}", f"--output={tmp_path / 'out'}")
+    assert (status, "confirmed no arm" in errors) == (2, True)

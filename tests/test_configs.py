@@ -1,0 +1,114 @@
+"""Every packaged study runs for a few steps at a tiny size, so that none can rot."""
+
+import json
+
+import numpy as np
+import pytest
+from entangle.configs import (
+    claims,
+    distilgpt2,
+    frontier,
+    language,
+    location,
+    paper,
+    quickstart,
+    sweep,
+)
+
+import entangle
+from entangle.study.study import Study
+
+rng = np.random.RandomState(0)
+LABELS = np.arange(120) % 10
+IMAGES = rng.randint(0, 256, (120, 4, 4, 3)).astype(np.uint8), LABELS
+FEATURES = rng.randn(120, 6), LABELS
+TEXTS = ["".join(letters) for letters in rng.choice(list("abc "), (120, 15))]
+
+
+def shrunk(config, **model):
+    config.data.source, config.data.label, config.data.separator = "digits", "", None
+    config.data.pool, config.data.reference, config.data.test = 40, 20, 20
+    config.train.epochs, config.train.batch_size, config.score.batch_size = 1, 10, 10
+    config.audit.models, config.audit.canaries, config.audit.resamples = 4, 4, 100
+    config.finetune.epochs, config.score.steps = 1, 1
+    config.model.update(model)
+    for arm in config.arms.values():
+        for key, value in arm.items():
+            if isinstance(value, tuple):
+                arm[key] = value[:: len(value) - 1] if "rate" in key else value[:1]
+    return config
+
+
+def sound(results):
+    return all(
+        0 <= arm["worst"]["records"]["auc"]["value"] <= 1 for arm in results["arms"].values()
+    )
+
+
+def test_every_config_is_tested_here(root):
+    assert {path.stem for path in root.glob("configs/[!_]*.py")} <= globals().keys()
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("module", [quickstart, sweep, location, frontier])
+def test_the_studies_of_tables(module):
+    assert sound(entangle.run_study(shrunk(module.get_config(), widths=(8,)), data=FEATURES))
+
+
+def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
+    config = shrunk(claims.get_config(), widths=(4,))
+    config.arms.critical_untuned.rate = config.arms.random_untuned.rate = (0.01,)
+    config.arms.dpsgd_scratch.epsilon = (2.0,)
+    results = entangle.run_study(config, data=IMAGES, workdir=tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert list(results["claims"]) == list("12345")
+    assert page.count("<img") == 9
+    assert "no end-to-end guarantee" in page
+    private = [
+        results["arms"][f"dpsgd_{n}"]["privacy"]
+        for n in ("scratch:epsilon=2.0", "rewound:epsilon=512.0")
+    ]
+    assert [p["covers"] for p in private] == ["training", "fine-tuning"]
+    assert 1.99 < private[0]["epsilon"] <= 2
+    assert {"label_only", "lira_released"} < results["arms"]["hamp_scratch:gamma=0.5"][
+        "records"
+    ].keys()
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("model", paper.MODELS)
+def test_the_papers_scale(model):
+    sizes = {"width": 4, "depth": 1, "heads": 1} if model == "vit" else {"widths": (4,)}
+    for data in paper.SOURCES:  # They differ only in their source, so one of them runs.
+        config = shrunk(paper.get_config(f"{model},{data}"), **sizes)
+        assert len(Study(config, IMAGES).arms) > 20
+    # The claims' test runs every arm. Here, each new model meets each kind of gradient.
+    kept = {"undefended", "dpsgd_scratch" if model == "resnet18_gn" else "cwrf"}
+    config.arms, config.audit.claims = {name: config.arms[name] for name in kept}, False
+    config.finetune.defense = "relaxloss" if "cwrf" in kept else "ccl"
+    assert sound(entangle.run_study(config, data=IMAGES))
+
+
+def test_the_language_study_measures_perplexity_and_secrets(tmp_path):
+    config = shrunk(language.get_config(), width=8, depth=1, heads=1)
+    config.data.length = 16
+    results = entangle.run_study(config, data=TEXTS, workdir=tmp_path)
+    arm = results["arms"]["cwrf"]
+    assert {"loss", "zlib", "reference", "min_k", "min_k_plus", "lira", "rmia"} <= arm[
+        "records"
+    ].keys()
+    assert 1 < arm["test_perplexity"]["value"] < 257
+    assert 0 <= arm["secret_exposure"]["value"] <= 6
+    assert results["entanglement"]["by_kind"].keys() == {"embedding", "attention", "mlp", "norm"}
+    assert "test perplexity" in (tmp_path / "report.html").read_text()
+    config.finetune.defense = "hamp"
+    with pytest.raises(entangle.UsageError, match="hamp needs one label a record"):
+        Study(config, TEXTS)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_distilgpt2s_study_on_the_small_model(tmp_path):
+    (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in TEXTS))
+    config = shrunk(distilgpt2.get_config(), pretrained=None, width=8, depth=1, heads=1)
+    config.run.devices = None
+    assert sound(entangle.run_study(config, data=tmp_path / "texts.jsonl"))
