@@ -45,3 +45,11 @@ def test_a_shared_factor_of_weight_size_is_partialled_out():
     found = entangle.entanglement_statistics(PRIVACY, LEARNABILITY, WEIGHTS)
     assert found["pearson"] > 0.5
     assert abs(found["partial_pearson"]) < 0.1
+
+
+def test_a_large_model_gets_spearman_from_a_sample_and_the_rest_exactly(monkeypatch):
+    exact = entangle.entanglement_statistics(PRIVACY, LEARNABILITY, WEIGHTS)
+    monkeypatch.setattr("entangle.entanglement.MOST_RANKED", 1000)
+    found = entangle.entanglement_statistics(PRIVACY, LEARNABILITY, WEIGHTS)
+    assert {name for name in exact if found[name] != exact[name]} == {"spearman", "partial_spearman"}
+    assert found == pytest.approx(exact, abs=3 / np.sqrt(1000))

@@ -1,4 +1,4 @@
-"""Runs the benchmarks: python experiments/benchmarks/main.py [NAME ...] [--location=CSV --cifar=PATH]
+"""Runs the benchmarks.
 
 Without the real data, each trains on made-up records of the same shape. Keep the machine idle.
 """

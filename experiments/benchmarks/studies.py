@@ -59,8 +59,9 @@ def _sweep(workdir: Path) -> None:
                 lambda: trial.runner.complete([(n, study.arms[n].model) for n in rates])
             )
             audited, _ = timed(lambda: trial.measure(rates))
+    alone = seconds["defended"]
     print(
         f"{len(rates)} rates: {traces.call_count} compilation ({compiling:.1f} s with its arm). "
-        f"Fine-tuning {seconds['defended']:.2f} s; with checkpoints {stored / seconds['defended']:.2f}×; "
-        f"with the audit too {(stored + audited) / seconds['defended']:.2f}×"
+        f"Fine-tuning {alone:.2f} s; with checkpoints {stored / alone:.2f}×; "
+        f"with the audit too {(stored + audited) / alone:.2f}×"
     )

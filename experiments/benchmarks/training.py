@@ -72,9 +72,7 @@ def run(work: Workload) -> None:
     job = entangle_job(work)
     first, _ = timed(lambda: job(0))
     ours, accuracies = timed(job, REPEATS + 1)
-    print(
-        f"{'entangle':32}{ours:7.2f} s  accuracy {np.mean(accuracies):.1%}  compile {first:.1f} s"
-    )
+    _print_row("entangle", ours, accuracies, f"after compiling for {first:.1f} s")
     baselines = [pytorch.data_loader, pytorch.indexed, pytorch.ensemble]
     if work.noise is not None:
         baselines = [pytorch.opacus_hooks, pytorch.opacus_ghost]
@@ -85,10 +83,7 @@ def run(work: Workload) -> None:
     def report(name: str, train: Callable[[Workload], list[float]], repeats: int) -> None:
         train(brief)
         seconds, accuracies = timed(lambda: train(work), repeats)
-        print(
-            f"{name:32}{seconds:7.2f} s  accuracy {np.mean(accuracies):.1%}  {seconds / ours:5.2f}×",
-            flush=True,
-        )
+        _print_row(name, seconds, accuracies, f"{seconds / ours:.2f}× as long")
 
     for baseline in baselines:
         report(baseline.__name__, functools.partial(baseline, models=range(work.models)), 1)
@@ -100,6 +95,10 @@ def run(work: Workload) -> None:
                 report(f"{baseline.__name__}, {cores} processes", spread, REPEATS)
     if work.model == "mlp" and work.noise is None:
         _report_flops(work, ours)
+
+
+def _print_row(name: str, seconds: float, accuracies: list[float], note: str) -> None:
+    print(f"{name:28}{seconds:7.2f} s  accuracy {np.mean(accuracies):.1%}  {note}", flush=True)
 
 
 def _in_processes(pool: object, cores: int, baseline: Callable, work: Workload) -> list[float]:
