@@ -22,6 +22,7 @@ Pair = tuple[int, int]
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 #: XLA keeps its fast kernel for convolutions with more channels than this, in or out.
 _FEW_CHANNELS = 16
+_NEIGHBORS = 4
 
 
 def fast_in_loops(function: F) -> F:
@@ -139,15 +140,33 @@ def _backward(
         )
     ]
     to_images = _widened(cotangent, flipped, (1, 1), margins, strides)
-    # As a matrix product, the kernel's gradient also stays fast per example, under vmap. Shifting
-    # the images down and the cotangent right copies far less than whole patches would.
-    rows, columns, inputs, outputs = kernel.shape
+    return to_images, _kernel_gradient(images, cotangent, kernel.shape, strides, padding)
+
+
+def _kernel_gradient(
+    images: Array, cotangent: Array, shape: Sequence[int], strides: Pair, padding: tuple[Pair, Pair]
+) -> Array:
+    """As a matrix product, which also stays fast per example, under vmap."""
+    rows, columns, inputs, outputs = shape
+    cotangent = lax.optimization_barrier(cotangent)  # Or each shifted copy computes it again.
+    if inputs < 8 and strides[1] == 1 and cotangent.shape[2] % _NEIGHBORS == 0:
+        # With few inputs, patches are cheap. One wider patch serves several neighboring outputs.
+        window = rows, columns + _NEIGHBORS - 1
+        patches = _patches(images, window, (strides[0], _NEIGHBORS), padding)
+        wide = _product(patches, cotangent).reshape(*window, inputs, _NEIGHBORS, outputs)
+        return functools.reduce(
+            jnp.add, (wide[:, i : i + columns, :, i] for i in range(_NEIGHBORS))
+        )
+    # Shifting the images down and the cotangent right copies far less than whole patches would.
     moved = columns if strides[1] == 1 else 1
     patches = _patches(images, (rows, columns // moved), strides, padding)
-    shifted = _shifted_right(cotangent, 2, moved)
-    product = patches.reshape(-1, patches.shape[-1]).T @ shifted.reshape(-1, moved * outputs)
-    to_kernel = product.reshape(rows, -1, inputs, moved, outputs).swapaxes(2, 3)
-    return to_images, to_kernel.reshape(kernel.shape)
+    product = _product(patches, _shifted_right(cotangent, 2, moved))
+    return product.reshape(rows, -1, inputs, moved, outputs).swapaxes(2, 3).reshape(shape)
+
+
+def _product(patches: Array, cotangent: Array) -> Array:
+    flat = patches.reshape(-1, patches.shape[-1])
+    return flat.T @ cotangent.reshape(len(flat), -1)
 
 
 def _patches(

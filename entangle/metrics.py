@@ -30,15 +30,15 @@ def tpr_at_fpr(scores: ArrayLike, is_member: ArrayLike, fpr: float) -> float:
     """
     if not 0 <= fpr <= 1:
         raise UsageError(f"fpr is {fpr}, but must be from 0 to 1. For 1%, write 0.01.")
-    return float(roc(scores, is_member, [fpr])[0])
+    members, others = map(np.sort, _split(scores, is_member))
+    return float(roc_of_sorted(members, others, np.array([fpr]))[0])
 
 
-def roc(scores: ArrayLike, is_member: ArrayLike, fprs: ArrayLike) -> np.ndarray:
-    """`tpr_at_fpr` for many false-positive rates at once."""
-    members, others = _split(scores, is_member)
-    allowed = np.array([false_positives(fpr, len(others)) for fpr in np.asarray(fprs)])
-    thresholds = np.sort(others)[::-1][np.minimum(allowed, len(others) - 1)]
-    found = len(members) - np.searchsorted(np.sort(members), thresholds, side="right")
+def roc_of_sorted(members: np.ndarray, others: np.ndarray, fprs: np.ndarray) -> np.ndarray:
+    """`tpr_at_fpr` for many rates at once, from each side's scores in rising order."""
+    allowed = np.array([false_positives(fpr, len(others)) for fpr in fprs])
+    thresholds = others[::-1][np.minimum(allowed, len(others) - 1)]
+    found = len(members) - np.searchsorted(members, thresholds, side="right")
     return np.where(allowed >= len(others), 1.0, found / len(members))
 
 

@@ -16,6 +16,9 @@ from entangle import cli
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="entangle-tests-")
     os.environ["ENTANGLE_CACHE"] = _scratch.name
+    # These models are so small that optimizing their code takes longer than running it.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_compilation_cache_dir", os.environ["ENTANGLE_CACHE"] + "/xla")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 jax.config.update("jax_num_cpu_devices", 2)
@@ -26,6 +29,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 ROOT = Path(__file__).parent.parent
+# A background job inherits an ignored SIGINT, so Ctrl-C is first restored.
+COMMAND = """
+import signal, entangle.cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+entangle.cli.main()
+"""
 
 
 @pytest.fixture(scope="session")
@@ -92,7 +101,7 @@ def launch():
 
     def start(*arguments, devices=2, **environment):
         environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **environment}
-        line = [sys.executable, "-m", "entangle", *map(str, arguments)]
+        line = [sys.executable, "-c", COMMAND, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         started.append(subprocess.Popen(line, env=environment, **pipes))
         return started[-1]

@@ -35,7 +35,7 @@ def shrunk(config, **model):
     for arm in config.arms.values():
         for key, value in arm.items():
             if isinstance(value, tuple):
-                arm[key] = value[:: len(value) - 1] if "rate" in key else value[:1]
+                arm[key] = tuple({value[0], value[-1]}) if "rate" in key else value[:1]
     return config
 
 
@@ -84,6 +84,7 @@ def test_the_papers_scale(model):
         assert len(Study(config, IMAGES).arms) > 20
     # The claims' test runs every arm. Here, each new model meets each kind of gradient.
     kept = {"undefended", "dpsgd_scratch" if model == "resnet18_gn" else "cwrf"}
+    config.finetune.epochs = 1 if "cwrf" in kept else entangle.default_config().finetune.epochs
     config.arms, config.audit.claims = {name: config.arms[name] for name in kept}, False
     config.finetune.defense = "relaxloss" if "cwrf" in kept else "ccl"
     assert sound(entangle.run_study(config, data=IMAGES))

@@ -51,5 +51,8 @@ def test_a_large_model_gets_spearman_from_a_sample_and_the_rest_exactly(monkeypa
     exact = entangle.entanglement_statistics(PRIVACY, LEARNABILITY, WEIGHTS)
     monkeypatch.setattr("entangle.entanglement.MOST_RANKED", 1000)
     found = entangle.entanglement_statistics(PRIVACY, LEARNABILITY, WEIGHTS)
-    assert {name for name in exact if found[name] != exact[name]} == {"spearman", "partial_spearman"}
+    assert {name for name in exact if found[name] != exact[name]} == {
+        "spearman",
+        "partial_spearman",
+    }
     assert found == pytest.approx(exact, abs=3 / np.sqrt(1000))

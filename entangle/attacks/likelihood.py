@@ -70,8 +70,8 @@ def score(
 def variances(moments: Moments, kind: str = "shrunk") -> np.ndarray:
     """`[2, records or 1, queries]`: the variance of a record's signal across models."""
     freedom = np.maximum(moments.number - 1, 0)
-    total = freedom.sum(1, keepdims=True)
-    pooled = moments.squares.sum(1, keepdims=True) / np.maximum(total, 1)
+    total = freedom.mean(1, keepdims=True)
+    pooled = moments.squares.mean(1, keepdims=True) / np.where(total > 0, total, 1)
     # With one shadow on a side, borrow the other side's. With one on both, any constant gives
     # the same ranking.
     pooled = np.where(total > 0, pooled, np.where(total[::-1] > 0, pooled[::-1], 1))

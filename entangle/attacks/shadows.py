@@ -18,7 +18,7 @@ OUT, IN = 0, 1
 class Moments(NamedTuple):
     """A summary of some shadows' values, each `[2, records, queries]`: OUT first, then IN."""
 
-    number: np.ndarray
+    number: np.ndarray  # `[2, 1, 1]` if it is the same for all records.
     mean: np.ndarray
     squares: np.ndarray  # The sum of squared deviations from the mean.
 
@@ -30,13 +30,19 @@ class Moments(NamedTuple):
         mean = (used * values).sum(1, dtype=np.float64) / np.maximum(number, 1)
         return cls(number, mean, (used * (values - mean[:, None]) ** 2).sum(1))
 
+    @classmethod
+    def of_pair(cls, values: np.ndarray, is_in: np.ndarray) -> "Moments":
+        """`of` for two complementary models, given the first one's members."""
+        rows = np.stack([is_in, ~is_in]) * len(is_in) + np.arange(len(is_in))
+        mean = np.concatenate(values).take(rows, axis=0).astype(np.float64)
+        return cls(np.ones((2, 1, 1)), mean, np.broadcast_to(0.0, mean.shape))
+
     def merge(self, other: "Moments") -> "Moments":
         """The summary of both sets together (Chan's update, which cannot cancel)."""
         number, gap = self.number + other.number, other.mean - self.mean
-        shift = gap * (other.number / np.maximum(number, 1))
-        return Moments(
-            number, self.mean + shift, self.squares + other.squares + gap * shift * self.number
-        )
+        share = other.number / np.maximum(number, 1)
+        squares = gap * gap * (share * self.number) + self.squares + other.squares
+        return Moments(number, gap * share + self.mean, squares)
 
     def centers(self) -> np.ndarray:
         """The means; a record that lacks one side gets the other's, plus the typical gap."""
@@ -147,12 +153,15 @@ class Design:
     def moments(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, Moments]]:
         """Each group of targets, with the moments of its shadows' values."""
 
-        def summarize(models: np.ndarray) -> Moments:
-            return Moments.of(values[models], sides_of(self.membership[models]))
-
         if not self.paired or self.limit is not None or len(self.groups) < 2:
-            yield from ((group, summarize(self.shadows(group))) for group in self.groups)
+            for group in self.groups:
+                models = self.shadows(group)
+                yield group, Moments.of(values[models], sides_of(self.membership[models]))
             return
+
+        def summarize(pair: np.ndarray) -> Moments:
+            return Moments.of_pair(values[pair], self.membership[pair[0]])
+
         # Joining the pairs before a target with those after it takes linear time in all, and
         # unlike subtracting from a total, never touches the target's own numbers.
         after = list(itertools.accumulate(map(summarize, self.groups[:0:-1]), Moments.merge))

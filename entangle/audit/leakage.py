@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from entangle import intervals, metrics
+from entangle import intervals
 from entangle.attacks import suite
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
+from entangle.errors import UsageError
 from entangle.intervals import Estimate, Resamples
+from entangle.ranking import Ranking, Sides
 
 FPRS = (0.01, 0.001)
 METRICS = ("auc", *(f"tpr@{fpr}" for fpr in FPRS))
@@ -51,22 +53,27 @@ class Auditor:
         self._seed, self._count = seed, resamples
         self.groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
         self._resamples: dict[int, Resamples] = {}
+        is_member = design.membership[design.targets]
+        self._sides = {
+            name: Sides(self._resample(len(records)), is_member[:, records])
+            for name, records in self.groups.items()
+        }
 
     def leakage(self, signals: Signals, attacks: Sequence[str]) -> dict[str, Leakage]:
         """Runs the attacks, one at a time to bound memory, and measures each group."""
-        is_member = self.design.membership[self.design.targets]
         found = {
-            name: Leakage({}, {}, {}, np.geomspace(1 / np.sum(~is_member[:, records]), 1, 60))
-            for name, records in self.groups.items()
+            name: Leakage({}, {}, {}, np.geomspace(1 / len(sides.entries[1]), 1, 60))
+            for name, sides in self._sides.items()
         }
         for attack in attacks:
             scores = suite.run(attack, signals, self.design)
+            if np.isnan(scores).any():
+                raise UsageError(f"The attack {attack} gave NaN. Leave it out, and report this.")
             for name, records in self.groups.items():
-                table = scores[:, records], is_member[:, records]
-                resamples = self._resample(len(records))
-                rates = [resamples.auc(*table), *(resamples.tpr(*table, fpr) for fpr in FPRS)]
+                ranking = Ranking(self._sides[name], scores.take(records, axis=1))
+                rates = [ranking.auc(), *map(ranking.tpr, FPRS)]
                 found[name].attacks[attack] = dict(zip(METRICS, rates, strict=True))
-                found[name].curves[attack] = metrics.roc(*table, found[name].fprs)
+                found[name].curves[attack] = ranking.roc(found[name].fprs)
         for group in found.values():
             group.worst.update(worst_of(list(group.attacks.values())))
         return found

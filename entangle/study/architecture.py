@@ -102,7 +102,8 @@ def _choose(settings: Settings, dataset: Dataset) -> tuple[str, dict[str, Any]]:
         )
     paths = {field.name: f"model.{field.name}" for field in dataclasses.fields(module_type)}
     source = _checkpoint(settings, dataset)
-    options: dict[str, Any] = dict(source.options) if source else {}
+    options: dict[str, Any] = {"positions": dataset.inputs.shape[1]} if takes == "texts" else {}
+    options |= source.options if source else {}
     free = paths.keys() - options.keys() - {"name"}
     options |= {key: settings[paths[key]] for key in sorted(free) if paths[key] in FIELDS}
     return name, {key: value for key, value in options.items() if value is not None}

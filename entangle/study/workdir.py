@@ -84,9 +84,10 @@ def read_choice(workdir: Path) -> tuple[ConfigDict, str]:
         )
     config = default_config()
     config.arms = ConfigDict(stored.pop("arms"), type_safe=False)
-    for path, value in flatten_dict(stored, sep=".").items():
+    for path, value in flatten_dict(stored).items():
+        section = config[path[0]] if path[1:] else config
         if value is not None:
-            config[path] = tuple(value) if isinstance(value, list) else value
+            section[path[-1]] = tuple(value) if isinstance(value, list) else value
     return config, chosen
 
 

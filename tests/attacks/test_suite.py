@@ -11,6 +11,7 @@ from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.audit import splits
 from entangle.intervals import Resamples
+from entangle.ranking import Ranking, Sides
 
 PAIRED = splits.membership(0, np.arange(8), 300)
 # Each record is in exactly half of the models, but no two models are complements.
@@ -45,7 +46,8 @@ def test_a_leak_is_found(name, membership):
 def test_made_up_membership_gives_chance(name, membership):
     design = Design(membership)
     scores = suite.run(name, simulate(membership, 0), design)
-    figure = Resamples.draw(0, design.units, 300, 200).auc(scores, membership).figure()
+    sides = Sides(Resamples.draw(0, design.units, 300, 200), membership)
+    figure = Ranking(sides, scores).auc().figure()
     assert figure["low"] < 0.5 < figure["high"]
 
 

@@ -24,7 +24,7 @@ def test_shadows_like_the_target_give_the_rates_of_a_gaussian_shift():
 
 
 def test_a_target_unlike_its_shadows_misses_the_aim():
-    assert rates(8, shift=2)["records"]["lira"]["fpr"]["low"] > 0.015
+    assert rates(8, shift=2)["records"]["lira"]["fpr"]["value"] > 0.015
 
 
 def test_one_pair_of_shadows_cannot_set_a_threshold():

@@ -12,6 +12,7 @@ def results(change, accuracy, **controls):
         return {"test_accuracy": figure(accuracy), "records": {"auc": figure(leak)}}
 
     return {
+        "utility": "test_accuracy",
         "headline": {"group": "records", "metric": "auc"},
         "arms": {
             "undefended": {"worst": {"records": {"auc": figure(0.8)}}},

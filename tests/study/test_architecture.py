@@ -62,7 +62,8 @@ def test_a_module_can_be_named_from_the_working_directory(config, tmp_path, monk
 )
 def test_a_model_that_cannot_work_is_refused_at_once(config, fields, message):
     for path, value in fields.items():
-        config[path] = value
+        section, name = path.split(".")
+        config[section][name] = value
     with pytest.raises(entangle.UsageError, match=message):
         Study(config)
 

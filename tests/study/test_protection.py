@@ -106,6 +106,7 @@ def test_the_command_trains_first_and_encodes_held_out_rows_alike(command, table
     flags = [
         f"--config.data.source={table}",
         "--config.data.label=kind",
+        "--config.train.batch_size=12",
         f"--output={tmp_path}/out",
     ]
     status, output, _ = command("protect", *flags, f"--held_out={tmp_path / 'others.csv'}")

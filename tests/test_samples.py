@@ -1,0 +1,52 @@
+"""What each release stored must open whole in every later one. Never regenerate a sample."""
+
+import json
+import tarfile
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import entangle
+from entangle.study import workdir
+from entangle.study.store import Store
+from entangle.study.study import Study
+
+
+@pytest.fixture(params=["format-1"])
+def sample(request, root, tmp_path, monkeypatch):
+    """A tiny search with every defense, its data, and the model that it chose."""
+    with tarfile.open(root / f"tests/samples/{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_stored_search_trains_nothing_and_gives_its_figures(sample, computed):
+    stored = json.loads((sample / "run/results.json").read_text())
+    config, chosen = workdir.read_choice(sample / "run")
+    results = entangle.run_study(config, workdir="run")
+    assert (computed, results["chosen"]) == ([], chosen)
+    for name, arm in stored["arms"].items():
+        assert results["arms"][name]["test_accuracy"] == arm["test_accuracy"]
+        found = results["arms"][name]["records"]["lira"]["auc"]
+        assert found == pytest.approx(arm["records"]["lira"]["auc"])
+
+
+def test_stored_checkpoints_hold_the_rewound_weights(sample):
+    study, store = Study(workdir.read_choice(sample / "run")[0]), Store(sample / "run/store")
+    stages = study.planner.initial, study.arms["cwrf"].model
+    initial, defended = (store.load(stage, [0, 3]) for stage in stages)
+    then, now = (model["variables"]["params"]["Dense_1"]["kernel"] for model in (initial, defended))
+    assert (now == then).any()
+    np.testing.assert_array_equal(now == then, defended["mask"]["Dense_1"]["kernel"])
+
+
+def test_a_protected_model_loads_and_has_its_accuracy(sample):
+    weights = ocp.StandardCheckpointer().restore(sample / "defended/model")["params"]
+    data, (first, second) = np.load("data.npz"), weights.values()
+    hidden = np.maximum(data["inputs"] @ first["kernel"] + first["bias"], 0)
+    right = (hidden @ second["kernel"] + second["bias"]).argmax(1) == data["labels"]
+    summary = json.loads((sample / "defended/protect.json").read_text())
+    assert right.mean() == pytest.approx(summary["after"]["train_accuracy"]["value"])
