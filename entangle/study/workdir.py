@@ -73,7 +73,7 @@ def read_choice(workdir: Path) -> tuple[ConfigDict, str]:
     _refuse_newer(workdir / "results.json")
     try:
         chosen = json.loads((workdir / "results.json").read_bytes())["chosen"]
-        stored = json.loads((workdir / "config.json").read_bytes())["config"]
+        config = read_config(workdir)
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(
             f"{workdir} holds no finished search. Run one with: entangle run --config=frontier"
@@ -82,13 +82,18 @@ def read_choice(workdir: Path) -> tuple[ConfigDict, str]:
         raise UsageError(
             f"The search in {workdir} confirmed no arm within its budget. Raise frontier.budget."
         )
-    config = default_config()
+    return config, chosen
+
+
+def read_config(workdir: Path) -> ConfigDict:
+    """The config that a finished study ran with."""
+    config, stored = default_config(), json.loads((workdir / "config.json").read_bytes())["config"]
     config.arms = ConfigDict(stored.pop("arms"), type_safe=False)
     for path, value in flatten_dict(stored).items():
         section = config[path[0]] if path[1:] else config
         if value is not None:
             section[path[-1]] = tuple(value) if isinstance(value, list) else value
-    return config, chosen
+    return config
 
 
 def versions() -> dict[str, str]:

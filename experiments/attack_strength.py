@@ -1,0 +1,62 @@
+"""The combined attack against the others, on the stored signals of a study of 16 models.
+
+    python experiments/attack_strength.py WORKDIR ARM [ARM ...]
+
+"Public" is the better of LiRA as in tensorflow/privacy and offline RMIA as in ML Privacy Meter.
+"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from entangle import attacks, metrics
+from entangle.attacks.shadows import Design
+from entangle.attacks.signals import Signals
+from entangle.audit.leakage import worst_of
+from entangle.report import wording
+from entangle.study import resources, workdir
+from entangle.study.store import Store
+from entangle.study.study import Study
+from entangle.study.trial import Trial
+
+SINGLE = ("loss", "lira", "lira_offline", "lira_record", "lira_global", "rmia", "rmia_offline")
+
+
+def public_attacks(signals: Signals, design: Design) -> Iterator[np.ndarray]:
+    """`[2, records]` scores for each target."""
+    for target in design.targets:
+        others = design.shadows(np.array([target]))
+        given = signals.records[target], signals.records[others], design.membership[others]
+        population = signals.population[target], signals.population[others]
+        lira = attacks.lira(*given, center="median", variance="record")
+        yield np.stack([lira, attacks.rmia(*given, *population, online=False, break_ties=False)])
+
+
+def row(study: Study, trial: Trial, name: str) -> list[str]:
+    arm, design, records = study.arms[name], trial.auditor.design, trial.auditor.groups["records"]
+    read = study.readings.read(arm, trial.runner.results)
+    signals = study.readings.signals(arm, read, selecting=False)
+    found = trial.auditor.leakage(signals, [*SINGLE, "combined"])["records"].attacks
+    ours, best = found.pop("combined"), worst_of(list(found.values()))
+    scores = np.stack(list(public_attacks(signals, design)), axis=1)[..., records]
+    public = max(metrics.tpr_at_fpr(each, design.membership[:, records], 0.01) for each in scores)
+    gains = (wording.points((ours[key] - best[key]).figure()) for key in ("auc", "tpr@0.01"))
+    tpr = ours["tpr@0.01"].value
+    return [*gains, f"{100 * tpr:.1f}", f"{100 * public:.1f}", f"{tpr / public:.2f}"]
+
+
+def main(folder: str, *names: str) -> None:
+    study = Study(workdir.read_config(Path(folder)))
+    store = Store(Path(folder) / "store", read_only=True)
+    fleet = resources.build_fleet(study, resources.Layout.fit(study))
+    print("arm | models | Δ AUC on the best single | Δ TPR | TPR % | public TPR % | ratio")
+    for name in names:
+        for models in (6, 16):
+            trial = Trial(study, store, fleet, range(models), selecting=False)
+            print(name, models, *row(study, trial, name), sep=" | ")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
