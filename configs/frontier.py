@@ -21,15 +21,17 @@ def get_config() -> ConfigDict:
 
     # A student leaks least when it fits its labels closely, which takes long and hot training.
     student = {"defense": "crossfit", "epochs": 60, "temperature": 6.0}
+    longer = {"epochs": 160, "temperature": (2.0, 4.0, 8.0)}
     candidates = {
         "early_stop": arm("scratch", defense="none", epochs=(8, 12, 20)),
         "ccl": arm("scratch", defense="ccl", alpha=(0.25, 0.5), epochs=30),
         "relaxloss": arm("scratch", defense="relaxloss", alpha=(0.2, 0.6), epochs=30),
         "hamp": arm("scratch", defense="hamp", gamma=(0.5, 0.8), epochs=30),
         "clipped": arm("scratch", defense="dpsgd", noise=(0.0,), clip=3.0, epochs=30),
-        "past": arm("scratch", defense="past", strength=(3e-5, 3e-4), epochs=20),
+        "past": arm("scratch", defense="past", strength=(3e-5, 1e-4), epochs=20),
         "distill": arm("scratch", defense="distill", temperature=(1.0, 4.0), epochs=60),
-        "crossfit": arm("scratch", **student, folds=20, share=(0.0, 0.01, 0.02, 0.04, 0.08, 0.2)),
+        "crossfit": arm("scratch", **student, folds=20, share=(0.0, 0.02, 0.08)),
+        "crossfit_long": arm("scratch", **{**student, **longer}, folds=20),
         "rewind_ccl": arm("rewind", defense="ccl", alpha=0.25, rate=(0.01, 0.1)),
         "rewind_relaxloss": arm("rewind", defense="relaxloss", alpha=0.6, rate=(0.01, 0.1)),
         "rewind_past": arm("rewind", defense="past", rate=(0.05,)),

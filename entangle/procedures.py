@@ -149,6 +149,7 @@ class Score(Procedure):
             **{name: value for name, value in vars(self).items() if value is not None},
             "key": key,
             "apply_fn": network.apply_fn(base["variables"]),
+            "init_apply_fn": network.apply_fn(initial["variables"]),
             "params": base["variables"]["params"],
             "init_params": initial["variables"]["params"],
             "members": data.members,

@@ -35,6 +35,7 @@ def privacy_scores(
     batch_size: int = 256,
     reduce: Reduce = "batch",
     chunk_size: int = 16,
+    init_apply_fn: ApplyFn | None = None,
 ) -> PyTree:
     """Scores each weight by how much it tells members from non-members.
 
@@ -56,6 +57,8 @@ def privacy_scores(
         reduce: `"batch"` takes the absolute value of the batch's mean, as the paper does;
             `"example"` takes the mean of each record's absolute value. Static.
         chunk_size: With `reduce="example"`, how many gradients exist at once. Static.
+        init_apply_fn: Runs `init_params`, if that takes other state than `apply_fn` closes over,
+            such as the initial batch statistics. Static.
 
     Returns:
         Non-negative scores, shaped like `params`.
@@ -74,7 +77,8 @@ def privacy_scores(
         raise UsageError(f"unlearning is {unlearning}, but must be from 0 to 1.")
     reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
     numbers = steps, unlearning, learning_rate
-    return _privacy(apply_fn, reduction, key, params, init_params, members, reference, *numbers)
+    models = apply_fn, init_apply_fn or apply_fn
+    return _privacy(models, reduction, key, params, init_params, members, reference, *numbers)
 
 
 def learnability_scores(
@@ -160,7 +164,7 @@ class _Term(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _privacy(
-    apply_fn: ApplyFn,
+    models: tuple[ApplyFn, ApplyFn],
     reduction: _Reduction,
     key: Array,
     params: PyTree,
@@ -171,14 +175,14 @@ def _privacy(
     unlearning: Scalar,
     learning_rate: Scalar,
 ) -> PyTree:
-    apply_fn = fast_in_loops(apply_fn)
+    apply_fn, init_apply_fn = map(fast_in_loops, models)
 
     def divergences(params: PyTree, inputs: Any) -> Array:
         logits = apply_fn(params, inputs)
         counted = jnp.ones(logits.shape[:-1], bool)
         if logits.ndim == 3 and getattr(inputs, "shape", None) == counted.shape:
             counted = inputs >= 0
-        return jax.vmap(losses.divergence)(logits, apply_fn(init_params, inputs), counted)
+        return jax.vmap(losses.divergence)(logits, init_apply_fn(init_params, inputs), counted)
 
     def draw(key: Array, records: PyTree, share: Scalar) -> tuple[PyTree, Array]:
         size = min(reduction.batch_size, trees.length(records))

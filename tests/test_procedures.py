@@ -2,9 +2,11 @@ import jax
 import numpy as np
 import pytest
 
+import entangle
 from entangle import procedures
 from entangle.audit import splits
 from entangle.audit.fleet import Fleet, model_key, stream_number
+from entangle.audit.queries import QueryWeights
 from entangle.defenses import CCL, Defense
 from entangle.models.mlp import MLP
 from entangle.models.network import Network
@@ -90,3 +92,20 @@ def test_a_members_teacher_never_saw_its_label(earlier):
         moved = (taught(RECORDS[1]) != taught((RECORDS[1] + (np.arange(40) == record)) % 3)).any(1)
         assert not moved[record]
         assert moved.sum() >= 6
+
+
+def test_white_box_reads_the_gradient_on_the_mask_and_refits_only_there():
+    network, rng = Network(MLP(3, widths=())), np.random.RandomState(0)
+    x, y = rng.randn(8, 4).astype("f"), np.arange(8) % 3
+    weights = {"kernel": rng.randn(4, 3).astype("f"), "bias": np.zeros(3, "f")}
+    mask = {"kernel": np.outer(np.arange(4) == 0, np.ones(3, bool)), "bias": np.zeros(3, bool)}
+    model = {"variables": {"params": {"Dense_0": weights}}, "mask": {"Dense_0": mask}}
+    x[:4, 0] = 1e-9  # These records barely touch the masked weights.
+    given = jax.random.key(0), network, procedures.Data((x, y), (x, y), (x, y)), model
+    masked, whole = QueryWeights(Recipe(Defense(), 3, 1.0, 8))(*given), QueryWeights()(*given)
+    logits = x @ weights["kernel"]
+    error = np.linalg.norm(jax.nn.softmax(logits) - np.eye(3)[y], axis=1)
+    for read, reach in ((masked, abs(x[:, 0])), (whole, np.sqrt((x**2).sum(1) + 1))):
+        np.testing.assert_allclose(read["gradient"][:, 0], -np.log(error * reach), atol=1e-3)
+    moved = abs(masked["refit"][:, 0] - entangle.attacks.signal(logits, y)) > 1e-3
+    assert moved.tolist() == [False] * 4 + [True] * 4

@@ -134,6 +134,26 @@ class Design:
             len(group) == 2 and self.membership[group, 0].sum() == 1 for group in self.groups
         )
 
+    @functools.cached_property
+    def outside(self) -> np.ndarray:
+        """The records that a design with a fixed IN count leaves out: always IN, or never.
+
+        Left in, they would hide the design, and so let the counts give membership away.
+        """
+        counts = self.membership[self.targets].sum(0)
+        constant = counts % len(self.targets) == 0
+        return constant & (len(self.targets) > 2 and self._is_fixed(counts[~constant]))
+
+    @functools.cached_property
+    def even(self) -> bool:
+        """Whether all records had the same chance to be IN, by fixed counts or free draws."""
+        counts, chances = self.membership.sum(0), self.membership.mean(1)
+        excess = counts.var() / np.sum(chances * (1 - chances)) - 1
+        return self._is_fixed(counts) or bool(abs(excess) < 4 * np.sqrt(2 / len(counts)))
+
+    def _is_fixed(self, counts: np.ndarray) -> bool:
+        return bool(counts.size and np.ptp(counts) <= (len(self.targets) > 5))
+
     def shadows(self, group: np.ndarray) -> np.ndarray:
         """The shadows of a group of targets."""
         others = np.flatnonzero(self.units != self.units[group[0]])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy import special
@@ -27,6 +27,7 @@ class Attack:
         online: Whether it reads IN shadows too.
         population: Whether it needs a population.
         extra: The further signal that it needs, if any.
+        learns: Whether it is fitted, and so would learn which records are more often members.
         default: Whether it runs unasked where the input supports it.
     """
 
@@ -36,6 +37,7 @@ class Attack:
     online: bool = True
     population: bool = False
     extra: str | None = None
+    learns: bool = False
     default: bool = True
 
 
@@ -75,6 +77,11 @@ def _rmia(signals: Signals, design: Design, online: bool = True) -> Scored:
         yield group, np.stack([population.score(*target) for target in zip(*ratios, strict=True)])
 
 
+def _white_combined(signals: Signals, design: Design) -> Scored:
+    extras = [name for name in ("gradient", "refit") if name in signals.extras]
+    return combined.scores(signals, design, extras)
+
+
 ATTACKS: dict[str, Attack] = {
     "loss": Attack(_loss, shadows=0),
     "lira": Attack(_lira),
@@ -83,17 +90,12 @@ ATTACKS: dict[str, Attack] = {
     "lira_global": Attack(functools.partial(_lira, variance="global"), default=False),
     "rmia": Attack(_rmia, population=True),
     "rmia_offline": Attack(functools.partial(_rmia, online=False), online=False, population=True),
-    "combined": Attack(combined.scores, shadows=2, targets=5),
+    "combined": Attack(combined.scores, shadows=2, targets=5, learns=True),
     "lira_released": _lira_on("released"),
     "label_only": _lira_on("label_only"),
     "white_gradient": _lira_on("gradient"),
     "white_refit": _lira_on("refit"),
-    "white_combined": Attack(
-        functools.partial(combined.scores, extras=("gradient", "refit")),
-        shadows=2,
-        targets=5,
-        extra="refit",
-    ),
+    "white_combined": Attack(_white_combined, shadows=2, targets=5, extra="gradient", learns=True),
     "zlib": _as_it_is("zlib"),
     "reference": _as_it_is("against_initial"),
     "min_k": _as_it_is("min_k"),
@@ -109,9 +111,9 @@ def run(name: str, signals: Signals, design: Design) -> np.ndarray:
     return scores
 
 
-def applicable(names: Sequence[str], signals: Signals) -> list[str]:
+def applicable(names: Sequence[str], extras: Collection[str]) -> list[str]:
     """Those of some attacks whose further signal is there."""
-    return [name for name in names if ATTACKS[name].extra in (None, *signals.extras)]
+    return [name for name in names if ATTACKS[name].extra in (None, *extras)]
 
 
 def select(
@@ -140,6 +142,11 @@ def select(
                 raise UsageError(
                     f"{name} needs {attack.targets} models that have both members and non-members, "
                     f"and there are {len(design.targets)}. Train more models."
+                )
+            if attack.learns and not design.even:
+                raise UsageError(
+                    f"{name} needs every record to be a member with the same chance, or it would "
+                    "learn the design and not the leak. Leave out records that no model could see."
                 )
         except UsageError as error:
             if asked:

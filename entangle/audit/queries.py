@@ -98,13 +98,14 @@ class QueryWeights(Procedure):
     """Reads the pool as an attacker who holds the weights and knows the mask.
 
     `gradient` is minus the log of each record's gradient norm on the masked weights, and `refit`
-    is φ once those weights alone have been trained on the known non-members.
+    is φ once those weights alone have been trained on the known non-members. A model with no mask
+    needs no recipe, and gives only `gradient`, on all weights.
     """
 
-    recipe: Recipe
+    recipe: Recipe | None = None
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
-        variables, mask = model["variables"], model["mask"]
+        variables, mask = model["variables"], model["mask"] if self.recipe else None
         apply_fn, params = network.apply_fn(variables), variables["params"]
 
         def loss(params: PyTree, example: Examples) -> Array:
@@ -115,12 +116,12 @@ class QueryWeights(Procedure):
             return each.squared_norms(mask)
 
         squares = trees.in_batches(squared_norms, data.pool, 32)
-        others = masks.frozen_weights(mask, "critical")
-        refitted = train(key, network, self.recipe, variables, data.known, data.known, others)
-        return {
-            "gradient": -jnp.log(jnp.maximum(squares, 1e-30))[:, None] / 2,
-            "refit": Query().read(network, refitted, data.pool)[""],
-        }
+        read = {"gradient": -jnp.log(jnp.maximum(squares, 1e-30))[:, None] / 2}
+        if self.recipe:
+            others = masks.frozen_weights(mask, "critical")
+            refitted = train(key, network, self.recipe, variables, data.known, data.known, others)
+            read["refit"] = Query().read(network, refitted, data.pool)[""]
+        return read
 
     def passes(self) -> float:
-        return 4.0 + self.recipe.passes() / 2
+        return 4.0 + (self.recipe.passes() / 2 if self.recipe else 0)

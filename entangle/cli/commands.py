@@ -11,7 +11,7 @@ import jax
 from absl import flags
 
 from entangle import devices, files
-from entangle.cli.flags import define, parse, parse_with_config, peek
+from entangle.cli.flags import define, overridden, parse, parse_with_config, peek
 from entangle.devices import hosts
 from entangle.errors import UsageError
 from entangle.report import terminal
@@ -19,6 +19,7 @@ from entangle.report.findings import METHOD, Results
 from entangle.study import api, workdir
 from entangle.study.config import NAMES, default_config
 from entangle.study.progress import clock
+from entangle.study.protection import Protection
 from entangle.study.study import Study
 
 Command = Callable[[Sequence[str]], bool]
@@ -90,15 +91,15 @@ def protect(arguments: Sequence[str]) -> bool:
     held_out: Any = values.held_out
     with contextlib.suppress(TypeError, ValueError):
         held_out = float(held_out)
-    summary = api.protect(
-        output,
+    summary = Protection(
         values.config,
         arm=values.arm or arm,
         held_out=held_out,
         checkpoint=values.checkpoint,
         initial=values.initial,
         without_members=values.without_members,
-    )
+        overrides=overridden(arguments),
+    ).run(output)
     print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
     return True
 

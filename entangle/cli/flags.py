@@ -30,6 +30,12 @@ def peek(arguments: Sequence[str], name: str) -> str | None:
     return _take(list(arguments), name)[0]
 
 
+def overridden(arguments: Sequence[str]) -> list[str]:
+    """The config fields that some flags set."""
+    matches = (re.match(r"--?(?:no)?config\.([^=]*)", argument) for argument in arguments)
+    return [match[1] for match in matches if match]
+
+
 def parse(values: flags.FlagValues, arguments: Sequence[str], positional: int = 0) -> list[str]:
     """Fills in the defined flags, and returns the positional arguments."""
     try:
@@ -48,10 +54,9 @@ def parse_with_config(
     """Like `parse`, with `--config=FILE` and its `--config.FIELD=VALUE` overrides."""
     given, others = _take(list(arguments), "config")
     source = default if given is None else given
-    for argument in others:
-        override = re.match(r"--?(?:no)?config\.([^=]*)", argument)
-        if override and override[1] not in FIELDS and not override[1].startswith("arms."):
-            raise unknown("config field", override[1], FIELDS)
+    for path in overridden(others):
+        if path not in FIELDS and not path.startswith("arms."):
+            raise unknown("config field", path, FIELDS)
     if isinstance(source, str):
         source = _locate(source)
         ordered = [f"--config={source}", *others]

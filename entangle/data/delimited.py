@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from entangle.data.cells import Table
+from entangle.data.cells import Table, fold
 from entangle.data.layout import Row, find_layout
 from entangle.data.limits import require_memory
 from entangle.data.messages import counted, some
@@ -29,15 +29,23 @@ _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "gbk", *(f"cp{n}" for n in _WI
 _SHRINK = "Keep fewer rows or columns in the file, or use a machine with more memory."
 
 
-def read_delimited(path: Path, header: bool | None, expected_names: Set[str]) -> Table:
-    """Reads the cells. A first row that holds one of `expected_names` is a header."""
+def read_delimited(
+    path: Path, header: bool | None, expected_names: Set[str], texts: str | None = None
+) -> Table:
+    """Reads the cells. A first row that holds one of `expected_names` is a header.
+
+    `texts` names a column of texts, which may be the only one.
+    """
     # The text takes up to four bytes a character, next to the raw bytes and the cells.
     require_memory(8 * path.stat().st_size, "Reading the file", _SHRINK)
     text = _decode(path.read_bytes()).rstrip("\x1a")  # The DOS end-of-file mark.
     if hint := _EXCEL_HINT.match(text):
         text = text[hint.end() :]
     source = io.StringIO(text, newline=None)
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
     delimiter = hint[1] if hint else _find_delimiter(source)
+    if not hint and texts and fold(source.getvalue().partition("\n")[0].strip('" ')) == texts:
+        delimiter = "\x1f"  # The only column's texts may hold any of the usual delimiters.
     require_memory(2 * len(text) + 24 * text.count(delimiter), "Parsing the file", _SHRINK)
 
     rows = _split(source, delimiter)

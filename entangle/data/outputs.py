@@ -31,6 +31,14 @@ class Outputs:
     population: Predictions | None
     notes: tuple[str, ...]
 
+    def only(self, rows: np.ndarray) -> "Outputs":
+        """Without the other records, whose membership never varies."""
+        if not (dropped := len(self.records.labels) - len(rows)):
+            return self
+        note = f"Set aside {counted(dropped, 'record')} that all targets saw, or none."
+        records = Predictions(self.records.logits[:, rows], self.records.labels[rows])
+        return Outputs(records, self.membership[:, rows], self.population, (*self.notes, note))
+
 
 def check_outputs(given: Mapping[str, Any]) -> Outputs:
     """From arrays under the names of docs/outputs.md."""

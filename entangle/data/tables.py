@@ -58,12 +58,14 @@ def read_table(
         return _to_dataset(table, label, id_column, standardize, encoding)
 
 
-def read_cells(path: Path, header: bool | None, wanted: Sequence[str | int | None]) -> Table:
+def read_cells(
+    path: Path, header: bool | None, wanted: Sequence[str | int | None], texts: str | None = None
+) -> Table:
     """A table as text. A first row that names a wanted column is a header."""
     if path.suffix.lower() == ".parquet":
         return read_parquet(path)
     names = {fold(key) for key in wanted if isinstance(key, str)}
-    return read_delimited(path, header, LABEL_NAMES | names)
+    return read_delimited(path, header, LABEL_NAMES | names, texts and fold(texts))
 
 
 def _to_dataset(

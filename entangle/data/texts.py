@@ -12,6 +12,7 @@ from entangle.data.listing import list_files
 from entangle.data.messages import blaming, counted, some
 from entangle.errors import UsageError, unknown
 
+_STRUCTURED = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _SHRINK = "Keep fewer texts, or use a machine with more memory."
 
 
@@ -53,7 +54,7 @@ def read_text_column(
     from entangle.data.tables import find_column, read_cells
 
     with blaming(path):
-        table = read_cells(path, header, [text, id_column])
+        table = read_cells(path, header, [text, id_column], text)
         found = Texts(rows=table.rows.tolist(), notes=list(table.notes))
         found.texts = table.cells[find_column(table, text, "data.text")].to_pylist()
         if id_column is not None:
@@ -69,6 +70,11 @@ def read_text_files(path: Path, *, separator: str | None = None) -> Texts:
         if path.is_dir():
             listing = list_files(path, lambda name: "/." not in f"/{name}")
             files, skipped = {name: path / name for name in listing.files}, listing.skipped
+        if structured := [name for name in files if name.lower().endswith(_STRUCTURED)]:
+            raise UsageError(
+                f"{some(structured)} would count as plain text, syntax included. Join the records "
+                "into one .jsonl or .csv file, and pass that as data.source."
+            )
         require_memory(8 * sum(f.stat().st_size for f in files.values()), "Reading them", _SHRINK)
         for name, file in files.items():
             name, content = name.encode(errors="replace").decode(), file.read_bytes()

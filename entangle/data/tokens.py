@@ -1,5 +1,6 @@
 """Turns texts into next-token records. No vocabulary here is learned from the data."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,7 +34,9 @@ class Pretrained:
         import tokenizers
 
         try:
-            loaded = tokenizers.Tokenizer.from_file(str(path))
+            # A saved tokenizer remembers how it last padded, and its padding would count as text.
+            plain = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
+            loaded = tokenizers.Tokenizer.from_str(json.dumps(plain))
         except Exception as error:  # The library raises nothing more specific.
             raise UsageError(f"Cannot read {path}: {error}. Copy or download it again.") from error
         self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # From 1.0.

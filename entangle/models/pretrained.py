@@ -41,25 +41,7 @@ class Checkpoint:
 
     def load(self, shapes: PyTree) -> Variables:
         """The weights of a module with these parameters' shapes."""
-        from safetensors import SafetensorError, flax
-
-        try:
-            tensors = flax.load_file(self.folder / WEIGHTS)
-        except SafetensorError as error:
-            raise UsageError(
-                f"{self.folder / WEIGHTS} is damaged: {error}. Get it again."
-            ) from error
-        stored = {name.removeprefix("transformer."): value for name, value in tensors.items()}
-        weights = {}
-        for path, expected in flatten_dict(shapes).items():
-            found = stored.get(_their_name(path))
-            if found is None or found.shape != expected.shape:
-                raise UsageError(
-                    f"{self.folder / WEIGHTS} has no {_their_name(path)} of shape {expected.shape}."
-                    f" Use the weights that belong to its {CONFIG}."
-                )
-            weights[path] = np.asarray(found, np.float32)
-        return {"params": unflatten_dict(weights)}
+        return read_weights(self.folder / WEIGHTS, shapes)
 
     def save(self, folder: Path, variables: Variables) -> None:
         """Writes other weights for the same model, as a folder that `transformers` loads."""
@@ -72,6 +54,27 @@ class Checkpoint:
         for name in _COPIED:
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, folder / name)
+
+
+def read_weights(file: Path, shapes: PyTree) -> Variables:
+    """A safetensors file, as the weights of a module with these parameters' shapes."""
+    from safetensors import SafetensorError, flax
+
+    try:
+        tensors = flax.load_file(file)
+    except SafetensorError as error:
+        raise UsageError(f"{file} is damaged: {error}. Get it again.") from error
+    stored = {name.removeprefix("transformer."): value for name, value in tensors.items()}
+    weights = {}
+    for path, expected in flatten_dict(shapes).items():
+        found = stored.get(_their_name(path))
+        if found is None or found.shape != expected.shape:
+            raise UsageError(
+                f"{file} has no {_their_name(path)} of shape {expected.shape}."
+                f" Use the weights that belong to its {CONFIG}."
+            )
+        weights[path] = np.asarray(found, np.float32)
+    return {"params": unflatten_dict(weights)}
 
 
 def find(name: str) -> Checkpoint:

@@ -39,7 +39,7 @@ def cautions(results: Results) -> list[str]:
         notes.append(_reference(exposing))
     if any(arm.get("privacy", {}).get("covers") == "fine-tuning" for arm in arms.values()):
         notes.append(FINE_TUNING_ONLY)
-    if "lira_released" in audit["attacks"]:
+    if any("lira_released" in arm["records"] for arm in arms.values()):
         notes.append(
             "HAMP's worst case includes its raw logits, as if the weights were published. The "
             "attacks lira_released and label_only see only what its release step gives out."

@@ -163,4 +163,6 @@ def frontier(results: Results) -> Canvas | None:
     axes.set(xlabel="accuracy lost on held-out reference records, points", ylabel="AUC, %")
     axes.set_xlim(right=min(axes.get_xlim()[1], max(500 * search["budget"], 15)))
     canvas.legend(figure)
+    for entry in figure.legends[0].get_lines():
+        entry.set_markersize(7)
     return figure

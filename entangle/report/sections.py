@@ -87,16 +87,17 @@ def privacy(results: Results) -> Table:
 def white_box(results: Results) -> Table:
     """Whether the weights and the mask help an attacker."""
     words = {-1: "does worse", 0: "does not clearly help", 1: "helps"}
+    arms = results.get("frontier", {}).get("candidates", {}) | measured_arms(results)
     rows = [
         [
             f"{name}, {wording.GROUPS[group]}",
             words[direction(gains["auc"])],
             *(wording.points(gains[metric]) for metric in ("auc", "tpr@0.01")),
         ]
-        for name, arm in measured_arms(results).items()
+        for name, arm in arms.items()
         for group, gains in arm.get("white_box_gain", {}).items()
     ]
-    return Table(["arm", "knowing the mask", "Δ AUC", "Δ TPR at 1% FPR"], rows)
+    return Table(["arm", "having the weights", "Δ AUC", "Δ TPR at 1% FPR"], rows)
 
 
 def shadow_thresholds(results: Results) -> Table:

@@ -16,7 +16,7 @@ from entangle import trees
 from entangle.data.dataset import Dataset
 from entangle.errors import UsageError, choose
 from entangle.models import MODELS, pretrained
-from entangle.models.network import Network, split_state
+from entangle.models.network import FIXED, Network, split_state
 from entangle.study import fingerprints
 from entangle.study.config import FIELDS
 from entangle.study.settings import Settings
@@ -139,9 +139,14 @@ def _check(shapes: PyTree, found: tuple[int, ...], expected: tuple[int, ...], on
             f"For two records the model gives outputs of shape {found}, not {expected}. "
             f"Make it return one logit for each of the {expected[-1]} classes."
         )
-    if not trees.size(shapes["params"]):
-        paths = ", ".join(list(trees.named_leaves(shapes.get("fixed", {})))[:8])
-        raise UsageError(f"model.trainable is {only}, and matches no weights. They are {paths}...")
+    paths = [path for kind in ("params", FIXED) for path in trees.named_leaves(shapes.get(kind))]
+    for part in (part for part in only or () if not any(part in path for path in paths)):
+        raise UsageError(
+            f"model.trainable has {part!r}, which matches no weights. "
+            f"They are {', '.join(paths[:8])}..."
+        )
+    if not trees.size(shapes.get("params")):
+        raise UsageError("The model has no weights to train. Check model.trainable.")
 
 
 def _activations(network: Network, shapes: PyTree, inputs: np.ndarray) -> int:

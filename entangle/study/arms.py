@@ -110,7 +110,8 @@ class Planner:
             defense=self._defense(arm),
             epochs=arm.get("epochs"),
             batch_size=arm.get("batch_size", self._recipe.batch_size),
-            on_reference=arm.get("data") == "reference" or None,
+            # A control that never saw a member would be no control.
+            on_reference=arm.get("data", inherit=bool(needs)) == "reference" or None,
         )
         if recipe.learning_rate is not None:  # A finished optimizer brings its own.
             recipe = recipe.replace(learning_rate=arm.get("learning_rate", recipe.learning_rate))

@@ -167,7 +167,7 @@ def default_config() -> ConfigDict:
         {
             "undefended": arm("base"),
             "cwrf": arm("rewind"),
-            "no_rewind": arm("rewind", rate=0.0),
+            "no_rewind": arm("rewind", rate=0.0, train="rest"),
             "random_mask": arm("rewind", score="random"),
             "scratch": arm("scratch"),
             "early_stop": arm("scratch", defense="none"),

@@ -22,6 +22,8 @@ ARM = "model"
 
 def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | None) -> Findings:
     """Runs the attacks that are asked for, or all that the outputs support, and publishes."""
+    rows = np.flatnonzero(~Design(outputs.membership).outside)
+    outputs = outputs.only(rows)
     design, resamples = Design(outputs.membership), FIELDS["audit.resamples"][0]
     (models, records, classes), population = outputs.records.logits.shape, outputs.population
     what = f"Attacking {models:,} models on {records:,} records"
@@ -57,7 +59,7 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
             "utility": "test_accuracy",
         }
         no_record = np.zeros(records, bool)
-        listed = Records(np.arange(records), None, signals.labels.astype(str), no_record, no_record)
+        listed = Records(rows, None, signals.labels.astype(str), no_record, no_record)
         measured = {ARM: Measures.take(auditor, attacks, signals, utility)}
         found = measures.assemble(summary, {ARM: {}}, measured, listed)
         workdir.publish(folder, found, {"outputs": source, "attacks": asked}, "cpu")

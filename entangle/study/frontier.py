@@ -70,10 +70,10 @@ def search(
             return {"budget": budget, "candidates": entries, "choice": None}
         found = {name: Candidate.of(ours, measured[BASELINE]) for name, ours in measured.items()}
         for name, entry in entries.items():
-            figures = vars(found[name]) if name in found else {}
-            candidates[name] = (
-                entry | {"models": count} | {k: e.figure() for k, e in figures.items()}
-            )
+            candidates[name] = entry | {"models": count}
+            if name in found:
+                figures = {key: estimate.figure() for key, estimate in vars(found[name]).items()}
+                candidates[name] |= figures | measured[name].further
         kept = finalists(found, budget) if count < models else least_leaky(found, budget, MARGIN)
         # The leader decides, since hosts can differ in the last bit.
         names = [BASELINE, *hosts.gather(kept)[0]]
@@ -86,5 +86,8 @@ def confirmed(results: Results) -> str | None:
     change = results["comparisons"].get(choice, {}).get(BASELINE)
     if change is None or -change["test_accuracy"]["value"] > budget:
         return None
-    groups = [change[group]["auc"] for group in ("records", "canaries") if group in change]
-    return choice if any(auc["high"] < 0 for auc in groups) else None
+    aucs = {group: change[group]["auc"] for group in ("records", "canaries") if group in change}
+    before = results["arms"][BASELINE]["worst"]
+    leakiest = max(aucs, key=lambda group: before[group]["auc"]["value"])
+    improves = aucs[leakiest]["high"] < 0 and all(auc["low"] <= 0 for auc in aucs.values())
+    return choice if improves else None

@@ -10,6 +10,7 @@ from entangle.attacks.shadows import Design
 from entangle.audit import secrets, splits
 from entangle.audit.inspection import Inspect
 from entangle.data.tokens import inputs_for
+from entangle.errors import UsageError
 from entangle.study import architecture, setup
 from entangle.study.arms import Planner, Task
 from entangle.study.readings import Readings, TextReadings
@@ -68,7 +69,11 @@ class Plan:
         """The attacks that run on at least one arm, and why the other default ones cannot."""
         extras = {name for arm in self.arms.values() for name in self.readings.extras(arm)}
         asked = self.settings["audit.attacks"]
-        return suite.select(asked, design, has_population=True, extras=extras)
+        chosen, skipped = suite.select(asked, design, has_population=True, extras=extras)
+        for name, arm in self.arms.items():
+            if not suite.applicable(chosen, self.readings.extras(arm)):
+                raise UsageError(f"None of audit.attacks applies to the arm {name}. Add 'lira'.")
+        return chosen, skipped
 
     def introduction(self) -> str:
         """What was read, in words."""

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,10 @@ _AUDIT_FIELDS = (
 
 
 class Protection:
-    """A checked plan for one model. The arguments are those of `entangle.protect`."""
+    """A checked plan for one model. The arguments are those of `entangle.protect`.
+
+    `overrides` names the fields that were set as flags, and so are meant for this very arm.
+    """
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class Protection:
         checkpoint: Any = None,
         initial: Any = None,
         without_members: bool = False,
+        overrides: Collection[str] = (),
     ):
         self.settings = settings = Settings(config)
         self.source = setup.name_of(settings, data)
@@ -67,8 +72,10 @@ class Protection:
             if settings["score.name"] == "privacy":
                 settings.values["score.name"] = "movement"
             records = roles.without_members(settings, dataset)
+            self._doubts = list[str]()
         else:
             records = roles.with_members(settings, dataset, held_out, checkpoint is not None)
+            self._doubts = roles.doubts(records)
         self.data = records._replace(pretrained=model.pretrained)
         task = Task(
             trees.length(records.pool), trees.length(records.reference), dataset.kind == "texts"
@@ -77,13 +84,14 @@ class Protection:
         self.planner = Planner(settings, model, recipe, task, data="")
         self.arm = self.planner.arm(choose("arm", arm, {a.name: a for a in settings.arms()}))
         self._check_records()
-        # A study's shared settings may be there for arms other than one with its own procedure.
-        others = ("score.", "rewind.", "finetune.") * (arm != METHOD)
-        settings.refuse_unused(ignored=_AUDIT_FIELDS + others)
+        self._refuse_unused(arm, overrides)
         self._results = self._given(checkpoint, initial)
 
     def run(self, output: Path) -> dict[str, Any]:
         """Writes the folder, whole or not at all, and returns its summary."""
+        output = output.resolve()
+        if output == Path.cwd():
+            raise UsageError("The output is the working directory. Name a new folder in it.")
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
             raise UsageError(f"{output} already exists. Choose a new --output, or remove it.")
         with files.staged(output) as draft:
@@ -109,6 +117,18 @@ class Protection:
             summary = self._summary(defended)
             (draft / "protect.json").write_text(files.to_json(summary), encoding="utf-8")
         return summary
+
+    def _refuse_unused(self, arm: str, overrides: Collection[str]) -> None:
+        for path in filter(self.settings.is_unread, overrides):
+            if path.startswith(("score.", "rewind.", "finetune.")):
+                raise UsageError(
+                    f"{path} is set, but the arm {arm} does not use it. Leave it out, or choose "
+                    "another --arm."
+                )
+        if arm != METHOD:  # A study's shared settings may be there for its other arms.
+            for other in self.settings.arms():
+                self.planner.arm(other)
+        self.settings.refuse_unused(_AUDIT_FIELDS + ("score.", "rewind.") * (arm != METHOD))
 
     def _check_records(self) -> None:
         scorer = self.arm.settings.used.get("score")
@@ -136,6 +156,12 @@ class Protection:
             fresh = self.model.network.init(self._key("fresh"), self.data.pool[0][:1])
             start = weights.initial(initial, self.model, self.data.pool[0], fresh)
             given[self.planner.initial.key] = start
+            if self._fresh:
+                self._doubts.append(
+                    "The initial weights are a fresh draw, not those that training began with."
+                )
+            elif checkpoint is not None:
+                self._doubts += weights.doubts(start, given[self.planner.base.key])
         return {key: {"variables": variables} for key, variables in given.items()}
 
     def _key(self, stream: str) -> jax.Array:
@@ -197,10 +223,7 @@ class Protection:
 
     def _cautions(self) -> list[str]:
         notes = ["This measures utility, not leakage. For that, audit the arm with `entangle run`."]
-        if self._fresh:
-            notes.append(
-                "The initial weights are a fresh draw, not those that training began with."
-            )
+        notes += self._doubts
         if self.arm.guarantee:
             notes.append(cautions.guarantee(self.arm.guarantee))
         if self.arm.trains_on_reference:

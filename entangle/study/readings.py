@@ -94,6 +94,8 @@ class Readings:
         if self._white_box and arm.has_mask:
             plain = recipe.replace(defense=Defense(), epochs=REFIT_EPOCHS, on_reference=None)
             queries["gradient", "refit"] = QueryWeights(plain)
+        elif self._white_box:  # Or the arms with a mask alone would face the stronger attacker.
+            queries["gradient",] = QueryWeights()
         return queries
 
 

@@ -42,6 +42,23 @@ def without_members(settings: Settings, dataset: Dataset) -> Data:
     return Data(reference, reference, test)
 
 
+def doubts(data: Data) -> list[str]:
+    """Counts the held-out records that are members too. Raises if most are."""
+    members = {hash(record.tobytes()) for record in data.pool[0]}
+    held_out = [
+        hash(r.tobytes()) in members for part in (data.reference, data.test) for r in part[0]
+    ]
+    overlap = (
+        f"{sum(held_out):,} of the {len(held_out):,} held-out records are in the training data"
+    )
+    if 2 * sum(held_out) > len(held_out):
+        raise UsageError(
+            f"{overlap}. All of data.source counts as members, with its splits joined. Give it "
+            "only the training set, and hold out other records."
+        )
+    return [f"{overlap} too, which flatters the test figures."] * any(held_out)
+
+
 def _cut(seed: int, records: Examples, share: float) -> tuple[Examples, Examples]:
     order = np.random.RandomState(seed).permutation(trees.length(records))
     first, rest = np.split(order, [round(share * len(order))])

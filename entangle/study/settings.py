@@ -56,10 +56,14 @@ class Settings:
                 point = dict(zip(varied, values, strict=True))
                 yield ArmSettings(self, name, {**given, **point}, point)
 
+    def is_unread(self, path: str) -> bool:
+        """Whether nothing has used a field so far."""
+        return path not in self._read
+
     def refuse_unused(self, ignored: tuple[str, ...] = ()) -> None:
         """Raises if a field was changed and yet plays no part, so that none is ever ignored."""
         for path, value in self.values.items():
-            if path not in self._read and not path.startswith(ignored) and value != FIELDS[path][0]:
+            if self.is_unread(path) and not path.startswith(ignored) and value != FIELDS[path][0]:
                 raise UsageError(
                     f"{path} is set to {value!r}, but the chosen data source, model, optimizer "
                     "and defenses do not use it. Leave it at its default."

@@ -11,6 +11,7 @@ from entangle.data.dataset import Dataset
 from entangle.defenses import Defense
 from entangle.errors import UsageError
 from entangle.models import pretrained
+from entangle.study.config import FIELDS
 from entangle.study.fingerprints import OwnOptimizer
 from entangle.study.settings import Settings
 from entangle.train import Recipe
@@ -41,13 +42,15 @@ def load_dataset(settings: Settings, given: Any = None, like: Dataset | None = N
     if not (given is None or isinstance(given, str | os.PathLike)):
         raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
     for_text = ("data.text", "data.separator", "model.pretrained")
-    as_text = any(map(settings.values.get, for_text)) or settings.values["model.name"] == "gpt2"
+    as_text = any(settings.values[path] is not None for path in for_text)
+    as_text |= settings.values["model.name"] == "gpt2"
     reader = sources.reader_for(name_of(settings, given), as_text=as_text)
     accepted = inspect.signature(reader).parameters
     options = {name: settings[path] for name, path in _READER_OPTIONS.items() if name in accepted}
     if like and "encoding" in accepted:
         options["encoding"] = like.encoding
-    found = reader(**{name: value for name, value in options.items() if value not in (None, "")})
+    unset = {name: FIELDS[path][0] for name, path in _READER_OPTIONS.items()}
+    found = reader(**{name: value for name, value in options.items() if value != unset.get(name)})
     return _tokenize(settings, found) if isinstance(found, texts.Texts) else found
 
 

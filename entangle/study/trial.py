@@ -77,13 +77,13 @@ class Trial:
         readings = self._plan.readings
         read = readings.read(arm, self.runner.results)
         signals = readings.signals(arm, read, selecting=self._selecting)
-        attacks = suite.applicable(self._attacks, signals)
+        attacks = suite.applicable(self._attacks, signals.extras)
         measures = Measures.take(
             self.auditor, attacks, signals, readings.measure(read, self.auditor)
         )
         if arm.trains_on_reference and self._reference_auditor:
             theirs = readings.reference_signals(signals, read)
-            leakage = self._reference_auditor.leakage(theirs, suite.applicable(attacks, theirs))
+            leakage = self._reference_auditor.leakage(theirs, suite.applicable(attacks, ()))
             measures = dataclasses.replace(measures, leakage=measures.leakage | leakage)
         deltas = [a.guarantee["delta"] for a in self._plan.arms.values() if a.guarantee]
         if deltas:

@@ -13,6 +13,7 @@ from flax.traverse_util import unflatten_dict
 from entangle import trees
 from entangle.data.arrays import read_npz
 from entangle.errors import UsageError
+from entangle.models import pretrained
 from entangle.study import checkpoints
 from entangle.study.architecture import Architecture
 from entangle.types import Variables
@@ -26,7 +27,7 @@ MISSING_INITIAL = (
 
 def load(given: Any, model: Architecture, name: str, state: Variables | None = None) -> Variables:
     """Variables from a pytree or a path. `state` fills in collections that they lack."""
-    tree = _read(Path(given).expanduser()) if isinstance(given, str | os.PathLike) else given
+    tree = _read(Path(given).expanduser(), model) if isinstance(given, str | os.PathLike) else given
     if hasattr(tree, "params"):  # A TrainState.
         tree = vars(tree)
     if not isinstance(tree, Mapping):
@@ -58,7 +59,29 @@ def initial(given: Any, model: Architecture, inputs: np.ndarray, fresh: Variable
     return load(given, model, "The initial checkpoint", fresh)
 
 
-def _read(path: Path) -> Any:
+def doubts(start: Variables, trained: Variables) -> list[str]:
+    """What speaks against `start` being where training began. Raises if it cannot be."""
+    arrays = zip(*(jax.tree.leaves(v["params"]) for v in (start, trained)), strict=True)
+    pairs = [(then.ravel(), now.ravel()) for then, now in jax.device_get(list(arrays))]
+    if all(np.array_equal(*pair) for pair in pairs):
+        raise UsageError(
+            f"The initial weights equal the checkpoint, so nothing would move. {MISSING_INITIAL}"
+        )
+    then, now = max(pairs, key=lambda pair: pair[0].size)
+    if then.std() and now.std() and np.corrcoef(then, now)[0, 1] < 3 / np.sqrt(then.size):
+        return [
+            "The checkpoint shows no trace of these initial weights. Long training under weight "
+            "decay does that, but so does a wrong file or seed."
+        ]
+    return []
+
+
+def _read(path: Path, model: Architecture) -> Any:
+    if (
+        model.pretrained
+        and (file := path / pretrained.WEIGHTS if path.is_dir() else path).is_file()
+    ):
+        return pretrained.read_weights(file, model.network.to_module(model.shapes)["params"])
     if path.suffix == ".npz":
         return unflatten_dict(read_npz(path), sep="/")
     try:

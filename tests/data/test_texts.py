@@ -75,3 +75,11 @@ def test_records_are_distinct_and_each_input_is_the_token_before(given):
     assert len({row.tobytes() for row in dataset.labels}) == len(real)
     assert ((dataset.inputs >= 0) == real).all()
     assert (dataset.inputs[:, 1:] == dataset.labels[:, :-1])[real[:, 1:]].all()
+
+
+def test_one_column_may_hold_delimiters_and_whole_documents(tmp_path):
+    lines = ["one two; three", "four, five six", "x" * 200_000]
+    (tmp_path / "a.csv").write_text("\n".join(["Text", *lines]))
+    assert texts.read_text_column(tmp_path / "a.csv").texts == lines
+    with pytest.raises(UsageError, match="syntax included"):
+        texts.read_text_files(tmp_path)

@@ -1,6 +1,7 @@
 """A tiny GPT-2 folder, written here, stands in for the hub's."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -10,6 +11,8 @@ from scipy import special
 
 import entangle
 from entangle.models import GPT2, pretrained
+from entangle.study import setup
+from entangle.study.settings import Settings
 
 WORDS = ["<s>", "?", *"abcdefgh"]
 
@@ -116,3 +119,26 @@ def test_an_unreachable_hub_gets_a_remedy(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
     with pytest.raises(entangle.UsageError, match="download the model elsewhere"):
         pretrained.find("distilbert/distilgpt2")
+
+
+def test_a_tokenizers_saved_padding_is_not_text(config, folder):
+    padding = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
+    padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<s>"}
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps({**saved, "padding": padding}))
+    dataset = setup.load_dataset(Settings(config), ["a", "a b c"])
+    assert dataset.labels.tolist() == [[2, -1, -1, -1, -1], [2, 3, 4, -1, -1]]
+
+
+def test_a_fine_tuned_folder_is_rewound_to_the_pretrained_one(config, folder, tmp_path):
+    before = load_file(folder / "model.safetensors")
+    tuned = shutil.copytree(folder, tmp_path / "tuned")
+    save_file({name: value + 1 for name, value in before.items()}, tuned / "model.safetensors")
+    config.score.name, config.score.steps, config.finetune.epochs = "magnitude", 30, 0
+    summary = entangle.protect(tmp_path / "out", config, data=TEXTS, checkpoint=tuned)
+    after = load_file(tmp_path / "out/transformers/model.safetensors")
+    moves = np.concatenate([(w - before[n.partition(".")[2]]).ravel() for n, w in after.items()])
+    assert np.bincount(moves.round().astype(int)).tolist() == [
+        summary["masked"],
+        summary["weights"] - summary["masked"],
+    ]

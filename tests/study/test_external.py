@@ -88,3 +88,21 @@ def test_a_bad_file_gets_one_line(command, reference_outputs, tmp_path, name, ch
     assert (status, errors.count("\n")) == (2, 1)
     assert message in errors
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize(("design", "unseen"), [("pairs", 1), ("fixed", 1), ("free", 500)])
+def test_records_that_no_model_saw_do_not_make_a_leak_of_noise(design, unseen):
+    rng = np.random.RandomState(0)
+    draws = rng.rand(8, 2000)
+    membership = {
+        "pairs": np.concatenate([draws[:4] < 0.5, draws[:4] >= 0.5]),
+        "fixed": draws.argsort(0) < 4,
+        "free": draws < 0.5,
+    }[design]
+    membership = np.pad(membership, ((0, 0), (unseen, 0)))
+    labels = np.ones(membership.shape[1])
+    noise = rng.randn(*membership.shape)
+    found, results = aucs({"logits": noise, "labels": labels, "membership": membership})
+    assert list(found.values()) == pytest.approx([0.5] * len(found), abs=0.015)
+    assert ("combined" in found) == (results["data"]["pool"] == 2000) == (design != "free")

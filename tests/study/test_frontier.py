@@ -26,12 +26,23 @@ def test_the_first_round_is_lenient_and_the_last_is_cautious():
 
 
 @pytest.mark.parametrize(
-    ("lost", "high", "chosen"), [(0.02, -0.1, "a"), (0.04, -0.1, None), (0.02, 0.01, None)]
+    ("lost", "records", "canaries", "chosen"),
+    [
+        (0.02, 0.0, -0.1, "a"),
+        (0.04, -0.1, -0.1, None),
+        (0.02, -0.1, 0.0, None),
+        (0.02, 0.1, -0.1, None),
+    ],
 )
-def test_a_choice_must_keep_its_budget_and_clearly_leak_less(lost, high, chosen):
-    change = {"test_accuracy": {"value": -lost}, "records": {"auc": {"high": high}}}
+def test_a_choice_must_keep_its_budget_and_clearly_leak_less(lost, records, canaries, chosen):
+    def aucs(*values):
+        figures = ({"value": v, "low": v - 0.01, "high": v + 0.01} for v in values)
+        return {"records": {"auc": next(figures)}, "canaries": {"auc": next(figures)}}
+
+    change = {"test_accuracy": {"value": -lost}, **aucs(records, canaries)}
     results = {
         "frontier": {"choice": "a", "budget": 0.03},
+        "arms": {"undefended": {"worst": aucs(0.7, 0.9)}},
         "comparisons": {"a": {"undefended": change}},
     }
     assert frontier.confirmed(results) == chosen

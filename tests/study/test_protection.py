@@ -102,7 +102,8 @@ def test_a_mistake_is_named_and_nothing_is_written(tmp_path, change, message):
 
 def test_the_command_trains_first_and_encodes_held_out_rows_alike(command, table, tmp_path):
     header, *rows = table.read_text().splitlines()
-    (tmp_path / "others.csv").write_text("\n".join([header, *[rows[1]] * 4, *[rows[2]] * 4]))
+    near = [row.replace(",", "1,", 1) for row in rows[1:3]]
+    (tmp_path / "others.csv").write_text("\n".join([header, *near * 4]))
     flags = [
         f"--config.data.source={table}",
         "--config.data.label=kind",
@@ -112,7 +113,27 @@ def test_the_command_trains_first_and_encodes_held_out_rows_alike(command, table
     status, output, _ = command("protect", *flags, f"--held_out={tmp_path / 'others.csv'}")
     summary = json.loads((tmp_path / "out/protect.json").read_text())
     assert (status, summary["records"]) == (0, {"reference": 4, "test": 4, "train": 120})
-    # They are copies of members, from the second and third classes only.
+    # They are all but copies of members, from the second and third classes only.
     assert summary["before"]["test_accuracy"]["value"] == 1
     assert "test accuracy %" in output
     assert {p.name for p in (tmp_path / "out").iterdir()} >= {"initial", "base", "model", "mask"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--held_out={table}"], "120 of the 120 held-out records are in the training data"),
+        (["--arm=early_stop", "--config.finetune.defense=dpsgd"], "early_stop does not use it"),
+        (["--checkpoint={same}", "--initial={same}", "--arm=scratch"], "equal the checkpoint"),
+    ],
+)
+def test_a_protection_that_would_mislead_is_refused(command, table, tmp_path, flags, message):
+    layers = {"Dense_0/kernel": np.ones((12, 3)), "Dense_0/bias": np.ones(3)}
+    np.savez(tmp_path / "same.npz", **layers)
+    flags = [flag.format(table=table, same=tmp_path / "same.npz") for flag in flags]
+    flags += [f"--config.data.source={table}", "--config.data.label=kind"]
+    status, _, errors = command(
+        "protect", *flags, "--config.model.widths=()", f"--output={tmp_path}/o"
+    )
+    assert status == 2
+    assert message in errors
