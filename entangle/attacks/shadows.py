@@ -142,17 +142,18 @@ class Design:
         """
         counts = self.membership[self.targets].sum(0)
         constant = counts % len(self.targets) == 0
-        return constant & (len(self.targets) > 2 and self._is_fixed(counts[~constant]))
+        others = counts[~constant]
+        is_fixed = (
+            len(self.targets) > 2 and others.size and np.ptp(others) <= (len(self.targets) > 5)
+        )
+        return constant & bool(is_fixed)
 
     @functools.cached_property
-    def even(self) -> bool:
-        """Whether all records had the same chance to be IN, by fixed counts or free draws."""
+    def independent(self) -> bool:
+        """Whether the shadows' members say nothing of a target's: in pairs, or with free draws."""
         counts, chances = self.membership.sum(0), self.membership.mean(1)
         excess = counts.var() / np.sum(chances * (1 - chances)) - 1
-        return self._is_fixed(counts) or bool(abs(excess) < 4 * np.sqrt(2 / len(counts)))
-
-    def _is_fixed(self, counts: np.ndarray) -> bool:
-        return bool(counts.size and np.ptp(counts) <= (len(self.targets) > 5))
+        return self.paired or bool(abs(excess) < min(4 * np.sqrt(2 / len(counts)), 0.5))
 
     def shadows(self, group: np.ndarray) -> np.ndarray:
         """The shadows of a group of targets."""

@@ -27,7 +27,7 @@ class Attack:
         online: Whether it reads IN shadows too.
         population: Whether it needs a population.
         extra: The further signal that it needs, if any.
-        learns: Whether it is fitted, and so would learn which records are more often members.
+        learns: Whether it is fitted, and so can learn any pattern in who is a member.
         default: Whether it runs unasked where the input supports it.
     """
 
@@ -143,10 +143,10 @@ def select(
                     f"{name} needs {attack.targets} models that have both members and non-members, "
                     f"and there are {len(design.targets)}. Train more models."
                 )
-            if attack.learns and not design.even:
+            if attack.learns and not design.independent:
                 raise UsageError(
-                    f"{name} needs every record to be a member with the same chance, or it would "
-                    "learn the design and not the leak. Leave out records that no model could see."
+                    f"{name} needs models in complementary pairs, or members drawn freely from all "
+                    "records. Here it would learn the design and not the leak."
                 )
         except UsageError as error:
             if asked:

@@ -121,7 +121,7 @@ def secrets(results: Results) -> Table:
             *(wording.percent(arm[f"secret_extracted{side}"]) for side in ("", "_unseen")),
         ]
         for name, arm in measured_arms(results).items()
-        if "secret_exposure" in arm
+        if "secret_exposure" in arm and "point" not in arm
     ]
     return Table(["arm", "exposure, bits", "if unseen", "extracted %", "if unseen"], rows)
 

@@ -105,4 +105,5 @@ def test_records_that_no_model_saw_do_not_make_a_leak_of_noise(design, unseen):
     noise = rng.randn(*membership.shape)
     found, results = aucs({"logits": noise, "labels": labels, "membership": membership})
     assert list(found.values()) == pytest.approx([0.5] * len(found), abs=0.015)
-    assert ("combined" in found) == (results["data"]["pool"] == 2000) == (design != "free")
+    assert ("combined" in found) == (design == "pairs")
+    assert results["data"]["pool"] == (2500 if design == "free" else 2000)
