@@ -71,7 +71,7 @@ def _evidence(targets: np.ndarray, moments: Moments) -> Iterator[np.ndarray]:
 
 def _learn(views: np.ndarray, among: Design) -> Callable[[np.ndarray], np.ndarray]:
     """Fits on stand-ins among the shadows, and returns the function from evidence to log-odds."""
-    examples, answers = [], []
+    examples, answers = list[np.ndarray](), list[np.ndarray]()
     for group, moments in itertools.islice(among.moments(views), _STAND_IN_GROUPS):
         examples += _evidence(views[group], moments)
         answers += list(among.membership[group])
