@@ -35,8 +35,10 @@ def scores(
     sampled = views[:, sample]
     for group, moments in design.moments(views):
         shadows = design.shadows(group)
-        predict = _learn(sampled[shadows], Design(design.membership[shadows][:, sample]))
-        yield group, np.stack([predict(each) for each in _evidence(views[group], moments)])
+        among = Design(design.membership[shadows][:, sample])
+        predict = _learn(sampled[shadows], among, likelihood.variances(moments, "global"))
+        evidence = _evidence(views[group], moments, likelihood.variances(moments))
+        yield group, np.stack([predict(each) for each in evidence])
 
 
 def _class_means(raw: np.ndarray, signals: Signals) -> np.ndarray:
@@ -50,11 +52,9 @@ def _class_means(raw: np.ndarray, signals: Signals) -> np.ndarray:
     return means[:, classes[: raw.shape[1]]]
 
 
-def _evidence(targets: np.ndarray, moments: Moments) -> Iterator[np.ndarray]:
+def _evidence(targets: np.ndarray, moments: Moments, variances: np.ndarray) -> Iterator[np.ndarray]:
     """`[features, records]` for each target, from its `[records, views]` signals."""
-    center, variance = (
-        a.swapaxes(1, 2).copy() for a in (moments.centers(), likelihood.variances(moments))
-    )
+    center, variance = (a.swapaxes(1, 2).copy() for a in (moments.centers(), variances))
     deviation, logs, rest = np.sqrt(variance), np.log(variance), slice(_CALIBRATED, None)
     pooled, middle = np.sqrt(variance[:, _CALIBRATED].mean(0)), center.mean(0)
     gap = (center[IN, _CALIBRATED] - center[OUT, _CALIBRATED]) / pooled
@@ -69,14 +69,20 @@ def _evidence(targets: np.ndarray, moments: Moments) -> Iterator[np.ndarray]:
         yield np.array([*tamed, centered, *views[rest], *of_record], np.float32)
 
 
-def _learn(views: np.ndarray, among: Design) -> Callable[[np.ndarray], np.ndarray]:
+def _learn(
+    views: np.ndarray, among: Design, typical: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
     """Fits on stand-ins among the shadows, and returns the function from evidence to log-odds."""
     examples, answers = list[np.ndarray](), list[np.ndarray]()
     for group, moments in itertools.islice(among.moments(views), _STAND_IN_GROUPS):
-        examples += _evidence(views[group], moments)
+        variances = likelihood.variances(moments)
+        if moments.number.max() < 2:  # No spread to measure, yet the scale must be the target's.
+            variances = np.broadcast_to(typical, variances.shape)
+        examples += _evidence(views[group], moments, variances)
         answers += list(among.membership[group])
     evidence = np.concatenate(examples, axis=1)
-    mean, scale = evidence.mean(1, keepdims=True), evidence.std(1, keepdims=True) + 1e-6
+    mean, scale = evidence.mean(1, keepdims=True), evidence.std(1, keepdims=True)
+    scale[scale <= 1e-4 * abs(mean)] = np.inf  # A constant among the stand-ins tells nothing.
     plain = (evidence - mean) / scale
     tamed, pairs = np.arcsinh(plain), np.triu_indices(len(plain))
     products = _PRODUCT_SCALE * tamed[pairs[0]] * tamed[pairs[1]]
