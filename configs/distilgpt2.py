@@ -3,7 +3,7 @@
     pip install ".[text]"
     python experiments/main.py --config=configs/distilgpt2.py --workdir=runs/distilgpt2
 
-About 20 minutes on 2 cores, and 13 GB of disk. The texts are chosen as in `language.py`. On an
+About 10 minutes on 2 cores, and 12 GB of disk. The texts are chosen as in `language.py`. On an
 accelerator, raise `data.pool`, `data.length` and `audit.models`.
 """
 

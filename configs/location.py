@@ -3,7 +3,7 @@
     python experiments/main.py --config=configs/location.py --workdir=runs/location \\
         --config.data.source=location.csv
 
-About 90 seconds on 2 cores. This data leaks plenty without canaries.
+About 2 minutes on 2 cores. This data leaks plenty without canaries.
 """
 
 from entangle.configs import sweep

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jax.extend.random import threefry_2x32
-from jax.flatten_util import ravel_pytree
 
 from entangle import losses, trees
 from entangle.defenses import accounting
@@ -92,8 +90,9 @@ class DPSGD(Defense):
             scales = self.clip / jnp.maximum(jnp.sqrt(each.squared_norms()), self.clip)
             return optax.tree.add(total, each.weighted_sum(scales * (positions < count)))
 
+        deviation = cast(float, self.noise) * self.clip
+        noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params))
         # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
-        noise = optax.tree.scale(cast(float, self.noise) * self.clip, gaussian(noise_key, params))
         total = jax.lax.fori_loop(0, (count + size - 1) // size, add_clipped, noise)
         return optax.tree.scale(1 / step.batch_size, total), state
 
@@ -102,20 +101,6 @@ def sample(key: Array, records: int, batch_size: int) -> tuple[Array, Array]:
     """Poisson sampling: `[records]` rows with the chosen ones first, and how many were chosen."""
     chosen = jax.random.randint(key, (records,), 0, records) < batch_size
     return jnp.flatnonzero(chosen, size=records), chosen.sum()
-
-
-def gaussian(key: Array, like: PyTree) -> PyTree:
-    """Independent standard normals, made as `jax.random.normal` makes them.
-
-    Noise is most of a small model's step. This keeps both words of each Threefry block, where JAX
-    folds them into one, and draws for all arrays at once.
-    """
-    flat, unravel = ravel_pytree(like)
-    bits = threefry_2x32(
-        jax.random.bits(key, (2,), "uint32"), jnp.arange(len(flat), dtype="uint32")
-    )
-    uniform = ((bits >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
-    return unravel((math.sqrt(2) * jax.lax.erf_inv(uniform)).astype(flat.dtype))
 
 
 def _microbatch(step: Step, params: PyTree) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure as Canvas
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, NullLocator
 
 from entangle.intervals import Figure
 from entangle.report import wording
@@ -25,6 +25,7 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#ececec",
@@ -83,7 +84,7 @@ def band(axes: Any, xs: Sequence[float], ys: np.ndarray, **style: Any) -> None:
 def log_axis(axis: Any, label: Any = wording.share) -> None:
     """Labels a logarithmic axis in plain text, by default as percentages."""
     axis.set_major_formatter(FuncFormatter(lambda value, _: label(value)))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())  # Laying out minor ticks takes most of a plot's time.
 
 
 def legend(canvas: Canvas, *, below: bool = False) -> None:

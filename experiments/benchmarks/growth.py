@@ -1,4 +1,4 @@
-"""Time and peak memory of a whole study at ten times the models, records and weights."""
+"""Time and peak memory of a whole study at 10 and 100 times the models, records and weights."""
 
 import os
 import tempfile
@@ -20,8 +20,8 @@ print(f"{time.perf_counter() - started:.1f} s for {jax.jit(jax.numpy.sum)(mask):
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for grown in (None, *BASE):
-            size = {name: value * (10 if name == grown else 1) for name, value in BASE.items()}
+        grown = [{name: value * factor} for name, value in BASE.items() for factor in (10, 100)]
+        for size in (BASE | change for change in ({}, *grown)):
             found = _study(Path(folder), **size)
             print(f"{size}: {found.seconds:.1f} s, {found.gigabytes:.2f} GB", flush=True)
     found = python("-c", TOP_FRACTION)

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import stats
 
 from entangle import losses
 from entangle.audit.fleet import model_key
@@ -109,9 +108,3 @@ def test_the_noise_is_the_least_that_reaches_the_target():
     assert defense.guarantee(setting)["epsilon"] <= 3
     assert defense.replace(noise=defense.noise - 0.002).guarantee(setting)["epsilon"] > 3
     assert DPSGD(noise=0.0).guarantee(setting)["epsilon"] is None
-
-
-def test_the_noise_is_gaussian_and_the_two_words_of_a_block_are_independent():
-    noise = np.asarray(private.gaussian(jax.random.key(0), np.zeros(200_000, "f")))
-    assert stats.kstest(noise, "norm").pvalue > 0.01
-    assert abs(stats.pearsonr(*abs(noise.reshape(2, -1)))[0]) < 0.01
