@@ -35,10 +35,8 @@ def protection_text(summary: Results) -> str:
         values = (utility.value(summary[when][key]) for when in ("before", "after"))
         rows.append([utility.label.replace("test", part), *values, utility.change(change)])
     counts = ", ".join(f"{count:,} {name}" for name, count in summary["records"].items())
-    done = (
-        f"Applied {summary['arm']}, which reset {summary['masked']:,} of {summary['weights']:,} "
-        f"weights. Records: {counts}."
-    )
+    reset = f", which reset {summary['masked']:,} of {summary['weights']:,} weights"
+    done = f"Applied {summary['arm']}{reset if summary['masked'] else ''}. Records: {counts}."
     table = _aligned(tables.Table(["", "before", "after", "change"], rows))
     return f"{table}\n\n{textwrap.fill(' '.join([done, *summary['cautions']]), WIDTH)}"
 
