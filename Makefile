@@ -12,7 +12,7 @@ test: .venv/.installed-dev .venv/.installed-text
 bench: .venv/.installed-bench
 	$(BIN)/python experiments/benchmarks/main.py $(BENCH)
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev .venv/.installed-text
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

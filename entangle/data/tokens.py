@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,8 @@ class Pretrained:
             loaded = tokenizers.Tokenizer.from_str(json.dumps(plain))
         except Exception as error:  # The library raises nothing more specific.
             raise UsageError(f"Cannot read {path}: {error}. Copy or download it again.") from error
-        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # From 1.0.
+        # From 1.0 only a compiled tokenizer encodes, so the type depends on the version.
+        self._tokenizer: Any = loaded.compile() if hasattr(loaded, "compile") else loaded
         self.size, self.start = size, start
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
