@@ -140,11 +140,12 @@ def _check(shapes: PyTree, found: tuple[int, ...], expected: tuple[int, ...], on
             f"Make it return one logit for each of the {expected[-1]} classes."
         )
     paths = [path for kind in ("params", FIXED) for path in trees.named_leaves(shapes.get(kind))]
-    for part in (part for part in only or () if not any(part in path for path in paths)):
-        raise UsageError(
-            f"model.trainable has {part!r}, which matches no weights. "
-            f"They are {', '.join(paths[:8])}..."
-        )
+    for part in only or ():
+        if not any(part in path for path in paths):
+            raise UsageError(
+                f"model.trainable has {part!r}, which matches no weights. "
+                f"They are {', '.join(paths[:8])}..."
+            )
     if not trees.size(shapes.get("params")):
         raise UsageError("The model has no weights to train. Check model.trainable.")
 
