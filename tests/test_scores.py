@@ -131,3 +131,13 @@ def test_bad_arguments_are_refused(change, message):
     arguments = {"init_params": tree(W0), "members": (X, Y), "reference": REFERENCE} | change
     with pytest.raises(entangle.UsageError, match=message):
         entangle.privacy_scores(KEY, linear, tree(W), **arguments)
+
+
+def test_the_initial_model_may_run_through_a_function_of_its_own():
+    # With λ = 1 and one record, the gradient is x (p - p₀), here with p = (1/2, 1/2).
+    weights, x = np.ones((1, 2), "f"), np.ones((1, 1), "f")
+    given = jax.random.key(0), lambda w, x: x @ w, weights, weights, (x, np.array([0])), x
+    found = entangle.privacy_scores(
+        *given, steps=1, unlearning=1.0, init_apply_fn=lambda w, _: w * np.log([[3.0, 1.0]])
+    )
+    np.testing.assert_allclose(found, [[0.25, 0.25]], atol=1e-6)

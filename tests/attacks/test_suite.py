@@ -116,3 +116,14 @@ def test_the_combined_attack_sees_through_a_models_bias_toward_a_class():
         metrics.auc(suite.run(n, signals, Design(PAIRED)), PAIRED) for n in ("lira", "combined")
     )
     assert lira < 0.66 < 0.75 < both
+
+
+@pytest.mark.parametrize("scale", [0.01, 30.0])
+def test_with_six_models_the_combined_attack_keeps_up_with_lira_at_any_scale(scale):
+    # Each stand-in has one IN and one OUT shadow, and so no spread of its own to measure.
+    signals, six = simulate(PAIRED, 1.5, scale), PAIRED[:6]
+    signals = Signals(signals.records[:6], signals.labels)
+    lira, both = (
+        metrics.auc(suite.run(n, signals, Design(six)), six) for n in ("lira", "combined")
+    )
+    assert both > lira - 0.02

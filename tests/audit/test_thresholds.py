@@ -25,6 +25,8 @@ def test_shadows_like_the_target_give_the_rates_of_a_gaussian_shift():
 
 def test_a_target_unlike_its_shadows_misses_the_aim():
     assert rates(8, shift=2)["records"]["lira"]["fpr"]["value"] > 0.015
+    # That is the shift's doing. Its own interval cannot show it, since it rests on one pair.
+    assert rates(8)["records"]["lira"]["fpr"]["high"] < 0.015
 
 
 def test_one_pair_of_shadows_cannot_set_a_threshold():
