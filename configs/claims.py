@@ -44,6 +44,16 @@ def add_claims(config: ConfigDict, *, private: bool = True) -> ConfigDict:
     return config
 
 
+def as_published(config: ConfigDict, *, classes: int, images: bool = True) -> ConfigDict:
+    """Gives the claims' HAMP and RelaxLoss the form that their authors' code has on such data."""
+    for side in ("scratch", "rewound"):
+        # Their α of 0.001 stands beside a KL term that is averaged over the classes.
+        config.arms[f"hamp_{side}"].alpha = 0.001 * classes
+        if images:
+            config.finetune.form = config.arms[f"relaxloss_{side}"].form = "images"
+    return config
+
+
 def get_config(data: str = "images") -> ConfigDict:
     config = location.get_controls() if data == "location" else entangle.default_config()
     if data != "location":
@@ -54,4 +64,6 @@ def get_config(data: str = "images") -> ConfigDict:
         config.score.steps, config.score.batch_size = 10, 128
         config.audit.models = 8
     config.audit.canaries = 0.05
-    return add_claims(config)
+    if data == "location":
+        return as_published(add_claims(config), classes=30, images=False)
+    return as_published(add_claims(config), classes=10)

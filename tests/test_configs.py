@@ -86,7 +86,8 @@ def test_the_papers_scale(model):
     kept = {"undefended", "dpsgd_scratch" if model == "resnet18_gn" else "cwrf"}
     config.finetune.epochs = 1 if "cwrf" in kept else entangle.default_config().finetune.epochs
     config.arms, config.audit.claims = {name: config.arms[name] for name in kept}, False
-    config.finetune.defense = "relaxloss" if "cwrf" in kept else "ccl"
+    if "cwrf" not in kept:
+        config.finetune.defense, config.finetune.form = "ccl", None
     assert sound(entangle.run_study(config, data=IMAGES))
 
 

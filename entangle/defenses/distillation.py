@@ -19,7 +19,10 @@ class Distillation(Defense):
 
 
 class CrossFit(Distillation):
-    """Each member is labeled by a teacher that never saw it (after Tang et al. 2022).
+    """Knowledge cross-distillation, or KCD (Chourasia et al. 2022, arXiv 2111.01363).
+
+    Each member is labeled by a teacher that never saw it. Its neighbors are labeled by teachers
+    that did, so it still shows in the student's outputs around it.
 
     Attributes:
         folds: How many teachers there are; each leaves out one fold of the members.

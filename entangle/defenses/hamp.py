@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.scipy import special
 
 from entangle import losses
@@ -12,19 +13,27 @@ from entangle.types import Array, Scalar
 
 
 class HAMP(Defense):
-    """KL to soft labels of entropy γ log K, minus α times the prediction's entropy."""
+    """KL to soft labels of entropy γ log K, minus α times the prediction's entropy.
+
+    Attributes:
+        reduction: With `"mean"`, the KL term is averaged over the K classes, as in the authors'
+            code, so that their α and learning rates carry over. By default it is their sum.
+    """
 
     for_sequences = False
     masks_outputs = True
 
     gamma: float = 0.5
     alpha: float = 0.001
+    reduction: str | None = struct.field(pytree_node=False, default=None)
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         classes = logits.shape[-1]
         kept = label_probability(self.gamma, classes)
         soft = jnp.where(jax.nn.one_hot(targets, classes), kept, (1 - kept) / (classes - 1))
         divergence = super().loss(logits, soft, epoch) - self.gamma * math.log(classes)
+        if self.reduction == "mean":
+            divergence /= classes
         return divergence - self.alpha * losses.entropy(logits).mean()
 
     def release(self, logits: Array, random_logits: Array) -> Array:

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from entangle import losses
 from entangle.defenses.base import Defense, Setting
@@ -26,12 +27,20 @@ class CCL(Defense):
 
 
 class RelaxLoss(Defense):
-    """RelaxLoss (Chen et al. 2022), which holds the mean loss near α instead of zero."""
+    """RelaxLoss (Chen et al. 2022), which holds the mean loss near α instead of zero.
+
+    Attributes:
+        upper: The most probability that a flattened label keeps on the true class.
+        form: `"tables"` or `"images"`, the two losses in the authors' code. In both, the gradient
+            flows through the flattened labels. By default it is the loss for tables, with those
+            labels held constant.
+    """
 
     for_sequences = False
 
     alpha: float = 1.0
     upper: float = 1.0
+    form: str | None = struct.field(pytree_node=False, default=None)
 
     def objection(self, setting: Setting) -> str | None:
         classes = setting.classes
@@ -43,10 +52,15 @@ class RelaxLoss(Defense):
         )
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
-        mean = super().loss(logits, targets, epoch)
-        classes = logits.shape[-1]
-        confidence = jnp.exp(losses.label_log_probability(logits, targets))
-        kept = jax.lax.stop_gradient(jnp.minimum(confidence, self.upper))[:, None]
+        classes, each = logits.shape[-1], -losses.label_log_probability(logits, targets)
+        # A tie with `upper` keeps its whole gradient, as under PyTorch's clamp.
+        kept = jnp.where(jnp.exp(-each) <= self.upper, jnp.exp(-each), self.upper)[:, None]
+        if self.form is None:
+            kept = jax.lax.stop_gradient(kept)
         flat = jnp.where(jax.nn.one_hot(targets, classes), kept, (1 - kept) / (classes - 1))
-        odd = jnp.where(mean > self.alpha, mean, super().loss(logits, flat, epoch))
+        flattened = jax.vmap(losses.cross_entropy)(logits, flat)
+        if self.form == "images":
+            flattened = (logits.argmax(-1) != targets) * flattened - each
+        mean = super().loss(logits, targets, epoch)
+        odd = jnp.where(mean > self.alpha, mean, flattened.mean())
         return jnp.where(epoch % 2 == 0, jnp.abs(mean - self.alpha), odd)

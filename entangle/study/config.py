@@ -112,6 +112,8 @@ FIELDS: dict[str, tuple[Any, Rule]] = {
     "finetune.alpha": (None, AMOUNT),
     "finetune.beta": (None, POSITIVE),
     "finetune.upper": (None, FRACTION),
+    "finetune.form": (None, one_of("tables", "images")),
+    "finetune.reduction": (None, one_of("sum", "mean")),
     "finetune.gamma": (None, FRACTION),
     "finetune.clip": (None, POSITIVE),
     "finetune.noise": (None, AMOUNT),

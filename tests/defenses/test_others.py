@@ -21,11 +21,12 @@ def test_hamps_labels_have_the_entropy_that_was_asked_for(gamma, classes):
     assert stats.entropy(soft) == pytest.approx(gamma * np.log(classes), abs=1e-4)
 
 
-def test_hamps_loss_is_a_divergence_minus_an_entropy():
+@pytest.mark.parametrize(("reduction", "divisor"), [(None, 1), ("sum", 1), ("mean", 4)])
+def test_hamps_loss_is_a_divergence_minus_an_entropy(reduction, divisor):
     kept, p = float(hamp.label_probability(0.6, 4)), special.softmax(LOGITS, axis=1)
     soft = np.where(np.eye(4)[LABELS], kept, (1 - kept) / 3)
-    expected = np.mean(stats.entropy(soft, p, axis=1) - 0.2 * stats.entropy(p, axis=1))
-    assert HAMP(0.6, 0.2).loss(LOGITS, LABELS, 0) == pytest.approx(expected, abs=1e-4)
+    expected = np.mean(stats.entropy(soft, p, axis=1) / divisor - 0.2 * stats.entropy(p, axis=1))
+    assert HAMP(0.6, 0.2, reduction).loss(LOGITS, LABELS, 0) == pytest.approx(expected, abs=1e-4)
 
 
 def test_hamp_releases_random_values_in_its_own_order():
