@@ -43,10 +43,34 @@ class Estimate:
         return {name: round(float(number), 8) for name, number in bounds.items()}
 
 
+@dataclasses.dataclass(frozen=True)
+class Highest(Estimate):
+    """The largest of several estimates, with a lower bound that allows for the choice."""
+
+    low: float
+
+    def figure(self) -> Figure | None:
+        figure = super().figure()
+        return figure and {**figure, "low": round(self.low, 8)}
+
+
 def highest(estimates: Iterable[Estimate]) -> Estimate:
-    """The largest of several estimates, chosen afresh in each resample."""
+    """The largest of several rates, chosen afresh in each resample.
+
+    Some of many noisy rates are high by luck, in each resample too, so a percentile of the draws is
+    no lower bound. The rates get bounds that all hold at once, and the largest of these counts.
+    """
     listed = list(estimates)
-    return Estimate(max(e.value for e in listed), np.max([e.draws for e in listed], axis=0))
+    values, draws = np.array([e.value for e in listed]), np.array([e.draws for e in listed])
+    defined = draws[:, np.isfinite(draws).all(0)]
+    if len(listed) == 1 or not defined.size:
+        return Estimate(float(values.max()), draws.max(0))
+    errors, tail = defined.std(1), (1 - CONFIDENCE) / 2
+    deviations = (defined - defined.mean(1, keepdims=True)) / np.maximum(errors, 1e-12)[:, None]
+    multiple = np.quantile(deviations.max(0), 1 - tail)
+    # Near 100%, a rate's draws reach much further down than its standard error suggests.
+    bounds = np.minimum(values - multiple * errors, np.quantile(defined, tail, axis=1))
+    return Highest(float(values.max()), draws.max(0), max(float(bounds.max()), 0.0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,9 @@ def auc(scores: ArrayLike, is_member: ArrayLike) -> float:
     >>> auc([3, 1, 2, 0], [True, True, False, False])
     0.75
     """
-    members, others = _split(scores, is_member)
-    return float(share_below(np.sort(members), np.sort(others)).mean())
+    members, others = map(np.sort, _split(scores, is_member))
+    below = np.searchsorted(others, members, "left") + np.searchsorted(others, members, "right")
+    return float(np.mean(below / (2 * len(others))))
 
 
 def tpr_at_fpr(scores: ArrayLike, is_member: ArrayLike, fpr: float) -> float:
@@ -31,26 +32,13 @@ def tpr_at_fpr(scores: ArrayLike, is_member: ArrayLike, fpr: float) -> float:
     if not 0 <= fpr <= 1:
         raise UsageError(f"fpr is {fpr}, but must be from 0 to 1. For 1%, write 0.01.")
     members, others = map(np.sort, _split(scores, is_member))
-    return float(roc_of_sorted(members, others, np.array([fpr]))[0])
-
-
-def roc_of_sorted(members: np.ndarray, others: np.ndarray, fprs: np.ndarray) -> np.ndarray:
-    """`tpr_at_fpr` for many rates at once, from each side's scores in rising order."""
-    allowed = np.array([false_positives(fpr, len(others)) for fpr in fprs])
-    thresholds = others[::-1][np.minimum(allowed, len(others) - 1)]
-    found = len(members) - np.searchsorted(members, thresholds, side="right")
-    return np.where(allowed >= len(others), 1.0, found / len(members))
+    allowed = false_positives(fpr, len(others))
+    return 1.0 if allowed >= len(others) else float(np.mean(members > others[~allowed]))
 
 
 def false_positives(fpr: float, non_members: float) -> int:
     """How many false positives a rate allows; 0.29 of 100 is 29, whatever floats make of it."""
     return math.floor(fpr * non_members * (1 + 1e-12))
-
-
-def share_below(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """The share of a sorted array below each value, with ties counting half."""
-    below = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
-    return below / (2 * len(ordered))
 
 
 def as_membership(values: ArrayLike, name: str) -> np.ndarray:

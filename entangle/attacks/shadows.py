@@ -13,6 +13,8 @@ from entangle.errors import UsageError
 from entangle.metrics import as_membership
 
 OUT, IN = 0, 1
+#: A seed that no user is likely to have drawn their members with.
+_DROPPING = (0x5EED, 0xD209)
 
 
 class Moments(NamedTuple):
@@ -65,7 +67,12 @@ def sides_of(is_in: np.ndarray) -> np.ndarray:
     sides = np.stack([~is_in, is_in])
     counts = sides.sum(1)
     if 0 < np.ptp(counts[IN]) <= (2 if len(is_in) > 4 else 1):
-        sides &= np.cumsum(sides, axis=1, dtype=np.int32) <= counts.min(1)[:, None, None]
+        # Always dropping the last shadow would show too, wherever models differ in confidence.
+        rng, kept = np.random.RandomState(_DROPPING), counts.min(1, keepdims=True)
+        while (counts > kept).any():
+            dropped = np.where(counts > kept, rng.random_sample(counts.shape) * counts // 1 + 1, 0)
+            sides &= np.cumsum(sides, axis=1, dtype=np.int32) != dropped[:, None]
+            counts = sides.sum(1)
     return sides
 
 
@@ -133,6 +140,11 @@ class Design:
         return len(self.targets) == len(self.membership) and all(
             len(group) == 2 and self.membership[group, 0].sum() == 1 for group in self.groups
         )
+
+    @functools.cached_property
+    def unequal(self) -> bool:
+        """Whether the targets differ in how many members they have."""
+        return bool(np.ptp(self.membership[self.targets].sum(1)))
 
     @functools.cached_property
     def outside(self) -> np.ndarray:

@@ -55,14 +55,14 @@ class Auditor:
         self._resamples: dict[int, Resamples] = {}
         is_member = design.membership[design.targets]
         self._sides = {
-            name: Sides(self._resample(len(records)), is_member[:, records])
+            name: Sides(self._resample(len(records)), is_member[:, records], design.unequal)
             for name, records in self.groups.items()
         }
 
     def leakage(self, signals: Signals, attacks: Sequence[str]) -> dict[str, Leakage]:
         """Runs the attacks, one at a time to bound memory, and measures each group."""
         found = {
-            name: Leakage({}, {}, {}, np.geomspace(1 / len(sides.entries[1]), 1, 60))
+            name: Leakage({}, {}, {}, np.geomspace(1 / len(sides.others.entries), 1, 60))
             for name, sides in self._sides.items()
         }
         for attack in attacks:
@@ -83,6 +83,13 @@ class Auditor:
         targets = self.design.targets
         marked = None if where is None else where[targets]
         return self._resample(values.shape[1]).mean(values[targets], marked)
+
+    def rate(self, flagged: np.ndarray, among: np.ndarray) -> Estimate:
+        """The share of one side's entries that are flagged, weighted as the attacks' rates are."""
+        if not self.design.unequal:
+            return self.mean(flagged, among)
+        weights = among / np.maximum(among.sum(1, keepdims=True), 1)
+        return self.mean(flagged * weights) / self.mean(weights)
 
     def _resample(self, records: int) -> Resamples:
         if records not in self._resamples:

@@ -40,7 +40,7 @@ def from_shadows(
             sides = {rate: side & ~np.isnan(threshold) for rate, side in sides.items()}
             resolved = AIMED_FPR * sides["fpr"].sum() >= intervals.MIN_FALSE_POSITIVES
             found.setdefault(name, {})[attack] = {
-                rate: auditor.mean(flagged, side).figure() if resolved else None
+                rate: auditor.rate(flagged, side).figure() if resolved else None
                 for rate, side in sides.items()
             }
     return found

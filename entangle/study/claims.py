@@ -71,9 +71,8 @@ class _Arms:
 
     def leak_left(self, name: str) -> Estimate | None:
         """An arm's AUC above chance, as a share of the undefended model's, if that is clear."""
-        excess = self.auc[BASELINE] - 0.5
-        figure = excess.figure()
-        return (self.auc[name] - 0.5) / excess if figure and figure["low"] > 0 else None
+        figure, excess = self.auc[BASELINE].figure(), self.auc[BASELINE] - 0.5
+        return (self.auc[name] - 0.5) / excess if figure and figure["low"] > 0.5 else None
 
 
 def _figure(estimate: Estimate | None) -> Figure | None:
