@@ -25,3 +25,9 @@ def crop_and_flip(key: Array, images: Array) -> Array:
 def mirror(images: Array) -> Array:
     """Flips a batch of images left to right."""
     return images[:, :, ::-1]
+
+
+def shift(images: Array, pixels: Array) -> Array:
+    """Moves a batch of images down and to the right, repeating the edge that comes into view."""
+    down, across = (jnp.clip(jnp.arange(size) - pixels, 0, size - 1) for size in images.shape[1:3])
+    return images[:, down][:, :, across]

@@ -56,3 +56,10 @@ def log_odds(xp: Any, logits: Any, labels: Any) -> Any:
     peak = others.max(-1)
     spread = xp.log(xp.exp(others - peak[..., None]).sum(-1))
     return xp.where(is_label, logits, 0).sum(-1) - peak - spread
+
+
+def centered_signals(xp: Any, logits: Any, labels: Any) -> Any:
+    """A probe's two signals along a last axis: φ, and the label's logit less the mean logit."""
+    is_label = labels[..., None] == xp.arange(logits.shape[-1])
+    above_mean = xp.where(is_label, logits, 0).sum(-1) - logits.mean(-1)
+    return xp.stack([log_odds(xp, logits, labels), above_mean], -1)

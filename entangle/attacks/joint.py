@@ -1,0 +1,44 @@
+"""The joint test: one likelihood ratio over all of a record's probes.
+
+Probes mostly move together from one model to the next. Dividing by their covariance cancels that,
+and leaves the contrasts that only membership moves, such as a dent between a record and its
+surroundings.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from entangle.attacks.shadows import IN, OUT, Design
+
+#: How far each record's gap between IN and OUT is pulled toward what like records show.
+SHRINKAGE = 0.9
+#: Signals can repeat each other, as φ and the label's logit do with two classes.
+_RIDGE = 1e-4
+
+
+def scores(
+    values: np.ndarray, labels: np.ndarray, design: Design
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each group of targets, with its scores from `[models, records, signals]` values."""
+    values = _less_class_means(values, labels)
+    for group, moments in design.moments(values):
+        shadows, centers = design.shadows(group), moments.centers()
+        middle, gap = centers.mean(0), centers[IN] - centers[OUT]
+        expected = np.where(design.membership[shadows, :, None], centers[IN], centers[OUT])
+        residuals = (values[shadows] - expected).reshape(-1, values.shape[-1])
+        covariance = residuals.T @ residuals / len(residuals)
+        covariance += np.diag(_RIDGE * np.diag(covariance) + 1e-12)
+        predictors = np.c_[np.ones(len(middle)), middle]
+        typical = predictors @ np.linalg.lstsq(predictors, gap)[0]
+        direction = (SHRINKAGE * typical + (1 - SHRINKAGE) * gap) @ np.linalg.inv(covariance)
+        yield group, ((values[group] - middle) * direction).sum(-1)
+
+
+def _less_class_means(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Removes each model's bias toward each class. It reads no membership."""
+    centered = values.astype(np.float64)
+    order = np.argsort(labels, stable=True)
+    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        centered[:, rows] -= centered[:, rows].mean(1, keepdims=True)
+    return centered
