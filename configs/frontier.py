@@ -18,6 +18,7 @@ def get_config() -> ConfigDict:
     config.frontier.budget = 3.0
     config.data.validation = 0.6
     config.audit.white_box = True
+    config.audit.clean_utility = True  # With canaries, the budget is still about the real data.
 
     # A student leaks least when it fits its labels closely, which takes long and hot training.
     student = {"defense": "crossfit", "epochs": 60, "temperature": 6.0}

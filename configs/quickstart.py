@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     config.data.reference = 0.11
     # 132 canaries, each outside 8 models, put 10 false positives behind the 1% rate.
     config.audit.canaries = 0.11
+    config.audit.clean_utility = True
     config.train.epochs = 60
     config.train.batch_size = 50
     config.rewind.rate = 0.2

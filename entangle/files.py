@@ -4,11 +4,14 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 PARTIAL = ".partial-"
 
@@ -26,6 +29,31 @@ def staged(destination: Path) -> Iterator[Path]:
         draft.replace(destination)
     finally:
         remove(draft)
+
+
+@contextlib.contextmanager
+def staged_folder(destination: Path) -> Iterator[Path]:
+    """`staged` for a new folder among others' work. Its lock tells `sweep` that it is in use."""
+    with contextlib.ExitStack() as cleanup, staged(destination) as draft:
+        cleanup.callback(remove, _lock_of(draft))
+        cleanup.enter_context(filelock.FileLock(_lock_of(draft)))
+        draft.mkdir()
+        yield draft
+
+
+def sweep(folder: Path) -> None:
+    """Removes the draft folders of killed processes, whose locks the system has dropped."""
+    for draft in folder.glob(f"{PARTIAL}*"):
+        if draft.is_dir() and re.fullmatch(r"[0-9a-f]{8}(\..*)?", draft.name.removeprefix(PARTIAL)):
+            # Another user's draft is not ours to remove.
+            with contextlib.suppress(filelock.Timeout, PermissionError):
+                with filelock.FileLock(_lock_of(draft), blocking=False):
+                    remove(draft)
+                remove(_lock_of(draft))
+
+
+def _lock_of(draft: Path) -> Path:
+    return draft.with_name(f".lock{draft.name}")
 
 
 def write_texts(texts: dict[Path, str]) -> None:

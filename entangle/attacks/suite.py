@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 import numpy as np
 from scipy import special
 
-from entangle.attacks import combined, likelihood, population
+from entangle.attacks import combined, joint, likelihood, population
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.errors import UsageError, choose
@@ -27,6 +27,7 @@ class Attack:
         online: Whether it reads IN shadows too.
         population: Whether it needs a population.
         extra: The further signal that it needs, if any.
+        optional: Other signals that it takes where they are.
         learns: Whether it is fitted, and so can learn any pattern in who is a member.
         default: Whether it runs unasked where the input supports it.
     """
@@ -37,6 +38,7 @@ class Attack:
     online: bool = True
     population: bool = False
     extra: str | None = None
+    optional: tuple[str, ...] = ()
     learns: bool = False
     default: bool = True
 
@@ -77,9 +79,25 @@ def _rmia(signals: Signals, design: Design, online: bool = True) -> Scored:
         yield group, np.stack([population.score(*target) for target in zip(*ratios, strict=True)])
 
 
-def _white_combined(signals: Signals, design: Design) -> Scored:
-    extras = [name for name in ("gradient", "refit") if name in signals.extras]
-    return combined.scores(signals, design, extras)
+def _combined_with(*extras: str) -> Attack:
+    """It needs the first of these signals, and takes the others where they are."""
+
+    def run(signals: Signals, design: Design) -> Scored:
+        return combined.scores(signals, design, [name for name in extras if name in signals.extras])
+
+    return Attack(run, shadows=2, targets=5, extra=extras[0], optional=extras[1:], learns=True)
+
+
+def _joint_on(*extras: str) -> Attack:
+    """Likewise."""
+
+    def run(signals: Signals, design: Design) -> Scored:
+        found = [signals.extras[name] for name in extras if name in signals.extras]
+        # With augmentation, the further queries are of the mirror image.
+        values = np.concatenate([*found, signals.records[..., 1:]], axis=-1)
+        return joint.scores(values, signals.labels, design)
+
+    return Attack(run, shadows=2, targets=5, extra=extras[0], optional=extras[1:], learns=True)
 
 
 ATTACKS: dict[str, Attack] = {
@@ -91,11 +109,17 @@ ATTACKS: dict[str, Attack] = {
     "rmia": Attack(_rmia, population=True),
     "rmia_offline": Attack(functools.partial(_rmia, online=False), online=False, population=True),
     "combined": Attack(combined.scores, shadows=2, targets=5, learns=True),
+    "swapped": _lira_on("swapped"),
+    "blended": _lira_on("blended"),
+    "surrogate": _lira_on("surrogate"),
+    "joint": _joint_on("own", "surrogate", "kernel", "swapped", "blended", "shifted"),
+    "joint_kernel": _joint_on("kernel", "own"),
+    "combined_probes": _combined_with("dent", "misfit", "spread", "shifted"),
     "lira_released": _lira_on("released"),
     "label_only": _lira_on("label_only"),
     "white_gradient": _lira_on("gradient"),
     "white_refit": _lira_on("refit"),
-    "white_combined": Attack(_white_combined, shadows=2, targets=5, extra="gradient", learns=True),
+    "white_combined": _combined_with("gradient", "refit"),
     "zlib": _as_it_is("zlib"),
     "reference": _as_it_is("against_initial"),
     "min_k": _as_it_is("min_k"),
@@ -114,6 +138,12 @@ def run(name: str, signals: Signals, design: Design) -> np.ndarray:
 def applicable(names: Sequence[str], extras: Collection[str]) -> list[str]:
     """Those of some attacks whose further signal is there."""
     return [name for name in names if ATTACKS[name].extra in (None, *extras)]
+
+
+def signals_for(names: Iterable[str]) -> set[str]:
+    """The further signals that some attacks read."""
+    rows = (choose("attack", name, ATTACKS) for name in names)
+    return {signal for row in rows for signal in (row.extra, *row.optional) if signal}
 
 
 def select(
@@ -135,7 +165,10 @@ def select(
                     f"{name} needs a population. Add population_logits and population_labels."
                 )
             if attack.extra not in known:
-                raise UsageError(f"{name} does not apply to this kind of model. Leave it out.")
+                raise UsageError(
+                    f"{name} does not apply to this kind of model, or needs inputs or queries that "
+                    "this audit does not have. Leave it out."
+                )
             if attack.shadows:
                 design.require(name, online=attack.online, each=attack.shadows)
             if len(design.targets) < attack.targets:

@@ -1,5 +1,6 @@
 """Runs a procedure for many models at once."""
 
+import copy
 import functools
 import time
 import zlib
@@ -51,6 +52,12 @@ class Fleet:
         self._mapper = Mapper(_one_model(network), devices)
         self._data = self._mapper.place(data)
         self.group_size = hosts.count() * devices * per_device
+
+    def on(self, data: Data) -> "Fleet":
+        """The same models on other records of the same shape, with the same compiled programs."""
+        other = copy.copy(self)
+        other._data = self._mapper.place(data)
+        return other
 
     @property
     def width(self) -> int:

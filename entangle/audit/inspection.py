@@ -19,7 +19,10 @@ class Inspect(HostProcedure):
 
     rate: float = struct.field(pytree_node=False)
 
-    def __call__(self, base: Model, privacy: PyTree, learnability: PyTree) -> dict[str, Any]:
+    def __call__(
+        self, base: Model, privacy: PyTree, learnability: PyTree, ranking: PyTree = None
+    ) -> dict[str, Any]:
+        """The critical weights are the top of `ranking`, by default the privacy score."""
         layers = [
             trees.named_leaves(t) for t in (privacy, learnability, base["variables"]["params"])
         ]
@@ -38,7 +41,8 @@ class Inspect(HostProcedure):
                 chosen = np.random.RandomState(0).randint(len(flat[0]), size=SAMPLE_SIZE)
                 chosen = np.unique(chosen[: len(flat[0])])
                 results[f"sample/{kind}"] = np.stack([flat[0][chosen], flat[1][chosen]])
-        for path, mask in trees.named_leaves(masks.top_fraction(privacy, self.rate)).items():
+        critical = masks.top_fraction(privacy if ranking is None else ranking, self.rate)
+        for path, mask in trees.named_leaves(critical).items():
             results[f"weights/{path}"] = mask.size
             results[f"critical/{path}"] = np.asarray(mask).sum()
         return results

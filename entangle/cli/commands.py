@@ -5,7 +5,7 @@ import inspect
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 from absl import flags
@@ -52,13 +52,14 @@ def run(arguments: Sequence[str]) -> bool:
 
 
 def audit(arguments: Sequence[str]) -> bool:
-    """entangle audit OUTPUTS.npz --workdir=DIR [--attacks=NAME,NAME]
+    """entangle audit OUTPUTS.npz --workdir=DIR [--attacks=NAME,NAME] [--values=KIND]
 
     Audits models that were trained anywhere. The file holds logits [models, records, classes],
-    labels [records] and membership [models, records], and may hold population_logits and
-    population_labels.
+    labels [records] and membership [models, records], and may hold inputs [records, ...],
+    population_logits and population_labels.
+      --values=KIND    whether it holds logits or probabilities, where that is not clear
     """
-    started, values = time.monotonic(), define(workdir=str, attacks=str)
+    started, values = time.monotonic(), define(workdir=str, attacks=str, values=str)
     sources = parse(values, arguments, positional=1)
     if not sources:
         raise UsageError(
@@ -66,7 +67,9 @@ def audit(arguments: Sequence[str]) -> bool:
         )
     folder = _required_path(values, "workdir")
     attacks = NAMES.check("--attacks", values.attacks) if values.attacks else None
-    return _close(api.audit_outputs(sources[0], attacks=attacks, workdir=folder), folder, started)
+    kind = cast(str | None, values["values"].value)
+    results = api.audit_outputs(sources[0], attacks=attacks, values=kind, workdir=folder)
+    return _close(results, folder, started)
 
 
 def protect(arguments: Sequence[str]) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from entangle.data.messages import counted, some
-from entangle.errors import UsageError
+from entangle.data.probabilities import KINDS, as_logits
+from entangle.errors import UsageError, unknown
 from entangle.metrics import as_membership
 
 REQUIRED = ("logits", "labels", "membership")
@@ -30,6 +31,7 @@ class Outputs:
     membership: np.ndarray
     population: Predictions | None
     notes: tuple[str, ...]
+    inputs: np.ndarray | None = None
 
     def only(self, rows: np.ndarray) -> "Outputs":
         """Without the other records, whose membership never varies."""
@@ -37,11 +39,15 @@ class Outputs:
             return self
         note = f"Set aside {counted(dropped, 'record')} that all targets saw, or none."
         records = Predictions(self.records.logits[:, rows], self.records.labels[rows])
-        return Outputs(records, self.membership[:, rows], self.population, (*self.notes, note))
+        inputs = None if self.inputs is None else self.inputs[rows]
+        notes = (*self.notes, note)
+        return Outputs(records, self.membership[:, rows], self.population, notes, inputs)
 
 
-def check_outputs(given: Mapping[str, Any]) -> Outputs:
-    """From arrays under the names of docs/outputs.md."""
+def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Outputs:
+    """From arrays under the names of docs/outputs.md. `values` says what `logits` holds."""
+    if values not in (None, *KINDS):
+        raise unknown("kind of values", values, KINDS)
     needed = REQUIRED + POPULATION * any(name in given for name in POPULATION)
     if missing := [name for name in needed if name not in given]:
         raise UsageError(
@@ -50,11 +56,11 @@ def check_outputs(given: Mapping[str, Any]) -> Outputs:
             "membership [models, records]."
         )
     notes = []
-    if others := [name for name in given if name not in needed]:
+    if others := [name for name in given if name not in (*needed, "inputs")]:
         notes.append(f"Ignored the arrays {some(others)}.")
     arrays = {name: np.asarray(given[name]) for name in needed}
     membership = np.atleast_2d(as_membership(arrays["membership"], "membership"))
-    records = _predictions("", arrays, len(membership), notes)
+    records = _predictions("", arrays, len(membership), values, notes)
     if membership.shape != records.logits.shape[:2]:
         raise UsageError(
             f"membership has shape {membership.shape}, and logits {records.logits.shape}. Give one "
@@ -67,17 +73,18 @@ def check_outputs(given: Mapping[str, Any]) -> Outputs:
         )
     population = None
     if needed != REQUIRED:
-        population = _predictions("population_", arrays, len(membership), notes)
+        population = _predictions("population_", arrays, len(membership), values, notes)
         if population.logits.shape[::2] != records.logits.shape[::2]:
             raise UsageError(
                 f"population_logits has shape {population.logits.shape}, and logits "
                 f"{records.logits.shape}. Query the same models on both."
             )
-    return Outputs(records, membership, population, tuple(notes))
+    inputs = _inputs(given["inputs"], len(records.labels), notes) if "inputs" in given else None
+    return Outputs(records, membership, population, tuple(notes), inputs)
 
 
 def _predictions(
-    prefix: str, arrays: dict[str, np.ndarray], models: int, notes: list[str]
+    prefix: str, arrays: dict[str, np.ndarray], models: int, values: str | None, notes: list[str]
 ) -> Predictions:
     name, logits, labels = f"{prefix}logits", arrays[f"{prefix}logits"], arrays[f"{prefix}labels"]
     if logits.dtype.kind not in "fiu" or labels.dtype.kind not in "fiub":
@@ -95,7 +102,8 @@ def _predictions(
             f"{name} has shape {shape}, and {prefix}labels {labels.shape}. Give logits as "
             "[models, records, classes] and labels as [records]."
         )
-    logits = _as_logits(name, logits, notes)
+    _refuse_regression(prefix, logits, labels, said=values is not None)
+    logits = as_logits(name, logits, values, notes)
     if not np.isin(labels, np.arange(logits.shape[-1])).all():
         raise UsageError(
             f"{prefix}labels run from {labels.min()} to {labels.max()}, and there are "
@@ -104,35 +112,36 @@ def _predictions(
     return Predictions(logits, labels.astype(np.int64))
 
 
-def _as_logits(name: str, values: np.ndarray, notes: list[str]) -> np.ndarray:
-    peaks = values.max(-1)
-    if not np.isfinite(peaks).all():
-        model, record = np.argwhere(~np.isfinite(peaks))[0]
+def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray, said: bool) -> None:
+    """Raises if the labels are a quantity, or the outputs are predictions of one."""
+    fractional = np.isfinite(labels).all() and (labels != np.round(labels)).any()
+    if fractional or (outputs.shape[-1] == 1 and len(np.unique(labels)) > 2):
         raise UsageError(
-            f"{name} has NaN or infinity for model {model}, record {record}. "
-            "Leave out any model whose training diverged."
+            f"{prefix}labels take {len(np.unique(labels)):,} values from {labels.min():g} to "
+            f"{labels.max():g}, with {counted(outputs.shape[-1], 'output')} a record. That "
+            "looks like a regression, and only classifiers can be audited. For one, give a logit "
+            "for each class, and labels that are their indices."
         )
-    one_output, lowest = values.shape[-1] == 1, values.min()
-    if one_output:
-        notes.append(f"{name} has one number a record, read as the evidence for class 1 of two.")
-    if (
-        lowest >= 0
-        and peaks.max() <= 1
-        and (one_output or np.allclose(values.sum(-1), 1, atol=0.05))
-    ):
-        values = np.concatenate([1 - values, values], -1) if one_output else values
-        with np.errstate(divide="ignore"):
-            values = np.log(values, dtype=np.promote_types(values.dtype, np.float32))
-        lowest, one_output = values.min(), False
-        notes.append(
-            f"{name} holds probabilities, so their logarithms were used. Rounding hides the "
-            "confident end, where the leak is: if you can, save the logits instead."
+    if said or outputs.shape[-1] > 1 or not 0 < labels.mean() < 1:
+        return
+    # Least squares on 0 and 1 spills a little past them, and is right on average.
+    inside = np.mean((outputs >= 0) & (outputs <= 1))
+    if 0.5 < inside < 1 and abs(outputs.mean() - labels.mean()) < 0.1:
+        raise UsageError(
+            f"{prefix}logits lies mostly from 0 to 1 and averages to the labels, as a regression's "
+            "predictions do, and only classifiers can be audited. If these are logits, pass "
+            "--values=logits; if probabilities, clip them to that range."
         )
-    if one_output:
-        return np.concatenate([np.zeros_like(values), values], -1)
-    if lowest == -np.inf:
-        zeros = np.isneginf(values)
-        values = np.where(zeros, values[~zeros].min() - 1, values)
-        zeros_found = counted(int(zeros.sum()), "zero")
-        notes.append(f"Raised {zeros_found} among the probabilities to just below the least other.")
-    return values
+
+
+def _inputs(given: Any, records: int, notes: list[str]) -> np.ndarray | None:
+    """Only the surrogates read them, so the other attacks still run if they are of no use."""
+    inputs = np.asarray(given)
+    if inputs.dtype.kind not in "fiub" or inputs.shape[:1] != (records,) or not inputs.size:
+        cause = f"it is {inputs.dtype} {list(inputs.shape)}, not numbers for {records:,} records"
+    elif not np.isfinite(inputs).all():
+        cause = "it holds NaN or infinity"
+    else:
+        return inputs
+    notes.append(f"The surrogate attacks cannot use inputs: {cause}. Save what the models take.")
+    return None

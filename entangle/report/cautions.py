@@ -1,7 +1,7 @@
 """What a reader must know before quoting a figure."""
 
 from entangle.report import wording
-from entangle.report.findings import Results, measured_arms
+from entangle.report.findings import CLEAN, Results, measured_arms
 
 FINE_TUNING_ONLY = (
     "After a rewind, ε covers the fine-tuning only. The kept weights and the mask saw the data, so "
@@ -18,12 +18,17 @@ def cautions(results: Results) -> list[str]:
     """The sentences that apply to these results."""
     data, audit, arms = results["data"], results["audit"], measured_arms(results)
     notes = ["An audit gives a lower bound on leakage, never a guarantee."]
-    notes += data.get("warnings", [])
-    if data["canaries"] and data.get("kind") != "texts":
+    if results["utility"].startswith(CLEAN):
+        notes.append(
+            "Clean accuracy is what an arm gives on your data as it is, from models trained again "
+            f"with true labels. Leakage is from models that saw {data['canaries']} mislabeled "
+            "canaries, which lower their accuracy."
+        )
+    elif data["canaries"] and data.get("kind") != "texts":
         notes.append(
             f"The {data['canaries']} canaries carry wrong labels, which lowers the undefended "
             "model's accuracy: a defense that forgets them can look more accurate than it would "
-            "on clean data."
+            "on clean data. Set audit.clean_utility to measure that too."
         )
     if data.get("duplicates"):
         notes.append(

@@ -33,9 +33,8 @@ def draw(results: Results) -> dict[str, Canvas | None]:
 def noise(results: Results) -> Canvas | None:
     """Leakage and accuracy against ε."""
     private = [a for a in measured_arms(results).values() if a.get("privacy", {}).get("epsilon")]
-    if (
-        len({arm["privacy"]["epsilon"] for arm in private}) < 2
-        or results["utility"] != "test_accuracy"
+    if len({arm["privacy"]["epsilon"] for arm in private}) < 2 or not results["utility"].endswith(
+        "accuracy"
     ):
         return None
     figure, panels = _both_views(results)

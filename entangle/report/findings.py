@@ -11,6 +11,8 @@ from entangle.intervals import Figure
 FORMAT = 1
 #: The arms with a fixed role: what the others are compared with, and what the verdict is about.
 BASELINE, METHOD = "undefended", "cwrf"
+#: The prefix of a measure of utility from models that trained without canaries.
+CLEAN = "clean_"
 #: A results dictionary, as in `results.json`.
 Results = dict[str, Any]
 

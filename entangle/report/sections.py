@@ -146,6 +146,7 @@ def candidates(results: Results) -> Table:
         [
             name,
             *(wording.percent(arm[key]) if key in arm else "failed" for key in ("leak", "cost")),
+            "yes" if arm.get("learned") else "no",
             f"{arm['cost_epochs']:.0f}",
             str(arm.get("models", "")),
         ]
@@ -153,4 +154,6 @@ def candidates(results: Results) -> Table:
             found.items(), key=lambda c: c[1].get("leak", {"value": 2})["value"]
         )
     ]
-    return Table(["arm", "AUC %", "accuracy lost, points", "cost, epochs", "models"], rows)
+    return Table(
+        ["arm", "AUC %", "accuracy lost, points", "learned", "cost, epochs", "models"], rows
+    )

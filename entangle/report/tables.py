@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from entangle.report import wording
-from entangle.report.findings import METHOD, Results, measured_arms
+from entangle.report.findings import CLEAN, METHOD, Results, measured_arms
 from entangle.report.verdict import direction
 
 
@@ -25,7 +25,10 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
     if brief:
         columns = [columns[0], columns[-1 if results["headline"]["group"] == "canaries" else 1]]
     utility = wording.utility(results)
-    header = ["arm", utility.label] + [
+    shown = {utility.key: utility.label}
+    if utility.key.startswith(CLEAN):
+        shown[utility.key.removeprefix(CLEAN)] = "with canaries %"
+    header = ["arm", *shown.values()] + [
         f"{wording.measure(group, metric)}{',' * (metric != 'auc')} %" for group, metric in columns
     ]
     rows = []
@@ -36,7 +39,7 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
             rows.append([name] + ["failed"] * (len(header) - 1))
         else:
             leakage = (wording.percent(arm["worst"][group][metric]) for group, metric in columns)
-            rows.append([name, utility.value(arm[utility.key]), *leakage])
+            rows.append([name, *(utility.value(arm[key]) for key in shown), *leakage])
     return Table(header, rows)
 
 

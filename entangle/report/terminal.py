@@ -18,6 +18,7 @@ def closing_text(results: Results) -> str:
     optional = sections.secrets, sections.claims if "claims" in results else sections.equal_utility
     blocks += [_aligned(table) for section in optional if (table := section(results)).rows]
     paragraphs = [
+        *(f"Warning: {doubt}" for doubt in said.doubts),
         " ".join([said.answer, *said.details]),
         verdict.whereabouts(results),
         " ".join(cautions.cautions(results)),

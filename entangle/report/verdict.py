@@ -9,8 +9,9 @@ from entangle.report.findings import BASELINE, METHOD, Results, leak, measured_a
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """One answer, and the sentences that back it."""
+    """Any doubts about the input, one answer, and the sentences that back it."""
 
+    doubts: list[str]
     answer: str
     details: list[str]
 
@@ -25,11 +26,15 @@ def direction(difference: Figure | None) -> int:
 def verdict(results: Results) -> Verdict:
     """Did rewinding beat no defense, and each control, and at what cost?"""
     failures = [arm["error"] for arm in results["arms"].values() if "error" in arm]
+    doubts = results["data"]["warnings"]
     if "frontier" in results:
-        return Verdict(_of_search(results), failures)
+        return Verdict(doubts, _of_search(results), failures)
     rivals, utility = results["comparisons"].get(METHOD, {}), wording.utility(results)
     if BASELINE not in rivals:
-        return Verdict(_without_method(results), failures)
+        return Verdict(doubts, _without_method(results), failures)
+    if not results["arms"][METHOD]["learned"]:
+        answer = "The rewound model learned nothing, so its leakage says nothing for the method"
+        return Verdict(doubts, f"{answer}: {_cost(utility, rivals[BASELINE])}.", failures)
     group, metric = results["headline"]["group"], results["headline"]["metric"]
     signs = {name: direction(rival[group][metric]) for name, rival in rivals.items()}
     answer = {
@@ -47,19 +52,22 @@ def verdict(results: Results) -> Verdict:
         0: "It cannot be told apart from",
         1: "It leaked more than",
     }.items():
-        if names := [_rival(utility, name, rivals[name]) for name in signs if signs[name] == sign]:
+        if names := [_rival(results, name) for name in signs if signs[name] == sign]:
             answer += f" {phrase} {wording.listing(names)}."
     details = []
     if group == "canaries":
         change = rivals[BASELINE]["records"]["auc"]
         moved = {-1: "fell", 0: "did not clearly change", 1: "rose"}[direction(change)]
         details.append(f"On ordinary records the AUC {moved}: {wording.points(change)} points.")
-    return Verdict(answer, details + failures)
+    return Verdict(doubts, answer, details + failures)
 
 
-def _rival(utility: wording.Utility, name: str, difference: Results) -> str:
+def _rival(results: Results, name: str) -> str:
     """Names a control with its utility, since a model that learns nothing leaks nothing."""
-    change, text = difference[utility.key], wording.ARMS.get(name, name)
+    utility, text = wording.utility(results), wording.ARMS.get(name, name)
+    change = results["comparisons"][METHOD][name][utility.key]
+    if not results["arms"][name]["learned"]:
+        return f"{text} (which learned nothing)"
     if direction(change) == 0:
         return text
     words = ("less accurate", "more accurate")
@@ -83,9 +91,11 @@ def _of_search(results: Results) -> str:
     within = f"the budget of {100 * budget:g} points"
     if BASELINE not in results["comparisons"].get(choice, {}):
         return (
-            f"Nothing fits {within}: no arm that leaks less than no defense was safely within it."
+            f"Nothing fits {within}: no arm that learned something, and leaks less than no "
+            "defense, was safely within it."
         )
-    lost = results["comparisons"][choice][BASELINE]["test_accuracy"]
+    utility = wording.utility(results)
+    lost = results["comparisons"][choice][BASELINE][utility.key]
     moves = []
     for group in ("records", "canaries")[: 1 + bool(results["data"]["canaries"])]:
         before, after = (results["arms"][n]["worst"][group]["auc"] for n in (BASELINE, choice))
@@ -93,7 +103,7 @@ def _of_search(results: Results) -> str:
             f"from {before['value']:.1%} to {after['value']:.1%} on {wording.GROUPS[group]}"
         )
     found = (
-        f"On fresh models the worst-case AUC went {wording.listing(moves)}, and test accuracy "
+        f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {utility.name} "
         f"changed by {wording.points(lost)} points."
     )
     if not results["chosen"]:
@@ -108,7 +118,7 @@ def _without_method(results: Results) -> str:
         return "No arm has figures."
     name = BASELINE if BASELINE in arms else next(iter(arms))
     auc = arms[name]["worst"]["records"]["auc"]
-    # The best of several attacks exceeds 50% by luck alone, so the interval must clear it.
+    # The interval's lower end allows for the luck of the best of several attacks.
     found = "leaks membership" if auc["low"] > 0.5 else "shows no clear leak"
     subject = "The model" if len(results["arms"]) == 1 else f"The arm {name}"
     return f"{subject} {found}: the strongest attack reaches an AUC of {wording.percent(auc)}%."
@@ -127,7 +137,8 @@ def whereabouts(results: Results) -> str | None:
     if total := sum(critical for critical, _ in layers.values()):
         largest = sorted(layers, key=lambda name: -layers[name][0])[:3]
         parts = [f"{layers[name][0] / total:.0%} in {name}" for name in largest]
-        text += f" The top {wording.share(found['rate'])} lie {wording.listing(parts)}."
+        ranking = f" by {found['ranked_by']}" if "ranked_by" in found else ""
+        text += f" The top {wording.share(found['rate'])}{ranking} lie {wording.listing(parts)}."
     return text
 
 

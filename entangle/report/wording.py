@@ -52,6 +52,7 @@ class Utility(NamedTuple):
 
 UTILITIES = {
     "test_accuracy": Utility("test_accuracy", "test accuracy", 100, 1, "10 points"),
+    "clean_test_accuracy": Utility("clean_test_accuracy", "clean accuracy", 100, 1, "10 points"),
     "test_perplexity": Utility("test_perplexity", "test perplexity", 1, -1, "10% more"),
 }
 

@@ -88,14 +88,17 @@ def audit_outputs(
     outputs: PathLike | Mapping[str, Any],
     *,
     attacks: Sequence[str] | None = None,
+    values: str | None = None,
     workdir: PathLike | None = None,
 ) -> dict[str, Any]:
     """Audits models from any framework by their logits, as `entangle audit` does.
 
     Args:
         outputs: An `.npz` file or a dictionary, with `logits`, `labels` and `membership`, and
-            optionally `population_logits` and `population_labels`.
+            optionally `inputs`, `population_logits` and `population_labels`.
         attacks: Names from the attack table. By default, all that the outputs support.
+        values: Whether `logits` holds `"logits"` or `"probabilities"`. By default it is inferred,
+            and a case that could be either is refused.
         workdir: Keeps the report. By default, nothing is kept.
 
     Returns:
@@ -104,7 +107,7 @@ def audit_outputs(
     source = "arrays" if isinstance(outputs, Mapping) else str(outputs)
     arrays = outputs if isinstance(outputs, Mapping) else read_npz(Path(outputs).expanduser())
     with blaming(source):
-        checked = check_outputs(arrays)
+        checked = check_outputs(arrays, values)
     with _folder(workdir) as folder:
         return external.audit(checked, source, folder, attacks).results
 

@@ -1,12 +1,18 @@
 """Orbax checkpoints of NumPy pytrees."""
 
+import contextlib
 import functools
+import re
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from entangle.errors import UsageError
 from entangle.types import PyTree
 
 
@@ -19,14 +25,41 @@ def _checkpointer() -> Any:
     return ocp.StandardCheckpointer(multiprocessing_options=alone)
 
 
+def require_plain_path(path: Path) -> None:
+    """Refuses a path that orbax would take as a pattern, and so write to but never read."""
+    if found := re.search(r"\[.+?\]|\\", path.resolve().as_posix()):
+        raise UsageError(
+            f"The path {path.resolve()} holds {found[0]}, and orbax cannot read checkpoints under "
+            "a name with square brackets or a backslash. Rename that folder, or choose another."
+        )
+
+
 def save(path: Path, tree: PyTree) -> None:
     """Writes a checkpoint to a new folder, and returns once it is whole."""
-    _checkpointer().save(path.absolute(), jax.tree.map(np.asarray, tree))
-    _checkpointer().wait_until_finished()
+    with _uninterrupted():
+        _checkpointer().save(path.resolve(), jax.tree.map(np.asarray, tree))
+        _checkpointer().wait_until_finished()
 
 
 def load(path: Path) -> PyTree:
     """Reads a checkpoint into NumPy arrays, whatever devices it was saved from."""
-    layout = _checkpointer().metadata(path.absolute()).item_metadata.tree
-    target = jax.tree.map(lambda leaf: np.empty(leaf.shape or (), leaf.dtype), layout)
-    return _checkpointer().restore(path.absolute(), target)
+    with _uninterrupted():
+        layout = _checkpointer().metadata(path.resolve()).item_metadata.tree
+        target = jax.tree.map(lambda leaf: np.empty(leaf.shape or (), leaf.dtype), layout)
+        return _checkpointer().restore(path.resolve(), target)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C, or orbax's threads would go on writing into a folder that was removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if received:
+            signal.raise_signal(signal.SIGINT)

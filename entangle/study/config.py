@@ -131,6 +131,8 @@ FIELDS: dict[str, tuple[Any, Rule]] = {
     "audit.shadows": (None, COUNT),
     "audit.resamples": (500, Rule(int, "at least 100", lambda n: n >= 100)),
     "audit.white_box": (False, FLAG),
+    "audit.label_only": (False, FLAG),
+    "audit.clean_utility": (False, FLAG),
     "audit.claims": (False, FLAG),
     "frontier.budget": (None, Rule(float, "from 0 to 100 points", lambda x: 0 <= x <= 100)),
     "run.devices": (None, COUNT),

@@ -1,18 +1,22 @@
 """Audits models that were trained anywhere, from their outputs alone."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from entangle.attacks import signal, suite
+from entangle.attacks import signal, suite, surrogates
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
+from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.data.limits import require_memory
 from entangle.data.outputs import Outputs, Predictions
+from entangle.intervals import Estimate
 from entangle.report.findings import Findings, Records
-from entangle.study import measures, resources, workdir
+from entangle.study import doubts, measures, resources, workdir
 from entangle.study.config import FIELDS
 from entangle.study.measures import Measures
 from entangle.study.progress import say
@@ -28,7 +32,8 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
     (models, records, classes), population = outputs.records.logits.shape, outputs.population
     what = f"Attacking {models:,} models on {records:,} records"
     require_memory(resources.attack_bytes(models, records), what, "Keep fewer records or models.")
-    attacks, skipped = suite.select(asked, design, has_population=population is not None)
+    extras = () if outputs.inputs is None else surrogates.SIGNALS
+    attacks, skipped = suite.select(asked, design, has_population=bool(population), extras=extras)
     with workdir.claim(folder):
         workdir.refuse_study(folder)
         say(
@@ -44,10 +49,15 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
             "train_accuracy": auditor.mean(right, design.membership),
         }
         others = (_signals(population), population.labels) if population else (None, None)
+        probes = _surrogates(outputs) if suite.signals_for(attacks) else {}
         signals = Signals(_signals(outputs.records), outputs.records.labels, *others)
+        signals = dataclasses.replace(signals, extras=probes)
+        learned = learning.classifier_learned(auditor, right, signals.labels)
+        ours = Measures.take(auditor, attacks, signals, utility, learned)
+        warnings = [*_doubts(outputs, auditor, signals, ours), *outputs.notes]
         data = {"source": source, "pool": records, "classes": classes, "canaries": 0}
         summary = {
-            "data": {**data, "notes": list(outputs.notes), "warnings": list(outputs.notes)},
+            "data": {**data, "notes": list(outputs.notes), "warnings": warnings},
             "audit": {
                 "models": models,
                 "targets": len(design.targets),
@@ -60,10 +70,25 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
         }
         no_record = np.zeros(records, bool)
         listed = Records(rows, None, signals.labels.astype(str), no_record, no_record)
-        measured = {ARM: Measures.take(auditor, attacks, signals, utility)}
-        found = measures.assemble(summary, {ARM: {}}, measured, listed)
+        found = measures.assemble(summary, {ARM: {}}, {ARM: ours}, listed)
         workdir.publish(folder, found, {"outputs": source, "attacks": asked}, "cpu")
     return found
+
+
+def _doubts(outputs: Outputs, auditor: Auditor, signals: Signals, ours: Measures) -> list[str]:
+    """Signs that the file's arrays do not belong together."""
+    ran = ours.leakage if "loss" in ours.leakage["records"].attacks else None
+    auc = (ran or auditor.leakage(signals, ["loss"]))["records"].attacks["loss"]["auc"]
+    found = doubts.inverted_membership(cast(Estimate, auc))
+    for name, given in {"logits": outputs.records, "population_logits": outputs.population}.items():
+        found += doubts.mismatched_columns(name, given.logits, given.labels) if given else []
+    return found
+
+
+def _surrogates(outputs: Outputs) -> dict[str, np.ndarray]:
+    fitted = surrogates.Surrogates(cast(np.ndarray, outputs.inputs), outputs.records.labels)
+    each = [fitted.signals(logits) for logits in outputs.records.logits]
+    return {name: np.stack([found[name] for found in each]) for name in surrogates.SIGNALS}
 
 
 def _signals(predictions: Predictions) -> np.ndarray:

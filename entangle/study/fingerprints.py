@@ -9,6 +9,8 @@ import jax
 import numpy as np
 import optax
 
+from entangle.errors import UsageError
+from entangle.models.network import Network, split_state
 from entangle.study.stages import digest
 from entangle.types import PyTree
 
@@ -18,6 +20,28 @@ def of_function(function: Callable[..., Any], *arguments: PyTree) -> str:
     traced = jax.jit(function).trace(*arguments)
     constants = [np.asarray(_plain_array(constant)) for constant in traced.jaxpr.consts]
     return hashlib.sha256((traced.lower().as_text() + digest(constants)).encode()).hexdigest()
+
+
+def of_gradient(network: Network, shapes: PyTree, key: jax.Array, inputs: np.ndarray) -> str:
+    """A hash of the backward pass, which `stop_gradient` or a custom rule changes by itself."""
+
+    def gradients(variables: PyTree, key: jax.Array, inputs: jax.Array) -> PyTree:
+        params, state = split_state(variables)
+
+        def both_modes(params: PyTree) -> PyTree:
+            training, _ = network.apply_training(params, state, inputs, key)
+            return training, network.apply_fn(variables)(params, inputs)
+
+        logits, backward = jax.vjp(both_modes, params)
+        return backward(logits)
+
+    try:
+        return of_function(gradients, shapes, key, inputs)
+    except Exception as error:  # The user's program.
+        raise UsageError(
+            f"The model has no gradient: {type(error).__name__}: {' '.join(str(error).split())} "
+            "Build it from operations that jax.grad can differentiate."
+        ) from error
 
 
 def _plain_array(array: Any) -> Any:

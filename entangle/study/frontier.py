@@ -12,7 +12,7 @@ import numpy as np
 
 from entangle.devices import hosts
 from entangle.intervals import Estimate
-from entangle.report.findings import BASELINE, Results
+from entangle.report.findings import BASELINE, CLEAN, Results
 from entangle.study.measures import Measures
 from entangle.study.progress import say
 from entangle.study.trial import Trial
@@ -22,6 +22,7 @@ FINALISTS = 4
 #: How many standard errors over the budget a candidate may be after the first round, and must be
 #: under it after the last, so that the choice is likely to be confirmed.
 LENIENCY, MARGIN = 1.0, 1.0
+_MEASURE = "reference_accuracy"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Candidate:
 
     cost: Estimate
     leak: Estimate
+    learned: bool = True
 
     @classmethod
     def of(cls, ours: Measures, baseline: Measures) -> "Candidate":
@@ -37,12 +39,14 @@ class Candidate:
         groups = [
             ours.leakage[g].worst["auc"] for g in ("records", "canaries") if g in ours.leakage
         ]
-        cost = baseline.utility["reference_accuracy"] - ours.utility["reference_accuracy"]
-        return cls(cost, max(filter(None, groups), key=lambda estimate: estimate.value))
+        measure = CLEAN * (CLEAN + _MEASURE in ours.utility) + _MEASURE
+        leak = max(filter(None, groups), key=lambda estimate: estimate.value)
+        return cls(baseline.utility[measure] - ours.utility[measure], leak, ours.learned)
 
     def fits(self, budget: float, errors: float) -> bool:
-        """Whether its cost, plus so many standard errors, is within the budget."""
-        return self.cost.value + errors * float(np.nanstd(self.cost.draws)) <= budget
+        """Whether it learned, and its cost plus so many standard errors is within the budget."""
+        cost = self.cost.value + errors * float(np.nanstd(self.cost.draws))
+        return self.learned and cost <= budget
 
 
 def least_leaky(found: dict[str, Candidate], budget: float, errors: float) -> list[str]:
@@ -72,7 +76,7 @@ def search(
         for name, entry in entries.items():
             candidates[name] = entry | {"models": count}
             if name in found:
-                figures = {key: estimate.figure() for key, estimate in vars(found[name]).items()}
+                figures = {"cost": found[name].cost.figure(), "leak": found[name].leak.figure()}
                 candidates[name] |= figures | measured[name].further
         kept = finalists(found, budget) if count < models else least_leaky(found, budget, MARGIN)
         # The leader decides, since hosts can differ in the last bit.
@@ -84,7 +88,9 @@ def confirmed(results: Results) -> str | None:
     """The choice, if on fresh models it is within budget on the test set and clearly leaks less."""
     choice, budget = results["frontier"]["choice"], results["frontier"]["budget"]
     change = results["comparisons"].get(choice, {}).get(BASELINE)
-    if change is None or -change["test_accuracy"]["value"] > budget:
+    if change is None or -change[results["utility"]]["value"] > budget:
+        return None
+    if not results["arms"][choice]["learned"]:
         return None
     aucs = {group: change[group]["auc"] for group in ("records", "canaries") if group in change}
     before = results["arms"][BASELINE]["worst"]

@@ -12,6 +12,7 @@ from entangle.audit.exposure import Exposure
 from entangle.audit.leakage import Auditor, Leakage, Rates, worst_of
 from entangle.intervals import Estimate, Figure
 from entangle.report.findings import BASELINE, FORMAT, METHOD, Findings, Records
+from entangle.study import doubts
 
 #: The series that the others are compared with at equal utility.
 SWEEP = "critical_tuned"
@@ -26,6 +27,8 @@ class Measures:
     utility: dict[str, Estimate]
     leakage: dict[str, Leakage]
     exposure: Exposure
+    #: Whether it does clearly better than a constant prediction.
+    learned: bool
     #: Whatever else goes into its entry in the results.
     further: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -36,15 +39,18 @@ class Measures:
         attacks: Sequence[str],
         signals: Signals,
         utility: dict[str, Estimate],
+        learned: bool,
     ) -> "Measures":
         """Runs the attacks."""
         leakage = auditor.leakage(signals, attacks)
         further: dict[str, Any] = {
-            "shadow_threshold": thresholds.from_shadows(auditor, signals, list(attacks))
+            "shadow_threshold": thresholds.from_shadows(auditor, signals, list(attacks)),
+            "learned": learned,
         }
         if 0 < sum(name.startswith("white_") for name in attacks) < len(attacks):
             further["white_box_gain"] = {g: _white_box_gain(found) for g, found in leakage.items()}
-        return cls(utility, leakage, Exposure.measure(signals.records, auditor.design), further)
+        exposure = Exposure.measure(signals.records, auditor.design)
+        return cls(utility, leakage, exposure, learned, further)
 
     @property
     def auc(self) -> Estimate:
@@ -88,11 +94,14 @@ def assemble(
             rivals.append(METHOD)
         if found := {n: ours.minus(measured[n]) for n in rivals if n != name and n in measured}:
             comparisons[name] = found
-    baseline = measured.get(BASELINE)
+    baseline, data = measured.get(BASELINE), summary["data"]
+    idle = [name for name, ours in measured.items() if not ours.learned]
+    warnings = [*data["warnings"], *doubts.learned_nothing(idle, alone=len(arms) == 1)]
     return Findings(
         results={
             "format": FORMAT,
             **summary,
+            "data": {**data, "warnings": warnings},
             "headline": headline(measured),
             "arms": arms,
             "comparisons": comparisons,
@@ -183,7 +192,7 @@ def least_auc(utility: str, baseline: Measures, line: list[Measures]) -> Estimat
     base, points = baseline.utility[utility], [baseline, *line]
     costs = [
         base - ours.utility[utility]
-        if utility == "test_accuracy"
+        if utility.endswith("accuracy")
         else ours.utility[utility] / base - 1
         for ours in points
     ]

@@ -90,12 +90,13 @@ class Protection:
     def run(self, output: Path) -> dict[str, Any]:
         """Writes the folder, whole or not at all, and returns its summary."""
         output = output.resolve()
+        checkpoints.require_plain_path(output)
+        files.sweep(output.parent)  # A killed run's draft can hold the undefended model.
         if output == Path.cwd():
             raise UsageError("The output is the working directory. Name a new folder in it.")
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
             raise UsageError(f"{output} already exists. Choose a new --output, or remove it.")
-        with files.staged(output) as draft:
-            draft.mkdir()
+        with files.staged_folder(output) as draft:
             say(setup.describe(self.dataset, self.source))
             was_trained = self.planner.base.key in self._results
             self._compute()

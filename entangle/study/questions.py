@@ -24,7 +24,7 @@ class Questions:
     def __init__(self, plan: Plan):
         self._plan, planner = plan, plan.planner
         privacy = plan.inspection.needs["privacy"]
-        count = max(round(plan.settings["rewind.rate"] * plan.architecture.weights), 1)
+        count = max(round(vars(plan.inspection.procedure)["rate"] * plan.architecture.weights), 1)
         needs = {"initial": planner.initial, "base": planner.base, "privacy": privacy}
         repeated = cast(Train, planner.base.procedure), cast(Score, privacy.procedure)
         self._agreement = Stage("agreement", Agreement(*repeated, count), needs)

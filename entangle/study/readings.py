@@ -1,12 +1,15 @@
 """What is read off each arm's models, and how it becomes signals and measures of utility."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
+from entangle.attacks import surrogates
 from entangle.attacks.signals import Signals
+from entangle.audit import learning
 from entangle.audit.leakage import Auditor
+from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
 from entangle.audit.queries import Query, QueryRelease, QueryWeights
 from entangle.audit.secrets import Secrets
 from entangle.audit.splits import Assignment
@@ -23,6 +26,8 @@ from entangle.study.stages import Stage, in_order
 Read = dict[str, np.ndarray]
 #: How long the white-box attacker refits the masked weights.
 REFIT_EPOCHS = 5
+#: The surrogates hold this many logits of one model at most.
+MOST_LOGITS = 2**26
 
 
 def plain_query(dataset: Dataset) -> Query:
@@ -31,23 +36,25 @@ def plain_query(dataset: Dataset) -> Query:
 
 
 class Readings:
-    """For classifiers.
+    """How an arm is queried and measured. Subclasses add the queries for one kind of model.
 
     Attributes:
         utility: The measure of utility that verdicts use.
+        skipped: The default attacks that this data is too large for, each with the reason.
     """
 
     utility = "test_accuracy"
     _query = Query()
 
-    def __init__(self, data: Data, assignment: Assignment, white_box: bool = False):
-        self._data, self._white_box = data, white_box
+    def __init__(self, data: Data, assignment: Assignment):
+        self._data, self._pool = data, assignment.pool
         self._validation = slice(assignment.reference - assignment.validation, None)
         self._audited = slice(assignment.audited)
+        self.skipped: dict[str, str] = {}
 
     def stages(self, arm: Arm) -> list[Stage]:
         """The stages that query an arm, the main one first."""
-        return [_querying(arm.model, query) for query in self._queries(arm).values()]
+        return list(self._queries(arm).values())
 
     def extras(self, arm: Arm) -> list[str]:
         """The names of an arm's extra signals."""
@@ -60,14 +67,21 @@ class Readings:
     def signals(self, arm: Arm, read: Read, *, selecting: bool) -> Signals:
         """The pool's signals. A search, which must not see the test set, has another population."""
         name, rows = ("reference", self._validation) if selecting else ("test", slice(None))
-        extras = {extra: read[extra] for extra in self.extras(arm)}
+        extras = {extra: read[extra][:, : self._pool] for extra in self.extras(arm)}
         population = read[name][:, rows], self._classes(name)[rows]
         return Signals(read["pool"], self._classes("pool"), *population, extras)
 
     def reference_signals(self, pool: Signals, read: Read) -> Signals:
         """The signals of the reference records that only half of the models use."""
         records = read["reference"][:, self._audited], self._classes("reference")[self._audited]
-        return Signals(*records, pool.population, pool.population_labels)
+        # A probe that reads these records has them after the pool.
+        rest = {extra: read[extra][:, self._pool :] for extra in pool.extras}
+        extras = {extra: values for extra, values in rest.items() if values.size}
+        return Signals(*records, pool.population, pool.population_labels, extras)
+
+    def learned(self, read: Read, auditor: Auditor) -> bool:
+        """Whether the arm's models do clearly better than a constant prediction."""
+        raise NotImplementedError
 
     def measure(self, read: Read, auditor: Auditor) -> dict[str, Estimate]:
         """Utility on the test set, on members, and on the reference records that nothing uses."""
@@ -85,18 +99,59 @@ class Readings:
     def _classes(self, name: str) -> np.ndarray:
         return getattr(self._data, name)[1]
 
-    def _queries(self, arm: Arm) -> dict[tuple[str, ...], Procedure]:
+    def _queries(self, arm: Arm) -> dict[tuple[str, ...], Stage]:
         """By the extra signals that each gives."""
+        raise NotImplementedError
+
+
+class ClassifierReadings(Readings):
+    """For tables and images."""
+
+    def __init__(
+        self,
+        data: Data,
+        assignment: Assignment,
+        dataset: Dataset,
+        wanted: Collection[str],
+        white_box: bool,
+    ):
+        """`wanted` names the signals to read on every arm, where the choice is the user's."""
+        super().__init__(data, assignment)
+        self._wanted, self._white_box = set(wanted), white_box
+        images = dataset.kind == "images"
+        self._nearby = QueryNearby(assignment.audited, assignment.validation, images)
+        inputs, labels = map(np.concatenate, zip(data.pool, data.reference, strict=True))
+        probed = assignment.pool + assignment.audited
+        self._fit = FitSurrogates(surrogates.Surrogates(inputs, labels), probed)
+        if len(labels) * len(dataset.classes) > MOST_LOGITS:
+            self._wanted -= set(surrogates.SIGNALS)
+            self.skipped["surrogate"] = (
+                f"It and the attacks that build on it take at most {MOST_LOGITS:,} logits a model. "
+                "Lower data.pool or data.reference."
+            )
+
+    def learned(self, read: Read, auditor: Auditor) -> bool:
+        return learning.classifier_learned(auditor, read["pool_correct"], self._classes("pool"))
+
+    def _queries(self, arm: Arm) -> dict[tuple[str, ...], Stage]:
         recipe = arm.recipe
         queries: dict[tuple[str, ...], Procedure] = {(): Query(recipe.augment)}
         if recipe.defense.masks_outputs:
             queries["released", "label_only"] = QueryRelease(recipe.defense)
+        elif "label_only" in self._wanted:
+            queries["label_only",] = QueryRelease(Defense())
         if self._white_box and arm.has_mask:
             plain = recipe.replace(defense=Defense(), epochs=REFIT_EPOCHS, on_reference=None)
             queries["gradient", "refit"] = QueryWeights(plain)
         elif self._white_box:  # Or the arms with a mask alone would face the stronger attacker.
             queries["gradient",] = QueryWeights()
-        return queries
+        if self._wanted.intersection(self._nearby.names):
+            queries[self._nearby.names] = self._nearby
+        stages = {names: _querying(arm.model, query) for names, query in queries.items()}
+        if self._wanted.intersection(surrogates.SIGNALS):
+            logits = {"queried": _querying(arm.model, QueryLogits())}
+            stages[surrogates.SIGNALS] = Stage("signals", self._fit, logits)
+        return stages
 
 
 class TextReadings(Readings):
@@ -112,6 +167,7 @@ class TextReadings(Readings):
         self._secrets = secrets
         texts = (text_of(tokens, tokenizer) for tokens in data.pool[1])
         self._compressed = np.array([len(zlib.compress(text.encode())) for text in texts])
+        self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], tokenizer.size)
 
     def stages(self, arm: Arm) -> list[Stage]:
         return [*super().stages(arm), _querying(in_order([arm.model])[0], self._query)]
@@ -137,13 +193,16 @@ class TextReadings(Readings):
                 measures[f"{name}_unseen"] = auditor.mean(read[name], ~saw)
         return measures
 
+    def learned(self, read: Read, auditor: Auditor) -> bool:
+        return learning.language_model_learned(auditor, read["pool_surprise"], self._unigram)
+
     def _classes(self, name: str) -> np.ndarray:
         return np.zeros(len(super()._classes(name)), int)
 
-    def _queries(self, arm: Arm) -> dict[tuple[str, ...], Procedure]:
+    def _queries(self, arm: Arm) -> dict[tuple[str, ...], Stage]:
         extras = "zlib", "against_initial", "min_k", "min_k_plus"
-        queries: dict[tuple[str, ...], Procedure] = {extras: self._query}
-        return queries | {(): self._secrets} if self._secrets else queries
+        queries: dict[tuple[str, ...], Stage] = {extras: _querying(arm.model, self._query)}
+        return queries | {(): _querying(arm.model, self._secrets)} if self._secrets else queries
 
 
 def _querying(model: Stage, query: Procedure) -> Stage:

@@ -12,6 +12,7 @@ import numpy as np
 
 from entangle import devices, procedures, trees
 from entangle.audit.fleet import Fleet
+from entangle.audit.probes import QueryLogits
 from entangle.data.limits import require_memory
 from entangle.devices import hosts
 from entangle.errors import UsageError
@@ -99,8 +100,15 @@ def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:
 def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
     """What some stages will store, each for some number of models."""
     weights = 4 * trees.size(plan.architecture.shapes)
-    signals = 12 * sum(map(trees.length, plan.data[:3]))
-    return sum(models * (weights if stage.holds_weights else signals) for stage, models in pending)
+    signals = 24 * sum(map(trees.length, plan.data[:3]))
+    logits = 4 * (plan.assignment.pool + plan.assignment.reference) * len(plan.dataset.classes)
+
+    def size(stage: Stage) -> int:
+        if stage.holds_weights:
+            return weights
+        return logits if isinstance(stage.procedure, QueryLogits) else signals
+
+    return sum(models * size(stage) for stage, models in pending)
 
 
 def require_disk(folder: Path, needed: int) -> None:

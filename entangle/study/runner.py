@@ -27,20 +27,22 @@ class Runner:
             for stage in in_order([goal]):
                 shared = stage.kind in ("initial", "base", "scores", "teacher")
                 self._labels.setdefault(stage.key, stage.kind if shared else label)
-        while True:
+        # A repaired stage can outdate those after it, so one pass is not always enough.
+        while pending := self.pending([goal for _, goal in goals]):
             try:
-                return self._compute(in_order(goal for _, goal in goals))
+                self._compute([stage for stage, _ in pending])
             except DamagedError as damage:
                 say(f"{damage} is damaged; computing it again.")
 
     def results(self, stage: Stage) -> PyTree:
         """A stage's stacked results for all the models."""
         while True:
+            if self._store.missing(stage, self._models):
+                self.complete([(stage.kind, stage)])
             try:
                 return self._store.load(stage, self._models)
             except DamagedError as damage:
                 say(f"{damage} is damaged; computing it again.")
-                self.complete([(stage.kind, stage)])
 
     def pending(self, goals: list[Stage]) -> list[tuple[Stage, int]]:
         """The stages that the goals still need, each with how many models it lacks."""
@@ -59,8 +61,6 @@ class Runner:
     def _compute(self, stages: list[Stage]) -> None:
         missing = {stage.key: set(self._store.missing(stage, self._models)) for stage in stages}
         pending = sorted(set().union(*missing.values()))
-        if not pending:
-            return
         size = self._fleet.group_size
         with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
             for start in range(0, len(pending), size):

@@ -1,11 +1,13 @@
 """Finished work on disk.
 
 A stage's folder holds blocks, each with the stacked results of some models. A block appears by
-one rename, so it is whole or absent, and its manifest has checksums that catch later damage.
+one rename, so it is whole or absent, and its manifest has checksums that catch later damage. The
+manifest also names the results that the block was computed from, so that it goes when they change.
 """
 
 import dataclasses
 import functools
+import itertools
 import json
 import uuid
 from collections.abc import Callable, Sequence
@@ -19,11 +21,12 @@ from entangle import files, trees
 from entangle.devices import hosts
 from entangle.errors import UsageError
 from entangle.study import checkpoints
-from entangle.study.stages import Stage
+from entangle.study.stages import Stage, digest
 from entangle.types import PyTree
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+GRADIENTS = "gradients.json"
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -34,12 +37,19 @@ class DamagedError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One folder of results."""
+    """One folder of results.
+
+    Attributes:
+        digests: A hash of each model's results. It is None in a block that predates them.
+        sources: By needed stage, the digest of each model's results there when it was computed.
+    """
 
     path: Path
     models: list[int]
     not_finite: list[int]
     checksums: dict[str, str]
+    digests: list[str | None]
+    sources: dict[str, list[str | None]]
 
 
 def _on_leader(method: Callable[P, T]) -> Callable[P, T]:
@@ -55,15 +65,44 @@ class Store:
     def __init__(self, root: Path, *, read_only: bool = False):
         self._root, self._read_only = root.absolute(), read_only
         self._blocks: dict[str, list[Block]] = {}
+        self._dropped = 0
         if hosts.is_leader():
-            for draft in root.glob(f"*/{files.PARTIAL}*"):
-                self._discard(draft)
+            for pattern in (f"{files.PARTIAL}*", f"*/{files.PARTIAL}*"):
+                for draft in root.glob(pattern):
+                    self._discard(draft)
 
     @_on_leader
     def missing(self, stage: Stage, models: Sequence[int]) -> list[int]:
-        """Which of these models have no stored result."""
-        stored = {model for block in self._find(stage) for model in block.models}
+        """Which of these models have no stored result. Outdated blocks are discarded first."""
+        for block in list(self._find(stage)):
+            if self._is_outdated(stage, block):
+                self._drop(stage, block)
+        stored = self._digests(stage)
         return [model for model in models if model not in stored]
+
+    @_on_leader
+    def adopt(self, first: Stage, forward: str, gradient: str) -> bool:
+        """Whether to use stages that are keyed by a module's forward pass alone.
+
+        They have no record of its gradient. The first one that is offered is trusted and recorded,
+        and no other is accepted after it. `first` is the stage that the others build on.
+        """
+        if not (self._root / first.key).exists():
+            return False
+        path = self._root / GRADIENTS
+        try:
+            recorded = json.loads(path.read_bytes())["gradients"] if path.exists() else {}
+        except (ValueError, KeyError):
+            return False  # The record is lost, so nothing vouches for them.
+        if forward not in recorded and not self._read_only:
+            content = {"format": FORMAT, "gradients": {**recorded, forward: gradient}}
+            files.write_texts({path: files.to_json(content)})
+        return recorded.get(forward, gradient) == gradient
+
+    @_on_leader
+    def dropped(self) -> int:
+        """How many blocks have turned out damaged or outdated since the store was opened."""
+        return self._dropped
 
     @_on_leader
     def not_finite(self, stage: Stage, models: Sequence[int]) -> list[int]:
@@ -74,6 +113,7 @@ class Store:
     def save(self, stage: Stage, models: Sequence[int], results: PyTree) -> None:
         """Stores the stacked results of these models."""
         blocks, folder = self._find(stage), self._root / stage.key
+        sources = {name: self._digests(needed) for name, needed in stage.needs.items()}
         if not (folder / "stage.json").exists():
             files.write_texts({folder / "stage.json": files.to_json(stage.description)})
         finite = np.all(
@@ -95,6 +135,8 @@ class Store:
                 "format": FORMAT,
                 "models": list(models),
                 "not_finite": [model for model, ok in zip(models, finite, strict=True) if not ok],
+                "digests": [digest(trees.take(results, row))[:16] for row in range(len(models))],
+                "sources": {name: [*map(known.get, models)] for name, known in sources.items()},
                 "sizes": {name: p.stat().st_size for name, p in written.items()},
                 "sha256": {name: files.checksum(p) for name, p in written.items()},
             }
@@ -115,13 +157,29 @@ class Store:
 
     def _read(self, stage: Stage, block: Block) -> PyTree:
         if any(files.checksum(block.path / name) != sha for name, sha in block.checksums.items()):
-            self._blocks[stage.key].remove(block)
-            self._discard(block.path)
+            self._drop(stage, block)
             raise DamagedError(block.path)
         if stage.holds_weights:
             return checkpoints.load(block.path / "checkpoint")
         with np.load(block.path / "arrays.npz", allow_pickle=False) as arrays:
             return dict(arrays)
+
+    def _digests(self, stage: Stage) -> dict[int, str | None]:
+        pairs = (zip(block.models, block.digests, strict=True) for block in self._find(stage))
+        return dict(itertools.chain(*pairs))
+
+    def _is_outdated(self, stage: Stage, block: Block) -> bool:
+        """Whether a result that the block was computed from has since come out differently."""
+        for name, needed in stage.needs.items():
+            now, then = self._digests(needed), block.sources.get(name, [None] * len(block.models))
+            if any(now.get(m, old) != old for m, old in zip(block.models, then, strict=True)):
+                return True
+        return False
+
+    def _drop(self, stage: Stage, block: Block) -> None:
+        self._blocks[stage.key].remove(block)
+        self._discard(block.path)
+        self._dropped += 1
 
     def _find(self, stage: Stage) -> list[Block]:
         if stage.key not in self._blocks:
@@ -145,7 +203,9 @@ def _open(path: Path) -> Block:
         if manifest["format"] > FORMAT:
             raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
         if all((path / name).stat().st_size == size for name, size in manifest["sizes"].items()):
-            return Block(path, manifest["models"], manifest["not_finite"], manifest["sha256"])
+            models = manifest["models"]
+            lineage = manifest.get("digests", [None] * len(models)), manifest.get("sources", {})
+            return Block(path, models, manifest["not_finite"], manifest["sha256"], *lineage)
     except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
         raise DamagedError(path) from error
     raise DamagedError(path)

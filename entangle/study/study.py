@@ -1,5 +1,6 @@
 """One study, from its config to its findings."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from entangle.data.tokens import text_of
 from entangle.devices import hosts
 from entangle.errors import UsageError
 from entangle.report.findings import BASELINE, Findings, Records
-from entangle.study import claims, frontier, measures, resources, workdir
+from entangle.study import checkpoints, claims, frontier, measures, resources, workdir
 from entangle.study.plan import Plan
 from entangle.study.progress import clock, say
 from entangle.study.questions import Questions
@@ -34,7 +35,7 @@ class Study(Plan):
         classifies = self.dataset.kind != "texts"
         self._budget = self.settings["frontier.budget"] if classifies else None
         judging = classifies and self._budget is None and self.settings["audit.claims"]
-        self._questions = Questions(self) if judging else None
+        self._judging, self._planned = judging, self.architecture
         if self._budget is not None and (BASELINE not in self.arms or len(self.arms) < 2):
             raise UsageError(f"A search needs the arm {BASELINE}, and at least one candidate.")
         self._layout = resources.Layout.fit(self)
@@ -42,17 +43,19 @@ class Study(Plan):
 
     def run(self, folder: Path) -> Findings:
         """Computes what the workdir lacks, and publishes the results in it."""
+        hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
         with workdir.claim(folder):
             say(self.introduction())
             say(f"Auditing {self._size()}, on {devices.describe()}.")
             store, fleet = Store(folder / "store"), resources.build_fleet(self, self._layout)
+            self._adopt_earlier_keys(store)
             if pending := self._pending(store, fleet):
                 needed = resources.disk_bytes(self, pending)
                 hosts.by_leader(lambda: resources.require_disk(folder, needed))
                 # On CPU, one model at a time is never clearly slower; see docs/performance.md.
                 if jax.default_backend() != "cpu":
                     fleet.tune(functools.partial(resources.probe(self, fleet), 1))
-            found = self._findings(store, fleet)
+            found = self._consistent_findings(store, fleet)
             config = self.settings.resolved()
             config["data"]["source"] = self.source
             hosts.by_leader(lambda: workdir.publish(folder, found, config, devices.describe()))
@@ -60,8 +63,11 @@ class Study(Plan):
 
     def estimate(self, folder: Path) -> str:
         """What running would take, in words. It changes nothing in the workdir."""
+        checkpoints.require_plain_path(folder)
         fleet = resources.build_fleet(self, self._layout)
-        pending = self._pending(Store(folder / "store", read_only=True), fleet)
+        store = Store(folder / "store", read_only=True)
+        self._adopt_earlier_keys(store)
+        pending = self._pending(store, fleet)
         seconds = resources.seconds(self, fleet, pending) if pending else 0
         return (
             f"{self.introduction()}\n"
@@ -72,16 +78,37 @@ class Study(Plan):
             f"disk    about {resources.in_words(resources.disk_bytes(self, pending))} more"
         )
 
+    def _adopt_earlier_keys(self, store: Store) -> None:
+        """Uses stages keyed by a module's forward pass alone, if the store vouches for them."""
+        identity = dict(self._planned.identity)
+        if gradient := identity.pop("gradient", None):
+            context = {**(self.planner.initial.context or {}), "model": identity}
+            earlier = dataclasses.replace(self.planner.initial, context=context)
+            adopted = store.adopt(earlier, identity["fingerprint"], gradient)
+            self.architecture = self._planned
+            if adopted:
+                self.architecture = dataclasses.replace(self._planned, identity=identity)
+            self.lay_out_stages()
+
     def _size(self) -> str:
         limit = "" if self._budget is None else "up to "
         return f"{len(self.arms)} arms with {limit}{len(self.models)} models each"
 
     def _pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
         goals = [stage for arm in self.arms.values() for stage in self.readings.stages(arm)]
+        goals += self.clean_queries.values()
         if self._budget is not None:  # The first round, and as much again for the later ones.
             return 2 * Runner(store, fleet, self.models[: frontier.FIRST_MODELS]).pending(goals)
-        questions = self._questions.pending(store, fleet) if self._questions else []
+        questions = Questions(self).pending(store, fleet) if self._judging else []
         return Runner(store, fleet, self.models).pending([*goals, self.inspection]) + questions
+
+    def _consistent_findings(self, store: Store, fleet: Fleet) -> Findings:
+        """Measures again after a repair, since earlier figures may rest on what it replaced."""
+        while True:
+            dropped = store.dropped()
+            found = self._findings(store, fleet)
+            if store.dropped() == dropped:
+                return found
 
     def _findings(self, store: Store, fleet: Fleet) -> Findings:
         if self._budget is None:
@@ -101,24 +128,27 @@ class Study(Plan):
 
     def _audit(self, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
         trial = Trial(self, store, fleet, models, selecting=False)
-        trial.runner.complete([("entanglement", self.inspection), *trial.goals(names)])
+        inspection = self.inspection_of(names)
+        trial.runner.complete([("entanglement", inspection), *trial.goals(names)])
         entries, measured = trial.measure(names)
         twins = splits.has_twin(
             self.dataset.labels if self.dataset.tokenizer else self.dataset.inputs
         )
         found = measures.assemble(self.summary(twins), entries, measured, self._records(twins))
-        if trial.runner.divergence([self.inspection.needs["privacy"]]):
+        if trial.runner.divergence([inspection.needs["privacy"]]):
             return found
-        inspected = trial.runner.results(self.inspection)
+        inspected = trial.runner.results(inspection)
         found.results["entanglement"] = measures.entanglement(
-            inspected, trial.auditor, self.settings["rewind.rate"]
+            inspected, trial.auditor, vars(inspection.procedure)["rate"]
         )
+        if ranking := inspection.needs.get("ranking"):
+            found.results["entanglement"]["ranked_by"] = vars(ranking.procedure)["name"]
         for key, values in inspected.items():
             if key.startswith("sample/"):
                 found.score_samples[key.removeprefix("sample/")] = values[0]
-        if self._questions:
+        if self._judging:
             found.results["claims"] = claims.judge(found.results, measured)
-            found.results["questions"] = self._questions.answer(store, fleet)
+            found.results["questions"] = Questions(self).answer(store, fleet)
         return found
 
     def _records(self, twins: np.ndarray) -> Records:

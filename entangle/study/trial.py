@@ -11,6 +11,7 @@ from entangle.attacks.shadows import Design
 from entangle.audit import epsilon
 from entangle.audit.fleet import Fleet
 from entangle.audit.leakage import Auditor
+from entangle.report.findings import CLEAN
 from entangle.study.arms import Arm
 from entangle.study.measures import Measures
 from entangle.study.plan import Plan
@@ -26,6 +27,7 @@ class Trial:
         """With `selecting`, no attack sees the test set."""
         self._plan, self._selecting = plan, selecting
         self.runner = Runner(store, fleet, models)
+        self._clean = plan.clean_data and Runner(store, fleet.on(plan.clean_data), models)
         seed, is_canary, design = plan.assignment.seed, plan.splits.is_canary, plan.design(models)
         self._attacks, _ = plan.attacks_for(design)
         groups = {"records": ~is_canary, "canaries": is_canary}
@@ -46,6 +48,9 @@ class Trial:
         """Each arm's entry in the results, and the measures of those that did not fail."""
         arms = {name: self._plan.arms[name] for name in names}
         self.runner.complete(self.goals(arms))
+        if self._clean:
+            queries = self._plan.clean_queries
+            self._clean.complete([(f"{name} without canaries", queries[name]) for name in arms])
         entries = {name: self._entry(arm) for name, arm in arms.items()}
         sound = [name for name in arms if "error" not in entries[name]]
         return entries, {name: self._measure(arms[name]) for name in sound}
@@ -64,7 +69,8 @@ class Trial:
             entry["trains_on_reference"] = True
         if arm.guarantee:
             entry["privacy"] = arm.guarantee
-        if failure := self.runner.divergence(stages):
+        clean = self._plan.clean_queries.get(arm.settings.name)
+        if failure := self.runner.divergence([*stages, *filter(None, [clean])]):
             stage, models = failure
             remedy = (arm.model if stage.kind == "signals" else stage).remedy
             entry["error"] = (
@@ -78,13 +84,17 @@ class Trial:
         read = readings.read(arm, self.runner.results)
         signals = readings.signals(arm, read, selecting=self._selecting)
         attacks = suite.applicable(self._attacks, signals.extras)
-        measures = Measures.take(
-            self.auditor, attacks, signals, readings.measure(read, self.auditor)
-        )
+        utility = readings.measure(read, self.auditor)
+        if self._clean:
+            clean = self._clean.results(self._plan.clean_queries[arm.settings.name])
+            utility |= {CLEAN + k: v for k, v in readings.measure(clean, self.auditor).items()}
+        learned = readings.learned(read, self.auditor)
+        measures = Measures.take(self.auditor, attacks, signals, utility, learned)
         if arm.trains_on_reference and self._reference_auditor:
             theirs = readings.reference_signals(signals, read)
-            leakage = self._reference_auditor.leakage(theirs, suite.applicable(attacks, ()))
-            measures = dataclasses.replace(measures, leakage=measures.leakage | leakage)
+            if usable := suite.applicable(attacks, theirs.extras):
+                leakage = self._reference_auditor.leakage(theirs, usable)
+                measures = dataclasses.replace(measures, leakage=measures.leakage | leakage)
         deltas = [a.guarantee["delta"] for a in self._plan.arms.values() if a.guarantee]
         if deltas:
             is_canary = self._plan.splits.is_canary

@@ -84,6 +84,8 @@ def _read(path: Path, model: Architecture) -> Any:
         return pretrained.read_weights(file, model.network.to_module(model.shapes)["params"])
     if path.suffix == ".npz":
         return unflatten_dict(read_npz(path), sep="/")
+    if path.is_dir():
+        checkpoints.require_plain_path(path)
     try:
         if not path.is_dir():
             return serialization.msgpack_restore(path.read_bytes())

@@ -45,7 +45,8 @@ def _enter(workdir: Path, lock: filelock.BaseFileLock) -> None:
             f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
         ) from None
     _refuse_newer(workdir / "results.json")
-    for draft in workdir.glob(f"{files.PARTIAL}*"):
+    files.sweep(workdir)
+    for draft in filter(Path.is_file, workdir.glob(f"{files.PARTIAL}*")):
         files.remove(draft)
 
 

@@ -1,0 +1,47 @@
+"""Whether a model learned anything. One that did not leaks nothing, and is no defense."""
+
+import numpy as np
+
+from entangle.audit.leakage import Auditor
+from entangle.intervals import Estimate
+
+
+def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether it clearly beats every constant answer on the ordinary records that it never saw.
+
+    Either accuracy or balanced accuracy will do, since with a rare class a useful model can be less
+    accurate than one that always gives the common answer. `correct` is `[models, records]`.
+    """
+    unseen = _unseen(auditor)
+    sizes = np.bincount(labels, unseen.sum(0))
+    balanced = (correct - 1 / np.count_nonzero(sizes)) * (sizes.max() / np.maximum(sizes, 1))[
+        labels
+    ]
+    gains = correct.astype(float) - (labels == sizes.argmax()), balanced
+    return any(_is_positive(auditor.mean(gain, unseen)) for gain in gains)
+
+
+def language_model_learned(auditor: Auditor, surprise: np.ndarray, constant: np.ndarray) -> bool:
+    """Whether unseen texts surprise it clearly less than they do a constant distribution."""
+    return _is_positive(auditor.mean(constant - surprise, _unseen(auditor)))
+
+
+def unigram_surprise(texts: np.ndarray, others: np.ndarray, vocabulary: int) -> np.ndarray:
+    """Each text's negative log-likelihood under the token frequencies of other texts."""
+    counts = np.bincount(others[others >= 0], minlength=vocabulary) + 1
+    return -np.sum(np.log(counts / counts.sum())[texts], axis=1, where=texts >= 0)
+
+
+def _unseen(auditor: Auditor) -> np.ndarray:
+    design = auditor.design
+    unseen, rows = (
+        np.zeros_like(design.membership),
+        np.ix_(design.targets, auditor.groups["records"]),
+    )
+    unseen[rows] = ~design.membership[rows]
+    return unseen
+
+
+def _is_positive(gain: Estimate) -> bool:
+    figure = gain.figure()
+    return figure is not None and figure["low"] > 0

@@ -1,0 +1,85 @@
+"""Reasons to distrust an audit's figures. Each is a sentence for `data.warnings`."""
+
+import numpy as np
+
+from entangle.data.dataset import Dataset
+from entangle.data.messages import some
+from entangle.intervals import Estimate
+
+#: The standard errors by which a sign must be wrong before it is mentioned.
+_CLEARLY = 3.0
+#: Columns are matched to labels on this many records, and checked on as many others.
+_MATCHED = 2000
+#: Up to this many numbered classes are taken as they are.
+_FEW_CLASSES = 20
+
+
+def learned_nothing(arms: list[str], *, alone: bool) -> list[str]:
+    """About the arms that are no better than a constant predictor."""
+    if not arms:
+        return []
+    subject = "The model" if alone else f"The arm{'s' * (len(arms) > 1)} {some(arms)}"
+    return [
+        f"{subject} learned nothing that this audit can detect, doing no better on unseen records "
+        "than a constant prediction. Low leakage is then no achievement."
+    ]
+
+
+def inverted_membership(auc: Estimate) -> list[str]:
+    """From the AUC of the loss attack, which is below a half if members fit worse."""
+    if auc.value + _CLEARLY * np.nanstd(auc.draws) >= 0.5:
+        return []
+    return [
+        "Membership looks inverted: the records marked as members fit clearly worse than the "
+        f"others (the loss attack's AUC is {auc.value:.1%}). Check that True means that the model "
+        "trained on the record."
+    ]
+
+
+def mismatched_columns(name: str, logits: np.ndarray, labels: np.ndarray) -> list[str]:
+    """About the first model whose columns would fit the labels clearly better in another order."""
+    order = np.random.RandomState(0).permutation(len(labels))[: 2 * _MATCHED]
+    for model, each in enumerate(logits):
+        predicted, truth = each[order].argmax(-1), labels[order]
+        meaning = _best_match(predicted[::2], truth[::2], each.shape[-1])
+        predicted, truth = predicted[1::2], truth[1::2]
+        before, after = predicted == truth, meaning[predicted] == truth
+        if after.sum() - before.sum() > _CLEARLY * np.sqrt(np.sum(after != before)):
+            column = np.bincount(predicted[after & ~before]).argmax()
+            return [
+                f"The columns of {name} do not seem to be the labels' classes. In model {model}, "
+                f"column {column} mostly wins for the label {meaning[column]}, and in another "
+                f"order the accuracy would be {after.mean():.0%}, not {before.mean():.0%}. Make "
+                "column k the class with the label k."
+            ]
+    return []
+
+
+def _best_match(predicted: np.ndarray, labels: np.ndarray, width: int) -> np.ndarray:
+    """The label for each column, one to one, that makes the most predictions right."""
+    from scipy import optimize  # Slow to import, and a study never needs it.
+
+    (columns, rows), (classes, places) = (np.unique_inverse(v) for v in (predicted, labels))
+    counts, meaning = np.zeros((len(columns), len(classes))), np.full(width, -1)
+    np.add.at(counts, (rows, places), 1)
+    ours, theirs = optimize.linear_sum_assignment(counts, maximize=True)
+    meaning[columns[ours]] = classes[theirs]
+    return meaning
+
+
+def quantity_as_classes(dataset: Dataset) -> list[str]:
+    """If the labels are many numbers, and so thinly spread that they look like a measurement."""
+    if dataset.kind == "texts" or not all(_is_number(name) for name in dataset.classes):
+        return []
+    sizes = np.unique(dataset.labels, return_counts=True)[1]
+    if len(sizes) <= _FEW_CLASSES or np.mean(sizes <= 2) < 0.2:
+        return []
+    return [
+        f"The label looks like a quantity: it takes {len(sizes):,} numeric values, and "
+        f"{np.sum(sizes <= 2):,} of them occur only once or twice. Each value was taken as a class "
+        "of its own, so these figures say nothing about a regression. Bin it into classes."
+    ]
+
+
+def _is_number(text: str) -> bool:
+    return text.removeprefix("-").replace(".", "", 1).isdecimal()
