@@ -11,12 +11,13 @@ def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray
 
     Either accuracy or balanced accuracy will do, since with a rare class a useful model can be less
     accurate than one that always gives the common answer. `correct` is `[models, records]`.
+    Records of a single class cannot show that a model is constant, so it is not accused of that.
     """
     unseen = _unseen(auditor)
     sizes = np.bincount(labels, unseen.sum(0))
-    balanced = (correct - 1 / np.count_nonzero(sizes)) * (sizes.max() / np.maximum(sizes, 1))[
-        labels
-    ]
+    if (classes := np.count_nonzero(sizes)) < 2:
+        return True
+    balanced = (correct - 1 / classes) * sizes.max() / np.maximum(sizes, 1)[labels]
     gains = correct.astype(float) - (labels == sizes.argmax()), balanced
     return any(_is_positive(auditor.mean(gain, unseen)) for gain in gains)
 
@@ -34,10 +35,8 @@ def unigram_surprise(texts: np.ndarray, others: np.ndarray, vocabulary: int) -> 
 
 def _unseen(auditor: Auditor) -> np.ndarray:
     design = auditor.design
-    unseen, rows = (
-        np.zeros_like(design.membership),
-        np.ix_(design.targets, auditor.groups["records"]),
-    )
+    unseen = np.zeros_like(design.membership)
+    rows = np.ix_(design.targets, auditor.groups["records"])
     unseen[rows] = ~design.membership[rows]
     return unseen
 

@@ -95,26 +95,29 @@ def _predictions(
     labels, shape = labels[:, 0] if labels.shape[1:] == (1,) else labels, logits.shape
     if shape == (models, *labels.shape):
         logits = logits[..., None]
-    elif models == 1 and logits.ndim == 2:
-        logits = logits[None]
+    elif models == 1 and logits.ndim in (1, 2):
+        logits = logits[None] if logits.ndim == 2 else logits[None, :, None]
     if logits.ndim != 3 or logits.shape[1:2] != labels.shape or not logits.size:
         raise UsageError(
             f"{name} has shape {shape}, and {prefix}labels {labels.shape}. Give logits as "
             "[models, records, classes] and labels as [records]."
         )
-    _refuse_regression(prefix, logits, labels, said=values is not None)
-    logits = as_logits(name, logits, values, notes)
-    if not np.isin(labels, np.arange(logits.shape[-1])).all():
+    if not np.isfinite(labels).all():
+        raise UsageError(f"{prefix}labels has NaN or infinity. Leave out records without a label.")
+    _refuse_regression(prefix, logits, labels)
+    classes = max(logits.shape[-1], 2)
+    if not np.isin(labels, np.arange(classes)).all():
         raise UsageError(
             f"{prefix}labels run from {labels.min()} to {labels.max()}, and there are "
-            f"{logits.shape[-1]} logits a record. Number the classes from 0."
+            f"{classes} logits a record. Number the classes from 0."
         )
-    return Predictions(logits, labels.astype(np.int64))
+    labels = labels.astype(np.int64)
+    return Predictions(as_logits(name, logits, labels, values, notes), labels)
 
 
-def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray, said: bool) -> None:
-    """Raises if the labels are a quantity, or the outputs are predictions of one."""
-    fractional = np.isfinite(labels).all() and (labels != np.round(labels)).any()
+def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> None:
+    """Raises if the labels are a quantity."""
+    fractional = labels.dtype.kind == "f" and (labels != np.round(labels)).any()
     if fractional or (outputs.shape[-1] == 1 and len(np.unique(labels)) > 2):
         raise UsageError(
             f"{prefix}labels take {len(np.unique(labels)):,} values from {labels.min():g} to "
@@ -122,21 +125,14 @@ def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray, sai
             "looks like a regression, and only classifiers can be audited. For one, give a logit "
             "for each class, and labels that are their indices."
         )
-    if said or outputs.shape[-1] > 1 or not 0 < labels.mean() < 1:
-        return
-    # Least squares on 0 and 1 spills a little past them, and is right on average.
-    inside = np.mean((outputs >= 0) & (outputs <= 1))
-    if 0.5 < inside < 1 and abs(outputs.mean() - labels.mean()) < 0.1:
-        raise UsageError(
-            f"{prefix}logits lies mostly from 0 to 1 and averages to the labels, as a regression's "
-            "predictions do, and only classifiers can be audited. If these are logits, pass "
-            "--values=logits; if probabilities, clip them to that range."
-        )
 
 
 def _inputs(given: Any, records: int, notes: list[str]) -> np.ndarray | None:
     """Only the surrogates read them, so the other attacks still run if they are of no use."""
-    inputs = np.asarray(given)
+    try:
+        inputs = np.asarray(given)
+    except ValueError:  # Records of different lengths, such as texts.
+        inputs = np.empty(len(given), object)
     if inputs.dtype.kind not in "fiub" or inputs.shape[:1] != (records,) or not inputs.size:
         cause = f"it is {inputs.dtype} {list(inputs.shape)}, not numbers for {records:,} records"
     elif not np.isfinite(inputs).all():

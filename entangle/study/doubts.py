@@ -1,6 +1,9 @@
 """Reasons to distrust an audit's figures. Each is a sentence for `data.warnings`."""
 
+import math
+
 import numpy as np
+from scipy import special
 
 from entangle.data.dataset import Dataset
 from entangle.data.messages import some
@@ -39,12 +42,18 @@ def inverted_membership(auc: Estimate) -> list[str]:
 def mismatched_columns(name: str, logits: np.ndarray, labels: np.ndarray) -> list[str]:
     """About the first model whose columns would fit the labels clearly better in another order."""
     order = np.random.RandomState(0).permutation(len(labels))[: 2 * _MATCHED]
+    # Each model is a further chance of a false alarm.
+    clearly = -special.ndtri(special.ndtr(-_CLEARLY) / len(logits))
     for model, each in enumerate(logits):
         predicted, truth = each[order].argmax(-1), labels[order]
         meaning = _best_match(predicted[::2], truth[::2], each.shape[-1])
         predicted, truth = predicted[1::2], truth[1::2]
         before, after = predicted == truth, meaning[predicted] == truth
-        if after.sum() - before.sum() > _CLEARLY * np.sqrt(np.sum(after != before)):
+        # Accuracy alone would accuse a model that was trained to favor a rare class, and balanced
+        # accuracy alone one that ignores it.
+        gain = after.astype(float) - before
+        gains = gain, gain / np.bincount(truth)[truth]
+        if all(each.sum() > clearly * np.linalg.norm(each) for each in gains):
             column = np.bincount(predicted[after & ~before]).argmax()
             return [
                 f"The columns of {name} do not seem to be the labels' classes. In model {model}, "
@@ -82,4 +91,7 @@ def quantity_as_classes(dataset: Dataset) -> list[str]:
 
 
 def _is_number(text: str) -> bool:
-    return text.removeprefix("-").replace(".", "", 1).isdecimal()
+    try:
+        return math.isfinite(float(text))
+    except ValueError:
+        return False

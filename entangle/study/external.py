@@ -13,6 +13,7 @@ from entangle.attacks.signals import Signals
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.data.limits import require_memory
+from entangle.data.messages import counted
 from entangle.data.outputs import Outputs, Predictions
 from entangle.intervals import Estimate
 from entangle.report.findings import Findings, Records
@@ -22,6 +23,8 @@ from entangle.study.measures import Measures
 from entangle.study.progress import say
 
 ARM = "model"
+#: The surrogates raise a logit to at most this far below its record's highest.
+_DEEPEST = 1000
 
 
 def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | None) -> Findings:
@@ -37,8 +40,8 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
     with workdir.claim(folder):
         workdir.refuse_study(folder)
         say(
-            f"Read {models:,} models' outputs on {records:,} records from {source}; "
-            f"{len(design.targets):,} of them can be attacked."
+            f"Read the outputs of {counted(models, 'model')} on {records:,} records from {source}; "
+            f"{len(design.targets):,} can be attacked."
         )
         auditor = Auditor(design, {"records": np.ones(records, bool)}, 0, resamples)
         right = _right(outputs.records)
@@ -52,7 +55,7 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
         probes = _surrogates(outputs) if suite.signals_for(attacks) else {}
         signals = Signals(_signals(outputs.records), outputs.records.labels, *others)
         signals = dataclasses.replace(signals, extras=probes)
-        learned = learning.classifier_learned(auditor, right, signals.labels)
+        learned = _learned(auditor, outputs.records)
         ours = Measures.take(auditor, attacks, signals, utility, learned)
         warnings = [*_doubts(outputs, auditor, signals, ours), *outputs.notes]
         data = {"source": source, "pool": records, "classes": classes, "canaries": 0}
@@ -75,20 +78,35 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
     return found
 
 
+def _learned(auditor: Auditor, given: Predictions) -> bool:
+    """A useful model may never put a rare class first, so it is also tried without its bias."""
+    if learning.classifier_learned(auditor, _right(given), given.labels):
+        return True
+    unbiased = [(each - each.mean(0)).argmax(-1) for each in map(_bounded, given.logits)]
+    return learning.classifier_learned(auditor, np.stack(unbiased) == given.labels, given.labels)
+
+
 def _doubts(outputs: Outputs, auditor: Auditor, signals: Signals, ours: Measures) -> list[str]:
     """Signs that the file's arrays do not belong together."""
-    ran = ours.leakage if "loss" in ours.leakage["records"].attacks else None
-    auc = (ran or auditor.leakage(signals, ["loss"]))["records"].attacks["loss"]["auc"]
-    found = doubts.inverted_membership(cast(Estimate, auc))
-    for name, given in {"logits": outputs.records, "population_logits": outputs.population}.items():
-        found += doubts.mismatched_columns(name, given.logits, given.labels) if given else []
+    found = doubts.mismatched_columns("logits", outputs.records.logits, outputs.records.labels)
+    if not found:  # Members fit the wrong labels worse too, which is no sign of an inversion.
+        ran = ours.leakage if "loss" in ours.leakage["records"].attacks else None
+        auc = (ran or auditor.leakage(signals, ["loss"]))["records"].attacks["loss"]["auc"]
+        found = doubts.inverted_membership(cast(Estimate, auc))
+    if others := outputs.population:
+        found += doubts.mismatched_columns("population_logits", others.logits, others.labels)
     return found
 
 
 def _surrogates(outputs: Outputs) -> dict[str, np.ndarray]:
     fitted = surrogates.Surrogates(cast(np.ndarray, outputs.inputs), outputs.records.labels)
-    each = [fitted.signals(logits) for logits in outputs.records.logits]
+    each = [fitted.signals(_bounded(logits)) for logits in outputs.records.logits]
     return {name: np.stack([found[name] for found in each]) for name in surrogates.SIGNALS}
+
+
+def _bounded(logits: np.ndarray) -> np.ndarray:
+    """One model's logits, safe to average: a masked class's -1e9 would drown all the others."""
+    return np.maximum(logits - logits.max(-1, keepdims=True).astype(float), -_DEEPEST)
 
 
 def _signals(predictions: Predictions) -> np.ndarray:

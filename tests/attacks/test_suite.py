@@ -1,7 +1,5 @@
 """The contract that every row of the attack table keeps."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -17,7 +15,9 @@ PAIRED = splits.membership(0, np.arange(8), 300)
 # Each record is in exactly half of the models, but no two models are complements.
 FIXED_TOTAL = np.random.RandomState(0).rand(8, 300).argsort(0) < 4
 INDEPENDENT = np.random.RandomState(0).rand(8, 300) < 0.5
-EXTRAS = {row.extra for row in suite.ATTACKS.values()} - {None}
+EXTRAS = sorted(suite.signals_for(suite.ATTACKS))
+# A probe gives φ and the label's logit.
+PROBES = {"own", "surrogate", "kernel", "swapped", "blended", "shifted"}
 
 every_attack = pytest.mark.parametrize("name", suite.ATTACKS)
 every_design = pytest.mark.parametrize(
@@ -30,7 +30,15 @@ def simulate(membership, leak, scale=1.0):
     records = rng.normal(size=300) + rng.normal(size=(8, 300)) + leak * membership
     records, population = scale * records[..., None], scale * rng.normal(size=(8, 100, 1))
     labels = np.arange(300) % 3
-    return Signals(records, labels, population, labels[:100], dict.fromkeys(EXTRAS, records))
+    extras = {
+        name: records + 0.3 * scale * rng.normal(size=(8, 300, 1 + (name in PROBES)))
+        for name in EXTRAS
+    }
+    return Signals(records, labels, population, labels[:100], extras)
+
+
+def tables(signals):
+    return [signals.records, *signals.extras.values()]
 
 
 @every_attack
@@ -62,10 +70,12 @@ def test_scores_ignore_the_membership_of_the_target_and_its_partner(name):
 @every_attack
 def test_extreme_and_unanimous_signals_give_finite_scores(name):
     signals = simulate(PAIRED, 1, scale=2e4)
-    signals.records[:, 0], signals.records[:, 1], signals.records[2:, 2] = 2e4, -2e4, 0
+    for table in tables(signals):
+        table[:, 0], table[:, 1], table[2:, 2] = 2e4, -2e4, 0
     assert np.isfinite(suite.run(name, signals, Design(PAIRED))).all()
-    constant = dataclasses.replace(signals, records=np.zeros_like(signals.records))
-    assert np.isfinite(suite.run(name, constant, Design(PAIRED))).all()
+    for table in tables(signals):
+        table[:] = 0
+    assert np.isfinite(suite.run(name, signals, Design(PAIRED))).all()
 
 
 @every_design
@@ -103,8 +113,20 @@ def test_an_attack_asked_for_by_name_is_never_skipped():
 def test_scores_ignore_the_partners_signals(name):
     signals = simulate(PAIRED, 1)
     before = suite.run(name, signals, Design(PAIRED))[2]
-    signals.records[3], signals.population[3] = signals.records[3, ::-1] + 5, 0
+    signals.population[3] = 0
+    for table in tables(signals):
+        table[3] = table[3, ::-1] + 5
     np.testing.assert_array_equal(suite.run(name, signals, Design(PAIRED))[2], before)
+
+
+@pytest.mark.parametrize("name", [name for name, row in suite.ATTACKS.items() if row.extra])
+def test_an_attack_runs_on_the_one_signal_that_it_needs_and_is_refused_without_it(name):
+    signals, design, extra = simulate(PAIRED, 3), Design(PAIRED), suite.ATTACKS[name].extra
+    only = Signals(0 * signals.records, signals.labels, extras={extra: signals.extras[extra]})
+    assert name in suite.select(None, design, has_population=False, extras=[extra])[0]
+    assert metrics.auc(suite.run(name, only, design), PAIRED) > 0.8
+    with pytest.raises(UsageError, match="needs inputs or queries"):
+        suite.select([name], design, has_population=True, extras=set(EXTRAS) - {extra})
 
 
 def test_the_combined_attack_sees_through_a_models_bias_toward_a_class():

@@ -2,11 +2,12 @@ import json
 
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn.metrics import roc_auc_score
 
 import entangle
 from entangle import attacks
+from entangle.audit import splits
 
 
 def aucs(outputs):
@@ -107,3 +108,84 @@ def test_records_that_no_model_saw_do_not_make_a_leak_of_noise(design, unseen):
     assert list(found.values()) == pytest.approx([0.5] * len(found), abs=0.015)
     assert ("combined" in found) == (design == "pairs")
     assert results["data"]["pool"] == (2500 if design == "free" else 2000)
+
+
+def leaky(models=2, classes=3, skill=1.5):
+    rng, labels = np.random.RandomState(0), np.arange(300) % classes
+    membership = splits.membership(0, np.arange(models), 300)
+    logits = rng.normal(size=(models, 300, classes))
+    logits += (skill + 1.5 * membership[..., None]) * np.eye(classes)[labels]
+    return {"logits": logits, "labels": labels, "membership": membership}
+
+
+def warnings_of(outputs, **options):
+    return entangle.audit_outputs(outputs, **options)["data"]["warnings"]
+
+
+def test_inverted_membership_comes_first_in_both_verdicts(command, tmp_path):
+    outputs = leaky()
+    outputs |= {"membership": ~outputs["membership"], "logits": expit(outputs["logits"])}
+    np.savez(tmp_path / "outputs.npz", **outputs)
+    arguments = "audit", tmp_path / "outputs.npz", f"--workdir={tmp_path / 'run'}"
+    status, _, errors = command(*arguments)
+    assert (status, "--values=probabilities" in errors) == (2, True)
+    status, output, _ = command(*arguments, "--values=probabilities")
+    assert status == 0
+    for text in output, (tmp_path / "run/report.html").read_text():
+        phrases = "Membership looks inverted", "holds probabilities", "The model shows no clear"
+        places = [text.index(phrase) for phrase in phrases]
+        assert places == sorted(places)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_inverted_membership_is_noticed_by_attacks_that_are_blind_to_it():
+    outputs = leaky(models=4)
+    (doubt,) = warnings_of(outputs | {"membership": ~outputs["membership"]}, attacks=["lira"])
+    assert doubt.startswith("Membership looks inverted")
+
+
+@pytest.mark.usefixtures("no_report")
+def test_shifted_labels_are_doubted_among_the_records_and_in_the_population():
+    outputs = leaky()
+    shifted = (outputs["labels"] + 1) % 3
+    found = warnings_of(outputs | {"labels": shifted})
+    assert "columns of logits" in found[0]
+    assert "inverted" not in " ".join(found)
+    population = {"population_logits": outputs["logits"], "population_labels": shifted}
+    (doubt,) = warnings_of(outputs | population)
+    assert "columns of population_logits" in doubt
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("scale", [1, 0], ids=["only memorized", "constant"])
+def test_a_model_that_learned_nothing_is_told_so(scale):
+    outputs = leaky(skill=0)
+    results = entangle.audit_outputs(outputs | {"logits": scale * outputs["logits"]})
+    (doubt,) = results["data"]["warnings"]
+    assert doubt.startswith("The model learned nothing")
+    assert results["arms"]["model"]["learned"] is False
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("bias", [0, 10], ids=["weak", "always one class first"])
+def test_an_honest_model_gets_an_empty_list_of_warnings(bias):
+    outputs = leaky(classes=2, skill=0.7)
+    outputs["logits"][..., 0] += bias
+    assert warnings_of(outputs) == []
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("masked", [False, True])
+def test_inputs_add_the_surrogate_attacks_which_find_a_dent(masked):
+    outputs, inputs = leaky(models=6), np.random.RandomState(0).normal(size=(300, 10, 10))
+    influence = np.tensordot(inputs, inputs, [(1, 2), (1, 2)]) * (1 - np.eye(300)) / 100
+    logits = influence @ (outputs["membership"][..., None] * np.eye(4)[outputs["labels"]])
+    logits[..., 3] = np.finfo("f4").min if masked else 0
+    found, _ = aucs(outputs | {"logits": logits.astype("f4"), "inputs": inputs})
+    assert {"surrogate", "joint", "joint_kernel", "combined_probes"} < set(found)
+    assert found["lira"] < 0.55 < 0.8 < found["joint"]
+
+
+def test_a_surrogate_attack_that_is_asked_for_needs_inputs():
+    with pytest.raises(entangle.UsageError, match="needs inputs"):
+        entangle.audit_outputs(leaky(models=4), attacks=["surrogate"])
