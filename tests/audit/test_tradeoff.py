@@ -9,7 +9,8 @@ from entangle.intervals import Estimate
 
 def least(points, budgets):
     costs, leaks = np.array(points, float).T[..., None]
-    return tradeoff.least_leak(costs, leaks, np.array(budgets, float))[:, 0].tolist()
+    curve = costs, leaks, np.array(budgets, float)
+    return tradeoff.leak_between(tradeoff.best_pairs(*curve), *curve)[:, 0].tolist()
 
 
 def test_the_curve_joins_points_and_ignores_those_above_it():
@@ -20,6 +21,41 @@ def test_the_curve_joins_points_and_ignores_those_above_it():
 def test_a_line_averages_to_its_middle():
     costs, leaks = ([Estimate(v, np.full(3, v)) for v in pair] for pair in ((0, 0.1), (0.9, 0.5)))
     assert tradeoff.mean_least_leak(costs, leaks, 0.1).value == pytest.approx(0.7)
+
+
+def measured(rng, costs, leak_at):
+    """A series that starts at an exact baseline, with noise that its resamples know of."""
+
+    def noisy(truth, error):
+        value = rng.normal(truth, error)
+        return Estimate(value, rng.normal(value, error, 100))
+
+    leaks = [noisy(0.9, 0), *(noisy(leak_at(cost), 0.01) for cost in costs)]
+    return tradeoff.mean_least_leak([noisy(0, 0), *(noisy(c, 0.003) for c in costs)], leaks, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("long", "short", "leak_at"),
+    [
+        ([-0.02] * 8, [-0.02] * 2, lambda cost: 0.6),
+        (np.linspace(0.015, 0.12, 8), [0.06, 0.12], lambda cost: 0.9 - 2 * cost),
+    ],
+    ids=["flat", "sloped"],
+)
+def test_a_longer_series_of_equal_merit_does_not_win(long, short, leak_at):
+    rng = np.random.default_rng(0)
+    gaps = [
+        (measured(rng, long, leak_at) - measured(rng, short, leak_at)).figure() for _ in range(100)
+    ]
+    assert np.mean([gap["low"] <= 0 <= gap["high"] for gap in gaps]) >= 0.92
+    # Choosing and measuring on the same figures would give about -0.008.
+    assert abs(np.mean([gap["value"] for gap in gaps])) < 0.004
+
+
+def test_a_series_that_is_really_better_wins():
+    rng, costs = np.random.default_rng(0), [-0.02] * 8
+    gap = measured(rng, costs[:2], lambda cost: 0.54) - measured(rng, costs, lambda cost: 0.6)
+    assert gap.figure()["high"] < 0
 
 
 unit = strategies.integers(0, 20)
