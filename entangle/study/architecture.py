@@ -10,7 +10,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from entangle import trees
@@ -20,13 +19,12 @@ from entangle.models import MODELS, pretrained
 from entangle.models.network import FIXED, Network, split_state
 from entangle.study import fingerprints
 from entangle.study.config import FIELDS
+from entangle.study.logits import refuse_probabilities
 from entangle.study.settings import Settings
 from entangle.types import PyTree, Variables
 
 #: Equal modules get the same network, and so share compiled programs across studies.
 _built_in = functools.lru_cache(maxsize=8)(Network)
-#: Logits can all lie from 0 to 1 by luck, but not for this many draws of the weights.
-_WEIGHT_DRAWS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +82,7 @@ def build(settings: Settings, dataset: Dataset) -> Architecture:
     if own != "":
         identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
         identity["gradient"] = fingerprints.of_gradient(network, shapes, *sample)
-        _refuse_probabilities(network, shapes, jnp.asarray(dataset.inputs[:8]))
+        refuse_probabilities(network, shapes, dataset.inputs[:8])
     start = None
     if own == "" and (source := _checkpoint(settings, dataset)):
         start = network.from_module(source.load(network.to_module(shapes)["params"]))
@@ -153,34 +151,6 @@ def _check(shapes: PyTree, found: tuple[int, ...], expected: tuple[int, ...], on
             )
     if not trees.size(shapes.get("params")):
         raise UsageError("The model has no weights to train. Check model.trainable.")
-
-
-def _refuse_probabilities(network: Network, shapes: PyTree, inputs: jax.Array) -> None:
-    """Raises if the outputs stay from 0 to 1 whatever the weights, as no logits do."""
-
-    @jax.jit
-    def outputs(variables: Variables) -> jax.Array:
-        training, _ = network.apply_training(*split_state(variables), inputs, jax.random.key(0))
-        return jnp.stack([network.apply(variables, inputs), training])
-
-    def draw(leaf: Any) -> np.ndarray:
-        return (3 * rng.standard_normal(leaf.shape) / math.sqrt(math.prod(leaf.shape[:-1]))).astype(
-            leaf.dtype
-        )
-
-    rng, bounded = np.random.default_rng(0), np.ones(2, bool)
-    ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
-    for _ in range(_WEIGHT_DRAWS):
-        weights = {kind: shapes[kind] for kind in ("params", FIXED) if kind in shapes}
-        found = np.asarray(outputs(ones | jax.tree.map(draw, weights))).reshape(2, -1)
-        bounded &= (found.min(1) >= 0) & (found.max(1) <= 1) & (found.max(1) > 0)
-        if not bounded.any():
-            return
-    raise UsageError(
-        "The module's outputs are always from 0 to 1, so it seems to end in a softmax or sigmoid. "
-        "The loss applies a softmax itself, and the attacks would miss most of the leak. Remove "
-        "that last step, so that the module returns logits."
-    )
 
 
 def _activations(network: Network, shapes: PyTree, inputs: np.ndarray) -> int:
