@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -48,11 +49,17 @@ def reference_outputs():
 
 
 @pytest.fixture
-def table(tmp_path):
+def separation():
+    """How far apart the table's classes lie. A test whose models must generalize overrides it."""
+    return 0.8
+
+
+@pytest.fixture
+def table(tmp_path, separation):
     """120 rows of noisy blobs in 3 classes, which a small MLP overfits at once."""
     rng = np.random.RandomState(0)
     labels = np.arange(120) % 3
-    features = rng.normal(size=(120, 12)) + 0.8 * np.eye(12)[labels]
+    features = rng.normal(size=(120, 12)) + separation * np.eye(12)[labels]
     lines = [",".join([*(f"x{i}" for i in range(12)), "kind"])]
     for row, label in zip(features, labels, strict=True):
         lines.append(",".join([*(f"{x:.3f}" for x in row), "abc"[label]]))
@@ -63,7 +70,7 @@ def table(tmp_path):
 
 @pytest.fixture
 def config(table):
-    """A study of two arms that takes a second or two."""
+    """A study of two arms that takes a second or two, since none of its attacks probes."""
     config = entangle.default_config()
     config.data.source, config.data.label = str(table), "kind"
     config.model.widths = (32,)
@@ -71,15 +78,17 @@ def config(table):
     config.score.steps = 3
     config.audit.models = 4
     config.audit.resamples = 100
+    config.audit.attacks = ("loss", "lira")
     config.arms = {"undefended": entangle.arm("base"), "cwrf": entangle.arm("rewind")}
     return config
 
 
 @pytest.fixture
 def flags(table):
-    """The quick start on the small table."""
+    """The quick start on the small table, without the probes or the models with true labels."""
     settings = {"data.source": table, "data.label": "kind", "model.widths": "(32,)"}
     settings |= {"train.batch_size": 12, "score.steps": 3, "audit.models": 4}
+    settings |= {"audit.attacks": "loss,lira", "audit.clean_utility": False}
     return [f"--config.{name}={value}" for name, value in settings.items()]
 
 
@@ -125,6 +134,19 @@ def computed(monkeypatch):
 
     monkeypatch.setattr(Fleet, "run", spy)
     return calls
+
+
+@pytest.fixture
+def forget_digests():
+    """Rewrites the manifests below a folder as release 0.1.0 wrote them."""
+
+    def forget(folder):
+        for path in folder.rglob("manifest.json"):
+            manifest = json.loads(path.read_text())
+            del manifest["digests"], manifest["sources"]
+            path.write_text(json.dumps(manifest))
+
+    return forget
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What each release stored must open whole in every later one. Never regenerate a sample."""
 
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -8,7 +9,10 @@ import orbax.checkpoint as ocp
 import pytest
 
 import entangle
+from entangle.procedures import Procedure
+from entangle.report import terminal
 from entangle.study import workdir
+from entangle.study.stages import Stage
 from entangle.study.store import Store
 from entangle.study.study import Study
 
@@ -23,15 +27,28 @@ def sample(request, root, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_a_stored_search_trains_nothing_and_gives_its_figures(sample, computed):
+def test_a_stored_search_trains_nothing_and_gives_its_figures(sample, computed, monkeypatch):
     stored = json.loads((sample / "run/results.json").read_text())
     config, chosen = workdir.read_choice(sample / "run")
     results = entangle.run_study(config, workdir="run")
-    assert (computed, results["chosen"]) == ([], chosen)
+    assert {"swapped", "blended", "surrogate"} < results["arms"]["undefended"]["records"].keys()
+    # The sample's models are too poor to be chosen now. Its choice stands but for that rule.
+    assert (results["arms"]["undefended"]["learned"], results["chosen"]) == (False, None)
+    monkeypatch.setattr("entangle.audit.learning.classifier_learned", lambda *_: True)
+    results = entangle.run_study(config, workdir="run")
+    assert (set(dict(computed)), results["chosen"]) == ({"signals"}, chosen)
     for name, arm in stored["arms"].items():
         assert results["arms"][name]["test_accuracy"] == arm["test_accuracy"]
         found = results["arms"][name]["records"]["lira"]["auc"]
         assert found == pytest.approx(arm["records"]["lira"]["auc"])
+
+
+def test_stored_results_still_give_their_verdict_and_their_choice(sample, command):
+    stored = json.loads((sample / "run/results.json").read_text())
+    assert f"ship {stored['chosen']}" in terminal.closing_text(stored)
+    assert command("protect", "--choice=run", "--output=again")[0] == 0
+    written = json.loads((sample / "again/protect.json").read_text())
+    assert written["settings"] == stored["arms"][stored["chosen"]]["settings"]
 
 
 def test_stored_checkpoints_hold_the_rewound_weights(sample):
@@ -50,3 +67,22 @@ def test_a_protected_model_loads_and_has_its_accuracy(sample):
     right = (hidden @ second["kernel"] + second["bias"]).argmax(1) == data["labels"]
     summary = json.loads((sample / "defended/protect.json").read_text())
     assert right.mean() == pytest.approx(summary["after"]["train_accuracy"]["value"])
+
+
+def test_stored_digests_and_gradients_keep_their_meaning(root, tmp_path):
+    """The sample has two stages of two models, and one module's gradient."""
+    with tarfile.open(root / "tests/samples/format-1-lineage.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    first = Stage("teacher", Procedure())
+    second, store = Stage("signals", Procedure(), {"teacher": first}), Store(tmp_path / "store")
+    assert [store.adopt(first, "forward", offer) for offer in ("other", "backward")] == [
+        False,
+        True,
+    ]
+    assert store.missing(second, [0, 1]) == []
+    logits = store.load(first, [0, 1])["logits"]
+    for change, outdated in ((0, []), (1, [0, 1])):
+        shutil.rmtree(tmp_path / "store" / first.key)
+        store = Store(tmp_path / "store")
+        store.save(first, [0, 1], {"logits": logits + change})
+        assert store.missing(second, [0, 1]) == outdated

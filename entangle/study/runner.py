@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from entangle.audit.fleet import Fleet
+from entangle.audit.queries import Query
 from entangle.study.progress import Progress, say
 from entangle.study.stages import Stage, in_order
 from entangle.study.store import DamagedError, Store
@@ -20,6 +21,7 @@ class Runner:
     def __init__(self, store: Store, fleet: Fleet, models: Sequence[int]):
         self._store, self._fleet, self._models = store, fleet, list(models)
         self._labels: dict[str, str] = {}
+        self._queries: dict[str, Stage] = {}
 
     def complete(self, goals: list[tuple[str, Stage]]) -> None:
         """Stores the results of the goals, each with a label, and of all that they need."""
@@ -27,6 +29,8 @@ class Runner:
             for stage in in_order([goal]):
                 shared = stage.kind in ("initial", "base", "scores", "teacher")
                 self._labels.setdefault(stage.key, stage.kind if shared else label)
+                if isinstance(stage.procedure, Query):
+                    self._queries[stage.needs["model"].key] = stage
         # A repaired stage can outdate those after it, so one pass is not always enough.
         while pending := self.pending([goal for _, goal in goals]):
             try:
@@ -81,11 +85,24 @@ class Runner:
             with progress.step(label, work(stage) * len(models)):
                 earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
                 results = self._fleet.run(stage.procedure, stage.kind, np.array(models), earlier)
-                self._store.save(stage, models, results)
+                restored = self._restores(stage, models, results)
+                self._store.save(stage, models, results, restored=restored)
             held[stage.key, tuple(models)] = results
             wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
             for entry in [entry for entry in held if entry[0] not in wanted]:
                 del held[entry]
+
+    def _restores(self, stage: Stage, models: list[int], results: PyTree) -> bool:
+        """Whether these models equal lost ones that had no digest, going by stored outputs."""
+        query = self._queries.get(stage.key)
+        if query is None or not self._store.rests_on_undigested(query, models):
+            return False
+        try:
+            then = self._store.load(query, models)
+        except DamagedError:
+            return False
+        now = self._fleet.run(query.procedure, query.kind, np.array(models), {"model": results})
+        return all(np.array_equal(now[name], values) for name, values in then.items())
 
 
 def work(stage: Stage) -> float:

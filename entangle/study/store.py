@@ -12,7 +12,7 @@ import json
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ from entangle.types import PyTree
 FORMAT = 1
 MANIFEST = "manifest.json"
 GRADIENTS = "gradients.json"
+_NO_GRADIENTS: dict[str, Any] = {"format": FORMAT, "gradients": {}}
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class Block:
     """One folder of results.
 
     Attributes:
-        digests: A hash of each model's results. It is None in a block that predates them.
+        digests: A hash of each model's results. None stands for results that predate digests.
         sources: By needed stage, the digest of each model's results there when it was computed.
     """
 
@@ -91,13 +92,22 @@ class Store:
             return False
         path = self._root / GRADIENTS
         try:
-            recorded = json.loads(path.read_bytes())["gradients"] if path.exists() else {}
-        except (ValueError, KeyError):
+            stored = json.loads(path.read_bytes()) if path.exists() else _NO_GRADIENTS
+            newer, recorded = stored["format"] > FORMAT, dict(stored["gradients"])
+        except (ValueError, KeyError, TypeError):
             return False  # The record is lost, so nothing vouches for them.
+        if newer:
+            raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
         if forward not in recorded and not self._read_only:
             content = {"format": FORMAT, "gradients": {**recorded, forward: gradient}}
             files.write_texts({path: files.to_json(content)})
         return recorded.get(forward, gradient) == gradient
+
+    @_on_leader
+    def rests_on_undigested(self, stage: Stage, models: Sequence[int]) -> bool:
+        """Whether these models' results are all stored, and came from ones that had no digest."""
+        blocks = [b for b in self._find(stage) if not any(map(any, b.sources.values()))]
+        return set(models) <= {model for block in blocks for model in block.models}
 
     @_on_leader
     def dropped(self) -> int:
@@ -110,8 +120,13 @@ class Store:
         return sorted({m for block in self._find(stage) for m in block.not_finite} & set(models))
 
     @_on_leader
-    def save(self, stage: Stage, models: Sequence[int], results: PyTree) -> None:
-        """Stores the stacked results of these models."""
+    def save(
+        self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
+    ) -> None:
+        """Stores the stacked results of these models.
+
+        `restored` says that they equal lost results that had no digest, so they get none either.
+        """
         blocks, folder = self._find(stage), self._root / stage.key
         sources = {name: self._digests(needed) for name, needed in stage.needs.items()}
         if not (folder / "stage.json").exists():
@@ -135,7 +150,10 @@ class Store:
                 "format": FORMAT,
                 "models": list(models),
                 "not_finite": [model for model, ok in zip(models, finite, strict=True) if not ok],
-                "digests": [digest(trees.take(results, row))[:16] for row in range(len(models))],
+                "digests": [
+                    None if restored else digest(trees.take(results, row))[:16]
+                    for row in range(len(models))
+                ],
                 "sources": {name: [*map(known.get, models)] for name, known in sources.items()},
                 "sizes": {name: p.stat().st_size for name, p in written.items()},
                 "sha256": {name: files.checksum(p) for name, p in written.items()},
