@@ -27,7 +27,7 @@ def _checkpointer() -> Any:
 
 def require_plain_path(path: Path) -> None:
     """Refuses a path that orbax would take as a pattern, and so write to but never read."""
-    if found := re.search(r"\[.+?\]|\\", path.resolve().as_posix()):
+    if found := re.search(r"\[[^/]+?\]|\\", path.resolve().as_posix()):
         raise UsageError(
             f"The path {path.resolve()} holds {found[0]}, and orbax cannot read checkpoints under "
             "a name with square brackets or a backslash. Rename that folder, or choose another."
@@ -52,7 +52,9 @@ def load(path: Path) -> PyTree:
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Holds back Ctrl-C, or orbax's threads would go on writing into a folder that was removed."""
-    if threading.current_thread() is not threading.main_thread():
+    # Only the main thread can set a handler, and one that Python did not set cannot be put back.
+    foreign = signal.getsignal(signal.SIGINT) is None
+    if foreign or threading.current_thread() is not threading.main_thread():
         yield
         return
     received: list[int] = []
