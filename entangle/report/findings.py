@@ -66,6 +66,11 @@ def series_of(results: Results) -> dict[str, list[Results]]:
     return series
 
 
+def learned(arm: Results) -> bool:
+    """Whether an arm beats a constant prediction. Results that do not say are taken to."""
+    return arm.get("learned", True)
+
+
 def leak(results: Results, arm: Results) -> Figure:
     """An arm's headline leakage, at its worst over the attacks."""
     return arm["worst"][results["headline"]["group"]][results["headline"]["metric"]]

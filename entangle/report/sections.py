@@ -49,7 +49,9 @@ def variations(results: Results) -> Table:
 def agreement(results: Results) -> Table:
     """How much of a mask stays when one thing changes."""
     found = results["questions"]["agreement"]
-    chance = wording.share(results["entanglement"]["rate"])
+    chance = wording.share(
+        results["questions"].get("agreement_rate", results["entanglement"]["rate"])
+    )
     rows = [[what, wording.percent(found[key])] for key, what in _AGREEMENT.items()]
     return Table(["what changes", f"mask in common, % (chance: {chance})"], rows)
 
@@ -146,7 +148,7 @@ def candidates(results: Results) -> Table:
         [
             name,
             *(wording.percent(arm[key]) if key in arm else "failed" for key in ("leak", "cost")),
-            "yes" if arm.get("learned") else "no",
+            {True: "yes", False: "no", None: ""}[arm.get("learned")],
             f"{arm['cost_epochs']:.0f}",
             str(arm.get("models", "")),
         ]

@@ -4,7 +4,15 @@ import dataclasses
 
 from entangle.intervals import Figure
 from entangle.report import wording
-from entangle.report.findings import BASELINE, METHOD, Results, leak, measured_arms, single_arms
+from entangle.report.findings import (
+    BASELINE,
+    METHOD,
+    Results,
+    leak,
+    learned,
+    measured_arms,
+    single_arms,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +34,13 @@ def direction(difference: Figure | None) -> int:
 def verdict(results: Results) -> Verdict:
     """Did rewinding beat no defense, and each control, and at what cost?"""
     failures = [arm["error"] for arm in results["arms"].values() if "error" in arm]
-    doubts = results["data"]["warnings"]
+    doubts = results["data"].get("warnings", [])
     if "frontier" in results:
         return Verdict(doubts, _of_search(results), failures)
     rivals, utility = results["comparisons"].get(METHOD, {}), wording.utility(results)
     if BASELINE not in rivals:
         return Verdict(doubts, _without_method(results), failures)
-    if not results["arms"][METHOD]["learned"]:
+    if not learned(results["arms"][METHOD]):
         answer = "The rewound model learned nothing, so its leakage says nothing for the method"
         return Verdict(doubts, f"{answer}: {_cost(utility, rivals[BASELINE])}.", failures)
     group, metric = results["headline"]["group"], results["headline"]["metric"]
@@ -66,7 +74,7 @@ def _rival(results: Results, name: str) -> str:
     """Names a control with its utility, since a model that learns nothing leaks nothing."""
     utility, text = wording.utility(results), wording.ARMS.get(name, name)
     change = results["comparisons"][METHOD][name][utility.key]
-    if not results["arms"][name]["learned"]:
+    if not learned(results["arms"][name]):
         return f"{text} (which learned nothing)"
     if direction(change) == 0:
         return text
@@ -107,6 +115,7 @@ def _of_search(results: Results) -> str:
         f"changed by {wording.points(lost)} points."
     )
     if not results["chosen"]:
+        choice += "" if learned(results["arms"][choice]) else ", which then learned nothing"
         return f"Nothing was confirmed within {within}. The search picked {choice}. {found}"
     doubt = " That interval reaches past the budget." * (-lost["low"] > budget)
     return f"Within {within}, ship {choice}. {found}{doubt}"

@@ -12,7 +12,7 @@ import numpy as np
 
 from entangle.devices import hosts
 from entangle.intervals import Estimate
-from entangle.report.findings import BASELINE, CLEAN, Results
+from entangle.report.findings import BASELINE, CLEAN, Results, learned
 from entangle.study.measures import Measures
 from entangle.study.progress import say
 from entangle.study.trial import Trial
@@ -90,7 +90,7 @@ def confirmed(results: Results) -> str | None:
     change = results["comparisons"].get(choice, {}).get(BASELINE)
     if change is None or -change[results["utility"]]["value"] > budget:
         return None
-    if not results["arms"][choice]["learned"]:
+    if not learned(results["arms"][choice]):
         return None
     aucs = {group: change[group]["auc"] for group in ("records", "canaries") if group in change}
     before = results["arms"][BASELINE]["worst"]

@@ -59,13 +59,17 @@ class Plan:
         self.inspection = self.inspection_of(self.arms)
 
     def inspection_of(self, names: Iterable[str]) -> Stage:
-        """The stage that finds the critical weights, as the method's own arm chooses them."""
-        arms = {name: self.arms[name] for name in names}
-        rewinding = [n for n, a in arms.items() if a.has_mask and a.settings.procedure == "rewind"]
+        """The stage that finds the critical weights, as the method's own arm chooses them.
+
+        Without that arm, the others decide if they agree, and else the shared settings do.
+        """
+        arms = [self.arms[name] for name in names]
+        resetting = [arm for arm in arms if arm.has_mask and arm.settings.procedure != "prune"]
+        deciding = [arm for arm in resetting if arm.settings.series == METHOD] or resetting
         needs = {name: self.planner.scores(name) for name in ("privacy", "learnability")}
         rate = self.settings["rewind.rate"]
-        if METHOD in rewinding or len(rewinding) == 1:
-            arm = arms[METHOD if METHOD in rewinding else rewinding[0]]
+        if len({(a.settings.used["rate"], a.model.needs["ranking"].key) for a in deciding}) == 1:
+            arm = deciding[0]
             rate, score = arm.settings.used["rate"], arm.settings.used["score"]
             needs["privacy" if score == "privacy" else "ranking"] = arm.model.needs["ranking"]
         return Stage("inspection", Inspect(rate), {"base": self.planner.base, **needs})

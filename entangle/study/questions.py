@@ -23,11 +23,13 @@ class Questions:
 
     def __init__(self, plan: Plan):
         self._plan, planner = plan, plan.planner
+        # Agreement is about the base models and trains them again, so no arm's settings change it.
+        self._rate, shared = plan.settings["rewind.rate"], planner.scores("privacy")
+        needs = {"initial": planner.initial, "base": planner.base, "privacy": shared}
+        repeated = cast(Train, planner.base.procedure), cast(Score, shared.procedure)
+        self._agreement = Stage("agreement", Agreement(*repeated, self._count(self._rate)), needs)
         privacy = plan.inspection.needs["privacy"]
-        count = max(round(vars(plan.inspection.procedure)["rate"] * plan.architecture.weights), 1)
-        needs = {"initial": planner.initial, "base": planner.base, "privacy": privacy}
-        repeated = cast(Train, planner.base.procedure), cast(Score, privacy.procedure)
-        self._agreement = Stage("agreement", Agreement(*repeated, count), needs)
+        count = self._count(vars(plan.inspection.procedure)["rate"])
         self._migration = {}
         for name in (METHOD, "no_rewind"):
             if name in plan.arms:
@@ -50,12 +52,16 @@ class Questions:
         every.complete([("migration", stage) for stage in self._migration.values()])
         return {
             "agreement": self._means(few.results(self._agreement)),
+            "agreement_rate": self._rate,
             "migration": {
                 name: self._means(every.results(stage))
                 for name, stage in self._migration.items()
                 if not every.divergence([stage])
             },
         }
+
+    def _count(self, rate: float) -> int:
+        return max(round(rate * self._plan.architecture.weights), 1)
 
     def _runners(self, store: Store, fleet: Fleet) -> list[Runner]:
         return [Runner(store, fleet, each) for each in (range(AGREEMENT_MODELS), self._plan.models)]

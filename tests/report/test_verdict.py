@@ -12,11 +12,13 @@ def results(change, accuracy, **controls):
         return {"test_accuracy": figure(accuracy), "records": {"auc": figure(leak)}}
 
     return {
+        "data": {"warnings": []},
         "utility": "test_accuracy",
         "headline": {"group": "records", "metric": "auc"},
         "arms": {
             "undefended": {"worst": {"records": {"auc": figure(0.8)}}},
             "cwrf": {"worst": {"records": {"auc": figure(0.8 + change)}}},
+            **{name: {"learned": True} for name in controls},
         },
         "comparisons": {
             "cwrf": {name: difference(x) for name, x in {"undefended": change, **controls}.items()}
@@ -59,3 +61,19 @@ def test_a_loss_to_a_control_is_stated_as_plainly_as_a_win():
 def test_a_control_that_leaks_less_by_learning_less_is_shown_as_such():
     answer = verdict(results(-0.1, 0.4, scratch=0.2)).answer
     assert "more than the defense from scratch (40.0 points less accurate)" in answer
+
+
+def test_an_arm_that_learned_nothing_gets_no_credit():
+    found = results(-0.3, -0.5, scratch=0.1)
+    found["arms"]["scratch"]["learned"] = False
+    assert "more than the defense from scratch (which learned nothing)" in verdict(found).answer
+    found["arms"]["cwrf"]["learned"] = False
+    answer = verdict(found).answer
+    assert answer.startswith("The rewound model learned nothing")
+    assert "test accuracy fell by 50.0" in answer
+
+
+def test_a_choice_that_learned_nothing_on_fresh_models_is_explained():
+    found = results(-0.3, 0) | {"frontier": {"choice": "cwrf", "budget": 0.03}, "chosen": None}
+    found["data"]["canaries"], found["arms"]["cwrf"]["learned"] = 0, False
+    assert "picked cwrf, which then learned nothing" in verdict(found).answer

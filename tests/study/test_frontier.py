@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -25,31 +26,48 @@ def test_the_first_round_is_lenient_and_the_last_is_cautious():
     assert frontier.least_leaky(found, 0.03, frontier.MARGIN) == ["safe"]
 
 
+def test_an_arm_that_learned_nothing_is_never_chosen_whatever_the_budget():
+    found = candidates(blank=(0.0, 0.5), useful=(0.01, 0.8))
+    found["blank"] = dataclasses.replace(found["blank"], learned=False)
+    assert frontier.finalists(found, 1.0) == frontier.least_leaky(found, 1.0, 0) == ["useful"]
+
+
+@pytest.mark.parametrize("utility", ["test_accuracy", "clean_test_accuracy"])
 @pytest.mark.parametrize(
-    ("lost", "records", "canaries", "chosen"),
+    ("lost", "records", "canaries", "learned", "chosen"),
     [
-        (0.02, 0.0, -0.1, "a"),
-        (0.04, -0.1, -0.1, None),
-        (0.02, -0.1, 0.0, None),
-        (0.02, 0.1, -0.1, None),
+        (0.02, 0.0, -0.1, True, "a"),
+        (0.02, 0.0, -0.1, False, None),
+        (0.04, -0.1, -0.1, True, None),
+        (0.02, -0.1, 0.0, True, None),
+        (0.02, 0.1, -0.1, True, None),
     ],
 )
-def test_a_choice_must_keep_its_budget_and_clearly_leak_less(lost, records, canaries, chosen):
+def test_a_choice_must_keep_its_budget_and_clearly_leak_less(
+    lost, records, canaries, learned, chosen, utility
+):
     def aucs(*values):
         figures = ({"value": v, "low": v - 0.01, "high": v + 0.01} for v in values)
         return {"records": {"auc": next(figures)}, "canaries": {"auc": next(figures)}}
 
-    change = {"test_accuracy": {"value": -lost}, **aucs(records, canaries)}
+    change = {"test_accuracy": {"value": 0.0}, utility: {"value": -lost}, **aucs(records, canaries)}
     results = {
         "frontier": {"choice": "a", "budget": 0.03},
-        "arms": {"undefended": {"worst": aucs(0.7, 0.9)}},
+        "utility": utility,
+        "arms": {"undefended": {"worst": aucs(0.7, 0.9)}, "a": {"learned": learned}},
         "comparisons": {"a": {"undefended": change}},
     }
     assert frontier.confirmed(results) == chosen
 
 
 @pytest.fixture
+def separation():
+    return 3.0
+
+
+@pytest.fixture
 def search(config):
+    config.audit.attacks, config.audit.canaries, config.audit.clean_utility = None, 16, True
     config.frontier.budget, config.audit.white_box, config.audit.models = 100.0, True, 8
     config.data.reference, config.data.pool, config.data.validation = 0.4, 0.5, 4
     config.arms.soft = entangle.arm("scratch", defense="distill", temperature=(1.0, 2.0))
@@ -60,12 +78,12 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
     search, command, tmp_path, computed
 ):
     results = entangle.run_study(search, workdir=tmp_path / "run")
+    assert {"swapped", "joint", "white_combined"} < set(results["audit"]["attacks"])
     chosen, tried = results["chosen"], results["frontier"]["candidates"]
     assert tried[chosen]["leak"]["value"] == min(arm["leak"]["value"] for arm in tried.values())
     assert list(results["arms"]) == ["undefended", chosen]
-    assert sorted(m for kind, models in computed if kind == "base" for m in models) == list(
-        range(16)
-    )
+    trained = [model for kind, models in computed if kind == "base" for model in models]
+    assert sorted(trained) == sorted([*range(16)] * 2)  # With the canaries, and without.
     assert "auc" in results["arms"][chosen]["worst"]["reference"]
     page = (tmp_path / "run/report.html").read_text()
     assert f"ship {chosen}" in page
@@ -77,17 +95,27 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
     written = json.loads((tmp_path / "out/protect.json").read_text())
     assert written["settings"] == results["arms"][chosen]["settings"]
 
+    # The cost that the search went by is that of the same models on the data as it is.
+    search.frontier.budget, search.audit.canaries, search.audit.attacks = None, 0, ("loss",)
+    plain = entangle.run_study(search, workdir=tmp_path / "run")["comparisons"]
+    change = plain[chosen]["undefended"]["reference_accuracy"]["value"]
+    assert tried[chosen]["cost"]["value"] == pytest.approx(-change)
+
 
 @pytest.mark.usefixtures("no_report")
 def test_a_search_never_looks_at_the_test_set(search, tmp_path):
+    search.audit.clean_utility, search.audit.models = False, 6
+    del search.arms.soft
     study = Study(search)
+    assert {"rmia", "swapped", "blended", "surrogate", "joint"} < set(study.attacks)
     expected = study.run(tmp_path / "a").results["frontier"]
     study.data.test[0][:] = 0
     assert study.run(tmp_path / "b").results["frontier"] == expected
 
 
 def test_when_nothing_fits_it_says_so(search, command, tmp_path):
-    search.frontier.budget = 0.0
+    search.frontier.budget, search.audit.attacks = 0.0, ("loss",)
+    search.audit.clean_utility = search.audit.white_box = False
     search.arms = {
         "undefended": entangle.arm("base"),
         "blank": entangle.arm("rewind", rate=1.0, epochs=0),

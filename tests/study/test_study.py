@@ -10,8 +10,12 @@ from sklearn.metrics import roc_auc_score
 
 import entangle
 from entangle.audit import splits
+from entangle.audit.fleet import Fleet
 from entangle.procedures import Rewind
+from entangle.report import terminal
 from entangle.study import checkpoints, workdir
+from entangle.study.questions import Questions
+from entangle.study.store import Store
 from entangle.study.study import Study
 
 
@@ -197,3 +201,104 @@ def test_damaged_work_is_computed_again_and_never_used(config, tmp_path, compute
     computed.clear()
     assert run(config, tmp_path / "run") == expected
     assert kinds(computed) == ["base", "signals"]
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("digests", [True, False])
+def test_a_repaired_base_takes_its_dependents_along_only_if_it_differs(
+    config, tmp_path, monkeypatch, computed, forget_digests, digests
+):
+    def repair():
+        (tmp_path / "run" / first["arms"]["undefended"]["checkpoints"]).rename(next(spare))
+        computed.clear()
+        return run(config, tmp_path / "run")
+
+    first, spare = run(config, tmp_path / "run"), (tmp_path / name for name in "ab")
+    if not digests:
+        forget_digests(tmp_path)
+    assert repair() == first
+    assert set(kinds(computed)) - {"signals"} == {"base"}
+
+    def differently(self, procedure, stream, *others):
+        results = fleet_run(self, procedure, stream, *others)
+        return jax.tree.map(lambda w: w / 2, results) if stream == "base" else results
+
+    fleet_run = Fleet.run
+    monkeypatch.setattr(Fleet, "run", differently)
+    repaired = repair()
+    assert kinds(computed) == ["base", "defended", "inspection", "scores", "signals"]
+    assert repaired == run(config, tmp_path / "fresh") != first
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("own", [{"rate": 0.3}, {"rate": 0.2, "score": "magnitude"}])
+def test_the_critical_weights_are_those_that_the_arm_rewinds(config, tmp_path, own):
+    config.arms.cwrf, config.arms.other = entangle.arm("rewind", **own), entangle.arm("rewind")
+    results = run(config, tmp_path)
+    found, mask = results["entanglement"], stored(tmp_path, results["arms"]["cwrf"]["checkpoints"])
+    assert (found["rate"], found.get("ranked_by")) == (own["rate"], own.get("score"))
+    for path, layer in found["layers"].items():
+        name, part = path.split("/")
+        assert layer["critical"]["value"] == mask["mask"][name][part].sum() / 4
+    ranking = " by magnitude" * ("score" in own)
+    assert f"The top {own['rate']:.0%}{ranking} lie" in " ".join(
+        terminal.closing_text(results).split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("arms", "rate"),
+    [
+        ({"mine": entangle.arm("rewind", rate=0.3, epochs=(1, 2))}, 0.3),
+        ({"cwrf": entangle.arm("rewind", rate=(0.3,)), "other": entangle.arm("rewind")}, 0.3),
+        ({"cwrf": entangle.arm("remove", rate=0.3)}, 0.3),
+        ({"mine": entangle.arm("rewind", rate=(0.2, 0.3))}, 0.05),
+        ({"cwrf": entangle.arm("prune", rate=0.9)}, 0.05),
+    ],
+)
+def test_the_inspected_rate_is_the_arms_unless_they_disagree(config, arms, rate):
+    config.arms = arms
+    assert Study(config).inspection.procedure.rate == rate
+
+
+def test_an_arms_own_settings_do_not_train_the_agreement_anew(config, tmp_path):
+    def keys():
+        pending = Questions(Study(config)).pending(Store(tmp_path), fleet=None)
+        return {stage.kind: stage.key for stage, _ in pending}
+
+    shared = keys()
+    config.arms.cwrf = entangle.arm("rewind", rate=0.3, score_steps=2)
+    assert [kind for kind, key in keys().items() if key == shared[kind]] == ["agreement"]
+
+
+@pytest.mark.parametrize("separation", [3.0])
+def test_an_arm_that_learned_nothing_is_named_first(config, tmp_path):
+    config.arms.cwrf = entangle.arm("rewind", rate=1.0, epochs=0)
+    results = run(config, tmp_path)
+    assert [arm["learned"] for arm in results["arms"].values()] == [True, False]
+    (warning,) = results["data"]["warnings"]
+    assert warning.startswith("The arm 'cwrf' learned nothing")
+    for text in (terminal.closing_text(results), (tmp_path / "report.html").read_text()):
+        assert text.index("Warning:") < text.index("The rewound model learned nothing")
+        assert "reduced leakage" not in text
+
+
+@pytest.mark.usefixtures("no_report")
+def test_clean_accuracy_is_that_of_the_study_without_canaries(config, tmp_path, computed):
+    config.audit.clean_utility = True
+    plain = run(config, tmp_path / "plain")
+    assert plain["utility"] == "test_accuracy"
+    config.audit.canaries = 20
+    results = run(config, tmp_path / "both")
+    assert results["utility"] == "clean_test_accuracy"
+    for name, arm in results["arms"].items():
+        for key in ("test_accuracy", "train_accuracy", "reference_accuracy"):
+            assert arm[f"clean_{key}"] == plain["arms"][name][key]
+    arm = results["arms"]["undefended"]
+    assert arm["test_accuracy"] != arm["clean_test_accuracy"]
+
+    computed.clear()
+    config.audit.clean_utility = False
+    without = run(config, tmp_path / "both")["arms"]["undefended"]
+    assert without == {key: value for key, value in arm.items() if not key.startswith("clean_")}
+    assert computed == []
