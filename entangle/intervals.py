@@ -19,10 +19,15 @@ BLOCK = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """A measured value, and the value in each resample."""
+    """A measured value, and the value in each resample.
+
+    Attributes:
+        error: The standard error, where it is known better than from the spread of the draws.
+    """
 
     value: float
     draws: np.ndarray
+    error: float | None = dataclasses.field(default=None, kw_only=True)
 
     def __sub__(self, other: "Estimate | float") -> "Estimate":
         if not isinstance(other, Estimate):
@@ -65,12 +70,17 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     defined = draws[:, np.isfinite(draws).all(0)]
     if len(listed) == 1 or not defined.size:
         return Estimate(float(values.max()), draws.max(0))
-    errors, tail = defined.std(1), (1 - CONFIDENCE) / 2
-    deviations = (defined - defined.mean(1, keepdims=True)) / np.maximum(errors, 1e-12)[:, None]
+    # On this scale, a rate's spread is much the same near 0 and 1 as in between.
+    centers, angles = (np.arcsin(np.sqrt(rates.clip(0, 1))) for rates in (values, defined))
+    spreads, tail = np.maximum(angles.std(1), 1e-12), (1 - CONFIDENCE) / 2
+    deviations = (angles - angles.mean(1, keepdims=True)) / spreads[:, None]
     multiple = np.quantile(deviations.max(0), 1 - tail)
-    # Near 100%, a rate's draws reach much further down than its standard error suggests.
-    bounds = np.minimum(values - multiple * errors, np.quantile(defined, tail, axis=1))
-    return Highest(float(values.max()), draws.max(0), max(float(bounds.max()), 0.0))
+    known = np.array([np.inf if e.error is None else e.error for e in listed])
+    errors = spreads * np.minimum(known / np.maximum(defined.std(1), 1e-12), 1)
+    bounds = np.sin(np.maximum(centers - multiple * errors, 0)) ** 2
+    # No rate's bound is above the lower end of its own interval.
+    bounds = np.min([bounds, np.quantile(defined, tail, axis=1), values], axis=0)
+    return Highest(float(values.max()), draws.max(0), float(bounds.max()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,15 +26,15 @@ class Side:
             resamples = dataclasses.replace(resamples, models=resamples.models * self.weights)
             self.effective_size = (counts @ self.weights) ** 2 / (counts @ self.weights**2)
         self.resamples, self.totals = resamples, resamples.total(marked)
-        self._shape = marked.shape
+        self.shape = marked.shape
 
     def weights_of(self, entries: np.ndarray) -> np.ndarray | None:
         """What each of some entries counts for."""
-        return None if self.weights is None else self.weights[entries // self._shape[1]]
+        return None if self.weights is None else self.weights[entries // self.shape[1]]
 
     def total(self, entries: np.ndarray, values: np.ndarray | np.bool_) -> np.ndarray:
         """In each resample, the weighted sum of a value for each of some entries."""
-        table = np.zeros(self._shape, values.dtype)
+        table = np.zeros(self.shape, values.dtype)
         table.put(entries, values)
         return self.resamples.total(table)
 
@@ -70,6 +70,15 @@ class _Sorted:
         with np.errstate(invalid="ignore"):
             return self.side.total(self.entries, values) / self.side.totals
 
+    def influence(self, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What each record adds to the side's mean, and what each resample of the models adds."""
+        models, records = self.side.shape
+        rows, columns = np.divmod(self.entries, records)
+        shares = deviations / self.below[-1]
+        weighted = shares if self.weights is None else shares * self.weights
+        by_model = np.bincount(rows, shares, models)
+        return np.bincount(columns, weighted, records), self.side.resamples.models @ by_model
+
 
 class Ranking:
     """One attack's scores, in rising order on each side."""
@@ -89,13 +98,18 @@ class Ranking:
         """The AUC.
 
         A resample's is taken to first order, from each score's place among the other side's scores
-        (as in DeLong's method), so that it needs no sort of its own.
+        (as in DeLong's method), so that it needs no sort of its own. Resampling models and records
+        together counts each score's own noise three times. The standard error takes the two apart
+        and so counts it twice, as it must where two models are each other's shadows.
         """
         members, others = self._members, self._others
         wins, losses = others.share_below(members.scores), members.share_below(others.scores)
         value = float(np.average(wins, weights=members.weights))
         draws = members.mean_in_resamples(wins) + others.mean_in_resamples(1 - losses) - value
-        return Estimate(value, np.clip(draws, 0, 1))
+        ours, theirs = members.influence(wins - value), others.influence(1 - losses - value)
+        by_record, by_models = map(np.add, ours, theirs)
+        error = float(np.sqrt(by_record @ by_record + by_models.var()))
+        return Estimate(value, np.clip(draws, 0, 1), error=error)
 
     def tpr(self, fpr: float) -> Estimate | None:
         """The TPR at an FPR, with the threshold set afresh in each resample."""
