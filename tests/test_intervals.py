@@ -1,10 +1,12 @@
+import hypothesis
 import numpy as np
 import pytest
+from hypothesis import strategies
 from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from entangle.audit import splits
-from entangle.intervals import Resamples
+from entangle.intervals import Estimate, Resamples, highest
 from entangle.ranking import Ranking, Sides
 
 MEMBERSHIP = splits.membership(0, np.arange(8), 400)
@@ -61,3 +63,49 @@ def test_paired_differences_cancel_shared_noise():
     values = noisy_scores(0)
     difference = (RESAMPLES.mean(values + 0.01) - RESAMPLES.mean(values)).figure()
     assert difference == pytest.approx({"value": 0.01, "low": 0.01, "high": 0.01})
+
+
+def test_balanced_rates_equal_scikit_learns_with_each_models_sides_weighted_alike():
+    members = np.random.RandomState(1).rand(8, 400) < np.linspace(0.3, 0.7, 8)[:, None]
+    scores = noisy_scores(0) + members + np.arange(8)[:, None] / 4
+    weights = 1 / np.where(members, members.sum(1, keepdims=True), (~members).sum(1, keepdims=True))
+    given, ranking = (
+        (members.ravel(), scores.ravel()),
+        Ranking(Sides(RESAMPLES, members, True), scores),
+    )
+    assert ranking.auc().value == pytest.approx(
+        roc_auc_score(*given, sample_weight=weights.ravel())
+    )
+    for draw in range(5):
+        counts = weights * np.outer(RESAMPLES.models[draw], RESAMPLES.records[draw])
+        fprs, tprs, _ = roc_curve(*given, sample_weight=counts.ravel(), drop_intermediate=False)
+        assert ranking.tpr(0.05).draws[draw] == pytest.approx(tprs[fprs <= 0.05].max())
+
+
+def test_an_aucs_error_adds_those_from_resampling_records_alone_and_models_alone():
+    scores = noisy_scores(0) + MEMBERSHIP * np.repeat([0, 0.1, 0.2, 0.3], 2)[:, None]
+    many = Resamples.draw(0, np.arange(8) // 2, 400, 2000)
+    apart = (
+        Resamples(np.ones_like(many.models), many.records),
+        Resamples(many.models, np.ones_like(many.records)),
+    )
+    variance = sum(Ranking(Sides(each, MEMBERSHIP), scores).auc().draws.var() for each in apart)
+    found = Ranking(Sides(many, MEMBERSHIP), scores).auc()
+    assert found.error == pytest.approx(np.sqrt(variance), rel=0.03)
+
+
+@pytest.mark.parametrize(("distinct", "error"), [(1, None), (10, None), (10, 0.009)])
+def test_the_highest_rates_bound_is_sidaks_for_independent_rates(distinct, error):
+    draws = np.random.RandomState(0).normal(0.5, 0.01, (distinct, 20_000))
+    found = highest(Estimate(0.5, draws[rate % distinct], error=error) for rate in range(10))
+    multiple = stats.norm.ppf(0.975 ** (1 / distinct))
+    assert found.figure()["low"] == pytest.approx(0.5 - multiple * (error or 0.01), abs=5e-4)
+
+
+@hypothesis.given(strategies.lists(strategies.integers(0, 50), min_size=1, max_size=5))
+def test_the_highest_rates_bound_is_a_rate_and_never_above_all_their_own(successes):
+    rng = np.random.RandomState(0)
+    rates = [Estimate(count / 50, rng.binomial(50, count / 50, 100) / 50) for count in successes]
+    found = highest(rates).figure()
+    assert found["value"] == max(successes) / 50
+    assert 0 <= found["low"] <= max(rate.figure()["low"] for rate in rates)

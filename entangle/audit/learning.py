@@ -22,6 +22,16 @@ def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray
     return any(_is_positive(auditor.mean(gain, unseen)) for gain in gains)
 
 
+def ranks_two_classes(auditor: Auditor, signal: np.ndarray, labels: np.ndarray) -> bool:
+    """The same with the threshold at each model's mean, from φ on two classes.
+
+    A useful model may never put a rare class first, and yet give it higher odds where it is right.
+    """
+    odds_of_second = np.where(labels == 1, signal, -signal)
+    predicted = odds_of_second > odds_of_second.mean(1, keepdims=True, dtype=float)
+    return classifier_learned(auditor, predicted == labels, labels)
+
+
 def language_model_learned(auditor: Auditor, surprise: np.ndarray, constant: np.ndarray) -> bool:
     """Whether unseen texts surprise it clearly less than they do a constant distribution."""
     return _is_positive(auditor.mean(constant - surprise, _unseen(auditor)))

@@ -32,6 +32,14 @@ def test_a_classifier_must_beat_every_constant_on_unseen_records(labels, predict
     assert learning.classifier_learned(auditor(), predicted == labels, labels) is learned
 
 
+@pytest.mark.parametrize(("evidence", "learned"), [(0, False), (0.5, True)])
+def test_a_model_that_never_predicts_the_rare_class_can_still_rank_it(evidence, learned):
+    odds = LUCK - 3 + evidence * SKEWED
+    signal = np.where(SKEWED, odds, -odds)
+    assert not learning.classifier_learned(auditor(), signal > 0, SKEWED)
+    assert learning.ranks_two_classes(auditor(), signal, SKEWED) is learned
+
+
 def test_only_ordinary_records_count():
     correct = np.tile((EVEN == 0) | (np.arange(400) >= 200), (4, 1))
     assert learning.classifier_learned(auditor(), correct, EVEN)

@@ -1,0 +1,73 @@
+"""A small version of experiments/false_alarms.py, with the quick attacks."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from entangle.attacks.shadows import IN, Design, sides_of
+from entangle.attacks.signals import Signals
+from entangle.audit import splits
+from entangle.audit.leakage import Auditor
+
+MODELS, RECORDS, RUNS = 8, 400, 20
+ATTACKS = "loss", "lira", "lira_offline", "rmia", "rmia_offline"
+CHANCE = {"auc": 0.5, "tpr@0.01": 0.01}
+DESIGNS = {
+    "paired": lambda rng: splits.membership(int(rng.integers(999)), np.arange(MODELS), RECORDS),
+    "coin flip": lambda rng: rng.random((MODELS, RECORDS)) < 0.5,
+    "fixed count": lambda rng: rng.random((MODELS, RECORDS)).argsort(0) < MODELS // 2,
+    "unequal": lambda rng: rng.random((MODELS, RECORDS)) < np.linspace(0.2, 0.8, MODELS)[:, None],
+}
+
+
+def simulated(design, seed, leak=0.0):
+    """Later models are more confident, of members and non-members alike."""
+    rng = np.random.default_rng(seed)
+    membership, total = DESIGNS[design](rng), RECORDS + 100
+    values = 2 + rng.normal(size=total) + rng.normal(size=(MODELS, total))
+    values[:, :RECORDS] += leak * membership
+    values = (np.linspace(0.5, 3, MODELS)[:, None] * values)[..., None]
+    labels = np.zeros(total, int)
+    signals = Signals(values[:, :RECORDS], labels[:RECORDS], values[:, RECORDS:], labels[RECORDS:])
+    return Auditor(Design(membership), {"records": np.ones(RECORDS, bool)}, seed, 100), signals
+
+
+@functools.cache
+def audits(design, leak=0.0, runs=RUNS):
+    cases = (simulated(design, seed, leak) for seed in range(runs))
+    return [auditor.leakage(signals, ATTACKS)["records"] for auditor, signals in cases]
+
+
+def alarms(found, metric):
+    return np.mean([each.worst[metric].figure()["low"] > CHANCE[metric] for each in found])
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_with_no_leak_each_attack_is_at_chance_and_alarms_are_rare(design):
+    for metric in CHANCE:
+        assert alarms(audits(design), metric) <= 0.05
+    for attack in ATTACKS:
+        mean = np.mean([each.attacks[attack]["auc"].value for each in audits(design)])
+        assert mean == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_a_modest_leak_is_still_found(design):
+    assert alarms(audits(design, leak=0.5, runs=4), "auc") == 1
+
+
+def test_flagging_one_whole_model_gains_nothing_in_an_unequal_design():
+    auditor, _ = simulated("unequal", 0)
+    membership = auditor.design.membership
+    last_model = np.broadcast_to(np.arange(MODELS)[:, None] == MODELS - 1, membership.shape)
+    for side in (membership, ~membership):
+        assert auditor.rate(last_model, side).value == pytest.approx(1 / MODELS)
+
+
+def test_any_shadow_may_be_the_one_that_is_dropped():
+    is_in = np.random.default_rng(0).random((8, 4000)).argsort(0)[:7] < 4
+    sides = sides_of(is_in)
+    assert set(sides.sum(1).ravel()) == {3}
+    assert not (sides[IN] & ~is_in).any()
+    np.testing.assert_allclose(1 - sides.any(0).mean(1), 1 / 7, atol=0.02)
