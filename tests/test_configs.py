@@ -25,7 +25,9 @@ FEATURES = rng.randn(120, 6), LABELS
 TEXTS = ["".join(letters) for letters in rng.choice(list("abc "), (120, 15))]
 
 
-def shrunk(config, **model):
+def shrunk(config, attacks=("loss", "lira"), **model):
+    """Few attacks by default, since each new model would compile the probes again."""
+    config.audit.attacks = attacks
     config.data.source, config.data.label, config.data.separator = "digits", "", None
     config.data.pool, config.data.reference, config.data.test = 40, 20, 20
     config.train.epochs, config.train.batch_size, config.score.batch_size = 1, 10, 10
@@ -56,7 +58,7 @@ def test_the_studies_of_tables(module):
 
 
 def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
-    config = shrunk(claims.get_config(), widths=(4,))
+    config = shrunk(claims.get_config(), ("loss", "lira", "lira_released"), widths=(4,))
     config.arms.critical_untuned.rate = config.arms.random_untuned.rate = (0.01,)
     config.arms.dpsgd_scratch.epsilon = (2.0,)
     results = entangle.run_study(config, data=IMAGES, workdir=tmp_path)
@@ -70,9 +72,7 @@ def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
     ]
     assert [p["covers"] for p in private] == ["training", "fine-tuning"]
     assert 1.99 < private[0]["epsilon"] <= 2
-    assert {"label_only", "lira_released"} < results["arms"]["hamp_scratch:gamma=0.5"][
-        "records"
-    ].keys()
+    assert "lira_released" in results["arms"]["hamp_scratch:gamma=0.5"]["records"]
 
 
 @pytest.mark.usefixtures("no_report")
@@ -92,7 +92,7 @@ def test_the_papers_scale(model):
 
 
 def test_the_language_study_measures_perplexity_and_secrets(tmp_path):
-    config = shrunk(language.get_config(), width=8, depth=1, heads=1)
+    config = shrunk(language.get_config(), None, width=8, depth=1, heads=1)
     config.data.length = 16
     results = entangle.run_study(config, data=TEXTS, workdir=tmp_path)
     arm = results["arms"]["cwrf"]

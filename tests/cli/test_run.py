@@ -18,13 +18,17 @@ def finish(process):
     return output
 
 
+@pytest.mark.parametrize("separation", [3.0])
 def test_the_quick_start_has_six_arms_and_a_verdict(command, flags, tmp_path):
+    flags = [flag for flag in flags if "attacks" not in flag and "clean_utility" not in flag]
     status, output, errors = command("run", f"--workdir={tmp_path}", *flags)
     assert status == 0
     arms = ["undefended", "cwrf", "no_rewind", "random_mask", "scratch", "early_stop"]
     assert list(results(tmp_path)["arms"]) == arms
-    assert set(results(tmp_path)["arms"]["cwrf"]["canaries"]) >= {"loss", "lira", "rmia"}
+    attacks = {"loss", "lira", "rmia", "swapped", "blended", "surrogate"}
+    assert set(results(tmp_path)["arms"]["cwrf"]["canaries"]) >= attacks
     assert "Rewinding " in output
+    assert all(text in output for text in ("clean accuracy", "with canaries"))
     assert "Read 120 records of 12 features in 3 classes" in errors
     assert "\x1b" not in output + errors
     assert json.loads((tmp_path / "config.json").read_text())["versions"]["jax"] == jax.__version__
