@@ -118,7 +118,7 @@ class ClassifierReadings(Readings):
         """`wanted` names the signals to read on every arm, where the choice is the user's."""
         super().__init__(data, assignment)
         self._wanted, self._white_box = set(wanted), white_box
-        images = dataset.kind == "images"
+        self._binary, images = len(dataset.classes) == 2, dataset.kind == "images"
         self._nearby = QueryNearby(assignment.audited, assignment.validation, images)
         inputs, labels = map(np.concatenate, zip(data.pool, data.reference, strict=True))
         probed = assignment.pool + assignment.audited
@@ -131,7 +131,10 @@ class ClassifierReadings(Readings):
             )
 
     def learned(self, read: Read, auditor: Auditor) -> bool:
-        return learning.classifier_learned(auditor, read["pool_correct"], self._classes("pool"))
+        labels = self._classes("pool")
+        if learning.classifier_learned(auditor, read["pool_correct"], labels):
+            return True
+        return self._binary and learning.ranks_two_classes(auditor, read["pool"][..., 0], labels)
 
     def _queries(self, arm: Arm) -> dict[tuple[str, ...], Stage]:
         recipe = arm.recipe
