@@ -45,12 +45,12 @@ def add_claims(config: ConfigDict, *, private: bool = True) -> ConfigDict:
 
 
 def as_published(config: ConfigDict, *, classes: int, images: bool = True) -> ConfigDict:
-    """Gives the claims' HAMP and RelaxLoss the form that their authors' code has on such data."""
+    """Gives HAMP its authors' α for so many classes, and RelaxLoss their loss for images."""
     for side in ("scratch", "rewound"):
         # Their α of 0.001 stands beside a KL term that is averaged over the classes.
         config.arms[f"hamp_{side}"].alpha = 0.001 * classes
-        if images:
-            config.finetune.form = config.arms[f"relaxloss_{side}"].form = "images"
+    if images:
+        config.finetune.form = "images"
     return config
 
 

@@ -87,7 +87,7 @@ def test_the_papers_scale(model):
     config.finetune.epochs = 1 if "cwrf" in kept else entangle.default_config().finetune.epochs
     config.arms, config.audit.claims = {name: config.arms[name] for name in kept}, False
     if "cwrf" not in kept:
-        config.finetune.defense, config.finetune.form = "ccl", None
+        config.finetune.defense = "ccl"
     assert sound(entangle.run_study(config, data=IMAGES))
 
 

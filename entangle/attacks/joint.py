@@ -5,6 +5,7 @@ and leaves the contrasts that only membership moves, such as a dent between a re
 surroundings.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,8 @@ from entangle.attacks.shadows import IN, OUT, Design
 SHRINKAGE = 0.9
 #: Signals can repeat each other, as φ and the label's logit do with two classes.
 _RIDGE = 1e-4
+#: The covariance has few entries, and gains nothing from more residuals than about this many.
+_RESIDUALS = 2**16
 
 
 def scores(
@@ -25,8 +28,9 @@ def scores(
     for group, moments in design.moments(values):
         shadows, centers = design.shadows(group), moments.centers()
         middle, gap = centers.mean(0), centers[IN] - centers[OUT]
-        expected = np.where(design.membership[shadows, :, None], centers[IN], centers[OUT])
-        residuals = (values[shadows] - expected).reshape(-1, values.shape[-1])
+        sample = slice(None, None, math.ceil(len(shadows) * len(middle) / _RESIDUALS))
+        expected = np.where(design.membership[shadows, sample, None], *centers[[IN, OUT], sample])
+        residuals = (values[shadows, sample] - expected).reshape(-1, values.shape[-1])
         covariance = residuals.T @ residuals / len(residuals)
         covariance += np.diag(_RIDGE * np.diag(covariance) + 1e-12)
         predictors = np.c_[np.ones(len(middle)), middle]

@@ -15,15 +15,28 @@ from entangle.attacks.signals import centered_signals
 
 #: What `Surrogates.signals` gives.
 SIGNALS = ("own", "spread", "surrogate", "kernel", "dent", "misfit")
+#: Beyond these, the regressions would be too coarse to help, or the logits too many to store.
+MOST_RECORDS, MOST_LOGITS = 2**18, 2**24
 #: Wider inputs are projected to this many features.
 MOST_FEATURES = 1024
 #: The kernel regression is exact on up to this many records. More are split into parts.
 LARGEST_PART = 4096
-#: Neither factorization holds more numbers than this.
+#: Neither factorization holds more numbers than this, so the two above shrink for many records.
 _MOST_HELD = 2**26
 #: The ridge penalties to choose from, as multiples of the mean eigenvalue.
 _PENALTIES = np.geomspace(1e-3, 10, 9)
 _KERNEL_PENALTY = 0.01
+
+
+def beyond_limits(records: int, classes: int) -> str | None:
+    """Why the surrogates cannot take this much data, if they cannot."""
+    if records <= MOST_RECORDS and records * classes <= MOST_LOGITS:
+        return None
+    return (
+        f"The surrogates, and the attacks that build on them, take at most {MOST_RECORDS:,} "
+        f"records and {MOST_LOGITS:,} logits a model. These are {records:,} records in "
+        f"{classes:,} classes."
+    )
 
 
 class Surrogates:

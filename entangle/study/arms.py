@@ -137,9 +137,14 @@ class Planner:
                 f"In arm {arm.name}, the defense {name} needs one label a record, and makes no "
                 f"sense for text. Choose from: {usable}."
             )
-        # The shared numbers belong to the shared defense: α means something else to each.
-        inherit, fields = "defense" not in arm, dataclasses.fields(kind)
-        return kind(**{f.name: arm.get(f.name, f.default, inherit=inherit) for f in fields})
+        # The shared numbers belong to the shared defense: α means something else to each. The form
+        # of a loss follows from the data, and so holds for every arm.
+        inherit = "defense" not in arm
+        given = {
+            field.name: arm.get(field.name, field.default, inherit=inherit or field.name == "form")
+            for field in dataclasses.fields(kind)
+        }
+        return kind(**given)
 
     def _teacher(self, defense: Defense) -> dict[str, Stage]:
         if isinstance(defense, CrossFit):

@@ -72,7 +72,9 @@ class _Arms:
     def leak_left(self, name: str) -> Estimate | None:
         """An arm's AUC above chance, as a share of the undefended model's, if that is clear."""
         figure, excess = self.auc[BASELINE].figure(), self.auc[BASELINE] - 0.5
-        return (self.auc[name] - 0.5) / excess if figure and figure["low"] > 0.5 else None
+        # An arm that learned nothing has no leak left, wherever the leak was.
+        is_clear = figure and figure["low"] > 0.5 and self.measured[name].learned
+        return (self.auc[name] - 0.5) / excess if is_clear else None
 
 
 def _figure(estimate: Estimate | None) -> Figure | None:

@@ -15,6 +15,7 @@ from entangle.audit.leakage import Auditor
 from entangle.data.limits import require_memory
 from entangle.data.messages import counted
 from entangle.data.outputs import Outputs, Predictions
+from entangle.errors import UsageError
 from entangle.intervals import Estimate
 from entangle.report.findings import Findings, Records
 from entangle.study import doubts, measures, resources, workdir
@@ -33,10 +34,18 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | No
     outputs = outputs.only(rows)
     design, resamples = Design(outputs.membership), FIELDS["audit.resamples"][0]
     (models, records, classes), population = outputs.records.logits.shape, outputs.population
-    what = f"Attacking {models:,} models on {records:,} records"
-    require_memory(resources.attack_bytes(models, records), what, "Keep fewer records or models.")
     extras = () if outputs.inputs is None else surrogates.SIGNALS
-    attacks, skipped = suite.select(asked, design, has_population=bool(population), extras=extras)
+    too_large = surrogates.beyond_limits(records, classes) if extras else None
+    if too_large and asked and suite.signals_for(asked).intersection(extras):
+        raise UsageError(f"{too_large} Keep fewer records.")
+    attacks, skipped = suite.select(
+        asked, design, has_population=bool(population), extras=() if too_large else extras
+    )
+    if too_large and not asked:
+        skipped["surrogate"] = f"{too_large} Keep fewer records."
+    what = f"Attacking {models:,} models on {records:,} records"
+    needed = resources.attack_bytes(models, records, attacks)
+    require_memory(needed, what, "Keep fewer records or models.")
     with workdir.claim(folder):
         workdir.refuse_study(folder)
         say(

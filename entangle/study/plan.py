@@ -112,11 +112,13 @@ class Plan:
         asked = self.settings["audit.attacks"]
         if asked and self.settings.values["audit.label_only"]:
             asked = tuple(dict.fromkeys([*asked, "label_only"]))
+        if asked and self.readings.skipped:
+            raise UsageError(" ".join(self.readings.skipped.values()))
         chosen, skipped = suite.select(asked, design, has_population=True, extras=extras)
         for name, arm in self.arms.items():
             if not suite.applicable(chosen, self.readings.extras(arm)):
                 raise UsageError(f"None of audit.attacks applies to the arm {name}. Add 'lira'.")
-        return chosen, skipped | ({} if asked else self.readings.skipped)
+        return chosen, skipped | self.readings.skipped
 
     def introduction(self) -> str:
         """What was read, in words."""

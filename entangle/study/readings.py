@@ -26,8 +26,6 @@ from entangle.study.stages import Stage, in_order
 Read = dict[str, np.ndarray]
 #: How long the white-box attacker refits the masked weights.
 REFIT_EPOCHS = 5
-#: The surrogates hold this many logits of one model at most.
-MOST_LOGITS = 2**26
 
 
 def plain_query(dataset: Dataset) -> Query:
@@ -120,15 +118,15 @@ class ClassifierReadings(Readings):
         self._wanted, self._white_box = set(wanted), white_box
         self._binary, images = len(dataset.classes) == 2, dataset.kind == "images"
         self._nearby = QueryNearby(assignment.audited, assignment.validation, images)
-        inputs, labels = map(np.concatenate, zip(data.pool, data.reference, strict=True))
-        probed = assignment.pool + assignment.audited
-        self._fit = FitSurrogates(surrogates.Surrogates(inputs, labels), probed)
-        if len(labels) * len(dataset.classes) > MOST_LOGITS:
-            self._wanted -= set(surrogates.SIGNALS)
-            self.skipped["surrogate"] = (
-                f"It and the attacks that build on it take at most {MOST_LOGITS:,} logits a model. "
-                "Lower data.pool or data.reference."
-            )
+        self._fit = None
+        if self._wanted.intersection(surrogates.SIGNALS):
+            records = assignment.pool + assignment.reference
+            if reason := surrogates.beyond_limits(records, len(dataset.classes)):
+                self.skipped["surrogate"] = f"{reason} Lower data.pool or data.reference."
+            else:
+                known = map(np.concatenate, zip(data.pool, data.reference, strict=True))
+                probed = assignment.pool + assignment.audited
+                self._fit = FitSurrogates(surrogates.Surrogates(*known), probed)
 
     def learned(self, read: Read, auditor: Auditor) -> bool:
         labels = self._classes("pool")
@@ -151,7 +149,7 @@ class ClassifierReadings(Readings):
         if self._wanted.intersection(self._nearby.names):
             queries[self._nearby.names] = self._nearby
         stages = {names: _querying(arm.model, query) for names, query in queries.items()}
-        if self._wanted.intersection(surrogates.SIGNALS):
+        if self._fit:
             logits = {"queried": _querying(arm.model, QueryLogits())}
             stages[surrogates.SIGNALS] = Stage("signals", self._fit, logits)
         return stages

@@ -28,8 +28,8 @@ _COPIES_ON_HOST = 7
 _FIXED_BYTES = 700 * 2**20
 #: On CPU a larger group is no faster, and loses more when interrupted.
 _MOST_A_CPU_DEVICE = 4
-#: A rough count of the attacks' float64 tables of `[models, records]`.
-_TABLES = 16
+#: A rough count of the attacks' float64 tables of `[models, records]`, and the joint test's.
+_TABLES, _JOINT_TABLES = 16, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,18 +67,19 @@ class Layout:
         count, per_device = np.min(hosts.gather([count, per_device]), axis=0).tolist()
         training = count * (on_cpu * each + hosts.count() * per_device * _COPIES_ON_HOST * weights)
         records = sum(map(trees.length, plan.data[:3]))
-        attacking = attack_bytes(len(plan.models), records)
+        attacking = attack_bytes(len(plan.models), records, plan.attacks)
         remedy = "Lower the batch sizes, the model's size or run.models_per_device."
         require_memory(training, f"Training {model.weights:,} weights", remedy)
         what = f"Attacking {len(plan.models):,} models on {records:,} records"
-        require_memory(attacking, what, "Lower audit.models or data.pool.")
+        require_memory(attacking, what, "Lower audit.models or data.pool, or set audit.attacks.")
         held = _FIXED_BYTES + plan.dataset.inputs.nbytes + 2 * data
         return cls(count, per_device, held + max(training, attacking))
 
 
-def attack_bytes(models: int, records: int) -> int:
+def attack_bytes(models: int, records: int, attacks: list[str]) -> int:
     """The memory that attacking one arm takes."""
-    return 8 * _TABLES * models * records
+    is_joint = any(name.startswith("joint") for name in attacks)
+    return 8 * (_JOINT_TABLES if is_joint else _TABLES) * models * records
 
 
 def build_fleet(plan: Plan, layout: Layout) -> Fleet:

@@ -17,7 +17,8 @@ def judge(arms, pearson=0.8):
     measured, entries = {}, {}
     for name, (accuracy, auc, settings) in {"undefended": (0.8, 0.9, {}), **arms}.items():
         leakage = {"records": Leakage({}, {"auc": about(auc)}, {}, None)}
-        measured[name] = Measures({"test_accuracy": about(accuracy, 0.001)}, leakage, None)
+        utility = {"test_accuracy": about(accuracy, 0.001)}
+        measured[name] = Measures(utility, leakage, None, learned=accuracy > 0.1)
         entries[name] = {"settings": settings, "point": {"alpha": 1} if "alpha" in settings else {}}
     found = dict.fromkeys(("pearson", "partial_pearson", "overlap@0.01"), about(pearson).figure())
     return {
@@ -34,6 +35,16 @@ def test_claim_1_needs_half_of_the_leak_gone(auc, verdict):
         "b": (0.8, 0.9, {**untuned, "score": "random"}),
     }
     assert judge(arms) == {"1": verdict, "2": "holds"}
+
+
+def test_an_arm_that_learned_nothing_decides_neither_claim_1_nor_claim_3():
+    untuned = {"procedure": "rewind", "epochs": 0, "rate": 0.01}
+    arms = {
+        "a": (0.1, 0.5, {**untuned, "score": "privacy"}),
+        "b": (0.8, 0.9, {**untuned, "score": "random"}),
+        "pruned": (0.1, 0.5, {"procedure": "prune", "rate": 0.9, "defense": "none"}),
+    }
+    assert judge(arms) == {"1": "undecided", "2": "holds", "3": "undecided"}
 
 
 def test_claims_2_to_4_fail_on_any_one_criterion():

@@ -186,6 +186,17 @@ def test_inputs_add_the_surrogate_attacks_which_find_a_dent(masked):
     assert found["lira"] < 0.55 < 0.8 < found["joint"]
 
 
+@pytest.mark.usefixtures("no_report")
+def test_inputs_beyond_the_surrogates_limit_leave_the_other_attacks(monkeypatch):
+    monkeypatch.setattr("entangle.attacks.surrogates.MOST_RECORDS", 100)
+    outputs = leaky(models=4) | {"inputs": np.ones((300, 2))}
+    audit = entangle.audit_outputs(outputs)["audit"]
+    assert "lira" in audit["attacks"]
+    assert "at most 100 records" in audit["skipped"]["surrogate"]
+    with pytest.raises(entangle.UsageError, match="at most 100 records"):
+        entangle.audit_outputs(outputs, attacks=["surrogate"])
+
+
 def test_a_surrogate_attack_that_is_asked_for_needs_inputs():
     with pytest.raises(entangle.UsageError, match="needs inputs"):
         entangle.audit_outputs(leaky(models=4), attacks=["surrogate"])

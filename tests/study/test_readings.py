@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import entangle
-from entangle.study import readings
+from entangle.attacks import surrogates
 from entangle.study.study import Study
 
 PROBES = {"swapped", "blended", "surrogate", "joint", "joint_kernel", "combined_probes"}
@@ -78,8 +78,12 @@ def test_the_label_only_attack_runs_alone_on_any_arm(config):
     assert arms["undefended"]["worst"]["records"]["auc"]["low"] > 0.5
 
 
-def test_surrogates_that_are_too_large_are_skipped_with_the_reason(config, monkeypatch):
-    monkeypatch.setattr(readings, "MOST_LOGITS", 10)
+@pytest.mark.parametrize("limit", ["MOST_LOGITS", "MOST_RECORDS"])
+def test_surrogates_that_are_too_large_are_skipped_with_the_reason(config, monkeypatch, limit):
+    monkeypatch.setattr(surrogates, limit, 10)
     study = Study(config)
     assert PROBES & set(study.attacks) == {"swapped", "blended"}
     assert "Lower data.pool" in study.skipped["surrogate"]
+    config.audit.attacks = ("surrogate",)
+    with pytest.raises(entangle.UsageError, match="take at most"):
+        Study(config)
