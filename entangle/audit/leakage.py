@@ -1,9 +1,13 @@
 """Turns one arm's signals into estimates of its leakage."""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
+import threadpoolctl
 
 from entangle import intervals
 from entangle.attacks import suite
@@ -17,6 +21,9 @@ FPRS = (0.01, 0.001)
 METRICS = ("auc", *(f"tpr@{fpr}" for fpr in FPRS))
 #: Estimates by metric; None where a rate is unresolved.
 Rates = dict[str, Estimate | None]
+#: With more scores than this, the attacks run one at a time to bound memory.
+_SMALL = 2**18
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,20 +67,27 @@ class Auditor:
         }
 
     def leakage(self, signals: Signals, attacks: Sequence[str]) -> dict[str, Leakage]:
-        """Runs the attacks, one at a time to bound memory, and measures each group."""
+        """Runs the attacks, and measures each group."""
         found = {
             name: Leakage({}, {}, {}, np.geomspace(1 / len(sides.others.entries), 1, 60))
             for name, sides in self._sides.items()
         }
-        for attack in attacks:
-            scores = suite.run(attack, signals, self.design)
+
+        def measure(attack: str) -> dict[str, tuple[Rates, np.ndarray]]:
+            scores, measured = suite.run(attack, signals, self.design), {}
             if np.isnan(scores).any():
                 raise UsageError(f"The attack {attack} gave NaN. Leave it out, and report this.")
             for name, records in self.groups.items():
                 ranking = Ranking(self._sides[name], scores.take(records, axis=1))
-                rates = [ranking.auc(), *map(ranking.tpr, FPRS)]
-                found[name].attacks[attack] = dict(zip(METRICS, rates, strict=True))
-                found[name].curves[attack] = ranking.roc(found[name].fprs)
+                rates = dict(zip(METRICS, [ranking.auc(), *map(ranking.tpr, FPRS)], strict=True))
+                measured[name] = rates, ranking.roc(found[name].fprs)
+            return measured
+
+        is_small = self.design.membership.size <= _SMALL
+        outcomes = _side_by_side(measure, attacks) if is_small else map(measure, attacks)
+        for attack, measured in zip(attacks, outcomes, strict=True):
+            for name, (rates, curve) in measured.items():
+                found[name].attacks[attack], found[name].curves[attack] = rates, curve
         for group in found.values():
             group.worst.update(worst_of(list(group.attacks.values())))
         return found
@@ -96,3 +110,11 @@ class Auditor:
             units = self.design.units[self.design.targets]
             self._resamples[records] = Resamples.draw(self._seed, units, records, self._count)
         return self._resamples[records]
+
+
+def _side_by_side(measure: Callable[[str], T], attacks: Sequence[str]) -> list[T]:
+    """Gives each attack one core. BLAS's own threads gain little here, and stall a busy machine."""
+    workers = min(os.cpu_count() or 1, 4)
+    with threadpoolctl.threadpool_limits(1, "blas"), ThreadPoolExecutor(workers) as pool:
+        # The slowest attacks come last in the table, and must start first.
+        return list(pool.map(measure, attacks[::-1]))[::-1]
