@@ -49,7 +49,15 @@ def cautions(results: Results) -> list[str]:
             "HAMP's worst case includes its raw logits, as if the weights were published. The "
             "attacks lira_released and label_only see only what its release step gives out."
         )
-    return notes + [f"Skipped {name}: {why}" for name, why in audit["skipped"].items()]
+    return notes + _skipped(audit["skipped"])
+
+
+def _skipped(reasons: dict[str, str]) -> list[str]:
+    """One note for all the attacks that share a reason."""
+    attacks: dict[str, list[str]] = {}
+    for name, why in reasons.items():
+        attacks.setdefault(why.replace(f"{name} needs", "Such an attack needs"), []).append(name)
+    return [f"Skipped {wording.listing(names)}. {why}" for why, names in attacks.items()]
 
 
 def guarantee(privacy: Results) -> str:

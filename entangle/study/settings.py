@@ -62,6 +62,8 @@ class Settings:
 
     def refuse_unused(self, ignored: tuple[str, ...] = ()) -> None:
         """Raises if a field was changed and yet plays no part, so that none is ever ignored."""
+        # The form describes the data, so a config may state it whichever defense is then chosen.
+        ignored = (*ignored, "finetune.form")
         for path, value in self.values.items():
             if self.is_unread(path) and not path.startswith(ignored) and value != FIELDS[path][0]:
                 raise UsageError(

@@ -1,5 +1,6 @@
 import pytest
 
+from entangle.report.cautions import cautions
 from entangle.report.verdict import verdict
 
 
@@ -77,3 +78,13 @@ def test_a_choice_that_learned_nothing_on_fresh_models_is_explained():
     found = results(-0.3, 0) | {"frontier": {"choice": "cwrf", "budget": 0.03}, "chosen": None}
     found["data"]["canaries"], found["arms"]["cwrf"]["learned"] = 0, False
     assert "picked cwrf, which then learned nothing" in verdict(found).answer
+
+
+def test_attacks_that_were_skipped_for_one_reason_share_a_note():
+    skipped = {name: f"{name} needs more." for name in ("joint", "combined")} | {"rmia": "No."}
+    audit = {"targets": 8, "skipped": skipped}
+    found = cautions({**results(0, 0), "data": {"canaries": 0}, "audit": audit, "arms": {}})
+    assert found[1:] == [
+        "Skipped joint and combined. Such an attack needs more.",
+        "Skipped rmia. No.",
+    ]
