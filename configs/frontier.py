@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.audit.white_box = True
     config.audit.clean_utility = True  # With canaries, the budget is still about the real data.
 
-    # A student leaks least when it fits its labels closely, which takes long and hot training.
+    # Long and hot training hides a member in its own output, though not in the outputs around it.
     student = {"defense": "crossfit", "epochs": 60, "temperature": 6.0}
     longer = {"epochs": 160, "temperature": (2.0, 4.0, 8.0)}
     candidates = {

@@ -2,7 +2,7 @@
 
     python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
 
-Under a minute on 2 cores. For your own table, add
+About a minute on 2 cores. For your own table, add
 `--config.data.source=FILE --config.data.label=COLUMN`.
 """
 
