@@ -3,7 +3,7 @@
     python experiments/main.py --config=configs/claims.py --workdir=runs/claims \\
         --config.data.source=cifar10.tar.xz
 
-For any images; about 23 minutes on 2 cores at 32 × 32. `--config=configs/claims.py:location`
+For any images; an hour or so on 2 cores at 32 × 32. `--config=configs/claims.py:location`
 sizes it for Location30 instead. The criteria are in docs/claims.md.
 """
 

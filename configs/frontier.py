@@ -4,7 +4,7 @@
         --config.data.source=location.csv --config.data.label=0 --config.frontier.budget=3
     entangle protect --choice=runs/frontier --output=defended
 
-About 8 minutes on 2 cores for Location30. Every arm is a candidate.
+Up to 25 minutes on 2 cores for Location30. Every arm is a candidate.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     python experiments/main.py --config=configs/location.py --workdir=runs/location \\
         --config.data.source=location.csv
 
-About 2 minutes on 2 cores. This data leaks plenty without canaries.
+A few minutes on 2 cores. This data leaks plenty without canaries.
 """
 
 from entangle.configs import sweep

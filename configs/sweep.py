@@ -2,7 +2,7 @@
 
     python experiments/main.py --config=configs/sweep.py --workdir=runs/quickstart
 
-About a minute on 2 cores. In the quick start's workdir, it reuses the models there.
+A few minutes on 2 cores. In the quick start's workdir, it reuses the models there.
 """
 
 from entangle.configs import quickstart
