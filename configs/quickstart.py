@@ -2,7 +2,7 @@
 
     python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
 
-About a minute on 2 cores. For your own table, add
+A minute or so on 2 cores. For your own table, add
 `--config.data.source=FILE --config.data.label=COLUMN`.
 """
 
