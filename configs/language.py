@@ -2,7 +2,7 @@
 
     python experiments/main.py --config=configs/language.py --workdir=runs/language
 
-About 10 minutes on 2 cores. It reads Debian's `fortunes` package, whose files hold many texts
+About 11 minutes on 2 cores. It reads Debian's `fortunes` package, whose files hold many texts
 between lines of `%`. For other texts, use `--config=configs/language.py:texts.jsonl`.
 """
 

@@ -46,7 +46,8 @@ def mean_least_leak(
 
     The least of many noisy points is low by luck, which would favor the longer series. So the
     points that a resample measures are chosen on its mirror image, which counts the models and
-    records that the resample left out. The two have independent errors.
+    records that the resample left out. The two errors are independent where the resamples' spread
+    is the true one.
     """
     budgets = np.linspace(0, largest_budget, _BUDGETS)
     values = np.array([[each.value for each in side] for side in (costs, leaks)])[..., None]
