@@ -17,13 +17,13 @@ from entangle.scores import (
 )
 
 if TYPE_CHECKING:
+    from entangle.settings.fields import arm, default_config
     from entangle.study.api import audit_outputs, protect, run_study
-    from entangle.study.config import arm, default_config
 
 #: Loaded on first use, so that someone who wants one scorer does not import the framework.
 _LAZY = {
-    "arm": "study.config",
-    "default_config": "study.config",
+    "arm": "settings.fields",
+    "default_config": "settings.fields",
     "run_study": "study.api",
     "protect": "study.api",
     "audit_outputs": "study.api",

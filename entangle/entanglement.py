@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from entangle import trees
+from entangle.numerics import trees
 from entangle.types import PyTree
 
 RATES = (0.001, 0.01, 0.1)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from entangle import trees
 from entangle.errors import UsageError, unknown
+from entangle.numerics import trees
 from entangle.types import Array, PyTree, Scalar
 
 

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from entangle import masks, scores, trees
+from entangle import masks, scores
+from entangle.engine.train import Recipe, reestimate_statistics, train
 from entangle.models.network import Network
-from entangle.train import Recipe, reestimate_statistics, train
+from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Variables
 
 #: `{"variables": ...}`, with a `"mask"` if weights were chosen.

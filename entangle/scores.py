@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from entangle import losses, trees
-from entangle.convolutions import fast_in_loops
 from entangle.errors import UsageError, unknown
+from entangle.numerics import losses, trees
+from entangle.numerics.convolutions import fast_in_loops
 from entangle.types import ApplyFn, Array, Examples, PyTree, Scalar
 
 Reduce = Literal["batch", "example"]

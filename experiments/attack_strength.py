@@ -16,8 +16,9 @@ from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import worst_of
 from entangle.report import wording
-from entangle.study import resources, workdir
-from entangle.study.store import Store
+from entangle.store import workdir
+from entangle.store.blocks import Store
+from entangle.study import resources
 from entangle.study.study import Study
 from entangle.study.trial import Trial
 

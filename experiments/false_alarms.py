@@ -18,7 +18,7 @@ from entangle.attacks import signal, suite, surrogates
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals, centered_signals
 from entangle.audit.leakage import Auditor, Leakage
-from entangle.intervals import Estimate
+from entangle.stats.intervals import Estimate
 
 MODELS, RECORDS, POPULATION, CLASSES, FEATURES, RESAMPLES = 8, 400, 200, 5, 12, 500
 #: Training adds this many standard deviations of noise to the label's logit, for these records.

@@ -124,7 +124,7 @@ def launch():
 @pytest.fixture
 def computed(monkeypatch):
     """Lists the stage kind and the models of everything that a study computes."""
-    from entangle.audit.fleet import Fleet
+    from entangle.engine.fleet import Fleet
 
     calls, run = [], Fleet.run
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from entangle.convolutions import fast_in_loops
+from entangle.numerics.convolutions import fast_in_loops
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from entangle.audit import splits
-from entangle.intervals import Estimate, Resamples, highest
-from entangle.ranking import Ranking, Sides
+from entangle.stats.intervals import Estimate, Resamples, highest
+from entangle.stats.ranking import Ranking, Sides
 
 MEMBERSHIP = splits.membership(0, np.arange(8), 400)
 RESAMPLES = Resamples.draw(0, np.arange(8) // 2, 400, 200)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import entangle
-from entangle.study.config import FIELDS
+from entangle.settings.fields import FIELDS
 
 
 def test_importing_is_light_and_changes_no_setting():

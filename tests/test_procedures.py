@@ -5,12 +5,12 @@ import pytest
 import entangle
 from entangle import procedures
 from entangle.audit import splits
-from entangle.audit.fleet import Fleet, model_key, stream_number
 from entangle.audit.queries import QueryWeights
 from entangle.defenses import CCL, Defense
+from entangle.engine.fleet import Fleet, model_key, stream_number
+from entangle.engine.train import Recipe
 from entangle.models.mlp import MLP
 from entangle.models.network import Network
-from entangle.train import Recipe
 
 KEY = jax.random.key(0)
 NETWORK = Network(MLP(3, widths=(8,)))  # 67 weights

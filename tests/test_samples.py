@@ -9,11 +9,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 import entangle
+from entangle.engine.stages import Stage
 from entangle.procedures import Procedure
 from entangle.report import terminal
-from entangle.study import workdir
-from entangle.study.stages import Stage
-from entangle.study.store import Store
+from entangle.store import workdir
+from entangle.store.blocks import Store
 from entangle.study.study import Study
 
 

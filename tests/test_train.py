@@ -5,9 +5,9 @@ from scipy.special import softmax
 
 from entangle.defenses import DEFENSES, Defense, RelaxLoss
 from entangle.defenses.base import Setting
+from entangle.engine.train import Recipe, train
 from entangle.models.mlp import MLP
 from entangle.models.network import Network
-from entangle.train import Recipe, train
 
 KEY = jax.random.key(0)
 rng = np.random.RandomState(0)

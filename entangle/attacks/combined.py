@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from scipy import special
 
-from entangle.attacks import likelihood
+from entangle.attacks import likelihood_ratio
 from entangle.attacks.shadows import IN, OUT, Design, Moments
 from entangle.attacks.signals import Signals
 
@@ -36,8 +36,8 @@ def scores(
     for group, moments in design.moments(views):
         shadows = design.shadows(group)
         among = Design(design.membership[shadows][:, sample])
-        predict = _learn(sampled[shadows], among, likelihood.variances(moments, "global"))
-        evidence = _evidence(views[group], moments, likelihood.variances(moments))
+        predict = _learn(sampled[shadows], among, likelihood_ratio.variances(moments, "global"))
+        evidence = _evidence(views[group], moments, likelihood_ratio.variances(moments))
         yield group, np.stack([predict(each) for each in evidence])
 
 
@@ -75,7 +75,7 @@ def _learn(
     """Fits on stand-ins among the shadows, and returns the function from evidence to log-odds."""
     examples, answers = list[np.ndarray](), list[np.ndarray]()
     for group, moments in itertools.islice(among.moments(views), _STAND_IN_GROUPS):
-        variances = likelihood.variances(moments)
+        variances = likelihood_ratio.variances(moments)
         if moments.number.max() < 2:  # No spread to measure, yet the scale must be the target's.
             variances = np.broadcast_to(typical, variances.shape)
         examples += _evidence(views[group], moments, variances)

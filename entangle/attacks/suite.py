@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 import numpy as np
 from scipy import special
 
-from entangle.attacks import combined, joint, likelihood, population
+from entangle.attacks import combined, joint, likelihood_ratio, robust_mia
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.errors import UsageError, choose
@@ -51,7 +51,9 @@ def _lira(
     signals: Signals, design: Design, online: bool = True, variance: str = "shrunk"
 ) -> Scored:
     for group, moments in design.moments(signals.records):
-        scores = likelihood.score(signals.records[group], moments, online=online, variance=variance)
+        scores = likelihood_ratio.score(
+            signals.records[group], moments, online=online, variance=variance
+        )
         yield group, scores
 
 
@@ -75,8 +77,8 @@ def _rmia(signals: Signals, design: Design, online: bool = True) -> Scored:
     for group, moments in design.moments(special.expit(signals.records, dtype=np.float64)):
         expected = confidence[design.shadows(group)].mean(0)
         ours = signals.records[group].astype(np.float64)
-        ratios = population.log_ratios(ours, moments, others[group], expected, online=online)
-        yield group, np.stack([population.score(*target) for target in zip(*ratios, strict=True)])
+        ratios = robust_mia.log_ratios(ours, moments, others[group], expected, online=online)
+        yield group, np.stack([robust_mia.score(*target) for target in zip(*ratios, strict=True)])
 
 
 def _combined_with(*extras: str) -> Attack:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from scipy import special
 
-from entangle.attacks.likelihood import variances
+from entangle.attacks.likelihood_ratio import variances
 from entangle.attacks.shadows import IN, OUT, Design, Moments
 
 FALSE_DISCOVERY_RATE = 0.05

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from flax import struct
 
-from entangle import masks, trees
+from entangle import masks
 from entangle.entanglement import entanglement_statistics
 from entangle.models.network import layer_kind
+from entangle.numerics import trees
 from entangle.procedures import HostProcedure, Model
 from entangle.types import PyTree
 

@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 import threadpoolctl
 
-from entangle import intervals
 from entangle.attacks import suite
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.errors import UsageError
-from entangle.intervals import Estimate, Resamples
-from entangle.ranking import Ranking, Sides
+from entangle.stats import intervals
+from entangle.stats.intervals import Estimate, Resamples
+from entangle.stats.ranking import Ranking, Sides
 
 FPRS = (0.01, 0.001)
 METRICS = ("auc", *(f"tpr@{fpr}" for fpr in FPRS))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from entangle.audit.leakage import Auditor
-from entangle.intervals import Estimate
+from entangle.stats.intervals import Estimate
 
 
 def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray) -> bool:

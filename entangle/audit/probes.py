@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from entangle import augment, trees
 from entangle.attacks.signals import centered_signals
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit.queries import BATCH_SIZE
+from entangle.engine import augment
 from entangle.models.network import Network, as_floats
+from entangle.numerics import trees
 from entangle.procedures import Data, HostProcedure, Model, Procedure
 from entangle.types import Array
 

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from entangle import augment, losses, masks, trees
+from entangle import masks
 from entangle.attacks.signals import log_odds
 from entangle.defenses import Defense
-from entangle.example_gradients import ExampleGradients
-from entangle.intervals import Estimate
+from entangle.engine import augment
+from entangle.engine.train import Recipe, train
 from entangle.models.network import Network, as_floats
+from entangle.numerics import losses, trees
+from entangle.numerics.example_gradients import ExampleGradients
 from entangle.procedures import Data, Model, Procedure
-from entangle.train import Recipe, train
+from entangle.stats.intervals import Estimate
 from entangle.types import Array, Examples, PyTree, Variables
 
 SETS = ("pool", "reference", "test")

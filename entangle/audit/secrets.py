@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from entangle import losses, trees
 from entangle.data.dataset import Tokenizer
 from entangle.errors import UsageError
 from entangle.models.network import Network
+from entangle.numerics import losses, trees
 from entangle.procedures import Data, Model, Procedure
 from entangle.types import Array
 

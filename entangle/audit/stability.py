@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from entangle import masks, trees
+from entangle import masks
 from entangle.models.network import Network
+from entangle.numerics import trees
 from entangle.procedures import Data, Initialize, Model, Procedure, Score, Train
 from entangle.types import Array, PyTree
 

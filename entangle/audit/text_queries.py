@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from entangle import losses, trees
 from entangle.audit.queries import BATCH_SIZE, Query
-from entangle.intervals import Estimate
 from entangle.models.network import Network
+from entangle.numerics import losses, trees
+from entangle.stats.intervals import Estimate
 from entangle.types import Array, Examples, Variables
 
 #: The share of a text's tokens that Min-K% keeps.

@@ -4,13 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from entangle import intervals, metrics
+from entangle import metrics
 from entangle.attacks import suite
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import Auditor
 from entangle.errors import UsageError
-from entangle.intervals import Figure
+from entangle.stats import intervals
+from entangle.stats.intervals import Figure
 
 ATTACKS = ("lira", "rmia")
 AIMED_FPR = 0.01

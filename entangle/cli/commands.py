@@ -10,16 +10,17 @@ from typing import Any, cast
 import jax
 from absl import flags
 
-from entangle import devices, files
+from entangle import files
 from entangle.cli.flags import define, overridden, parse, parse_with_config, peek
-from entangle.devices import hosts
+from entangle.engine import devices, hosts
 from entangle.errors import UsageError
+from entangle.release.protect import Protection
 from entangle.report import terminal
 from entangle.report.findings import METHOD, Results
-from entangle.study import api, workdir
-from entangle.study.config import NAMES, default_config
-from entangle.study.progress import clock
-from entangle.study.protection import Protection
+from entangle.report.progress import clock
+from entangle.settings.fields import NAMES, default_config
+from entangle.store import workdir
+from entangle.study import api
 from entangle.study.study import Study
 
 Command = Callable[[Sequence[str]], bool]

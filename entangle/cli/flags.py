@@ -10,7 +10,7 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from entangle.errors import UsageError, unknown
-from entangle.study.config import FIELDS
+from entangle.settings.fields import FIELDS
 
 
 def define(**kinds: type) -> flags.FlagValues:

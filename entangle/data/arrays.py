@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from entangle.data.dataset import Dataset
 from entangle.data.labels import encode_labels
 from entangle.data.limits import require_memory, require_shape
-from entangle.data.messages import blaming, some
+from entangle.data.messages import errors_naming, some
 from entangle.errors import UsageError
 
 _KEYS = (("inputs", "labels"), ("x", "y"), ("data", "target"), ("images", "labels"))
@@ -62,7 +62,7 @@ def from_arrays(
 def read_arrays(path: Path) -> Dataset:
     """Reads an .npz file of inputs and labels, joining its splits if it has any."""
     arrays = read_npz(path)
-    with blaming(path):
+    with errors_naming(path):
         keys = _find_keys(list(arrays))
         for inputs_key, labels_key in keys:
             _require_pairs(arrays[inputs_key], arrays[labels_key])
@@ -81,7 +81,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     Raises:
         UsageError: If the file is missing, damaged, pickled or too large. It names the file.
     """
-    with blaming(path):
+    with errors_naming(path):
         try:
             with zipfile.ZipFile(path) as archive:
                 names = [name for name in archive.namelist() if name.endswith(".npy")]

@@ -7,7 +7,7 @@ from entangle.errors import UsageError
 
 
 @contextlib.contextmanager
-def blaming(source: object) -> Iterator[None]:
+def errors_naming(source: object) -> Iterator[None]:
     """Starts the message of any failed read with the name of its source."""
     try:
         yield

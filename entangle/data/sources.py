@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from entangle.data import texts
 from entangle.data.arrays import read_arrays
 from entangle.data.digits import read_digits
-from entangle.data.idx import is_idx, read_idx
+from entangle.data.images.idx import is_idx, read_idx
 from entangle.data.listing import ARCHIVE_SUFFIXES
-from entangle.data.messages import blaming
+from entangle.data.messages import errors_naming
+from entangle.data.texts import reader as texts
 from entangle.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
@@ -28,7 +28,7 @@ def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
 
         return functools.partial(read_tfds, source.removeprefix("tfds:"))
     path = Path(source).expanduser()
-    with blaming(path):
+    with errors_naming(path):
         exists = bool(source) and path.exists()
         if exists and is_idx(path):
             return functools.partial(read_idx, path)
@@ -46,13 +46,13 @@ def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
             texts.read_text_column if is_table else texts.read_text_files, path
         )
     if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
-        from entangle.data.images import has_images, read_images
+        from entangle.data.images.reader import has_images, read_images
 
-        with blaming(path):
+        with errors_naming(path):
             of_texts = path.is_dir() and not has_images(path)
         return functools.partial(texts.read_text_files if of_texts else read_images, path)
     if name.endswith(TABLE_SUFFIXES):
-        from entangle.data.tables import read_table
+        from entangle.data.tables.reader import read_table
 
         return functools.partial(read_table, path)
     if name.endswith(".npz"):

@@ -14,9 +14,9 @@ import PIL
 from entangle.data.arrays import from_arrays
 from entangle.data.cache import cached
 from entangle.data.dataset import Dataset
+from entangle.data.images.pixels import decode_images
 from entangle.data.limits import require_memory
-from entangle.data.messages import blaming, counted, some
-from entangle.data.pixels import decode_images
+from entangle.data.messages import counted, errors_naming, some
 from entangle.errors import UsageError, unknown
 from entangle.files import checksum, files_in
 
@@ -43,7 +43,7 @@ def read_tfds(
     Raises:
         UsageError: If the set is not prepared, is damaged, or is not labeled records.
     """
-    with blaming(f"tfds:{name}"):
+    with errors_naming(f"tfds:{name}"):
         builder = _find_builder(name, data_dir)
         keys = _find_keys(builder.info, label)
         content = [(path.name, checksum(path)) for path in files_in(Path(builder.data_dir))]

@@ -2,10 +2,10 @@
 
 from entangle.defenses.base import Defense
 from entangle.defenses.distillation import CrossFit, ReferenceDistillation
+from entangle.defenses.dpsgd import DPSGD
 from entangle.defenses.hamp import HAMP
 from entangle.defenses.objectives import CCL, RelaxLoss
 from entangle.defenses.past import PAST
-from entangle.defenses.private import DPSGD
 
 DEFENSES: dict[str, type[Defense]] = {
     "none": Defense,

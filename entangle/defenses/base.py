@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 from flax import struct
 
-from entangle import losses, trees
+from entangle.numerics import losses, trees
 from entangle.types import Array, Examples, PyTree, Variables
 
 

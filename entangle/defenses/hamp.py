@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax.scipy import special
 
-from entangle import losses
 from entangle.defenses.base import Defense
+from entangle.numerics import losses
 from entangle.types import Array, Scalar
 
 

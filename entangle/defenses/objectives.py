@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from entangle import losses
 from entangle.defenses.base import Defense, Setting
+from entangle.numerics import losses
 from entangle.types import Array
 
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from entangle import trees
 from entangle.defenses.base import Defense, Step
+from entangle.numerics import trees
 from entangle.types import Array, PyTree, Variables
 
 #: With γ unbounded, one step's penalty can throw a weight far past zero.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from entangle.convolutions import fast_in_loops
+from entangle.numerics.convolutions import fast_in_loops
 from entangle.types import ApplyFn, Array, PyTree, Variables
 
 #: The usual names of a module's mode argument, with the value that means "training".

@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from entangle.intervals import Figure
 from entangle.report import wording
 from entangle.report.findings import BASELINE, METHOD
+from entangle.stats.intervals import Figure
 
 #: Okabe and Ito's palette, which color-blind readers can tell apart, and a few more.
 _COLORS = ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#7B52AB", "#8C6D31", "#999933")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from entangle.intervals import Figure
 from entangle.report import canvas, plots
 from entangle.report.canvas import Canvas
 from entangle.report.findings import (
@@ -16,6 +15,7 @@ from entangle.report.findings import (
     single_arms,
     varies_strength,
 )
+from entangle.stats.intervals import Figure
 
 _SIDES = {"scratch": ("from scratch", "#0072B2"), "rewind": ("after rewinding", "#D55E00")}
 _VIEWS: dict[str, Callable[[Results], Figure]] = {

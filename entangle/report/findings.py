@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from entangle.intervals import Figure
+from entangle.stats.intervals import Figure
 
 #: The version of `results.json`.
 FORMAT = 1

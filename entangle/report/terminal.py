@@ -20,7 +20,7 @@ def closing_text(results: Results) -> str:
     paragraphs = [
         *(f"Warning: {doubt}" for doubt in said.doubts),
         " ".join([said.answer, *said.details]),
-        verdict.whereabouts(results),
+        verdict.leak_location(results),
         " ".join(cautions.cautions(results)),
     ]
     blocks += [textwrap.fill(text, WIDTH) for text in paragraphs if text]

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from entangle.intervals import Figure
 from entangle.report import wording
 from entangle.report.findings import (
     BASELINE,
@@ -13,6 +12,7 @@ from entangle.report.findings import (
     measured_arms,
     single_arms,
 )
+from entangle.stats.intervals import Figure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _without_method(results: Results) -> str:
     return f"{subject} {found}: the strongest attack reaches an AUC of {wording.percent(auc)}%."
 
 
-def whereabouts(results: Results) -> str | None:
+def leak_location(results: Results) -> str | None:
     """Where the leaking weights are, in two sentences."""
     found = results.get("entanglement")
     if not found or not found["privacy_share@0.01"]:

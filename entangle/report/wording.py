@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from entangle.intervals import Figure
 from entangle.report.findings import Results
+from entangle.stats.intervals import Figure
 
 METRICS = {"auc": "AUC", "tpr@0.01": "TPR at 1% FPR", "tpr@0.001": "TPR at 0.1% FPR"}
 GROUPS = {"records": "ordinary records", "canaries": "canaries", "reference": "reference records"}

@@ -10,12 +10,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from entangle.data.arrays import read_npz
-from entangle.data.messages import blaming
-from entangle.data.outputs import check_outputs
+from entangle.data.messages import errors_naming
+from entangle.data.outputs.reader import check_outputs
+from entangle.release.protect import Protection
 from entangle.report.findings import METHOD
+from entangle.settings.fields import default_config
 from entangle.study import external
-from entangle.study.config import default_config
-from entangle.study.protection import Protection
 from entangle.study.study import Study
 
 PathLike = str | os.PathLike[str]
@@ -106,7 +106,7 @@ def audit_outputs(
     """
     source = "arrays" if isinstance(outputs, Mapping) else str(outputs)
     arrays = outputs if isinstance(outputs, Mapping) else read_npz(Path(outputs).expanduser())
-    with blaming(source):
+    with errors_naming(source):
         checked = check_outputs(arrays, values)
     with _folder(workdir) as folder:
         return external.audit(checked, source, folder, attacks).results

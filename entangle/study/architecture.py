@@ -12,15 +12,15 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from entangle import trees
 from entangle.data.dataset import Dataset
 from entangle.errors import UsageError, choose
 from entangle.models import MODELS, pretrained
 from entangle.models.network import FIXED, Network, split_state
-from entangle.study import fingerprints
-from entangle.study.config import FIELDS
+from entangle.numerics import trees
+from entangle.settings.fields import FIELDS
+from entangle.settings.reading import Settings
+from entangle.store import fingerprints
 from entangle.study.logits import refuse_probabilities
-from entangle.study.settings import Settings
 from entangle.types import PyTree, Variables
 
 #: Equal modules get the same network, and so share compiled programs across studies.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from entangle import procedures
 from entangle.defenses import DEFENSES, CrossFit, Defense, ReferenceDistillation
 from entangle.defenses.base import Setting
+from entangle.engine.stages import Stage
+from entangle.engine.train import Recipe
 from entangle.errors import UsageError, choose
+from entangle.settings.reading import ArmSettings, Settings
 from entangle.study.architecture import Architecture
-from entangle.study.settings import ArmSettings, Settings
-from entangle.study.stages import Stage
-from entangle.train import Recipe
 
 
 class Task(NamedTuple):

@@ -7,8 +7,8 @@ settings, not their names, and a claim whose arms are missing is not judged.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from entangle.intervals import Estimate, Figure
 from entangle.report.findings import BASELINE, METHOD, Results, varies_strength
+from entangle.stats.intervals import Estimate, Figure
 from entangle.study.measures import Measures, least_auc
 
 HOLDS, FAILS, UNDECIDED = "holds", "fails", "undecided"

@@ -7,7 +7,7 @@ from scipy import special
 
 from entangle.data.dataset import Dataset
 from entangle.data.messages import some
-from entangle.intervals import Estimate
+from entangle.stats.intervals import Estimate
 
 #: The standard errors by which a sign must be wrong before it is mentioned.
 _CLEARLY = 3.0

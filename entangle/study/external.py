@@ -14,14 +14,15 @@ from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.data.limits import require_memory
 from entangle.data.messages import counted
-from entangle.data.outputs import Outputs, Predictions
+from entangle.data.outputs.reader import Outputs, Predictions
 from entangle.errors import UsageError
-from entangle.intervals import Estimate
 from entangle.report.findings import Findings, Records
-from entangle.study import doubts, measures, resources, workdir
-from entangle.study.config import FIELDS
+from entangle.report.progress import say
+from entangle.settings.fields import FIELDS
+from entangle.stats.intervals import Estimate
+from entangle.store import workdir
+from entangle.study import doubts, measures, resources
 from entangle.study.measures import Measures
-from entangle.study.progress import say
 
 ARM = "model"
 #: The surrogates raise a logit to at most this far below its record's highest.

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from entangle import trees
 from entangle.data.limits import require_memory
 from entangle.errors import UsageError
 from entangle.models.network import FIXED, Network, split_state
+from entangle.numerics import trees
 from entangle.types import PyTree, Variables
 
 #: Logits can all lie from 0 to 1 by luck, but not for this many draws of the weights.

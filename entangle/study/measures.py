@@ -7,11 +7,12 @@ from typing import Any, cast
 import numpy as np
 
 from entangle.attacks.signals import Signals
-from entangle.audit import thresholds, tradeoff
+from entangle.audit import thresholds
 from entangle.audit.exposure import Exposure
 from entangle.audit.leakage import Auditor, Leakage, Rates, worst_of
-from entangle.intervals import Estimate, Figure
 from entangle.report.findings import BASELINE, FORMAT, METHOD, Findings, Records
+from entangle.stats import tradeoff
+from entangle.stats.intervals import Estimate, Figure
 from entangle.study import doubts
 
 #: The series that the others are compared with at equal utility.

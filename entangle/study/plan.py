@@ -10,15 +10,15 @@ from entangle.attacks import suite
 from entangle.attacks.shadows import Design
 from entangle.audit import secrets, splits
 from entangle.audit.inspection import Inspect
-from entangle.data.tokens import inputs_for
+from entangle.data.texts.tokens import inputs_for
+from entangle.engine.stages import Stage, digest
 from entangle.errors import UsageError
 from entangle.procedures import Data
 from entangle.report.findings import CLEAN, METHOD
+from entangle.settings.reading import Settings
 from entangle.study import architecture, doubts, setup
 from entangle.study.arms import Planner, Task
 from entangle.study.readings import ClassifierReadings, Readings, TextReadings
-from entangle.study.settings import Settings
-from entangle.study.stages import Stage, digest
 
 
 class Plan:

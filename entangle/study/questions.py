@@ -4,15 +4,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from entangle.audit.fleet import Fleet
 from entangle.audit.stability import Agreement, Migration
-from entangle.intervals import Figure, Resamples
+from entangle.engine.fleet import Fleet
+from entangle.engine.stages import Stage
 from entangle.procedures import Score, Train
 from entangle.report.findings import METHOD
+from entangle.stats.intervals import Figure, Resamples
+from entangle.store.blocks import Store
+from entangle.study.executor import Runner
 from entangle.study.plan import Plan
-from entangle.study.runner import Runner
-from entangle.study.stages import Stage
-from entangle.study.store import Store
 
 #: Agreement trains each model three more times, and varies little, so it takes only the first few.
 AGREEMENT_MODELS = 4

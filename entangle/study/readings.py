@@ -15,12 +15,12 @@ from entangle.audit.secrets import Secrets
 from entangle.audit.splits import Assignment
 from entangle.audit.text_queries import QueryText
 from entangle.data.dataset import Dataset, Tokenizer
-from entangle.data.tokens import text_of
+from entangle.data.texts.tokens import text_of
 from entangle.defenses import Defense
-from entangle.intervals import Estimate
+from entangle.engine.stages import Stage, in_order
 from entangle.procedures import Data, Procedure
+from entangle.stats.intervals import Estimate
 from entangle.study.arms import Arm
-from entangle.study.stages import Stage, in_order
 
 #: The arrays of all of an arm's stages, by name, with models along the first axis.
 Read = dict[str, np.ndarray]

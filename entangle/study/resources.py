@@ -10,15 +10,16 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from entangle import devices, procedures, trees
-from entangle.audit.fleet import Fleet
+from entangle import procedures
 from entangle.audit.probes import QueryLogits
 from entangle.data.limits import require_memory
-from entangle.devices import hosts
+from entangle.engine import devices, hosts
+from entangle.engine.fleet import Fleet
+from entangle.engine.stages import Stage
 from entangle.errors import UsageError
+from entangle.numerics import trees
+from entangle.study.executor import work
 from entangle.study.plan import Plan
-from entangle.study.runner import work
-from entangle.study.stages import Stage
 
 #: Copies of the weights while one model is fine-tuned: θ₀, θ, scores, gradient, moments, results.
 _COPIES_ON_DEVICE = 10

@@ -6,15 +6,17 @@ from typing import Any
 
 import optax
 
-from entangle.data import arrays, sources, texts, tokens
+from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
+from entangle.data.texts import reader as texts
+from entangle.data.texts import tokens
 from entangle.defenses import Defense
+from entangle.engine.train import Recipe
 from entangle.errors import UsageError
 from entangle.models import pretrained
-from entangle.study.config import FIELDS
-from entangle.study.fingerprints import OwnOptimizer
-from entangle.study.settings import Settings
-from entangle.train import Recipe
+from entangle.settings.fields import FIELDS
+from entangle.settings.reading import Settings
+from entangle.store.fingerprints import OwnOptimizer
 from entangle.types import PyTree
 
 #: The readers' keyword arguments, each with the field that sets it.

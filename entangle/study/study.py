@@ -9,20 +9,21 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from entangle import devices
 from entangle.audit import splits
-from entangle.audit.fleet import Fleet
-from entangle.data.tokens import text_of
-from entangle.devices import hosts
+from entangle.data.texts.tokens import text_of
+from entangle.engine import devices, hosts
+from entangle.engine.fleet import Fleet
+from entangle.engine.stages import Stage
 from entangle.errors import UsageError
 from entangle.report.findings import BASELINE, Findings, Records
-from entangle.study import checkpoints, claims, frontier, measures, resources, workdir
+from entangle.report.progress import clock, say
+from entangle.store import checkpoints, workdir
+from entangle.store.blocks import Store
+from entangle.study import claims, measures, resources
+from entangle.study import search as frontier
+from entangle.study.executor import Runner
 from entangle.study.plan import Plan
-from entangle.study.progress import clock, say
 from entangle.study.questions import Questions
-from entangle.study.runner import Runner
-from entangle.study.stages import Stage
-from entangle.study.store import Store
 from entangle.study.trial import Trial
 
 

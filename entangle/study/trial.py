@@ -9,15 +9,15 @@ import numpy as np
 from entangle.attacks import suite
 from entangle.attacks.shadows import Design
 from entangle.audit import epsilon
-from entangle.audit.fleet import Fleet
 from entangle.audit.leakage import Auditor
+from entangle.engine.fleet import Fleet
+from entangle.engine.stages import Stage, in_order
 from entangle.report.findings import CLEAN
+from entangle.store.blocks import Store
 from entangle.study.arms import Arm
+from entangle.study.executor import Runner
 from entangle.study.measures import Measures
 from entangle.study.plan import Plan
-from entangle.study.runner import Runner
-from entangle.study.stages import Stage, in_order
-from entangle.study.store import Store
 
 
 class Trial:

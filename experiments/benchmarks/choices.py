@@ -9,7 +9,7 @@ import training
 from timing import timed
 from workloads import MOMENTUM, Workload
 
-from entangle import devices
+from entangle.engine import devices
 from entangle.models import MODELS, network
 
 

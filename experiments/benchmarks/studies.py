@@ -26,10 +26,11 @@ def _sweep(workdir: Path) -> None:
     from entangle.configs import quickstart, sweep
 
     import entangle
-    from entangle import devices, procedures
-    from entangle.audit.fleet import Fleet
+    from entangle import procedures
+    from entangle.engine import devices
+    from entangle.engine.fleet import Fleet
+    from entangle.store.blocks import Store
     from entangle.study import resources
-    from entangle.study.store import Store
     from entangle.study.study import Study
     from entangle.study.trial import Trial
 

@@ -20,14 +20,15 @@ def entangle_job(work: Workload, width: int | None = None) -> Callable[[], list[
     # Imported here, so that PyTorch's worker processes never start JAX.
     import jax
 
-    from entangle import devices, procedures
-    from entangle.audit.fleet import Fleet
+    from entangle import procedures
     from entangle.audit.queries import Query
     from entangle.audit.splits import Assignment
     from entangle.defenses import DPSGD, Defense
+    from entangle.engine import devices
+    from entangle.engine.fleet import Fleet
+    from entangle.engine.train import Recipe
     from entangle.models import MODELS
     from entangle.models.network import Network
-    from entangle.train import Recipe
 
     class Test(procedures.Procedure):
         def __call__(

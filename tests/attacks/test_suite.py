@@ -8,8 +8,8 @@ from entangle.attacks import suite
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.audit import splits
-from entangle.intervals import Resamples
-from entangle.ranking import Ranking, Sides
+from entangle.stats.intervals import Resamples
+from entangle.stats.ranking import Ranking, Sides
 
 PAIRED = splits.membership(0, np.arange(8), 300)
 # Each record is in exactly half of the models, but no two models are complements.

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import logit, softmax
 
-from entangle import augment
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit import probes
 from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
+from entangle.engine import augment
 from entangle.models.network import Network
 from entangle.procedures import Data
 

@@ -8,7 +8,7 @@ from scipy import special
 
 from entangle.audit import secrets
 from entangle.audit.text_queries import read_text
-from entangle.data import tokens
+from entangle.data.texts import tokens
 from entangle.procedures import Data
 
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
-from entangle.audit import tradeoff
-from entangle.intervals import Estimate
+from entangle.stats import tradeoff
+from entangle.stats.intervals import Estimate
 
 
 def least(points, budgets):

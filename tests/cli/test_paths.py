@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from entangle import UsageError, files
-from entangle.study import checkpoints
+from entangle.store import checkpoints
 
 #: Holds a draft as `protect` does, until it is killed.
 HOLDER = """

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from entangle.study import workdir
+from entangle.store import workdir
 
 
 def results(folder):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
-from entangle.data import images
-from entangle.data.class_folders import find_classes
+from entangle.data.images import reader as images
+from entangle.data.images.class_folders import find_classes
+from entangle.data.images.pixels import decode_images
 from entangle.data.limits import LIMITS
-from entangle.data.pixels import decode_images
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
 

@@ -6,7 +6,7 @@ from scipy.special import expit, log_expit, log_softmax, softmax
 
 from entangle import UsageError
 from entangle.attacks import signal
-from entangle.data.outputs import check_outputs
+from entangle.data.outputs.reader import check_outputs
 
 RNG = np.random.RandomState(0)
 MEMBERS, LABELS = RNG.rand(2, 400) < 0.5, np.arange(400) % 10

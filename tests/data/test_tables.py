@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from entangle.data.tables import read_table
+from entangle.data.tables.reader import read_table
 from entangle.errors import UsageError
 
 

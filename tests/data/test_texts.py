@@ -3,7 +3,9 @@ import pytest
 from hypothesis import strategies
 
 from entangle import UsageError
-from entangle.data import sources, texts, tokens
+from entangle.data import sources
+from entangle.data.texts import reader as texts
+from entangle.data.texts import tokens
 
 
 def read(path, length=8, as_text=False, **options):

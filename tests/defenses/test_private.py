@@ -5,14 +5,15 @@ import numpy as np
 import optax
 import pytest
 
-from entangle import losses
-from entangle.audit.fleet import model_key
-from entangle.defenses import DPSGD, accounting, private
+from entangle.defenses import DPSGD, accounting
+from entangle.defenses import dpsgd as private
 from entangle.defenses.base import Setting, Step
-from entangle.example_gradients import ExampleGradients
+from entangle.engine.fleet import model_key
+from entangle.engine.train import Recipe, train
 from entangle.models import CNN, MLP, ViT
 from entangle.models.network import Network
-from entangle.train import Recipe, train
+from entangle.numerics import losses
+from entangle.numerics.example_gradients import ExampleGradients
 
 KEY = jax.random.key(0)
 X, Y = np.random.RandomState(0).randn(64, 4, 4, 2).astype("f"), np.arange(64) % 3

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from entangle import UsageError
-from entangle.audit.fleet import Fleet
 from entangle.audit.splits import Assignment
-from entangle.devices.mapper import Mapper
+from entangle.engine.fleet import Fleet
+from entangle.engine.mapper import Mapper
 from entangle.procedures import Data
 
 

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
-from entangle import augment, trees
 from entangle.defenses import Defense
+from entangle.engine import augment
+from entangle.engine.train import Recipe, reestimate_statistics, train
 from entangle.models import MODELS, layers
 from entangle.models.network import Network, layer_kind
-from entangle.train import Recipe, reestimate_statistics, train
+from entangle.numerics import trees
 
 KEY = jax.random.key(0)
 SMALL = {"widths": (8, 16), "width": 16, "depth": 1, "heads": 2}

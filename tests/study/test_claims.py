@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from entangle.audit.leakage import Leakage
-from entangle.intervals import Estimate
+from entangle.stats.intervals import Estimate
 from entangle.study import claims
 from entangle.study.measures import Measures
 

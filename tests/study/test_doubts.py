@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from entangle.data.dataset import Dataset
-from entangle.intervals import Estimate
+from entangle.stats.intervals import Estimate
 from entangle.study import doubts
 
 LABELS = np.arange(600) % 5

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import entangle
-from entangle.intervals import Estimate
-from entangle.study import frontier
+from entangle.stats.intervals import Estimate
+from entangle.study import search as frontier
 from entangle.study.study import Study
 
 

@@ -10,7 +10,7 @@ from flax.training.train_state import TrainState
 from flax.traverse_util import flatten_dict
 
 import entangle
-from entangle.study import checkpoints
+from entangle.store import checkpoints
 
 MODULE = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(3)])
 Y = np.arange(120) % 3

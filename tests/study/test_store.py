@@ -7,10 +7,10 @@ import pytest
 
 from entangle import UsageError
 from entangle.audit.queries import Query
+from entangle.engine.stages import Stage
 from entangle.procedures import Procedure
-from entangle.study.runner import Runner
-from entangle.study.stages import Stage
-from entangle.study.store import GRADIENTS, Store
+from entangle.store.blocks import GRADIENTS, Store
+from entangle.study.executor import Runner
 
 FIRST = Stage("first", Procedure())
 SECOND = Stage("second", Procedure(), {"first": FIRST})

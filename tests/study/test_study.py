@@ -10,12 +10,12 @@ from sklearn.metrics import roc_auc_score
 
 import entangle
 from entangle.audit import splits
-from entangle.audit.fleet import Fleet
+from entangle.engine.fleet import Fleet
 from entangle.procedures import Rewind
 from entangle.report import terminal
-from entangle.study import checkpoints, workdir
+from entangle.store import checkpoints, workdir
+from entangle.store.blocks import Store
 from entangle.study.questions import Questions
-from entangle.study.store import Store
 from entangle.study.study import Study
 
 

@@ -1,0 +1,1 @@
+"""Reads images: class folders, archives and IDX files."""

@@ -1,0 +1,111 @@
+"""Reads IDX files, the format of MNIST and its relatives."""
+
+import dataclasses
+import gzip
+import io
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from entangle.data.arrays import from_arrays, join
+from entangle.data.dataset import Dataset
+from entangle.data.limits import require_memory
+from entangle.data.messages import errors_naming, some
+from entangle.errors import UsageError
+
+_NAME = re.compile(r"(?P<split>(?!\.).*)(?P<role>images|labels)[-._]idx\d(-\w+)?(\.gz)?", re.I)
+_SPLIT = re.compile(r"train|t10k|test|valid(ation)?|val", re.I)
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_CHUNK_BYTES = 2**24
+
+
+def is_idx(path: Path) -> bool:
+    """Whether a path is named like an IDX file, or is a folder that holds one."""
+    return bool(_find(path, "images|labels") if path.is_dir() else _NAME.fullmatch(path.name))
+
+
+def read_idx(path: Path) -> Dataset:
+    """Reads one images file and the labels beside it, or joins all such pairs of a folder."""
+    with errors_naming(path):
+        pairs = _pairs(path)
+        images, labels = {}, {}
+        for images_path, labels_path in pairs:
+            x, y = _read_array(images_path), _read_array(labels_path)
+            if len(x) != len(y):
+                raise UsageError(
+                    f"{images_path.name} has {len(x):,} records, but {labels_path.name} has "
+                    f"{len(y):,}. Use the two files of one split."
+                )
+            images[images_path.name], labels[labels_path.name] = x, y
+        dataset = from_arrays(join(images), join(labels))
+    notes = [f"Joined {some(list(images))}, in that order."] if pairs[1:] else []
+    return dataclasses.replace(dataset, notes=(*notes, *dataset.notes))
+
+
+def _find(folder: Path, role: str) -> dict[str, Path]:
+    """Maps the start of each name to its file. A plain file wins over its gzipped twin."""
+    return {
+        match["split"]: path
+        for path in sorted(folder.iterdir(), reverse=True)
+        if (match := _NAME.fullmatch(path.name))
+        and re.fullmatch(role, match["role"], re.I)
+        and path.is_file()
+    }
+
+
+def _pairs(path: Path) -> list[tuple[Path, Path]]:
+    folder = path if path.is_dir() else path.parent
+    images, labels = _find(folder, "images"), _find(folder, "labels")
+    splits = sorted({*images, *labels}, key=lambda split: ("train" not in split.lower(), split))
+    if not path.is_dir() and (match := _NAME.fullmatch(path.name)):
+        splits = [match["split"]]
+        (images if match["role"].lower() == "images" else labels)[match["split"]] = path
+    if len({_SPLIT.sub("", split) for split in splits}) > 1:
+        raise UsageError(
+            f"The folder holds more than one data set: {some(splits)}. Set data.source to one "
+            "images file, or give each data set a folder of its own."
+        )
+    for split in splits:
+        if split not in images or split not in labels:
+            found, role = (
+                (images[split], "labels") if split in images else (labels[split], "images")
+            )
+            example = f"{split}{role}-idx{1 if role == 'labels' else 3}-ubyte"
+            raise UsageError(f"{found.name} has no {role}. Put {example} or its .gz beside it.")
+    return [(images[split], labels[split]) for split in splits]
+
+
+def _read_array(path: Path) -> np.ndarray:
+    with path.open("rb") as raw:
+        # Browsers unpack a download and keep its .gz, so the content decides.
+        is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
+        try:
+            return _parse(gzip.GzipFile(fileobj=raw) if is_gzip else raw, path.name)
+        except (EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+            cause = "its header is cut off" if isinstance(error, struct.error) else error
+            raise UsageError(
+                f"{path.name} is truncated or damaged ({cause}). Copy or download it again."
+            ) from error
+
+
+def _parse(file: io.BufferedIOBase, name: str) -> np.ndarray:
+    zero, code, rank = struct.unpack(">HBB", file.read(4))
+    if zero or code not in _TYPES or not 1 <= rank <= 4:
+        raise UsageError(f"{name} does not start as an IDX file does. Copy or download it again.")
+    shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+    dtype = np.dtype(_TYPES[code])
+    size = math.prod(shape) * dtype.itemsize
+    remedy = "Download it again if that shape is wrong, or use a machine with more memory."
+    require_memory(size, f"Reading {name}, of shape {shape},", remedy)
+    data = np.empty(size, np.uint8)
+    # In chunks, because gzip would otherwise hold a second copy of everything.
+    chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, size, _CHUNK_BYTES))
+    found = sum(file.readinto(chunk.data) for chunk in chunks)
+    if found < size or file.read(1):
+        held = f"{found:,}" if found < size else "more"
+        raise EOFError(f"its header promises {size:,} bytes, and it holds {held}")
+    return data.view(dtype).reshape(shape)

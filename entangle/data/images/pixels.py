@@ -1,0 +1,122 @@
+"""Decodes image files of any size and mode into one uint8 array."""
+
+import collections
+import contextlib
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from entangle.data.limits import require_count, require_memory, require_shape
+from entangle.data.messages import counted, errors_naming
+from entangle.errors import UsageError
+
+# Naming the formats keeps Pillow from those, like EPS, that run another program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError)
+_SHRINK = "Set data.image_size to a smaller size, such as 32, or keep fewer images."
+
+
+class _Header(NamedTuple):
+    size: tuple[int, int]  # Width and height, once upright.
+    gray: bool
+    deep: bool
+    transparent: bool
+    turned: bool
+
+
+def decode_images(
+    files: Mapping[str, Path | bytes], image_size: int | None
+) -> tuple[np.ndarray, list[str]]:
+    """Returns the images as `[N, H, W, C]`, and notes on what was converted."""
+    if image_size is not None and image_size < 1:
+        raise UsageError(f"data.image_size is {image_size}. Give a side in pixels, such as 32.")
+    headers = [_read_header(name, file) for name, file in files.items()]
+    sizes = collections.Counter(header.size for header in headers)
+    # Of equally common sizes the smallest wins, which invents the fewest pixels.
+    usual = min(sizes, key=lambda size: (-sizes[size], size[0] * size[1]))
+    width, height = (image_size, image_size) if image_size else usual
+    gray = all(header.gray for header in headers)
+    shape = (len(files), height, width, 1 if gray else 3)
+    require_shape(shape, _SHRINK)
+    what = f"Holding {counted(len(files), 'image')} of {width}×{height} pixels"
+    require_memory(len(files) * height * width * shape[3], what, _SHRINK)
+
+    pixels = np.empty(shape, np.uint8)
+    for index, (name, file) in enumerate(files.items()):
+        with _opened(name, file) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            plain = _as_8_bit(image, "L" if gray else "RGB")
+            if plain.size != (width, height):
+                plain = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
+            pixels[index] = np.asarray(plain).reshape(shape[1:])
+
+    reason = "" if image_size else ", the most common size; data.image_size sets another"
+    changes = {
+        f"Resized {{}} to {width}×{height} pixels{reason}.": len(files) - sizes[width, height],
+        "Converted {} from gray to RGB.": 0 if gray else sum(h.gray for h in headers),
+        "Scaled {} from 16 to 8 bits.": sum(h.deep for h in headers),
+        "Put {} with transparency on white.": sum(h.transparent for h in headers),
+        "Turned {} upright by the EXIF orientation.": sum(h.turned for h in headers),
+    }
+    return pixels, [note.format(counted(n, "image")) for note, n in changes.items() if n]
+
+
+@contextlib.contextmanager
+def _opened(name: str, file: Path | bytes) -> Iterator[Image.Image]:
+    with (
+        errors_naming(name),
+        io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream,
+    ):
+        try:
+            yield Image.open(stream, formats=_FORMATS)
+        except UsageError:
+            raise
+        except Image.DecompressionBombError as error:
+            raise UsageError("The image has too many pixels. Shrink or remove it.") from error
+        except _DAMAGE as error:
+            cause = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
+            raise UsageError(
+                f"The file is truncated, damaged or not an image{cause}. Replace or remove it."
+            ) from error
+
+
+def _read_header(name: str, file: Path | bytes) -> _Header:
+    with _opened(name, file) as image:
+        width, height = image.size
+        require_count(width * height, "pixels", "Shrink or remove the image.")
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        # Pillow already gives a TIFF's size upright.
+        sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"
+        return _Header(
+            size=(height, width) if sideways else (width, height),
+            gray=_is_gray(image),
+            deep=image.mode.startswith("I"),
+            transparent=image.has_transparency_data,
+            turned=orientation in range(2, 9),
+        )
+
+
+def _is_gray(image: Image.Image) -> bool:
+    if image.mode in ("P", "PA"):
+        palette = image.getpalette() or []
+        return palette[0::3] == palette[1::3] == palette[2::3]
+    return Image.getmodebase(image.mode) == "L"
+
+
+def _as_8_bit(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips at 255, which turns most 16-bit images white.
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise UsageError(
+                "The pixels are floats, negative or wider than 16 bits, so their range is "
+                "unknown. Save the image with 8 or 16 bits, or all images as floats in an .npz."
+            )
+        image = Image.fromarray(np.rint(values / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)

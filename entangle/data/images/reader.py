@@ -1,0 +1,80 @@
+"""Reads a folder or an archive of images, with one folder per class."""
+
+from pathlib import Path
+
+import numpy as np
+import PIL
+
+from entangle.data.cache import cached
+from entangle.data.dataset import Dataset
+from entangle.data.images.class_folders import find_classes
+from entangle.data.images.pixels import decode_images
+from entangle.data.labels import require_classes
+from entangle.data.listing import Listing, list_files
+from entangle.data.messages import counted, errors_naming, some
+from entangle.files import checksum
+
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm"),
+)
+
+
+def read_images(path: Path, *, image_size: int | None = None) -> Dataset:
+    """Reads images in the order of their paths. The rules are in docs/data.md.
+
+    Args:
+        path: A folder, or a tar or zip archive.
+        image_size: The side of the square to resize to. By default, the most common size is kept.
+
+    Raises:
+        UsageError: If a file is damaged, the folders name no classes, or the images are too large.
+    """
+    with errors_naming(path):
+        recipe = ["images", PIL.__version__, image_size]
+        if not path.is_dir():
+            return cached(
+                [*recipe, checksum(path)], lambda: _decode(list_files(path, _is_image), image_size)
+            )
+        listing = list_files(path, _is_image)
+        content = []
+        for name in listing.files:
+            with errors_naming(name):
+                content.append((name, checksum(path / name)))
+        return cached([*recipe, content, listing.skipped], lambda: _decode(listing, image_size))
+
+
+def has_images(folder: Path) -> bool:
+    """Whether a folder is of images, allowing for a sidecar file or two beside each."""
+    listing = list_files(folder, _is_image)
+    return 2 * len(listing.files) >= sum("/." not in f"/{name}" for name in listing.skipped)
+
+
+def _is_image(name: str) -> bool:
+    hidden = any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+    return name.lower().endswith(_SUFFIXES) and not hidden
+
+
+def _decode(listing: Listing, image_size: int | None) -> Dataset:
+    of_file, notes = find_classes(listing.files)
+    if stray := listing.skipped:
+        notes.append(f"Skipped {counted(len(stray), 'hidden or non-image file')}: {some(stray)}.")
+    classes = sorted(set(of_file.values()))
+    if all(name.isdecimal() for name in classes):
+        classes.sort(key=int)  # As in a table: 2 comes before 10.
+    require_classes(classes)
+    indices = {name: index for index, name in enumerate(classes)}
+    pixels, changes = decode_images({name: listing.files[name] for name in of_file}, image_size)
+    return Dataset(
+        inputs=pixels,
+        labels=np.array([indices[name] for name in of_file.values()], np.int32),
+        classes=tuple(map(_printable, classes)),
+        rows=np.arange(len(pixels), dtype=np.int64),
+        ids=np.array([_printable(name) for name in of_file]),
+        notes=(*notes, *changes),
+    )
+
+
+def _printable(name: str) -> str:
+    """Escapes the bytes of a file name that are not UTF-8, which no report could hold."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

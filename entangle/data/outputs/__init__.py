@@ -1,0 +1,1 @@
+"""Reads the outputs of models that were trained elsewhere."""

@@ -1,0 +1,143 @@
+"""Checks the outputs of models that were trained anywhere."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from entangle.data.messages import counted, some
+from entangle.data.outputs.probabilities import KINDS, as_logits
+from entangle.errors import UsageError, unknown
+from entangle.metrics import as_membership
+
+REQUIRED = ("logits", "labels", "membership")
+POPULATION = ("population_logits", "population_labels")
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """`[models, records, classes]` logits, with each record's label."""
+
+    logits: np.ndarray
+    labels: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """What an audit needs, with sentences about anything that was converted."""
+
+    records: Predictions
+    membership: np.ndarray
+    population: Predictions | None
+    notes: tuple[str, ...]
+    inputs: np.ndarray | None = None
+
+    def only(self, rows: np.ndarray) -> "Outputs":
+        """Without the other records, whose membership never varies."""
+        if not (dropped := len(self.records.labels) - len(rows)):
+            return self
+        note = f"Set aside {counted(dropped, 'record')} that all targets saw, or none."
+        records = Predictions(self.records.logits[:, rows], self.records.labels[rows])
+        inputs = None if self.inputs is None else self.inputs[rows]
+        notes = (*self.notes, note)
+        return Outputs(records, self.membership[:, rows], self.population, notes, inputs)
+
+
+def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Outputs:
+    """From arrays under the names of docs/outputs.md. `values` says what `logits` holds."""
+    if values not in (None, *KINDS):
+        raise unknown("kind of values", values, KINDS)
+    needed = REQUIRED + POPULATION * any(name in given for name in POPULATION)
+    if missing := [name for name in needed if name not in given]:
+        raise UsageError(
+            f"There is no array {some(missing)} among {some(list(given), limit=10) or 'none'}. "
+            "Save logits [models, records, classes], labels [records] and "
+            "membership [models, records]."
+        )
+    notes = []
+    if others := [name for name in given if name not in (*needed, "inputs")]:
+        notes.append(f"Ignored the arrays {some(others)}.")
+    arrays = {name: np.asarray(given[name]) for name in needed}
+    membership = np.atleast_2d(as_membership(arrays["membership"], "membership"))
+    records = _predictions("", arrays, len(membership), values, notes)
+    if membership.shape != records.logits.shape[:2]:
+        raise UsageError(
+            f"membership has shape {membership.shape}, and logits {records.logits.shape}. Give one "
+            "flag for each model and record, with models along the first axis."
+        )
+    if not (membership.any(1) & ~membership.all(1)).any():
+        raise UsageError(
+            "No model has both members and non-members among the records, so none can be "
+            "attacked. Add records that the target did not train on, and some that it did."
+        )
+    population = None
+    if needed != REQUIRED:
+        population = _predictions("population_", arrays, len(membership), values, notes)
+        if population.logits.shape[::2] != records.logits.shape[::2]:
+            raise UsageError(
+                f"population_logits has shape {population.logits.shape}, and logits "
+                f"{records.logits.shape}. Query the same models on both."
+            )
+    inputs = _inputs(given["inputs"], len(records.labels), notes) if "inputs" in given else None
+    return Outputs(records, membership, population, tuple(notes), inputs)
+
+
+def _predictions(
+    prefix: str, arrays: dict[str, np.ndarray], models: int, values: str | None, notes: list[str]
+) -> Predictions:
+    name, logits, labels = f"{prefix}logits", arrays[f"{prefix}logits"], arrays[f"{prefix}labels"]
+    if logits.dtype.kind not in "fiu" or labels.dtype.kind not in "fiub":
+        raise UsageError(
+            f"{name} is of type {logits.dtype} and its labels {labels.dtype}. Give numbers, with "
+            "each label as the index of its logit."
+        )
+    labels, shape = labels[:, 0] if labels.shape[1:] == (1,) else labels, logits.shape
+    if shape == (models, *labels.shape):
+        logits = logits[..., None]
+    elif models == 1 and logits.ndim in (1, 2):
+        logits = logits[None] if logits.ndim == 2 else logits[None, :, None]
+    if logits.ndim != 3 or logits.shape[1:2] != labels.shape or not logits.size:
+        raise UsageError(
+            f"{name} has shape {shape}, and {prefix}labels {labels.shape}. Give logits as "
+            "[models, records, classes] and labels as [records]."
+        )
+    if not np.isfinite(labels).all():
+        raise UsageError(f"{prefix}labels has NaN or infinity. Leave out records without a label.")
+    _refuse_regression(prefix, logits, labels)
+    classes = max(logits.shape[-1], 2)
+    if not np.isin(labels, np.arange(classes)).all():
+        raise UsageError(
+            f"{prefix}labels run from {labels.min()} to {labels.max()}, and there are "
+            f"{classes} logits a record. Number the classes from 0."
+        )
+    labels = labels.astype(np.int64)
+    return Predictions(as_logits(name, logits, labels, values, notes), labels)
+
+
+def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> None:
+    """Raises if the labels are a quantity."""
+    fractional = labels.dtype.kind == "f" and (labels != np.round(labels)).any()
+    if fractional or (outputs.shape[-1] == 1 and len(np.unique(labels)) > 2):
+        raise UsageError(
+            f"{prefix}labels take {len(np.unique(labels)):,} values from {labels.min():g} to "
+            f"{labels.max():g}, with {counted(outputs.shape[-1], 'output')} a record. That "
+            "looks like a regression, and only classifiers can be audited. For one, give a logit "
+            "for each class, and labels that are their indices."
+        )
+
+
+def _inputs(given: Any, records: int, notes: list[str]) -> np.ndarray | None:
+    """Only the surrogates read them, so the other attacks still run if they are of no use."""
+    try:
+        inputs = np.asarray(given)
+    except ValueError:  # Records of different lengths, such as texts.
+        inputs = np.empty(len(given), object)
+    if inputs.dtype.kind not in "fiub" or inputs.shape[:1] != (records,) or not inputs.size:
+        cause = f"it is {inputs.dtype} {list(inputs.shape)}, not numbers for {records:,} records"
+    elif not np.isfinite(inputs).all():
+        cause = "it holds NaN or infinity"
+    else:
+        return inputs
+    notes.append(f"The surrogate attacks cannot use inputs: {cause}. Save what the models take.")
+    return None

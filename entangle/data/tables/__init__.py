@@ -1,0 +1,5 @@
+"""Reads tables: CSV, TSV and Parquet."""
+
+from entangle.data.tables.reader import read_table
+
+__all__ = ["read_table"]

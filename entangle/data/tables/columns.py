@@ -1,0 +1,224 @@
+"""Gives columns their types: classes, numbers, categories, or nothing to learn from."""
+
+import dataclasses
+import re
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from entangle.data.tables.cells import MISSING, Column
+from entangle.data.tables.numerals import NO_NUMBER, is_number
+from entangle.errors import UsageError
+
+_BOOLEANS = {"false": 0.0, "true": 1.0}
+_ID_NAME = re.compile(r"(?i:id|unnamed: 0(\.\d+)?|__index_level_\d+__)")
+# Columns with these names can also be real features, so their values have to be unique too.
+_MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Numeric:
+    """One input: `(value - mean) / scale`, with `fill` as the value of a missing cell."""
+
+    column: Column
+    values: np.ndarray
+    fill: float
+    mean: float
+    scale: float
+    width = 1
+
+    @property
+    def missing(self) -> int:
+        return int(self.column.counts[np.isnan(self.values)].sum())
+
+    def write(self, out: np.ndarray) -> None:
+        encoded = (np.nan_to_num(self.values, nan=self.fill) - self.mean) / self.scale
+        out[:, 0] = encoded[self.column.codes]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.column.name, "fill": self.fill, "mean": self.mean, "scale": self.scale}
+
+
+@dataclasses.dataclass(frozen=True)
+class Categorical:
+    """One input per category. Missing cells are the category ""."""
+
+    column: Column
+    categories: list[str]
+    positions: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def write(self, out: np.ndarray) -> None:
+        out[np.arange(len(out)), self.positions[self.column.codes]] = 1
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.column.name, "categories": self.categories}
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropped:
+    column: Column
+    reason: str
+
+
+def is_identifier(column: Column) -> bool:
+    is_pandas_index = column.index == 0 and not column.name
+    if is_pandas_index or _ID_NAME.fullmatch(column.name):
+        return True
+    if not _MAYBE_ID_NAME.fullmatch(column.name):
+        return False
+    return len(column.texts) == len(column.codes) and not any("." in t for t in column.texts)
+
+
+def fit_feature(
+    column: Column, values: np.ndarray, standardize: bool
+) -> Numeric | Categorical | Dropped:
+    """Chooses how to encode a column, given the numeric value of each of its texts."""
+    words = _words(column, values)
+    if words.any() and all(t.lower() in _BOOLEANS for t in np.array(column.texts, object)[words]):
+        values = np.where(words, _as_flags(column), values)
+    elif words.any():
+        _refuse_stray_words(column, values, words)
+        return _fit_categories(column)
+    if np.isnan(values).all():
+        return Dropped(column, "with no values")
+    return _fit_numbers(column, values, standardize)
+
+
+def apply_feature(
+    column: Column, values: np.ndarray, fitted: dict[str, Any]
+) -> Numeric | Categorical:
+    """Encodes a column as another table's was, given that one's `describe()`."""
+    encoded: Numeric | Categorical
+    if "categories" in fitted:
+        positions = _positions(_category_names(column.texts), fitted["categories"])
+        new, encoded = positions < 0, Categorical(column, fitted["categories"], positions)
+    else:
+        values = np.where(np.isnan(values), _as_flags(column), values)
+        _refuse_infinite(column, values)
+        new = _words(column, values)
+        encoded = Numeric(column, values, fitted["fill"], fitted["mean"], fitted["scale"])
+    if new.any():
+        raise UsageError(
+            f"{column.locate(new)}, unlike anything in the training data. Correct or drop the row."
+        )
+    return encoded
+
+
+def _as_flags(column: Column) -> list[float]:
+    return [_BOOLEANS.get(text.lower(), np.nan) for text in column.texts]
+
+
+def fit_classes(column: Column, values: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
+    """Returns the sorted classes and each row's index among them, or -1 if it has no label."""
+    fractional = False
+    if _words(column, values).any() or np.isnan(values).all():
+        names = _category_names(column.texts)
+        classes = _alphabetical(set(names) - {""})
+    else:
+        _refuse_infinite(column, values)
+        names = ["" if np.isnan(value) else _class_name(value) for value in values]
+        classes = sorted(set(names) - {""}, key=float)
+        fractional = any("." in name for name in classes)
+    labels = _positions(names, classes)[column.codes]
+    labeled = int((labels >= 0).sum())
+
+    subject = f"The label column {column.name!r}"
+    if len(classes) < 2:
+        found = f"only the class {classes[0]!r}" if classes else "no values"
+        raise UsageError(
+            f"{subject} has {found}, and a classifier needs at least two classes. "
+            "Add rows of other classes, or set data.label to another column."
+        )
+    if _nearly_unique(len(classes), labeled) or (
+        fractional and len(classes) > min(20, labeled / 2)
+    ):
+        raise UsageError(
+            f"{subject} has {len(classes):,} different values in {labeled:,} rows, so it looks "
+            "continuous or like an identifier. Set data.label to the column with the classes, "
+            "or bin the values into classes."
+        )
+    return tuple(classes), labels
+
+
+def _fit_numbers(column: Column, values: np.ndarray, standardize: bool) -> Numeric:
+    _refuse_infinite(column, values)
+    known = ~np.isnan(values)
+    fill = float(np.median(np.repeat(values[known], column.counts[known])))
+    if not standardize or set(values[known]) <= {0, 1}:
+        return Numeric(column, values, fill, mean=0.0, scale=1.0)
+    if np.ptp(values[known]) == 0:  # Rounding can leave a constant with a tiny deviation.
+        return Numeric(column, values, fill, mean=fill, scale=1.0)
+    filled = np.where(known, values, fill)[column.codes]
+    return Numeric(column, values, fill, float(filled.mean()), float(filled.std()) or 1.0)
+
+
+def _fit_categories(column: Column) -> Categorical | Dropped:
+    names = _category_names(column.texts)
+    present = np.array([bool(name) for name in names])
+    if _nearly_unique(int(present.sum()), int(column.counts[present].sum())):
+        return Dropped(column, "of free text or identifiers")
+    categories = _alphabetical(set(names))
+    return Categorical(column, categories, _positions(names, categories))
+
+
+def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -> None:
+    texts = [column.texts[index] for index in np.flatnonzero(words)]
+    if all(map(is_number, texts)):
+        raise UsageError(
+            f"{column.locate(words)}, but its other numbers use another decimal mark. "
+            "Use either points or commas throughout."
+        )
+    word_cells = column.counts[words].sum()
+    number_cells = column.counts[~np.isnan(values)].sum()
+    # Frequent codes among numbers, like "3+" children or ticket "PC 175", are not slips.
+    codes = word_cells > max(2, number_cells / 20) and all(re.search(r"\d", t) for t in texts)
+    if number_cells >= word_cells and not codes:
+        raise UsageError(
+            f"{column.locate(words)}, but is mostly numbers. Correct the cell, or leave it empty "
+            "to mark it missing. If the numbers are categories, put a letter before each."
+        )
+
+
+def _refuse_infinite(column: Column, values: np.ndarray) -> None:
+    infinite = np.abs(values) > np.finfo(np.float32).max
+    if infinite.any():
+        raise UsageError(
+            f"{column.locate(infinite)}, which is infinite or too large for float32. "
+            "Replace it with a finite number, or leave the cell empty to mark it missing."
+        )
+
+
+def _words(column: Column, values: np.ndarray) -> np.ndarray:
+    """Flags the texts that are neither numbers nor missing."""
+    words = np.isnan(values)
+    words[words] = [column.texts[i].lower() not in NO_NUMBER for i in np.flatnonzero(words)]
+    return words
+
+
+def _nearly_unique(distinct: int, count: int) -> bool:
+    # In a handful of rows, real categories have had no chance to repeat.
+    return distinct > max(50, count / 2) or distinct >= max(10, 0.9 * count)
+
+
+def _category_names(texts: list[str]) -> list[str]:
+    """Gives texts that look alike one name, whichever way spaces and accents were typed."""
+    names = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
+    return ["" if name.lower() in MISSING else name for name in names]
+
+
+def _alphabetical(names: set[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name.casefold(), name))
+
+
+def _positions(names: list[str], ordered: list[str]) -> np.ndarray:
+    position = {name: index for index, name in enumerate(ordered)}
+    return np.array([position.get(name, -1) for name in names], np.int32)
+
+
+def _class_name(value: float) -> str:
+    return str(int(value)) if value.is_integer() else str(value)

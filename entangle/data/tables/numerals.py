@@ -1,0 +1,79 @@
+"""Reads numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, $12, 7% or (3)."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from entangle.data.tables.cells import MISSING, Column
+from entangle.errors import UsageError
+
+# Among words these can be real categories, so they mean "missing" only among numbers.
+NO_NUMBER = MISSING | {"none", "-", "--", "–", "—", "."}
+
+_SPELLING = str.maketrans("−’\u00a0\u202f", "-'  ", "$€£¥%")
+_ACCOUNTING_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+_GROUPING = {".": ", '", ",": ". '"}
+_TO_PYTHON = {mark: str.maketrans(mark, ".", grouping) for mark, grouping in _GROUPING.items()}
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]? ?(([1-9]\d{{0,2}}([{grouping}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)"
+        r"(e[+-]?\d+)?|[+-]?inf(inity)?",
+        re.IGNORECASE,
+    )
+    for mark, grouping in _GROUPING.items()
+}
+
+
+def is_number(text: str) -> bool:
+    return not (math.isnan(_parse(text, ".")) and math.isnan(_parse(text, ",")))
+
+
+def is_word(text: str) -> bool:
+    return text.lower() not in NO_NUMBER and not is_number(text)
+
+
+def decimal_mark(texts: Iterable[str]) -> str | None:
+    """Returns the mark of the first number that can be read in only one way."""
+    for text in texts:
+        if "." in text or "," in text:
+            marks = [mark for mark in ".," if not math.isnan(_parse(text, mark))]
+            if len(marks) == 1:
+                return marks[0]
+    return None
+
+
+def read_numbers(column: Column, table_mark: str | None, delimiter: str | None) -> np.ndarray:
+    """Returns the value of each of the column's texts, NaN where it is not a number.
+
+    Whether 1,234 is about one or about a thousand is settled by the other numbers in the column,
+    then by `table_mark`, the decimal mark that the other columns agree on.
+    """
+    if mark := decimal_mark(column.texts) or table_mark:
+        return _parse_all(column.texts, mark)
+    # Semicolons are the delimiter of the regions that group digits with points.
+    doubtful = {",", "."} if delimiter == ";" else {","}
+    ambiguous = np.array([bool(doubtful & set(text)) and is_number(text) for text in column.texts])
+    if ambiguous.any():
+        raise UsageError(
+            f"{column.locate(ambiguous)}, which could have decimals or a thousands separator. "
+            "Save the file without thousands separators, or give that number one more decimal."
+        )
+    return _parse_all(column.texts, ".")
+
+
+def _parse_all(texts: list[str], mark: str) -> np.ndarray:
+    # Plain numbers take a fast path. Python would also accept the code 1_2 as twelve.
+    if mark == "." and not any("_" in text for text in texts):
+        with contextlib.suppress(ValueError):
+            return np.array([float(text or "nan") for text in texts])
+    return np.array([_parse(text, mark) for text in texts])
+
+
+def _parse(text: str, mark: str) -> float:
+    text = text.translate(_SPELLING).strip()
+    if negative := _ACCOUNTING_NEGATIVE.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
+    return float(text.translate(_TO_PYTHON[mark])) if _NUMBER[mark].fullmatch(text) else math.nan

@@ -1,0 +1,1 @@
+"""Reads texts, and turns them into tokens."""

@@ -1,0 +1,150 @@
+"""Reads texts from JSON Lines, a table's column, or files."""
+
+import codecs
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from entangle.data.limits import require_count, require_memory
+from entangle.data.listing import list_files
+from entangle.data.messages import counted, errors_naming, some
+from entangle.errors import UsageError, unknown
+
+_STRUCTURED = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_SHRINK = "Keep fewer texts, or use a machine with more memory."
+
+
+@dataclasses.dataclass
+class Texts:
+    """Texts as they were found. The attributes are as in `Dataset`."""
+
+    texts: list[str] = dataclasses.field(default_factory=list)
+    rows: list[int] = dataclasses.field(default_factory=list)
+    ids: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def read_json_lines(path: Path, *, text: str = "text", id_column: str | None = None) -> Texts:
+    """Reads one JSON object a line, with the text under the field `text`."""
+    found, damaged = Texts(), list[str]()
+    with errors_naming(path):
+        require_memory(8 * path.stat().st_size, "Reading the file", _SHRINK)
+        content = _decode(path.read_bytes(), path.name, damaged)
+        # Not splitlines, which would also split at separators that JSON allows inside a string.
+        for number, line in enumerate(re.split(r"\r\n?|\n", content), start=1):
+            if line.strip():
+                record = _parse(line, number)
+                found.texts.append(_field(record, text, number) or "")
+                found.rows.append(number)
+                if id_column is not None:
+                    found.ids.append(str(_field(record, str(id_column), number, object)))
+    return _finished(found, damaged)
+
+
+def read_text_column(
+    path: Path,
+    *,
+    text: str = "text",
+    id_column: str | int | None = None,
+    header: bool | None = None,
+) -> Texts:
+    """Reads one column of a CSV, TSV or Parquet table."""
+    from entangle.data.tables.reader import find_column, read_cells
+
+    with errors_naming(path):
+        table = read_cells(path, header, [text, id_column], text)
+        found = Texts(rows=table.rows.tolist(), notes=list(table.notes))
+        found.texts = table.cells[find_column(table, text, "data.text")].to_pylist()
+        if id_column is not None:
+            found.ids = table.cells[find_column(table, id_column, "data.id")].to_pylist()
+    return _finished(found, [])
+
+
+def read_text_files(path: Path, *, separator: str | None = None) -> Texts:
+    """Reads a file or a folder's files, each as one text or split at lines equal to `separator`."""
+    found, damaged, seen = Texts(), list[str](), set()
+    with errors_naming(path):
+        files, skipped = {path.name: path}, list[str]()
+        if path.is_dir():
+            listing = list_files(path, lambda name: "/." not in f"/{name}")
+            files, skipped = {name: path / name for name in listing.files}, listing.skipped
+        if structured := [name for name in files if name.lower().endswith(_STRUCTURED)]:
+            raise UsageError(
+                f"{some(structured)} would count as plain text, syntax included. Join the records "
+                "into one .jsonl or .csv file, and pass that as data.source."
+            )
+        require_memory(8 * sum(f.stat().st_size for f in files.values()), "Reading them", _SHRINK)
+        for name, file in files.items():
+            name, content = name.encode(errors="replace").decode(), file.read_bytes()
+            if file.resolve() in seen or (b"\0" in content and not _is_utf16(content)):
+                skipped.append(name)
+                continue
+            seen.add(file.resolve())
+            for line, text in _split(_decode(content, name, damaged), separator):
+                found.texts.append(text)
+                found.rows.append(line)
+                found.ids.append(name)
+    if skipped:
+        what = counted(len(skipped), "hidden, binary or linked file")
+        found.notes.append(f"Skipped {what}: {some(skipped)}.")
+    return _finished(found, damaged)
+
+
+def _parse(line: str, number: int) -> dict[str, object]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        record = error
+    if not isinstance(record, dict):
+        raise UsageError(
+            f"Line {number} is not a JSON object: {line[:60]!r}. Write one object a line, such as "
+            '{"text": "..."}, and check that the file is not cut short.'
+        )
+    return record
+
+
+def _field(record: dict[str, object], name: str, number: int, kind: type = str) -> str | None:
+    matches = [name] if name in record else [k for k in record if k.lower() == name.lower()]
+    if len(matches) != 1:
+        raise unknown(f"field on line {number}:", name, record)
+    value = record[matches[0]]
+    if value is not None and not isinstance(value, kind):
+        raise UsageError(
+            f"On line {number}, {name!r} holds a {type(value).__name__}. "
+            "Set data.text to a field that holds text."
+        )
+    return None if value is None else str(value)
+
+
+def _is_utf16(content: bytes) -> bool:
+    return content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def _decode(content: bytes, name: str, damaged: list[str]) -> str:
+    encoding = "utf-16" if _is_utf16(content) else "utf-8-sig"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError:
+        damaged.append(name)
+        return content.decode(encoding, errors="replace")
+
+
+def _split(content: str, separator: str | None) -> Iterator[tuple[int, str]]:
+    """Each text, with the line that it starts on."""
+    lines, start = re.split(r"\r\n?|\n", content.rstrip()), 0
+    for end in [i for i, line in enumerate(lines) if line.strip() == separator] + [len(lines)]:
+        if start < len(lines):
+            yield start + 1, "\n".join(lines[start:end])
+        start = end + 1
+
+
+def _finished(found: Texts, damaged: list[str]) -> Texts:
+    require_count(len(found.texts), "records", "Keep a sample of the texts.")
+    # JSON can spell half a surrogate pair, which is no character.
+    found.texts = [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in found.texts]
+    if count := sum("\ufffd" in text for text in found.texts):
+        where = f", in {some(damaged)}" if damaged else ""
+        found.notes.append(f"Invalid UTF-8 is U+FFFD in {counted(count, 'text')}{where}.")
+    return found

@@ -1,0 +1,97 @@
+"""Turns texts into next-token records. No vocabulary here is learned from the data."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from entangle.data.dataset import Dataset, Tokenizer
+from entangle.data.limits import require_memory
+from entangle.data.messages import counted
+from entangle.data.texts.reader import Texts
+from entangle.errors import UsageError
+
+PADDING = -1
+
+
+class Bytes:
+    """UTF-8 bytes, and one token that starts a text."""
+
+    size, start = 257, 256
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+class Pretrained:
+    """A `tokenizer.json` from the Hugging Face hub."""
+
+    def __init__(self, path: Path, size: int, start: int):
+        import tokenizers
+
+        try:
+            # A saved tokenizer remembers how it last padded, and its padding would count as text.
+            plain = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
+            loaded = tokenizers.Tokenizer.from_str(json.dumps(plain))
+        except Exception as error:  # The library raises nothing more specific.
+            raise UsageError(f"Cannot read {path}: {error}. Copy or download it again.") from error
+        # From 1.0 only a compiled tokenizer encodes, so the type depends on the version.
+        self._tokenizer: Any = loaded.compile() if hasattr(loaded, "compile") else loaded
+        self.size, self.start = size, start
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        return [list(each.ids) for each in encoded]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens))
+
+
+def tokenize(found: Texts, tokenizer: Tokenizer, length: int) -> Dataset:
+    """Drops empty and repeated texts, and cuts or pads the others to `length` tokens."""
+    require_memory(48 * len(found.texts) * length, "Tokenizing the texts", "Lower data.length.")
+    texts = [text.strip() for text in found.texts]
+    kept: dict[str, tuple[int, list[int]]] = {}
+    # No token is as long as 64 characters on average, so the rest would be cut anyway.
+    for index, tokens in enumerate(tokenizer.encode([text[: 64 * length] for text in texts])):
+        # Texts that differ only in spacing, or after the cut, would blur each other's membership.
+        kept.setdefault(" ".join(tokenizer.decode(tokens[:length]).split()), (index, tokens))
+    kept.pop("", None)
+    if not kept:
+        raise UsageError("The source has no text. Check data.source and data.text.")
+    empty = texts.count("")
+    counts = {
+        "Dropped {} with nothing in it.": empty,
+        "Dropped {} that repeated an earlier one.": len(texts) - empty - len(kept),
+        f"Cut {{}} to the first {length} tokens.": sum(len(t) > length for _, t in kept.values()),
+    }
+    notes = [note.format(counted(count, "text")) for note, count in counts.items() if count]
+    labels = np.full((len(kept), length), PADDING, np.int32)
+    for row, (_, tokens) in zip(labels, kept.values(), strict=True):
+        row[: len(tokens)] = tokens[:length]
+    chosen = [index for index, _ in kept.values()]
+    return Dataset(
+        inputs=inputs_for(labels, tokenizer.start),
+        labels=labels,
+        classes=tuple(map(str, range(tokenizer.size))),
+        rows=np.array(found.rows, np.int64)[chosen],
+        ids=np.array(found.ids)[chosen] if found.ids else None,
+        notes=(*found.notes, *notes),
+        tokenizer=tokenizer,
+    )
+
+
+def inputs_for(labels: np.ndarray, start: int) -> np.ndarray:
+    """The token before each one, with padding wherever there is nothing to predict."""
+    shifted = np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=start)
+    return np.where(labels == PADDING, PADDING, shifted)
+
+
+def text_of(labels: np.ndarray, tokenizer: Tokenizer) -> str:
+    """One record's text."""
+    return tokenizer.decode(labels[labels != PADDING].tolist())

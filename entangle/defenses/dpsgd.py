@@ -1,0 +1,111 @@
+"""DP-SGD (Abadi et al. 2016). Sampling, clipping and noise are here together, as ε assumes."""
+
+import math
+from typing import Any, Self, cast
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from entangle.defenses import accounting
+from entangle.defenses.base import Defense, Setting, Step
+from entangle.numerics import losses, trees
+from entangle.numerics.example_gradients import ExampleGradients
+from entangle.types import Array, PyTree, Variables
+
+DEFAULT_EPSILON = 8.0
+#: The per-example gradients held at once stay below this many numbers.
+_MOST_HELD = 2**28
+
+
+class DPSGD(Defense):
+    """Clips each example's gradient to `clip`, and adds noise of `noise` × `clip` to their sum.
+
+    Attributes:
+        epsilon: Sets the noise to the least that reaches this ε at `delta`.
+        microbatch: How many examples to take at once. It changes neither the update nor ε.
+    """
+
+    cost = 2.0
+
+    clip: float = 1.0
+    noise: float | None = None
+    epsilon: float | None = None
+    delta: float = 1e-5
+    microbatch: int | None = struct.field(pytree_node=False, default=None)
+
+    def objection(self, setting: Setting) -> str | None:
+        if setting.has_batch_norm:
+            return (
+                "DP-SGD cannot train a model with BatchNorm, which mixes the examples of a batch. "
+                "Use GroupNorm (model.norm='group') or LayerNorm"
+            )
+        if self.noise is not None and self.epsilon is not None:
+            return "DP-SGD's noise follows from its epsilon. Set only one of them"
+        if self.delta * setting.records >= 1:
+            return (
+                f"DP-SGD's delta of {self.delta} would allow publishing some of the "
+                f"{setting.records:,} members. Set it well below {1 / setting.records:.1g}"
+            )
+        return None
+
+    def calibrated(self, setting: Setting) -> Self:
+        if self.noise is not None:
+            return self
+        rate, target = setting.batch_size / setting.records, self.epsilon or DEFAULT_EPSILON
+        noise = accounting.noise_for(target, self.delta, rate, setting.steps)
+        return self.replace(noise=noise, epsilon=None)
+
+    def guarantee(self, setting: Setting) -> dict[str, Any]:
+        rate = setting.batch_size / setting.records
+        spent = accounting.epsilon(self.noise, self.delta, rate, setting.steps)
+        return {
+            "epsilon": spent if math.isfinite(spent) else None,
+            "delta": self.delta,
+            "noise": self.noise,
+            "sampling_rate": rate,
+            "steps": setting.steps,
+        }
+
+    def draw(self, key: Array, records: int, batch_size: int) -> Array:
+        return jax.random.split(key, records // batch_size)  # `sample` turns each into a batch.
+
+    def gradient(
+        self, step: Step, params: PyTree, state: Variables, drawn: Array
+    ) -> tuple[PyTree, Variables]:
+        example_key, noise_key = jax.random.split(step.key)
+        size = self.microbatch or _microbatch(step, params)
+        rows, count = sample(drawn, trees.length(step.members), step.batch_size)
+        rows = jnp.pad(rows, (0, size))
+
+        def example_loss(params: PyTree, row: Array) -> Array:
+            inputs, targets = trees.take(step.members, row[None])
+            logits, _ = step.forward(params, state, inputs, jax.random.fold_in(example_key, row))
+            return losses.cross_entropy(logits[0], targets[0])
+
+        def add_clipped(index: Array, total: PyTree) -> PyTree:
+            positions = index * size + jnp.arange(size)
+            each = ExampleGradients.of(example_loss, params, rows[positions], step.vector_layers)
+            scales = self.clip / jnp.maximum(jnp.sqrt(each.squared_norms()), self.clip)
+            return optax.tree.add(total, each.weighted_sum(scales * (positions < count)))
+
+        deviation = cast(float, self.noise) * self.clip
+        noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params))
+        # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
+        total = jax.lax.fori_loop(0, (count + size - 1) // size, add_clipped, noise)
+        return optax.tree.scale(1 / step.batch_size, total), state
+
+
+def sample(key: Array, records: int, batch_size: int) -> tuple[Array, Array]:
+    """Poisson sampling: `[records]` rows with the chosen ones first, and how many were chosen."""
+    chosen = jax.random.randint(key, (records,), 0, records) < batch_size
+    return jnp.flatnonzero(chosen, size=records), chosen.sum()
+
+
+def _microbatch(step: Step, params: PyTree) -> int:
+    """Equal parts that nearly always cover a batch, and fit in memory."""
+    held = trees.size([layer for name, layer in params.items() if name not in step.vector_layers])
+    likely = step.batch_size + 2 * math.sqrt(step.batch_size)
+    largest = max(min(32, _MOST_HELD // held), 1) if held else likely
+    return math.ceil(likely / math.ceil(likely / largest))

@@ -1,0 +1,1 @@
+"""How models are trained and run: the training loop, the graph of stages, and the devices."""

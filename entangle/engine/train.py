@@ -1,0 +1,130 @@
+"""The one training engine, for base models, fine-tuning, teachers and shadows alike."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from entangle import masks
+from entangle.defenses.base import Defense, Step
+from entangle.engine import augment
+from entangle.models.network import Network, split_state
+from entangle.numerics import trees
+from entangle.types import Array, Examples, PyTree, Scalar, Variables
+
+
+class Recipe(struct.PyTreeNode):
+    """How to train. The numbers are traced, so only a static field's change compiles anew.
+
+    Attributes:
+        optimizer: The name of an optax optimizer, or a function from a learning-rate schedule to a
+            transformation.
+        momentum: Passed to a named optimizer, if given.
+        weight_decay: Passed to a named optimizer that takes it, or else added to the gradient.
+        augment: Whether images are cropped and flipped at random.
+        on_reference: Tells a procedure to train on the known non-members in place of the members.
+    """
+
+    defense: Defense
+    epochs: int
+    learning_rate: Scalar
+    batch_size: int = struct.field(pytree_node=False)
+    optimizer: str | Callable[..., Any] = struct.field(pytree_node=False, default="sgd")
+    momentum: float | None = None
+    weight_decay: float | None = None
+    augment: bool | None = struct.field(pytree_node=False, default=None)
+    on_reference: bool | None = struct.field(pytree_node=False, default=None)
+
+    def passes(self) -> float:
+        """Its cost in epochs of plain training, roughly."""
+        return self.epochs * self.defense.cost
+
+    def transformation(self, steps_per_epoch: int) -> optax.GradientTransformation:
+        """The optimizer, under a cosine schedule that spans the whole run."""
+        total = jnp.maximum(self.epochs * steps_per_epoch, 1)
+
+        def schedule(step: Array) -> Array:
+            return self.learning_rate * (1 + jnp.cos(jnp.pi * step / total)) / 2
+
+        if callable(self.optimizer):
+            return self.optimizer(schedule)
+        make = getattr(optax, self.optimizer)
+        options = {} if self.momentum is None else {"momentum": self.momentum}
+        if self.weight_decay is None:
+            return make(schedule, **options)
+        if "weight_decay" in inspect.signature(make).parameters:
+            return make(schedule, weight_decay=self.weight_decay, **options)
+        return optax.chain(optax.add_decayed_weights(self.weight_decay), make(schedule, **options))
+
+
+def train(
+    key: Array,
+    network: Network,
+    recipe: Recipe,
+    variables: Variables,
+    members: Examples,
+    reference: Examples,
+    frozen: PyTree = None,
+) -> Variables:
+    """Trains from `variables` in one compiled loop, holding the `frozen` weights still."""
+    members, reference = jax.tree.map(jnp.asarray, (members, reference))
+    records = trees.length(members)
+    batch_size = min(recipe.batch_size, records)
+    optimizer = recipe.transformation(records // batch_size)
+    if frozen is not None:
+        optimizer = masks.freeze(optimizer, frozen)
+
+    def forward(params: PyTree, state: Variables, inputs: Array, key: Array) -> Any:
+        if recipe.augment:
+            crop_key, key = jax.random.split(key)
+            inputs = augment.crop_and_flip(crop_key, inputs)
+        return network.apply_training(params, state, inputs, key)
+
+    def run_epoch(epoch: Array, carry: PyTree) -> PyTree:
+        def run_step(carry: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, None]:
+            (params, state, moments), (step_key, drawn) = carry, inputs
+            layers = network.vector_layers(params)
+            step = Step(step_key, epoch, batch_size, members, reference, forward, layers)
+            gradient, state = recipe.defense.gradient(step, params, state, drawn)
+            updates, moments = optimizer.update(gradient, moments, params)
+            return (optax.apply_updates(params, updates), state, moments), None
+
+        draw_key, steps_key = jax.random.split(jax.random.fold_in(key, epoch))
+        batches = recipe.defense.draw(draw_key, records, batch_size)
+        step_keys = jax.random.split(steps_key, len(batches))
+        return jax.lax.scan(run_step, carry, (step_keys, batches))[0]
+
+    params, state = split_state(variables)
+    start = params, state, optimizer.init(params)
+    params, state, _ = jax.lax.fori_loop(0, recipe.epochs, run_epoch, start)
+    return {**state, "params": params}
+
+
+def reestimate_statistics(
+    key: Array, network: Network, variables: Variables, inputs: Array, batch_size: int
+) -> Variables:
+    """Replaces BatchNorm's running statistics with their mean over one pass, for any momentum."""
+    params, state = split_state(variables)
+    if "batch_stats" not in state:
+        return variables
+    old = state["batch_stats"]
+
+    def updated_from(fill: float, rows: Array) -> PyTree:
+        start = {**state, "batch_stats": optax.tree.full_like(old, fill)}
+        return network.apply_training(params, start, inputs[rows], key)[1]["batch_stats"]
+
+    # An update is momentum × old + (1 - momentum) × batch, so two of them reveal the momentum.
+    inputs = jnp.asarray(inputs)
+    batches = Defense().draw(key, len(inputs), min(batch_size, len(inputs)))
+    from_zero = jax.lax.map(lambda rows: updated_from(0, rows), batches)
+
+    def solve(old: Array, from_one: Array, from_zero: Array) -> Array:
+        weight = 1 - (from_one - from_zero[0])
+        return jnp.where(weight > 1e-6, from_zero.mean(0) / weight, old)
+
+    fresh = jax.tree.map(solve, old, updated_from(1, batches[0]), from_zero)
+    return {**variables, "batch_stats": fresh}

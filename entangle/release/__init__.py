@@ -1,0 +1,1 @@
+"""Makes the one model that a user ships."""

@@ -1,0 +1,70 @@
+"""Progress with the time remaining: a bar on a terminal, plain lines anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from rich import progress as bars
+from rich.console import Console
+
+from entangle.engine import hosts
+
+SECONDS_BETWEEN_LINES = 5
+
+
+def say(text: str) -> None:
+    """Tells the user something, on standard error so that results can be piped."""
+    if hosts.is_leader():
+        print(text, file=sys.stderr, flush=True)
+
+
+def clock(seconds: float) -> str:
+    """`1:05`, or `2:01:05`."""
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+    )
+
+
+class Progress:
+    """Counts work in any unit, and assumes that what is left goes as fast as what is done."""
+
+    def __init__(self, total: float):
+        self._total, self._done = total, 0.0
+        self._start, self._last_line = time.monotonic(), -float("inf")
+        console = Console(stderr=True)
+        self._live = console.is_terminal and not console.is_dumb_terminal and hosts.is_leader()
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.BarColumn(bar_width=20),
+            bars.TaskProgressColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> "Progress":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    @contextlib.contextmanager
+    def step(self, label: str, work: float) -> Iterator[None]:
+        """Shows a step while it runs, and counts its work after."""
+        now, share = time.monotonic(), min(self._done / self._total, 1)
+        elapsed = now - self._start
+        # The first steps are mostly compilation, which says nothing of the pace.
+        left = f", about {clock(elapsed * (1 - share) / share)} left" if share > 0.03 else ""
+        text = f"{clock(elapsed)} elapsed{left}: {label}"
+        self._bar.update(self._task, description=text, completed=self._done)
+        if not self._live and now - self._last_line >= SECONDS_BETWEEN_LINES:
+            say(f"[{share:4.0%}] {text}")
+            self._last_line = now
+        yield
+        self._done += work

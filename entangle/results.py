@@ -1,0 +1,479 @@
+"""What a study finds, as frozen dataclasses, and their form in `results.json`.
+
+Everything inside the package reads these attributes. Only `to_json` and `from_json` know the layout
+of the file, in which a field at its default is left out.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import pydantic
+
+from entangle.stats.intervals import Interval
+
+#: The version of `results.json`.
+FORMAT = 1
+#: The prefix of a measure of utility from models that trained without canaries.
+CLEAN = "clean_"
+#: The sets of records whose leakage is reported apart.
+RECORDS, CANARIES, REFERENCE = GROUPS = "records", "canaries", "reference"
+#: The measures of leakage: the area under the ROC curve, and the TPR at 1% and at 0.1% FPR.
+AUC, TPR_AT_1_PERCENT, TPR_AT_01_PERCENT = METRICS = "auc", "tpr@0.01", "tpr@0.001"
+
+Json = dict[str, Any]
+#: Intervals by name. None marks one that is undefined, or that rests on too few false positives.
+Intervals = dict[str, Interval | None]
+
+
+class Role(enum.StrEnum):
+    """The part that an arm plays in a study's comparisons."""
+
+    #: Every other arm is compared with it.
+    BASELINE = "baseline"
+    #: It is compared with every control too, and the verdict is about it.
+    CANDIDATE = "candidate"
+    CONTROL = "control"
+
+
+class Convention(NamedTuple):
+    """What a customary name says about an arm: its default role, and how a verdict calls it."""
+
+    role: Role
+    description: str | None = None
+
+
+#: The only place where an arm's name means anything. Arms with these names are listed first.
+CONVENTIONS = {
+    "undefended": Convention(Role.BASELINE, "no defense"),
+    "cwrf": Convention(Role.CANDIDATE),
+    "no_rewind": Convention(Role.CONTROL, "fine-tuning alone"),
+    "random_mask": Convention(Role.CONTROL, "a random mask"),
+    "scratch": Convention(Role.CONTROL, "the defense from scratch"),
+    "early_stop": Convention(Role.CONTROL, "early stopping"),
+}
+#: The series that is a candidate by default.
+CANDIDATE_SERIES = "critical_tuned"
+
+
+def default_role(name: str, *, is_series: bool) -> Role:
+    """The role of an arm, or of a series of arms, that states none."""
+    if is_series:
+        return Role.CANDIDATE if name == CANDIDATE_SERIES else Role.CONTROL
+    return CONVENTIONS.get(name, Convention(Role.CONTROL)).role
+
+
+def _inlined(kind: type, **claims: Callable[[str], bool]) -> tuple[Any, Any]:
+    """Annotations for a class with dictionaries whose entries stand beside its other fields.
+
+    `claims` tells, for each such dictionary in turn, which of the file's keys belong to it.
+    """
+    own = {field.name for field in dataclasses.fields(kind)} - claims.keys()
+
+    def gather(flat: Json) -> Json:
+        nested: Json = {name: {} for name in claims}
+        for key, value in flat.items():
+            owners = [name for name, claim in claims.items() if key not in own and claim(key)]
+            (nested[owners[0]] if owners else nested)[key] = value
+        return nested
+
+    def spread(value: Any, serialize: Callable[[Any], Json]) -> Json:
+        flat: Json = {}
+        for key, entry in serialize(value).items():
+            flat |= entry if key in claims else {key: entry}
+        return flat
+
+    return pydantic.BeforeValidator(gather), pydantic.WrapSerializer(spread)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """How well an attack finds members, or the difference between two such findings."""
+
+    auc: Interval
+    tpr_at_1_percent: Annotated[Interval | None, pydantic.Field(alias=TPR_AT_1_PERCENT)]
+    tpr_at_01_percent: Annotated[Interval | None, pydantic.Field(alias=TPR_AT_01_PERCENT)]
+
+    def __getitem__(self, metric: str) -> Interval | None:
+        """One of `METRICS`."""
+        return (self.auc, self.tpr_at_1_percent, self.tpr_at_01_percent)[METRICS.index(metric)]
+
+
+@dataclasses.dataclass(frozen=True)
+class OperatingPoint:
+    """The false- and true-positive rates at one threshold."""
+
+    fpr: Interval | None
+    tpr: Interval | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Guarantee:
+    """Differential privacy, as proven for one training. Without noise, `epsilon` is None."""
+
+    epsilon: float | None
+    delta: float
+    noise: float
+    sampling_rate: float
+    steps: int
+    covers: Literal["training", "fine-tuning"]
+
+
+@dataclasses.dataclass(frozen=True)
+class EpsilonBound:
+    """A measured lower bound on ε, and the highest that an audit of this size could give."""
+
+    value: float
+    ceiling: float
+
+
+@dataclasses.dataclass(frozen=True)
+class ArmResult:
+    """One arm of a study: what it is, and what was measured on its models.
+
+    Attributes:
+        settings: Every setting that the arm used, under the names that `entangle.arm` takes.
+        checkpoints: The folder of its models, within the workdir.
+        signals: The folder of their signals.
+        cost_epochs: What one of its models costs, in epochs of plain training.
+        series: The name in `config.arms`, if the arm is one point of a sweep.
+        point: The values that set it apart within that series.
+        error: Why it has no figures, if it failed.
+        utility: Such as `test_accuracy`.
+        leakage: By group of records, each attack's rates.
+        worst: By group of records, the highest rates over the attacks.
+        shadow_threshold: By group and attack, the rates at a threshold set on shadows alone.
+        learned: Whether it beats a constant prediction. Early results do not say.
+        white_box_gain: By group, the best attack with the weights minus the best without.
+        models: In a search, on how many models it was last measured.
+        cost: In a search, the accuracy that it loses against the baseline.
+        leak: In a search, its worst-case AUC.
+    """
+
+    role: Role
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    checkpoints: str | None = None
+    signals: str | None = None
+    cost_epochs: float | None = None
+    series: str | None = None
+    point: dict[str, Any] = dataclasses.field(default_factory=dict)
+    trains_on_reference: bool = False
+    privacy: Guarantee | None = None
+    error: str | None = None
+    utility: Intervals = dataclasses.field(default_factory=dict)
+    leakage: dict[str, dict[str, Rates]] = dataclasses.field(default_factory=dict)
+    worst: dict[str, Rates] = dataclasses.field(default_factory=dict)
+    shadow_threshold: dict[str, dict[str, OperatingPoint]] | None = None
+    learned: bool | None = None
+    white_box_gain: dict[str, Rates] = dataclasses.field(default_factory=dict)
+    epsilon_lower_bound: EpsilonBound | None = None
+    models: int | None = None
+    cost: Interval | None = None
+    leak: Interval | None = None
+
+    @property
+    def procedure(self) -> str | None:
+        """Such as `rewind`. A model that was trained elsewhere has none."""
+        return self.settings.get("procedure")
+
+    @property
+    def rate(self) -> float | None:
+        """The share of the weights that it resets."""
+        return self.settings.get("rate")
+
+    @property
+    def defense(self) -> str | None:
+        """The name of the defense that it trains with."""
+        return self.settings.get("defense")
+
+    @property
+    def epochs(self) -> int | None:
+        """How long its own training is."""
+        return self.settings.get("epochs")
+
+    @property
+    def learned_nothing(self) -> bool:
+        """Whether it is known to do no better than a constant prediction."""
+        return self.learned is False
+
+    @property
+    def varies_strength(self) -> bool:
+        """Whether its series varies a defense's strength, and not the mask."""
+        of_mask = ("rate", "score", "train")
+        return bool(self.point) and not any(key.startswith(of_mask) for key in self.point)
+
+    def has(self, **settings: Any) -> bool:
+        """Whether it used these settings."""
+        return settings.items() <= self.settings.items()
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """One arm minus another on the same models and records: utility, and worst cases by group."""
+
+    utility: Intervals
+    leakage: dict[str, Rates]
+
+
+@dataclasses.dataclass(frozen=True)
+class EqualUtility:
+    """A series' least AUC at equal utility, and the candidate series' minus that."""
+
+    auc: Interval | None
+    gap: Interval | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The size of an array of weights, and how many of them are critical."""
+
+    weights: int
+    critical: Interval
+
+
+@dataclasses.dataclass(frozen=True)
+class Entanglement:
+    """`entanglement_statistics` averaged over models, and where the critical weights lie.
+
+    Attributes:
+        by_kind: The same statistics for each kind of layer.
+        rate: The share of the weights that count as critical.
+        ranked_by: The score that chose them, unless it is the privacy score.
+    """
+
+    statistics: Intervals
+    by_kind: dict[str, Intervals]
+    rate: float
+    layers: dict[str, Layer]
+    ranked_by: str | None = None
+
+
+Outcome = Literal["holds", "fails", "undecided"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    """A figure whose whole interval must lie on one side of a threshold."""
+
+    what: str
+    figure: Interval | None
+    side: Literal["above", "below"]
+    threshold: float
+    verdict: Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """One of the paper's claims, as judged."""
+
+    verdict: Outcome
+    criteria: list[Criterion]
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskStability:
+    """Whether the critical weights stay the same ones.
+
+    Attributes:
+        agreement: By what changed in retraining, the share of the mask that stayed.
+        migration: By arm, where the privacy score lies after fine-tuning.
+        agreement_rate: The size of the masks. Early results have it only in `Entanglement.rate`.
+    """
+
+    agreement: Intervals
+    migration: dict[str, Intervals]
+    agreement_rate: float | None = None
+
+
+_Arm = Annotated[ArmResult, *_inlined(ArmResult, leakage=GROUPS.__contains__, utility=bool)]
+_Difference = Annotated[
+    Difference, *_inlined(Difference, leakage=GROUPS.__contains__, utility=bool)
+]
+_Entanglement = Annotated[Entanglement, *_inlined(Entanglement, statistics=bool)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """A search for the least leaky arm within a budget of accuracy.
+
+    Attributes:
+        choice: The arm that it picked, before that was tried on fresh models.
+    """
+
+    budget: float
+    candidates: dict[str, _Arm]
+    choice: str | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSummary:
+    """What was audited. An audit of outputs knows only the fields without a default.
+
+    Attributes:
+        notes: What was dropped, filled or converted in reading.
+        warnings: Every doubt about the input.
+    """
+
+    source: str
+    kind: str | None = None
+    records: int | None = None
+    shape: list[int] | None = None
+    classes: int
+    pool: int
+    reference: int | None = None
+    test: int | None = None
+    canaries: int
+    duplicates: int | None = None
+    notes: list[str]
+    warnings: list[str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AuditSummary:
+    """How it was audited.
+
+    Attributes:
+        skipped: The default attacks that could not run, each with the reason.
+        candidates: If the canaries are planted secrets, how many others each is ranked among.
+    """
+
+    models: int
+    targets: int
+    paired: bool
+    weights: int | None = None
+    attacks: list[str]
+    skipped: dict[str, str]
+    resamples: int
+    candidates: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Headline:
+    """The figure that verdicts rest on: one of `GROUPS`, and one of `METRICS`."""
+
+    group: str
+    metric: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """All that `results.json` holds.
+
+    Attributes:
+        utility: The measure of utility that verdicts use, such as `test_accuracy`.
+        comparisons: By arm and then by the arm that is subtracted from it.
+        equal_utility: By series.
+        claims: By the claim's number.
+        chosen: After a search, its choice if fresh models confirmed it.
+    """
+
+    data: DataSummary
+    audit: AuditSummary
+    utility: str
+    headline: Headline
+    arms: dict[str, _Arm]
+    comparisons: dict[str, dict[str, _Difference]]
+    equal_utility: dict[str, EqualUtility]
+    entanglement: _Entanglement | None = None
+    claims: dict[str, Claim] | None = None
+    questions: MaskStability | None = None
+    frontier: Search | None = None
+    chosen: str | None = None
+
+    @property
+    def measured(self) -> dict[str, ArmResult]:
+        """The arms that have figures."""
+        return {name: arm for name, arm in self.arms.items() if not arm.error}
+
+    @property
+    def singles(self) -> dict[str, ArmResult]:
+        """The arms that have figures and belong to no series."""
+        return {name: arm for name, arm in self.measured.items() if not arm.series}
+
+    @property
+    def series(self) -> dict[str, list[ArmResult]]:
+        """The measured arms of each series, in the config's order."""
+        found: dict[str, list[ArmResult]] = {}
+        for arm in self.measured.values():
+            if arm.series:
+                found.setdefault(arm.series, []).append(arm)
+        return found
+
+    @property
+    def baseline(self) -> str | None:
+        """The name of the arm that the others are compared with, if it has figures."""
+        return first_with_role(self.singles, Role.BASELINE)
+
+    @property
+    def candidate(self) -> str | None:
+        """The name of the arm that the verdict is about, if it has figures."""
+        return first_with_role(self.singles, Role.CANDIDATE)
+
+    @property
+    def candidate_series(self) -> str | None:
+        """The name of the series that the others are compared with at equal utility."""
+        return first_with_role({n: arms[0] for n, arms in self.series.items()}, Role.CANDIDATE)
+
+    def to_json(self) -> Json:
+        """The content of `results.json`."""
+        content = {"format": FORMAT, **as_json(self)}
+        return content | {"chosen": self.chosen} if self.frontier else content
+
+    @classmethod
+    def from_json(cls, content: Json) -> Self:
+        """Reads the content of a `results.json` from any release."""
+
+        def with_roles(arms: Json) -> Json:
+            return {
+                name: {"role": default_role(arm.get("series", name), is_series="series" in arm)}
+                | arm
+                for name, arm in arms.items()
+            }
+
+        # Early results have no roles and no warnings.
+        content = content | {"arms": with_roles(content["arms"])}
+        content["data"] = {"warnings": []} | content["data"]
+        if search := content.get("frontier"):
+            content["frontier"] = search | {"candidates": with_roles(search["candidates"])}
+        return pydantic.TypeAdapter(cls).validate_python(content)
+
+
+@dataclasses.dataclass(frozen=True)
+class Protected:
+    """What `protect.json` says about one defended model.
+
+    Attributes:
+        records: The sizes of the sets.
+        masked: How many of the `weights` were reset.
+        before: Utility before the defense, such as `test_accuracy`.
+        classes: The name of each of the model's outputs, for a classifier.
+        encoding: How a table's columns became the model's inputs.
+    """
+
+    format: int
+    arm: str
+    settings: dict[str, Any]
+    privacy: Guarantee | None
+    records: dict[str, int]
+    weights: int
+    masked: int
+    before: Intervals
+    after: Intervals
+    change: Intervals
+    cautions: list[str]
+    classes: list[str] | None
+    encoding: list[Json]
+    config: Json
+    versions: dict[str, str]
+
+
+def first_with_role(arms: dict[str, ArmResult], role: Role) -> str | None:
+    """The name of the first of some arms that has a role."""
+    return next((name for name, arm in arms.items() if arm.role == role), None)
+
+
+def as_json(result: Any) -> Json:
+    """Any of this module's dataclasses, as plain dictionaries and lists."""
+    adapter = pydantic.TypeAdapter(type(result))
+    return adapter.dump_python(result, mode="json", by_alias=True, exclude_defaults=True)

@@ -1,0 +1,1 @@
+"""The config: its fields, its arms, and the checks on both."""

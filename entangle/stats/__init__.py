@@ -1,0 +1,1 @@
+"""Estimates with intervals, and the curves and rates that they are taken of."""

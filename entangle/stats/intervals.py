@@ -1,0 +1,134 @@
+"""Bootstrap intervals that resample both models and records.
+
+Every statistic here is of a `[models, records]` table. Estimates from one `Resamples` share their
+draws, so the difference of two of them has a paired interval.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+Figure = dict[str, float]
+CONFIDENCE = 0.95
+#: A rate that rests on fewer false positives than this is unresolved.
+MIN_FALSE_POSITIVES = 10
+#: How many records or entries are taken at once, for all resamples.
+BLOCK = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """A measured value with the ends of its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A measured value, and the value in each resample.
+
+    Attributes:
+        error: The standard error, where it is known better than from the spread of the draws.
+    """
+
+    value: float
+    draws: np.ndarray
+    error: float | None = dataclasses.field(default=None, kw_only=True)
+
+    def __sub__(self, other: "Estimate | float") -> "Estimate":
+        if not isinstance(other, Estimate):
+            return Estimate(self.value - other, self.draws - other)
+        return Estimate(self.value - other.value, self.draws - other.draws)
+
+    def __truediv__(self, other: "Estimate") -> "Estimate":
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return Estimate(float(np.divide(self.value, other.value)), self.draws / other.draws)
+
+    def figure(self) -> Figure | None:
+        """The value with its percentile interval, or None if it is undefined."""
+        draws = self.draws[np.isfinite(self.draws)]
+        if not np.isfinite(self.value) or not draws.size:
+            return None
+        low, high = np.quantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+        bounds = {"value": self.value, "low": min(low, self.value), "high": max(high, self.value)}
+        return {name: round(float(number), 8) for name, number in bounds.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Highest(Estimate):
+    """The largest of several estimates, with a lower bound that allows for the choice."""
+
+    low: float
+
+    def figure(self) -> Figure | None:
+        figure = super().figure()
+        return figure and {**figure, "low": round(self.low, 8)}
+
+
+def highest(estimates: Iterable[Estimate]) -> Estimate:
+    """The largest of several rates, chosen afresh in each resample.
+
+    Some of many noisy rates are high by luck, in each resample too, so a percentile of the draws is
+    no lower bound. The rates get bounds that all hold at once, and the largest of these counts.
+    """
+    listed = list(estimates)
+    values, draws = np.array([e.value for e in listed]), np.array([e.draws for e in listed])
+    defined = draws[:, np.isfinite(draws).all(0)]
+    if len(listed) == 1 or not defined.size:
+        return Estimate(float(values.max()), draws.max(0))
+    # On this scale, a rate's spread is much the same near 0 and 1 as in between.
+    centers, angles = (np.arcsin(np.sqrt(rates.clip(0, 1))) for rates in (values, defined))
+    spreads, tail = np.maximum(angles.std(1), 1e-12), (1 - CONFIDENCE) / 2
+    deviations = (angles - angles.mean(1, keepdims=True)) / spreads[:, None]
+    multiple = np.quantile(deviations.max(0), 1 - tail)
+    known = np.array([np.inf if e.error is None else e.error for e in listed])
+    errors = spreads * np.minimum(known / np.maximum(defined.std(1), 1e-12), 1)
+    bounds = np.sin(np.maximum(centers - multiple * errors, 0)) ** 2
+    # No rate's bound is above the lower end of its own interval.
+    bounds = np.min([bounds, np.quantile(defined, tail, axis=1), values], axis=0)
+    return Highest(float(values.max()), draws.max(0), float(bounds.max()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Resamples:
+    """How often each model and each record occurs in each resample."""
+
+    models: np.ndarray  # [resamples, models]
+    records: np.ndarray  # [resamples, records], with each record's counts adjacent in memory
+
+    @classmethod
+    def draw(cls, seed: int, units: np.ndarray, records: int, count: int) -> "Resamples":
+        """Draws `count` resamples. Models with the same entry in `units` are drawn together."""
+        model_rng, record_rng = (np.random.RandomState([seed, stream]) for stream in (0, 1))
+        names, unit = np.unique(units, return_inverse=True)
+
+        def occurrences(rng: np.random.RandomState, size: int) -> np.ndarray:
+            rows = (np.bincount(rng.randint(size, size=size), minlength=size) for _ in range(count))
+            return np.stack([row.astype(np.uint16) for row in rows])
+
+        counts = occurrences(model_rng, len(names))[:, unit], occurrences(record_rng, records)
+        return cls(*map(np.asfortranarray, counts))
+
+    def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> Estimate:
+        """The mean of a table's entries, or of those marked by `where`."""
+        where = np.ones(values.shape, bool) if where is None else where
+        with np.errstate(invalid="ignore"):
+            draws = self.total(np.where(where, values, False)) / self.total(where)
+        return Estimate(float(values[where].mean(dtype=np.float64)), draws)
+
+    def total(self, table: np.ndarray) -> np.ndarray:
+        """The table's sum in each resample."""
+        # Counts in a block this small are exact in float32, and the block bounds the copies.
+        kind, by_model = "f4" if table.dtype == bool else "f8", np.zeros(self.models.shape)
+        for start in range(0, table.shape[1], BLOCK):
+            part = slice(start, start + BLOCK)
+            by_model += self.records[:, part].astype(kind) @ table[:, part].astype(kind).T
+        return np.sum(by_model * self.models, axis=1)
+
+    def occurrences(self, entries: np.ndarray) -> np.ndarray:
+        """`[entries, resamples]`: how often some entries of the flattened table occur."""
+        models, records = np.divmod(entries, self.records.shape[1])
+        return self.models.T[models] * self.records.T[records]

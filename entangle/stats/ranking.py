@@ -1,0 +1,152 @@
+"""An attack's pooled AUC and TPRs with their intervals, from one sort of its scores."""
+
+import dataclasses
+
+import numpy as np
+
+from entangle import metrics
+from entangle.stats.intervals import BLOCK, MIN_FALSE_POSITIVES, Estimate, Resamples
+
+
+class Side:
+    """The members, or the non-members, of a `[models, records]` table.
+
+    Attributes:
+        entries: Their places in the flattened table.
+        weights: What each model's entries count for, or None if all count as one.
+        totals: Their total weight in each resample.
+        effective_size: How many entries of equal weight would be as precise (Kish's formula).
+    """
+
+    def __init__(self, resamples: Resamples, marked: np.ndarray, balanced: bool):
+        self.entries, counts = np.flatnonzero(marked), marked.sum(1)
+        self.weights = counts.mean() / np.maximum(counts, 1) if balanced else None
+        self.effective_size = float(counts.sum())
+        if self.weights is not None:
+            resamples = dataclasses.replace(resamples, models=resamples.models * self.weights)
+            self.effective_size = (counts @ self.weights) ** 2 / (counts @ self.weights**2)
+        self.resamples, self.totals = resamples, resamples.total(marked)
+        self.shape = marked.shape
+
+    def weights_of(self, entries: np.ndarray) -> np.ndarray | None:
+        """What each of some entries counts for."""
+        return None if self.weights is None else self.weights[entries // self.shape[1]]
+
+    def total(self, entries: np.ndarray, values: np.ndarray | np.bool_) -> np.ndarray:
+        """In each resample, the weighted sum of a value for each of some entries."""
+        table = np.zeros(self.shape, values.dtype)
+        table.put(entries, values)
+        return self.resamples.total(table)
+
+
+class Sides:
+    """Both sides of a table, which all attacks share.
+
+    If the models differ in their share of members, an attack could score by guessing which model it
+    faces. With `balanced`, each model's members count as much as its non-members, so it cannot.
+    """
+
+    def __init__(self, resamples: Resamples, is_member: np.ndarray, balanced: bool = False):
+        self.members = Side(resamples, is_member, balanced)
+        self.others = Side(resamples, ~is_member, balanced)
+
+
+class _Sorted:
+    """One side's scores in rising order, with the weight that lies below each place."""
+
+    def __init__(self, side: Side, scores: np.ndarray):
+        self.side, self.entries = side, side.entries[np.argsort(scores.take(side.entries))]
+        self.scores, self.weights = scores.take(self.entries), side.weights_of(self.entries)
+        self.below = np.arange(len(self.entries) + 1)
+        if self.weights is not None:
+            self.below = np.r_[0, np.cumsum(self.weights)]
+
+    def share_below(self, values: np.ndarray) -> np.ndarray:
+        """Ties count half."""
+        low, high = (np.searchsorted(self.scores, values, side) for side in ("left", "right"))
+        return (self.below[low] + self.below[high]) / (2 * self.below[-1])
+
+    def mean_in_resamples(self, values: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return self.side.total(self.entries, values) / self.side.totals
+
+    def influence(self, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What each record adds to the side's mean, and what each resample of the models adds."""
+        models, records = self.side.shape
+        rows, columns = np.divmod(self.entries, records)
+        shares = deviations / self.below[-1]
+        weighted = shares if self.weights is None else shares * self.weights
+        by_model = np.bincount(rows, shares, models)
+        return np.bincount(columns, weighted, records), self.side.resamples.models @ by_model
+
+
+class Ranking:
+    """One attack's scores, in rising order on each side."""
+
+    def __init__(self, sides: Sides, scores: np.ndarray):
+        self._members, self._others = _Sorted(sides.members, scores), _Sorted(sides.others, scores)
+
+    def roc(self, fprs: np.ndarray) -> np.ndarray:
+        """The highest TPR of any threshold within each FPR."""
+        members, others = self._members, self._others
+        above = (others.below[-1] - others.below)[::-1]
+        passed = np.searchsorted(above, _allowed(fprs, others.below[-1]), side="right") - 1
+        missed = members.below[np.searchsorted(members.scores, self._next(passed), side="right")]
+        return (members.below[-1] - missed) / members.below[-1]
+
+    def auc(self) -> Estimate:
+        """The AUC.
+
+        A resample's is taken to first order, from each score's place among the other side's scores
+        (as in DeLong's method), so that it needs no sort of its own. Resampling models and records
+        together counts each score's own noise three times. The standard error takes the two apart
+        and so counts it twice, as it must where two models are each other's shadows.
+        """
+        members, others = self._members, self._others
+        wins, losses = others.share_below(members.scores), members.share_below(others.scores)
+        value = float(np.average(wins, weights=members.weights))
+        draws = members.mean_in_resamples(wins) + others.mean_in_resamples(1 - losses) - value
+        ours, theirs = members.influence(wins - value), others.influence(1 - losses - value)
+        by_record, by_models = map(np.add, ours, theirs)
+        error = float(np.sqrt(by_record @ by_record + by_models.var()))
+        return Estimate(value, np.clip(draws, 0, 1), error=error)
+
+    def tpr(self, fpr: float) -> Estimate | None:
+        """The TPR at an FPR, with the threshold set afresh in each resample."""
+        if metrics.false_positives(fpr, self._others.side.effective_size) < MIN_FALSE_POSITIVES:
+            return None
+        side, entries = self._members.side, self._members.entries
+        firsts = np.searchsorted(self._members.scores, self._thresholds(fpr), side="right")
+        # Members above every threshold are counted at once; only those in between need a look.
+        found = side.total(entries[firsts.max() :], np.True_)
+        for start in range(firsts.min(), firsts.max(), BLOCK):
+            places = np.arange(start, min(start + BLOCK, firsts.max()))
+            counts = side.resamples.occurrences(entries[places])
+            found += (counts * (places[:, None] >= firsts)).sum(0)
+        with np.errstate(invalid="ignore"):
+            return Estimate(float(self.roc(np.array([fpr]))[0]), found / side.totals)
+
+    def _thresholds(self, fpr: float) -> np.ndarray:
+        """In each resample, the highest non-member score that may not count as a member."""
+        side, falling = self._others.side, self._others.entries[::-1]
+        # Whole counts add up faster, and give the same answer where all weights are one.
+        left = _allowed(fpr, side.totals).astype(np.int32 if side.weights is None else float)
+        passed, step = np.zeros(len(left), int), min(int(left.max()) + 1, BLOCK)
+        for start in range(0, len(falling), step):
+            counts = side.resamples.occurrences(falling[start : start + step])
+            running = np.cumsum(counts, axis=0, dtype=left.dtype)
+            passed += (running <= left).sum(0)
+            left -= running[-1]
+            if (left < 0).all():
+                break
+        return self._next(passed)
+
+    def _next(self, passed: np.ndarray) -> np.ndarray:
+        """The highest non-member score once so many have passed as false positives."""
+        scores = self._others.scores
+        return np.where(passed < len(scores), scores.take(~passed, mode="wrap"), -np.inf)
+
+
+def _allowed(fpr: float | np.ndarray, total: float | np.ndarray) -> np.ndarray:
+    """The weight of false positives that a rate allows, whatever rounding makes of it."""
+    return np.multiply(fpr, total) * (1 + 1e-10)

@@ -1,0 +1,1 @@
+"""What is kept on disk: workdirs, finished stages, checkpoints and fingerprints."""

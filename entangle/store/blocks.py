@@ -1,0 +1,230 @@
+"""Finished work on disk.
+
+A stage's folder holds blocks, each with the stacked results of some models. A block appears by
+one rename, so it is whole or absent, and its manifest has checksums that catch later damage. The
+manifest also names the results that the block was computed from, so that it goes when they change.
+"""
+
+import dataclasses
+import functools
+import itertools
+import json
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from entangle import files
+from entangle.engine import hosts
+from entangle.engine.stages import Stage, digest
+from entangle.errors import UsageError
+from entangle.numerics import trees
+from entangle.store import checkpoints
+from entangle.types import PyTree
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+GRADIENTS = "gradients.json"
+_NO_GRADIENTS: dict[str, Any] = {"format": FORMAT, "gradients": {}}
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DamagedError(Exception):
+    """A block failed its checksum and was discarded; its models need computing again."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """One folder of results.
+
+    Attributes:
+        digests: A hash of each model's results. None stands for results that predate digests.
+        sources: By needed stage, the digest of each model's results there when it was computed.
+    """
+
+    path: Path
+    models: list[int]
+    not_finite: list[int]
+    checksums: dict[str, str]
+    digests: list[str | None]
+    sources: dict[str, list[str | None]]
+
+
+def _on_leader(method: Callable[P, T]) -> Callable[P, T]:
+    """Only the leading host has the workdir; the others get its answers."""
+    return functools.wraps(method)(
+        lambda *args, **kwargs: hosts.by_leader(lambda: method(*args, **kwargs), DamagedError)
+    )
+
+
+class Store:
+    """The `store` folder of a workdir. To write, the caller must hold the workdir's lock."""
+
+    def __init__(self, root: Path, *, read_only: bool = False):
+        self._root, self._read_only = root.absolute(), read_only
+        self._blocks: dict[str, list[Block]] = {}
+        self._dropped = 0
+        if hosts.is_leader():
+            for pattern in (f"{files.PARTIAL}*", f"*/{files.PARTIAL}*"):
+                for draft in root.glob(pattern):
+                    self._discard(draft)
+
+    @_on_leader
+    def missing(self, stage: Stage, models: Sequence[int]) -> list[int]:
+        """Which of these models have no stored result. Outdated blocks are discarded first."""
+        for block in list(self._find(stage)):
+            if self._is_outdated(stage, block):
+                self._drop(stage, block)
+        stored = self._digests(stage)
+        return [model for model in models if model not in stored]
+
+    @_on_leader
+    def adopt(self, first: Stage, forward: str, gradient: str) -> bool:
+        """Whether to use stages that are keyed by a module's forward pass alone.
+
+        They have no record of its gradient. The first one that is offered is trusted and recorded,
+        and no other is accepted after it. `first` is the stage that the others build on.
+        """
+        if not (self._root / first.key).exists():
+            return False
+        path = self._root / GRADIENTS
+        try:
+            stored = json.loads(path.read_bytes()) if path.exists() else _NO_GRADIENTS
+            newer, recorded = stored["format"] > FORMAT, dict(stored["gradients"])
+        except (ValueError, KeyError, TypeError):
+            return False  # The record is lost, so nothing vouches for them.
+        if newer:
+            raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
+        if forward not in recorded and not self._read_only:
+            content = {"format": FORMAT, "gradients": {**recorded, forward: gradient}}
+            files.write_texts({path: files.to_json(content)})
+        return recorded.get(forward, gradient) == gradient
+
+    @_on_leader
+    def rests_on_undigested(self, stage: Stage, models: Sequence[int]) -> bool:
+        """Whether these models' results are all stored, and came from ones that had no digest."""
+        blocks = [b for b in self._find(stage) if not any(map(any, b.sources.values()))]
+        return set(models) <= {model for block in blocks for model in block.models}
+
+    @_on_leader
+    def dropped(self) -> int:
+        """How many blocks have turned out damaged or outdated since the store was opened."""
+        return self._dropped
+
+    @_on_leader
+    def not_finite(self, stage: Stage, models: Sequence[int]) -> list[int]:
+        """Which of these models' results hold a NaN or an infinity."""
+        return sorted({m for block in self._find(stage) for m in block.not_finite} & set(models))
+
+    @_on_leader
+    def save(
+        self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
+    ) -> None:
+        """Stores the stacked results of these models.
+
+        `restored` says that they equal lost results that had no digest, so they get none either.
+        """
+        blocks, folder = self._find(stage), self._root / stage.key
+        sources = {name: self._digests(needed) for name, needed in stage.needs.items()}
+        if not (folder / "stage.json").exists():
+            files.write_texts({folder / "stage.json": files.to_json(stage.description)})
+        finite = np.all(
+            [
+                np.isfinite(leaf).reshape(len(models), -1).all(1)
+                for leaf in jax.tree.leaves(results)
+            ],
+            axis=0,
+        )
+        path = folder / f"models-{models[0]:04}-{models[-1]:04}-{uuid.uuid4().hex[:6]}"
+        with files.staged(path) as draft:
+            draft.mkdir()
+            if stage.holds_weights:
+                checkpoints.save(draft / "checkpoint", results)
+            else:
+                np.savez(draft / "arrays.npz", **results)
+            written = {p.relative_to(draft).as_posix(): p for p in files.files_in(draft)}
+            manifest = {
+                "format": FORMAT,
+                "models": list(models),
+                "not_finite": [model for model, ok in zip(models, finite, strict=True) if not ok],
+                "digests": [
+                    None if restored else digest(trees.take(results, row))[:16]
+                    for row in range(len(models))
+                ],
+                "sources": {name: [*map(known.get, models)] for name, known in sources.items()},
+                "sizes": {name: p.stat().st_size for name, p in written.items()},
+                "sha256": {name: files.checksum(p) for name, p in written.items()},
+            }
+            (draft / MANIFEST).write_text(files.to_json(manifest))
+        blocks.append(_open(path))
+
+    @_on_leader
+    def load(self, stage: Stage, models: Sequence[int]) -> PyTree:
+        """The stacked results of these models, all of which are stored."""
+        found: dict[int, PyTree] = {}
+        for block in self._find(stage):
+            if wanted := set(block.models) & set(models) - found.keys():
+                results = self._read(stage, block)
+                if block.models == list(models):
+                    return results
+                found |= {m: trees.take(results, block.models.index(m)) for m in wanted}
+        return jax.tree.map(lambda *rows: np.stack(rows), *(found[model] for model in models))
+
+    def _read(self, stage: Stage, block: Block) -> PyTree:
+        if any(files.checksum(block.path / name) != sha for name, sha in block.checksums.items()):
+            self._drop(stage, block)
+            raise DamagedError(block.path)
+        if stage.holds_weights:
+            return checkpoints.load(block.path / "checkpoint")
+        with np.load(block.path / "arrays.npz", allow_pickle=False) as arrays:
+            return dict(arrays)
+
+    def _digests(self, stage: Stage) -> dict[int, str | None]:
+        pairs = (zip(block.models, block.digests, strict=True) for block in self._find(stage))
+        return dict(itertools.chain(*pairs))
+
+    def _is_outdated(self, stage: Stage, block: Block) -> bool:
+        """Whether a result that the block was computed from has since come out differently."""
+        for name, needed in stage.needs.items():
+            now, then = self._digests(needed), block.sources.get(name, [None] * len(block.models))
+            if any(now.get(m, old) != old for m, old in zip(block.models, then, strict=True)):
+                return True
+        return False
+
+    def _drop(self, stage: Stage, block: Block) -> None:
+        self._blocks[stage.key].remove(block)
+        self._discard(block.path)
+        self._dropped += 1
+
+    def _find(self, stage: Stage) -> list[Block]:
+        if stage.key not in self._blocks:
+            self._blocks[stage.key] = []
+            for path in sorted((self._root / stage.key).glob("models-*")):
+                try:
+                    self._blocks[stage.key].append(_open(path))
+                except DamagedError:
+                    self._discard(path)
+        return self._blocks[stage.key]
+
+    def _discard(self, path: Path) -> None:
+        if not self._read_only:
+            files.remove(path)
+
+
+def _open(path: Path) -> Block:
+    """Reads a manifest, and checks that no file is gone or cut short."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_text())
+        if manifest["format"] > FORMAT:
+            raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
+        if all((path / name).stat().st_size == size for name, size in manifest["sizes"].items()):
+            models = manifest["models"]
+            lineage = manifest.get("digests", [None] * len(models)), manifest.get("sources", {})
+            return Block(path, models, manifest["not_finite"], manifest["sha256"], *lineage)
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        raise DamagedError(path) from error
+    raise DamagedError(path)

@@ -1,0 +1,110 @@
+"""Computes whatever the store lacks, one group of models at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from entangle.audit.queries import Query
+from entangle.engine.fleet import Fleet
+from entangle.engine.stages import Stage, in_order
+from entangle.report.progress import Progress, say
+from entangle.store.blocks import DamagedError, Store
+from entangle.types import PyTree
+
+#: Storing a result costs about this much, in epochs; it keeps cheap stages from counting as free.
+_OVERHEAD = 0.5
+
+
+class Runner:
+    """Brings stages to completion for a set of models."""
+
+    def __init__(self, store: Store, fleet: Fleet, models: Sequence[int]):
+        self._store, self._fleet, self._models = store, fleet, list(models)
+        self._labels: dict[str, str] = {}
+        self._queries: dict[str, Stage] = {}
+
+    def complete(self, goals: list[tuple[str, Stage]]) -> None:
+        """Stores the results of the goals, each with a label, and of all that they need."""
+        for label, goal in goals:
+            for stage in in_order([goal]):
+                shared = stage.kind in ("initial", "base", "scores", "teacher")
+                self._labels.setdefault(stage.key, stage.kind if shared else label)
+                if isinstance(stage.procedure, Query):
+                    self._queries[stage.needs["model"].key] = stage
+        # A repaired stage can outdate those after it, so one pass is not always enough.
+        while pending := self.pending([goal for _, goal in goals]):
+            try:
+                self._compute([stage for stage, _ in pending])
+            except DamagedError as damage:
+                say(f"{damage} is damaged; computing it again.")
+
+    def results(self, stage: Stage) -> PyTree:
+        """A stage's stacked results for all the models."""
+        while True:
+            if self._store.missing(stage, self._models):
+                self.complete([(stage.kind, stage)])
+            try:
+                return self._store.load(stage, self._models)
+            except DamagedError as damage:
+                say(f"{damage} is damaged; computing it again.")
+
+    def pending(self, goals: list[Stage]) -> list[tuple[Stage, int]]:
+        """The stages that the goals still need, each with how many models it lacks."""
+        counts = [
+            (stage, len(self._store.missing(stage, self._models))) for stage in in_order(goals)
+        ]
+        return [(stage, count) for stage, count in counts if count]
+
+    def divergence(self, goals: list[Stage]) -> tuple[Stage, list[int]] | None:
+        """The first stage on the way to the goals that gave NaN, and for which models."""
+        for stage in in_order(goals):
+            if failed := self._store.not_finite(stage, self._models):
+                return stage, failed
+        return None
+
+    def _compute(self, stages: list[Stage]) -> None:
+        missing = {stage.key: set(self._store.missing(stage, self._models)) for stage in stages}
+        pending = sorted(set().union(*missing.values()))
+        size = self._fleet.group_size
+        with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
+            for start in range(0, len(pending), size):
+                group = pending[start : start + size]
+                todo = [(stage, sorted(missing[stage.key] & set(group))) for stage in stages]
+                self._compute_group([(stage, models) for stage, models in todo if models], progress)
+
+    def _compute_group(self, todo: list[tuple[Stage, list[int]]], progress: Progress) -> None:
+        held: dict[tuple[str, tuple[int, ...]], PyTree] = {}
+
+        def fetch(stage: Stage, models: list[int]) -> PyTree:
+            if (stage.key, tuple(models)) not in held:
+                held[stage.key, tuple(models)] = self._store.load(stage, models)
+            return held[stage.key, tuple(models)]
+
+        for position, (stage, models) in enumerate(todo):
+            label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
+            with progress.step(label, work(stage) * len(models)):
+                earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
+                results = self._fleet.run(stage.procedure, stage.kind, np.array(models), earlier)
+                restored = self._restores(stage, models, results)
+                self._store.save(stage, models, results, restored=restored)
+            held[stage.key, tuple(models)] = results
+            wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
+            for entry in [entry for entry in held if entry[0] not in wanted]:
+                del held[entry]
+
+    def _restores(self, stage: Stage, models: list[int], results: PyTree) -> bool:
+        """Whether these models equal lost ones that had no digest, going by stored outputs."""
+        query = self._queries.get(stage.key)
+        if query is None or not self._store.rests_on_undigested(query, models):
+            return False
+        try:
+            then = self._store.load(query, models)
+        except DamagedError:
+            return False
+        now = self._fleet.run(query.procedure, query.kind, np.array(models), {"model": results})
+        return all(np.array_equal(now[name], values) for name, values in then.items())
+
+
+def work(stage: Stage) -> float:
+    """What a stage costs for one model, in epochs."""
+    return stage.procedure.passes() + _OVERHEAD

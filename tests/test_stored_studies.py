@@ -1,0 +1,49 @@
+"""Pins the store's keys and `results.json`, by resuming studies that earlier code finished.
+
+To stay small, the sample keeps every stage's manifest and signals, and no weights.
+"""
+
+import json
+import tarfile
+
+import pytest
+from flax.traverse_util import flatten_dict
+
+import entangle
+from entangle.results import Results
+from entangle.store import workdir
+
+STUDIES = ["claims", "language", "images"]
+
+
+@pytest.fixture(params=STUDIES)
+def study(request, root, tmp_path, monkeypatch):
+    with tarfile.open(root / "tests/samples/format-1-studies.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / request.param
+
+
+def leaves(results):
+    """Every value by its path. Roles are newer than the samples."""
+    results = json.loads(json.dumps(results))
+    for claim in results.get("claims", {}).values():
+        claim["criteria"] = dict(enumerate(claim["criteria"]))
+    flat = flatten_dict(results, keep_empty_nodes=True)
+    return {path: value for path, value in flat.items() if path[-1] != "role"}
+
+
+def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, computed):
+    stored = leaves(json.loads((study / "results.json").read_text()))
+    found = leaves(entangle.run_study(workdir.read_config(study), workdir=study))
+    assert computed == []
+    assert found.keys() == stored.keys()
+    # The fitted attacks work in float32, so another CPU can swap two near ties among few records.
+    for path, value in stored.items():
+        exact = "lira" in path or not isinstance(value, float)
+        assert found[path] == (value if exact else pytest.approx(value, abs=0.02)), path
+
+
+def test_stored_results_survive_being_read_and_written(study):
+    stored = json.loads((study / "results.json").read_text())
+    assert leaves(Results.from_json(stored).to_json()) == leaves(stored)
