@@ -1,6 +1,6 @@
-"""How far the weights that leak are the weights that the model needs.
+"""Entanglement: whether the weights that leak training data are also those that a model needs.
 
-The same code runs in float64 on NumPy arrays, and under `jit`, `vmap` and `pmap` on JAX's.
+The same code runs on NumPy arrays in float64, and on JAX arrays under `jit`, `vmap` and `pmap`.
 """
 
 from typing import Any
@@ -20,24 +20,44 @@ MOST_RANKED = 2**20
 def entanglement_statistics(
     privacy: PyTree, learnability: PyTree, params: PyTree
 ) -> dict[str, Any]:
-    """Compares the two scores over all weights of a pytree; pass a subtree for one layer.
+    """Measures whether the weights that leak training data are also those that the model needs.
+
+    If they are, the two are *entangled*, and removing the leaking weights costs accuracy. All
+    weights of the pytree are compared together. To look at one layer, pass its subtree.
+
+    Args:
+        privacy: How much each weight leaks, as from `privacy_scores`.
+        learnability: How much the model needs each weight, as from `learnability_scores`.
+        params: The trained weights that both scores were computed for.
 
     Returns:
-        Scalars under these names, for each rate in 0.001, 0.01 and 0.1:
+        A dictionary of scalars with the keys below, where RATE is each of 0.001, 0.01 and 0.1. A
+            value is NaN where it is undefined, as for a constant score or an empty top fraction.
 
-        - `pearson`, `spearman`: the correlation of the scores. Above a million weights,
-          Spearman's is taken on a fixed random sample of that many.
-        - `partial_pearson`, `partial_spearman`: the same with |weight| partialled out. Both
-          scores contain that factor, which alone would correlate them.
-        - `overlap@RATE`: how much of one score's top fraction is in the other's. Chance is RATE.
-        - `privacy_share@RATE`, `learnability_share@RATE`: the top fraction's share of the score.
+            - `pearson`, `spearman`: The correlation of the two scores. Above about a million
+              weights, Spearman's is taken on a fixed random sample of that many.
+            - `partial_pearson`, `partial_spearman`: The same, after controlling for `|weight|`.
+              Both scores have it as a factor, which alone would make them correlate.
+            - `overlap@RATE`: The share of one score's top fraction that is also in the other's.
+              Unrelated scores give about RATE.
+            - `privacy_share@RATE`, `learnability_share@RATE`: The share of that score's total that
+              its own top fraction holds.
 
-        A statistic is NaN where it is undefined, as for a constant score or an empty fraction.
+    Raises:
+        UsageError: If the pytrees differ in structure or shapes.
 
-    >>> scores = np.arange(100.0)
-    >>> statistics = entanglement_statistics(scores, scores**2, np.cos(scores))
-    >>> round(float(statistics["spearman"]), 6), float(statistics["overlap@0.1"])
-    (1.0, 1.0)
+    Example:
+        These two scores put the weights in the same order.
+
+        >>> import entangle, numpy as np
+        >>> scores = np.arange(100.0)
+        >>> statistics = entangle.entanglement_statistics(scores, scores**2, np.cos(scores))
+        >>> round(float(statistics["spearman"]), 6), float(statistics["overlap@0.1"])
+        (1.0, 1.0)
+
+    References:
+        Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
+        Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
     trees.check_alike(params, privacy, "privacy")
     trees.check_alike(params, learnability, "learnability")
@@ -84,7 +104,7 @@ def _ranks(xp: Any, values: Any) -> Any:
 
 
 def _correlations(xp: Any, x: Any, y: Any, control: Any) -> tuple[Any, Any]:
-    """The correlation of x and y, plain and with the control partialled out."""
+    """The correlation of x and y, and their partial correlation given the control."""
 
     def unit(vector: Any) -> Any:
         centered = vector - vector.mean()

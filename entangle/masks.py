@@ -1,4 +1,7 @@
-"""Choosing weights, rewinding them, and holding them still under any optimizer."""
+"""Masks: choose some of a model's weights, reset them, and keep them fixed during training.
+
+A mask is a pytree of booleans, shaped like the parameters, in which True marks a chosen weight.
+"""
 
 import itertools
 from typing import Any, Literal
@@ -14,20 +17,30 @@ from entangle.types import Array, PyTree, Scalar
 
 
 def top_fraction(scores: PyTree, rate: Scalar) -> PyTree:
-    """Marks the `round(rate * n)` highest of all `n` scores, ranked across the whole pytree.
+    """Picks the weights with the highest scores, such as the top 5% of a model.
 
-    Ties go to the earlier position, and NaN ranks lowest. Nothing is sorted.
+    Exactly `round(rate * n)` of the `n` weights are picked, ranked across the whole pytree and not
+    layer by layer. Ties go to the earlier position, and NaN ranks lowest.
 
     Args:
-        scores: A pytree of arrays.
-        rate: The share to mark, from 0 to 1. It may be traced, and is then clipped to that
-            range and multiplied in its own precision, which can move the count by 1 in 2**23.
+        scores: A pytree of arrays, such as the result of `privacy_scores`.
+        rate: The share to pick, from 0 to 1. It may be a traced value under `jit` or `vmap`. It is
+            then clipped to that range, and float32 rounding can move the count by 1 part in 2²³.
 
     Returns:
-        A boolean pytree like `scores`.
+        A mask: a boolean pytree shaped like `scores`, with True for each weight that was picked.
 
-    >>> top_fraction({"w": jnp.array([0.1, 0.7, 0.4, 0.2])}, 0.5)["w"].tolist()
-    [False, True, True, False]
+    Raises:
+        UsageError: If `rate` is a plain number outside 0 to 1.
+
+    Example:
+        >>> import entangle, jax.numpy as jnp
+        >>> entangle.top_fraction({"w": jnp.array([0.1, 0.7, 0.4, 0.2])}, 0.5)["w"].tolist()
+        [False, True, True, False]
+
+    References:
+        Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
+        Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
     total = trees.size(scores)
     if isinstance(rate, jax.core.Tracer):
@@ -39,13 +52,13 @@ def top_fraction(scores: PyTree, rate: Scalar) -> PyTree:
 
 @jax.jit
 def top_count(scores: PyTree, count: Scalar) -> PyTree:
-    """Marks the `count` highest scores; see `top_fraction`."""
+    """Like `top_fraction`, but picks a number of weights in place of a share."""
     leaves, structure = jax.tree.flatten(scores)
     if not leaves:
         return scores
     ranks = _ordered_bits(jnp.concatenate([leaf.ravel() for leaf in leaves]))
 
-    # The count-th highest value, found one bit at a time from the top.
+    # Finding the count-th highest value one bit at a time, from the top, avoids a sort.
     def decide_bit(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         cutoff, bit = state
         enough = jnp.sum(ranks >= (cutoff | bit)) >= count
@@ -63,7 +76,7 @@ def top_count(scores: PyTree, count: Scalar) -> PyTree:
 
 
 def _ordered_bits(values: Array) -> Array:
-    """Unsigned integers that sort as the values do."""
+    """Maps numbers to unsigned integers that have the same order, with NaN lowest."""
     values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
     width = 8 * values.dtype.itemsize
     bits = jax.lax.bitcast_convert_type(values, jnp.dtype(f"uint{width}"))
@@ -73,10 +86,31 @@ def _ordered_bits(values: Array) -> Array:
 
 
 def rewind(params: PyTree, init_params: PyTree, mask: PyTree) -> PyTree:
-    """Returns `params` with the masked weights back at their initial values.
+    """Resets the chosen weights to the values that they had before training.
 
-    >>> rewind(jnp.array([5.0, 6.0]), jnp.array([1.0, 2.0]), jnp.array([True, False])).tolist()
-    [1.0, 6.0]
+    Initial values were set before the model saw its training set, so they hold nothing about it.
+
+    Args:
+        params: The trained weights.
+        init_params: The weights that training started from.
+        mask: True for each weight to reset, as from `top_fraction`. A single boolean may stand for
+            a whole array.
+
+    Returns:
+        New weights like `params`: the initial value where the mask is True, else the trained one.
+
+    Raises:
+        UsageError: If the pytrees do not match, or the mask is not boolean.
+
+    Example:
+        >>> import entangle, jax.numpy as jnp
+        >>> trained, initial = jnp.array([5.0, 6.0]), jnp.array([1.0, 2.0])
+        >>> entangle.rewind(trained, initial, jnp.array([True, False])).tolist()
+        [1.0, 6.0]
+
+    References:
+        Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
+        Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
     trees.check_alike(params, init_params, "init_params")
     trees.check_alike(params, mask, "mask", flags=True)
@@ -92,21 +126,33 @@ def rewind(params: PyTree, init_params: PyTree, mask: PyTree) -> PyTree:
 def freeze(
     inner: optax.GradientTransformation, mask: PyTree
 ) -> optax.GradientTransformationExtraArgs:
-    """Wraps an optimizer so that weights marked True keep their bits.
+    """Wraps an optax optimizer so that it never changes the chosen weights.
 
-    The mask applies before `inner`, so that frozen gradients stay out of clipping norms and
-    moments, and after it, so that weight decay and noise cannot move them either.
+    Frozen weights stay the same bit for bit. Their gradients are zeroed before `inner` runs, which
+    keeps them out of clipping norms and momentum. Their updates are zeroed afterward, so that
+    weight decay and noise cannot move them either. Make this the outermost transformation, since
+    anything chained after it can move frozen weights.
 
     Args:
-        inner: Any optax transformation.
-        mask: A boolean pytree like the parameters. A Python `True` in place of an array or a
-            subtree freezes all of it, which then costs no optimizer state.
+        inner: Any optax optimizer or gradient transformation.
+        mask: A boolean pytree like the parameters, with True for each weight to freeze. A Python
+            `True` in place of an array or a subtree freezes all of it, and `inner` then keeps no
+            state for that part.
 
-    >>> params = jnp.ones(2)
-    >>> optimizer = freeze(optax.sgd(0.5), jnp.array([True, False]))
-    >>> updates, _ = optimizer.update(jnp.ones(2), optimizer.init(params), params)
-    >>> optax.apply_updates(params, updates).tolist()
-    [1.0, 0.5]
+    Returns:
+        An optax optimizer to use in place of `inner`.
+
+    Raises:
+        UsageError: If the mask is not boolean. The optimizer's `init` raises it if the mask does
+            not match the parameters.
+
+    Example:
+        >>> import entangle, jax.numpy as jnp, optax
+        >>> params, gradient = jnp.ones(2), jnp.ones(2)
+        >>> optimizer = entangle.freeze(optax.sgd(0.5), jnp.array([True, False]))
+        >>> updates, _ = optimizer.update(gradient, optimizer.init(params), params)
+        >>> optax.apply_updates(params, updates).tolist()
+        [1.0, 0.5]
     """
     _check_boolean(mask)
     trains = jax.tree.map(lambda flag: not (isinstance(flag, bool | np.bool_) and flag), mask)
@@ -145,29 +191,45 @@ def rewind_finetune(
     *,
     train: Literal["rest", "critical"] = "rest",
 ) -> tuple[PyTree, optax.GradientTransformationExtraArgs]:
-    """Rewinds the masked weights, and returns them with the optimizer that fine-tunes.
+    """Resets the chosen weights to their initial values, and sets up the training that follows.
 
-    To remove the weights instead, pass zeros as `init_params`.
+    This is the paper's defense, CWRF, for your own training loop: `rewind` the weights that leak,
+    `freeze` them, and fine-tune the others to win back accuracy. It does no training itself.
 
     Args:
-        inner: The optimizer for fine-tuning, with a schedule that starts afresh.
+        inner: The optax optimizer for fine-tuning. Its learning-rate schedule starts from step 0.
         params: The trained weights.
-        init_params: The weights that training started from.
-        mask: The weights to rewind, as from `top_fraction`.
-        train: `"rest"` freezes the rewound weights and trains the others, as the paper does;
+        init_params: The weights that training started from. Pass zeros to remove the chosen
+            weights instead of rewinding them.
+        mask: True for each weight to reset, as from `top_fraction`.
+        train: `"rest"` freezes the rewound weights and trains the others, as the paper does.
             `"critical"` trains only the rewound ones.
 
-    >>> mask = jnp.array([True, False])
-    >>> params, optimizer = rewind_finetune(optax.sgd(0.5), jnp.full(2, 3.0), jnp.ones(2), mask)
-    >>> updates, _ = optimizer.update(jnp.ones(2), optimizer.init(params), params)
-    >>> optax.apply_updates(params, updates).tolist()
-    [1.0, 2.5]
+    Returns:
+        The rewound weights, and the optimizer to fine-tune them with.
+
+    Raises:
+        UsageError: If the pytrees do not match, the mask is not boolean, or `train` is unknown.
+
+    Example:
+        The first weight goes back to 1 and stays there, while the second takes a step.
+
+        >>> import entangle, jax.numpy as jnp, optax
+        >>> trained, initial, mask = jnp.full(2, 3.0), jnp.ones(2), jnp.array([True, False])
+        >>> params, optimizer = entangle.rewind_finetune(optax.sgd(0.5), trained, initial, mask)
+        >>> updates, _ = optimizer.update(jnp.ones(2), optimizer.init(params), params)
+        >>> optax.apply_updates(params, updates).tolist()
+        [1.0, 2.5]
+
+    References:
+        Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
+        Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
     return rewind(params, init_params, mask), freeze(inner, frozen_weights(mask, train))
 
 
 def frozen_weights(mask: PyTree, train: str) -> PyTree:
-    """Which weights stay put while `train` ("rest" or "critical") is fine-tuned."""
+    """Marks the weights to freeze: the masked ones for `"rest"`, the others for `"critical"`."""
     if train == "rest":
         return mask
     if train == "critical":

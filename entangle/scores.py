@@ -1,7 +1,11 @@
-"""A score for every weight: what it leaks, and what the model needs it for.
+"""Scores for a model's weights: how much each one leaks, and how much the model needs it.
 
-`apply_fn(params, inputs)` must return a batch's logits in evaluation mode: per-example gradients
-through training-mode BatchNorm are wrong.
+A *member* is a record that the model was trained on, and a weight *leaks* if it helps an attacker
+tell members from other records. Every function here returns one non-negative number for each
+weight, in a pytree shaped like the parameters.
+
+`apply_fn(params, inputs)` must return a batch's logits in evaluation mode. In training mode,
+BatchNorm mixes the examples of a batch, and per-example gradients come out wrong.
 """
 
 import functools
@@ -37,37 +41,61 @@ def privacy_scores(
     chunk_size: int = 16,
     init_apply_fn: ApplyFn | None = None,
 ) -> PyTree:
-    """Scores each weight by how much it tells members from non-members.
+    """Scores each weight by how much it reveals about which records the model was trained on.
 
-    A copy of the model takes SGD steps on a loss that keeps what it knows of members and unlearns
-    the rest, `(1 - λ) CE(members) + λ KL(initial ‖ current on the reference)`. The score is
-    `|gradient * weight|`, summed over the steps.
+    A copy of the model takes SGD steps toward fitting its training records (the *members*) while
+    treating other records as the untrained model did. The weights that matter most to those steps
+    are the ones that tell the two groups apart. The loss is
+
+        (1 - λ) * cross-entropy on members + λ * KL(initial model ‖ copy) on the reference set
+
+    and the score is `|gradient * weight|`, summed over the steps.
 
     Args:
-        key: Draws the batches.
-        apply_fn: `apply_fn(params, inputs) -> logits`, in evaluation mode. Static under `jit`.
+        key: A JAX random key, which draws the batches.
+        apply_fn: The model, as `apply_fn(params, inputs) -> logits`, in evaluation mode. Static
+            under `jit`.
         params: The trained weights.
         init_params: The weights that training started from.
         members: The training set, as `(inputs, labels)`.
-        reference: Inputs known not to be in the training set.
-        steps: How many steps to take.
-        unlearning: λ, from 0 to 1.
-        learning_rate: The size of the steps.
-        batch_size: Records a step from each set, or the whole set if it is smaller. Static.
-        reduce: `"batch"` takes the absolute value of the batch's mean, as the paper does;
-            `"example"` takes the mean of each record's absolute value. Static.
-        chunk_size: With `reduce="example"`, how many gradients exist at once. Static.
-        init_apply_fn: Runs `init_params`, if that takes other state than `apply_fn` closes over,
-            such as the initial batch statistics. Static.
+        reference: Inputs of the same kind that are known not to be in the training set.
+        steps: How many SGD steps to take.
+        unlearning: λ, the weight of the KL term, from 0 to 1.
+        learning_rate: The size of the SGD steps.
+        batch_size: How many records a step draws from each set. A smaller set is used whole.
+            Static under `jit`.
+        reduce: `"batch"` takes the absolute value of the batch's mean gradient, as the paper does.
+            `"example"` takes the mean of each record's absolute gradient, so that opposite
+            gradients do not cancel. Static under `jit`.
+        chunk_size: With `reduce="example"`, how many per-example gradients are in memory at once.
+            Static under `jit`.
+        init_apply_fn: The function that runs `init_params`, if it needs other state than
+            `apply_fn` closes over, such as the initial batch statistics. Static under `jit`.
 
     Returns:
-        Non-negative scores, shaped like `params`.
+        Non-negative scores, shaped like `params`. A higher score means that the weight leaks more.
 
-    >>> linear = lambda weights, inputs: inputs @ weights
-    >>> members, reference = (jnp.eye(3), jnp.array([0, 1, 1])), jnp.ones((4, 3))
-    >>> trained, initial = jnp.arange(6.0).reshape(3, 2), jnp.zeros((3, 2))
-    >>> privacy_scores(jax.random.key(0), linear, trained, initial, members, reference).shape
-    (3, 2)
+    Raises:
+        UsageError: If the pytrees or labels do not match, a set is empty, or a setting is out of
+            range.
+
+    Example:
+        No record has the third feature, so the weights that read it reveal nothing.
+
+        >>> import entangle, jax, jax.numpy as jnp
+        >>> linear = lambda weights, inputs: inputs @ weights
+        >>> members = jnp.array([[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]), jnp.array([0, 1])
+        >>> reference = jnp.array([[2.0, 1.0, 0.0]])
+        >>> trained, initial = jnp.array([[2.0, -2.0], [-2.0, 2.0], [1.0, 1.0]]), jnp.zeros((3, 2))
+        >>> key = jax.random.key(0)
+        >>> scores = entangle.privacy_scores(key, linear, trained, initial, members, reference)
+        >>> (scores > 0).tolist()
+        [[True, True], [True, True], [False, False]]
+
+    References:
+        Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
+        Critical Weights", <https://arxiv.org/abs/2603.13186>. The direction of the KL term,
+        plain SGD and the default settings are Entangle's own choices.
     """
     trees.check_alike(params, init_params, "init_params")
     _check(apply_fn, params, members, batch_size, reduce, chunk_size)
@@ -91,15 +119,41 @@ def learnability_scores(
     reduce: Reduce = "batch",
     chunk_size: int = 16,
 ) -> PyTree:
-    """Scores each weight by how much the loss would change without it, to first order.
+    """Scores each weight by how much the model needs it to fit its training set.
 
     The score is `|gradient * weight|` of the cross-entropy, summed over the batches of one
-    shuffled pass. The arguments are those of `privacy_scores`.
+    shuffled pass. It estimates, to first order, how much the loss would change if the weight were
+    set to zero.
 
-    >>> linear = lambda weights, inputs: inputs @ weights
-    >>> members = jnp.array([[2.0]]), jnp.array([0])
-    >>> learnability_scores(jax.random.key(0), linear, jnp.full((1, 2), 3.0), members).tolist()
-    [[3.0, 3.0]]
+    Args:
+        key: A JAX random key, which shuffles the records.
+        apply_fn: The model, as `apply_fn(params, inputs) -> logits`, in evaluation mode. Static
+            under `jit`.
+        params: The trained weights.
+        members: The training set, as `(inputs, labels)`.
+        batch_size: How many records are in a batch. Static under `jit`.
+        reduce: `"batch"` takes the absolute value of each batch's mean gradient. `"example"` takes
+            the mean of each record's absolute gradient. Static under `jit`.
+        chunk_size: With `reduce="example"`, how many per-example gradients are in memory at once.
+            Static under `jit`.
+
+    Returns:
+        Non-negative scores, shaped like `params`. A higher score means a more important weight.
+
+    Raises:
+        UsageError: If the labels do not match the inputs or the model, or a setting is out of
+            range.
+
+    Example:
+        >>> import entangle, jax, jax.numpy as jnp
+        >>> linear = lambda weights, inputs: inputs @ weights
+        >>> weights, members = jnp.full((1, 2), 3.0), (jnp.array([[2.0]]), jnp.array([0]))
+        >>> entangle.learnability_scores(jax.random.key(0), linear, weights, members).tolist()
+        [[3.0, 3.0]]
+
+    References:
+        Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
+        Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
     _check(apply_fn, params, members, batch_size, reduce, chunk_size)
     reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
@@ -107,33 +161,75 @@ def learnability_scores(
 
 
 def movement_scores(params: PyTree, init_params: PyTree) -> PyTree:
-    """Scores each weight by how far training moved it. Needs no data.
+    """Scores each weight by how far training moved it.
 
-    >>> movement_scores(jnp.array([1.0, -2.0]), jnp.array([1.0, 1.0])).tolist()
-    [0.0, 3.0]
+    It needs no data, which makes it a cheap baseline for `privacy_scores`.
+
+    Args:
+        params: The trained weights.
+        init_params: The weights that training started from.
+
+    Returns:
+        `|params - init_params|`, shaped like `params`.
+
+    Raises:
+        UsageError: If the two pytrees differ in structure or shapes.
+
+    Example:
+        >>> import entangle, jax.numpy as jnp
+        >>> entangle.movement_scores(jnp.array([1.0, -2.0]), jnp.array([1.0, 1.0])).tolist()
+        [0.0, 3.0]
     """
     trees.check_alike(params, init_params, "init_params")
     return jax.tree.map(lambda now, then: jnp.abs(now - then), params, init_params)
 
 
 def magnitude_scores(params: PyTree) -> PyTree:
-    """Scores each weight by its size. Needs no data.
+    """Scores each weight by its absolute value.
 
-    >>> magnitude_scores(jnp.array([1.0, -2.0])).tolist()
-    [1.0, 2.0]
+    It needs no data, which makes it a cheap baseline for the other scores.
+
+    Args:
+        params: The trained weights.
+
+    Returns:
+        `|params|`, shaped like `params`.
+
+    Example:
+        >>> import entangle, jax.numpy as jnp
+        >>> entangle.magnitude_scores(jnp.array([1.0, -2.0])).tolist()
+        [1.0, 2.0]
     """
     return jax.tree.map(jnp.abs, params)
 
 
 def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
-    """Scores each weight by the strength of the paths through it (Tanaka et al. 2020).
+    """Scores each weight by the strength of the paths from input to output that run through it.
 
-    Needs no data: `inputs` is any batch, and gives only the shape.
+    This is one round of SynFlow, a pruning score that needs no data. The model runs on an input of
+    ones with every weight made positive, and the score is `|gradient * weight|` of the sum of its
+    outputs.
 
-    >>> two_layers = lambda weights, inputs: inputs @ weights[0] @ weights[1]
-    >>> weights = jnp.array([[2.0, -3.0]]), jnp.array([[1.0], [4.0]])
-    >>> synflow_scores(two_layers, weights, jnp.zeros((1, 1)))[0].tolist()
-    [[2.0, 12.0]]
+    Args:
+        apply_fn: The model, as `apply_fn(params, inputs) -> logits`, in evaluation mode.
+        params: The trained weights.
+        inputs: Any batch of inputs. Only its shape is used.
+
+    Returns:
+        Non-negative scores, shaped like `params`.
+
+    Example:
+        The two paths of this network have the strengths 2 × 1 and 3 × 4.
+
+        >>> import entangle, jax.numpy as jnp
+        >>> two_layers = lambda weights, inputs: inputs @ weights[0] @ weights[1]
+        >>> weights = jnp.array([[2.0, -3.0]]), jnp.array([[1.0], [4.0]])
+        >>> entangle.synflow_scores(two_layers, weights, jnp.zeros((1, 1)))[0].tolist()
+        [[2.0, 12.0]]
+
+    References:
+        Tanaka et al. (2020), "Pruning neural networks without any data by iteratively conserving
+        synaptic flow", <https://arxiv.org/abs/2006.05467>.
     """
     sizes, ones = magnitude_scores(params), jnp.ones((1, *inputs.shape[1:]))
     flow = jax.grad(lambda weights: apply_fn(weights, ones).sum())(sizes)
@@ -141,17 +237,29 @@ def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
 
 
 def random_scores(key: Array, params: PyTree) -> PyTree:
-    """Scores each weight uniformly at random: the control for every other score.
+    """Gives each weight a random score.
 
-    >>> random_scores(jax.random.key(0), {"w": jnp.zeros((2, 3))})["w"].shape
-    (2, 3)
+    This is the control: a score is only useful if the weights that it picks work better than
+    random ones.
+
+    Args:
+        key: A JAX random key.
+        params: The weights. Only their structure and shapes are used.
+
+    Returns:
+        Scores drawn uniformly from 0 to 1, shaped like `params`.
+
+    Example:
+        >>> import entangle, jax, jax.numpy as jnp
+        >>> entangle.random_scores(jax.random.key(0), {"w": jnp.zeros((2, 3))})["w"].shape
+        (2, 3)
     """
     return optax.tree.random_like(key, params, jax.random.uniform, jnp.float32)
 
 
 class _Reduction(NamedTuple):
     batch_size: int
-    chunk_size: int | None  # None reduces over the batch.
+    chunk_size: int | None  # None stands for reduce="batch".
 
 
 class _Term(NamedTuple):
@@ -250,14 +358,14 @@ def _example_gradient_sums(params: PyTree, term: _Term, chunk_size: int) -> tupl
 
 
 def _in_chunks(rows: Array, weights: Array, size: int) -> tuple[Array, Array]:
-    """Cuts rows and their weights into equal chunks, filling the last with weightless rows."""
+    """Cuts rows and their weights into equal chunks, padding the last with rows of weight 0."""
     size = min(size, len(rows))
     filler = (0, -len(rows) % size)
     return jnp.pad(rows, filler).reshape(-1, size), jnp.pad(weights, filler).reshape(-1, size)
 
 
 def _zeros(params: PyTree) -> PyTree:
-    """Accumulators, in at least float32 even for half-precision weights."""
+    """Zeros to add scores to, in at least float32 even for half-precision weights."""
     return jax.tree.map(
         lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, jnp.float32)), params
     )

@@ -1,8 +1,11 @@
-"""Probes that need no further queries: what a model's outputs elsewhere predict at a record.
+"""Surrogates: predict a model's output on a record from its outputs on all the other records.
 
-A regression from inputs to logits is fitted on all the other records. A defense that hides a member
-in its own output leaves it in its neighbors', and so in this prediction. Both regressions are
-linear in the logits, so one factorization serves every model.
+A defense can make a training record's own output look ordinary, while the outputs on similar
+records still show its influence. A regression from inputs to logits, fitted without the record,
+brings that influence out, and needs no further queries of the model.
+
+There are two regressions, ridge and Gaussian kernel. The predictions of both are linear in the
+logits, so one matrix factorization serves every model.
 """
 
 import functools
@@ -13,7 +16,7 @@ from scipy import linalg, sparse
 
 from entangle.attacks.signals import centered_signals
 
-#: What `Surrogates.signals` gives.
+#: The names of the signals that `Surrogates.signals` returns.
 SIGNALS = ("own", "spread", "surrogate", "kernel", "dent", "misfit")
 #: Beyond these, the regressions would be too coarse to help, or the logits too many to store.
 MOST_RECORDS, MOST_LOGITS = 2**18, 2**24
@@ -29,7 +32,7 @@ _KERNEL_PENALTY = 0.01
 
 
 def beyond_limits(records: int, classes: int) -> str | None:
-    """Why the surrogates cannot take this much data, if they cannot."""
+    """Returns a message if the data is too large for the surrogates, and else None."""
     if records <= MOST_RECORDS and records * classes <= MOST_LOGITS:
         return None
     return (
@@ -40,21 +43,29 @@ def beyond_limits(records: int, classes: int) -> str | None:
 
 
 class Surrogates:
-    """Leave-one-out regressions on a fixed set of records. Nothing is factorized until needed."""
+    """Leave-one-out regressions on a fixed set of records, for the logits of any model.
 
-    #: Stands for the method in a stage's key, which already covers the records.
+    The factorizations are computed on first use, and then kept.
+    """
+
+    #: Identifies this method in the key of a stored result. The key covers the records already.
     fingerprint = "ridge and Gaussian kernel"
 
     def __init__(self, inputs: np.ndarray, labels: np.ndarray):
         self._inputs, self._labels = inputs, labels
 
     def signals(self, logits: np.ndarray) -> dict[str, np.ndarray]:
-        """`[records, signals]` arrays from one model's `[records, classes]` logits.
+        """Computes the attacks' signals from one model's `[records, classes]` logits.
 
-        `own`, `surrogate` and `kernel` are φ and the label's logit, as the model and the two
-        regressions give them. `dent` is the kernel's label logit less the model's, and `misfit` is
-        the log of their distance over all classes. `spread` is the log variance of the wrong
-        classes' logits, which a defense that flattens its labels makes small for members.
+        Returns:
+            A `[records, signals]` array under each of these names.
+
+            - `own`, `surrogate`, `kernel`: The log-odds of the true label (φ) and its centered
+              logit, according to the model, the ridge regression and the kernel regression.
+            - `dent`: The kernel regression's logit for the true label, minus the model's.
+            - `misfit`: The log of their mean squared difference over all classes.
+            - `spread`: The log variance of the model's logits for the wrong classes. A defense
+              that trains on flattened labels makes it small for members.
         """
         logits = (logits - logits.mean(-1, keepdims=True)).astype(np.float32)
         smooth = self.kernel(logits)
@@ -69,9 +80,9 @@ class Surrogates:
         return {name: values.astype(np.float32) for name, values in found.items()}
 
     def ridge(self, targets: np.ndarray) -> np.ndarray:
-        """At each record, the prediction of a ridge regression with an intercept on the others.
+        """Predicts each record's targets by a ridge regression on all the other records.
 
-        The penalty is the one with the least leave-one-out error.
+        The regression has an intercept. Its penalty is the one with the least leave-one-out error.
         """
         basis, shrinkages, leverages = self._ridge_factors
         centered = targets - targets.mean(0)
@@ -83,7 +94,7 @@ class Surrogates:
         return targets - min(errors, key=lambda error: np.square(error).sum())
 
     def kernel(self, targets: np.ndarray) -> np.ndarray:
-        """The same for a Gaussian kernel, which can follow a model that is far from linear."""
+        """Like `ridge`, with a Gaussian kernel, which can follow a far from linear model."""
         predicted = np.empty_like(targets)
         for rows, smoother in self._kernel_parts:
             predicted[rows] = smoother @ targets[rows]
@@ -100,7 +111,11 @@ class Surrogates:
 
     @functools.cached_property
     def _ridge_factors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The hat matrix is 1/n + basis · diag(shrinkage) · basisᵀ, and `leverage` its diagonal."""
+        """The ridge's basis, and its shrinkages and leverages for each penalty.
+
+        The hat matrix, which maps targets to fitted values, is 1/n + basis · diag(shrinkage) ·
+        basisᵀ. The leverages are its diagonal.
+        """
         features = self._features
         eigenvalues, directions = np.linalg.eigh(features.T @ features)
         penalties = _PENALTIES[:, None] * len(features) / features.shape[1]
@@ -119,6 +134,7 @@ class Surrogates:
 
 
 def _kernel_smoother(features: np.ndarray) -> np.ndarray:
+    """The matrix that maps targets to a kernel regression's leave-one-out predictions."""
     halves, kernel = np.square(features).sum(1) / 2, features @ features.T
     kernel -= halves
     kernel -= halves[:, None]
@@ -134,7 +150,7 @@ def _kernel_smoother(features: np.ndarray) -> np.ndarray:
 
 
 def _project(flat: np.ndarray, width: int) -> np.ndarray:
-    """A count sketch: each feature is added, with a random sign, to one of fewer features."""
+    """Shrinks inputs to `width` features by adding each, with a random sign, to one of them."""
     rng, features = np.random.RandomState(0), flat.shape[1]
     places = np.arange(features), rng.permutation(features) % width
     sketch = sparse.csr_array((rng.choice([-1.0, 1.0], features), places), (features, width))

@@ -1,10 +1,15 @@
-"""An empirical lower bound on ε, by the one-run audit of Steinke, Nasr and Jagielski (2023).
+"""An empirical lower bound on ε, the privacy loss of differential privacy.
 
-That audit needs records included by independent fair coins, but a model here trains on exactly half
-of the pool. So we match members with non-members at random: given the matches, which of each two is
-the member is such a coin. Flipping it removes one record and adds another, which an (ε, δ)
-guarantee covers at (2ε, (1 + e^ε) δ). Half of the pairs of models serve only as shadows, and each
-other pair gives one target, so that no coin reaches the attacker except through its own model.
+Training with a small ε limits how often any attacker can guess membership correctly. Many correct
+guesses therefore rule out small values of ε. This is the one-run audit of Steinke, Nasr and
+Jagielski (2023), with two adaptations:
+
+- Their audit includes each record by an independent coin flip, but a model here trains on exactly
+  half of the pool. So we match each member with a random non-member, and the attacker guesses
+  which of the two is the member. Given the matches, that is a fair coin. Flipping it removes one
+  record and adds another, which an (ε, δ) guarantee covers at (2ε, (1 + e^ε) δ).
+- A coin must reach the attacker through one model only. So half of the pairs of models serve only
+  as shadow models, and from each other pair only one model is attacked.
 """
 
 import math
@@ -15,16 +20,25 @@ from scipy import special
 from entangle.attacks import lira
 
 SIGNIFICANCE = 0.05
-#: The attacker guesses on these shares of the matches, surest first, under Bonferroni.
+#: The attacker guesses on each of these shares of the matches, taking the surest first. The best
+#: result counts, so the significance is divided among them (Bonferroni's correction).
 SHARES = (1.0, 0.25, 0.05)
 
 
 def lower_bound(
     seed: int, signals: np.ndarray, membership: np.ndarray, delta: float
 ) -> dict[str, float]:
-    """The bound at 95% confidence, and the highest that an audit of this size could give.
+    """Finds the highest ε that the LiRA attack's correct guesses rule out, at 95% confidence.
 
-    `signals` is `[models, records, queries]`, from models in complementary pairs.
+    Args:
+        seed: Draws the matches between members and non-members.
+        signals: `[models, records, queries]`, from models in complementary pairs.
+        membership: `[models, records]`, whether each model trained on each record.
+        delta: The δ of the (ε, δ) guarantee to test.
+
+    Returns:
+        The bound as `"value"`. `"ceiling"` is the bound if every guess had been correct, which is
+        the most that an audit of this size can show.
     """
     rng, shadows = np.random.RandomState(seed), len(membership) // 4 * 2
     margins = []
@@ -44,13 +58,17 @@ def lower_bound(
 
 
 def p_value(coins: int, guesses: int, right: int, epsilon: float, delta: float) -> float:
-    """Bounds the chance of so many right guesses, if each coin is (ε, δ)-private."""
+    """An upper bound on the chance of at least `right` correct guesses out of `guesses`.
+
+    It assumes that there are `coins` fair coins, each protected by (ε, δ)-differential privacy.
+    """
     tails = special.bdtrc(np.arange(right - 1, -2, -1), guesses, special.expit(epsilon))
     slack = np.max((tails[1:] - tails[0]) / np.arange(1, right + 1), initial=0)
     return min(float(tails[0] + 2 * coins * delta * slack), 1.0)
 
 
 def _highest_refuted(coins: int, guesses: int, right: int, delta: float) -> float:
+    """The highest ε under which so many correct guesses would be too unlikely, or else 0."""
     low, high = 0.0, 16.0
     while high - low > 1e-3:
         middle = (low + high) / 2

@@ -1,4 +1,4 @@
-"""How exposed each record is, and whether a defense made that worse."""
+"""How easily each record's membership can be told, and whether a defense made that easier."""
 
 import dataclasses
 
@@ -13,11 +13,15 @@ FALSE_DISCOVERY_RATE = 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Exposure:
-    """How far training on a record moves its signal, in standard deviations across models.
+    """How much a model's confidence on each record rises when it trains on that record.
+
+    It is the record's mean signal in the models that trained on it (IN) minus that in the others
+    (OUT), in units of the signal's standard deviation across models.
 
     Attributes:
-        value: `[records]`; NaN for a record that is never IN, or never OUT.
-        by_pair: `[pairs, records]`, the same from each pair alone, if the design is paired.
+        value: `[records]`. NaN for a record that all models trained on, or none.
+        by_pair: `[pairs, records]`, the same from each pair of models alone. None unless the models
+            come in complementary pairs.
     """
 
     value: np.ndarray
@@ -25,7 +29,7 @@ class Exposure:
 
     @classmethod
     def measure(cls, signals: np.ndarray, design: Design) -> "Exposure":
-        """From `[models, records, queries]` signals."""
+        """Measures each record's exposure from `[models, records, queries]` signals."""
         is_in, averaged = design.membership, signals.mean(-1, keepdims=True)
         moments = Moments.of(averaged, np.stack([~is_in, is_in]))
         deviation = np.sqrt(variances(moments).mean(0))[:, 0]
@@ -37,10 +41,11 @@ class Exposure:
         return cls(value, np.stack([signed[pair].sum(0) for pair in design.groups]) / deviation)
 
     def rose_from(self, before: "Exposure") -> np.ndarray:
-        """The records whose exposure rose by more than chance explains.
+        """Marks the records whose exposure rose from `before` by more than chance explains.
 
-        Among thousands of records many rise by luck, so each gets a one-sided t-test over the
-        pairs, under Benjamini-Hochberg control of the false discovery rate.
+        Each record gets a one-sided t-test over the pairs of models. Among thousands of records
+        many would pass by luck, so the Benjamini-Hochberg procedure limits the false discovery
+        rate. With fewer than two pairs there is no test, and no record is marked.
         """
         if self.by_pair is None or before.by_pair is None or len(self.by_pair) < 2:
             return np.zeros(len(self.value), bool)

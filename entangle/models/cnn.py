@@ -9,7 +9,16 @@ from entangle.types import Array
 
 
 class CNN(nn.Module):
-    """For each width, a 3 × 3 convolution, pooling and a norm; then one hidden dense layer."""
+    """A small image classifier with convolutional blocks and one hidden dense layer.
+
+    Each block is a 3 × 3 convolution, 2 × 2 max pooling, a normalization layer and a ReLU.
+
+    Attributes:
+        classes: The number of outputs.
+        widths: The number of channels in each block.
+        norm: `"group"` for GroupNorm, or `"batch"` for BatchNorm.
+        dtype: The type to compute in. The weights stay float32.
+    """
 
     takes: ClassVar[str] = "images"
     dense_on_vectors: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""GPT-2 (Radford et al. 2019). With its defaults, a small model for bytes."""
+"""GPT-2 (Radford et al. 2019). The default sizes give a small model that reads bytes."""
 
 from typing import ClassVar
 
@@ -10,9 +10,18 @@ from entangle.types import Array
 
 
 class GPT2(nn.Module):
-    """Next-token logits, from the embedding's own weights. It has no dropout.
+    """A language model that gives the logits of the next token at each position.
 
-    Padding is negative and comes last, so causal attention keeps it from every real position.
+    The output layer shares its weights with the token embedding, and there is no dropout. Padding
+    tokens are negative and come last, so causal attention hides them from every real position.
+
+    Attributes:
+        classes: The size of the vocabulary.
+        width: The size of each token's vector.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads in a block.
+        positions: The longest sequence that it can read. By default, the length of its input.
+        dtype: The type to compute in. The weights stay float32.
     """
 
     takes: ClassVar[str] = "texts"

@@ -11,7 +11,7 @@ from entangle.types import Array
 
 
 def normalize(x: Array, kind: str, dtype: str, train: bool) -> Array:
-    """BatchNorm or GroupNorm, as a layer of the calling module."""
+    """Adds BatchNorm to the calling module if `kind` is `"batch"`, and else GroupNorm."""
     if kind == "batch":
         return nn.BatchNorm(not train, momentum=0.9, dtype=dtype)(x)
     return nn.GroupNorm(math.gcd(max(x.shape[-1] // 8, 1), 32, x.shape[-1]), dtype=dtype)(x)

@@ -8,7 +8,13 @@ from entangle.types import Array
 
 
 class MLP(nn.Module):
-    """Dense layers with ReLU, on flattened inputs."""
+    """A classifier that flattens its inputs and passes them through dense layers with ReLU.
+
+    Attributes:
+        classes: The number of outputs.
+        widths: The size of each hidden layer. With none, the model is linear.
+        dtype: The type to compute in. The weights stay float32.
+    """
 
     dense_on_vectors: ClassVar[bool] = True
 

@@ -1,4 +1,4 @@
-"""One calling convention for any Flax linen module."""
+"""An adapter that lets the rest of Entangle call any Flax linen module in the same way."""
 
 import dataclasses
 import inspect
@@ -29,25 +29,28 @@ FIXED = "fixed"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
-    """A module that maps a batch of inputs to logits.
+    """Wraps a Flax module that maps a batch of inputs to logits.
 
-    It hashes by identity, so it can be static under `jit` whatever the module's fields hold.
-    uint8 images reach the module as floats from 0 to 1.
+    It passes the module's own argument for training or evaluation mode, and scales uint8 images to
+    floats from 0 to 1. It hashes by identity, so it can be a static argument under `jit` whatever
+    the module's fields hold.
 
     Attributes:
-        trainable: If given, only weights whose path contains one of these are `"params"`.
+        module: The Flax linen module.
+        trainable: If given, only the weights whose path contains one of these strings are trained.
+            They stay in `"params"`, and the others move to the `"fixed"` collection.
     """
 
     module: nn.Module
     trainable: tuple[str, ...] | None = None
 
     def init(self, key: Array, inputs: Any) -> Variables:
-        """Fresh variables, with the values of `module.init(key, inputs)`."""
+        """Draws initial variables, with the same values as `module.init(key, inputs)`."""
         variables = self.module.init(key, as_floats(inputs), **self._mode(training=False))
         return self.from_module(variables)
 
     def from_module(self, variables: Any) -> Variables:
-        """The module's own variables as plain dictionaries, with the fixed weights set apart."""
+        """Converts the module's variables to plain dictionaries, with fixed weights set apart."""
         variables = flax.core.unfreeze(nn.unbox(variables))
         if self.trainable is None:
             return variables
@@ -90,11 +93,11 @@ class Network:
         return logits.astype(jnp.float32), {**state, **updated}
 
     def apply_fn(self, variables: Variables) -> ApplyFn:
-        """`apply` as a function of the weights alone, as the scorers take it."""
+        """Returns `apply_fn(params, inputs)` for the scores, closing over the other variables."""
         return lambda params, inputs: self.apply({**variables, "params": params}, inputs)
 
     def vector_layers(self, params: PyTree) -> tuple[str, ...]:
-        """The dense layers whose gradient for one example is known to be an outer product."""
+        """Names the dense layers whose per-example gradients can be stored as two vectors."""
         if not getattr(self.module, "dense_on_vectors", False):
             return ()
         return tuple(name for name in params if name.startswith("Dense") and len(params[name]) == 2)
@@ -105,12 +108,12 @@ class Network:
 
 
 def split_state(variables: Variables) -> tuple[PyTree, Variables]:
-    """The weights, and the other collections."""
+    """Splits variables into the trainable weights and the rest, such as batch statistics."""
     return variables["params"], {name: v for name, v in variables.items() if name != "params"}
 
 
 def layer_kind(path: str) -> str:
-    """The kind of layer that a weight belongs to, told from its path in the pytree."""
+    """Guesses a weight's kind of layer, such as `"conv"` or `"norm"`, from its path."""
     for kind, marks in LAYER_KINDS.items():
         if any(mark in path.lower() for mark in marks):
             return kind
@@ -128,5 +131,5 @@ LAYER_KINDS = {
 
 
 def as_floats(inputs: Array) -> Array:
-    """Inputs as the module gets them."""
+    """Scales uint8 images to floats from 0 to 1, and leaves other inputs as they are."""
     return inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs

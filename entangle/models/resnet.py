@@ -9,7 +9,14 @@ from entangle.types import Array
 
 
 class ResNet18(nn.Module):
-    """Two basic blocks for each width; each width after the first halves the resolution."""
+    """An image classifier made of stages of two residual blocks each.
+
+    Attributes:
+        classes: The number of outputs.
+        widths: The number of channels in each stage. Each after the first halves the resolution.
+        norm: `"batch"` for BatchNorm, or `"group"` for GroupNorm.
+        dtype: The type to compute in. The weights stay float32.
+    """
 
     takes: ClassVar[str] = "images"
 

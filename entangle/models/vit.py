@@ -9,7 +9,16 @@ from entangle.types import Array
 
 
 class ViT(nn.Module):
-    """Pre-norm blocks on square patches, averaged over positions before the head."""
+    """An image classifier that runs a transformer on square patches, and averages over them.
+
+    Attributes:
+        classes: The number of outputs.
+        width: The size of each patch's vector.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads in a block.
+        patch: The side of a patch, in pixels.
+        dtype: The type to compute in. The weights stay float32.
+    """
 
     takes: ClassVar[str] = "images"
 

@@ -26,7 +26,11 @@ _NEIGHBORS = 4
 
 
 def fast_in_loops(function: F) -> F:
-    """Returns a function of pytrees of arrays with the same values and gradients."""
+    """Wraps a function so that its convolutions stay fast inside compiled loops on CPU.
+
+    The function must take and return pytrees of arrays. Its values and gradients do not change.
+    On other devices it is returned as it is.
+    """
     if jax.default_backend() != "cpu":
         return function
 
@@ -65,7 +69,7 @@ def _rewrite_equation(equation: Any) -> Any:
 
 
 def _is_plain(equation: Any) -> bool:
-    """Whether it is two-dimensional, with no groups, dilation, cropping or change of type."""
+    """Whether a convolution is 2D, with no groups, dilation, cropping or change of dtype."""
     params = equation.params
     return (
         tuple(params["lhs_dilation"]) == tuple(params["rhs_dilation"]) == (1, 1)
@@ -82,6 +86,7 @@ def _in_any_layout(
     images: Array,
     kernel: Array,
 ) -> Array:
+    """Transposes a convolution's operands to the fast layout, and its result back."""
     batch, features, *spatial = layout.lhs_spec
     outputs, inputs, *window = layout.rhs_spec
     result = _convolve(
@@ -102,7 +107,10 @@ def _convolve(images: Array, kernel: Array, strides: Pair, padding: tuple[Pair, 
 def _widened(
     images: Array, kernel: Array, strides: Pair, padding: Sequence[Pair], dilation: Pair = (1, 1)
 ) -> Array:
-    """A convolution. With few channels, neighboring outputs are computed as further channels."""
+    """Computes a convolution, widening it if it has too few channels for XLA's fast kernel.
+
+    To widen it, several neighboring output columns are computed at once, as extra channels.
+    """
     columns = images.shape[2] + sum(padding[1]) - kernel.shape[1] + 1
     together = 1 << (_FEW_CHANNELS // kernel.shape[3]).bit_length()
     plain = strides == dilation == (1, 1) and columns % together == 0
@@ -114,7 +122,7 @@ def _widened(
 
 
 def _shifted_right(array: Array, axis: int, copies: int) -> Array:
-    """Copies moved by 0, 1, ... along an axis that grows to hold them, joined as channels."""
+    """Shifts copies of an array by 0, 1, ... along an axis, and joins them as channels."""
     margins = [[(0, 0)] * array.ndim for _ in range(copies)]
     for shift, margin in enumerate(margins):
         margin[axis] = shift, copies - 1 - shift
@@ -146,7 +154,7 @@ def _backward(
 def _kernel_gradient(
     images: Array, cotangent: Array, shape: Sequence[int], strides: Pair, padding: tuple[Pair, Pair]
 ) -> Array:
-    """As a matrix product, which also stays fast per example, under vmap."""
+    """The kernel's gradient as a matrix product, which stays fast under `vmap` too."""
     rows, columns, inputs, outputs = shape
     cotangent = lax.optimization_barrier(cotangent)  # Or each shifted copy computes it again.
     if inputs < 8 and strides[1] == 1 and cotangent.shape[2] % _NEIGHBORS == 0:

@@ -1,7 +1,7 @@
-"""Each example's gradient: its norm, and weighted sums over the examples.
+"""Per-example gradients, with the norms and weighted sums that DP-SGD and white-box attacks need.
 
-For one input vector, a dense layer's gradient is an outer product. Keeping its two factors in place
-of the matrix gives the same norms and sums at about the cost of an ordinary backward pass.
+For one input vector, a dense layer's gradient is the outer product of two vectors. Keeping those
+two in place of the matrix gives the same norms and sums at about the cost of one backward pass.
 """
 
 from collections.abc import Callable
@@ -15,14 +15,19 @@ from entangle.types import Array, PyTree
 
 
 class Factors(NamedTuple):
-    """A dense layer's input, and the loss's gradient at its output."""
+    """The two vectors of a dense layer's gradient: its input, and the gradient at its output."""
 
     inputs: Array
     outputs: Array
 
 
 class ExampleGradients(NamedTuple):
-    """The gradients of a batch, with examples along the first axis."""
+    """The gradient of each example in a batch, with examples along the first axis.
+
+    Attributes:
+        whole: By layer name, the gradients that are stored in full.
+        factored: By layer name, the dense layers' gradients that are stored as two vectors.
+    """
 
     whole: dict[str, PyTree]
     factored: dict[str, Factors]
@@ -35,7 +40,11 @@ class ExampleGradients(NamedTuple):
         examples: PyTree,
         vector_layers: tuple[str, ...],
     ) -> "ExampleGradients":
-        """Differentiates `loss(params, example)`, factoring the given top-level layers."""
+        """Computes the gradient of `loss(params, example)` for each example.
+
+        `vector_layers` names the top-level dense layers to store as factors. The model must call
+        each of them once, on one vector per example.
+        """
 
         def tapped(whole: PyTree, probes: dict[str, Factors], example: PyTree) -> Array:
             def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -52,7 +61,7 @@ class ExampleGradients(NamedTuple):
         return cls(*jax.vmap(jax.grad(tapped, (0, 1)), (None, None, 0))(whole, probes, examples))
 
     def squared_norms(self, mask: PyTree = None) -> Array:
-        """`[examples]`, over all weights or those that a mask marks."""
+        """Each example's squared gradient norm, over all weights or those that `mask` marks."""
         whole = self.whole
         if mask is not None:
             whole = jax.tree.map(jnp.multiply, whole, {name: mask[name] for name in whole})
@@ -66,7 +75,7 @@ class ExampleGradients(NamedTuple):
         return jnp.stack(parts).sum(0)
 
     def weighted_sum(self, weights: Array) -> dict[str, PyTree]:
-        """Shaped like the parameters."""
+        """Sums the gradients with one weight per example, into a pytree like the parameters."""
         total = jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1), self.whole)
         for name, (inputs, outputs) in self.factored.items():
             scaled = weights[:, None] * outputs
@@ -76,7 +85,10 @@ class ExampleGradients(NamedTuple):
 
 @jax.custom_vjp
 def _tap(outputs: Array, inputs: Array, probe: Factors) -> Array:
-    """Passes a layer's outputs through, and delivers its factors as the probe's gradient."""
+    """Returns a layer's outputs unchanged, and captures its factors in the backward pass.
+
+    `probe` is a dummy argument. The custom gradient hands the factors back as its gradient.
+    """
     return outputs
 
 

@@ -1,7 +1,8 @@
-"""Losses of one example; `vmap` them over a batch.
+"""Loss functions for a single example. Use `jax.vmap` to apply them to a batch.
 
-An example has logits `[classes]`, or `[positions, classes]` for a sequence, where a negative
-token or label marks padding and the loss is the mean over the other positions.
+An example's logits have the shape `[classes]`, or `[positions, classes]` for a sequence. In a
+sequence, a negative token or label marks padding, and the loss is the mean over the other
+positions.
 """
 
 import jax
@@ -11,7 +12,7 @@ from entangle.types import Array
 
 
 def label_log_probability(logits: Array, labels: Array) -> Array:
-    """log p(label), for any leading axes."""
+    """The log of the probability that the logits give the label, for any leading axes."""
     chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], axis=-1)[..., 0]
     return chosen - jax.nn.logsumexp(logits, axis=-1)
 

@@ -18,7 +18,7 @@ def size(tree: PyTree) -> int:
 
 
 def length(tree: PyTree) -> int:
-    """The length of the leaves' first axis."""
+    """The number of records in a pytree, which is the length of its leaves' first axis."""
     return len(jax.tree.leaves(tree)[0])
 
 
@@ -36,9 +36,10 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
 
 
 def check_alike(params: PyTree, other: PyTree, name: str, *, flags: bool = False) -> None:
-    """Raises unless `other` has the structure and shapes of `params`.
+    """Raises a `UsageError` unless `other` has the structure and shapes of `params`.
 
-    With `flags`, one scalar may stand for a whole array.
+    The message calls `other` by `name`. With `flags`, one scalar may stand for a whole array, as
+    it may in a mask.
     """
     ours, theirs = named_leaves(params), named_leaves(other)
     remedy = f"Build {name} from the same model, and pass the same part of its variables."
@@ -56,7 +57,10 @@ def check_alike(params: PyTree, other: PyTree, name: str, *, flags: bool = False
 
 
 def in_batches(function: Callable[[PyTree], PyTree], records: PyTree, batch_size: int) -> PyTree:
-    """Applies a function of a batch to any number of records, compiling it once."""
+    """Applies a function to the records batch by batch, and joins the results.
+
+    All batches have the same size, at most `batch_size`, so the function compiles once.
+    """
     total = length(records)
     batches = -(-total // batch_size)
     each = -(-total // batches)

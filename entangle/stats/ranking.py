@@ -1,4 +1,9 @@
-"""An attack's pooled AUC and TPRs with their intervals, from one sort of its scores."""
+"""An attack's AUC and true-positive rates (TPR), with their bootstrap distributions.
+
+The attack's scores form a `[models, records]` table, which is pooled over the models. The scores
+are sorted once. A bootstrap resample changes only how often each one counts, so it needs no sort
+of its own.
+"""
 
 import dataclasses
 
@@ -9,12 +14,12 @@ from entangle.stats.intervals import BLOCK, MIN_FALSE_POSITIVES, Estimate, Resam
 
 
 class Side:
-    """The members, or the non-members, of a `[models, records]` table.
+    """One side of a `[models, records]` table: its members, or its non-members.
 
     Attributes:
-        entries: Their places in the flattened table.
-        weights: What each model's entries count for, or None if all count as one.
-        totals: Their total weight in each resample.
+        entries: The indices of this side's entries in the flattened table.
+        weights: For each model, the weight of its entries, or None if all have weight 1.
+        totals: The side's total weight in each resample.
         effective_size: How many entries of equal weight would be as precise (Kish's formula).
     """
 
@@ -29,21 +34,22 @@ class Side:
         self.shape = marked.shape
 
     def weights_of(self, entries: np.ndarray) -> np.ndarray | None:
-        """What each of some entries counts for."""
+        """The weight of each given entry, or None if all have weight 1."""
         return None if self.weights is None else self.weights[entries // self.shape[1]]
 
     def total(self, entries: np.ndarray, values: np.ndarray | np.bool_) -> np.ndarray:
-        """In each resample, the weighted sum of a value for each of some entries."""
+        """For each resample, the weighted sum of `values`, which belong to the given entries."""
         table = np.zeros(self.shape, values.dtype)
         table.put(entries, values)
         return self.resamples.total(table)
 
 
 class Sides:
-    """Both sides of a table, which all attacks share.
+    """The members and the non-members of a table, prepared once for all attacks.
 
-    If the models differ in their share of members, an attack could score by guessing which model it
-    faces. With `balanced`, each model's members count as much as its non-members, so it cannot.
+    If the models differ in their share of members, an attack could look successful just by
+    guessing which model it faces. `balanced` prevents that, by giving each model's members the
+    same total weight as its non-members.
     """
 
     def __init__(self, resamples: Resamples, is_member: np.ndarray, balanced: bool = False):
@@ -52,7 +58,7 @@ class Sides:
 
 
 class _Sorted:
-    """One side's scores in rising order, with the weight that lies below each place."""
+    """One side's scores in ascending order. `below[i]` is the total weight of the lowest i."""
 
     def __init__(self, side: Side, scores: np.ndarray):
         self.side, self.entries = side, side.entries[np.argsort(scores.take(side.entries))]
@@ -62,7 +68,7 @@ class _Sorted:
             self.below = np.r_[0, np.cumsum(self.weights)]
 
     def share_below(self, values: np.ndarray) -> np.ndarray:
-        """Ties count half."""
+        """The share of this side's weight that scores below each value. Ties count half."""
         low, high = (np.searchsorted(self.scores, values, side) for side in ("left", "right"))
         return (self.below[low] + self.below[high]) / (2 * self.below[-1])
 
@@ -71,7 +77,11 @@ class _Sorted:
             return self.side.total(self.entries, values) / self.side.totals
 
     def influence(self, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What each record adds to the side's mean, and what each resample of the models adds."""
+        """Splits the error of the side's mean by source, given each entry's deviation from it.
+
+        Returns:
+            Each record's contribution, and the shift in each resample when only models are drawn.
+        """
         models, records = self.side.shape
         rows, columns = np.divmod(self.entries, records)
         shares = deviations / self.below[-1]
@@ -81,13 +91,13 @@ class _Sorted:
 
 
 class Ranking:
-    """One attack's scores, in rising order on each side."""
+    """One attack's sorted scores, from which its ROC curve, AUC and TPRs are read."""
 
     def __init__(self, sides: Sides, scores: np.ndarray):
         self._members, self._others = _Sorted(sides.members, scores), _Sorted(sides.others, scores)
 
     def roc(self, fprs: np.ndarray) -> np.ndarray:
-        """The highest TPR of any threshold within each FPR."""
+        """For each false-positive rate, the highest TPR of any threshold that stays within it."""
         members, others = self._members, self._others
         above = (others.below[-1] - others.below)[::-1]
         passed = np.searchsorted(above, _allowed(fprs, others.below[-1]), side="right") - 1
@@ -95,12 +105,15 @@ class Ranking:
         return (members.below[-1] - missed) / members.below[-1]
 
     def auc(self) -> Estimate:
-        """The AUC.
+        """The chance that a member outscores a non-member, with its value in each resample.
 
-        A resample's is taken to first order, from each score's place among the other side's scores
-        (as in DeLong's method), so that it needs no sort of its own. Resampling models and records
-        together counts each score's own noise three times. The standard error takes the two apart
-        and so counts it twice, as it must where two models are each other's shadows.
+        A resample's AUC is approximated to first order, from each score's rank among the other
+        side's scores, as in DeLong's method.
+
+        Resampling models and records together counts each score's own noise three times, so the
+        draws spread too widely. The standard error therefore adds the variance from records alone
+        to that from models alone. This counts the noise twice, which is needed when two models
+        serve as each other's shadow models.
         """
         members, others = self._members, self._others
         wins, losses = others.share_below(members.scores), members.share_below(others.scores)
@@ -112,7 +125,10 @@ class Ranking:
         return Estimate(value, np.clip(draws, 0, 1), error=error)
 
     def tpr(self, fpr: float) -> Estimate | None:
-        """The TPR at an FPR, with the threshold set afresh in each resample."""
+        """The TPR at a false-positive rate, with the threshold chosen anew in each resample.
+
+        Returns None if the rate allows too few false positives for a reliable estimate.
+        """
         if metrics.false_positives(fpr, self._others.side.effective_size) < MIN_FALSE_POSITIVES:
             return None
         side, entries = self._members.side, self._members.entries
@@ -127,7 +143,7 @@ class Ranking:
             return Estimate(float(self.roc(np.array([fpr]))[0]), found / side.totals)
 
     def _thresholds(self, fpr: float) -> np.ndarray:
-        """In each resample, the highest non-member score that may not count as a member."""
+        """For each resample, the score that a record must exceed to be flagged at this rate."""
         side, falling = self._others.side, self._others.entries[::-1]
         # Whole counts add up faster, and give the same answer where all weights are one.
         left = _allowed(fpr, side.totals).astype(np.int32 if side.weights is None else float)
@@ -142,11 +158,11 @@ class Ranking:
         return self._next(passed)
 
     def _next(self, passed: np.ndarray) -> np.ndarray:
-        """The highest non-member score once so many have passed as false positives."""
+        """The threshold that lets the `passed` highest non-members through: the next score."""
         scores = self._others.scores
         return np.where(passed < len(scores), scores.take(~passed, mode="wrap"), -np.inf)
 
 
 def _allowed(fpr: float | np.ndarray, total: float | np.ndarray) -> np.ndarray:
-    """The weight of false positives that a rate allows, whatever rounding makes of it."""
+    """The total weight of false positives that a rate allows, with a tolerance for rounding."""
     return np.multiply(fpr, total) * (1 + 1e-10)

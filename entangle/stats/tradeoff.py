@@ -1,7 +1,8 @@
-"""Compares defenses at equal utility, since any of them leaks less by learning less.
+"""Compares defenses at equal utility, since any defense can leak less by learning less.
 
-A series of arms is a set of points, each with a cost in utility and a leak. Arrays of them are
-`[points, resamples]`, and results are `[budgets, resamples]`.
+Running a defense at several strengths gives a series of points. Each point has a *cost* (the
+utility that it loses) and a *leak* (how well the attacks do). A *budget* is the highest cost that
+is acceptable. Costs and leaks are `[points, resamples]` arrays.
 """
 
 from collections.abc import Sequence
@@ -15,9 +16,11 @@ _BUDGETS = 21
 
 
 def best_pairs(costs: np.ndarray, leaks: np.ndarray, budgets: np.ndarray) -> np.ndarray:
-    """For each budget, the two points whose straight line reaches the least leak within it.
+    """For each budget, finds the two points between which interpolation gives the least leak.
 
-    Both are the same point where no line does better. The result has the two along a first axis.
+    Returns:
+        `[2, budgets, resamples]` indices: a point within the budget, and one beyond it. Where a
+        single point is best, both indices are that point's.
     """
     budget = budgets[:, None, None, None]
     near, far, near_leak, far_leak = costs[:, None], costs[None], leaks[:, None], leaks[None]
@@ -32,7 +35,11 @@ def best_pairs(costs: np.ndarray, leaks: np.ndarray, budgets: np.ndarray) -> np.
 def leak_between(
     pairs: np.ndarray, costs: np.ndarray, leaks: np.ndarray, budgets: np.ndarray
 ) -> np.ndarray:
-    """The leak at each budget on the line between two points, which ends at those points."""
+    """Interpolates the leak at each budget between the two points that `best_pairs` chose.
+
+    Returns:
+        `[budgets, resamples]` leaks. Nothing is extrapolated beyond the two points.
+    """
     resamples = np.arange(costs.shape[1])
     (near, far), (near_leak, far_leak) = costs[pairs, resamples], leaks[pairs, resamples]
     along = np.clip((budgets[:, None] - near) / np.where(far == near, 1, far - near), 0, 1)
@@ -42,12 +49,17 @@ def leak_between(
 def mean_least_leak(
     costs: Sequence[Estimate], leaks: Sequence[Estimate], largest_budget: float
 ) -> Estimate:
-    """The least leak within a budget, averaged over budgets from 0 up. One cost must be zero.
+    """Sums up a series in one number: its least leak within a budget, averaged over budgets.
 
-    The least of many noisy points is low by luck, which would favor the longer series. So the
-    points that a resample measures are chosen on its mirror image, which counts the models and
-    records that the resample left out. The two errors are independent where the resamples' spread
-    is the true one.
+    The lowest of many noisy points is low partly by luck, which would favor a longer series. So
+    each resample measures points that were chosen on its mirror image: the estimate minus the
+    resample's deviation, which stresses the models and records that the resample left out. If the
+    resamples have the true spread, the errors of choosing and of measuring are independent.
+
+    Args:
+        costs: Each point's loss of utility. One must be zero, such as the undefended model's.
+        leaks: Each point's leak.
+        largest_budget: The budgets are evenly spaced from 0 to this.
     """
     budgets = np.linspace(0, largest_budget, _BUDGETS)
     values = np.array([[each.value for each in side] for side in (costs, leaks)])[..., None]
