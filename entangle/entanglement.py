@@ -96,11 +96,12 @@ def _tops(xp: Any, values: Any) -> list[Any]:
 
 
 def _ranks(xp: Any, values: Any) -> Any:
-    """With ties averaged."""
-    order = xp.argsort(values)
-    ordered = values[order]
-    first, last = (xp.searchsorted(ordered, ordered, side=side) for side in ("left", "right"))
-    return ((first + last) / 2)[xp.argsort(order)]
+    """The rank of each value. Tied values share the mean of their ranks."""
+    # Imported here to keep `import entangle` quick.
+    import jax.scipy.stats
+    import scipy.stats
+
+    return (scipy.stats if xp is np else jax.scipy.stats).rankdata(values)
 
 
 def _correlations(xp: Any, x: Any, y: Any, control: Any) -> tuple[Any, Any]:

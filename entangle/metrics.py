@@ -39,6 +39,7 @@ def auc(scores: ArrayLike, is_member: ArrayLike) -> float:
         0.75
     """
     members, others = map(np.sort, _split(scores, is_member))
+    # Four times as fast as SciPy's ranks, which also take most of a second to import.
     below = np.searchsorted(others, members, "left") + np.searchsorted(others, members, "right")
     return float(np.mean(below / (2 * len(others))))
 

@@ -23,6 +23,8 @@ SIGNIFICANCE = 0.05
 #: The attacker guesses on each of these shares of the matches, taking the surest first. The best
 #: result counts, so the significance is divided among them (Bonferroni's correction).
 SHARES = (1.0, 0.25, 0.05)
+#: The bound is sought from 0 to `_LARGEST`, and rounded down to a multiple of `_STEP`.
+_LARGEST, _STEP, _TOLERANCE = 16, 2**-10, 1e-10
 
 
 def lower_bound(
@@ -69,9 +71,14 @@ def p_value(coins: int, guesses: int, right: int, epsilon: float, delta: float) 
 
 def _highest_refuted(coins: int, guesses: int, right: int, delta: float) -> float:
     """The highest ε under which so many correct guesses would be too unlikely, or else 0."""
-    low, high = 0.0, 16.0
-    while high - low > 1e-3:
-        middle = (low + high) / 2
-        chance = p_value(coins, guesses, right, 2 * middle, (1 + math.exp(middle)) * delta)
-        low, high = (middle, high) if chance < SIGNIFICANCE / len(SHARES) else (low, middle)
-    return low
+    from scipy.optimize import brentq  # Slow to import, and only DP-SGD's arms need it.
+
+    def excess(epsilon: float) -> float:
+        chance = p_value(coins, guesses, right, 2 * epsilon, (1 + math.exp(epsilon)) * delta)
+        return chance - SIGNIFICANCE / len(SHARES)
+
+    if excess(0) >= 0:
+        return 0.0
+    # The solver can land on either side of the root, and only the lower side is refuted.
+    below = brentq(excess, 0, _LARGEST, xtol=_TOLERANCE) - 2 * _TOLERANCE
+    return max(math.floor(below / _STEP), 0) * _STEP

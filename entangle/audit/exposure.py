@@ -47,11 +47,11 @@ class Exposure:
         many would pass by luck, so the Benjamini-Hochberg procedure limits the false discovery
         rate. With fewer than two pairs there is no test, and no record is marked.
         """
+        from scipy.stats import false_discovery_control  # Slow to import.
+
         if self.by_pair is None or before.by_pair is None or len(self.by_pair) < 2:
             return np.zeros(len(self.value), bool)
         change = self.by_pair - before.by_pair
         error = np.maximum(change.std(0, ddof=1) / np.sqrt(len(change)), 1e-12)
         p = special.stdtr(len(change) - 1, -change.mean(0) / error)
-        ordered = np.sort(p)
-        passing = ordered[ordered <= FALSE_DISCOVERY_RATE * np.arange(1, len(p) + 1) / len(p)]
-        return p <= passing.max(initial=-1)
+        return false_discovery_control(p) <= FALSE_DISCOVERY_RATE
