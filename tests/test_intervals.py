@@ -109,3 +109,8 @@ def test_the_highest_rates_bound_is_a_rate_and_never_above_all_their_own(success
     found = highest(rates).figure()
     assert found["value"] == max(successes) / 50
     assert 0 <= found["low"] <= max(rate.figure()["low"] for rate in rates)
+
+
+def test_an_interval_leaves_out_two_and_a_half_percent_of_the_draws_on_each_side():
+    found = Estimate(0.5, np.linspace(0, 1, 1001)).figure()
+    assert found == pytest.approx({"value": 0.5, "low": 0.025, "high": 0.975})

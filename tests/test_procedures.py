@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -109,3 +110,22 @@ def test_white_box_reads_the_gradient_on_the_mask_and_refits_only_there():
         np.testing.assert_allclose(read["gradient"][:, 0], -np.log(error * reach), atol=1e-3)
     moved = abs(masked["refit"][:, 0] - entangle.attacks.signal(logits, y)) > 1e-3
     assert moved.tolist() == [False] * 4 + [True] * 4
+
+
+def test_the_privacy_score_runs_each_model_with_its_own_batch_statistics():
+    class Normed(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.BatchNorm(not train, epsilon=0, use_scale=False, name="norm")(x)
+
+    def model(mean):
+        statistics = {"norm": {"mean": np.array(mean, "f"), "var": np.ones(2, "f")}}
+        params = {"norm": {"bias": np.ones(2, "f")}}
+        return {"variables": {"params": params, "batch_stats": statistics}}
+
+    # Only the statistics differ. They give p₀ = (1/2, 1/2) and p = (1/4, 3/4).
+    initial, base = model([0, 0]), model([np.log(3), 0])
+    records = np.zeros((1, 2), "f"), np.zeros(1, int)
+    score = procedures.Score("privacy", steps=1, unlearning=1.0)
+    found = score(KEY, Network(Normed()), procedures.Data(records, records, records), initial, base)
+    np.testing.assert_allclose(flat(found), [0.25, 0.25], atol=1e-6)

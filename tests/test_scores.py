@@ -141,3 +141,28 @@ def test_the_initial_model_may_run_through_a_function_of_its_own():
         *given, steps=1, unlearning=1.0, init_apply_fn=lambda w, _: w * np.log([[3.0, 1.0]])
     )
     np.testing.assert_allclose(found, [[0.25, 0.25]], atol=1e-6)
+
+
+def test_each_step_of_the_privacy_score_draws_its_own_batch():
+    # Each record has a feature of its own, whose weights gain 1/2 whenever it is drawn.
+    weights, members = np.ones((4, 2), "f"), (np.eye(4), np.zeros(4, int))
+    options = {"steps": 400, "unlearning": 0.0, "learning_rate": 0.0, "batch_size": 1}
+    found = entangle.privacy_scores(KEY, linear, *[tree(weights)] * 2, members, X, **options)
+    draws = 2 * found["layer"][0][:, 0]
+    assert draws.sum() == pytest.approx(400)
+    np.testing.assert_allclose(draws, 100, atol=35)  # Four binomial standard deviations.
+
+
+def test_a_short_last_batch_counts_as_much_as_a_full_one():
+    copies = np.repeat(X[:1], 7, axis=0), np.repeat(Y[:1], 7)
+    one = abs(example_gradients(W, X[:1], np.eye(3)[Y[:1]])[0] * W)
+    found = entangle.learnability_scores(KEY, linear, tree(W), copies, batch_size=3)
+    np.testing.assert_allclose(found["layer"][0], 3 * one, rtol=1e-4)
+
+
+def test_the_privacy_score_counts_token_zero_and_skips_padding():
+    # Each token looks up its own row of logits. Padding looks up the last row.
+    text, lookup = np.array([[0, 1, -1]]), lambda table, tokens: table[tokens]
+    found = entangle.privacy_scores(KEY, lookup, W, W0, (text, text), text, steps=1, unlearning=1.0)
+    expected = abs((softmax(W, axis=1) - softmax(W0, axis=1)) * W) * np.c_[[0.5, 0.5, 0, 0]]
+    np.testing.assert_allclose(found, expected, atol=1e-6)

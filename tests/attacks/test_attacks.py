@@ -101,3 +101,17 @@ def test_too_few_shadows_give_both_counts():
         attacks.lira(np.ones(3), np.ones((0, 3)), np.ones((0, 3), bool))
     with pytest.raises(UsageError, match=r"at least 2 IN and 2 OUT .* has 1 IN and 1 OUT"):
         attacks.lira(np.ones(1), np.ones((2, 1)), [[True], [False]], variance="record")
+
+
+def test_a_record_without_shadows_on_one_side_borrows_the_typical_gap():
+    # The first two records show a gap of 2, so the third's OUT mean is 3 and the last's IN is 9.
+    shadows, is_in = [[2, 2, 4, 6], [0, 0, 6, 8]], [[1, 1, 1, 0], [0, 0, 1, 0]]
+    # With the variance also 2, a score is the distance from the midpoint of the two means.
+    found = attacks.lira([5, 5, 5, 5], shadows, is_in, variance="global")
+    np.testing.assert_allclose(found, 5 - np.array([1, 1, 4, 8]))
+
+
+def test_rmia_does_not_count_a_tie_with_the_population_as_a_win():
+    population = [-1.0, 0.0, 0.0, 1.0], np.zeros((1, 4))
+    found = attacks.rmia([0.0], [[0.0]], [[0]], *population, online=False, break_ties=False)
+    assert found.tolist() == [0.25]

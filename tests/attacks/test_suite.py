@@ -149,3 +149,11 @@ def test_with_six_models_the_combined_attack_keeps_up_with_lira_at_any_scale(sca
         metrics.auc(suite.run(n, signals, Design(six)), six) for n in ("lira", "combined")
     )
     assert both > lira - 0.02
+
+
+def test_a_limit_gives_each_target_exactly_that_many_shadows():
+    signals = simulate(PAIRED, 1)
+    found = suite.run("lira", signals, Design(PAIRED, limit=4))
+    for target, shadows in ((0, [2, 3, 4, 5]), (3, [0, 1, 4, 5]), (7, [0, 1, 2, 3])):
+        expected = attacks.lira(signals.records[target], signals.records[shadows], PAIRED[shadows])
+        np.testing.assert_allclose(found[target], expected, atol=1e-9)

@@ -38,3 +38,19 @@ def test_a_model_that_gives_everything_away_reaches_the_ceiling():
     chance = (0.05 / 3) ** (1 / 400)  # Of each of 400 right guesses.
     expected = np.log(chance / (1 - chance)) / 2
     assert found["value"] == found["ceiling"] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("delta", [0, 1e-5, 1e-4])
+def test_the_bound_is_refuted_at_the_delta_of_a_swap_and_a_little_more_is_not(delta):
+    def chance(bound):
+        """Of 400 right guesses in 400, where a swap is (2ε, (1 + e^ε) δ)-private."""
+        tails = stats.binom.sf(399 - np.arange(401), 400, 1 / (1 + np.exp(-2 * bound)))
+        slack = max((tails[1:] - tails[0]) / np.arange(1, 401))
+        return tails[0] + 2 * 400 * (1 + np.exp(bound)) * delta * slack
+
+    found = epsilon.lower_bound(0, MEMBERSHIP[..., None] * 1.0, MEMBERSHIP, delta)["value"]
+    assert chance(found) < 0.05 / 3 < chance(found + 1e-3)
+
+
+def test_an_attack_that_cannot_tell_any_two_records_apart_refutes_nothing():
+    assert epsilon.lower_bound(0, np.zeros((8, 400, 1)), MEMBERSHIP, 1e-5)["value"] == 0

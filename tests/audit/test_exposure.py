@@ -1,4 +1,5 @@
 import numpy as np
+from scipy import stats
 
 from entangle.attacks.shadows import Design
 from entangle.audit import splits
@@ -22,3 +23,12 @@ def test_only_a_real_rise_is_flagged():
     # With no real rise, 5% of audits may flag something; 6 of 40 would be one chance in 70.
     false_alarms = [exposure(s, 1.0).rose_from(exposure(s + 40, 1.0)).any() for s in range(40)]
     assert sum(false_alarms) < 6
+
+
+def test_all_records_up_to_the_last_one_under_its_benjamini_hochberg_limit_are_flagged():
+    # In order, the limits are 0.01, 0.02, ..., 0.05. The third smallest is the last within its own.
+    p_values = np.array([0.045, 0.015, 0.5, 0.028, 0.019])
+    # Over two pairs, the changes t - 1 and t + 1 have the t statistic t.
+    change = stats.t.isf(p_values, 1) + np.array([[-1], [1]])
+    after, before = Exposure(change.mean(0), change), Exposure(np.zeros(5), np.zeros((2, 5)))
+    assert after.rose_from(before).tolist() == [False, True, False, True, True]

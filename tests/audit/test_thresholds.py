@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from entangle import attacks
 from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.audit import splits, thresholds
@@ -31,3 +32,24 @@ def test_a_target_unlike_its_shadows_misses_the_aim():
 
 def test_one_pair_of_shadows_cannot_set_a_threshold():
     assert rates(4) == {}
+
+
+def test_the_threshold_lets_exactly_one_percent_of_the_shadows_non_members_through():
+    membership = splits.membership(0, np.arange(8), 2000)
+    signals = 2.0 * membership + np.random.RandomState(0).randn(8, 2000)
+
+    def outside_pair(target, models):
+        return [model for model in models if model // 2 != target // 2]
+
+    def lira(target, models):
+        shadows = outside_pair(target, models)
+        return attacks.lira(signals[target], signals[shadows], membership[shadows])
+
+    flagged = np.zeros_like(membership)
+    for target in range(8):
+        shadows = outside_pair(target, range(8))
+        others = np.concatenate([lira(each, shadows)[~membership[each]] for each in shadows])
+        flagged[target] = lira(target, range(8)) > np.sort(others)[-61]  # 60 of 6,000 lie above.
+    found = rates(8)["records"]["lira"]
+    assert found["fpr"]["value"] == pytest.approx(flagged[~membership].mean())
+    assert found["tpr"]["value"] == pytest.approx(flagged[membership].mean())

@@ -58,3 +58,10 @@ def test_students_train_on_their_teachers_labels():
     assert (inputs, soft.tolist()) == ("m", [pytest.approx([0.55, 0.45])])
     inputs, soft = ReferenceDistillation(2.0).training_set(members, reference, taught)
     assert (inputs, soft.tolist()) == ("r", [pytest.approx([0.25, 0.75])])
+
+
+@pytest.mark.parametrize("student", [CrossFit, ReferenceDistillation])
+def test_a_students_loss_is_the_cross_entropy_times_the_temperature(student):
+    logits, soft = np.log([[0.25, 0.75]]), np.array([[0.4, 0.6]])
+    expected = -3 * (0.4 * np.log(0.25) + 0.6 * np.log(0.75))
+    assert student(temperature=3.0).loss(logits, soft, 0) == pytest.approx(expected)

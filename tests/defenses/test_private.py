@@ -109,3 +109,22 @@ def test_the_noise_is_the_least_that_reaches_the_target():
     assert defense.guarantee(setting)["epsilon"] <= 3
     assert defense.replace(noise=defense.noise - 0.002).guarantee(setting)["epsilon"] > 3
     assert DPSGD(noise=0.0).guarantee(setting)["epsilon"] is None
+
+
+def test_each_weight_gets_fresh_noise_in_every_step_in_proportion_to_the_clipping_norm():
+    class Blind(Network):
+        def apply_training(self, params, state, inputs, key):
+            return jnp.zeros((len(inputs), 3)), state
+
+    def remember(_):  # Row i keeps step i's gradient of row 0, so all rows are of the same weights.
+        def update(gradient, step, params):
+            return {"w": gradient["w"][0] * (jnp.arange(4)[:, None] == step)}, step + 1
+
+        return optax.GradientTransformation(lambda _: 0, update)
+
+    start = {"params": {"w": jnp.zeros((4, 10_000))}}
+    recipe = Recipe(DPSGD(clip=0.5, noise=3.0), 2, 1.0, 100, remember)
+    records = np.zeros((200, 1), "f"), np.zeros(200, int)
+    noise = np.asarray(train(KEY, Blind(None), recipe, start, records, records)["params"]["w"])
+    np.testing.assert_allclose(noise.std(1), 0.5 * 3 / 100, rtol=0.03)
+    np.testing.assert_allclose(np.corrcoef(noise), np.eye(4), atol=0.04)

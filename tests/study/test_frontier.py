@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,3 +126,28 @@ def test_when_nothing_fits_it_says_so(search, command, tmp_path):
     assert "Nothing fits the budget of 0 points" in (tmp_path / "report.html").read_text()
     status, _, errors = command("protect", f"--choice={tmp_path}", f"--output={tmp_path / 'out'}")
     assert (status, "confirmed no arm" in errors) == (2, True)
+
+
+def test_the_last_round_passes_over_an_arm_within_a_standard_error_of_the_budget(monkeypatch):
+    found = candidates(near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.024, 0.8))
+
+    def measure(names):
+        measured = {name: SimpleNamespace(name=name, further={}) for name in names}
+        return {name: {} for name in names}, measured
+
+    monkeypatch.setattr(frontier.Candidate, "of", lambda ours, baseline: found[ours.name])
+    trial = SimpleNamespace(measure=measure)
+    assert frontier.search(lambda models: trial, list(found), 8, 0.03)["choice"] == "safe"
+
+
+@pytest.mark.parametrize(("high", "chosen"), [(-0.001, "a"), (0.001, None)])
+def test_a_drop_in_leakage_confirms_a_choice_only_if_its_interval_excludes_zero(high, chosen):
+    drop = {"auc": {"value": -0.05, "low": -0.1, "high": high}}
+    before = {"worst": {"records": {"auc": {"value": 0.7}}}}
+    results = {
+        "frontier": {"choice": "a", "budget": 0.03},
+        "utility": "test_accuracy",
+        "arms": {"undefended": before, "a": {"learned": True}},
+        "comparisons": {"a": {"undefended": {"test_accuracy": {"value": 0.0}, "records": drop}}},
+    }
+    assert frontier.confirmed(results) == chosen
