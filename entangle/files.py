@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import platformdirs
 
 PARTIAL = ".partial-"
 
@@ -88,6 +89,6 @@ def remove(path: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """Where work that is worth keeping across workdirs goes. It is safe to delete."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("ENTANGLE_CACHE") or base / "entangle")
+    """Returns the folder for work that workdirs share, such as decoded images. Safe to delete."""
+    chosen = os.environ.get("ENTANGLE_CACHE")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("entangle", appauthor=False)
