@@ -10,7 +10,7 @@ from entangle.data.digits import read_digits
 from entangle.data.images.idx import is_idx, read_idx
 from entangle.data.listing import ARCHIVE_SUFFIXES
 from entangle.data.messages import errors_naming
-from entangle.data.texts import reader as texts
+from entangle.data.texts.reader import read_json_lines, read_text_column, read_text_files
 from entangle.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
@@ -39,18 +39,16 @@ def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
         )
     name = path.name.lower()
     if name.endswith((".jsonl", ".ndjson")):
-        return functools.partial(texts.read_json_lines, path)
+        return functools.partial(read_json_lines, path)
     if as_text:
         is_table = name.endswith(TABLE_SUFFIXES) and not name.endswith(".txt")
-        return functools.partial(
-            texts.read_text_column if is_table else texts.read_text_files, path
-        )
+        return functools.partial(read_text_column if is_table else read_text_files, path)
     if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
         from entangle.data.images.reader import has_images, read_images
 
         with errors_naming(path):
             of_texts = path.is_dir() and not has_images(path)
-        return functools.partial(texts.read_text_files if of_texts else read_images, path)
+        return functools.partial(read_text_files if of_texts else read_images, path)
     if name.endswith(TABLE_SUFFIXES):
         from entangle.data.tables.reader import read_table
 

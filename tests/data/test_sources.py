@@ -28,7 +28,8 @@ def test_digits_import_no_other_readers_libraries():
     ("source", "options"),
     [
         ("digits", ""),
-        ("a.CSV", "label id_column header standardize encoding"),
+        ("a.CSV", "label id_column header standardize encoding charset"),
+        ("a.jsonl", "text id_column charset"),
         ("a.npz", ""),
         ("train-images-idx3-ubyte.gz", ""),
         ("a.tar.gz", "image_size"),

@@ -110,12 +110,41 @@ def test_drops_identifiers_and_free_text(read):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "classes"),
-    [("utf-8", ("✅✅", "❌@@#")), ("cp1251", ("болен", "здоров")), ("utf-16-le", ("b", "é"))],
+    ("saved_as", "charset", "classes"),
+    [
+        ("utf-8", None, ("✅✅", "❌@@#")),
+        ("utf-16", None, ("болен", "здоров")),
+        ("cp1251", "cp1251", ("болен", "здоров")),
+        ("utf-16-le", "utf-16-le", ("b", "é")),
+    ],
 )
-def test_encodings(read, encoding, classes):
+def test_unicode_or_a_stated_encoding_is_read_without_a_note(read, saved_as, charset, classes):
     text = "x,label\n" + "".join(f"{i},{classes[i % 2]}\n" for i in range(30))
-    assert read(text.encode(encoding)).classes == classes
+    data = read(text.encode(saved_as), charset=charset)
+    assert (data.classes, data.notes) == (classes, ())
+
+
+def test_an_assumed_encoding_gets_a_note(read):
+    data = read(("x,label\n" + "1,café\n2,thé\n" * 2).encode("cp1252"))
+    assert data.classes == ("café", "thé")
+    (note,) = data.notes
+    assert "cp1252" in note and "data.encoding" in note
+
+
+@pytest.mark.parametrize(
+    ("text", "inputs"),
+    [
+        ("1,5;2,5;a\n3,5;4,5;b\n", [[1.5, 2.5], [3.5, 4.5]]),
+        ("1,5|2,5|a\n3,5|4,5|b\n", [[1.5, 2.5], [3.5, 4.5]]),
+        ("7,p|q,a\n8,p|q,b\n", [[7, 1], [8, 1]]),
+        ("Ward list\n7,New York,a\n8,New York,b\n", [[7, 1], [8, 1]]),
+        ("\tx\tlabel\n0\t1,5\ta\n1\t\tb\n", [[1.5], [1.5]]),
+        ('x;t;label\n7;"a, b\nc, d";a\n8;"a, b\nc, d";b\n', [[7, 1], [8, 1]]),
+        ("sep= \n1,5 a\n2,5 b\n", [[1.5], [2.5]]),
+    ],
+)
+def test_the_delimiter_is_told_from_marks_inside_cells(read, text, inputs):
+    assert read(text, label=-1).inputs.tolist() == inputs
 
 
 def test_categories_that_look_alike_are_one(read):
@@ -134,7 +163,7 @@ def test_frequent_codes_among_numbers_are_categories_with_a_note(read):
     [
         ("", {}, "is empty"),
         ("x,label\n", {}, "no records"),
-        (bytes(range(256)) * 4, {}, "not text"),
+        (bytes(range(256)) * 4, {}, "not text.*data.encoding"),
         ("label\na\nb\n", {}, "no feature columns"),
         ("x,y\n1,a\n2,b\n", {}, "Set data.label.*'x', 'y'"),
         ("class,label\n1,a\n2,b\n", {}, "More than one"),

@@ -4,8 +4,8 @@ from hypothesis import strategies
 
 from entangle import UsageError
 from entangle.data import sources
-from entangle.data.texts import reader as texts
 from entangle.data.texts import tokens
+from entangle.data.texts.reader import Texts, read_text_column, read_text_files
 
 
 def read(path, length=8, as_text=False, **options):
@@ -20,7 +20,7 @@ def test_json_lines_count_what_was_dropped_cut_or_replaced(tmp_path):
         b"",
         b'{"Text": " one "}',
         b'{"text": null}',
-        b'{"text": "caf\xe9"}',
+        b'{"text": "caf\xef\xbf\xbd"}',
     ]
     lines += [b'{"text": "a long text"}', b'{"text": "a long test"}', b'{"text": "\\ud800"}']
     (tmp_path / "a.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
@@ -29,7 +29,7 @@ def test_json_lines_count_what_was_dropped_cut_or_replaced(tmp_path):
     assert dataset.rows.tolist() == [1, 5, 6, 8]
     assert dataset.inputs[0].tolist() == [256, *b"on", -1, -1, -1, -1, -1]
     assert dataset.notes == (
-        "Invalid UTF-8 is U+FFFD in 2 texts, in 'a.jsonl'.",
+        "Found damaged characters (U+FFFD) in 2 texts.",
         "Dropped 1 text with nothing in it.",
         "Dropped 2 texts that repeated an earlier one.",
         "Cut 1 text to the first 8 tokens.",
@@ -71,7 +71,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, content, message):
 
 @hypothesis.given(strategies.lists(strategies.text("ab é", max_size=6), max_size=8))
 def test_records_are_distinct_and_each_input_is_the_token_before(given):
-    found = texts.Texts(["z", *given], list(range(len(given) + 1)))
+    found = Texts(["z", *given], list(range(len(given) + 1)))
     dataset = tokens.tokenize(found, tokens.Bytes(), 4)
     real = dataset.labels >= 0
     assert len({row.tobytes() for row in dataset.labels}) == len(real)
@@ -79,9 +79,46 @@ def test_records_are_distinct_and_each_input_is_the_token_before(given):
     assert (dataset.inputs[:, 1:] == dataset.labels[:, :-1])[real[:, 1:]].all()
 
 
+@pytest.mark.parametrize(
+    ("name", "template"), [("a.jsonl", '{"text": "%s"}'), ("a.csv", "text\n%s"), ("a.txt", "%s")]
+)
+def test_every_reader_takes_a_stated_encoding_and_notes_an_assumed_one(tmp_path, name, template):
+    path = tmp_path / name
+    path.write_text(template % "чай", encoding="cp1251")
+    found, dataset = read(path, as_text=True, charset="cp1251")
+    assert (found, dataset.notes) == (["чай"], ())
+    with pytest.raises(UsageError, match=r"data\.encoding is 'utf-8', but line"):
+        read(path, as_text=True, charset="utf-8")
+
+    path.write_text(template % "thé", encoding="cp1252")
+    found, dataset = read(path, as_text=True)
+    (note,) = dataset.notes
+    assert found == ["thé"]
+    assert "cp1252" in note and "data.encoding" in note
+
+
+def test_a_folder_names_the_files_whose_encoding_is_in_doubt(tmp_path):
+    for name, encoding in ("a", "cp1252"), ("b", "utf-8"), ("c", "cp1252"):
+        (tmp_path / name).write_text("thé", encoding=encoding)
+    found = read_text_files(tmp_path)
+    (note,) = found.notes
+    assert found.texts == ["thé"] * 3
+    assert "cp1252 for 'a', 'c'," in note
+    with pytest.raises(UsageError, match=r": a: data\.encoding is 'utf-8'"):
+        read_text_files(tmp_path, charset="utf-8")
+
+
+def test_utf_16_without_a_byte_order_mark_must_be_stated(tmp_path):
+    (tmp_path / "a.txt").write_text("tea", encoding="utf-16-le")
+    for path in tmp_path, tmp_path / "a.txt":
+        with pytest.raises(UsageError, match=r"data\.encoding"):
+            read_text_files(path)
+        assert read_text_files(path, charset="utf-16-le").texts == ["tea"]
+
+
 def test_one_column_may_hold_delimiters_and_whole_documents(tmp_path):
     lines = ["one two; three", "four, five six", "x" * 200_000]
     (tmp_path / "a.csv").write_text("\n".join(["Text", *lines]))
-    assert texts.read_text_column(tmp_path / "a.csv").texts == lines
+    assert read_text_column(tmp_path / "a.csv").texts == lines
     with pytest.raises(UsageError, match="syntax included"):
-        texts.read_text_files(tmp_path)
+        read_text_files(tmp_path)

@@ -65,6 +65,6 @@ class Table:
         return dataclasses.replace(self, cells=cells, rows=self.rows[kept])
 
 
-def fold(name: str) -> str:
-    """Returns the form in which names are compared."""
+def normalize_name(name: str) -> str:
+    """Returns a column name without case or outer spaces, for comparing it with another."""
     return name.strip().casefold()

@@ -12,7 +12,7 @@ import numpy as np
 from entangle.data.dataset import Dataset
 from entangle.data.limits import require_count, require_memory, require_shape
 from entangle.data.messages import counted, errors_naming, some
-from entangle.data.tables.cells import LABEL_NAMES, Table, fold
+from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
 from entangle.data.tables.columns import (
     Categorical,
     Dropped,
@@ -38,6 +38,7 @@ def read_table(
     header: bool | None = None,
     standardize: bool = True,
     encoding: Sequence[dict[str, Any]] = (),
+    charset: str | None = None,
 ) -> Dataset:
     """Reads a table with one record per row. The rules are in docs/tables.md.
 
@@ -49,23 +50,36 @@ def read_table(
         header: Whether a text file names its columns. By default, detected.
         standardize: Whether to give numeric columns, other than 0/1, mean 0 and variance 1.
         encoding: Another table's `Dataset.encoding`, to apply in place of fitting one.
+        charset: A text file's character encoding (`data.encoding`). By default, detected.
 
     Raises:
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
     """
     with errors_naming(path):
-        table = read_cells(path, header, [label, id_column])
+        table = read_cells(path, header, [label, id_column], charset=charset)
         return _to_dataset(table, label, id_column, standardize, encoding)
 
 
 def read_cells(
-    path: Path, header: bool | None, wanted: Sequence[str | int | None], texts: str | None = None
+    path: Path,
+    header: bool | None,
+    wanted: Sequence[str | int | None],
+    text_column: str | None = None,
+    charset: str | None = None,
 ) -> Table:
-    """A table as text. A first row that names a wanted column is a header."""
+    """Reads a table's cells as text, without giving the columns a type.
+
+    Args:
+        path: A Parquet file if it ends in .parquet, and delimited text otherwise.
+        header: Whether a text file names its columns, or None to detect it.
+        wanted: The columns that the user named. A first row that holds one is a header.
+        text_column: The name of a column of free text, which may be the file's only column.
+        charset: A text file's encoding, or None to detect it.
+    """
     if path.suffix.lower() == ".parquet":
         return read_parquet(path)
-    names = {fold(key) for key in wanted if isinstance(key, str)}
-    return read_delimited(path, header, LABEL_NAMES | names, texts and fold(texts))
+    names = LABEL_NAMES | {normalize_name(key) for key in wanted if isinstance(key, str)}
+    return read_delimited(path, header, names, text_column and normalize_name(text_column), charset)
 
 
 def _to_dataset(
@@ -139,7 +153,7 @@ def _lookalikes(classes: Sequence[str]) -> list[str]:
 
 
 def _default_label(table: Table) -> int:
-    matches = [index for index, name in enumerate(table.names) if fold(name) in LABEL_NAMES]
+    matches = [i for i, name in enumerate(table.names) if normalize_name(name) in LABEL_NAMES]
     if len(matches) != 1:
         raise UsageError(
             f"{'More than one' if matches else 'No'} column is called label, target or class. "
@@ -153,7 +167,8 @@ def find_column(table: Table, key: str | int, option: str) -> int:
     """Returns the index of the column that an option names."""
     if isinstance(key, str):
         exact = [index for index, name in enumerate(table.names) if name == key.strip()]
-        matches = exact or [i for i, name in enumerate(table.names) if fold(name) == fold(key)]
+        normalized = [normalize_name(name) for name in table.names]
+        matches = exact or [i for i, name in enumerate(normalized) if name == normalize_name(key)]
         if len(matches) == 1:
             return matches[0]
         if matches:

@@ -1,12 +1,12 @@
 """Reads texts from JSON Lines, a table's column, or files."""
 
-import codecs
 import dataclasses
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from entangle.data.charsets import decode, encoding_notes
 from entangle.data.limits import require_count, require_memory
 from entangle.data.listing import list_files
 from entangle.data.messages import counted, errors_naming, some
@@ -18,7 +18,7 @@ _SHRINK = "Keep fewer texts, or use a machine with more memory."
 
 @dataclasses.dataclass
 class Texts:
-    """Texts as they were found. The attributes are as in `Dataset`."""
+    """Texts before they are tokenized. `rows`, `ids` and `notes` are as in `Dataset`."""
 
     texts: list[str] = dataclasses.field(default_factory=list)
     rows: list[int] = dataclasses.field(default_factory=list)
@@ -26,12 +26,21 @@ class Texts:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
-def read_json_lines(path: Path, *, text: str = "text", id_column: str | None = None) -> Texts:
-    """Reads one JSON object a line, with the text under the field `text`."""
-    found, damaged = Texts(), list[str]()
+def read_json_lines(
+    path: Path, *, text: str = "text", id_column: str | None = None, charset: str | None = None
+) -> Texts:
+    """Reads a JSON Lines file, which holds one JSON object on each line.
+
+    Args:
+        path: The file.
+        text: The field that holds the text.
+        id_column: A field that names the records.
+        charset: The file's encoding (`data.encoding`). By default, detected.
+    """
     with errors_naming(path):
         require_memory(8 * path.stat().st_size, "Reading the file", _SHRINK)
-        content = _decode(path.read_bytes(), path.name, damaged)
+        content, assumed = decode(path.read_bytes(), charset)
+        found = Texts(notes=encoding_notes(assumed))
         # Not splitlines, which would also split at separators that JSON allows inside a string.
         for number, line in enumerate(re.split(r"\r\n?|\n", content), start=1):
             if line.strip():
@@ -40,7 +49,7 @@ def read_json_lines(path: Path, *, text: str = "text", id_column: str | None = N
                 found.rows.append(number)
                 if id_column is not None:
                     found.ids.append(str(_field(record, str(id_column), number, object)))
-    return _finished(found, damaged)
+    return _check_texts(found)
 
 
 def read_text_column(
@@ -49,22 +58,40 @@ def read_text_column(
     text: str = "text",
     id_column: str | int | None = None,
     header: bool | None = None,
+    charset: str | None = None,
 ) -> Texts:
-    """Reads one column of a CSV, TSV or Parquet table."""
+    """Reads the texts in one column of a CSV, TSV or Parquet table.
+
+    Args:
+        path: The table.
+        text: The name of the column that holds the texts.
+        id_column: The name or index of a column that names the records.
+        header: Whether a text file names its columns. By default, detected.
+        charset: A text file's encoding (`data.encoding`). By default, detected.
+    """
     from entangle.data.tables.reader import find_column, read_cells
 
     with errors_naming(path):
-        table = read_cells(path, header, [text, id_column], text)
+        table = read_cells(path, header, [text, id_column], text, charset)
         found = Texts(rows=table.rows.tolist(), notes=list(table.notes))
         found.texts = table.cells[find_column(table, text, "data.text")].to_pylist()
         if id_column is not None:
             found.ids = table.cells[find_column(table, id_column, "data.id")].to_pylist()
-    return _finished(found, [])
+    return _check_texts(found)
 
 
-def read_text_files(path: Path, *, separator: str | None = None) -> Texts:
-    """Reads a file or a folder's files, each as one text or split at lines equal to `separator`."""
-    found, damaged, seen = Texts(), list[str](), set()
+def read_text_files(
+    path: Path, *, separator: str | None = None, charset: str | None = None
+) -> Texts:
+    """Reads a plain text file, or all such files in a folder.
+
+    Args:
+        path: The file or folder. A folder's hidden and binary files are skipped.
+        separator: A line that separates the texts in a file. By default, a file is one text.
+        charset: The files' encoding (`data.encoding`). By default, detected for each.
+    """
+    found, seen = Texts(), set()
+    files_by_assumed: dict[str | None, list[str]] = {}
     with errors_naming(path):
         files, skipped = {path.name: path}, list[str]()
         if path.is_dir():
@@ -77,19 +104,36 @@ def read_text_files(path: Path, *, separator: str | None = None) -> Texts:
             )
         require_memory(8 * sum(f.stat().st_size for f in files.values()), "Reading them", _SHRINK)
         for name, file in files.items():
-            name, content = name.encode(errors="replace").decode(), file.read_bytes()
-            if file.resolve() in seen or (b"\0" in content and not _is_utf16(content)):
+            name = name.encode(errors="replace").decode()
+            if file.resolve() in seen:
                 skipped.append(name)
                 continue
             seen.add(file.resolve())
-            for line, text in _split(_decode(content, name, damaged), separator):
+            raw = file.read_bytes()
+            try:
+                content, assumed = decode(raw, charset)
+            except UsageError as error:
+                if file == path:
+                    raise
+                if b"\0" not in raw:
+                    raise UsageError(f"{name}: {error}") from error
+                skipped.append(name)  # Binary, such as the index that is kept beside a corpus.
+                continue
+            files_by_assumed.setdefault(assumed, []).append(name)
+            for line, text in _split(content, separator):
                 found.texts.append(text)
                 found.rows.append(line)
                 found.ids.append(name)
+        if files and not files_by_assumed:
+            raise UsageError(
+                f"No file is text: {some(skipped)}. If they are in UTF-16, set data.encoding."
+            )
+    for assumed, names in files_by_assumed.items():
+        found.notes += encoding_notes(assumed, names)
     if skipped:
         what = counted(len(skipped), "hidden, binary or linked file")
         found.notes.append(f"Skipped {what}: {some(skipped)}.")
-    return _finished(found, damaged)
+    return _check_texts(found)
 
 
 def _parse(line: str, number: int) -> dict[str, object]:
@@ -118,21 +162,8 @@ def _field(record: dict[str, object], name: str, number: int, kind: type = str) 
     return None if value is None else str(value)
 
 
-def _is_utf16(content: bytes) -> bool:
-    return content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
-
-def _decode(content: bytes, name: str, damaged: list[str]) -> str:
-    encoding = "utf-16" if _is_utf16(content) else "utf-8-sig"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError:
-        damaged.append(name)
-        return content.decode(encoding, errors="replace")
-
-
 def _split(content: str, separator: str | None) -> Iterator[tuple[int, str]]:
-    """Each text, with the line that it starts on."""
+    """Yields each text of a file, after the number of the line that it starts on."""
     lines, start = re.split(r"\r\n?|\n", content.rstrip()), 0
     for end in [i for i, line in enumerate(lines) if line.strip() == separator] + [len(lines)]:
         if start < len(lines):
@@ -140,11 +171,11 @@ def _split(content: str, separator: str | None) -> Iterator[tuple[int, str]]:
         start = end + 1
 
 
-def _finished(found: Texts, damaged: list[str]) -> Texts:
+def _check_texts(found: Texts) -> Texts:
+    """Refuses too many texts, and notes those with damaged characters."""
     require_count(len(found.texts), "records", "Keep a sample of the texts.")
     # JSON can spell half a surrogate pair, which is no character.
     found.texts = [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in found.texts]
     if count := sum("\ufffd" in text for text in found.texts):
-        where = f", in {some(damaged)}" if damaged else ""
-        found.notes.append(f"Invalid UTF-8 is U+FFFD in {counted(count, 'text')}{where}.")
+        found.notes.append(f"Found damaged characters (U+FFFD) in {counted(count, 'text')}.")
     return found

@@ -1,31 +1,26 @@
-"""Works out from the first rows of a text file where its table starts, and if it has a header."""
+"""Finds a table's header, so that no record is lost as one and no title is audited as a record."""
 
-import dataclasses
 import statistics
 from collections.abc import Set
 from typing import NamedTuple
 
 from entangle.data.messages import some
-from entangle.data.tables.cells import fold
+from entangle.data.tables.cells import normalize_name
 from entangle.data.tables.numerals import is_number, is_word
 from entangle.errors import UsageError
 
 
 class Row(NamedTuple):
+    """The cells of one row, and the line of the file on which it starts."""
+
     line: int
     cells: list[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """The number of title rows, then whether a header follows them."""
-
-    titles: int
-    header: bool
-
-
-def find_layout(sample: list[Row], header: bool | None, expected_names: Set[str]) -> Layout:
-    """Finds the titles, and the header unless `header` says whether there is one."""
+def find_header(
+    sample: list[Row], header: bool | None, expected_names: Set[str]
+) -> tuple[int, bool]:
+    """Returns how many title rows come before the table, and whether it starts with a header."""
     rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in sample]
     filled = [[cell for cell in row.cells if cell] for row in rows]
     usual = statistics.median_high(map(len, filled))
@@ -40,11 +35,12 @@ def find_layout(sample: list[Row], header: bool | None, expected_names: Set[str]
     for index, cells in enumerate(filled[:start]):
         is_title = is_word(cells[0]) and (header or len(cells) == 1)
         if not is_title:
-            return Layout(index, header)
-    return Layout(start, header)
+            return index, header
+    return start, header
 
 
 def _is_header(first: Row, below: list[Row], expected_names: Set[str]) -> bool:
+    """Whether a row names the label or id column, or is unlike the rows below it."""
     numbers = [cell for cell in first.cells if is_number(cell)]
     words_over_numbers, new_words, known_words = [], [], []
     for index, cell in enumerate(first.cells):
@@ -53,7 +49,7 @@ def _is_header(first: Row, below: list[Row], expected_names: Set[str]) -> bool:
         column = [row.cells[index] for row in below if index < len(row.cells)]
         if cell in column and not all(map(is_number, set(column) - {cell})):
             known_words.append(cell)
-        elif fold(cell) in expected_names:
+        elif normalize_name(cell) in expected_names:
             return True
         elif sum(map(is_number, column)) > sum(map(is_word, column)):
             words_over_numbers.append(cell)
