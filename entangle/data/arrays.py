@@ -21,7 +21,14 @@ from entangle.errors import UsageError
 _KEYS = (("inputs", "labels"), ("x", "y"), ("data", "target"), ("images", "labels"))
 _SPLITS = ("_train", "_val", "_valid", "_validation", "_test")
 _SHRINK = "Keep fewer records or features, or use a machine with more memory."
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, tokenize.TokenError)
+_READ_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    tokenize.TokenError,
+)
 
 
 def from_arrays(
@@ -31,7 +38,7 @@ def from_arrays(
     ids: ArrayLike | None = None,
     classes: Sequence[str] | None = None,
 ) -> Dataset:
-    """Checks arrays and gives them the library's types. The rules are in docs/data.md.
+    """Builds a data set from arrays of inputs and labels. The rules are in docs/data.md.
 
     Args:
         inputs: `[records, ...]` numbers. uint8 with two or three further axes means images.
@@ -43,7 +50,7 @@ def from_arrays(
         UsageError: If the arrays are not labeled records, or are too large.
     """
     inputs, labels = _as_array(inputs, "inputs"), _as_array(labels, "labels")
-    _require_pairs(inputs, labels)
+    _require_one_label_each(inputs, labels)
     require_shape(inputs.shape)
     if ids is not None:
         ids = _as_array(ids, "ids").astype(str)
@@ -65,7 +72,7 @@ def read_arrays(path: Path) -> Dataset:
     with errors_naming(path):
         keys = _find_keys(list(arrays))
         for inputs_key, labels_key in keys:
-            _require_pairs(arrays[inputs_key], arrays[labels_key])
+            _require_one_label_each(arrays[inputs_key], arrays[labels_key])
         inputs, labels = (
             join({key: arrays.pop(key) for key in side}) for side in zip(*keys, strict=True)
         )
@@ -91,7 +98,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
                 return {name.removesuffix(".npy"): arrays[name] for name in names}
         except UsageError:
             raise
-        except _DAMAGE as error:
+        except _READ_ERRORS as error:
             raise UsageError(
                 f"The file is truncated, damaged or not an .npz ({error}). "
                 "Copy it again, or write it with numpy.savez."
@@ -99,7 +106,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def join(parts: dict[str, np.ndarray]) -> np.ndarray:
-    """Concatenates the named splits of one array."""
+    """Concatenates the splits of one array, such as `x_train` and `x_test`."""
     arrays = list(parts.values())
     if len(arrays) == 1:
         return arrays[0]
@@ -112,6 +119,7 @@ def join(parts: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def _declared_bytes(archive: zipfile.ZipFile, name: str) -> int:
+    """Returns the size that an array's header states, without loading the array."""
     with archive.open(name) as file:
         is_first_version = npy.read_magic(file) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -145,7 +153,7 @@ def _as_array(values: ArrayLike, name: str) -> np.ndarray:
         raise UsageError(f"The {name} differ in shape. Pad or resize them to one.") from error
 
 
-def _require_pairs(inputs: np.ndarray, labels: np.ndarray) -> None:
+def _require_one_label_each(inputs: np.ndarray, labels: np.ndarray) -> None:
     if not (inputs.ndim and inputs.size and labels.size) or inputs.shape[:1] != labels.shape[:1]:
         raise UsageError(
             f"The inputs have shape {inputs.shape} and the labels {labels.shape}. Give dense, "

@@ -1,4 +1,4 @@
-"""Keeps the decoded arrays of slow sources, under a hash of their content and options."""
+"""Caches data sets that are slow to decode, such as folders of images."""
 
 import contextlib
 import hashlib
@@ -20,10 +20,15 @@ _TUPLES = ("classes", "notes", "encoding")
 
 
 def cached(identity: object, read: Callable[[], Dataset]) -> Dataset:
-    """Returns `read()`, or what it returned before for the same JSON-ready `identity`."""
+    """Returns a data set from the cache, or else calls `read` and stores the result.
+
+    Args:
+        identity: The source's checksums and options, as JSON values. Their hash is the cache key.
+        read: Decodes the source.
+    """
     key = hashlib.sha256(json.dumps([FORMAT_VERSION, identity]).encode()).hexdigest()
     path = files.cache_folder() / "data" / f"{key}.npz"
-    # A missing or damaged entry is a UsageError, which is a ValueError; zip's CRC finds bit rot.
+    # A missing or damaged entry is a UsageError, which is a ValueError; zip's CRC finds damage.
     with contextlib.suppress(ValueError, KeyError):
         return _load(path)
     dataset = read()

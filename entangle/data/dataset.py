@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""Defines `Dataset`, the labeled records that an audit trains on and attacks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,12 @@ import numpy as np
 
 
 class Tokenizer(Protocol):
-    """A fixed vocabulary of `size` tokens, one of which `start`s every text."""
+    """Converts between texts and token ids, with a vocabulary that is fixed in advance.
+
+    Attributes:
+        size: The number of tokens in the vocabulary.
+        start: The id of the token that is put before every text.
+    """
 
     size: int
     start: int
@@ -31,7 +36,7 @@ class Dataset:
         ids: `[records]` strings, when the source names its records.
         notes: Sentences about anything that was dropped, filled or converted.
         encoding: JSON-ready description of how the source's columns became `inputs`.
-        tokenizer: For texts, what made their tokens.
+        tokenizer: For texts, the tokenizer that made `inputs` and `labels`.
     """
 
     inputs: np.ndarray
@@ -45,7 +50,7 @@ class Dataset:
 
     @property
     def kind(self) -> str:
-        """`texts`, `images` or `features`."""
+        """The kind of records: `texts`, `images` or `features`."""
         if self.tokenizer:
             return "texts"
         return "images" if self.inputs.ndim == 4 else "features"

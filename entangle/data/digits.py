@@ -9,16 +9,16 @@ from entangle.data.dataset import Dataset
 
 
 def read_digits() -> Dataset:
-    """The 1,797 UCI digits that ship with scikit-learn, standardized as a table would be."""
+    """Reads scikit-learn's 1,797 handwritten digits, with each pixel standardized."""
     # Importing scikit-learn takes a second, and finding its file does not.
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise ModuleNotFoundError("The digits come with scikit-learn. Install it.", name="sklearn")
     table = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
     inputs, labels = table[:, :-1], table[:, -1]
-    spread = np.where(inputs.std(0) > 0, inputs.std(0), 1)
+    scale = np.where(inputs.std(0) > 0, inputs.std(0), 1)
     return Dataset(
-        inputs=((inputs - inputs.mean(0)) / spread).astype(np.float32),
+        inputs=((inputs - inputs.mean(0)) / scale).astype(np.float32),
         labels=labels.astype(np.int32),
         classes=tuple("0123456789"),
         rows=np.arange(len(labels)),

@@ -11,13 +11,15 @@ from entangle.errors import UsageError
 
 
 class Labels(NamedTuple):
+    """Each record's class index, the names of the classes, and notes for the user."""
+
     indices: np.ndarray
     classes: tuple[str, ...]
     notes: tuple[str, ...]
 
 
 def encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> Labels:
-    """Numbers the classes. Given `classes`, the labels must already be indices into them."""
+    """Converts labels to indices from 0. Given `classes`, they must already index into it."""
     if labels.ndim == 2 and labels.shape[1] > 1:
         classes = classes or [str(index) for index in range(labels.shape[1])]
         labels = _from_one_hot(labels)
@@ -55,6 +57,7 @@ def encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> L
 
 
 def require_classes(classes: Sequence[object]) -> None:
+    """Raises a `UsageError` if there are fewer than two classes, or too many."""
     if len(classes) < 2:
         raise UsageError(
             f"There is only the class {some(classes)}, and a classifier needs at least two "

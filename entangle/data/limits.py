@@ -16,7 +16,13 @@ LIMITS = {
 
 
 def require_memory(bytes_needed: int, what: str, remedy: str) -> None:
-    """Refuses a task, such as "Reading the file", that would run out of memory."""
+    """Raises a `UsageError` if a step needs more memory than is available.
+
+    Args:
+        bytes_needed: An estimate of the step's memory.
+        what: The step, as the subject of a sentence, such as "Reading the file".
+        remedy: A sentence that tells the user what to do about it.
+    """
     available = psutil.virtual_memory().available
     if bytes_needed > available:
         raise UsageError(
@@ -26,12 +32,12 @@ def require_memory(bytes_needed: int, what: str, remedy: str) -> None:
 
 
 def require_count(count: int, unit: str, remedy: str) -> None:
-    """Refuses more of something than `LIMITS` allows."""
+    """Raises a `UsageError` if a count, such as of "classes", is over its entry in `LIMITS`."""
     if count > LIMITS[unit]:
         raise UsageError(f"Found {count:,} {unit}, and the limit is {LIMITS[unit]:,}. {remedy}")
 
 
 def require_shape(shape: Sequence[int], remedy: str = "Keep fewer features.") -> None:
-    """Refuses inputs with too many records, or with records that `remedy` must shrink."""
+    """Raises a `UsageError` if there are too many records, or too many features in each."""
     require_count(shape[0], "records", "Keep a sample of the records.")
     require_count(math.prod(shape[1:]), "features per record", remedy)

@@ -1,4 +1,4 @@
-"""Lists the files of a folder or an archive alike, and never extracts to disk."""
+"""Lists the files in a folder or an archive, without extracting anything to disk."""
 
 import lzma
 import os
@@ -15,7 +15,7 @@ from entangle.errors import UsageError
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError)
+_READ_ERRORS = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError)
 _STEP_BYTES = 2**24
 
 
@@ -39,7 +39,7 @@ def list_files(path: Path, is_wanted: Callable[[str], bool]) -> Listing:
 def _walk(
     folder: Path, prefix: str = "", above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, Path]]:
-    """Follows links, since subsets are often made of them, but not in circles."""
+    """Yields every file below a folder. Follows symbolic links, except those that form a loop."""
     if (real := folder.resolve()) in above:
         return
     for entry in list(os.scandir(folder)):
@@ -49,8 +49,8 @@ def _walk(
             yield prefix + entry.name, folder / entry.name
 
 
-class _Budget:
-    """Checks the memory as files pile up, in steps because asking the system is slow."""
+class _MemoryBudget:
+    """Checks that an archive's files fit in memory, in large steps because each check is slow."""
 
     granted = 0
 
@@ -68,7 +68,7 @@ def _read_archive(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, byt
         return read(path, is_wanted)
     except PermissionError:
         raise
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         cause = str(error).splitlines()[0].rstrip(":") if str(error) else "it ends early"
         raise UsageError(
             f"The archive is truncated or damaged ({cause}). Copy or download it again."
@@ -76,7 +76,7 @@ def _read_archive(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, byt
 
 
 def _read_zip(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    found, budget = {}, _Budget()
+    found, budget = {}, _MemoryBudget()
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             # Windows PowerShell separates folders with backslashes.
@@ -98,7 +98,7 @@ def _read_zip(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
 
 
 def _read_tar(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    found, links, budget = {}, {}, _Budget()
+    found, links, budget = {}, {}, _MemoryBudget()
     with tarfile.open(path) as archive:
         for member in archive:
             if member.isdir():

@@ -1,4 +1,4 @@
-"""Phrases that the readers' notes and errors share."""
+"""Helps to word the notes and error messages that users read."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from entangle.errors import UsageError
 
 @contextlib.contextmanager
 def errors_naming(source: object) -> Iterator[None]:
-    """Starts the message of any failed read with the name of its source."""
+    """Turns a failed read into a `UsageError` whose message starts with the file's name."""
     try:
         yield
     except OSError as error:
@@ -19,7 +19,7 @@ def errors_naming(source: object) -> Iterator[None]:
 
 
 def some(items: Sequence[object], limit: int = 5) -> str:
-    """Lists the first few items.
+    """Lists the first few items for a message, and counts the rest.
 
     >>> some(["a", "b", "c"], limit=2)
     "'a', 'b' and 1 more"
@@ -29,4 +29,9 @@ def some(items: Sequence[object], limit: int = 5) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Writes a count with its noun, in the singular or the plural.
+
+    >>> counted(1, "row"), counted(1200, "row")
+    ('1 row', '1,200 rows')
+    """
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

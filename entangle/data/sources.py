@@ -17,9 +17,16 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
-    """The function that reads a source, as a `Dataset` or as `Texts`.
+    """Returns the function that reads a source, as a `Dataset` or as `Texts`.
 
-    Its keyword arguments are the options that apply. `as_text` says that a table holds texts.
+    The function's keyword arguments are exactly the options that apply to that source.
+
+    Args:
+        source: The path of a file or folder, `tfds:NAME`, or `digits`.
+        as_text: Whether to read a table, file or folder as texts for a language model.
+
+    Raises:
+        UsageError: If the source does not exist, or its format is unknown.
     """
     if source == "digits":
         return read_digits

@@ -1,4 +1,4 @@
-"""Tells each image's class from the folders it lies in."""
+"""Finds each image's class from the names of its folders."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -18,12 +18,16 @@ Folders = dict[str, list[str]]
 
 
 class Classes(NamedTuple):
+    """The class of each file, by its path, and notes for the user."""
+
     of_file: dict[str, str]
     notes: list[str]
 
 
 def find_classes(names: Collection[str]) -> Classes:
-    """Reads paths as `[wrappers/][split/]class/[subfolders/]file`, leaving out the classless.
+    """Returns the class of each image, and skips images that are in no class folder.
+
+    Paths have the form `[wrappers/][split/]class/[subfolders/]file`.
 
     >>> find_classes(["pets/train/cat/1.jpg", "pets/train/dog/puppy/1.jpg"]).of_file
     {'pets/train/cat/1.jpg': 'cat', 'pets/train/dog/puppy/1.jpg': 'dog'}

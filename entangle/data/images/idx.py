@@ -25,7 +25,9 @@ _CHUNK_BYTES = 2**24
 
 def is_idx(path: Path) -> bool:
     """Whether a path is named like an IDX file, or is a folder that holds one."""
-    return bool(_find(path, "images|labels") if path.is_dir() else _NAME.fullmatch(path.name))
+    return bool(
+        _files_by_split(path, "images|labels") if path.is_dir() else _NAME.fullmatch(path.name)
+    )
 
 
 def read_idx(path: Path) -> Dataset:
@@ -46,8 +48,8 @@ def read_idx(path: Path) -> Dataset:
     return dataclasses.replace(dataset, notes=(*notes, *dataset.notes))
 
 
-def _find(folder: Path, role: str) -> dict[str, Path]:
-    """Maps the start of each name to its file. A plain file wins over its gzipped twin."""
+def _files_by_split(folder: Path, role: str) -> dict[str, Path]:
+    """Returns each split's images or labels file. A plain file wins over a gzipped copy."""
     return {
         match["split"]: path
         for path in sorted(folder.iterdir(), reverse=True)
@@ -59,7 +61,7 @@ def _find(folder: Path, role: str) -> dict[str, Path]:
 
 def _pairs(path: Path) -> list[tuple[Path, Path]]:
     folder = path if path.is_dir() else path.parent
-    images, labels = _find(folder, "images"), _find(folder, "labels")
+    images, labels = _files_by_split(folder, "images"), _files_by_split(folder, "labels")
     splits = sorted({*images, *labels}, key=lambda split: ("train" not in split.lower(), split))
     if not path.is_dir() and (match := _NAME.fullmatch(path.name)):
         splits = [match["split"]]

@@ -16,22 +16,22 @@ from entangle.errors import UsageError
 
 # Naming the formats keeps Pillow from those, like EPS, that run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError)
+_READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError)
 _SHRINK = "Set data.image_size to a smaller size, such as 32, or keep fewer images."
 
 
 class _Header(NamedTuple):
     size: tuple[int, int]  # Width and height, once upright.
     gray: bool
-    deep: bool
+    is_16_bit: bool
     transparent: bool
-    turned: bool
+    rotated: bool
 
 
 def decode_images(
     files: Mapping[str, Path | bytes], image_size: int | None
 ) -> tuple[np.ndarray, list[str]]:
-    """Returns the images as `[N, H, W, C]`, and notes on what was converted."""
+    """Decodes images into one `[N, H, W, C]` array, with notes on what was converted."""
     if image_size is not None and image_size < 1:
         raise UsageError(f"data.image_size is {image_size}. Give a side in pixels, such as 32.")
     headers = [_read_header(name, file) for name, file in files.items()]
@@ -58,9 +58,9 @@ def decode_images(
     changes = {
         f"Resized {{}} to {width}×{height} pixels{reason}.": len(files) - sizes[width, height],
         "Converted {} from gray to RGB.": 0 if gray else sum(h.gray for h in headers),
-        "Scaled {} from 16 to 8 bits.": sum(h.deep for h in headers),
+        "Scaled {} from 16 to 8 bits.": sum(h.is_16_bit for h in headers),
         "Put {} with transparency on white.": sum(h.transparent for h in headers),
-        "Turned {} upright by the EXIF orientation.": sum(h.turned for h in headers),
+        "Turned {} upright by the EXIF orientation.": sum(h.rotated for h in headers),
     }
     return pixels, [note.format(counted(n, "image")) for note, n in changes.items() if n]
 
@@ -77,7 +77,7 @@ def _opened(name: str, file: Path | bytes) -> Iterator[Image.Image]:
             raise
         except Image.DecompressionBombError as error:
             raise UsageError("The image has too many pixels. Shrink or remove it.") from error
-        except _DAMAGE as error:
+        except _READ_ERRORS as error:
             cause = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
             raise UsageError(
                 f"The file is truncated, damaged or not an image{cause}. Replace or remove it."
@@ -94,9 +94,9 @@ def _read_header(name: str, file: Path | bytes) -> _Header:
         return _Header(
             size=(height, width) if sideways else (width, height),
             gray=_is_gray(image),
-            deep=image.mode.startswith("I"),
+            is_16_bit=image.mode.startswith("I"),
             transparent=image.has_transparency_data,
-            turned=orientation in range(2, 9),
+            rotated=orientation in range(2, 9),
         )
 
 

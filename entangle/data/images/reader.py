@@ -31,21 +31,21 @@ def read_images(path: Path, *, image_size: int | None = None) -> Dataset:
         UsageError: If a file is damaged, the folders name no classes, or the images are too large.
     """
     with errors_naming(path):
-        recipe = ["images", PIL.__version__, image_size]
+        options = ["images", PIL.__version__, image_size]
         if not path.is_dir():
             return cached(
-                [*recipe, checksum(path)], lambda: _decode(list_files(path, _is_image), image_size)
+                [*options, checksum(path)], lambda: _decode(list_files(path, _is_image), image_size)
             )
         listing = list_files(path, _is_image)
         content = []
         for name in listing.files:
             with errors_naming(name):
                 content.append((name, checksum(path / name)))
-        return cached([*recipe, content, listing.skipped], lambda: _decode(listing, image_size))
+        return cached([*options, content, listing.skipped], lambda: _decode(listing, image_size))
 
 
 def has_images(folder: Path) -> bool:
-    """Whether a folder is of images, allowing for a sidecar file or two beside each."""
+    """Whether a folder holds images and not texts: at least a third of its files are images."""
     listing = list_files(folder, _is_image)
     return 2 * len(listing.files) >= sum("/." not in f"/{name}" for name in listing.skipped)
 

@@ -17,7 +17,7 @@ POPULATION = ("population_logits", "population_labels")
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
-    """`[models, records, classes]` logits, with each record's label."""
+    """The models' `[models, records, classes]` logits, and each record's true label."""
 
     logits: np.ndarray
     labels: np.ndarray
@@ -25,7 +25,15 @@ class Predictions:
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """What an audit needs, with sentences about anything that was converted."""
+    """The checked outputs of models that were trained elsewhere, ready to audit.
+
+    Attributes:
+        records: The models' predictions on the records to attack.
+        membership: `[models, records]`, true where a model trained on a record.
+        population: Predictions on further records that no model trained on, if given.
+        notes: Sentences about anything that was converted or ignored.
+        inputs: The records' inputs, if given, for attacks that train surrogate models.
+    """
 
     records: Predictions
     membership: np.ndarray
@@ -34,7 +42,7 @@ class Outputs:
     inputs: np.ndarray | None = None
 
     def only(self, rows: np.ndarray) -> "Outputs":
-        """Without the other records, whose membership never varies."""
+        """Keeps the records at `rows`, and notes the rest as seen by all target models or none."""
         if not (dropped := len(self.records.labels) - len(rows)):
             return self
         note = f"Set aside {counted(dropped, 'record')} that all targets saw, or none."
@@ -45,7 +53,15 @@ class Outputs:
 
 
 def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Outputs:
-    """From arrays under the names of docs/outputs.md. `values` says what `logits` holds."""
+    """Checks saved outputs, and converts them to the form that the attacks read.
+
+    Args:
+        given: The arrays, under the names in docs/outputs.md.
+        values: Whether `logits` holds "logits" or "probabilities". By default, detected.
+
+    Raises:
+        UsageError: If an array is missing, or the shapes or values do not fit together.
+    """
     if values not in (None, *KINDS):
         raise unknown("kind of values", values, KINDS)
     needed = REQUIRED + POPULATION * any(name in given for name in POPULATION)
@@ -116,7 +132,7 @@ def _predictions(
 
 
 def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> None:
-    """Raises if the labels are a quantity."""
+    """Raises if the labels look like a regression's targets and not like classes."""
     fractional = labels.dtype.kind == "f" and (labels != np.round(labels)).any()
     if fractional or (outputs.shape[-1] == 1 and len(np.unique(labels)) > 2):
         raise UsageError(
@@ -128,7 +144,7 @@ def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> 
 
 
 def _inputs(given: Any, records: int, notes: list[str]) -> np.ndarray | None:
-    """Only the surrogates read them, so the other attacks still run if they are of no use."""
+    """Returns the inputs, or None with a note if they are unusable, as few attacks need them."""
     try:
         inputs = np.asarray(given)
     except ValueError:  # Records of different lengths, such as texts.

@@ -1,4 +1,4 @@
-"""A table as text, before any column has been given a role or a type."""
+"""Holds a table as text, before its columns are converted to numbers or categories."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ class Column:
         return np.bincount(self.codes, minlength=len(self.texts))
 
     def locate(self, flagged: np.ndarray) -> str:
-        """Says where the first cell is whose text is flagged, to start a message."""
+        """Starts an error message with the column, text and line of the first flagged cell."""
         first = flagged[self.codes].argmax()
         text = self.texts[self.codes[first]]
         return f"Column {self.name!r} holds {text[:60]!r} on {self.unit} {self.rows[first]}"
@@ -54,6 +54,7 @@ class Table:
     notes: tuple[str, ...] = ()
 
     def column(self, index: int) -> Column:
+        """Returns the column at an index."""
         encoded = self.cells[index].dictionary_encode()
         texts, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
         return Column(self.names[index], index, texts, codes, self.rows, self.unit)

@@ -1,4 +1,4 @@
-"""Gives columns their types: classes, numbers, categories, or nothing to learn from."""
+"""Converts a table's columns to class labels, numeric features or one-hot features."""
 
 import dataclasses
 import re
@@ -19,7 +19,7 @@ _MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
 
 @dataclasses.dataclass(frozen=True)
 class Numeric:
-    """One input: `(value - mean) / scale`, with `fill` as the value of a missing cell."""
+    """A column of numbers, encoded as `(value - mean) / scale`. A missing value is `fill`."""
 
     column: Column
     values: np.ndarray
@@ -42,7 +42,7 @@ class Numeric:
 
 @dataclasses.dataclass(frozen=True)
 class Categorical:
-    """One input per category. Missing cells are the category ""."""
+    """A column of categories, one-hot encoded. Missing cells are the category ""."""
 
     column: Column
     categories: list[str]
@@ -61,11 +61,14 @@ class Categorical:
 
 @dataclasses.dataclass(frozen=True)
 class Dropped:
+    """A column that is not used as a feature, with the reason to give the user."""
+
     column: Column
     reason: str
 
 
 def is_identifier(column: Column) -> bool:
+    """Whether a column only names or numbers the records, which would help a model memorize."""
     is_pandas_index = column.index == 0 and not column.name
     if is_pandas_index or _ID_NAME.fullmatch(column.name):
         return True
@@ -80,7 +83,7 @@ def fit_feature(
     """Chooses how to encode a column, given the numeric value of each of its texts."""
     words = _words(column, values)
     if words.any() and all(t.lower() in _BOOLEANS for t in np.array(column.texts, object)[words]):
-        values = np.where(words, _as_flags(column), values)
+        values = np.where(words, _as_booleans(column), values)
     elif words.any():
         _refuse_stray_words(column, values, words)
         return _fit_categories(column)
@@ -92,13 +95,13 @@ def fit_feature(
 def apply_feature(
     column: Column, values: np.ndarray, fitted: dict[str, Any]
 ) -> Numeric | Categorical:
-    """Encodes a column as another table's was, given that one's `describe()`."""
+    """Encodes a column the way it was in the training table. `fitted` is from `describe()`."""
     encoded: Numeric | Categorical
     if "categories" in fitted:
         positions = _positions(_category_names(column.texts), fitted["categories"])
         new, encoded = positions < 0, Categorical(column, fitted["categories"], positions)
     else:
-        values = np.where(np.isnan(values), _as_flags(column), values)
+        values = np.where(np.isnan(values), _as_booleans(column), values)
         _refuse_infinite(column, values)
         new = _words(column, values)
         encoded = Numeric(column, values, fitted["fill"], fitted["mean"], fitted["scale"])
@@ -109,7 +112,7 @@ def apply_feature(
     return encoded
 
 
-def _as_flags(column: Column) -> list[float]:
+def _as_booleans(column: Column) -> list[float]:
     return [_BOOLEANS.get(text.lower(), np.nan) for text in column.texts]
 
 
@@ -175,7 +178,7 @@ def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -
         )
     word_cells = column.counts[words].sum()
     number_cells = column.counts[~np.isnan(values)].sum()
-    # Frequent codes among numbers, like "3+" children or ticket "PC 175", are not slips.
+    # Frequent codes among numbers, like "3+" children or ticket "PC 175", are not typos.
     codes = word_cells > max(2, number_cells / 20) and all(re.search(r"\d", t) for t in texts)
     if number_cells >= word_cells and not codes:
         raise UsageError(
@@ -206,7 +209,7 @@ def _nearly_unique(distinct: int, count: int) -> bool:
 
 
 def _category_names(texts: list[str]) -> list[str]:
-    """Gives texts that look alike one name, whichever way spaces and accents were typed."""
+    """Returns each text's category, ignoring how its spaces and accents were typed."""
     names = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
     return ["" if name.lower() in MISSING else name for name in names]
 

@@ -28,15 +28,17 @@ _NUMBER = {
 
 
 def is_number(text: str) -> bool:
+    """Whether a cell is a number, with either a point or a comma as its decimal mark."""
     return not (math.isnan(_parse(text, ".")) and math.isnan(_parse(text, ",")))
 
 
 def is_word(text: str) -> bool:
+    """Whether a cell is neither a number nor a missing value."""
     return text.lower() not in NO_NUMBER and not is_number(text)
 
 
 def decimal_mark(texts: Iterable[str]) -> str | None:
-    """Returns the mark of the first number that can be read in only one way."""
+    """Returns "." or ",", from the first number that is valid with only one as decimal mark."""
     for text in texts:
         if "." in text or "," in text:
             marks = [mark for mark in ".," if not math.isnan(_parse(text, mark))]

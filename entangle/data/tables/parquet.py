@@ -15,6 +15,7 @@ _BYTES_PER_CELL = 40
 
 
 def read_parquet(path: Path) -> Table:
+    """Reads a Parquet file with every cell as text. Its rows are counted from 0."""
     with path.open("rb") as stream:
         try:
             file = pq.ParquetFile(stream)

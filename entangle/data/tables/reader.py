@@ -109,7 +109,7 @@ def _to_dataset(
         table, labels = table.keep(labels >= 0), labels[labels >= 0]
     if lone := [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1)]:
         notes.append(f"Some classes have only one row, so check for typos or totals: {some(lone)}.")
-    if alike := _lookalikes(classes):
+    if alike := _similar_classes(classes):
         notes.append(f"Some classes differ only in case or punctuation, so check: {some(alike)}.")
 
     def encode(index: int, known: dict[str, Any] | None) -> Numeric | Categorical | Dropped:
@@ -146,7 +146,7 @@ def _to_dataset(
     )
 
 
-def _lookalikes(classes: Sequence[str]) -> list[str]:
+def _similar_classes(classes: Sequence[str]) -> list[str]:
     keys = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in classes]
     counts = collections.Counter(keys)
     return [name for name, key in zip(classes, keys, strict=True) if counts[key] > 1]

@@ -1,4 +1,7 @@
-"""Turns texts into next-token records. No vocabulary here is learned from the data."""
+"""Tokenizes texts for a language model, which learns to predict each next token.
+
+The vocabulary is never learned from the texts, because it could then leak them.
+"""
 
 import json
 from collections.abc import Sequence
@@ -17,7 +20,7 @@ PADDING = -1
 
 
 class Bytes:
-    """UTF-8 bytes, and one token that starts a text."""
+    """A tokenizer with one token for each byte of UTF-8, and one that starts a text."""
 
     size, start = 257, 256
 
@@ -29,7 +32,7 @@ class Bytes:
 
 
 class Pretrained:
-    """A `tokenizer.json` from the Hugging Face hub."""
+    """A pretrained model's tokenizer, loaded from a Hugging Face `tokenizer.json`."""
 
     def __init__(self, path: Path, size: int, start: int):
         import tokenizers
@@ -87,11 +90,11 @@ def tokenize(found: Texts, tokenizer: Tokenizer, length: int) -> Dataset:
 
 
 def inputs_for(labels: np.ndarray, start: int) -> np.ndarray:
-    """The token before each one, with padding wherever there is nothing to predict."""
+    """Returns a model's inputs: the labels shifted right by one, after the start token."""
     shifted = np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=start)
     return np.where(labels == PADDING, PADDING, shifted)
 
 
 def text_of(labels: np.ndarray, tokenizer: Tokenizer) -> str:
-    """One record's text."""
+    """Decodes one record's tokens back into text."""
     return tokenizer.decode(labels[labels != PADDING].tolist())
