@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from entangle import attacks, metrics
+from entangle import _deprecated, attacks, metrics
 from entangle.entanglement import entanglement_statistics
 from entangle.errors import UsageError
 from entangle.masks import freeze, rewind, rewind_finetune, top_fraction
@@ -17,19 +17,31 @@ from entangle.scores import (
 )
 
 if TYPE_CHECKING:
-    from entangle.settings.fields import arm, default_config
-    from entangle.study.api import audit_outputs, protect, run_study
+    from entangle.attacks.base import Attack
+    from entangle.defenses import Defense
+    from entangle.release.api import protect
+    from entangle.scorers import Score
+    from entangle.settings.config import arm, default_config
+    from entangle.study.api import audit_outputs, run_study
+    from entangle.study.stored import open_workdir
 
 #: Loaded on first use, so that someone who wants one scorer does not import the framework.
 _LAZY = {
-    "arm": "settings.fields",
-    "default_config": "settings.fields",
-    "run_study": "study.api",
-    "protect": "study.api",
+    "Attack": "attacks.base",
+    "Defense": "defenses",
+    "Score": "scorers",
+    "arm": "settings.config",
     "audit_outputs": "study.api",
+    "default_config": "settings.config",
+    "open_workdir": "study.stored",
+    "protect": "release.api",
+    "run_study": "study.api",
 }
 
 __all__ = [
+    "Attack",
+    "Defense",
+    "Score",
     "UsageError",
     "arm",
     "attacks",
@@ -41,6 +53,7 @@ __all__ = [
     "magnitude_scores",
     "metrics",
     "movement_scores",
+    "open_workdir",
     "privacy_scores",
     "protect",
     "random_scores",
@@ -51,8 +64,14 @@ __all__ = [
     "top_fraction",
 ]
 
+_deprecated.install()
+
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'entangle' has no attribute {name!r}")
     return getattr(importlib.import_module(f"entangle.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

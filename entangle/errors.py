@@ -1,7 +1,8 @@
 """The one exception that means "change your input"."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -25,3 +26,15 @@ def choose(what: str, name: str, table: Mapping[str, T]) -> T:
     if name not in table:
         raise unknown(what, name, table)
     return table[name]
+
+
+@contextlib.contextmanager
+def running_users_code(what: str, remedy: str) -> Iterator[None]:
+    """Turns any failure of a user's own code into a `UsageError` that names that code."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
+        raise UsageError(f"{what} fails: {type(error).__name__}: {cause}. {remedy}") from error

@@ -1,69 +1,19 @@
-"""What can be done to one model.
+"""The steps of the method for one model: initialize, train, score, and rewind."""
 
-A procedure is a pytree of settings and a pure function, `procedure(key, network, data, **earlier)`,
-where `earlier` holds the results of the procedures that it builds on. The audit maps it over
-models without knowing what it does.
-"""
-
-import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from entangle import masks, scores
+from entangle import _deprecated, masks, scorers
+from entangle.components.base import settings_of
+from entangle.engine.procedure import Data, Model, Procedure
+from entangle.engine.stages import describe
 from entangle.engine.train import Recipe, reestimate_statistics, train
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Variables
-
-#: `{"variables": ...}`, with a `"mask"` if weights were chosen.
-Model = dict[str, PyTree]
-
-
-class Data(NamedTuple):
-    """The records of an audit, and which of them one model may use.
-
-    Attributes:
-        pretrained: The variables that every model starts from, if they are not drawn afresh.
-    """
-
-    pool: Examples
-    reference: Examples
-    test: Examples
-    pretrained: Variables | None = None
-    member_rows: Any = None
-    reference_rows: Any = None
-
-    @property
-    def members(self) -> Examples:
-        return _chosen(self.pool, self.member_rows)
-
-    @property
-    def known(self) -> Examples:
-        """The known non-members."""
-        return _chosen(self.reference, self.reference_rows)
-
-
-def _chosen(records: Examples, rows: Any) -> Examples:
-    return records if rows is None else trees.take(records, rows)
-
-
-class Procedure(struct.PyTreeNode):
-    """The base of all procedures."""
-
-    def __call__(self, *args: Any, **earlier: Any) -> PyTree:
-        raise NotImplementedError
-
-    def passes(self) -> float:
-        """Its cost in epochs of plain training, roughly; for progress and for comparing arms."""
-        return 0.0
-
-
-class HostProcedure(Procedure):
-    """One that runs in NumPy, and takes only the earlier results."""
 
 
 class Initialize(Procedure):
@@ -73,25 +23,36 @@ class Initialize(Procedure):
         return {"variables": data.pretrained or network.init(key, data.pool[0][:1])}
 
 
-class Train(Procedure):
-    """Trains from θ₀: the base model, a defense from scratch, or early stopping."""
+class Training(Procedure):
+    """A procedure that ends in a trained model."""
 
     recipe: Recipe
 
-    def __call__(
-        self, key: Array, network: Network, data: Data, initial: Model, teacher: Any = None
-    ) -> Model:
-        records = _training_set(self.recipe, data, teacher)
-        start = initial["variables"]
-        return {"variables": train(key, network, self.recipe, start, records, data.known)}
+    @property
+    def has_mask(self) -> bool:
+        """Whether it resets any weights."""
+        return False
 
     def passes(self) -> float:
         return self.recipe.passes()
 
+    def users_code(self) -> str | None:
+        defense = self.recipe.defense
+        return f"the defense {type(defense).__name__}" if defense.program_hash else None
 
-def _training_set(recipe: Recipe, data: Data, teacher: dict[str, Array] | None) -> Examples:
-    own = data.known if recipe.on_reference else data.members
-    return recipe.defense.training_set(own, data.known, teacher and teacher["logits"])
+    def _training_set(self, data: Data, teacher: dict[str, Array] | None) -> Examples:
+        own = data.known if self.recipe.on_reference else data.members
+        return self.recipe.defense.training_set(own, data.known, teacher and teacher["logits"])
+
+
+class Train(Training):
+    """Trains from θ₀: the base model, a defense from scratch, or early stopping."""
+
+    def __call__(
+        self, key: Array, network: Network, data: Data, initial: Model, teacher: Any = None
+    ) -> Model:
+        records, start = self._training_set(data, teacher), initial["variables"]
+        return {"variables": train(key, network, self.recipe, start, records, data.known)}
 
 
 class LabelByFolds(Procedure):
@@ -133,53 +94,49 @@ def _logits(network: Network, variables: Variables, inputs: Array) -> Array:
 
 
 class Score(Procedure):
-    """Scores a trained model's weights. Settings left at None take the scorer's defaults."""
+    """Scores a trained model's weights.
+
+    Attributes:
+        name: What the results call the score.
+    """
 
     name: str = struct.field(pytree_node=False)
-    steps: int | None = None
-    unlearning: float | None = None
-    learning_rate: float | None = None
-    batch_size: int | None = struct.field(pytree_node=False, default=None)
-    reduce: str | None = struct.field(pytree_node=False, default=None)
-    chunk_size: int | None = struct.field(pytree_node=False, default=None)
+    score: scorers.Score
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """Stands for it in a stage's key. Ours are known by name, a user's by what it computes."""
+        if self.score.program_hash:
+            return {"type": "Score", "score": describe(self.score)}
+        return {"type": "Score", "name": self.name, **settings_of(self.score)}
 
     def __call__(
         self, key: Array, network: Network, data: Data, initial: Model, base: Model
     ) -> PyTree:
-        available = {
-            **{name: value for name, value in vars(self).items() if value is not None},
-            "key": key,
-            "apply_fn": network.apply_fn(base["variables"]),
-            "init_apply_fn": network.apply_fn(initial["variables"]),
-            "params": base["variables"]["params"],
-            "init_params": initial["variables"]["params"],
-            "members": data.members,
-            "reference": data.known[0],
-            "inputs": data.pool[0][:1],
-        }
-        wanted = arguments_of(self.name) & available.keys()
-        return SCORERS[self.name](**{name: available[name] for name in wanted})
+        records = scorers.ScoringData(data.members, data.known)
+        return self.on(key, network, records, initial["variables"], base["variables"])
+
+    def on(
+        self,
+        key: Array,
+        network: Network,
+        records: scorers.ScoringData,
+        initial: Variables,
+        trained: Variables,
+    ) -> PyTree:
+        """Returns the scores as float32, whatever type the score gave them."""
+        functions = network.apply_fn(trained), network.apply_fn(initial)
+        given = scorers.ScoreInputs(trained["params"], initial["params"], key, records, *functions)
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), self.score(given))
 
     def passes(self) -> float:
-        return {"privacy": 5.0, "learnability": 1.0}.get(self.name, 0.0)
+        return self.score.cost
+
+    def users_code(self) -> str | None:
+        return f"the score {self.name}" if self.score.program_hash else None
 
 
-SCORERS: dict[str, Callable[..., PyTree]] = {
-    "privacy": scores.privacy_scores,
-    "learnability": scores.learnability_scores,
-    "movement": scores.movement_scores,
-    "magnitude": scores.magnitude_scores,
-    "synflow": scores.synflow_scores,
-    "random": scores.random_scores,
-}
-
-
-def arguments_of(scorer: str) -> set[str]:
-    """The names of a scorer's arguments."""
-    return set(inspect.signature(SCORERS[scorer]).parameters)
-
-
-class Rewind(Procedure):
+class Rewind(Training):
     """Resets the weights at one end of a ranking, then fine-tunes.
 
     Attributes:
@@ -189,11 +146,14 @@ class Rewind(Procedure):
         lowest: Reset the lowest scores instead of the highest, as pruning does.
     """
 
-    recipe: Recipe
     count: int
     train: str = struct.field(pytree_node=False, default="rest")
     to_zero: bool = False
     lowest: bool = False
+
+    @property
+    def has_mask(self) -> bool:
+        return self.count > 0
 
     def __call__(
         self,
@@ -215,10 +175,13 @@ class Rewind(Procedure):
             "params": masks.rewind(base["variables"]["params"], origin, mask),
         }
         frozen = masks.frozen_weights(mask, self.train)
-        records = _training_set(self.recipe, data, teacher)
+        records = self._training_set(data, teacher)
         tuned = train(key, network, self.recipe, start, records, data.known, frozen)
         tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
         return {"variables": tuned, "mask": mask}
 
-    def passes(self) -> float:
-        return self.recipe.passes()
+
+def __getattr__(name: str) -> Any:
+    return (
+        _deprecated.score_functions() if name == "SCORERS" else _deprecated.forward(__name__, name)
+    )

@@ -193,6 +193,16 @@ class ArmResult:
         return self.settings.get("epochs")
 
     @property
+    def rewinds(self) -> bool:
+        """Whether it sets any weights back to their initial values."""
+        return self.procedure == "rewind" and bool(self.rate)
+
+    @property
+    def is_undefended(self) -> bool:
+        """Whether it is the base model, with no defense and no settings of its own."""
+        return self.settings == {"procedure": "base"}
+
+    @property
     def learned_nothing(self) -> bool:
         """Whether it is known to do no better than a constant prediction."""
         return self.learned is False

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from entangle import attacks, metrics
-from entangle.attacks.shadows import Design
+from entangle.attacks import suite
+from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import worst_of
 from entangle.report import wording
@@ -25,11 +26,11 @@ from entangle.study.trial import Trial
 SINGLE = ("loss", "lira", "lira_offline", "lira_record", "lira_global", "rmia", "rmia_offline")
 
 
-def public_attacks(signals: Signals, design: Design) -> Iterator[np.ndarray]:
+def public_attacks(signals: Signals, design: Membership) -> Iterator[np.ndarray]:
     """`[2, records]` scores for each target."""
     for target in design.targets:
         others = design.shadows(np.array([target]))
-        given = signals.records[target], signals.records[others], design.membership[others]
+        given = signals.records[target], signals.records[others], design.is_member[others]
         population = signals.population[target], signals.population[others]
         lira = attacks.lira(*given, center="median", variance="record")
         yield np.stack([lira, attacks.rmia(*given, *population, online=False, break_ties=False)])
@@ -37,13 +38,13 @@ def public_attacks(signals: Signals, design: Design) -> Iterator[np.ndarray]:
 
 def row(study: Study, trial: Trial, name: str) -> list[str]:
     arm, design, records = study.arms[name], trial.auditor.design, trial.auditor.groups["records"]
-    read = study.readings.read(arm, trial.runner.results)
-    signals = study.readings.signals(arm, read, selecting=False)
-    found = trial.auditor.leakage(signals, [*SINGLE, "combined"])["records"].attacks
+    read = study.readings.read(arm.model, trial.executor.results)
+    signals = study.readings.signals(arm.model, read, selecting=False)
+    found = trial.auditor.leakage(signals, suite.named([*SINGLE, "combined"]))["records"].attacks
     ours, best = found.pop("combined"), worst_of(list(found.values()))
     scores = np.stack(list(public_attacks(signals, design)), axis=1)[..., records]
-    public = max(metrics.tpr_at_fpr(each, design.membership[:, records], 0.01) for each in scores)
-    gains = (wording.points((ours[key] - best[key]).figure()) for key in ("auc", "tpr@0.01"))
+    public = max(metrics.tpr_at_fpr(each, design.is_member[:, records], 0.01) for each in scores)
+    gains = (wording.points((ours[key] - best[key]).interval()) for key in ("auc", "tpr@0.01"))
     tpr = ours["tpr@0.01"].value
     return [*gains, f"{100 * tpr:.1f}", f"{100 * public:.1f}", f"{tpr / public:.2f}"]
 

@@ -15,9 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from entangle.attacks import signal, suite, surrogates
-from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals, centered_signals
 from entangle.audit.leakage import Auditor, Leakage
+from entangle.audit.membership import membership_of
 from entangle.stats.intervals import Estimate
 
 MODELS, RECORDS, POPULATION, CLASSES, FEATURES, RESAMPLES = 8, 400, 200, 5, 12, 500
@@ -49,12 +49,12 @@ DESIGNS = paired, coin_flip, fixed_count, unequal
 def simulate(seed: int, draw: Callable[..., np.ndarray], leaks: list[float]) -> list[Leakage]:
     """What the audit finds in one arm for each size of leak."""
     rng = np.random.default_rng(seed)
-    design, total = Design(draw(rng)), RECORDS + POPULATION
+    design, total = membership_of(draw(rng)), RECORDS + POPULATION
     labels = rng.integers(CLASSES, size=total)
     centers = rng.normal(size=(CLASSES, FEATURES)) / 2
     inputs = centers[labels] + rng.normal(size=(total, FEATURES))
     is_label = np.eye(CLASSES)[labels]
-    trained_on = np.pad(design.membership, ((0, 0), (0, POPULATION)))
+    trained_on = np.pad(design.is_member, ((0, 0), (0, POPULATION)))
     memorized = (trained_on & EXPOSED)[..., None] * is_label
     # The models with more members are also the more confident, which is the hardest case.
     confidence = np.linspace(0.5, 2, MODELS)[:, None, None]
@@ -83,12 +83,12 @@ def alarms(found: Leakage, metric: str) -> list[bool]:
     """Whether the audit's bound is above chance, and whether a plain percentile would be."""
     worst = found.worst[metric]
     plain = Estimate(worst.value, worst.draws)
-    return [estimate.figure()["low"] > CHANCE[metric] for estimate in (worst, plain)]
+    return [estimate.interval().low > CHANCE[metric] for estimate in (worst, plain)]
 
 
 def covers_zero(difference: Estimate) -> bool:
-    figure = difference.figure()
-    return figure["low"] <= 0 <= figure["high"]
+    figure = difference.interval()
+    return figure.low <= 0 <= figure.high
 
 
 def outcomes(seed: int, draw: Callable[..., np.ndarray]) -> list[list[bool]]:

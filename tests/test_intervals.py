@@ -5,11 +5,11 @@ from hypothesis import strategies
 from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from entangle.audit import splits
+from entangle.audit.membership import in_pairs
 from entangle.stats.intervals import Estimate, Resamples, highest
 from entangle.stats.ranking import Ranking, Sides
 
-MEMBERSHIP = splits.membership(0, np.arange(8), 400)
+MEMBERSHIP = in_pairs(0, np.arange(8), 400)
 RESAMPLES = Resamples.draw(0, np.arange(8) // 2, 400, 200)
 SIDES = Sides(RESAMPLES, MEMBERSHIP)
 
@@ -49,9 +49,9 @@ def test_auc_draws_are_within_a_tenth_of_their_spread_of_literal_resampling():
 
 def test_intervals_cover_the_true_auc():
     truth = stats.norm.cdf(1 / np.sqrt(2))
-    figures = [Ranking(SIDES, noisy_scores(seed)).auc().figure() for seed in range(60)]
-    assert np.mean([f["low"] <= truth <= f["high"] for f in figures]) >= 0.95
-    assert max(f["high"] - f["low"] for f in figures) < 0.08
+    figures = [Ranking(SIDES, noisy_scores(seed)).auc().interval() for seed in range(60)]
+    assert np.mean([f.low <= truth <= f.high for f in figures]) >= 0.95
+    assert max(f.high - f.low for f in figures) < 0.08
 
 
 def test_a_rate_with_under_ten_false_positives_is_unresolved():
@@ -61,7 +61,7 @@ def test_a_rate_with_under_ten_false_positives_is_unresolved():
 
 def test_paired_differences_cancel_shared_noise():
     values = noisy_scores(0)
-    difference = (RESAMPLES.mean(values + 0.01) - RESAMPLES.mean(values)).figure()
+    difference = (RESAMPLES.mean(values + 0.01) - RESAMPLES.mean(values)).interval()
     assert difference == pytest.approx({"value": 0.01, "low": 0.01, "high": 0.01})
 
 
@@ -99,18 +99,18 @@ def test_the_highest_rates_bound_is_sidaks_for_independent_rates(distinct, error
     draws = np.random.RandomState(0).normal(0.5, 0.01, (distinct, 20_000))
     found = highest(Estimate(0.5, draws[rate % distinct], error=error) for rate in range(10))
     multiple = stats.norm.ppf(0.975 ** (1 / distinct))
-    assert found.figure()["low"] == pytest.approx(0.5 - multiple * (error or 0.01), abs=5e-4)
+    assert found.interval().low == pytest.approx(0.5 - multiple * (error or 0.01), abs=5e-4)
 
 
 @hypothesis.given(strategies.lists(strategies.integers(0, 50), min_size=1, max_size=5))
 def test_the_highest_rates_bound_is_a_rate_and_never_above_all_their_own(successes):
     rng = np.random.RandomState(0)
     rates = [Estimate(count / 50, rng.binomial(50, count / 50, 100) / 50) for count in successes]
-    found = highest(rates).figure()
-    assert found["value"] == max(successes) / 50
-    assert 0 <= found["low"] <= max(rate.figure()["low"] for rate in rates)
+    found = highest(rates).interval()
+    assert found.value == max(successes) / 50
+    assert 0 <= found.low <= max(rate.interval().low for rate in rates)
 
 
 def test_an_interval_leaves_out_two_and_a_half_percent_of_the_draws_on_each_side():
-    found = Estimate(0.5, np.linspace(0, 1, 1001)).figure()
-    assert found == pytest.approx({"value": 0.5, "low": 0.025, "high": 0.975})
+    found = Estimate(0.5, np.linspace(0, 1, 1001)).interval()
+    assert (found.value, found.low, found.high) == pytest.approx((0.5, 0.025, 0.975))

@@ -5,13 +5,14 @@ import pytest
 
 import entangle
 from entangle import procedures
-from entangle.audit import splits
+from entangle.audit.membership import Assignment
 from entangle.audit.queries import QueryWeights
 from entangle.defenses import CCL, Defense
 from entangle.engine.fleet import Fleet, model_key, stream_number
 from entangle.engine.train import Recipe
 from entangle.models.mlp import MLP
 from entangle.models.network import Network
+from entangle.scorers import SCORES
 
 KEY = jax.random.key(0)
 NETWORK = Network(MLP(3, widths=(8,)))  # 67 weights
@@ -19,6 +20,10 @@ rng = np.random.RandomState(0)
 RECORDS = rng.normal(size=(40, 4)).astype(np.float32), np.arange(40) % 3
 DATA = procedures.Data(RECORDS, (RECORDS[0] + 1, RECORDS[1]), RECORDS, member_rows=np.arange(20))
 RECIPE = Recipe(Defense(), 3, 0.1, batch_size=10, momentum=0.9, weight_decay=0.01)
+
+
+def scoring(name, **settings):
+    return procedures.Score(name, SCORES[name](**settings))
 
 
 def flat(tree):
@@ -31,9 +36,9 @@ def earlier():
     return {"initial": initial, "base": procedures.Train(RECIPE)(KEY, NETWORK, DATA, initial)}
 
 
-@pytest.mark.parametrize("name", procedures.SCORERS)
+@pytest.mark.parametrize("name", SCORES)
 def test_every_score_is_shaped_like_the_weights_and_ranks_them(name, earlier):
-    scores = procedures.Score(name)(KEY, NETWORK, DATA, **earlier)
+    scores = scoring(name)(KEY, NETWORK, DATA, **earlier)
     weights = earlier["base"]["variables"]["params"]
     assert jax.tree.map(np.shape, scores) == jax.tree.map(np.shape, weights)
     assert (flat(scores) >= 0).all()
@@ -44,7 +49,7 @@ def test_every_score_is_shaped_like_the_weights_and_ranks_them(name, earlier):
     "variant", [{}, {"train": "critical"}, {"to_zero": True}, {"to_zero": True, "lowest": True}]
 )
 def test_rewind_variants_reset_and_train_the_right_weights(variant, earlier):
-    ranking = procedures.Score("random")(KEY, NETWORK, DATA, **earlier)
+    ranking = scoring("random")(KEY, NETWORK, DATA, **earlier)
     model = procedures.Rewind(RECIPE, 10, **variant)(KEY, NETWORK, DATA, ranking=ranking, **earlier)
     mask, weights = flat(model["mask"]), flat(model["variables"])
     order = np.argsort(flat(ranking))
@@ -59,13 +64,13 @@ def test_a_shadow_with_a_targets_seed_and_members_is_that_target():
     steps = {
         "initial": (procedures.Initialize(), ()),
         "base": (procedures.Train(RECIPE), ("initial",)),
-        "ranking": (procedures.Score("privacy"), ("initial", "base")),
+        "ranking": (scoring("privacy"), ("initial", "base")),
         "model": (
             procedures.Rewind(RECIPE.replace(defense=CCL()), 10),
             ("initial", "base", "ranking"),
         ),
     }
-    roles = splits.Assignment(7, 40, 40, 8)
+    roles = Assignment(7, 40, 40, 8)
     fleet, models = Fleet(roles, NETWORK, DATA._replace(member_rows=None), 2, 3), np.arange(5)
     data = DATA._replace(
         member_rows=np.flatnonzero(roles.members(models)[3]),
@@ -126,6 +131,6 @@ def test_the_privacy_score_runs_each_model_with_its_own_batch_statistics():
     # Only the statistics differ. They give p₀ = (1/2, 1/2) and p = (1/4, 3/4).
     initial, base = model([0, 0]), model([np.log(3), 0])
     records = np.zeros((1, 2), "f"), np.zeros(1, int)
-    score = procedures.Score("privacy", steps=1, unlearning=1.0)
+    score = scoring("privacy", steps=1, unlearning=1.0)
     found = score(KEY, Network(Normed()), procedures.Data(records, records, records), initial, base)
     np.testing.assert_allclose(flat(found), [0.25, 0.25], atol=1e-6)

@@ -9,8 +9,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import entangle
+from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage
-from entangle.procedures import Procedure
 from entangle.report import terminal
 from entangle.store import workdir
 from entangle.store.blocks import Store
@@ -53,7 +53,7 @@ def test_stored_results_still_give_their_verdict_and_their_choice(sample, comman
 
 def test_stored_checkpoints_hold_the_rewound_weights(sample):
     study, store = Study(workdir.read_choice(sample / "run")[0]), Store(sample / "run/store")
-    stages = study.planner.initial, study.arms["cwrf"].model
+    stages = study.origin.initial, study.arms["cwrf"].model
     initial, defended = (store.load(stage, [0, 3]) for stage in stages)
     then, now = (model["variables"]["params"]["Dense_1"]["kernel"] for model in (initial, defended))
     assert (now == then).any()

@@ -4,7 +4,7 @@ import pytest
 from scipy.special import softmax
 
 from entangle.defenses import DEFENSES, Defense, RelaxLoss
-from entangle.defenses.base import Setting
+from entangle.defenses.base import TrainingRun
 from entangle.engine.train import Recipe, train
 from entangle.models.mlp import MLP
 from entangle.models.network import Network
@@ -41,7 +41,7 @@ def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
         traces.append(1)
         return train(KEY, network, recipe, start, (X[:90], Y[:90]), (X[90:], Y[90:]), frozen)
 
-    defense = DEFENSES[name]().calibrated(Setting(10, 90, 30, 90))
+    defense = DEFENSES[name]().calibrated(TrainingRun(10, 90, 30, 90))
     recipe = Recipe(defense, 30, 0.05, batch_size=30, momentum=0.9, weight_decay=1e-3)
     trained = run(recipe)
     assert np.mean(network.apply(trained, X).argmax(1) == Y) > 0.6  # Chance is 0.1.

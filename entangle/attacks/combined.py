@@ -12,7 +12,9 @@ import numpy as np
 from scipy import special
 
 from entangle.attacks import likelihood_ratio
-from entangle.attacks.shadows import IN, OUT, Design, Moments
+from entangle.attacks.base import Attack, Needs, Scored
+from entangle.attacks.design import Membership
+from entangle.attacks.shadows import IN, OUT, Moments
 from entangle.attacks.signals import Signals
 
 #: The regression has few weights, and gains little from more examples.
@@ -23,10 +25,25 @@ _PRODUCT_SCALE = 0.3
 _PROBABILITY, _CALIBRATED = 0, 1
 
 
-def scores(
-    signals: Signals, design: Design, extras: Sequence[str] = ()
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each group of targets, with its log-odds of membership. `extras` are further evidence."""
+class Combined(Attack):
+    """Weighs several kinds of evidence by what each is worth against the shadows.
+
+    Attributes:
+        signals: Further signals to take as evidence.
+    """
+
+    signals: tuple[str, ...] = ()
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(shadows=2, targets=5, signals=self.signals, independent=True)
+
+    def score_all(self, signals: Signals, design: Membership) -> Scored:
+        return scores(signals, design, [name for name in self.signals if name in signals.extras])
+
+
+def scores(signals: Signals, design: Membership, extras: Sequence[str] = ()) -> Scored:
+    """Yields each group of targets, with its log-odds of membership."""
     raw = signals.records.mean(-1, dtype=np.float64)
     further = (signals.extras[name].mean(-1) for name in extras)
     # The query axis carries the views, so that one pass finds the moments of them all.
@@ -35,7 +52,7 @@ def scores(
     sampled = views[:, sample]
     for group, moments in design.moments(views):
         shadows = design.shadows(group)
-        among = Design(design.membership[shadows][:, sample])
+        among = design.among(shadows, sample)
         predict = _learn(sampled[shadows], among, likelihood_ratio.variances(moments, "global"))
         evidence = _evidence(views[group], moments, likelihood_ratio.variances(moments))
         yield group, np.stack([predict(each) for each in evidence])
@@ -70,7 +87,7 @@ def _evidence(targets: np.ndarray, moments: Moments, variances: np.ndarray) -> I
 
 
 def _learn(
-    views: np.ndarray, among: Design, typical: np.ndarray
+    views: np.ndarray, among: Membership, typical: np.ndarray
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Fits on stand-ins among the shadows, and returns the function from evidence to log-odds."""
     examples, answers = list[np.ndarray](), list[np.ndarray]()
@@ -79,7 +96,7 @@ def _learn(
         if moments.number.max() < 2:  # No spread to measure, yet the scale must be the target's.
             variances = np.broadcast_to(typical, variances.shape)
         examples += _evidence(views[group], moments, variances)
-        answers += list(among.membership[group])
+        answers += list(among.is_member[group])
     evidence = np.concatenate(examples, axis=1)
     mean, scale = evidence.mean(1, keepdims=True), evidence.std(1, keepdims=True)
     scale[scale <= 1e-4 * abs(mean)] = np.inf  # A constant among the stand-ins tells nothing.

@@ -6,11 +6,13 @@ surroundings.
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
-from entangle.attacks.shadows import IN, OUT, Design
+from entangle.attacks.base import Attack, Needs, Scored
+from entangle.attacks.design import Membership
+from entangle.attacks.shadows import IN, OUT
+from entangle.attacks.signals import Signals
 
 #: How far each record's gap between IN and OUT is pulled toward what like records show.
 SHRINKAGE = 0.9
@@ -20,16 +22,38 @@ _RIDGE = 1e-4
 _RESIDUALS = 2**16
 
 
-def scores(
-    values: np.ndarray, labels: np.ndarray, design: Design
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each group of targets, with its scores from `[models, records, signals]` values."""
+class Joint(Attack):
+    """Tests several probes of a record together.
+
+    Attributes:
+        signals: The probes to read.
+    """
+
+    signals: tuple[str, ...]
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(shadows=2, targets=5, signals=self.signals, independent=True)
+
+    @property
+    def memory(self) -> int:
+        return 64
+
+    def score_all(self, signals: Signals, design: Membership) -> Scored:
+        found = [signals.extras[name] for name in self.signals if name in signals.extras]
+        # With augmentation, the further queries are of the mirror image.
+        values = np.concatenate([*found, signals.records[..., 1:]], axis=-1)
+        return scores(values, signals.labels, design)
+
+
+def scores(values: np.ndarray, labels: np.ndarray, design: Membership) -> Scored:
+    """Yields each group of targets, with its scores from `[models, records, signals]` values."""
     values = _less_class_means(values, labels)
     for group, moments in design.moments(values):
         shadows, centers = design.shadows(group), moments.centers()
         middle, gap = centers.mean(0), centers[IN] - centers[OUT]
         sample = slice(None, None, math.ceil(len(shadows) * len(middle) / _RESIDUALS))
-        expected = np.where(design.membership[shadows, sample, None], *centers[[IN, OUT], sample])
+        expected = np.where(design.is_member[shadows, sample, None], *centers[[IN, OUT], sample])
         residuals = (values[shadows, sample] - expected).reshape(-1, values.shape[-1])
         covariance = residuals.T @ residuals / len(residuals)
         covariance += np.diag(_RIDGE * np.diag(covariance) + 1e-12)

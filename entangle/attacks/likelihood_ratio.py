@@ -5,13 +5,40 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from entangle.attacks.base import Attack, Needs, Scored
+from entangle.attacks.design import Membership
 from entangle.attacks.shadows import IN, OUT, Moments, prepare, require
+from entangle.attacks.signals import Signals
 from entangle.errors import unknown
 
 #: How many observations the global variance is worth in the shrunk estimate.
 PRIOR_STRENGTH = 8
 #: Keeps scores finite for a record whose shadows agree exactly.
 MIN_VARIANCE = 1e-12
+
+
+class LiRA(Attack):
+    """`lira` on every target of an audit.
+
+    Attributes:
+        online: Whether it compares with the IN shadows too.
+        variance: As in `lira`.
+        signal: A further signal to read in place of φ.
+    """
+
+    online: bool = True
+    variance: str = "shrunk"
+    signal: str | None = None
+
+    @property
+    def needs(self) -> Needs:
+        shadows = 2 if self.variance == "record" else 1
+        return Needs(shadows, self.online, signals=(self.signal,) if self.signal else ())
+
+    def score_all(self, signals: Signals, design: Membership) -> Scored:
+        values = signals.named(self.signal)
+        for group, moments in design.moments(values):
+            yield group, score(values[group], moments, online=self.online, variance=self.variance)
 
 
 def lira(
@@ -23,7 +50,10 @@ def lira(
     center: Literal["mean", "median"] = "mean",
     variance: Literal["shrunk", "record", "global"] = "shrunk",
 ) -> np.ndarray:
-    """Scores records by how much better the IN shadows explain the target's signal.
+    """Asks of each record whether the target looks more like the models that trained on it.
+
+    This is the likelihood-ratio attack (Carlini et al. 2022, arXiv 2112.03570). It fits one
+    Gaussian to the signals of the shadows that saw the record (IN), and one to the others (OUT).
 
     Args:
         target: `[records]` signals from `signal`, or `[records, queries]` to average scores.
@@ -38,9 +68,10 @@ def lira(
     Returns:
         `[records]` scores.
 
-    >>> lira([-3.0, 3.0], [[-1.0, -1.0], [1.0, 1.0]], [[0, 0], [0, 0]], online=False,
-    ...      variance="record").tolist()
-    [-3.0, 3.0]
+    Example:
+        >>> shadows, is_in = [[-1.0, -1.0], [1.0, 1.0]], [[0, 0], [0, 0]]
+        >>> lira([-3.0, 3.0], shadows, is_in, online=False, variance="record").tolist()
+        [-3.0, 3.0]
     """
     if center not in ("mean", "median"):
         raise unknown("center", center, ("mean", "median"))

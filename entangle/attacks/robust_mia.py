@@ -4,8 +4,34 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from entangle.attacks.base import Attack, Needs, Scored
+from entangle.attacks.design import Membership
 from entangle.attacks.shadows import OUT, Moments, prepare, require
+from entangle.attacks.signals import Signals
 from entangle.errors import UsageError
+
+
+class RMIA(Attack):
+    """`rmia` on every target of an audit.
+
+    Attributes:
+        online: Whether it reads the IN shadows too.
+    """
+
+    online: bool = True
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(online=self.online, population=True)
+
+    def score_all(self, signals: Signals, design: Membership) -> Scored:
+        others = np.asarray(signals.population, np.float64)
+        confidence = special.expit(others)
+        for group, moments in design.moments(special.expit(signals.records, dtype=np.float64)):
+            expected = confidence[design.shadows(group)].mean(0)
+            ours = signals.records[group].astype(np.float64)
+            ratios = log_ratios(ours, moments, others[group], expected, online=self.online)
+            yield group, np.stack([score(*target) for target in zip(*ratios, strict=True)])
 
 
 def rmia(
@@ -20,7 +46,10 @@ def rmia(
     gamma: float = 1.0,
     break_ties: bool = True,
 ) -> np.ndarray:
-    """Scores records by the share of the population that the target favors less.
+    """Asks whether the target favors a record more than it favors records that nobody trained on.
+
+    This is the robust membership inference attack (Zarifzadeh et al. 2024, arXiv 2312.03262). A
+    record's score is the share of the population that it beats, relative to the shadows.
 
     Args:
         target: `[records]` signals from `signal`, or `[records, queries]` to average scores.
@@ -37,9 +66,10 @@ def rmia(
     Returns:
         `[records]` scores.
 
-    >>> rmia([2.0, -2.0], [[0.0, 0.0]], [[0, 0]], [-1.0, 1.0], [[0.0, 0.0]], online=False,
-    ...      break_ties=False).tolist()
-    [1.0, 0.0]
+    Example:
+        >>> records, population = ([2.0, -2.0], [[0.0, 0.0]], [[0, 0]]), ([-1.0, 1.0], [[0.0, 0.0]])
+        >>> rmia(*records, *population, online=False, break_ties=False).tolist()
+        [1.0, 0.0]
     """
     if not (0 <= a <= 1 and gamma > 0):
         raise UsageError(f"a must be from 0 to 1 and gamma positive, not {a} and {gamma}.")

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 
 from entangle.errors import UsageError
 
+#: The further signals that take a model's weights to read, and not only its outputs.
+WHITE_BOX = ("gradient", "refit")
+
 
 @dataclasses.dataclass(frozen=True)
 class Signals:
@@ -27,16 +30,27 @@ class Signals:
     population_labels: np.ndarray | None = None
     extras: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
+    def named(self, name: str | None) -> np.ndarray:
+        """Returns one of the further signals, or with no name, φ."""
+        return self.extras[name] if name else self.records
+
 
 def signal(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
-    """φ, the log-odds of the true label, computed from logits so that it never saturates.
+    """Measures how sure a model is of each record's true label.
+
+    The signal, φ, is the log-odds of that label (Carlini et al. 2022, arXiv 2112.03570). It is
+    computed from logits, so that it never saturates.
 
     Args:
         logits: `[..., records, classes]`.
         labels: `[records]` integers.
 
-    >>> signal([[10_000.0, -10_000.0], [1.0, 1.0]], [0, 1]).tolist()
-    [20000.0, 0.0]
+    Returns:
+        `[..., records]` signals.
+
+    Example:
+        >>> signal([[10_000.0, -10_000.0], [1.0, 1.0]], [0, 1]).tolist()
+        [20000.0, 0.0]
     """
     values, classes = np.asarray(logits, np.float64), np.asarray(labels)
     if values.ndim < 2 or values.shape[-1] < 2 or classes.shape != values.shape[-2:-1]:

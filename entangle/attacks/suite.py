@@ -1,192 +1,175 @@
-"""The table of attacks, each run on every target of an audit."""
+"""Chooses the attacks of an audit, and runs one on every target."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
-from scipy import special
 
-from entangle.attacks import combined, joint, likelihood_ratio, robust_mia
-from entangle.attacks.shadows import Design
+from entangle.attacks.base import Attack, FunctionAttack, Needs
+from entangle.attacks.combined import Combined
+from entangle.attacks.design import Membership
+from entangle.attacks.joint import Joint
+from entangle.attacks.likelihood_ratio import LiRA
+from entangle.attacks.robust_mia import RMIA
 from entangle.attacks.signals import Signals
-from entangle.errors import UsageError, choose
+from entangle.attacks.threshold import Threshold
+from entangle.components.labels import distinct_labels
+from entangle.errors import UsageError, choose, running_users_code
 
-#: Groups of targets, each with its `[targets, records]` scores.
-Scored = Iterator[tuple[np.ndarray, np.ndarray]]
+#: Attacks by the names under which they are reported.
+Attacks = Mapping[str, Attack]
 
-
-@dataclasses.dataclass(frozen=True)
-class Attack:
-    """One row of the table.
-
-    Attributes:
-        run: Scores every target.
-        shadows: How many shadows it needs on each side that it reads.
-        targets: How many models with both members and non-members it needs.
-        online: Whether it reads IN shadows too.
-        population: Whether it needs a population.
-        extra: The further signal that it needs, if any.
-        optional: Other signals that it takes where they are.
-        learns: Whether it is fitted, and so can learn any pattern in who is a member.
-        default: Whether it runs unasked where the input supports it.
-    """
-
-    run: Callable[[Signals, Design], Scored]
-    shadows: int = 1
-    targets: int = 1
-    online: bool = True
-    population: bool = False
-    extra: str | None = None
-    optional: tuple[str, ...] = ()
-    learns: bool = False
-    default: bool = True
-
-
-def _loss(signals: Signals, design: Design) -> Scored:
-    yield design.targets, signals.records[design.targets].mean(-1, dtype=np.float64)
-
-
-def _lira(
-    signals: Signals, design: Design, online: bool = True, variance: str = "shrunk"
-) -> Scored:
-    for group, moments in design.moments(signals.records):
-        scores = likelihood_ratio.score(
-            signals.records[group], moments, online=online, variance=variance
-        )
-        yield group, scores
-
-
-def _lira_on(extra: str) -> Attack:
-    def run(signals: Signals, design: Design) -> Scored:
-        return _lira(dataclasses.replace(signals, records=signals.extras[extra]), design)
-
-    return Attack(run, extra=extra)
-
-
-def _as_it_is(extra: str) -> Attack:
-    def run(signals: Signals, design: Design) -> Scored:
-        return _loss(dataclasses.replace(signals, records=signals.extras[extra]), design)
-
-    return Attack(run, shadows=0, extra=extra)
-
-
-def _rmia(signals: Signals, design: Design, online: bool = True) -> Scored:
-    others = np.asarray(signals.population, np.float64)
-    confidence = special.expit(others)
-    for group, moments in design.moments(special.expit(signals.records, dtype=np.float64)):
-        expected = confidence[design.shadows(group)].mean(0)
-        ours = signals.records[group].astype(np.float64)
-        ratios = robust_mia.log_ratios(ours, moments, others[group], expected, online=online)
-        yield group, np.stack([robust_mia.score(*target) for target in zip(*ratios, strict=True)])
-
-
-def _combined_with(*extras: str) -> Attack:
-    """It needs the first of these signals, and takes the others where they are."""
-
-    def run(signals: Signals, design: Design) -> Scored:
-        return combined.scores(signals, design, [name for name in extras if name in signals.extras])
-
-    return Attack(run, shadows=2, targets=5, extra=extras[0], optional=extras[1:], learns=True)
-
-
-def _joint_on(*extras: str) -> Attack:
-    """Likewise."""
-
-    def run(signals: Signals, design: Design) -> Scored:
-        found = [signals.extras[name] for name in extras if name in signals.extras]
-        # With augmentation, the further queries are of the mirror image.
-        values = np.concatenate([*found, signals.records[..., 1:]], axis=-1)
-        return joint.scores(values, signals.labels, design)
-
-    return Attack(run, shadows=2, targets=5, extra=extras[0], optional=extras[1:], learns=True)
-
-
+#: The names by which a config or a flag can choose ours. An attack needs no entry here to be used.
 ATTACKS: dict[str, Attack] = {
-    "loss": Attack(_loss, shadows=0),
-    "lira": Attack(_lira),
-    "lira_offline": Attack(functools.partial(_lira, online=False), online=False),
-    "lira_record": Attack(functools.partial(_lira, variance="record"), shadows=2, default=False),
-    "lira_global": Attack(functools.partial(_lira, variance="global"), default=False),
-    "rmia": Attack(_rmia, population=True),
-    "rmia_offline": Attack(functools.partial(_rmia, online=False), online=False, population=True),
-    "combined": Attack(combined.scores, shadows=2, targets=5, learns=True),
-    "swapped": _lira_on("swapped"),
-    "blended": _lira_on("blended"),
-    "surrogate": _lira_on("surrogate"),
-    "joint": _joint_on("own", "surrogate", "kernel", "swapped", "blended", "shifted"),
-    "joint_kernel": _joint_on("kernel", "own"),
-    "combined_probes": _combined_with("dent", "misfit", "spread", "shifted"),
-    "lira_released": _lira_on("released"),
-    "label_only": _lira_on("label_only"),
-    "white_gradient": _lira_on("gradient"),
-    "white_refit": _lira_on("refit"),
-    "white_combined": _combined_with("gradient", "refit"),
-    "zlib": _as_it_is("zlib"),
-    "reference": _as_it_is("against_initial"),
-    "min_k": _as_it_is("min_k"),
-    "min_k_plus": _as_it_is("min_k_plus"),
+    "loss": Threshold(),
+    "lira": LiRA(),
+    "lira_offline": LiRA(online=False),
+    "lira_record": LiRA(variance="record"),
+    "lira_global": LiRA(variance="global"),
+    "rmia": RMIA(),
+    "rmia_offline": RMIA(online=False),
+    "combined": Combined(),
+    "swapped": LiRA(signal="swapped"),
+    "blended": LiRA(signal="blended"),
+    "surrogate": LiRA(signal="surrogate"),
+    "joint": Joint(("own", "surrogate", "kernel", "swapped", "blended", "shifted")),
+    "joint_kernel": Joint(("kernel", "own")),
+    "combined_probes": Combined(("dent", "misfit", "spread", "shifted")),
+    "lira_released": LiRA(signal="released"),
+    "label_only": LiRA(signal="label_only"),
+    "white_gradient": LiRA(signal="gradient"),
+    "white_refit": LiRA(signal="refit"),
+    "white_combined": Combined(("gradient", "refit")),
+    "zlib": Threshold("zlib"),
+    "reference": Threshold("against_initial"),
+    "min_k": Threshold("min_k"),
+    "min_k_plus": Threshold("min_k_plus"),
 }
+#: In a list of attacks, this stands for all that run when none is named.
+DEFAULT = "default"
+_ONLY_BY_NAME = ("lira_record", "lira_global")
 
 
-def run(name: str, signals: Signals, design: Design) -> np.ndarray:
-    """`[targets, records]` scores of one attack, in the order of `design.targets`."""
-    scores = np.empty((len(design.targets), signals.records.shape[1]))
-    for group, values in ATTACKS[name].run(signals, design):
-        scores[np.searchsorted(design.targets, group)] = values
-    return scores
+def defaults(asked: Collection[Any] | None) -> dict[str, Attack]:
+    """Returns the attacks that run where they can, and are skipped where they cannot."""
+    if asked and DEFAULT not in asked:
+        return {}
+    return {name: attack for name, attack in ATTACKS.items() if name not in _ONLY_BY_NAME}
 
 
-def applicable(names: Sequence[str], extras: Collection[str]) -> list[str]:
-    """Those of some attacks whose further signal is there."""
-    return [name for name in names if ATTACKS[name].extra in (None, *extras)]
-
-
-def signals_for(names: Iterable[str]) -> set[str]:
-    """The further signals that some attacks read."""
-    rows = (choose("attack", name, ATTACKS) for name in names)
-    return {signal for row in rows for signal in (row.extra, *row.optional) if signal}
+def named(asked: Iterable[Any] | None) -> dict[str, Attack]:
+    """Returns the attacks that were asked for one by one: as names, functions or values."""
+    listed = [item for item in asked or () if item != DEFAULT]
+    found = {}
+    for name, item in zip(distinct_labels(listed), listed, strict=True):
+        if isinstance(item, str):
+            found[name] = choose("attack", item, ATTACKS)
+        elif name in ATTACKS:
+            raise UsageError(f"Your attack {name} has the name of one of ours. Rename it.")
+        elif not callable(item):
+            raise UsageError(
+                f"{item!r} is no attack. Give a name, a function or an entangle.Attack."
+            )
+        else:
+            with _naming(name):
+                item = item() if isinstance(item, type) else item
+            found[name] = item if isinstance(item, Attack) else FunctionAttack(item)
+    return found
 
 
 def select(
-    asked: Sequence[str] | None, design: Design, *, has_population: bool, extras: Iterable[str] = ()
-) -> tuple[list[str], dict[str, str]]:
-    """The attacks to run, and why the other default ones cannot.
+    asked: Collection[Any] | None,
+    design: Membership,
+    *,
+    has_population: bool,
+    extras: Collection[str] = (),
+) -> tuple[dict[str, Attack], dict[str, str]]:
+    """Returns the attacks to run, and why the other default ones cannot.
 
-    An attack that was asked for by name is never skipped: it raises instead.
+    An attack that was asked for by itself is never skipped: it raises instead.
     """
     design.shadows(design.groups[0])  # Too high a limit is an error, never a reason to skip.
-    known = {None, *extras}
-    defaults = [name for name, row in ATTACKS.items() if row.default and row.extra in known]
-    chosen, skipped = [], {}
-    for name in asked or defaults:
-        attack = choose("attack", name, ATTACKS)
+    required, chosen, skipped = named(asked), {}, {}
+    for name, attack in (applicable(defaults(asked), extras) | required).items():
         try:
-            if attack.population and not has_population:
-                raise UsageError(
-                    f"{name} needs a population. Add population_logits and population_labels."
-                )
-            if attack.extra not in known:
-                raise UsageError(
-                    f"{name} does not apply to this kind of model, or needs inputs or queries that "
-                    "this audit does not have. Leave it out."
-                )
-            if attack.shadows:
-                design.require(name, online=attack.online, each=attack.shadows)
-            if len(design.targets) < attack.targets:
-                raise UsageError(
-                    f"{name} needs {attack.targets} models that have both members and non-members, "
-                    f"and there are {len(design.targets)}. Train more models."
-                )
-            if attack.learns and not design.independent:
-                raise UsageError(
-                    f"{name} needs models in complementary pairs, or members drawn freely from all "
-                    "records. Here it would learn the design and not the leak."
-                )
+            _require(name, attack.needs, design, has_population, extras)
         except UsageError as error:
-            if asked:
+            if name in required:
                 raise
             skipped[name] = str(error)
         else:
-            chosen.append(name)
+            chosen[name] = attack
     return chosen, skipped
+
+
+def applicable(attacks: Attacks, extras: Collection[str]) -> dict[str, Attack]:
+    """Keeps the attacks whose further signal is there."""
+    return {name: a for name, a in attacks.items() if set(a.needs.signals[:1]) <= set(extras)}
+
+
+def signals_for(attacks: Attacks) -> set[str]:
+    """Returns the further signals that some attacks read."""
+    return {signal for attack in attacks.values() for signal in attack.needs.signals}
+
+
+def run(
+    name: str, signals: Signals, design: Membership, attack: Attack | None = None
+) -> np.ndarray:
+    """Returns `[targets, records]` scores. Without an `attack`, it runs ours of that name."""
+    scores = np.empty((len(design.targets), signals.records.shape[1]))
+    with _naming(name):
+        for group, values in (attack or ATTACKS[name]).score_all(signals, design):
+            _check_shape(name, values, signals)
+            scores[np.searchsorted(design.targets, group)] = values
+    if np.isnan(scores).any():
+        raise UsageError(
+            f"The attack {name} gave NaN for {np.isnan(scores).any(0).sum():,} records. Look in it "
+            "for a division by zero or the mean of no values, or leave it out."
+        )
+    return scores
+
+
+def rehearse(attacks: Attacks, signals: Signals, design: Membership) -> None:
+    """Tries users' attacks on one target, so that a mistake shows before anything trains."""
+    for name, attack in attacks.items():
+        if name not in ATTACKS and not attack.needs.signals:
+            with _naming(name), np.errstate(all="ignore"):
+                _check_shape(name, next(attack.score_all(signals, design))[1], signals)
+
+
+def _naming(name: str) -> contextlib.AbstractContextManager[None]:
+    remedy = "It takes one argument, `given`, and returns one score for each record."
+    return running_users_code(f"The attack {name}", remedy)
+
+
+def _check_shape(name: str, scores: np.ndarray, signals: Signals) -> None:
+    if scores.shape[1:] != (expected := signals.records.shape[1:2]):
+        raise UsageError(
+            f"The attack {name} returned the shape {scores.shape[1:]}, not {expected}. Return one "
+            "score for each record, as in given.target."
+        )
+
+
+def _require(
+    name: str, needs: Needs, design: Membership, has_population: bool, extras: Collection[str]
+) -> None:
+    if needs.population and not has_population:
+        raise UsageError(f"{name} needs a population. Add population_logits and population_labels.")
+    if needs.signals and needs.signals[0] not in extras:
+        raise UsageError(
+            f"{name} does not apply to this kind of model, or needs inputs or queries that this "
+            "audit does not have. Leave it out."
+        )
+    if needs.shadows:
+        design.require(name, online=needs.online, each=needs.shadows)
+    if len(design.targets) < needs.targets:
+        raise UsageError(
+            f"{name} needs {needs.targets} models that have both members and non-members, and "
+            f"there are {len(design.targets)}. Train more models."
+        )
+    if needs.independent and not design.independent:
+        raise UsageError(
+            f"{name} needs models in complementary pairs, or members drawn freely from all "
+            "records. Here it would learn the design and not the leak."
+        )

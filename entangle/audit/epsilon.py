@@ -18,6 +18,7 @@ import numpy as np
 from scipy import special
 
 from entangle.attacks import lira
+from entangle.results import EpsilonBound
 
 SIGNIFICANCE = 0.05
 #: The attacker guesses on each of these shares of the matches, taking the surest first. The best
@@ -29,7 +30,7 @@ _LARGEST, _STEP, _TOLERANCE = 16, 2**-10, 1e-10
 
 def lower_bound(
     seed: int, signals: np.ndarray, membership: np.ndarray, delta: float
-) -> dict[str, float]:
+) -> EpsilonBound:
     """Finds the highest ε that the LiRA attack's correct guesses rule out, at 95% confidence.
 
     Args:
@@ -39,8 +40,8 @@ def lower_bound(
         delta: The δ of the (ε, δ) guarantee to test.
 
     Returns:
-        The bound as `"value"`. `"ceiling"` is the bound if every guess had been correct, which is
-        the most that an audit of this size can show.
+        The bound, and as its `ceiling`, the bound if every guess had been correct. That is the most
+        that an audit of this size can show.
     """
     rng, shadows = np.random.RandomState(seed), len(membership) // 4 * 2
     margins = []
@@ -56,7 +57,7 @@ def lower_bound(
         guesses = (math.ceil(share * len(right)) for share in SHARES)
         return max(_highest_refuted(len(right), n, int(right[:n].sum()), delta) for n in guesses)
 
-    return {"value": bound(ranked > 0), "ceiling": bound(np.ones(len(ranked), bool))}
+    return EpsilonBound(bound(ranked > 0), ceiling=bound(np.ones(len(ranked), bool)))
 
 
 def p_value(coins: int, guesses: int, right: int, epsilon: float, delta: float) -> float:

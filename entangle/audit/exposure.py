@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 from scipy import special
 
+from entangle.attacks.design import Membership
 from entangle.attacks.likelihood_ratio import variances
-from entangle.attacks.shadows import IN, OUT, Design, Moments
+from entangle.attacks.shadows import IN, OUT, Moments
 
 FALSE_DISCOVERY_RATE = 0.05
 
@@ -28,9 +29,9 @@ class Exposure:
     by_pair: np.ndarray | None
 
     @classmethod
-    def measure(cls, signals: np.ndarray, design: Design) -> "Exposure":
+    def measure(cls, signals: np.ndarray, design: Membership) -> "Exposure":
         """Measures each record's exposure from `[models, records, queries]` signals."""
-        is_in, averaged = design.membership, signals.mean(-1, keepdims=True)
+        is_in, averaged = design.is_member, signals.mean(-1, keepdims=True)
         moments = Moments.of(averaged, np.stack([~is_in, is_in]))
         deviation = np.sqrt(variances(moments).mean(0))[:, 0]
         gap = (moments.mean[IN] - moments.mean[OUT])[:, 0] / deviation

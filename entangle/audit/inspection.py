@@ -1,15 +1,18 @@
 """Looks inside a trained model: where its leaking weights are, and how entangled."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flax import struct
 
 from entangle import masks
+from entangle.audit.leakage import Auditor
+from entangle.engine.procedure import HostProcedure, Model
 from entangle.entanglement import entanglement_statistics
 from entangle.models.network import layer_kind
 from entangle.numerics import trees
-from entangle.procedures import HostProcedure, Model
+from entangle.results import Entanglement, Intervals, Layer
+from entangle.stats.intervals import Interval
 from entangle.types import PyTree
 
 SAMPLE_SIZE = 1500
@@ -47,3 +50,26 @@ class Inspect(HostProcedure):
             results[f"weights/{path}"] = mask.size
             results[f"critical/{path}"] = np.asarray(mask).sum()
         return results
+
+
+def summarize(
+    inspected: dict[str, np.ndarray], over_models: Auditor, rate: float, ranked_by: str | None
+) -> Entanglement:
+    """Averages what `Inspect` found over the models."""
+    by_kind: dict[str, Intervals] = {}
+    layers = {}
+    for key, values in inspected.items():
+        section, _, name = key.partition("/")
+        if section == "statistic":
+            kind, statistic = name.split("/")
+            by_kind.setdefault(kind, {})[statistic] = over_models.mean(values[:, None]).interval()
+        elif section == "critical":
+            count = cast(Interval, over_models.mean(values[:, None]).interval())
+            layers[name] = Layer(int(inspected[f"weights/{name}"][0]), count)
+    return Entanglement(by_kind.pop("all"), by_kind, rate, layers, ranked_by)
+
+
+def samples(inspected: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the first model's sample of scores, by kind of layer."""
+    keys = (key for key in inspected if key.startswith("sample/"))
+    return {key.removeprefix("sample/"): inspected[key][0] for key in keys}

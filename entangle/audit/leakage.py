@@ -10,17 +10,16 @@ import numpy as np
 import threadpoolctl
 
 from entangle.attacks import suite
-from entangle.attacks.shadows import Design
+from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
-from entangle.errors import UsageError
+from entangle.results import METRICS
 from entangle.stats import intervals
 from entangle.stats.intervals import Estimate, Resamples
 from entangle.stats.ranking import Ranking, Sides
 
 FPRS = (0.01, 0.001)
-METRICS = ("auc", *(f"tpr@{fpr}" for fpr in FPRS))
 #: Estimates by metric; None where a rate is unresolved.
-Rates = dict[str, Estimate | None]
+Estimates = dict[str, Estimate | None]
 #: With more scores than this, the attacks run one at a time to bound memory.
 _SMALL = 2**18
 T = TypeVar("T")
@@ -37,13 +36,13 @@ class Leakage:
         fprs: From one false positive to all, evenly spaced on a log scale.
     """
 
-    attacks: dict[str, Rates]
-    worst: Rates
+    attacks: dict[str, Estimates]
+    worst: Estimates
     curves: dict[str, np.ndarray]
     fprs: np.ndarray
 
 
-def worst_of(attacks: list[Rates]) -> Rates:
+def worst_of(attacks: list[Estimates]) -> Estimates:
     """Each metric's highest value over some attacks."""
     resolved = {metric: [rate for each in attacks if (rate := each[metric])] for metric in METRICS}
     return {
@@ -54,37 +53,37 @@ def worst_of(attacks: list[Rates]) -> Rates:
 class Auditor:
     """Measures any number of arms on the same resamples, so that their differences are paired."""
 
-    def __init__(self, design: Design, groups: dict[str, np.ndarray], seed: int, resamples: int):
+    def __init__(
+        self, design: Membership, groups: dict[str, np.ndarray], seed: int, resamples: int
+    ):
         """`groups` marks the sets of records that are reported apart."""
         self.design = design
         self._seed, self._count = seed, resamples
         self.groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
         self._resamples: dict[int, Resamples] = {}
-        is_member = design.membership[design.targets]
+        is_member = design.is_member[design.targets]
         self._sides = {
             name: Sides(self._resample(len(records)), is_member[:, records], design.unequal)
             for name, records in self.groups.items()
         }
 
-    def leakage(self, signals: Signals, attacks: Sequence[str]) -> dict[str, Leakage]:
+    def leakage(self, signals: Signals, attacks: suite.Attacks) -> dict[str, Leakage]:
         """Runs the attacks, and measures each group."""
         found = {
             name: Leakage({}, {}, {}, np.geomspace(1 / len(sides.others.entries), 1, 60))
             for name, sides in self._sides.items()
         }
 
-        def measure(attack: str) -> dict[str, tuple[Rates, np.ndarray]]:
-            scores, measured = suite.run(attack, signals, self.design), {}
-            if np.isnan(scores).any():
-                raise UsageError(f"The attack {attack} gave NaN. Leave it out, and report this.")
+        def measure(attack: str) -> dict[str, tuple[Estimates, np.ndarray]]:
+            scores, measured = suite.run(attack, signals, self.design, attacks[attack]), {}
             for name, records in self.groups.items():
                 ranking = Ranking(self._sides[name], scores.take(records, axis=1))
                 rates = dict(zip(METRICS, [ranking.auc(), *map(ranking.tpr, FPRS)], strict=True))
                 measured[name] = rates, ranking.roc(found[name].fprs)
             return measured
 
-        is_small = self.design.membership.size <= _SMALL
-        outcomes = _side_by_side(measure, attacks) if is_small else map(measure, attacks)
+        is_small = self.design.is_member.size <= _SMALL
+        outcomes = _side_by_side(measure, list(attacks)) if is_small else map(measure, attacks)
         for attack, measured in zip(attacks, outcomes, strict=True):
             for name, (rates, curve) in measured.items():
                 found[name].attacks[attack], found[name].curves[attack] = rates, curve
@@ -107,8 +106,7 @@ class Auditor:
 
     def _resample(self, records: int) -> Resamples:
         if records not in self._resamples:
-            units = self.design.units[self.design.targets]
-            self._resamples[records] = Resamples.draw(self._seed, units, records, self._count)
+            self._resamples[records] = self.design.resamples(self._seed, records, self._count)
         return self._resamples[records]
 
 

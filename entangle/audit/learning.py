@@ -45,12 +45,12 @@ def unigram_surprise(texts: np.ndarray, others: np.ndarray, vocabulary: int) -> 
 
 def _unseen(auditor: Auditor) -> np.ndarray:
     design = auditor.design
-    unseen = np.zeros_like(design.membership)
+    unseen = np.zeros_like(design.is_member)
     rows = np.ix_(design.targets, auditor.groups["records"])
-    unseen[rows] = ~design.membership[rows]
+    unseen[rows] = ~design.is_member[rows]
     return unseen
 
 
 def _is_positive(gain: Estimate) -> bool:
-    figure = gain.figure()
-    return figure is not None and figure["low"] > 0
+    interval = gain.interval()
+    return interval is not None and interval.low > 0

@@ -9,9 +9,9 @@ from entangle.attacks.signals import centered_signals
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit.queries import BATCH_SIZE
 from entangle.engine import augment
+from entangle.engine.procedure import Data, HostProcedure, Model, Procedure
 from entangle.models.network import Network, as_floats
 from entangle.numerics import trees
-from entangle.procedures import Data, HostProcedure, Model, Procedure
 from entangle.types import Array
 
 #: The share of a record's features, or of an image's patches, that `swapped` replaces.

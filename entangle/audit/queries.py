@@ -10,11 +10,11 @@ from entangle import masks
 from entangle.attacks.signals import log_odds
 from entangle.defenses import Defense
 from entangle.engine import augment
+from entangle.engine.procedure import Data, Model, Procedure
 from entangle.engine.train import Recipe, train
 from entangle.models.network import Network, as_floats
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
-from entangle.procedures import Data, Model, Procedure
 from entangle.stats.intervals import Estimate
 from entangle.types import Array, Examples, PyTree, Variables
 

@@ -8,10 +8,10 @@ import numpy as np
 from flax import struct
 
 from entangle.data.dataset import Tokenizer
+from entangle.engine.procedure import Data, Model, Procedure
 from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.numerics import losses, trees
-from entangle.procedures import Data, Model, Procedure
 from entangle.types import Array
 
 DIGITS, LETTERS = 6, 3

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from entangle import masks
+from entangle.engine.procedure import Data, Model, Procedure
 from entangle.models.network import Network
 from entangle.numerics import trees
-from entangle.procedures import Data, Initialize, Model, Procedure, Score, Train
+from entangle.procedures import Initialize, Score, Train
 from entangle.types import Array, PyTree
 
 #: What is drawn afresh in each retraining, as (θ₀, members). The batch order always is.

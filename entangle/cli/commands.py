@@ -14,11 +14,11 @@ from entangle import files
 from entangle.cli.flags import define, overridden, parse, parse_with_config, peek
 from entangle.engine import devices, hosts
 from entangle.errors import UsageError
-from entangle.release.protect import Protection
+from entangle.release.protect import DEFAULT_ARM, Protection
 from entangle.report import terminal
-from entangle.report.findings import METHOD, Results
 from entangle.report.progress import clock
-from entangle.settings.fields import NAMES, default_config
+from entangle.results import Results
+from entangle.settings.config import default_config
 from entangle.store import workdir
 from entangle.study import api
 from entangle.study.study import Study
@@ -67,10 +67,9 @@ def audit(arguments: Sequence[str]) -> bool:
             "The outputs file is missing. Run: entangle audit OUTPUTS.npz --workdir=DIR"
         )
     folder = _required_path(values, "workdir")
-    attacks = NAMES.check("--attacks", values.attacks) if values.attacks else None
     kind = cast(str | None, values["values"].value)
-    results = api.audit_outputs(sources[0], attacks=attacks, values=kind, workdir=folder)
-    return _close(results, folder, started)
+    results = api.audit_outputs(sources[0], attacks=values.attacks, values=kind, workdir=folder)
+    return _close(Results.from_json(results), folder, started)
 
 
 def protect(arguments: Sequence[str]) -> bool:
@@ -86,7 +85,7 @@ def protect(arguments: Sequence[str]) -> bool:
     """
     texts = dict.fromkeys(("output", "checkpoint", "initial", "held_out", "arm", "choice"), str)
     values = define(**texts, without_members=bool)
-    config, arm = default_config(), METHOD
+    config, arm = default_config(), DEFAULT_ARM
     if choice := peek(arguments, "choice"):
         config, arm = workdir.read_choice(Path(choice).expanduser())
     parse_with_config(values, arguments, config)
@@ -142,4 +141,4 @@ def _print(text: str) -> None:
 def _close(results: Results, folder: Path, started: float) -> bool:
     _print(f"\n{terminal.closing_text(results)}\n")
     _print(f"Done in {clock(time.monotonic() - started)}. The report is {folder / 'report.html'}")
-    return not any("error" in arm for arm in results["arms"].values())
+    return not any(arm.error for arm in results.arms.values())

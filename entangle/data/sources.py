@@ -14,6 +14,8 @@ from entangle.data.texts.reader import read_json_lines, read_text_column, read_t
 from entangle.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+#: The files in which each line or row is one text. Any other holds plain text.
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
 def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
@@ -48,7 +50,7 @@ def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
     if name.endswith((".jsonl", ".ndjson")):
         return functools.partial(read_json_lines, path)
     if as_text:
-        is_table = name.endswith(TABLE_SUFFIXES) and not name.endswith(".txt")
+        is_table = name.endswith(RECORD_SUFFIXES)
         return functools.partial(read_text_column if is_table else read_text_files, path)
     if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
         from entangle.data.images.reader import has_images, read_images

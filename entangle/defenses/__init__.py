@@ -1,12 +1,15 @@
-"""Ways to train that leak less. Each is a small value that the one training engine runs."""
+"""Ways to train that are meant to leak less. Each is a small value that one training loop runs."""
 
 from entangle.defenses.base import Defense
-from entangle.defenses.distillation import CrossFit, ReferenceDistillation
+from entangle.defenses.ccl import CCL
+from entangle.defenses.crossfit import CrossFit
+from entangle.defenses.distillation import ReferenceDistillation
 from entangle.defenses.dpsgd import DPSGD
 from entangle.defenses.hamp import HAMP
-from entangle.defenses.objectives import CCL, RelaxLoss
 from entangle.defenses.past import PAST
+from entangle.defenses.relaxloss import RelaxLoss
 
+#: The names by which a config or a flag can choose ours. A defense needs no entry here to be used.
 DEFENSES: dict[str, type[Defense]] = {
     "none": Defense,
     "ccl": CCL,

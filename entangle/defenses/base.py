@@ -1,31 +1,50 @@
-"""What a defense is. Each method's default is plain training."""
+"""The contract of a defense."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-from flax import struct
 
+from entangle.components.base import FILLED_IN, Component
 from entangle.numerics import losses, trees
+from entangle.results import Guarantee
 from entangle.types import Array, Examples, PyTree, Variables
 
 
 class Step(NamedTuple):
-    """What the training engine hands a defense for one step."""
+    """What the training loop hands a defense for one step.
+
+    Attributes:
+        key: Randomness for this step.
+        epoch: The epoch, counted from 0.
+        batch_size: How many records a batch has.
+        members: The whole training set, as `(inputs, targets)`.
+        reference: The known non-members, as `(inputs, labels)`.
+        forward: `forward(params, state, inputs, key) -> (logits, state)` runs the model in
+            training mode, on augmented inputs if the config asks for them.
+        vector_layers: The dense layers whose gradient for one example is an outer product.
+    """
 
     key: Array
     epoch: Array
     batch_size: int
     members: Examples
     reference: Examples
-    #: `forward(params, state, inputs, key) -> (logits, state)`, augmented and in training mode.
     forward: Callable[[PyTree, Variables, Array, Array], tuple[Array, Variables]]
-    #: As from `Network.vector_layers`.
     vector_layers: tuple[str, ...] = ()
 
 
-class Setting(NamedTuple):
-    """What a defense is about to train, and for how long."""
+class TrainingRun(NamedTuple):
+    """What a defense is about to train, and for how long.
+
+    Attributes:
+        classes: How many outputs the model has.
+        records: How many records it trains on.
+        batch_size: How many records a batch has.
+        steps: How many steps the whole training takes.
+        has_batch_norm: Whether the model keeps batch statistics.
+    """
 
     classes: int
     records: int
@@ -34,50 +53,60 @@ class Setting(NamedTuple):
     has_batch_norm: bool = False
 
 
-class Defense(struct.PyTreeNode):
-    """A way to train: how batches are drawn, how their gradient is formed, and what is released.
+class Teacher(NamedTuple):
+    """The models whose logits a defense learns from.
 
-    A defense's fields are pytree leaves, so new numbers compile nothing.
+    Attributes:
+        folds: If given, the members are cut into this many folds, and each is labeled by a model
+            that trained on the others. If not, the base model labels the reference set.
     """
 
-    #: Whether it makes sense when each record is a sequence of predictions.
-    for_sequences: ClassVar[bool] = True
-    #: Whether it trains on the reference set, whose records then need an audit of their own.
+    folds: int | None = None
+
+
+class Defense(Component):
+    """A way of training that is meant to leak less about the training set.
+
+    Subclass it, list its settings as fields, and override what differs from plain training. Most
+    defenses override only `loss`. The methods run under `jax.jit`, where `float` fields are traced.
+
+    Attributes:
+        uses_reference: Set it on the class if the defense trains on the reference set. Those
+            records then get an audit of their own.
+        cost: Roughly how many plain steps one of its steps costs.
+        example_loss: The task's ordinary loss, `example_loss(logits, target)`, for one record.
+
+    Example:
+        >>> import entangle, jax.numpy as jnp
+        >>> class SmallLogits(entangle.Defense):
+        ...     strength: float = 0.01
+        ...     def loss(self, logits, targets, epoch):
+        ...         plain = super().loss(logits, targets, epoch)
+        ...         return plain + self.strength * jnp.mean(logits**2)
+        >>> arm = entangle.arm("scratch", defense=SmallLogits, strength=(0.01, 0.1))
+    """
+
     uses_reference: ClassVar[bool] = False
-    #: Whether `release` changes the outputs.
-    masks_outputs: ClassVar[bool] = False
-    #: Roughly how many plain steps one of its steps costs.
     cost: ClassVar[float] = 1.0
 
-    def objection(self, setting: Setting) -> str | None:
-        """Why it cannot work in this setting, if it cannot."""
-        return None
-
-    def calibrated(self, setting: Setting) -> Self:
-        """The same defense, with any number that follows from the setting filled in."""
-        return self
-
-    def guarantee(self, setting: Setting) -> dict[str, Any] | None:
-        """What it proves about the training that it does, if anything."""
-        return None
-
-    def training_set(self, members: Examples, reference: Examples, taught: Any) -> Examples:
-        """What to train on. `taught` is a teacher's logits, for a defense that has one."""
-        return members
-
-    def draw(self, key: Array, records: int, batch_size: int) -> Array:
-        """One epoch's batches, along the first axis. The records left over differ each epoch."""
-        steps = records // batch_size
-        return jax.random.permutation(key, records)[: steps * batch_size].reshape(steps, -1)
+    example_loss: Callable[[Array, Array], Array] = dataclasses.field(
+        default=losses.cross_entropy, kw_only=True, repr=False, metadata=FILLED_IN
+    )
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
-        """The loss of a batch."""
-        return jax.vmap(losses.cross_entropy)(logits, targets).mean()
+        """Returns the loss of a batch, as one number.
+
+        Args:
+            logits: `[batch, classes]`, or `[batch, positions, vocabulary]` for texts.
+            targets: `[batch]` labels, or `[batch, positions]` tokens with -1 as padding.
+            epoch: The epoch, counted from 0.
+        """
+        return jax.vmap(self.example_loss)(logits, targets).mean()
 
     def gradient(
         self, step: Step, params: PyTree, state: Variables, drawn: Array
     ) -> tuple[PyTree, Variables]:
-        """The gradient for one batch from `draw`, and the model's updated state."""
+        """Returns the gradient for one batch from `draw`, and the model's updated state."""
         inputs, targets = trees.take(step.members, drawn)
 
         def objective(params: PyTree) -> tuple[Array, Variables]:
@@ -86,6 +115,35 @@ class Defense(struct.PyTreeNode):
 
         return jax.grad(objective, has_aux=True)(params)
 
+    def draw(self, key: Array, records: int, batch_size: int) -> Array:
+        """Returns one epoch's batches as `[steps, batch_size]` rows of the training set."""
+        steps = records // batch_size
+        return jax.random.permutation(key, records)[: steps * batch_size].reshape(steps, -1)
+
+    def training_set(self, members: Examples, reference: Examples, taught: Any) -> Examples:
+        """Returns the `(inputs, targets)` to train on. `taught` is the teacher's logits, if any."""
+        return members
+
     def release(self, logits: Array, random_logits: Array) -> Array:
-        """What users of the model see, given also its logits on as many random inputs."""
+        """Returns what the model's users see, given also its logits on as many random inputs."""
         return logits
+
+    def check(self, run: TrainingRun) -> None:
+        """Raises a `ValueError` if the settings cannot work. A study calls it before it trains."""
+
+    def teacher(self) -> Teacher | None:
+        """Says which models must label the data first, if any."""
+        return None
+
+    def calibrated(self, run: TrainingRun) -> Self:
+        """Returns the same defense, with any number that follows from the run filled in."""
+        return self
+
+    def guarantee(self, run: TrainingRun) -> Guarantee | None:
+        """Returns the differential privacy that it proves for the run, if any."""
+        return None
+
+    @property
+    def masks_outputs(self) -> bool:
+        """Whether `release` is overridden. The audit then attacks the released outputs too."""
+        return type(self).release is not Defense.release

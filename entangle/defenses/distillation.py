@@ -1,52 +1,44 @@
-"""Defenses that train on a teacher's soft labels. The teachers are in `procedures`."""
+"""Distillation: the model learns from a teacher's probabilities, and not from the true labels."""
+
+from typing import Annotated
 
 import jax
 
-from entangle.defenses.base import Defense, Setting
+from entangle.components.base import Trait
+from entangle.components.rules import POSITIVE
+from entangle.defenses.base import Defense, Teacher
 from entangle.types import Array, Examples
 
 
 class Distillation(Defense):
-    """Trains on a teacher's probabilities at a temperature."""
+    """Trains on a teacher's probabilities.
 
-    for_sequences = False
+    Attributes:
+        temperature: Divides the teacher's logits. More gives flatter targets.
+    """
 
-    temperature: float = 1.0
+    requires = (Trait.CLASS_LABELS,)
+
+    temperature: Annotated[float, POSITIVE] = 1.0
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         # Flatter targets give smaller gradients, and the student would stop short of them.
         return self.temperature * super().loss(logits, targets, epoch)
 
 
-class CrossFit(Distillation):
-    """Knowledge cross-distillation, or KCD (Chourasia et al. 2022, arXiv 2111.01363).
+class ReferenceDistillation(Distillation):
+    """Trains only on the reference set, as the base model labels it.
 
-    Each member is labeled by a teacher that never saw it. Its neighbors are labeled by teachers
-    that did, so it still shows in the student's outputs around it.
+    It follows Shejwalkar and Houmansadr (2021), and exposes the reference records in turn.
 
     Attributes:
-        folds: How many teachers there are; each leaves out one fold of the members.
-        share: The share of the true label that is mixed back in.
+        temperature: Divides the teacher's logits. More gives flatter targets.
     """
 
-    folds: int = 5
-    share: float = 0.0
-
-    def objection(self, setting: Setting) -> str | None:
-        if 2 <= self.folds <= setting.records:
-            return None
-        return f"folds must be from 2 to the number of members, {setting.records}"
-
-    def training_set(self, members: Examples, reference: Examples, taught: Array) -> Examples:
-        soft = jax.nn.softmax(taught / self.temperature)
-        hard = jax.nn.one_hot(members[1], soft.shape[-1])
-        return members[0], (1 - self.share) * soft + self.share * hard
-
-
-class ReferenceDistillation(Distillation):
-    """The base model labels the reference set (after Shejwalkar and Houmansadr 2021)."""
-
     uses_reference = True
+
+    def teacher(self) -> Teacher:
+        return Teacher()
 
     def training_set(self, members: Examples, reference: Examples, taught: Array) -> Examples:
         return reference[0], jax.nn.softmax(taught / self.temperature)

@@ -1,17 +1,19 @@
 """DP-SGD (Abadi et al. 2016). Sampling, clipping and noise are here together, as ε assumes."""
 
 import math
-from typing import Any, Self, cast
+from typing import Annotated, Self, cast
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
+from entangle.components.rules import AMOUNT, COUNT, POSITIVE, Rule
 from entangle.defenses import accounting
-from entangle.defenses.base import Defense, Setting, Step
-from entangle.numerics import losses, trees
+from entangle.defenses.base import Defense, Step, TrainingRun
+from entangle.errors import UsageError
+from entangle.numerics import trees
 from entangle.numerics.example_gradients import ExampleGradients
+from entangle.results import Guarantee
 from entangle.types import Array, PyTree, Variables
 
 DEFAULT_EPSILON = 8.0
@@ -20,53 +22,59 @@ _MOST_HELD = 2**28
 
 
 class DPSGD(Defense):
-    """Clips each example's gradient to `clip`, and adds noise of `noise` × `clip` to their sum.
+    """Limits what any one record can change, and hides that in noise (Abadi et al. 2016).
+
+    It is the only defense here with a proof: differential privacy at (ε, δ).
 
     Attributes:
-        epsilon: Sets the noise to the least that reaches this ε at `delta`.
+        clip: The largest norm that one record's gradient may have.
+        noise: The noise on the sum of the gradients, as a multiple of `clip`.
+        epsilon: Sets the noise to the least that reaches this ε. Without either, ε is 8.
+        delta: The δ of the guarantee.
         microbatch: How many examples to take at once. It changes neither the update nor ε.
     """
 
     cost = 2.0
 
-    clip: float = 1.0
-    noise: float | None = None
-    epsilon: float | None = None
-    delta: float = 1e-5
-    microbatch: int | None = struct.field(pytree_node=False, default=None)
+    clip: Annotated[float, POSITIVE] = 1.0
+    noise: Annotated[float | None, AMOUNT] = None
+    epsilon: Annotated[float | None, POSITIVE] = None
+    delta: Annotated[float, Rule(float, "between 0 and 1", lambda x: 0 < x < 1)] = 1e-5
+    microbatch: Annotated[int | None, COUNT] = None
 
-    def objection(self, setting: Setting) -> str | None:
-        if setting.has_batch_norm:
-            return (
+    def check(self, run: TrainingRun) -> None:
+        kind, proven = type(self), ("loss", "gradient", "draw", "training_set")
+        changed = [name for name in proven if getattr(kind, name) is not getattr(DPSGD, name)]
+        if changed and kind.guarantee is DPSGD.guarantee:
+            raise UsageError(
+                f"{kind.__name__} overrides DP-SGD's {changed[0]}, so DP-SGD's ε is not proven for "
+                "it. Also override guarantee, and return None if it has no proof."
+            )
+        if run.has_batch_norm:
+            raise UsageError(
                 "DP-SGD cannot train a model with BatchNorm, which mixes the examples of a batch. "
-                "Use GroupNorm (model.norm='group') or LayerNorm"
+                "Use GroupNorm (model.norm='group') or LayerNorm."
             )
         if self.noise is not None and self.epsilon is not None:
-            return "DP-SGD's noise follows from its epsilon. Set only one of them"
-        if self.delta * setting.records >= 1:
-            return (
+            raise UsageError("DP-SGD's noise follows from its epsilon. Set only one of them.")
+        if self.delta * run.records >= 1:
+            raise UsageError(
                 f"DP-SGD's delta of {self.delta} would allow publishing some of the "
-                f"{setting.records:,} members. Set it well below {1 / setting.records:.1g}"
+                f"{run.records:,} members. Set it well below {1 / run.records:.1g}."
             )
-        return None
 
-    def calibrated(self, setting: Setting) -> Self:
+    def calibrated(self, run: TrainingRun) -> Self:
         if self.noise is not None:
             return self
-        rate, target = setting.batch_size / setting.records, self.epsilon or DEFAULT_EPSILON
-        noise = accounting.noise_for(target, self.delta, rate, setting.steps)
+        rate, target = run.batch_size / run.records, self.epsilon or DEFAULT_EPSILON
+        noise = accounting.noise_for(target, self.delta, rate, run.steps)
         return self.replace(noise=noise, epsilon=None)
 
-    def guarantee(self, setting: Setting) -> dict[str, Any]:
-        rate = setting.batch_size / setting.records
-        spent = accounting.epsilon(self.noise, self.delta, rate, setting.steps)
-        return {
-            "epsilon": spent if math.isfinite(spent) else None,
-            "delta": self.delta,
-            "noise": self.noise,
-            "sampling_rate": rate,
-            "steps": setting.steps,
-        }
+    def guarantee(self, run: TrainingRun) -> Guarantee:
+        rate, noise = run.batch_size / run.records, cast(float, self.noise)
+        spent = accounting.epsilon(noise, self.delta, rate, run.steps)
+        epsilon = spent if math.isfinite(spent) else None
+        return Guarantee(epsilon, self.delta, noise, rate, run.steps, covers="training")
 
     def draw(self, key: Array, records: int, batch_size: int) -> Array:
         return jax.random.split(key, records // batch_size)  # `sample` turns each into a batch.
@@ -82,7 +90,7 @@ class DPSGD(Defense):
         def example_loss(params: PyTree, row: Array) -> Array:
             inputs, targets = trees.take(step.members, row[None])
             logits, _ = step.forward(params, state, inputs, jax.random.fold_in(example_key, row))
-            return losses.cross_entropy(logits[0], targets[0])
+            return self.example_loss(logits[0], targets[0])
 
         def add_clipped(index: Array, total: PyTree) -> PyTree:
             positions = index * size + jnp.arange(size)

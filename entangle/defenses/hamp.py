@@ -1,31 +1,37 @@
-"""HAMP (Chen and Pattabiraman 2024): train to be unsure, and hide what confidence is left."""
+"""HAMP, for "high accuracy and membership privacy"."""
 
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax.scipy import special
 
+from entangle.components.base import Trait
+from entangle.components.rules import AMOUNT, FRACTION, one_of
 from entangle.defenses.base import Defense
 from entangle.numerics import losses
 from entangle.types import Array, Scalar
 
 
 class HAMP(Defense):
-    """KL to soft labels of entropy γ log K, minus α times the prediction's entropy.
+    """Trains the model to be unsure, and hides what confidence is left from its users.
+
+    The loss is the KL divergence to soft labels, minus α times the prediction's entropy. The
+    released logits are those of a random input, in the true order (Chen and Pattabiraman 2024).
 
     Attributes:
+        gamma: The soft labels' entropy, as a share of the most possible. More defends more.
+        alpha: The weight of the reward for entropy.
         reduction: With `"mean"`, the KL term is averaged over the K classes, as in the authors'
             code, so that their α and learning rates carry over. By default it is their sum.
     """
 
-    for_sequences = False
-    masks_outputs = True
+    requires = (Trait.CLASS_LABELS,)
 
-    gamma: float = 0.5
-    alpha: float = 0.001
-    reduction: str | None = struct.field(pytree_node=False, default=None)
+    gamma: Annotated[float, FRACTION] = 0.5
+    alpha: Annotated[float, AMOUNT] = 0.001
+    reduction: Annotated[str | None, one_of("sum", "mean")] = None
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         classes = logits.shape[-1]

@@ -1,8 +1,11 @@
-"""PAST (arXiv 2410.06814): an L1 penalty, heaviest where members and non-members pull apart."""
+"""PAST, for "privacy-aware sparsity tuning"."""
+
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
+from entangle.components.rules import AMOUNT
 from entangle.defenses.base import Defense, Step
 from entangle.numerics import trees
 from entangle.types import Array, PyTree, Variables
@@ -12,13 +15,21 @@ MOST_SENSITIVE = 10.0
 
 
 class PAST(Defense):
-    """CE + strength × Σ γ^α |w|, with γ a weight's |gradient of the loss gap| over its array's."""
+    """Shrinks the weights on which members and non-members pull apart (arXiv 2410.06814).
+
+    It adds strength × Σ γ^α |w| to the loss. γ is the size of the gradient of the gap between the
+    two sets' losses at a weight, relative to the mean over that weight's array.
+
+    Attributes:
+        strength: The weight of the penalty. More defends more.
+        alpha: How sharply the penalty singles out the sensitive weights.
+    """
 
     uses_reference = True
     cost = 2.0
 
-    strength: float = 1e-4
-    alpha: float = 2.5
+    strength: Annotated[float, AMOUNT] = 1e-4
+    alpha: Annotated[float, AMOUNT] = 2.5
 
     def gradient(
         self, step: Step, params: PyTree, state: Variables, drawn: Array

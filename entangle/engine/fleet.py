@@ -2,20 +2,35 @@
 
 import copy
 import functools
+import secrets
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Protocol
 
 import jax
 import numpy as np
 
-from entangle.audit.splits import Assignment
 from entangle.engine import hosts
 from entangle.engine.mapper import Mapper
+from entangle.engine.procedure import Data, HostProcedure, Procedure
 from entangle.models.network import Network
 from entangle.numerics import trees
-from entangle.procedures import Data, HostProcedure, Procedure
 from entangle.types import Array, PyTree, Scalar
+
+
+class Roster(Protocol):
+    """Which records each model may use."""
+
+    @property
+    def seed(self) -> int:
+        """Decides, with a model's index, all that is random about it."""
+
+    def members(self, models: np.ndarray) -> np.ndarray:
+        """`[models, pool]`: which records each model trains on."""
+
+    def known(self, models: np.ndarray) -> np.ndarray:
+        """`[models, reference]`: the non-members that each model's score and defense get."""
 
 
 def model_key(seed: Scalar, model: Scalar, stream: Scalar) -> Array:
@@ -45,19 +60,34 @@ class Fleet:
     """
 
     def __init__(
-        self, assignment: Assignment, network: Network, data: Data, devices: int, per_device: int
+        self,
+        roster: Roster,
+        network: Network,
+        data: Data,
+        devices: int,
+        per_device: int,
+        secret_streams: Collection[str] = (),
     ):
-        """Uses `devices` of each host's devices, and gives each `per_device` models a group."""
-        self._assignment, self._per_device = assignment, per_device
+        """Uses `devices` of each host's devices, and gives each `per_device` models a group.
+
+        The `secret_streams` take their randomness from the system, so that nobody can replay it.
+        """
+        self._roster, self._secret_streams = roster, secret_streams
+        self._devices, self._per_device = devices, per_device
         self._mapper = Mapper(_one_model(network), devices)
-        self._data = self._mapper.place(data)
+        self._data = data
+        # Shared with the fleets from `on`, so that each set of records is on the devices once.
+        self._placed: dict[int, Data] = {}
+        self._siblings = {(network, id(data)): self}
         self.group_size = hosts.count() * devices * per_device
 
-    def on(self, data: Data) -> "Fleet":
-        """The same models on other records of the same shape, with the same compiled programs."""
-        other = copy.copy(self)
-        other._data = self._mapper.place(data)
-        return other
+    def on(self, network: Network, data: Data) -> "Fleet":
+        """Returns the fleet with the same members and devices, for another network or data."""
+        if (network, id(data)) not in self._siblings:
+            other = self._siblings[network, id(data)] = copy.copy(self)
+            other._mapper = Mapper(_one_model(network), self._devices, self.width)
+            other._data = data
+        return self._siblings[network, id(data)]
 
     @property
     def width(self) -> int:
@@ -95,12 +125,17 @@ class Fleet:
             each = [procedure(**trees.take(earlier, row)) for row in range(len(models))]
             return jax.tree.map(lambda *rows: np.stack(rows), *each)
         rows = {
-            "member_rows": _rows(self._assignment.members(models)),
-            "reference_rows": _rows(self._assignment.known(models)),
+            "member_rows": _rows(self._roster.members(models)),
+            "reference_rows": _rows(self._roster.known(models)),
         }
-        shared = procedure, self._data, np.uint32(self._assignment.seed), stream_number(stream)
+        entropy = self._roster.seed, int(stream_number(stream))
+        if stream in self._secret_streams:
+            entropy = secrets.randbits(32), secrets.randbits(32)
+        if id(self._data) not in self._placed:
+            self._placed[id(self._data)] = self._mapper.place(self._data)
+        shared = procedure, self._placed[id(self._data)], *map(np.uint32, entropy)
         return self._mapper(shared, (models.astype(np.int32), rows, earlier))
 
 
 def _rows(flags: np.ndarray) -> np.ndarray:
-    return np.nonzero(flags)[1].reshape(len(flags), -1).astype(np.int32)
+    return np.stack([np.flatnonzero(row) for row in flags]).astype(np.int32)

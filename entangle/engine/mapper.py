@@ -30,8 +30,10 @@ class Mapper:
     """
 
     def __init__(self, function: PerModel, devices: int, width: int = 1):
-        self._function, self._devices = function, tuple(jax.local_devices()[:devices])
+        self._devices = tuple(jax.local_devices()[:devices])
         self.width = width
+        # A sweep over many networks would push its own programs out of the shared cache.
+        self._programs = functools.cache(functools.partial(_across, function, self._devices))
 
     def place(self, shared: PyTree) -> PyTree:
         """Copies data to every device, once for all calls."""
@@ -56,7 +58,7 @@ class Mapper:
     def _in_waves(self, shared: PyTree, stacked: PyTree) -> PyTree:
         models, size = trees.length(stacked), len(self._devices) * self.width
         shape = (len(self._devices), self.width) if self.width > 1 else (size,)
-        mapped = _across(self._function, self._devices, self.width > 1)
+        mapped = self._programs(self.width > 1)
         # Repeating the last model fills a short wave, so that it needs no compilation of its own.
         rows = np.minimum(np.arange(models + -models % size), models - 1).reshape(-1, *shape)
         waves = [mapped(shared, trees.take(stacked, wave)) for wave in rows]

@@ -10,8 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from entangle.procedures import Procedure
+from entangle.components.base import Component, setting_fields
+from entangle.engine.procedure import Data, Procedure
+from entangle.models.network import Network
 from entangle.types import PyTree
+
+#: The kinds of stage whose results are shaped like a model, and so go into an orbax checkpoint.
+KINDS_WITH_WEIGHTS = ("initial", "base", "scores", "defended")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Workload:
+    """A network, the shapes of its variables, and the records that it trains on."""
+
+    network: Network
+    shapes: PyTree
+    data: Data
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,19 +35,26 @@ class Stage:
     Attributes:
         kind: Names its folder and its random stream, and says how its results are stored.
         needs: The stages whose results it takes, by argument.
-        context: What else it depends on; a stage inherits the context of those it needs.
+        context: For a first stage, what identifies its workload and its seed in the store.
+        starts: For a first stage, its workload. Later stages inherit it.
     """
 
     kind: str
     procedure: Procedure
     needs: dict[str, "Stage"] = dataclasses.field(default_factory=dict)
     context: dict[str, Any] | None = None
+    starts: Workload | None = None
+
+    @property
+    def workload(self) -> Workload:
+        """The network and the records that it runs on."""
+        return self.starts or next(iter(self.needs.values())).workload
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
         """All that its results depend on, as JSON."""
         needs = {name: stage.key for name, stage in self.needs.items()}
-        return {"procedure": _plain(self.procedure), "needs": needs, "context": self.context}
+        return {"procedure": describe(self.procedure), "needs": needs, "context": self.context}
 
     @functools.cached_property
     def key(self) -> str:
@@ -43,16 +64,21 @@ class Stage:
 
     @property
     def holds_weights(self) -> bool:
-        """Whether its results are shaped like a model, and so go into an orbax checkpoint."""
-        return self.kind in ("initial", "base", "scores", "defended")
+        """Whether its results are shaped like a model."""
+        return self.kind in KINDS_WITH_WEIGHTS
 
-    @property
-    def remedy(self) -> str:
-        """What to try when it gives NaN."""
-        return {
+    def explain_nan(self, where: str = "") -> str:
+        """Says that it gave NaN, in some models if `where` names them, and what to try."""
+        remedy = {
             "scores": "Lower score.learning_rate.",
             "defended": "Lower finetune.learning_rate, or soften the arm's defense.",
         }.get(self.kind, "Lower train.learning_rate, or scale the inputs.")
+        if not (culprit := self.procedure.users_code()):
+            return f"training gave NaN{where}. {remedy}"
+        return (
+            f"{culprit} gave NaN or infinity{where}. Look in it for a division by zero, or for a "
+            "log or square root at zero or below. If it trains, try a lower learning rate."
+        )
 
 
 def in_order(goals: Iterable[Stage]) -> list[Stage]:
@@ -79,9 +105,17 @@ def digest(arrays: PyTree) -> str:
     return hashed.hexdigest()
 
 
-def _plain(value: Any) -> Any:
-    if not dataclasses.is_dataclass(value) or hasattr(value, "fingerprint"):
-        return getattr(value, "fingerprint", value)
+def describe(value: Any) -> Any:
+    """Turns a procedure, or any of its parts, into the JSON that a stage's key is a hash of."""
+    if hasattr(value, "fingerprint") and not isinstance(value, Component):
+        return value.fingerprint
+    if isinstance(value, Component) and value.program_hash:
+        # The program covers the static settings. The traced ones are its arguments.
+        numbers = [np.asarray(leaf) for leaf in jax.tree.leaves(value)]
+        return {"program": value.program_hash, "numbers": digest(numbers)}
+    if not dataclasses.is_dataclass(value):
+        return value
+    fields = setting_fields(value) if isinstance(value, Component) else dataclasses.fields(value)
+    parts = {field.name: describe(getattr(value, field.name)) for field in fields}
     # Leaving out None lets a later release add a field without changing the stored keys.
-    fields = {name: _plain(field) for name, field in vars(value).items() if field is not None}
-    return {"type": type(value).__name__, **fields}
+    return {"type": type(value).__name__, **{k: v for k, v in parts.items() if v is not None}}

@@ -60,7 +60,8 @@ class Network:
         parts = {"params": ours, FIXED: fixed} if fixed else {"params": ours}
         return variables | {name: unflatten_dict(part, sep="/") for name, part in parts.items()}
 
-    def to_module(self, variables: Variables) -> Variables:
+    @staticmethod
+    def to_module(variables: Variables) -> Variables:
         """Undoes `from_module`."""
         if FIXED not in variables:
             return variables

@@ -1,34 +1,40 @@
 """One model in, a defended model out."""
 
-import functools
-import secrets
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from entangle import files, procedures
-from entangle.engine.fleet import model_key, stream_number
-from entangle.engine.stages import in_order
+from entangle.engine.fleet import Fleet, model_key, stream_number
+from entangle.engine.procedure import Data, Model
+from entangle.engine.stages import Stage
 from entangle.errors import UsageError, choose
 from entangle.models import pretrained
 from entangle.numerics import trees
 from entangle.release import records as roles
 from entangle.release import weights
+from entangle.release.utility import utility_of
 from entangle.report import cautions
-from entangle.report.findings import METHOD
-from entangle.report.progress import Progress, say
+from entangle.report.progress import say
+from entangle.results import CONVENTIONS, Protected, Role, as_json
+from entangle.settings.fields import FinetuneFields, ScoreFields
 from entangle.settings.reading import Settings
-from entangle.stats.intervals import Estimate, Resamples
+from entangle.settings.sweeps import arms_of
 from entangle.store import checkpoints, workdir
-from entangle.study import architecture, readings, setup
-from entangle.study.arms import Planner, Task
-from entangle.study.executor import work
-from entangle.types import Examples, PyTree, Variables
+from entangle.store.memory import MemoryStore
+from entangle.study import architecture, loading, plugins
+from entangle.study.executor import Executor
+from entangle.study.origin import Counts
+from entangle.study.planner import Planner
+from entangle.types import Variables
 
+#: The arm that is applied when none is named: the customary candidate.
+DEFAULT_ARM = next(name for name, custom in CONVENTIONS.items() if custom.role == Role.CANDIDATE)
 #: The version of `protect.json` and of the folder that it is in.
 FORMAT = 1
 #: A study's config serves as it is, so the fields that only size an audit are passed over.
@@ -41,6 +47,20 @@ _AUDIT_FIELDS = (
     "data.test",
     "data.val",
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class _AllRecords:
+    """The roster of a single model, which uses every record that it is given."""
+
+    seed: int
+    data: Data
+
+    def members(self, models: np.ndarray) -> np.ndarray:
+        return np.ones((len(models), trees.length(self.data.pool)), bool)
+
+    def known(self, models: np.ndarray) -> np.ndarray:
+        return np.ones((len(models), trees.length(self.data.reference)), bool)
 
 
 class Protection:
@@ -62,36 +82,35 @@ class Protection:
         overrides: Collection[str] = (),
     ):
         self.settings = settings = Settings(config)
-        self.source = setup.name_of(settings, data)
-        self.dataset = dataset = setup.load_dataset(settings, data)
-        self.model = model = architecture.build(settings, dataset)
-        self._without_members, self._fresh = without_members, str(initial) == "fresh"
+        self.source = loading.name_of(settings, data)
+        self.task = task = loading.load_task(settings, data)
+        shared_model = architecture.build(settings.model, task)
+        self._without_members, self._doubts = without_members, list[str]()
         if without_members:
             if checkpoint is None or held_out is not None:
                 raise UsageError(
                     "Without members, pass a checkpoint, and the non-members as the data, not as "
                     "held-out records."
                 )
-            settings.values["finetune.data"] = "reference"
-            if settings["score.name"] == "privacy":
-                settings.values["score.name"] = "movement"
-            records = roles.without_members(settings, dataset)
-            self._doubts = list[str]()
+            settings.values[FinetuneFields.data.path] = "reference"
+            if settings.score.name == "privacy":
+                settings.values[ScoreFields.name.path] = "movement"
+            self.data = roles.without_members(settings, task.dataset)
         else:
-            records = roles.with_members(settings, dataset, held_out, checkpoint is not None)
-            self._doubts = roles.doubts(records)
-        self.data = records._replace(pretrained=model.pretrained)
-        task = Task(
-            trees.length(records.pool), trees.length(records.reference), dataset.kind == "texts"
-        )
-        recipe = setup.base_recipe(settings, dataset, model.shapes["params"])
-        self.planner = Planner(settings, model, recipe, task, data="")
-        self.arm = self.planner.arm(choose("arm", arm, {a.name: a for a in settings.arms()}))
+            self.data = roles.with_members(settings, task, held_out, checkpoint is not None)
+            self._doubts += roles.doubts(self.data)
+        counts = Counts(trees.length(self.data.pool), trees.length(self.data.reference))
+        # Nothing is kept, so the records need no hash.
+        planner = Planner(settings, task, shared_model, self.data, counts, identify=lambda _: "")
+        self.arm = planner.arm(choose("arm", arm, {a.name: a for a in arms_of(settings)}))
+        self.origin, self.model = self.arm.origin, self.arm.origin.architecture
         self._check_records()
-        self._refuse_unused(arm, overrides)
-        self._results = self._given(checkpoint, initial)
+        self._refuse_unused(planner, overrides)
+        self._store, self._was_trained = MemoryStore(), checkpoint is not None
+        for stage, variables in self._given(checkpoint, initial):
+            self._store.save(stage, [0], {"variables": jax.tree.map(lambda w: w[None], variables)})
 
-    def run(self, output: Path) -> dict[str, Any]:
+    def run(self, output: Path) -> Protected:
         """Writes the folder, whole or not at all, and returns its summary."""
         output = output.resolve()
         checkpoints.require_plain_path(output)
@@ -101,130 +120,124 @@ class Protection:
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
             raise UsageError(f"{output} already exists. Choose a new --output, or remove it.")
         with files.staged_folder(output) as draft:
-            say(setup.describe(self.dataset, self.source))
-            was_trained = self.planner.base.key in self._results
+            say(loading.describe(self.task, self.source))
             self._compute()
-            defended = self._results[self.arm.model.key]
-            folders = {"model": defended["variables"]}
-            if not was_trained:
-                if not self.model.pretrained:
-                    folders["initial"] = self._results[self.planner.initial.key]["variables"]
-                folders["base"] = self._results[self.planner.base.key]["variables"]
-            for name, variables in folders.items():
-                checkpoints.save(draft / name, self.model.network.to_module(variables))
-            if "mask" in defended:
-                checkpoints.save(draft / "mask", defended["mask"])
-            if self.model.pretrained:
-                merged = self.model.network.to_module(defended["variables"])
-                pretrained.find(self.settings["model.pretrained"]).save(
-                    draft / "transformers", merged
-                )
-            summary = self._summary(defended)
-            (draft / "protect.json").write_text(files.to_json(summary), encoding="utf-8")
+            self._write(draft)
+            summary = self._summary()
+            (draft / "protect.json").write_text(files.to_json(as_json(summary)), encoding="utf-8")
         return summary
 
-    def _refuse_unused(self, arm: str, overrides: Collection[str]) -> None:
-        for path in filter(self.settings.is_unread, overrides):
+    def _refuse_unused(self, planner: Planner, overrides: Collection[str]) -> None:
+        for path in filter(self.settings.is_unused, overrides):
             if path.startswith(("score.", "rewind.", "finetune.")):
                 raise UsageError(
-                    f"{path} is set, but the arm {arm} does not use it. Leave it out, or choose "
-                    "another --arm."
+                    f"{path} is set, but the arm {self.arm.settings.name} does not use it. Leave "
+                    "it out, or choose another --arm."
                 )
-        if arm != METHOD:  # A study's shared settings may be there for its other arms.
-            for other in self.settings.arms():
-                self.planner.arm(other)
-        self.settings.refuse_unused(_AUDIT_FIELDS + ("score.", "rewind.") * (arm != METHOD))
+        if self.arm.settings.leads and self.arm.ranking:
+            self.settings.refuse_unused(_AUDIT_FIELDS)
+            return
+        for other in arms_of(self.settings):  # The shared settings may be there for these.
+            planner.arm(other)
+        self.settings.refuse_unused((*_AUDIT_FIELDS, "score.", "rewind."))
 
     def _check_records(self) -> None:
-        scorer = self.arm.settings.used.get("score")
-        wanted = procedures.arguments_of(scorer) if scorer else set()
-        if self._without_members and ("members" in wanted or not self.arm.recipe.on_reference):
+        read = set[str]()
+        if ranking := self.arm.ranking:
+            read = plugins.sets_read(cast(procedures.Score, ranking.procedure), ranking.workload)
+        if self._without_members and ("members" in read or not self.arm.recipe.on_reference):
             raise UsageError(
                 f"The arm {self.arm.settings.name} needs the training data. Without it, choose a "
                 "rewinding arm with the score movement, synflow or magnitude."
             )
-        needs_others = "reference" in wanted or self.arm.trains_on_reference
+        needs_others = "reference" in read or self.arm.trains_on_reference
         if needs_others and not trees.length(self.data.reference):
             raise UsageError(
                 f"The arm {self.arm.settings.name} needs records that the model never trained on. "
                 "Pass some as --held_out=SOURCE, or rewind by --config.score.name=learnability."
             )
 
-    def _given(self, checkpoint: Any, initial: Any) -> dict[str, PyTree]:
-        given = {}
+    def _given(self, checkpoint: Any, initial: Any) -> list[tuple[Stage, Variables]]:
+        """The stages whose results the user brings."""
+        given, trained = [], None
         if checkpoint is not None:
             if initial is None and not self.model.pretrained:
                 raise UsageError(weights.MISSING_INITIAL)
-            given[self.planner.base.key] = weights.load(checkpoint, self.model, "The checkpoint")
+            trained = weights.load(checkpoint, self.model, "The checkpoint")
+            given.append((self.origin.base, trained))
         if initial is not None:
             # Not the study's stream, in case the checkpoint came from it.
-            fresh = self.model.network.init(self._key("fresh"), self.data.pool[0][:1])
+            key = model_key(self.settings.seed, 0, stream_number("fresh"))
+            fresh = self.model.network.init(key, self.data.pool[0][:1])
             start = weights.initial(initial, self.model, self.data.pool[0], fresh)
-            given[self.planner.initial.key] = start
-            if self._fresh:
+            given.append((self.origin.initial, jax.device_get(start)))
+            if str(initial) == "fresh":
                 self._doubts.append(
                     "The initial weights are a fresh draw, not those that training began with."
                 )
-            elif checkpoint is not None:
-                self._doubts += weights.doubts(start, given[self.planner.base.key])
-        return {key: {"variables": variables} for key, variables in given.items()}
-
-    def _key(self, stream: str) -> jax.Array:
-        if stream == "defended" and self.arm.guarantee:  # Noise that can be replayed hides nothing.
-            return jax.random.fold_in(jax.random.key(secrets.randbits(31)), secrets.randbits(31))
-        return model_key(self.settings["seed"], 0, stream_number(stream))
+            elif trained:
+                self._doubts += weights.doubts(start, trained)
+        return given
 
     def _compute(self) -> None:
-        stages = in_order([self.planner.base, self.arm.model])
-        stages = [stage for stage in stages if stage.key not in self._results]
-        with Progress(sum(map(work, stages))) as progress:
-            for stage in stages:
-                earlier = {name: self._results[needed.key] for name, needed in stage.needs.items()}
-                with progress.step(stage.kind, work(stage)):
-                    arguments = stage.procedure, self._key(stage.kind), self.data, earlier
-                    result = jax.device_get(_call(self.model.network, *arguments))
-                if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result)):
-                    raise UsageError(f"The stage {stage.kind} gave NaN. {stage.remedy}")
-                self._results[stage.key] = result
+        roster, workload = _AllRecords(self.settings.seed, self.data), self.arm.model.workload
+        # Noise that can be replayed from the seed hides nothing.
+        secret = [self.arm.model.kind] if self.arm.guarantee else []
+        fleet = Fleet(roster, workload.network, workload.data, 1, 1, secret)
+        executor, goals = Executor(self._store, fleet, [0]), [self.origin.base, self.arm.model]
+        for goal in goals:
+            executor.complete([(self.arm.settings.name, goal)])
+            if failure := executor.divergence([goal]):
+                raise UsageError(f"In the stage {failure[0].kind}, {failure[0].explain_nan()}")
 
-    def _summary(self, defended: dict[str, PyTree]) -> dict[str, Any]:
+    def _result(self, stage: Stage) -> Model:
+        return trees.take(self._store.load(stage, [0]), 0)
+
+    def _write(self, folder: Path) -> None:
+        stages = {"model": self.arm.model}
+        if not self._was_trained:
+            stages |= {} if self.model.pretrained else {"initial": self.origin.initial}
+            stages["base"] = self.origin.base
+        saved = {
+            name: self.model.network.to_module(self._result(stage)["variables"])
+            for name, stage in stages.items()
+        }
+        if mask := self._result(self.arm.model).get("mask"):
+            saved["mask"] = mask
+        for name, tree in saved.items():
+            checkpoints.save(folder / name, tree)
+        if self.model.pretrained:
+            source = pretrained.find(cast(str, self.arm.settings.model.pretrained))
+            source.save(folder / "transformers", saved["model"])
+
+    def _summary(self) -> Protected:
         sets = {"test": self.data.test} | (
             {} if self._without_members else {"train": self.data.pool}
         )
         sets = {name: records for name, records in sets.items() if trees.length(records)}
-        base = self._results[self.planner.base.key]
+        base, defended = self._result(self.origin.base), self._result(self.arm.model)
         before, after = (
-            {
-                f"{name}_{measure}": estimate
-                for name, records in sets.items()
-                for measure, estimate in self._utility(model["variables"], records).items()
-            }
+            utility_of(self.task, self.model.network, model["variables"], sets)
             for model in (base, defended)
         )
-        return {
-            "format": FORMAT,
-            "arm": self.arm.settings.name,
-            "settings": self.arm.settings.used,
-            "privacy": self.arm.guarantee,
-            "records": {"reference": trees.length(self.data.reference)}
-            | {name: trees.length(records) for name, records in sets.items()},
-            "weights": self.model.weights,
-            "masked": int(sum(map(np.sum, jax.tree.leaves(defended.get("mask"))))),
-            "before": {name: estimate.figure() for name, estimate in before.items()},
-            "after": {name: estimate.figure() for name, estimate in after.items()},
-            "change": {name: (after[name] - before[name]).figure() for name in before},
-            "cautions": self._cautions(),
-            "classes": None if self.dataset.kind == "texts" else list(self.dataset.classes),
-            "encoding": list(self.dataset.encoding),
-            "config": self.settings.resolved(),
-            "versions": workdir.versions(),
-        }
-
-    def _utility(self, variables: Variables, records: Examples) -> dict[str, Estimate]:
-        query = readings.plain_query(self.dataset)
-        read = jax.device_get(_read(self.model.network, query, variables, records))
-        resamples = Resamples.draw(0, np.zeros(1), trees.length(records), 500)
-        return query.utility(lambda suffix: resamples.mean(read[suffix][None]))
+        sizes = {name: trees.length(records) for name, records in sets.items()}
+        return Protected(
+            format=FORMAT,
+            arm=self.arm.settings.name,
+            settings=self.arm.settings.used,
+            privacy=self.arm.guarantee,
+            records={"reference": trees.length(self.data.reference), **sizes},
+            weights=self.model.weights,
+            masked=int(sum(map(np.sum, jax.tree.leaves(defended.get("mask"))))),
+            before={name: estimate.interval() for name, estimate in before.items()},
+            after={name: estimate.interval() for name, estimate in after.items()},
+            change={name: (after[name] - before[name]).interval() for name in before},
+            cautions=self._cautions(),
+            classes=self.task.class_names,
+            encoding=list(self.task.dataset.encoding),
+            config=self.settings.resolved(),
+            versions=workdir.versions(),
+        )
 
     def _cautions(self) -> list[str]:
         notes = ["This measures utility, not leakage. For that, audit the arm with `entangle run`."]
@@ -233,16 +246,7 @@ class Protection:
             notes.append(cautions.guarantee(self.arm.guarantee))
         if self.arm.trains_on_reference:
             notes.append("This arm trains on the reference records, and so exposes those.")
-        if self.arm.recipe.defense.masks_outputs:
-            notes.append("The checkpoint gives raw logits, without HAMP's release step.")
+        if (defense := self.arm.recipe.defense).masks_outputs:
+            name = type(defense).__name__
+            notes.append(f"The checkpoint gives raw logits, without {name}'s release step.")
         return notes
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _call(network: Any, procedure: Any, key: Any, data: Any, earlier: Any) -> PyTree:
-    return procedure(key, network, data, **earlier)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _read(network: Any, query: Any, variables: Variables, records: Examples) -> PyTree:
-    return query.read(network, variables, records)

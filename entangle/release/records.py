@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from entangle.data.dataset import Dataset
+from entangle.engine.procedure import Data
 from entangle.errors import UsageError
 from entangle.numerics import trees
-from entangle.procedures import Data
 from entangle.settings.reading import Settings
-from entangle.study import setup
+from entangle.study import loading
+from entangle.tasks import Task
 from entangle.types import Examples
 
 DEFAULT_HELD_OUT = 0.1
@@ -18,27 +19,27 @@ DEFAULT_HELD_OUT = 0.1
 TEST_WITHOUT_MEMBERS = 0.2
 
 
-def with_members(settings: Settings, dataset: Dataset, held_out: Any, is_trained: bool) -> Data:
+def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool) -> Data:
     """`held_out` is a source, `(inputs, labels)`, a share of the data set, or None."""
-    records = dataset.inputs, dataset.labels
+    records = task.dataset.inputs, task.dataset.labels
     if held_out is None:
         held_out = 0 if is_trained else DEFAULT_HELD_OUT
     if not isinstance(held_out, numbers.Real):
-        others = _like(dataset, setup.load_dataset(settings, held_out, like=dataset))
+        others = _like(task, loading.load_task(settings, held_out, like=task.dataset).dataset)
     elif not 0 <= float(held_out) < 1 or (held_out and is_trained):
         raise UsageError(
             f"Cannot hold out {held_out} of the data. Give records that the model never trained "
             "on; a share below 1 serves only when there is no checkpoint yet."
         )
     else:
-        others, records = _cut(settings["seed"], records, float(held_out))
-    test, reference = _cut(settings["seed"], others, 0.5)
+        others, records = _cut(settings.seed, records, float(held_out))
+    test, reference = _cut(settings.seed, others, 0.5)
     return Data(records, reference, test)
 
 
 def without_members(settings: Settings, dataset: Dataset) -> Data:
     """The data set holds only non-members. They stand in as the pool, which nothing trains on."""
-    test, reference = _cut(settings["seed"], (dataset.inputs, dataset.labels), TEST_WITHOUT_MEMBERS)
+    test, reference = _cut(settings.seed, (dataset.inputs, dataset.labels), TEST_WITHOUT_MEMBERS)
     return Data(reference, reference, test)
 
 
@@ -65,22 +66,12 @@ def _cut(seed: int, records: Examples, share: float) -> tuple[Examples, Examples
     return trees.take(records, np.sort(first)), trees.take(records, np.sort(rest))
 
 
-def _like(ours: Dataset, theirs: Dataset) -> Examples:
+def _like(task: Task, theirs: Dataset) -> Examples:
     """Another source's records, with its classes numbered as ours are."""
-    forms = [f"{d.inputs.dtype}{list(d.inputs.shape[1:])}" for d in (theirs, ours)]
+    forms = [f"{d.inputs.dtype}{list(d.inputs.shape[1:])}" for d in (theirs, task.dataset)]
     if forms[0] != forms[1]:
         raise UsageError(
             f"The held-out records are {forms[0]}, and the training records {forms[1]}. "
             "Prepare both in the same way."
         )
-    if ours.kind == "texts":
-        return theirs.inputs, theirs.labels
-    positions = {name: index for index, name in enumerate(ours.classes)}
-    labels = np.array([positions.get(name, -1) for name in theirs.classes], np.int32)[theirs.labels]
-    if (labels < 0).any():
-        stray = theirs.classes[theirs.labels[labels.argmin()]]
-        raise UsageError(
-            f"The held-out records have the class {stray!r}, and the training records do not. "
-            "Name the classes alike in both."
-        )
-    return theirs.inputs, labels
+    return task.aligned(theirs)

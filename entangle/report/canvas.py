@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -12,12 +12,12 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from entangle.report import wording
-from entangle.report.findings import BASELINE, METHOD
-from entangle.stats.intervals import Figure
+from entangle.results import ArmResult, Role, first_with_role
+from entangle.stats.intervals import Interval
 
 #: Okabe and Ito's palette, which color-blind readers can tell apart, and a few more.
 _COLORS = ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#7B52AB", "#8C6D31", "#999933")
-_FIXED = {BASELINE: "#333333", METHOD: "#D55E00"}
+ROLE_COLORS = {Role.BASELINE: "#333333", Role.CANDIDATE: "#D55E00"}
 _MARKERS = "osD^vPX<>"
 _STYLE: Any = {
     "font.size": 9.5,
@@ -51,21 +51,33 @@ def panels(columns: int, rows: int = 1, height: float = 3.5) -> tuple[Canvas, li
     return canvas, list(canvas.subplots(rows, columns, squeeze=False).flat)
 
 
-def styles(names: Sequence[str]) -> dict[str, dict[str, str]]:
-    """A color and a marker for each name."""
-    others = [name for name in names if name not in _FIXED]
+def styles(
+    names: Sequence[str], arms: dict[str, ArmResult] | None = None
+) -> dict[str, dict[str, str]]:
+    """A color and a marker for each name. The baseline and candidate of `arms` keep theirs."""
+    fixed = {first_with_role(arms or {}, role): color for role, color in ROLE_COLORS.items()}
+    others = [name for name in names if name not in fixed]
     return {
         name: {
-            "color": _FIXED.get(name) or _COLORS[others.index(name) % len(_COLORS)],
+            "color": fixed.get(name) or _COLORS[others.index(name) % len(_COLORS)],
             "marker": _MARKERS[position % len(_MARKERS)],
         }
         for position, name in enumerate(names)
     }
 
 
-def unpack(figures: Sequence[Figure], scale: float = 100) -> np.ndarray:
-    """`[3, figures]`: values, lows and highs, in percent by default."""
-    return scale * np.array([[f["value"], f["low"], f["high"]] for f in figures]).T
+def unpack(intervals: Iterable[Interval | None], scale: float = 100) -> np.ndarray:
+    """Values, lows and highs as the rows of an array, in percent by default.
+
+    An unresolved interval becomes NaN, which is not drawn.
+    """
+    ends = [(each.value, each.low, each.high) if each else (np.nan,) * 3 for each in intervals]
+    return scale * np.array(ends).T
+
+
+def baseline_level(axes: Any, name: str, value: float) -> None:
+    """Draws the baseline's value as a dotted line across a plot."""
+    axes.axhline(value, color=ROLE_COLORS[Role.BASELINE], ls=":", label=name)
 
 
 def crosses(axes: Any, xs: np.ndarray, ys: np.ndarray, **style: Any) -> None:
@@ -91,8 +103,9 @@ def legend(canvas: Canvas, *, below: bool = False) -> None:
     """One legend for all panels, to their right or below them."""
     entries: dict[str, Any] = {}
     for axes in canvas.axes:
-        handles, labels = axes.get_legend_handles_labels()
-        entries.update(zip(labels, handles, strict=True))
+        # Matplotlib's own search for labels would drop a user's name that starts with "_".
+        lines = {str(line.get_label()): line for line in axes.lines}
+        entries |= {label: line for label, line in lines.items() if not label.startswith("_child")}
     place: Any = (
         {"loc": "outside lower center", "ncols": 4} if below else {"loc": "outside right upper"}
     )

@@ -1,7 +1,7 @@
 """What a reader must know before quoting a figure."""
 
 from entangle.report import wording
-from entangle.report.findings import CLEAN, Results, measured_arms
+from entangle.results import RECORDS, REFERENCE, ArmResult, Guarantee, Results
 
 FINE_TUNING_ONLY = (
     "After a rewind, ε covers the fine-tuning only. The kept weights and the mask saw the data, so "
@@ -12,44 +12,56 @@ NOT_COVERED = (
     "choice of settings, or the number of members, and it holds only while the noise's seed "
     "is secret."
 )
+#: What to know about a defense that an attack ran on. Most attacks need no note.
+_ATTACK_NOTES = {
+    "lira_released": (
+        "{defense}'s worst case includes its raw logits, as if the weights were published. The "
+        "attacks lira_released and label_only see only what its release step gives out."
+    )
+}
+_DEFENSE_NAMES = {"hamp": "HAMP"}
 
 
 def cautions(results: Results) -> list[str]:
-    """The sentences that apply to these results."""
-    data, audit, arms = results["data"], results["audit"], measured_arms(results)
+    """Lists what to keep in mind when reading these results, as sentences."""
+    data, audit, arms = results.data, results.audit, results.measured
     notes = ["An audit gives a lower bound on leakage, never a guarantee."]
-    if results["utility"].startswith(CLEAN):
+    if wording.utility(results).is_clean:
         notes.append(
             "Clean accuracy is what an arm gives on your data as it is, from models trained again "
-            f"with true labels. Leakage is from models that saw {data['canaries']} mislabeled "
+            f"with true labels. Leakage is from models that saw {data.canaries} mislabeled "
             "canaries, which lower their accuracy."
         )
-    elif data["canaries"] and data.get("kind") != "texts":
+    elif data.canaries and audit.candidates is None:  # Planted secrets have no wrong labels.
         notes.append(
-            f"The {data['canaries']} canaries carry wrong labels, which lowers the undefended "
+            f"The {data.canaries} canaries carry wrong labels, which lowers the undefended "
             "model's accuracy: a defense that forgets them can look more accurate than it would "
             "on clean data. Set audit.clean_utility to measure that too."
         )
-    if data.get("duplicates"):
+    if data.duplicates:
         notes.append(
-            f"{data['duplicates']} records have an identical twin in the data. A twin blurs "
+            f"{data.duplicates} records have an identical twin in the data. A twin blurs "
             "membership, so their leakage is understated."
         )
-    if audit["targets"] < 8:
+    if audit.targets < 8:
         notes.append(
-            f"With {audit['targets']} target model{'s' * (audit['targets'] > 1)}, the intervals "
+            f"With {audit.targets} target model{'s' * (audit.targets > 1)}, the intervals "
             "understate how much results vary from one training run to the next."
         )
-    if exposing := {name: arm for name, arm in arms.items() if arm.get("trains_on_reference")}:
+    if exposing := {name: arm for name, arm in arms.items() if arm.trains_on_reference}:
         notes.append(_reference(exposing))
-    if any(arm.get("privacy", {}).get("covers") == "fine-tuning" for arm in arms.values()):
+    if any(arm.privacy and arm.privacy.covers == "fine-tuning" for arm in arms.values()):
         notes.append(FINE_TUNING_ONLY)
-    if any("lira_released" in arm["records"] for arm in arms.values()):
-        notes.append(
-            "HAMP's worst case includes its raw logits, as if the weights were published. The "
-            "attacks lira_released and label_only see only what its release step gives out."
-        )
-    return notes + _skipped(audit["skipped"])
+    return notes + _attack_notes(arms) + _skipped(audit.skipped)
+
+
+def _attack_notes(arms: dict[str, ArmResult]) -> list[str]:
+    notes = []
+    for name, arm in arms.items():
+        defense = _DEFENSE_NAMES.get(arm.defense, arm.defense) if arm.defense else name
+        ran = [attack for attack in arm.leakage[RECORDS] if attack in _ATTACK_NOTES]
+        notes += [_ATTACK_NOTES[attack].format(defense=defense) for attack in ran]
+    return list(dict.fromkeys(notes))
 
 
 def _skipped(reasons: dict[str, str]) -> list[str]:
@@ -60,20 +72,20 @@ def _skipped(reasons: dict[str, str]) -> list[str]:
     return [f"Skipped {wording.listing(names)}. {why}" for why, names in attacks.items()]
 
 
-def guarantee(privacy: Results) -> str:
-    """One model's ε, with what it does not cover."""
-    if privacy["epsilon"] is None:
+def guarantee(guarantee: Guarantee) -> str:
+    """States one model's differential privacy, and what its ε does not cover."""
+    if guarantee.epsilon is None:
         return "Clipping without noise gives no guarantee."
-    limits = [FINE_TUNING_ONLY] * (privacy["covers"] == "fine-tuning") + [NOT_COVERED]
-    return " ".join([f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}.", *limits])
+    limits = [FINE_TUNING_ONLY] * (guarantee.covers == "fine-tuning") + [NOT_COVERED]
+    return " ".join([f"ε = {guarantee.epsilon:.3g} at δ = {guarantee.delta:g}.", *limits])
 
 
-def _reference(arms: dict[str, Results]) -> str:
+def _reference(arms: dict[str, ArmResult]) -> str:
     text = "An arm that trains on the reference set exposes those records"
-    aucs = {n: arm["worst"]["reference"]["auc"] for n, arm in arms.items() if "reference" in arm}
+    aucs = {name: arm.worst[REFERENCE].auc for name, arm in arms.items() if REFERENCE in arm.worst}
     if not aucs:
         return f"{text}, here too few to measure: {wording.listing(list(arms))}."
-    worst = max(aucs, key=lambda name: aucs[name]["value"])
+    worst = max(aucs, key=lambda name: aucs[name].value)
     return (
         f"{text}: on them the attacks reach an AUC of {wording.percent(aucs[worst])}% in {worst}."
     )

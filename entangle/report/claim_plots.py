@@ -1,63 +1,73 @@
 """A figure for each of the paper's claims, and for DP noise. Leakage is on ordinary records."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from entangle.report import canvas, plots
+from entangle.report import canvas, plots, wording
 from entangle.report.canvas import Canvas
-from entangle.report.findings import (
-    BASELINE,
-    METHOD,
-    Results,
-    measured_arms,
-    single_arms,
-    varies_strength,
-)
-from entangle.stats.intervals import Figure
+from entangle.report.plots import Quantity
+from entangle.results import AUC, RECORDS, Results, Role
 
 _SIDES = {"scratch": ("from scratch", "#0072B2"), "rewind": ("after rewinding", "#D55E00")}
-_VIEWS: dict[str, Callable[[Results], Figure]] = {
-    "AUC, %": lambda arm: arm["worst"]["records"]["auc"],
-    "test accuracy, %": lambda arm: arm["test_accuracy"],
-}
 
 
 def draw(results: Results) -> dict[str, Canvas | None]:
-    """By the claim's number, for the claims that were judged."""
+    """A plot for each claim that was judged, by the claim's number."""
     each = {"1": _few, "2": _entangled, "3": _pruning, "4": _location, "5": _against_scratch}
-    return {number: each[number](results) for number in results.get("claims", {})}
+    return {number: each[number](results) for number in results.claims or {}}
 
 
 def noise(results: Results) -> Canvas | None:
-    """Leakage and accuracy against ε."""
-    private = [a for a in measured_arms(results).values() if a.get("privacy", {}).get("epsilon")]
-    if len({arm["privacy"]["epsilon"] for arm in private}) < 2 or not results["utility"].endswith(
-        "accuracy"
-    ):
+    """Leakage and utility against ε, if the study has at least two values of ε."""
+    private = [
+        (arm.privacy.epsilon, arm)
+        for arm in results.measured.values()
+        if arm.privacy and arm.privacy.epsilon
+    ]
+    if len({epsilon for epsilon, _ in private}) < 2:
         return None
-    figure, panels = _both_views(results)
-    for axes, read in zip(panels, _VIEWS.values(), strict=True):
+    private.sort(key=lambda pair: pair[0])
+    figure, panels = _leakage_and_utility(results)
+    for axes, quantity in zip(panels, _quantities(results), strict=True):
         for procedure, (label, color) in _SIDES.items():
-            arms = [arm for arm in private if arm["settings"]["procedure"] == procedure]
-            if arms := sorted(arms, key=lambda arm: arm["privacy"]["epsilon"]):
+            if line := [pair for pair in private if pair[1].procedure == procedure]:
                 label += " (no end-to-end guarantee)" * (procedure == "rewind")
-                xs, ys = [a["privacy"]["epsilon"] for a in arms], canvas.unpack([*map(read, arms)])
-                canvas.band(axes, xs, ys, color=color, marker="o", label=label)
+                epsilons, arms = zip(*line, strict=True)
+                canvas.band(axes, epsilons, quantity.of(arms), color=color, marker="o", label=label)
         axes.set(xscale="log", xlabel="ε")
         canvas.log_axis(axes.xaxis, "{:g}".format)
     canvas.legend(figure, below=True)
     return figure
 
 
+def location_caption(results: Results) -> str:
+    """Says what each arm in the plot of the fourth claim does with the critical weights."""
+    arms = {name: results.arms[name] for name in _location_arms(results)}
+    parts = [
+        f"{n} sets the weights to zero" for n, arm in arms.items() if arm.procedure == "remove"
+    ]
+    critical, rest = (
+        next((name for name, arm in arms.items() if arm.rewinds and arm.has(train=part)), None)
+        for part in ("critical", "rest")
+    )
+    if critical:
+        others = f", and {rest} only the others" if rest else ""
+        parts.append(f"{critical} trains only the rewound weights{others}")
+    elif rest:
+        parts.append(f"{rest} rewinds them and trains only the others")
+    return f"The same mask and the same fine-tuning. {'; '.join(parts)}."
+
+
 def _few(results: Results) -> Canvas | None:
-    return plots.sweep(results, ("records", "auc"))
+    return plots.sweep(results, RECORDS, AUC)
 
 
-def _entangled(results: Results) -> Canvas:
-    found = results["entanglement"]
-    kinds = {"all": found, **found["by_kind"]}
+def _entangled(results: Results) -> Canvas | None:
+    found = results.entanglement
+    if not found:
+        return None
+    kinds = {"all": found.statistics, **found.by_kind}
     figure, panels = canvas.panels(2, height=3.2)
     shown = (
         {"pearson": "Pearson", "partial_pearson": "with |w| partialled out"},
@@ -78,14 +88,12 @@ def _entangled(results: Results) -> Canvas:
 
 
 def _pruning(results: Results) -> Canvas:
-    arms = [a for a in measured_arms(results).values() if a["settings"]["procedure"] == "prune"]
-    arms.sort(key=lambda arm: arm["settings"]["rate"])
-    figure, panels = _both_views(results)
-    for axes, read in zip(panels, _VIEWS.values(), strict=True):
-        rates, values = (
-            [100 * a["settings"]["rate"] for a in arms],
-            canvas.unpack([*map(read, arms)]),
-        )
+    arms = [arm for arm in results.measured.values() if arm.procedure == "prune"]
+    arms.sort(key=lambda arm: arm.rate or 0)
+    rates = [100 * (arm.rate or 0) for arm in arms]
+    figure, panels = _leakage_and_utility(results)
+    for axes, quantity in zip(panels, _quantities(results), strict=True):
+        values = quantity.of(arms)
         canvas.band(axes, rates, values, color="#0072B2", marker="o", label="pruned, fine-tuned")
         axes.set(xlabel="weights pruned, %", xticks=rates)
     panels[0].set_ylim(bottom=50)
@@ -94,45 +102,66 @@ def _pruning(results: Results) -> Canvas:
     return figure
 
 
+def _location_arms(results: Results) -> list[str]:
+    """The candidate, beside arms that remove the critical weights, retrain them or keep them."""
+
+    def first(**settings: Any) -> str | None:
+        return next((name for name, arm in results.singles.items() if arm.has(**settings)), None)
+
+    names = (
+        first(procedure="remove"),
+        first(procedure="rewind", train="critical"),
+        results.candidate,
+        first(procedure="rewind", rate=0),
+    )
+    return list(dict.fromkeys(filter(None, names)))
+
+
 def _location(results: Results) -> Canvas:
-    singles = single_arms(results)
-    names = [n for n in ("remove", "train_critical", METHOD, "no_rewind") if n in singles]
-    figure, panels = _both_views(results)
-    for axes, read in zip(panels, _VIEWS.values(), strict=True):
-        colors = [style["color"] for style in canvas.styles(names).values()]
-        _bars(axes, names, canvas.unpack([read(singles[name]) for name in names]), color=colors)
+    names = _location_arms(results)
+    colors = [style["color"] for style in canvas.styles(names, results.singles).values()]
+    figure, panels = _leakage_and_utility(results)
+    for axes, quantity in zip(panels, _quantities(results), strict=True):
+        _bars(axes, names, quantity.of(results.arms[name] for name in names), color=colors)
     panels[0].set_ylim(bottom=50)
     canvas.legend(figure, below=True)
     return figure
 
 
 def _against_scratch(results: Results) -> Canvas:
-    arms = [a for a in measured_arms(results).values() if varies_strength(a.get("point", {}))]
-    defenses = list(dict.fromkeys(arm["settings"]["defense"] for arm in arms))
+    arms = [arm for arm in results.measured.values() if plots.sweeps_a_defense(arm)]
+    defenses = list(dict.fromkeys(arm.defense for arm in arms))
+    leakage, utility = _quantities(results)
     figure, panels = canvas.panels(2, rows=(len(defenses) + 1) // 2, height=3)
     for axes, defense in zip(panels, defenses, strict=False):
-        lines = {BASELINE: ("#333333", [results["arms"][BASELINE]])}
-        for procedure, (label, color) in _SIDES.items():
-            wanted = {"defense": defense, "procedure": procedure}.items()
-            lines[label] = color, [arm for arm in arms if wanted <= arm["settings"].items()]
-        for label, (color, line) in lines.items():
+        lines = [
+            (label, color, [arm for arm in arms if arm.has(defense=defense, procedure=procedure)])
+            for procedure, (label, color) in _SIDES.items()
+        ]
+        if name := results.baseline:
+            lines.insert(0, (name, canvas.ROLE_COLORS[Role.BASELINE], [results.arms[name]]))
+        for label, color, line in lines:
             if line:
-                points = (canvas.unpack([*map(read, line)]) for read in _VIEWS.values())
+                points = leakage.of(line), utility.of(line)
                 canvas.crosses(axes, *points, color=color, marker="o", label=label)
-        axes.set(title=defense, xlabel="AUC, %", ylabel="test accuracy, %")
+        axes.set(title=defense, xlabel=leakage.label, ylabel=utility.label)
     for axes in panels[len(defenses) :]:
         axes.set_visible(False)
     canvas.legend(figure, below=True)
     return figure
 
 
-def _both_views(results: Results) -> tuple[Canvas, list[Any]]:
-    """Axes for leakage and for accuracy, with the undefended model as a dotted line."""
+def _quantities(results: Results) -> tuple[Quantity, Quantity]:
+    """The leakage and the utility that claims are judged by, both from the same models."""
+    return Quantity.leakage(RECORDS, AUC), Quantity.utility(wording.utility(results).as_audited)
+
+
+def _leakage_and_utility(results: Results) -> tuple[Canvas, list[Any]]:
+    """A panel for each of `_quantities`, with the baseline as a dotted line."""
     figure, panels = canvas.panels(2, height=3.2)
-    for axes, (label, read) in zip(panels, _VIEWS.items(), strict=True):
-        if baseline := single_arms(results).get(BASELINE):
-            axes.axhline(100 * read(baseline)["value"], color="#333333", ls=":", label=BASELINE)
-        axes.set(ylabel=label)
+    for axes, quantity in zip(panels, _quantities(results), strict=True):
+        quantity.draw_baseline(axes, results)
+        axes.set(ylabel=quantity.label)
     return figure, panels
 
 

@@ -5,16 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from entangle.stats.intervals import Figure
-
-#: The version of `results.json`.
-FORMAT = 1
-#: The arms with a fixed role: what the others are compared with, and what the verdict is about.
-BASELINE, METHOD = "undefended", "cwrf"
-#: The prefix of a measure of utility from models that trained without canaries.
-CLEAN = "clean_"
-#: A results dictionary, as in `results.json`.
-Results = dict[str, Any]
+from entangle.results import Results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +24,12 @@ class Findings:
     """The results, and the detail that is too bulky for `results.json`.
 
     Attributes:
-        exposure: Each record's exposure, by arm.
+        exposure: By arm, how much training on each record moves the model's output on it.
         worsened: The records that an arm exposes more than the baseline does, beyond chance.
         curves: By arm and group, the false-positive rates and each attack's true-positive rates.
         score_samples: By layer kind, `[2, weights]` privacy and learnability scores of one model.
+        record_description: What the records are, such as "texts of up to 48 tokens". It is empty
+            for an audit of outputs, which never sees the data.
     """
 
     results: Results
@@ -45,37 +38,8 @@ class Findings:
     worsened: dict[str, np.ndarray]
     curves: dict[str, dict[str, tuple[np.ndarray, dict[str, np.ndarray]]]]
     score_samples: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    record_description: str = ""
 
-
-def measured_arms(results: Results) -> dict[str, Results]:
-    """The arms that have figures."""
-    return {name: arm for name, arm in results["arms"].items() if "error" not in arm}
-
-
-def single_arms(results: Results) -> dict[str, Results]:
-    """The arms that have figures and belong to no series."""
-    return {name: arm for name, arm in measured_arms(results).items() if "point" not in arm}
-
-
-def series_of(results: Results) -> dict[str, list[Results]]:
-    """The arms of each series, in the config's order."""
-    series: dict[str, list[Results]] = {}
-    for arm in measured_arms(results).values():
-        if "point" in arm:
-            series.setdefault(arm["series"], []).append(arm)
-    return series
-
-
-def learned(arm: Results) -> bool:
-    """Whether an arm beats a constant prediction. Results that do not say are taken to."""
-    return arm.get("learned", True)
-
-
-def leak(results: Results, arm: Results) -> Figure:
-    """An arm's headline leakage, at its worst over the attacks."""
-    return arm["worst"][results["headline"]["group"]][results["headline"]["metric"]]
-
-
-def varies_strength(point: dict[str, Any]) -> bool:
-    """Whether a series varies its defense's strength, and not the mask."""
-    return bool(point) and not any(key.startswith(("rate", "score", "train")) for key in point)
+    def with_results(self, **changes: Any) -> "Findings":
+        """Returns a copy in which some fields of the results are changed."""
+        return dataclasses.replace(self, results=dataclasses.replace(self.results, **changes))

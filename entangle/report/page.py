@@ -16,18 +16,18 @@ from entangle.report import (
     verdict,
     wording,
 )
-from entangle.report.findings import METHOD, Findings, measured_arms
+from entangle.report.findings import Findings
 
 
 def render(found: Findings, provenance: dict[str, Any]) -> str:
-    """The page. All text is escaped, so users' labels and paths stay text."""
+    """The report as a page of HTML. All text is escaped, so users' labels and paths stay text."""
     results = found.results
-    group, metric = results["headline"]["group"], results["headline"]["metric"]
+    group, metric = results.headline.group, results.headline.metric
     with canvas.styled():
         drawn = {
             "roc": plots.roc(found),
             "tradeoff": plots.tradeoff(results),
-            "sweep": None if "claims" in results else plots.sweep(results, (group, metric)),
+            "sweep": plots.sweep(results, group, metric) if results.claims is None else None,
             "frontier": plots.frontier(results),
             "noise": claim_plots.noise(results),
             **claim_plots.draw(results),
@@ -42,16 +42,17 @@ def render(found: Findings, provenance: dict[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters["count"] = "{:,}".format
-    worsened = found.worsened.get(METHOD)
+    worsened = found.worsened.get(results.candidate) if results.candidate else None
     return environment.get_template("report.html").render(
         found=found,
         results=results,
-        measured=bool(measured_arms(results)),
+        utility=wording.utility(results),
         worsened=None if worsened is None else int((worsened & ~found.records.is_canary).sum()),
         images=images,
         provenance=provenance,
         config=files.to_json(provenance["config"]),
         cautions=cautions,
+        claim_plots=claim_plots,
         records=records,
         sections=sections,
         tables=tables,

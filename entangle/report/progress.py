@@ -1,6 +1,7 @@
 """Progress with the time remaining: a bar on a terminal, plain lines anywhere else."""
 
 import contextlib
+import datetime
 import sys
 import time
 from collections.abc import Iterator
@@ -20,11 +21,8 @@ def say(text: str) -> None:
 
 
 def clock(seconds: float) -> str:
-    """`1:05`, or `2:01:05`."""
-    minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-    )
+    """A duration in hours, minutes and seconds, such as `0:01:05`."""
+    return str(datetime.timedelta(seconds=round(seconds)))
 
 
 class Progress:

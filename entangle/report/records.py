@@ -5,7 +5,7 @@ import io
 
 import numpy as np
 
-from entangle.report.findings import BASELINE, METHOD, Findings
+from entangle.report.findings import Findings
 from entangle.report.tables import Table
 
 SHOWN = 10
@@ -32,28 +32,31 @@ def to_csv(found: Findings) -> str:
 
 
 def most_exposed(found: Findings) -> Table:
-    """The ordinary records that stand out most before any defense."""
-    exposure = found.exposure.get(BASELINE, next(iter(found.exposure.values())))
+    """The ordinary records that the baseline exposes most, or without one the first arm shown."""
+    exposure = found.exposure[_shown_arms(found)[0]]
     order = np.argsort(-exposure, stable=True)
     return _table(found, order[~found.records.is_canary[order]][:SHOWN])
 
 
-def made_worse(found: Findings) -> Table:
-    """The ordinary records whose exposure rewinding raised most."""
-    change = found.exposure[METHOD] - found.exposure[BASELINE]
-    order = np.lexsort((-change, ~found.worsened[METHOD]))
+def made_worse(found: Findings, candidate: str, baseline: str) -> Table:
+    """The ordinary records whose exposure rose most from the baseline to the candidate."""
+    change = found.exposure[candidate] - found.exposure[baseline]
+    order = np.lexsort((-change, ~found.worsened[candidate]))
     chosen = order[(change[order] > 0) & ~found.records.is_canary[order]][:SHOWN]
     table = _table(found, chosen)
-    marks = np.where(found.worsened[METHOD][chosen], "yes", "no")
+    marks = np.where(found.worsened[candidate][chosen], "yes", "no")
     rows = [[*row, str(mark)] for row, mark in zip(table.rows, marks, strict=True)]
     return Table([*table.header, "beyond chance"], rows)
 
 
+def _shown_arms(found: Findings) -> list[str]:
+    """The baseline and the candidate, or the first arm of a study that has neither."""
+    names = [name for name in (found.results.baseline, found.results.candidate) if name]
+    return names or list(found.exposure)[:1]
+
+
 def _table(found: Findings, chosen: np.ndarray) -> Table:
-    records = found.records
-    arms = [name for name in (BASELINE, METHOD) if name in found.exposure] or list(found.exposure)[
-        :1
-    ]
+    records, arms = found.records, _shown_arms(found)
     names = {"row": records.rows, "id": records.ids, "label": records.labels}
     shown = {name: values for name, values in names.items() if values is not None}
     rows = [
@@ -71,3 +74,8 @@ def _as_text(text: str) -> str:
     is_number = text[:1] == "-" and text[1:].replace(".", "", 1).isdecimal()
     risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if risky and not is_number else str(text)
+
+
+def unescaped(cell: str) -> str:
+    """Returns a cell of `records.csv` as the text that it stands for."""
+    return cell[1:] if cell and _as_text(cell[1:]) == cell else cell

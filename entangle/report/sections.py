@@ -1,9 +1,11 @@
 """The tables that only some studies have. Each has no rows when it does not apply."""
 
+import math
+
 from entangle.report import wording
-from entangle.report.findings import METHOD, Results, measured_arms
 from entangle.report.tables import Table
 from entangle.report.verdict import direction
+from entangle.results import RECORDS, Claim, Results, Role
 
 CLAIMS = {
     "1": "Leakage sits in very few weights",
@@ -21,140 +23,140 @@ _AGREEMENT = {
 
 
 def claims(results: Results) -> Table:
-    """Each claim's verdict."""
-    judged = results.get("claims", {})
-    rows = [[f"{number}. {CLAIMS[number]}", judged[number]["verdict"]] for number in judged]
+    """The verdict on each of the paper's claims."""
+    judged = results.claims or {}
+    rows = [[f"{number}. {CLAIMS[number]}", claim.verdict] for number, claim in judged.items()]
     return Table(["claim", "verdict"], rows)
 
 
-def criteria(claim: Results) -> Table:
+def criteria(claim: Claim) -> Table:
     """What one claim's verdict rests on."""
     rows = [
-        [c["what"], wording.number(c["figure"], 3), f"{c['side']} {c['threshold']:g}", c["verdict"]]
-        for c in claim["criteria"]
+        [c.what, wording.number(c.figure, 3), f"{c.side} {c.threshold:g}", c.verdict]
+        for c in claim.criteria
     ]
     return Table(["criterion", "measured", "must be", "verdict"], rows)
 
 
 def variations(results: Results) -> Table:
-    """Each arm that changes only how the weights are scored, minus the method."""
-    rows = [
-        [name, wording.points(change["records"]["auc"]), wording.points(change["test_accuracy"])]
-        for name, rivals in results["comparisons"].items()
-        if (change := rivals.get(METHOD))
-    ]
-    return Table([f"minus {METHOD}", "Δ AUC", "Δ test accuracy"], rows)
+    """Each arm that varies how the weights are scored, minus the candidate."""
+    utility, rows = wording.utility(results).as_audited, []
+    for name, differences in results.comparisons.items():
+        varies_score = any(key.startswith("score") for key in results.arms[name].point)
+        if varies_score and results.candidate in differences:
+            change = differences[results.candidate]
+            auc = wording.points(change.leakage[RECORDS].auc)
+            rows.append([name, auc, utility.measure.change(change.utility[utility.key])])
+    return Table([f"minus {results.candidate}", "Δ AUC", f"Δ {utility.name}"], rows)
 
 
 def agreement(results: Results) -> Table:
-    """How much of a mask stays when one thing changes."""
-    found = results["questions"]["agreement"]
-    chance = wording.share(
-        results["questions"].get("agreement_rate", results["entanglement"]["rate"])
-    )
-    rows = [[what, wording.percent(found[key])] for key, what in _AGREEMENT.items()]
-    return Table(["what changes", f"mask in common, % (chance: {chance})"], rows)
+    """How much of a mask stays the same when one thing about training changes."""
+    found = results.questions
+    if not found or not results.entanglement:
+        return Table([], [])
+    rate = results.entanglement.rate if found.agreement_rate is None else found.agreement_rate
+    rows = [[what, wording.percent(found.agreement[key])] for key, what in _AGREEMENT.items()]
+    return Table(["what changes", f"mask in common, % (chance: {wording.share(rate)})"], rows)
 
 
 def migration(results: Results) -> Table:
-    """Where the privacy score lies after fine-tuning."""
+    """Whether the privacy score moves to other weights during fine-tuning."""
     columns = {
         "still_critical": "old mask still critical, %",
         "share_before": "score in the old mask before, %",
         "share_after": "and after, %",
         "share_of_new": "score in the new mask, %",
     }
+    arms = results.questions.migration if results.questions else {}
     rows = [
-        [name, *(wording.percent(found[key]) for key in columns)]
-        for name, found in results["questions"]["migration"].items()
+        [name, *(wording.percent(found[key]) for key in columns)] for name, found in arms.items()
     ]
     return Table(["arm", *columns.values()], rows)
 
 
 def privacy(results: Results) -> Table:
-    """Each private arm's ε beside the empirical lower bound, with the undefended model's."""
+    """Each private arm's proven ε beside its measured lower bound, and the baseline's bound."""
     rows = []
-    for name, arm in measured_arms(results).items():
-        spent, bound = arm.get("privacy"), arm.get("epsilon_lower_bound")
-        if bound and (spent or arm["settings"]["procedure"] == "base"):
+    for name, arm in results.measured.items():
+        proven, bound = arm.privacy, arm.epsilon_lower_bound
+        if bound and (proven or arm.procedure == "base" or arm.role == Role.BASELINE):
             epsilon = covers = "none"
-            if spent and spent["epsilon"] is not None:
-                epsilon = f"{spent['epsilon']:.3g} at δ = {spent['delta']:g}"
-                whole = spent["covers"] == "training"
+            if proven and proven.epsilon is not None:
+                epsilon = f"{proven.epsilon:.3g} at δ = {proven.delta:g}"
+                whole = proven.covers == "training"
                 covers = "all training" if whole else "fine-tuning only: no end-to-end guarantee"
-            rows.append([name, epsilon, covers, f"{bound['value']:.2f} of {bound['ceiling']:.2f}"])
+            rows.append([name, epsilon, covers, f"{bound.value:.2f} of {bound.ceiling:.2f}"])
     return Table(["arm", "proven ε", "covers", "measured ε is at least (of a possible)"], rows)
 
 
 def white_box(results: Results) -> Table:
-    """Whether the weights and the mask help an attacker."""
+    """Whether having the weights and the mask helps an attacker."""
     words = {-1: "does worse", 0: "does not clearly help", 1: "helps"}
-    arms = results.get("frontier", {}).get("candidates", {}) | measured_arms(results)
+    arms = (results.frontier.candidates if results.frontier else {}) | results.measured
     rows = [
         [
             f"{name}, {wording.GROUPS[group]}",
-            words[direction(gains["auc"])],
-            *(wording.points(gains[metric]) for metric in ("auc", "tpr@0.01")),
+            words[direction(gain.auc)],
+            wording.points(gain.auc),
+            wording.points(gain.tpr_at_1_percent),
         ]
         for name, arm in arms.items()
-        for group, gains in arm.get("white_box_gain", {}).items()
+        for group, gain in arm.white_box_gain.items()
     ]
     return Table(["arm", "having the weights", "Δ AUC", "Δ TPR at 1% FPR"], rows)
 
 
 def shadow_thresholds(results: Results) -> Table:
-    """The rates at a threshold that aims for 1% FPR and is set on shadows alone."""
+    """Each attack's rates at a threshold that aims for 1% FPR, set on shadow models alone."""
     rows = [
-        [f"{name}, {wording.GROUPS[group]}", attack, *map(wording.percent, rates.values())]
-        for name, arm in measured_arms(results).items()
-        for group, by_attack in arm.get("shadow_threshold", {}).items()
+        [f"{name}, {wording.GROUPS[group]}", attack, *map(wording.percent, (rates.fpr, rates.tpr))]
+        for name, arm in results.measured.items()
+        for group, by_attack in (arm.shadow_threshold or {}).items()
         for attack, rates in by_attack.items()
-        if rates["fpr"]
+        if rates.fpr
     ]
     return Table(["arm", "attack", "FPR %", "TPR %"], rows)
 
 
 def secrets(results: Results) -> Table:
-    """What each arm gives up of the planted secrets, beside models that never saw them."""
+    """What each arm reveals of the planted secrets, beside models that never saw them."""
+    sides = "", "_unseen"
     rows = [
         [
             name,
-            *(wording.number(arm[f"secret_exposure{side}"], 1) for side in ("", "_unseen")),
-            *(wording.percent(arm[f"secret_extracted{side}"]) for side in ("", "_unseen")),
+            *(wording.number(arm.utility[f"secret_exposure{side}"], 1) for side in sides),
+            *(wording.percent(arm.utility[f"secret_extracted{side}"]) for side in sides),
         ]
-        for name, arm in measured_arms(results).items()
-        if "secret_exposure" in arm and "point" not in arm
+        for name, arm in results.singles.items()
+        if "secret_exposure" in arm.utility
     ]
     return Table(["arm", "exposure, bits", "if unseen", "extracted %", "if unseen"], rows)
 
 
 def equal_utility(results: Results) -> Table:
-    """Each series' leakage at equal utility, and rewinding's minus it."""
+    """Each series' leakage at equal utility, and the candidate series' leakage minus it."""
+    candidate = results.candidate_series
     rows = [
-        [
-            name,
-            wording.percent(found["auc"]),
-            wording.points(found["gap"]) if "gap" in found else "",
-        ]
-        for name, found in results.get("equal_utility", {}).items()
+        [name, wording.percent(found.auc), "" if name == candidate else wording.points(found.gap)]
+        for name, found in results.equal_utility.items()
     ]
-    return Table(["series", "least AUC %", "critical_tuned minus it"], rows)
+    return Table(["series", "least AUC %", f"{candidate} minus it"], rows)
 
 
 def candidates(results: Results) -> Table:
-    """Every arm of a search, least leaky first, as last measured."""
-    found = results.get("frontier", {}).get("candidates", {})
+    """Every arm of a search as it was last measured, the least leaky first."""
+    arms = results.frontier.candidates if results.frontier else {}
+    ranked = sorted(arms.items(), key=lambda item: item[1].leak.value if item[1].leak else math.inf)
     rows = [
         [
             name,
-            *(wording.percent(arm[key]) if key in arm else "failed" for key in ("leak", "cost")),
-            {True: "yes", False: "no", None: ""}[arm.get("learned")],
-            f"{arm['cost_epochs']:.0f}",
-            str(arm.get("models", "")),
+            *(wording.percent(each) if arm.leak else "failed" for each in (arm.leak, arm.cost)),
+            {True: "yes", False: "no", None: ""}[arm.learned],
+            "" if arm.cost_epochs is None else f"{arm.cost_epochs:.0f}",
+            str(arm.models or ""),
         ]
-        for name, arm in sorted(
-            found.items(), key=lambda c: c[1].get("leak", {"value": 2})["value"]
-        )
+        for name, arm in ranked
     ]
     return Table(
         ["arm", "AUC %", "accuracy lost, points", "learned", "cost, epochs", "models"], rows

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from entangle.report import wording
-from entangle.report.findings import CLEAN, METHOD, Results, measured_arms
-from entangle.report.verdict import direction
+from entangle.report.verdict import candidate_differences, direction
+from entangle.results import AUC, CANARIES, RECORDS, TPR_AT_1_PERCENT, Entanglement, Results
 
 
 class Table(NamedTuple):
@@ -15,72 +15,70 @@ class Table(NamedTuple):
 
 
 def summary(results: Results, *, brief: bool = False, series: bool | None = None) -> Table:
-    """Each arm's accuracy and worst-case leakage.
+    """Each arm's utility, and its leakage under the strongest attack.
 
-    `brief` fits a terminal, and `series` keeps only the arms in a series, or only the others.
+    Args:
+        results: What the study found.
+        brief: Keeps only two measures of leakage, to fit a terminal.
+        series: True keeps only the arms in a series, and False only the others.
     """
-    columns = [("records", metric) for metric in wording.METRICS]
-    if results["data"]["canaries"]:
-        columns += [("canaries", "auc"), ("canaries", "tpr@0.01")]
+    columns = [(RECORDS, metric) for metric in wording.METRICS]
+    if results.data.canaries:
+        columns += [(CANARIES, AUC), (CANARIES, TPR_AT_1_PERCENT)]
     if brief:
-        columns = [columns[0], columns[-1 if results["headline"]["group"] == "canaries" else 1]]
+        columns = [columns[0], columns[-1 if results.headline.group == CANARIES else 1]]
     utility = wording.utility(results)
     shown = {utility.key: utility.label}
-    if utility.key.startswith(CLEAN):
-        shown[utility.key.removeprefix(CLEAN)] = "with canaries %"
+    if utility.is_clean:
+        shown[utility.as_audited.key] = "with canaries" + " %" * utility.measure.is_percentage
     header = ["arm", *shown.values()] + [
-        f"{wording.measure(group, metric)}{',' * (metric != 'auc')} %" for group, metric in columns
+        f"{wording.leakage(group, metric)}{',' * (metric != AUC)} %" for group, metric in columns
     ]
     rows = []
-    for name, arm in results["arms"].items():
-        if series not in (None, "point" in arm):
+    for name, arm in results.arms.items():
+        if series not in (None, bool(arm.series)):
             continue
-        if "error" in arm:
+        if arm.error:
             rows.append([name] + ["failed"] * (len(header) - 1))
         else:
-            leakage = (wording.percent(arm["worst"][group][metric]) for group, metric in columns)
-            rows.append([name, *(utility.value(arm[key]) for key in shown), *leakage])
+            utilities = (utility.measure.value(arm.utility[key]) for key in shown)
+            leakage = (wording.percent(arm.worst[group][metric]) for group, metric in columns)
+            rows.append([name, *utilities, *leakage])
     return Table(header, rows)
 
 
 def comparisons(results: Results) -> Table:
-    """Rewinding minus each other arm, with paired intervals."""
-    group, metric = results["headline"]["group"], results["headline"]["metric"]
+    """The candidate minus each other arm, with paired intervals."""
+    group, metric = results.headline.group, results.headline.metric
     utility = wording.utility(results)
     words = {-1: "leaks less", 0: "no clear difference", 1: "leaks more"}
     rows = [
         [
             name,
-            words[direction(rival[group][metric])],
-            wording.points(rival[group][metric]),
-            utility.change(rival[utility.key]),
+            words[direction(difference.leakage[group][metric])],
+            wording.points(difference.leakage[group][metric]),
+            utility.measure.change(difference.utility[utility.key]),
         ]
-        for name, rival in results["comparisons"].get(METHOD, {}).items()
+        for name, difference in candidate_differences(results).items()
     ]
-    return Table(
-        [f"{METHOD} against", "verdict", f"Δ {wording.headline(results)}", f"Δ {utility.name}"],
-        rows,
-    )
+    changes = [f"Δ {wording.headline(results)}", f"Δ {utility.name}"]
+    return Table([f"{results.candidate} against", "verdict", *changes], rows)
 
 
 def by_attack(results: Results, group: str, metric: str) -> Table:
-    """One metric for every arm and attack."""
-    arms = {name: arm for name, arm in measured_arms(results).items() if group in arm}
-    attacks = list(dict.fromkeys(attack for arm in arms.values() for attack in arm[group]))
+    """One measure of leakage on one group of records, for every arm and attack."""
+    arms = {n: arm.leakage[group] for n, arm in results.measured.items() if group in arm.leakage}
+    attacks = list(dict.fromkeys(attack for rates in arms.values() for attack in rates))
     rows = [
-        [
-            name,
-            *(wording.percent(arm[group][a][metric]) if a in arm[group] else "" for a in attacks),
-        ]
-        for name, arm in arms.items()
+        [name, *(wording.percent(rates[a][metric]) if a in rates else "" for a in attacks)]
+        for name, rates in arms.items()
     ]
     return Table(["arm", *attacks], rows)
 
 
-def entanglement(results: Results) -> Table:
-    """The two scores' agreement and concentration, whole and by layer kind."""
-    found = results["entanglement"]
-    kinds = {"all weights": found, **found["by_kind"]}
+def entanglement(found: Entanglement) -> Table:
+    """How far the privacy and learnability scores agree, and how few weights hold them."""
+    kinds = {"all weights": found.statistics, **found.by_kind}
     rows = [
         [label, *(wording.number(kind[key]) for kind in kinds.values())]
         for key, label in (

@@ -1,11 +1,21 @@
 """The closing output of a command."""
 
+import io
 import textwrap
 
-from entangle.report import cautions, sections, tables, verdict, wording
-from entangle.report.findings import Results
+import rich.box
+import rich.console
+import rich.table
+from rich.text import Text
 
+from entangle.report import cautions, sections, tables, verdict, wording
+from entangle.results import Protected, Results
+
+#: Paragraphs are wrapped at this width. A table's rows never are, so that `grep` finds them whole.
 WIDTH = 88
+_TABLE_WIDTH = 10_000
+#: No borders but a line of hyphens under the header.
+_HEADER_RULE = rich.box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
 def closing_text(results: Results) -> str:
@@ -15,7 +25,10 @@ def closing_text(results: Results) -> str:
         _aligned(tables.summary(results, brief=True))
         + "\nLeakage is the worst case over the attacks; brackets are 95% intervals."
     ]
-    optional = sections.secrets, sections.claims if "claims" in results else sections.equal_utility
+    optional = (
+        sections.secrets,
+        (sections.equal_utility if results.claims is None else sections.claims),
+    )
     blocks += [_aligned(table) for section in optional if (table := section(results)).rows]
     paragraphs = [
         *(f"Warning: {doubt}" for doubt in said.doubts),
@@ -27,25 +40,31 @@ def closing_text(results: Results) -> str:
     return "\n\n".join(blocks)
 
 
-def protection_text(summary: Results) -> str:
-    """What `entangle protect` did, and utility before and after."""
+def protection_text(summary: Protected) -> str:
+    """What `entangle protect` did, and the model's utility before and after, as plain text."""
     rows = []
-    for key, change in summary["change"].items():
-        part, _, measure = key.partition("_")
-        utility = wording.UTILITIES[f"test_{measure}"]
-        values = (utility.value(summary[when][key]) for when in ("before", "after"))
-        rows.append([utility.label.replace("test", part), *values, utility.change(change)])
-    counts = ", ".join(f"{count:,} {name}" for name, count in summary["records"].items())
-    reset = f", which reset {summary['masked']:,} of {summary['weights']:,} weights"
-    done = f"Applied {summary['arm']}{reset if summary['masked'] else ''}. Records: {counts}."
+    for key, change in summary.change.items():
+        utility = wording.Utility(key)
+        values = (utility.measure.value(when[key]) for when in (summary.before, summary.after))
+        rows.append([utility.label, *values, utility.measure.change(change)])
+    counts = ", ".join(f"{count:,} {name}" for name, count in summary.records.items())
+    reset = f", which reset {summary.masked:,} of {summary.weights:,} weights"
+    done = f"Applied {summary.arm}{reset if summary.masked else ''}. Records: {counts}."
     table = _aligned(tables.Table(["", "before", "after", "change"], rows))
-    return f"{table}\n\n{textwrap.fill(' '.join([done, *summary['cautions']]), WIDTH)}"
+    return f"{table}\n\n{textwrap.fill(' '.join([done, *summary.cautions]), WIDTH)}"
 
 
 def _aligned(table: tables.Table) -> str:
-    widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
-    lines = [table.header, ["-" * width for width in widths], *table.rows]
-    return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
-        for first, *rest in lines
+    """Lays out a table. Cells are `Text`, so that brackets in a name are never read as markup."""
+    layout = rich.table.Table(
+        box=_HEADER_RULE, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False
     )
+    for position, title in enumerate(table.header):
+        layout.add_column(Text(title), justify="right" if position else "left")
+    for row in table.rows:
+        layout.add_row(*map(Text, row))
+    text = io.StringIO()
+    rich.console.Console(
+        file=text, width=_TABLE_WIDTH, force_terminal=False, force_jupyter=False
+    ).print(layout)
+    return text.getvalue().removesuffix("\n")

@@ -3,16 +3,18 @@
 import dataclasses
 
 from entangle.report import wording
-from entangle.report.findings import (
-    BASELINE,
-    METHOD,
+from entangle.results import (
+    CANARIES,
+    CONVENTIONS,
+    RECORDS,
+    Difference,
+    Entanglement,
     Results,
-    leak,
-    learned,
-    measured_arms,
-    single_arms,
+    Role,
+    Search,
+    first_with_role,
 )
-from entangle.stats.intervals import Figure
+from entangle.stats.intervals import Interval
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,138 +26,164 @@ class Verdict:
     details: list[str]
 
 
-def direction(difference: Figure | None) -> int:
-    """-1 or 1 when the interval lies wholly on that side of zero, else 0."""
+def direction(difference: Interval | None) -> int:
+    """The sign of a difference: -1 or 1 if its whole interval is on that side of zero, else 0."""
     if difference is None:
         return 0
-    return (difference["low"] > 0) - (difference["high"] < 0)
+    return (difference.low > 0) - (difference.high < 0)
+
+
+def candidate_differences(results: Results) -> dict[str, Difference]:
+    """The candidate minus each other arm, by that arm's name. Empty without a candidate."""
+    return results.comparisons.get(results.candidate, {}) if results.candidate else {}
 
 
 def verdict(results: Results) -> Verdict:
-    """Did rewinding beat no defense, and each control, and at what cost?"""
-    failures = [arm["error"] for arm in results["arms"].values() if "error" in arm]
-    doubts = results["data"].get("warnings", [])
-    if "frontier" in results:
-        return Verdict(doubts, _of_search(results), failures)
-    rivals, utility = results["comparisons"].get(METHOD, {}), wording.utility(results)
-    if BASELINE not in rivals:
-        return Verdict(doubts, _without_method(results), failures)
-    if not learned(results["arms"][METHOD]):
-        answer = "The rewound model learned nothing, so its leakage says nothing for the method"
-        return Verdict(doubts, f"{answer}: {_cost(utility, rivals[BASELINE])}.", failures)
-    group, metric = results["headline"]["group"], results["headline"]["metric"]
-    signs = {name: direction(rival[group][metric]) for name, rival in rivals.items()}
-    answer = {
-        -1: "Rewinding reduced leakage",
-        0: "Rewinding made no clear difference to leakage",
-        1: "Rewinding increased leakage",
-    }[signs.pop(BASELINE)]
-    before, after = (leak(results, results["arms"][name])["value"] for name in (BASELINE, METHOD))
-    answer += (
-        f": {wording.headline(results)} went from {before:.1%} to {after:.1%}, "
-        f"and {_cost(utility, rivals[BASELINE])}."
-    )
-    for sign, phrase in {
-        -1: "It leaked less than",
-        0: "It cannot be told apart from",
-        1: "It leaked more than",
-    }.items():
-        if names := [_rival(results, name) for name in signs if signs[name] == sign]:
-            answer += f" {phrase} {wording.listing(names)}."
+    """Says whether the candidate leaks less than the baseline and each control, and at what cost.
+
+    A search is judged by the arm that it chose. A study that lacks a candidate or a baseline is
+    told whether one of its arms leaks at all.
+    """
+    failures = [arm.error for arm in results.arms.values() if arm.error]
+    doubts = results.data.warnings
+    if results.frontier:
+        return Verdict(doubts, _of_search(results, results.frontier), failures)
+    candidate, baseline = results.candidate, results.baseline
+    differences = candidate_differences(results)
+    if candidate is None or baseline not in differences:
+        return Verdict(doubts, _of_one_arm(results), failures)
+    if results.arms[candidate].learned_nothing:
+        model = "The rewound model" if results.arms[candidate].rewinds else f"The arm {candidate}"
+        answer = f"{model} learned nothing, so its leakage says nothing for the method"
+        return Verdict(doubts, f"{answer}: {_cost(results, differences[baseline])}.", failures)
+    sentences = [_against_baseline(results, candidate, baseline)]
+    sentences += _against_controls(results, candidate, baseline)
     details = []
-    if group == "canaries":
-        change = rivals[BASELINE]["records"]["auc"]
+    if results.headline.group == CANARIES:
+        change = differences[baseline].leakage[RECORDS].auc
         moved = {-1: "fell", 0: "did not clearly change", 1: "rose"}[direction(change)]
         details.append(f"On ordinary records the AUC {moved}: {wording.points(change)} points.")
-    return Verdict(doubts, answer, details + failures)
+    return Verdict(doubts, " ".join(sentences), details + failures)
 
 
-def _rival(results: Results, name: str) -> str:
-    """Names a control with its utility, since a model that learns nothing leaks nothing."""
-    utility, text = wording.utility(results), wording.ARMS.get(name, name)
-    change = results["comparisons"][METHOD][name][utility.key]
-    if not learned(results["arms"][name]):
-        return f"{text} (which learned nothing)"
-    if direction(change) == 0:
-        return text
-    words = ("less accurate", "more accurate")
-    if utility.better < 0:
-        words = ("lower in perplexity", "higher in perplexity")
-    return f"{text} ({utility.amount(change)} {words[direction(change) < 0]})"
-
-
-def _cost(utility: wording.Utility, difference: Results) -> str:
-    change = difference[utility.key]
-    if direction(change) == 0:
-        unit = " points" * (utility.scale == 100)
-        return f"{utility.name} did not clearly change ({utility.change(change)}{unit})"
+def _against_baseline(results: Results, candidate: str, baseline: str) -> str:
+    group, metric = results.headline.group, results.headline.metric
+    difference = results.comparisons[candidate][baseline]
+    subject = wording.treatment(results, candidate)
+    if not results.arms[baseline].is_undefended:
+        subject = f"compared with the arm {baseline}, {subject}"
+    effect = {-1: "reduced", 0: "made no clear difference to", 1: "increased"}[
+        direction(difference.leakage[group][metric])
+    ]
+    before, after = (
+        wording.bare_percent(results.arms[name].worst[group][metric])
+        for name in (baseline, candidate)
+    )
     return (
-        f"{utility.name} {'rose' if direction(change) > 0 else 'fell'} by {utility.amount(change)}"
+        f"{wording.capitalized(subject)} {effect} leakage: {wording.headline(results)} went from "
+        f"{before} to {after}, and {_cost(results, difference)}."
     )
 
 
-def _of_search(results: Results) -> str:
-    choice, budget = results["frontier"]["choice"], results["frontier"]["budget"]
-    within = f"the budget of {100 * budget:g} points"
-    if BASELINE not in results["comparisons"].get(choice, {}):
+def _against_controls(results: Results, candidate: str, baseline: str) -> list[str]:
+    group, metric = results.headline.group, results.headline.metric
+    phrases = {-1: "leaked less than", 0: "cannot be told apart from", 1: "leaked more than"}
+    controls: dict[int, list[str]] = {sign: [] for sign in phrases}
+    for name, difference in results.comparisons[candidate].items():
+        if name != baseline:
+            sign = direction(difference.leakage[group][metric])
+            controls[sign].append(_control(results, candidate, name))
+    return [f"It {phrases[s]} {wording.listing(names)}." for s, names in controls.items() if names]
+
+
+def _control(results: Results, candidate: str, name: str) -> str:
+    """Names a control with its utility, since a model that learns nothing leaks nothing."""
+    ours, arm, convention = results.arms[candidate], results.arms[name], CONVENTIONS.get(name)
+    text = (convention and convention.description) or name
+    if ours.procedure == arm.procedure == "scratch" and arm.defense != "none":
+        text = f"the arm {name}"  # "The defense from scratch" would fit the candidate too.
+    if arm.learned_nothing:
+        return f"{text} (which learned nothing)"
+    change = results.comparisons[candidate][name].utility[results.utility]
+    if change is None or direction(change) == 0:
+        return text
+    measure = wording.utility(results).measure
+    # The change is the candidate's value minus the control's, and the words are about the control.
+    words = measure.higher if direction(change) < 0 else measure.lower
+    return f"{text} ({measure.amount(change)} {words})"
+
+
+def _cost(results: Results, difference: Difference) -> str:
+    utility, change = wording.utility(results), difference.utility[results.utility]
+    if change is None or direction(change) == 0:
+        size = utility.measure.change(change) + utility.measure.unit
+        return f"{utility.name} did not clearly change ({size})"
+    moved = "rose" if direction(change) > 0 else "fell"
+    return f"{utility.name} {moved} by {utility.measure.amount(change)}"
+
+
+def _of_search(results: Results, search: Search) -> str:
+    choice, within = search.choice, f"the budget of {100 * search.budget:g} points"
+    baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
+    if choice is None or baseline not in results.comparisons.get(choice, {}):
+        is_defended = baseline and not results.arms[baseline].is_undefended
         return (
-            f"Nothing fits {within}: no arm that learned something, and leaks less than no "
-            "defense, was safely within it."
+            f"Nothing fits {within}: no arm that learned something, and leaks less than "
+            f"{f'the arm {baseline}' if is_defended else 'no defense'}, was safely within it."
         )
     utility = wording.utility(results)
-    lost = results["comparisons"][choice][BASELINE][utility.key]
+    change = results.comparisons[choice][baseline].utility[utility.key]
     moves = []
-    for group in ("records", "canaries")[: 1 + bool(results["data"]["canaries"])]:
-        before, after = (results["arms"][n]["worst"][group]["auc"] for n in (BASELINE, choice))
-        moves.append(
-            f"from {before['value']:.1%} to {after['value']:.1%} on {wording.GROUPS[group]}"
-        )
+    for group in (RECORDS, CANARIES) if results.data.canaries else (RECORDS,):
+        before, after = (results.arms[name].worst[group].auc for name in (baseline, choice))
+        moves.append(f"from {before.value:.1%} to {after.value:.1%} on {wording.GROUPS[group]}")
     found = (
         f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {utility.name} "
-        f"changed by {wording.points(lost)} points."
+        f"changed by {utility.measure.change(change)}{utility.measure.unit}."
     )
-    if not results["chosen"]:
-        choice += "" if learned(results["arms"][choice]) else ", which then learned nothing"
+    if not results.chosen:
+        choice += ", which then learned nothing" * results.arms[choice].learned_nothing
         return f"Nothing was confirmed within {within}. The search picked {choice}. {found}"
-    doubt = " That interval reaches past the budget." * (-lost["low"] > budget)
-    return f"Within {within}, ship {choice}. {found}{doubt}"
+    if change and -change.low > search.budget:
+        found += " That interval reaches past the budget."
+    return f"Within {within}, ship {choice}. {found}"
 
 
-def _without_method(results: Results) -> str:
-    arms = single_arms(results) or measured_arms(results)
+def _of_one_arm(results: Results) -> str:
+    arms = results.singles or results.measured
     if not arms:
         return "No arm has figures."
-    name = BASELINE if BASELINE in arms else next(iter(arms))
-    auc = arms[name]["worst"]["records"]["auc"]
+    name = results.baseline or results.candidate or next(iter(arms))
+    auc = arms[name].worst[RECORDS].auc
     # The interval's lower end allows for the luck of the best of several attacks.
-    found = "leaks membership" if auc["low"] > 0.5 else "shows no clear leak"
-    subject = "The model" if len(results["arms"]) == 1 else f"The arm {name}"
+    found = "leaks membership" if auc.low > 0.5 else "shows no clear leak"
+    subject = "The model" if len(results.arms) == 1 else f"The arm {name}"
     return f"{subject} {found}: the strongest attack reaches an AUC of {wording.percent(auc)}%."
 
 
 def leak_location(results: Results) -> str | None:
-    """Where the leaking weights are, in two sentences."""
-    found = results.get("entanglement")
-    if not found or not found["privacy_share@0.01"]:
+    """Says where the leaking weights are, in two sentences, if that was measured."""
+    found = results.entanglement
+    if not found or not (top := found.statistics["privacy_share@0.01"]):
         return None
     text = (
-        f"The top 1% of weights hold {found['privacy_share@0.01']['value']:.0%} of the privacy "
-        f"score, which correlates with learnability at {wording.number(found['pearson'])}."
+        f"The top 1% of weights hold {top.value:.0%} of the privacy score, which correlates with "
+        f"learnability at {wording.number(found.statistics['pearson'])}."
     )
-    layers = by_layer(results)
+    layers = by_layer(found)
     if total := sum(critical for critical, _ in layers.values()):
         largest = sorted(layers, key=lambda name: -layers[name][0])[:3]
         parts = [f"{layers[name][0] / total:.0%} in {name}" for name in largest]
-        ranking = f" by {found['ranked_by']}" if "ranked_by" in found else ""
-        text += f" The top {wording.share(found['rate'])}{ranking} lie {wording.listing(parts)}."
+        ranking = f" by {found.ranked_by}" if found.ranked_by else ""
+        text += f" The top {wording.share(found.rate)}{ranking} lie {wording.listing(parts)}."
     return text
 
 
-def by_layer(results: Results) -> dict[str, tuple[float, int]]:
+def by_layer(found: Entanglement) -> dict[str, tuple[float, int]]:
     """Each layer's mean number of critical weights, and its size, with bias and kernel together."""
     layers: dict[str, tuple[float, int]] = {}
-    for path, entry in results["entanglement"]["layers"].items():
+    for path, array in found.layers.items():
         name = path.rpartition("/")[0] or path
         critical, size = layers.get(name, (0.0, 0))
-        layers[name] = critical + entry["critical"]["value"], size + entry["weights"]
+        layers[name] = critical + array.critical.value, size + array.weights
     return layers

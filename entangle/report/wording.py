@@ -1,102 +1,196 @@
-"""Figures and names as they are shown."""
+"""How numbers, measures and arms are put into words."""
 
 from typing import NamedTuple
 
-from entangle.report.findings import Results
-from entangle.stats.intervals import Figure
+from entangle.results import (
+    AUC,
+    CANARIES,
+    CLEAN,
+    RECORDS,
+    REFERENCE,
+    TPR_AT_01_PERCENT,
+    TPR_AT_1_PERCENT,
+    Results,
+)
+from entangle.stats.intervals import Interval
 
-METRICS = {"auc": "AUC", "tpr@0.01": "TPR at 1% FPR", "tpr@0.001": "TPR at 0.1% FPR"}
-GROUPS = {"records": "ordinary records", "canaries": "canaries", "reference": "reference records"}
-ARMS = {
-    "undefended": "no defense",
-    "no_rewind": "fine-tuning alone",
-    "random_mask": "a random mask",
-    "scratch": "the defense from scratch",
-    "early_stop": "early stopping",
+METRICS = {AUC: "AUC", TPR_AT_1_PERCENT: "TPR at 1% FPR", TPR_AT_01_PERCENT: "TPR at 0.1% FPR"}
+GROUPS = {RECORDS: "ordinary records", CANARIES: "canaries", REFERENCE: "reference records"}
+#: Stands for a number that is undefined, or that rests on too few false positives.
+UNRESOLVED = "unresolved"
+
+
+class Measure(NamedTuple):
+    """A way to measure how useful a model is, and how to print it.
+
+    Attributes:
+        lower: Describes a model with a lower value than another.
+        higher: Describes a model with a higher value.
+        largest_budget: The largest loss of utility at which series are compared.
+    """
+
+    name: str
+    higher_is_better: bool
+    is_percentage: bool
+    lower: str
+    higher: str
+    largest_budget: str
+
+    @property
+    def scale(self) -> int:
+        """The factor from a stored value to a printed one."""
+        return 100 if self.is_percentage else 1
+
+    @property
+    def unit(self) -> str:
+        """What follows a difference in a sentence."""
+        return " points" if self.is_percentage else ""
+
+    def value(self, interval: Interval | None) -> str:
+        """A value with its interval."""
+        return percent(interval) if self.is_percentage else number(interval)
+
+    def change(self, interval: Interval | None) -> str:
+        """A difference with its sign and its interval."""
+        return points(interval) if self.is_percentage else number(interval, sign="+")
+
+    def amount(self, interval: Interval) -> str:
+        """The size of a difference, such as `4.4 points` or `0.35`."""
+        digits = 1 if self.is_percentage else 2
+        return f"{self.scale * abs(interval.value):.{digits}f}{self.unit}"
+
+
+#: All that the report knows about measures of utility, by the end of their keys in the results.
+MEASURES = {
+    "accuracy": Measure(
+        "accuracy",
+        higher_is_better=True,
+        is_percentage=True,
+        lower="less accurate",
+        higher="more accurate",
+        largest_budget="10 points",
+    ),
+    "perplexity": Measure(
+        "perplexity",
+        higher_is_better=False,
+        is_percentage=False,
+        lower="lower in perplexity",
+        higher="higher in perplexity",
+        largest_budget="10% more",
+    ),
 }
 
 
 class Utility(NamedTuple):
-    """How a study's measure of utility is shown.
-
-    Attributes:
-        scale: 100 for a percentage.
-        better: 1 if higher is better, else -1.
-        range: The budgets over which series are compared.
-    """
+    """A measure of utility on one set of records, from its key, such as `test_accuracy`."""
 
     key: str
-    name: str
-    scale: int
-    better: int
-    range: str
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether it comes from models that were trained again without canaries."""
+        return self.key.startswith(CLEAN)
+
+    @property
+    def as_audited(self) -> "Utility":
+        """The same measure on the models that were attacked, which saw any canaries."""
+        return Utility(self.key.removeprefix(CLEAN))
+
+    @property
+    def measure(self) -> Measure:
+        """What is measured, on whichever records."""
+        return MEASURES[self.as_audited.key.partition("_")[2]]
+
+    @property
+    def name(self) -> str:
+        """Its name in a sentence, such as `test accuracy`."""
+        return f"{self.key.partition('_')[0]} {self.measure.name}"
 
     @property
     def label(self) -> str:
-        """For a column or an axis."""
-        return self.name + " %" * (self.scale == 100)
-
-    def value(self, figure: Figure | None) -> str:
-        """With its interval."""
-        return percent(figure) if self.scale == 100 else number(figure)
-
-    def change(self, figure: Figure) -> str:
-        """A difference, with its sign and interval."""
-        return points(figure) if self.scale == 100 else number(figure, sign="+")
-
-    def amount(self, figure: Figure) -> str:
-        """The size of a difference: `4.4 points`, or `0.35`."""
-        size = abs(figure["value"])
-        return f"{100 * size:.1f} points" if self.scale == 100 else f"{size:.2f}"
-
-
-UTILITIES = {
-    "test_accuracy": Utility("test_accuracy", "test accuracy", 100, 1, "10 points"),
-    "clean_test_accuracy": Utility("clean_test_accuracy", "clean accuracy", 100, 1, "10 points"),
-    "test_perplexity": Utility("test_perplexity", "test perplexity", 1, -1, "10% more"),
-}
+        """Its name with its unit, for a column or an axis."""
+        return self.name + " %" * self.measure.is_percentage
 
 
 def utility(results: Results) -> Utility:
     """The measure of utility that these results are judged by."""
-    return UTILITIES[results["utility"]]
+    return Utility(results.utility)
 
 
-def percent(figure: Figure | None, digits: int = 1) -> str:
-    """`95.3 [94.1, 96.2]`; the label beside it carries the % sign."""
-    return number(figure, digits, 100)
+def treatment(results: Results, name: str) -> str:
+    """What an arm does to the baseline, such as `rewinding`, for use within a sentence.
+
+    The words come from the arm's settings. Where no such words fit, they are `the arm NAME`.
+    """
+    arm = results.arms[name]
+    # Against a defended baseline, the procedure may not be what sets the two arms apart.
+    if results.baseline and results.arms[results.baseline].is_undefended:
+        if arm.rewinds:
+            return "rewinding"
+        if arm.procedure == "prune" and arm.rate:
+            return "pruning"
+        if arm.procedure == "remove" and arm.rate:
+            return "removing weights"
+        if arm.procedure == "scratch" and arm.defense not in (None, "none"):
+            return f"training with {arm.defense}"
+        if arm.rate == 0 and arm.epochs:
+            return "fine-tuning"
+    return f"the arm {name}"
 
 
-def number(figure: Figure | None, digits: int = 2, scale: float = 1, sign: str = "") -> str:
-    """`0.80 [0.78, 0.83]`."""
-    if figure is None:
-        return "unresolved"
+def series_treatment(results: Results, name: str) -> str:
+    """What a series of arms does, for use within a sentence: `rewinding`, or `the series NAME`."""
+    arms = results.series[name]
+    rewinds = any(arm.rewinds for arm in arms) and all(arm.procedure == "rewind" for arm in arms)
+    return "rewinding" if rewinds else f"the series {name}"
+
+
+def capitalized(text: str) -> str:
+    """Makes the first letter a capital, and leaves any names in the rest as they are."""
+    return text[:1].upper() + text[1:]
+
+
+def percent(interval: Interval | None, digits: int = 1) -> str:
+    """A percentage such as `95.3 [94.1, 96.2]`. The label beside it carries the % sign."""
+    return number(interval, digits, 100)
+
+
+def bare_percent(interval: Interval | None) -> str:
+    """A percentage without its interval, such as `95.3%`."""
+    return f"{interval.value:.1%}" if interval else UNRESOLVED
+
+
+def number(interval: Interval | None, digits: int = 2, scale: float = 1, sign: str = "") -> str:
+    """A value with its interval, such as `0.80 [0.78, 0.83]`."""
+    if interval is None:
+        return UNRESOLVED
     value, low, high = (
-        f"{figure[key] * scale:{sign}z.{digits}f}" for key in ("value", "low", "high")
+        f"{each * scale:{sign}z.{digits}f}"
+        for each in (interval.value, interval.low, interval.high)
     )
     return f"{value} [{low}, {high}]"
 
 
-def points(figure: Figure | None) -> str:
-    """A difference in percentage points: `-3.2 [-4.0, -2.1]`."""
-    return number(figure, 1, 100, "+")
+def points(interval: Interval | None) -> str:
+    """A difference in percentage points, such as `-3.2 [-4.0, -2.1]`."""
+    return number(interval, 1, 100, "+")
 
 
 def share(fraction: float) -> str:
-    """`0.1%`, `20%`."""
+    """A fraction as a short percentage, such as `0.1%` or `20%`."""
     return f"{fraction * 100:.3g}%"
 
 
-def measure(group: str, metric: str) -> str:
-    """The name of a figure, such as `canary TPR at 1% FPR`."""
-    return "canary " * (group == "canaries") + METRICS[metric]
+def leakage(group: str, metric: str) -> str:
+    """The name of a measure of leakage, such as `canary TPR at 1% FPR`."""
+    return "canary " * (group == CANARIES) + METRICS[metric]
 
 
 def headline(results: Results) -> str:
-    """The name of the headline figure."""
-    return measure(**results["headline"])
+    """The name of the measure of leakage that the verdict rests on."""
+    return leakage(results.headline.group, results.headline.metric)
 
 
 def listing(items: list[str], last: str = "and") -> str:
-    """`a, b and c`."""
+    """Joins items as in `a, b and c`."""
     return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

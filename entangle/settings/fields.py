@@ -1,53 +1,34 @@
-"""Every config field, with its default and the values that it takes."""
+"""Every config field, with its default, the values that it takes, and what it means."""
 
-import itertools
-import math
-import numbers
-import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from ml_collections import ConfigDict, config_dict
-
-from entangle.errors import UsageError
-
-
-class Rule(NamedTuple):
-    """The type that a flag is parsed as, and the test that a value must pass."""
-
-    kind: type
-    demand: str
-    accepts: Callable[[Any], bool] = lambda _: True
-
-    def check(self, name: str, value: Any) -> Any:
-        """The value as its plain type, so that 1 and 1.0 are the same setting."""
-        if self.kind is tuple:
-            items = value if isinstance(value, tuple | list) else [value]
-            # `--flag=a,b` arrives as one string.
-            parts = (re.split(r"\s*,\s*", i) if isinstance(i, str) else [i] for i in items)
-            value = tuple(itertools.chain(*parts))
-        broad = {int: numbers.Integral, float: numbers.Real}.get(self.kind, self.kind)
-        fits = isinstance(value, broad) and (self.kind is bool or not isinstance(value, bool))
-        if not (fits and self.accepts(value)):
-            raise UsageError(f"{name} is {value!r}, but must be {self.demand}.")
-        return value if self.kind is object else self.kind(value)
-
-
-TEXT = Rule(str, "text")
-FLAG = Rule(bool, "True or False")
-ANYTHING = Rule(object, "anything")
-WHOLE = Rule(int, "a whole number, 0 or more", lambda n: 0 <= n < 2**31)
-COUNT = Rule(int, "a whole number, 1 or more", lambda n: 1 <= n < 2**31)
-POSITIVE = Rule(float, "a positive number", lambda x: 0 < x < math.inf)
-AMOUNT = Rule(float, "a number, 0 or more", lambda x: 0 <= x < math.inf)
-FRACTION = Rule(float, "from 0 to 1 (for 5%, write 0.05)", lambda x: 0 <= x <= 1)
-SIZE = Rule(float, "a share below 1, or a whole count", lambda x: 0 <= x < 1 or x % 1 == 0 < x)
-COLUMN = Rule(object, "a column's name or index", lambda x: isinstance(x, str | int))
-NAMES = Rule(tuple, "a tuple of names", lambda xs: all(isinstance(x, str) for x in xs))
-WIDTHS = Rule(
-    tuple, "a tuple of positive whole numbers", lambda xs: all(type(x) is int and x > 0 for x in xs)
+from entangle.components import rules
+from entangle.components.base import rule_of, setting_fields
+from entangle.components.rules import (
+    AMOUNT,
+    ANYTHING,
+    COLUMN,
+    COUNT,
+    FLAG,
+    FRACTION,
+    POSITIVE,
+    SIZE,
+    TEXT,
+    WHOLE,
+    Rule,
+    one_of,
 )
-MODEL_COUNT = Rule(
+from entangle.defenses import DEFENSES
+from entangle.scorers import SCORES
+from entangle.settings.sections import Field, Section
+
+ATTACK_LIST = Rule(
+    tuple,
+    "a tuple of attacks, or of their names",
+    lambda items: all(isinstance(item, str) or callable(item) for item in items),
+)
+_MODEL_COUNT = Rule(
     int,
     "an even number of at least 4: models come in pairs, and with one pair, LiRA and RMIA have "
     "0 shadow models where they need 2",
@@ -55,127 +36,221 @@ MODEL_COUNT = Rule(
 )
 
 
-def one_of(*names: str) -> Rule:
-    """The rule for a choice among a few names."""
-    return Rule(str, " or ".join(map(repr, names)), lambda name: name in names)
+class DataFields(Section):
+    prefix = "data."
 
-
-#: A default of None leaves the choice to whatever uses the field; `docs/config.md` has them all.
-FIELDS: dict[str, tuple[Any, Rule]] = {
-    "seed": (0, WHOLE),
-    "data.source": ("digits", TEXT),
-    "data.label": ("", COLUMN),
-    "data.id": ("", COLUMN),
-    "data.header": (None, FLAG),
-    "data.standardize": (None, FLAG),
-    "data.image_size": (None, COUNT),
-    "data.dir": (None, TEXT),
-    "data.text": (None, TEXT),
-    "data.separator": (None, TEXT),
-    "data.length": (64, COUNT),
-    "data.pool": (0.6, SIZE),
-    "data.reference": (0.2, SIZE),
-    "data.test": (None, SIZE),
-    "data.validation": (0.2, SIZE),
-    "model.name": (None, TEXT),
-    "model.module": ("", ANYTHING),
-    "model.pretrained": (None, TEXT),
-    "model.trainable": (None, NAMES),
-    "model.norm": (None, one_of("batch", "group")),
-    "model.width": (None, COUNT),
-    "model.depth": (None, COUNT),
-    "model.heads": (None, COUNT),
-    "model.patch": (None, COUNT),
-    "model.widths": (None, WIDTHS),
-    "model.dtype": (None, one_of("float32", "bfloat16")),
-    "train.epochs": (30, WHOLE),
-    "train.batch_size": (100, COUNT),
-    "train.learning_rate": (0.05, POSITIVE),
-    "train.optimizer": ("sgd", ANYTHING),
-    "train.momentum": (0.9, FRACTION),
-    "train.weight_decay": (5e-4, AMOUNT),
-    "train.augment": (False, FLAG),
-    "score.name": ("privacy", TEXT),
-    "score.steps": (30, COUNT),
-    "score.unlearning": (0.7, FRACTION),
-    "score.learning_rate": (0.01, AMOUNT),
-    "score.batch_size": (256, COUNT),
-    "score.reduce": ("batch", one_of("batch", "example")),
-    "score.chunk_size": (16, COUNT),
-    "rewind.rate": (0.05, FRACTION),
-    "rewind.train": ("rest", one_of("rest", "critical")),
-    "finetune.epochs": (10, WHOLE),
-    "finetune.batch_size": (None, COUNT),
-    "finetune.learning_rate": (None, POSITIVE),
-    "finetune.data": ("members", one_of("members", "reference")),
-    "finetune.defense": ("ccl", TEXT),
-    "finetune.alpha": (None, AMOUNT),
-    "finetune.beta": (None, POSITIVE),
-    "finetune.upper": (None, FRACTION),
-    "finetune.form": (None, one_of("tables", "images")),
-    "finetune.reduction": (None, one_of("sum", "mean")),
-    "finetune.gamma": (None, FRACTION),
-    "finetune.clip": (None, POSITIVE),
-    "finetune.noise": (None, AMOUNT),
-    "finetune.epsilon": (None, POSITIVE),
-    "finetune.delta": (None, Rule(float, "between 0 and 1", lambda x: 0 < x < 1)),
-    "finetune.microbatch": (None, COUNT),
-    "finetune.strength": (None, AMOUNT),
-    "finetune.folds": (None, COUNT),
-    "finetune.share": (None, FRACTION),
-    "finetune.temperature": (None, POSITIVE),
-    "audit.models": (16, MODEL_COUNT),
-    "audit.canaries": (0.0, SIZE),
-    "audit.candidates": (255, COUNT),
-    "audit.attacks": (None, NAMES),
-    "audit.shadows": (None, COUNT),
-    "audit.resamples": (500, Rule(int, "at least 100", lambda n: n >= 100)),
-    "audit.white_box": (False, FLAG),
-    "audit.label_only": (False, FLAG),
-    "audit.clean_utility": (False, FLAG),
-    "audit.claims": (False, FLAG),
-    "frontier.budget": (None, Rule(float, "from 0 to 100 points", lambda x: 0 <= x <= 100)),
-    "run.devices": (None, COUNT),
-    "run.models_per_device": (None, COUNT),
-}
-
-
-def arm(procedure: str, **settings: Any) -> ConfigDict:
-    """One arm of a study, for `config.arms`.
-
-    Args:
-        procedure: `"base"`, `"scratch"`, `"rewind"`, `"remove"` or `"prune"`.
-        **settings: Where the arm departs from the config: any field of `finetune` or `rewind`,
-            `score`, or `score_` plus a field of `score`. A tuple makes one arm of each value.
-
-    >>> config = default_config()
-    >>> config.arms.sweep = arm("rewind", rate=(0.01, 0.1), defense="relaxloss")
-    """
-    return ConfigDict({"procedure": procedure, **settings}, type_safe=False)
-
-
-def default_config() -> ConfigDict:
-    """A study of rewinding and its controls on the digits, for a config file to adjust.
-
-    >>> list(default_config().arms)
-    ['cwrf', 'early_stop', 'no_rewind', 'random_mask', 'scratch', 'undefended']
-    """
-    config = ConfigDict(type_safe=False)
-    for path, (default, rule) in FIELDS.items():
-        section, _, name = path.rpartition(".")
-        if section and section not in config:
-            config[section] = ConfigDict(type_safe=False)
-        value = config_dict.placeholder(rule.kind) if default is None else default
-        (config[section] if section else config)[name] = value
-    config.arms = ConfigDict(
-        {
-            "undefended": arm("base"),
-            "cwrf": arm("rewind"),
-            "no_rewind": arm("rewind", rate=0.0, train="rest"),
-            "random_mask": arm("rewind", score="random"),
-            "scratch": arm("scratch"),
-            "early_stop": arm("scratch", defense="none"),
-        },
-        type_safe=False,
+    source = Field("digits", TEXT, "A built-in name, a path, or `tfds:NAME`.")
+    label = Field[str | int]("", COLUMN, "A table's label column, by name or index.")
+    id = Field[str | int]("", COLUMN, "The column that names the records, by name or index.")
+    header = Field[bool | None](
+        None, FLAG, "Whether a table's first row names its columns. By default it is detected."
     )
-    return config
+    encoding = Field[str | None](
+        None, TEXT, "A text file's encoding, such as `cp1251`, for when the guess is wrong."
+    )
+    standardize = Field[bool | None](
+        None, FLAG, "Whether to scale numeric columns other than 0/1 ones. By default they are."
+    )
+    image_size = Field[int | None](
+        None, COUNT, "Resizes images to this square. By default they get the most common size."
+    )
+    dir = Field[str | None](None, TEXT, "Where prepared TFDS sets are, if not in TFDS's folder.")
+    text = Field[str | None](None, TEXT, "The field or column with the texts, by default `text`.")
+    separator = Field[str | None](None, TEXT, "A line that ends a text, in files that hold many.")
+    length = Field(64, COUNT, "The most tokens that are kept of a text.")
+    pool = Field(0.6, SIZE, "The size of the audited set. Each model trains on half of it.")
+    reference = Field(0.2, SIZE, "The size of the set of known non-members.")
+    test = Field[float | None](None, SIZE, "The size of the test set, by default the rest.")
+    validation = Field(
+        0.2, SIZE, "The part of the reference set that nothing trains on. A search chooses by it."
+    )
+
+
+class ModelFields(Section):
+    prefix = "model."
+
+    name = Field[str | None](
+        None,
+        TEXT,
+        "By default `mlp` for features, `cnn` for images and `gpt2` for texts. Images can also "
+        "take `resnet18` or `vit`.",
+    )
+    module = Field[Any]("", ANYTHING, "Your own Flax module, in place of `model.name`.", True)
+    pretrained = Field[str | None](None, TEXT, "A GPT-2 on the Hugging Face hub, or its folder.")
+    trainable = Field[tuple[str, ...] | None](
+        None,
+        rules.NAMES,
+        "If set, only weights whose path contains one of these are trained, scored and masked.",
+    )
+    norm = Field[str | None](
+        None, one_of("batch", "group"), "By default `group` for `cnn`, and `batch` for `resnet18`."
+    )
+    width = Field[int | None](None, COUNT, "By default 192 for `vit`, and 128 for `gpt2`.")
+    depth = Field[int | None](None, COUNT, "The blocks: by default 6 for `vit`, and 2 for `gpt2`.")
+    heads = Field[int | None](None, COUNT, "The attention heads of `vit` or `gpt2`, by default 4.")
+    patch = Field[int | None](None, COUNT, "The side of a patch for `vit`, by default 4.")
+    widths = Field[tuple[int, ...] | None](
+        None,
+        rules.WIDTHS,
+        "By default (256, 128) for `mlp`, (16, 32) for `cnn`, and (64, 128, 256, 512) for "
+        "`resnet18`.",
+    )
+    dtype = Field[str | None](
+        None,
+        one_of("float32", "bfloat16"),
+        "The type of the arithmetic: `float32` by default, or `bfloat16`. Weights stay float32.",
+    )
+
+
+class TrainFields(Section):
+    prefix = "train."
+
+    epochs = Field(30, WHOLE, "How long the base model trains.")
+    batch_size = Field(100, COUNT, "How many records a step takes.")
+    learning_rate = Field(0.05, POSITIVE, "The first learning rate of a cosine schedule.")
+    optimizer = Field[Any]("sgd", ANYTHING, "An optax optimizer's name, or your own.", True)
+    momentum = Field(0.9, FRACTION, "The momentum of `sgd`.")
+    weight_decay = Field(5e-4, AMOUNT, "The weight decay of a named optimizer.")
+    augment = Field(
+        False, FLAG, "Crops and flips images, and queries their mirror images in the audit."
+    )
+
+
+class ScoreFields(Section):
+    prefix = "score."
+
+    name = Field[Any]("privacy", ANYTHING, "The score that ranks weights, or your own.", True)
+
+
+class RewindFields(Section):
+    prefix = "rewind."
+
+    rate = Field(0.05, FRACTION, "The share of the weights that are rewound.")
+    train = Field(
+        "rest",
+        one_of("rest", "critical"),
+        "Whether the `rest` of the weights are then fine-tuned, or the `critical` ones.",
+    )
+
+
+class FinetuneFields(Section):
+    prefix = "finetune."
+
+    epochs = Field(10, WHOLE, "How long every arm but the base trains.")
+    batch_size = Field[int | None](None, COUNT, "By default, as in `train`.")
+    learning_rate = Field[float | None](None, POSITIVE, "By default, as in `train`.")
+    data = Field(
+        "members",
+        one_of("members", "reference"),
+        "Or `reference`, to fine-tune on known non-members. Arms from scratch do not inherit it.",
+    )
+    defense = Field[Any]("ccl", ANYTHING, "A defense's name, or your own.", True)
+
+
+class AuditFields(Section):
+    prefix = "audit."
+
+    models = Field(16, _MODEL_COUNT, "How many models each arm trains: an even number, at least 4.")
+    canaries = Field(
+        0.0,
+        SIZE,
+        "A share of the pool, or a count. The rate at 1% FPR needs canaries × models ≥ 2,000.",
+    )
+    candidates = Field(255, COUNT, "How many random secrets a planted one is ranked among.")
+    attacks = Field[tuple[Any, ...] | None](
+        None,
+        ATTACK_LIST,
+        "Attacks' names, or your own attacks. By default all that apply run, and `default` stands "
+        "for those in a list. A query that no listed attack reads is not made.",
+        True,
+    )
+    shadows = Field[int | None](None, COUNT, "The shadow models for each target, by default all.")
+    resamples = Field(
+        500, Rule(int, "at least 100", lambda n: n >= 100), "The bootstrap draws for the intervals."
+    )
+    white_box = Field(False, FLAG, "Also attacks each arm through its weights and its mask.")
+    label_only = Field(
+        False,
+        FLAG,
+        "Adds the label-only attack on every arm. By default only arms that mask their outputs "
+        "face it. It is not for texts.",
+    )
+    clean_utility = Field(
+        False,
+        FLAG,
+        "Trains every arm a second time with the canaries' true labels, and judges accuracy by "
+        "those models. It doubles the training, and does nothing without canaries or for texts.",
+    )
+    claims = Field(False, FLAG, "Judges the paper's claims, and runs its open questions.")
+
+
+class FrontierFields(Section):
+    prefix = "frontier."
+
+    budget = Field[float | None](
+        None,
+        Rule(float, "from 0 to 100 points", lambda x: 0 <= x <= 100),
+        "If set, a search picks the least leaky arm that loses at most so many points of "
+        "accuracy, clean if that is measured.",
+    )
+
+
+class RunFields(Section):
+    prefix = "run."
+
+    devices = Field[int | None](
+        None, COUNT, "How many devices a host uses. By default it follows from free memory."
+    )
+    models_per_device = Field[int | None](
+        None, COUNT, "How many models a device takes in a group. Neither field changes the models."
+    )
+
+
+class Sections(Section):
+    """All the fields, as in `settings.train.epochs`."""
+
+    seed = Field(
+        0, WHOLE, "Decides the splits, and with a model's index, all that is random about it."
+    )
+
+    def __init__(self, read: Callable[[str], Any]):
+        super().__init__(read)
+        self.data, self.model, self.train = DataFields(read), ModelFields(read), TrainFields(read)
+        self.score, self.rewind = ScoreFields(read), RewindFields(read)
+        self.finetune, self.audit = FinetuneFields(read), AuditFields(read)
+        self.frontier, self.run = FrontierFields(read), RunFields(read)
+
+
+def _settings_of(components: dict[str, Any], prefix: str, *, defaults: bool) -> list[Field[Any]]:
+    """Makes a config field of each setting that some of the built-in components have."""
+    owners: dict[str, dict[str, Any]] = {}
+    for name, component in components.items():
+        for setting in setting_fields(component):
+            owners.setdefault(setting.name, {})[name] = setting
+    fields = []
+    for key, settings in owners.items():
+        first = next(iter(settings.values()))
+        meaning = f"A setting of {', '.join(f'`{name}`' for name in settings)}."
+        default = first.default if defaults else None
+        fields.append(Field(default, rule_of(first), meaning, path=prefix + key))
+    return fields
+
+
+#: By path. A defense's settings have no shared default, since α means something else to each.
+FIELDS: dict[str, Field[Any]] = {
+    field.path: field
+    for field in (
+        *Sections.fields(),
+        *DataFields.fields(),
+        *ModelFields.fields(),
+        *TrainFields.fields(),
+        *ScoreFields.fields(),
+        *_settings_of(SCORES, ScoreFields.prefix, defaults=True),
+        *RewindFields.fields(),
+        *FinetuneFields.fields(),
+        *_settings_of(DEFENSES, FinetuneFields.prefix, defaults=False),
+        *AuditFields.fields(),
+        *FrontierFields.fields(),
+        *RunFields.fields(),
+    )
+}

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-Figure = dict[str, float]
 CONFIDENCE = 0.95
 #: A rate that rests on fewer false positives than this is unresolved.
 MIN_FALSE_POSITIVES = 10
@@ -47,14 +46,14 @@ class Estimate:
         with np.errstate(divide="ignore", invalid="ignore"):
             return Estimate(float(np.divide(self.value, other.value)), self.draws / other.draws)
 
-    def figure(self) -> Figure | None:
-        """The value with its percentile interval, or None if it is undefined."""
+    def interval(self) -> Interval | None:
+        """Returns the value with its percentile interval, or None if it is undefined."""
         draws = self.draws[np.isfinite(self.draws)]
         if not np.isfinite(self.value) or not draws.size:
             return None
         low, high = np.quantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-        bounds = {"value": self.value, "low": min(low, self.value), "high": max(high, self.value)}
-        return {name: round(float(number), 8) for name, number in bounds.items()}
+        numbers = self.value, min(low, self.value), max(high, self.value)
+        return Interval(*(round(float(number), 8) for number in numbers))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +62,9 @@ class Highest(Estimate):
 
     low: float
 
-    def figure(self) -> Figure | None:
-        figure = super().figure()
-        return figure and {**figure, "low": round(self.low, 8)}
+    def interval(self) -> Interval | None:
+        plain = super().interval()
+        return plain and dataclasses.replace(plain, low=round(self.low, 8))
 
 
 def highest(estimates: Iterable[Estimate]) -> Estimate:

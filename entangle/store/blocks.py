@@ -23,6 +23,7 @@ from entangle.engine.stages import Stage, digest
 from entangle.errors import UsageError
 from entangle.numerics import trees
 from entangle.store import checkpoints
+from entangle.store.base import Address, DamagedError
 from entangle.types import PyTree
 
 FORMAT = 1
@@ -31,10 +32,6 @@ GRADIENTS = "gradients.json"
 _NO_GRADIENTS: dict[str, Any] = {"format": FORMAT, "gradients": {}}
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-class DamagedError(Exception):
-    """A block failed its checksum and was discarded; its models need computing again."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +71,7 @@ class Store:
                     self._discard(draft)
 
     @_on_leader
-    def missing(self, stage: Stage, models: Sequence[int]) -> list[int]:
+    def missing(self, stage: Address, models: Sequence[int]) -> list[int]:
         """Which of these models have no stored result. Outdated blocks are discarded first."""
         for block in list(self._find(stage)):
             if self._is_outdated(stage, block):
@@ -163,7 +160,7 @@ class Store:
         blocks.append(_open(path))
 
     @_on_leader
-    def load(self, stage: Stage, models: Sequence[int]) -> PyTree:
+    def load(self, stage: Address, models: Sequence[int]) -> PyTree:
         """The stacked results of these models, all of which are stored."""
         found: dict[int, PyTree] = {}
         for block in self._find(stage):
@@ -174,7 +171,7 @@ class Store:
                 found |= {m: trees.take(results, block.models.index(m)) for m in wanted}
         return jax.tree.map(lambda *rows: np.stack(rows), *(found[model] for model in models))
 
-    def _read(self, stage: Stage, block: Block) -> PyTree:
+    def _read(self, stage: Address, block: Block) -> PyTree:
         if any(files.checksum(block.path / name) != sha for name, sha in block.checksums.items()):
             self._drop(stage, block)
             raise DamagedError(block.path)
@@ -183,11 +180,11 @@ class Store:
         with np.load(block.path / "arrays.npz", allow_pickle=False) as arrays:
             return dict(arrays)
 
-    def _digests(self, stage: Stage) -> dict[int, str | None]:
+    def _digests(self, stage: Address) -> dict[int, str | None]:
         pairs = (zip(block.models, block.digests, strict=True) for block in self._find(stage))
         return dict(itertools.chain(*pairs))
 
-    def _is_outdated(self, stage: Stage, block: Block) -> bool:
+    def _is_outdated(self, stage: Address, block: Block) -> bool:
         """Whether a result that the block was computed from has since come out differently."""
         for name, needed in stage.needs.items():
             now, then = self._digests(needed), block.sources.get(name, [None] * len(block.models))
@@ -195,12 +192,12 @@ class Store:
                 return True
         return False
 
-    def _drop(self, stage: Stage, block: Block) -> None:
+    def _drop(self, stage: Address, block: Block) -> None:
         self._blocks[stage.key].remove(block)
         self._discard(block.path)
         self._dropped += 1
 
-    def _find(self, stage: Stage) -> list[Block]:
+    def _find(self, stage: Address) -> list[Block]:
         if stage.key not in self._blocks:
             self._blocks[stage.key] = []
             for path in sorted((self._root / stage.key).glob("models-*")):

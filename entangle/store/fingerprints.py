@@ -1,7 +1,8 @@
-"""Identifies a user's module or optimizer by what it computes, so that an edit is never missed."""
+"""Identifies a user's code by what it computes, so that an edit is never missed."""
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,23 @@ from entangle.types import PyTree
 
 
 def of_function(function: Callable[..., Any], *arguments: PyTree) -> str:
-    """A hash of the traced program and of the arrays that it closes over."""
-    traced = jax.jit(function).trace(*arguments)
+    """Hashes the traced program, and the arrays that it closes over."""
+    return _of_traced(jax.jit(function).trace(*arguments))
+
+
+def of_plug_in(what: str, function: Callable[..., Any], *arguments: PyTree) -> str:
+    """Like `of_function`, for a program that takes the settings of `what` as arguments."""
+    # If unused arguments were dropped, using one setting in place of another would go unseen.
+    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+    if re.search(r"\b(pure|io)_callback\b", str(traced.jaxpr)):
+        raise UsageError(
+            f"{what} calls back into Python, where an edit could not be noticed, and stale "
+            "models would be reused. Write it with jax.numpy."
+        )
+    return _of_traced(traced)
+
+
+def _of_traced(traced: Any) -> str:
     constants = [np.asarray(_plain_array(constant)) for constant in traced.jaxpr.consts]
     return hashlib.sha256((traced.lower().as_text() + digest(constants)).encode()).hexdigest()
 

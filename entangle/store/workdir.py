@@ -1,4 +1,4 @@
-"""The workdir: its lock, and the files that a finished run leaves in it."""
+"""The workdir: its lock, and the config that a finished run leaves in it."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import filelock
 from flax.traverse_util import flatten_dict
@@ -15,8 +14,8 @@ from ml_collections import ConfigDict
 from entangle import files
 from entangle.engine import hosts
 from entangle.errors import UsageError
-from entangle.report import findings, page, records
-from entangle.settings.fields import default_config
+from entangle.results import FORMAT
+from entangle.settings.config import default_config
 
 _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -44,23 +43,10 @@ def _enter(workdir: Path, lock: filelock.BaseFileLock) -> None:
         raise UsageError(
             f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
         ) from None
-    _refuse_newer(workdir / "results.json")
+    refuse_newer(workdir / "results.json")
     files.sweep(workdir)
     for draft in filter(Path.is_file, workdir.glob(f"{files.PARTIAL}*")):
         files.remove(draft)
-
-
-def publish(workdir: Path, found: findings.Findings, config: dict[str, Any], devices: str) -> None:
-    """Replaces the workdir's results, once all the new ones are written."""
-    provenance = {"format": 1, "config": config, "versions": versions(), "devices": devices}
-    files.write_texts(
-        {
-            workdir / "results.json": files.to_json(found.results),
-            workdir / "config.json": files.to_json(provenance),
-            workdir / "records.csv": records.to_csv(found),
-            workdir / "report.html": page.render(found, provenance),
-        }
-    )
 
 
 def refuse_study(workdir: Path) -> None:
@@ -71,7 +57,7 @@ def refuse_study(workdir: Path) -> None:
 
 def read_choice(workdir: Path) -> tuple[ConfigDict, str]:
     """The config of a finished search, and the arm that it chose."""
-    _refuse_newer(workdir / "results.json")
+    refuse_newer(workdir / "results.json")
     try:
         chosen = json.loads((workdir / "results.json").read_bytes())["chosen"]
         config = read_config(workdir)
@@ -106,9 +92,10 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _refuse_newer(results: Path) -> None:
+def refuse_newer(results: Path) -> None:
+    """Raises if a `results.json` has a format that this release does not know."""
     try:
-        newer = json.loads(results.read_bytes())["format"] > findings.FORMAT
+        newer = json.loads(results.read_bytes())["format"] > FORMAT
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return  # Results are rebuilt from the store, so unreadable ones are no loss.
     if newer:

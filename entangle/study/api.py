@@ -1,4 +1,4 @@
-"""The commands as Python functions, with no flags."""
+"""`entangle run` and `entangle audit` as Python functions."""
 
 import contextlib
 import os
@@ -9,12 +9,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from entangle import _deprecated
 from entangle.data.arrays import read_npz
 from entangle.data.messages import errors_naming
 from entangle.data.outputs.reader import check_outputs
-from entangle.release.protect import Protection
-from entangle.report.findings import METHOD
-from entangle.settings.fields import default_config
+from entangle.settings.config import with_module
+from entangle.settings.fields import ATTACK_LIST
 from entangle.study import external
 from entangle.study.study import Study
 
@@ -39,55 +39,15 @@ def run_study(
     Returns:
         The content of `results.json`. docs/own-model.md has an example.
     """
-    study = Study(_with_module(config, module), data)
+    study = Study(with_module(config, module), data)
     with _folder(workdir) as folder:
-        return study.run(folder).results
-
-
-def protect(
-    output: PathLike,
-    config: ConfigDict | None = None,
-    *,
-    data: Any = None,
-    held_out: Any = None,
-    module: Any = None,
-    checkpoint: Any = None,
-    initial: Any = None,
-    arm: str = METHOD,
-    without_members: bool = False,
-) -> dict[str, Any]:
-    """Defends one model and writes it to a new folder, as `entangle protect` does.
-
-    Args:
-        output: The folder. The defended variables are the orbax checkpoint `output/model`.
-        config: From `default_config()`, which is also the default.
-        data: The model's training set, as `(inputs, labels)` or a source.
-        held_out: Records that it never trains on, likewise, or a share of `data` to set aside.
-        module: A Flax linen module, in place of `model.module`.
-        checkpoint: The trained variables, or their path. By default, the model is trained first.
-        initial: The variables that training started from, their path, `"seed:N"` or `"fresh"`.
-        arm: Which of the config's arms to apply.
-        without_members: `data` holds only non-members, and the training set is not at hand.
-
-    Returns:
-        The content of `protect.json`. docs/protect.md has an example.
-    """
-    protection = Protection(
-        _with_module(config, module),
-        arm=arm,
-        data=data,
-        held_out=held_out,
-        checkpoint=checkpoint,
-        initial=initial,
-        without_members=without_members,
-    )
-    return protection.run(Path(output).expanduser())
+        return study.run(folder).results.to_json()
 
 
 def audit_outputs(
     outputs: PathLike | Mapping[str, Any],
     *,
-    attacks: Sequence[str] | None = None,
+    attacks: Sequence[Any] | None = None,
     values: str | None = None,
     workdir: PathLike | None = None,
 ) -> dict[str, Any]:
@@ -96,7 +56,7 @@ def audit_outputs(
     Args:
         outputs: An `.npz` file or a dictionary, with `logits`, `labels` and `membership`, and
             optionally `inputs`, `population_logits` and `population_labels`.
-        attacks: Names from the attack table. By default, all that the outputs support.
+        attacks: Attacks' names, or your own attacks. By default, all that the outputs support.
         values: Whether `logits` holds `"logits"` or `"probabilities"`. By default it is inferred,
             and a case that could be either is refused.
         workdir: Keeps the report. By default, nothing is kept.
@@ -104,20 +64,13 @@ def audit_outputs(
     Returns:
         The content of `results.json`, with one arm, `model`. docs/outputs.md has an example.
     """
+    asked = ATTACK_LIST.check("attacks", attacks) if attacks else None
     source = "arrays" if isinstance(outputs, Mapping) else str(outputs)
     arrays = outputs if isinstance(outputs, Mapping) else read_npz(Path(outputs).expanduser())
     with errors_naming(source):
         checked = check_outputs(arrays, values)
     with _folder(workdir) as folder:
-        return external.audit(checked, source, folder, attacks).results
-
-
-def _with_module(config: ConfigDict | None, module: Any) -> ConfigDict:
-    config = default_config() if config is None else config
-    if module is None or not isinstance(config, ConfigDict):
-        return config
-    fields = config.to_dict()
-    return ConfigDict({**fields, "model": {**fields["model"], "module": module}}, type_safe=False)
+        return external.audit(checked, source, folder, asked).results.to_json()
 
 
 @contextlib.contextmanager
@@ -127,3 +80,7 @@ def _folder(workdir: PathLike | None) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="entangle-") as scratch:
         yield Path(scratch)
+
+
+def __getattr__(name: str) -> Any:
+    return _deprecated.forward(__name__, name)

@@ -12,15 +12,15 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from entangle.data.dataset import Dataset
-from entangle.errors import UsageError, choose
-from entangle.models import MODELS, pretrained
+from entangle.errors import UsageError
+from entangle.models import MODELS
 from entangle.models.network import FIXED, Network, split_state
 from entangle.numerics import trees
-from entangle.settings.fields import FIELDS
-from entangle.settings.reading import Settings
+from entangle.settings.fields import FIELDS, ModelFields
 from entangle.store import fingerprints
 from entangle.study.logits import refuse_probabilities
+from entangle.tasks import Task
+from entangle.tasks.base import ModelChoice
 from entangle.types import PyTree, Variables
 
 #: Equal modules get the same network, and so share compiled programs across studies.
@@ -50,17 +50,19 @@ class Architecture:
         return trees.size(self.shapes["params"])
 
 
-def build(settings: Settings, dataset: Dataset) -> Architecture:
-    """The model of `model.module` or `model.name`."""
-    classes, trainable = len(dataset.classes), settings["model.trainable"]
+def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architecture:
+    """Builds `model.module`, or if there is none or `by_name` is set, the built-in `model.name`."""
+    dataset, trainable = task.dataset, model.trainable
+    classes, source = len(dataset.classes), None
     identity: dict[str, Any] = {"classes": classes}
     if trainable:
         identity["trainable"] = trainable
-    if (own := settings["model.module"]) == "":
-        name, options = _choose(settings, dataset)
-        network = _built_in(MODELS[name](classes=classes, **options), trainable)
-        identity |= {"name": name, **options}
-    elif settings.values["model.pretrained"]:
+    if (own := "" if by_name else model.module) == "":
+        choice = task.model(model)
+        options, source = _options(choice, model), choice.checkpoint
+        network = _built_in(MODELS[choice.name](classes=classes, **options), trainable)
+        identity |= {"name": choice.name, **options}
+    elif model.pretrained:
         raise UsageError("model.pretrained is for the built-in GPT-2. Leave out model.module.")
     else:
         network = Network(_own_module(own, classes), trainable)
@@ -83,33 +85,18 @@ def build(settings: Settings, dataset: Dataset) -> Architecture:
         identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
         identity["gradient"] = fingerprints.of_gradient(network, shapes, *sample)
         refuse_probabilities(network, shapes, dataset.inputs[:8])
-    start = None
-    if own == "" and (source := _checkpoint(settings, dataset)):
-        start = network.from_module(source.load(network.to_module(shapes)["params"]))
+    start = (
+        network.from_module(source.load(network.to_module(shapes)["params"])) if source else None
+    )
     return Architecture(network, shapes, identity, _activations(network, shapes, sample[1]), start)
 
 
-def _checkpoint(settings: Settings, dataset: Dataset) -> pretrained.Checkpoint | None:
-    name = dataset.kind == "texts" and settings["model.pretrained"]
-    return pretrained.find(name) if name else None
-
-
-def _choose(settings: Settings, dataset: Dataset) -> tuple[str, dict[str, Any]]:
-    name = settings["model.name"] or {"images": "cnn", "texts": "gpt2"}.get(dataset.kind, "mlp")
-    module_type = choose("model", name, MODELS)
-    takes = getattr(module_type, "takes", None)
-    if takes != dataset.kind and (takes or dataset.kind == "texts"):
-        raise UsageError(
-            f"The model {name} cannot take {dataset.kind} of shape {dataset.inputs.shape[1:]}. "
-            "Leave model.name out to get one that can."
-        )
-    paths = {field.name: f"model.{field.name}" for field in dataclasses.fields(module_type)}
-    source = _checkpoint(settings, dataset)
-    options: dict[str, Any] = {"positions": dataset.inputs.shape[1]} if takes == "texts" else {}
-    options |= source.options if source else {}
-    free = paths.keys() - options.keys() - {"name"}
-    options |= {key: settings[paths[key]] for key in sorted(free) if paths[key] in FIELDS}
-    return name, {key: value for key, value in options.items() if value is not None}
+def _options(choice: ModelChoice, model: ModelFields) -> dict[str, Any]:
+    """Adds the config's value for each of the module's fields that the data leaves free."""
+    fields = {field.name for field in dataclasses.fields(MODELS[choice.name])}
+    paths = {key: model.prefix + key for key in sorted(fields - choice.options.keys() - {"name"})}
+    given = {key: model.read(path) for key, path in paths.items() if path in FIELDS}
+    return {key: value for key, value in (choice.options | given).items() if value is not None}
 
 
 def _own_module(given: Any, classes: int) -> nn.Module:

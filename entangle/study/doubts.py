@@ -1,11 +1,8 @@
 """Reasons to distrust an audit's figures. Each is a sentence for `data.warnings`."""
 
-import math
-
 import numpy as np
 from scipy import special
 
-from entangle.data.dataset import Dataset
 from entangle.data.messages import some
 from entangle.stats.intervals import Estimate
 
@@ -13,8 +10,6 @@ from entangle.stats.intervals import Estimate
 _CLEARLY = 3.0
 #: Columns are matched to labels on this many records, and checked on as many others.
 _MATCHED = 2000
-#: Up to this many numbered classes are taken as they are.
-_FEW_CLASSES = 20
 
 
 def learned_nothing(arms: list[str], *, alone: bool) -> list[str]:
@@ -74,24 +69,3 @@ def _best_match(predicted: np.ndarray, labels: np.ndarray, width: int) -> np.nda
     ours, theirs = optimize.linear_sum_assignment(counts, maximize=True)
     meaning[columns[ours]] = classes[theirs]
     return meaning
-
-
-def quantity_as_classes(dataset: Dataset) -> list[str]:
-    """If the labels are many numbers, and so thinly spread that they look like a measurement."""
-    if dataset.kind == "texts" or not all(_is_number(name) for name in dataset.classes):
-        return []
-    sizes = np.unique(dataset.labels, return_counts=True)[1]
-    if len(sizes) <= _FEW_CLASSES or np.mean(sizes <= 2) < 0.2:
-        return []
-    return [
-        f"The label looks like a quantity: it takes {len(sizes):,} numeric values, and "
-        f"{np.sum(sizes <= 2):,} of them occur only once or twice. Each value was taken as a class "
-        "of its own, so these figures say nothing about a regression. Bin it into classes."
-    ]
-
-
-def _is_number(text: str) -> bool:
-    try:
-        return math.isfinite(float(text))
-    except ValueError:
-        return False

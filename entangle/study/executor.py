@@ -8,17 +8,17 @@ from entangle.audit.queries import Query
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
 from entangle.report.progress import Progress, say
-from entangle.store.blocks import DamagedError, Store
+from entangle.store.base import DamagedError, Storage
 from entangle.types import PyTree
 
 #: Storing a result costs about this much, in epochs; it keeps cheap stages from counting as free.
 _OVERHEAD = 0.5
 
 
-class Runner:
-    """Brings stages to completion for a set of models."""
+class Executor:
+    """Brings stages to completion for a set of models, in studies, searches and `protect`."""
 
-    def __init__(self, store: Store, fleet: Fleet, models: Sequence[int]):
+    def __init__(self, store: Storage, fleet: Fleet, models: Sequence[int]):
         self._store, self._fleet, self._models = store, fleet, list(models)
         self._labels: dict[str, str] = {}
         self._queries: dict[str, Stage] = {}
@@ -84,13 +84,17 @@ class Runner:
             label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
             with progress.step(label, work(stage) * len(models)):
                 earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
-                results = self._fleet.run(stage.procedure, stage.kind, np.array(models), earlier)
+                results = self._run(stage, models, earlier)
                 restored = self._restores(stage, models, results)
                 self._store.save(stage, models, results, restored=restored)
             held[stage.key, tuple(models)] = results
             wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
             for entry in [entry for entry in held if entry[0] not in wanted]:
                 del held[entry]
+
+    def _run(self, stage: Stage, models: list[int], earlier: dict[str, PyTree]) -> PyTree:
+        fleet = self._fleet.on(stage.workload.network, stage.workload.data)
+        return fleet.run(stage.procedure, stage.kind, np.array(models), earlier)
 
     def _restores(self, stage: Stage, models: list[int], results: PyTree) -> bool:
         """Whether these models equal lost ones that had no digest, going by stored outputs."""
@@ -101,7 +105,7 @@ class Runner:
             then = self._store.load(query, models)
         except DamagedError:
             return False
-        now = self._fleet.run(query.procedure, query.kind, np.array(models), {"model": results})
+        now = self._run(query, models, {"model": results})
         return all(np.array_equal(now[name], values) for name, values in then.items())
 
 

@@ -3,89 +3,109 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from entangle.attacks import signal, suite, surrogates
-from entangle.attacks.shadows import Design
+from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
+from entangle.audit.membership import membership_of, outside_the_design
 from entangle.data.limits import require_memory
 from entangle.data.messages import counted
 from entangle.data.outputs.reader import Outputs, Predictions
 from entangle.errors import UsageError
 from entangle.report.findings import Findings, Records
 from entangle.report.progress import say
-from entangle.settings.fields import FIELDS
+from entangle.results import AUC, RECORDS, ArmResult, AuditSummary, DataSummary, Role
+from entangle.settings.fields import AuditFields
+from entangle.settings.reading import as_json
 from entangle.stats.intervals import Estimate
 from entangle.store import workdir
-from entangle.study import doubts, measures, resources
+from entangle.study import comparisons, doubts, resources
 from entangle.study.measures import Measures
+from entangle.study.publishing import publish
+from entangle.tasks.base import ACCURACY
 
 ARM = "model"
 #: The surrogates raise a logit to at most this far below its record's highest.
 _DEEPEST = 1000
 
 
-def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[str] | None) -> Findings:
+def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | None) -> Findings:
     """Runs the attacks that are asked for, or all that the outputs support, and publishes."""
-    rows = np.flatnonzero(~Design(outputs.membership).outside)
+    rows = np.flatnonzero(~outside_the_design(membership_of(outputs.membership)))
     outputs = outputs.only(rows)
-    design, resamples = Design(outputs.membership), FIELDS["audit.resamples"][0]
+    design, resamples = membership_of(outputs.membership), AuditFields.resamples.default
     (models, records, classes), population = outputs.records.logits.shape, outputs.population
-    extras = () if outputs.inputs is None else surrogates.SIGNALS
-    too_large = surrogates.beyond_limits(records, classes) if extras else None
-    if too_large and asked and suite.signals_for(asked).intersection(extras):
-        raise UsageError(f"{too_large} Keep fewer records.")
-    attacks, skipped = suite.select(
-        asked, design, has_population=bool(population), extras=() if too_large else extras
-    )
-    if too_large and not asked:
-        skipped["surrogate"] = f"{too_large} Keep fewer records."
-    what = f"Attacking {models:,} models on {records:,} records"
-    needed = resources.attack_bytes(models, records, attacks)
-    require_memory(needed, what, "Keep fewer records or models.")
+    attacks, skipped = _attacks(outputs, design, asked)
     with workdir.claim(folder):
         workdir.refuse_study(folder)
         say(
             f"Read the outputs of {counted(models, 'model')} on {records:,} records from {source}; "
             f"{len(design.targets):,} can be attacked."
         )
-        auditor = Auditor(design, {"records": np.ones(records, bool)}, 0, resamples)
-        right = _right(outputs.records)
-        utility = {
-            "test_accuracy": auditor.mean(_right(population))
-            if population
-            else auditor.mean(right, ~design.membership),
-            "train_accuracy": auditor.mean(right, design.membership),
-        }
-        others = (_signals(population), population.labels) if population else (None, None)
+        auditor = Auditor(design, {RECORDS: np.ones(records, bool)}, 0, resamples)
         probes = _surrogates(outputs) if suite.signals_for(attacks) else {}
-        signals = Signals(_signals(outputs.records), outputs.records.labels, *others)
-        signals = dataclasses.replace(signals, extras=probes)
+        signals = Signals(_signals(outputs.records), outputs.records.labels, extras=probes)
+        if population:
+            others = _signals(population)
+            signals = dataclasses.replace(
+                signals, population=others, population_labels=population.labels
+            )
         learned = _learned(auditor, outputs.records)
-        ours = Measures.take(auditor, attacks, signals, utility, learned)
-        warnings = [*_doubts(outputs, auditor, signals, ours), *outputs.notes]
-        data = {"source": source, "pool": records, "classes": classes, "canaries": 0}
-        summary = {
-            "data": {**data, "notes": list(outputs.notes), "warnings": warnings},
-            "audit": {
-                "models": models,
-                "targets": len(design.targets),
-                "paired": design.paired,
-                "attacks": attacks,
-                "skipped": skipped,
-                "resamples": resamples,
-            },
-            "utility": "test_accuracy",
-        }
+        ours = Measures.take(auditor, attacks, signals, _utility(outputs, auditor), learned)
+        data = DataSummary(
+            source=source,
+            pool=records,
+            classes=classes,
+            canaries=0,
+            notes=list(outputs.notes),
+            warnings=[*_doubts(outputs, auditor, signals, ours), *outputs.notes],
+        )
+        how = AuditSummary(
+            models=models,
+            targets=len(design.targets),
+            paired=design.paired,
+            attacks=list(attacks),
+            skipped=skipped,
+            resamples=resamples,
+        )
         no_record = np.zeros(records, bool)
         listed = Records(rows, None, signals.labels.astype(str), no_record, no_record)
-        found = measures.assemble(summary, {ARM: {}}, {ARM: ours}, listed)
-        workdir.publish(folder, found, {"outputs": source, "attacks": asked}, "cpu")
+        yardstick = comparisons.Yardstick("test_accuracy", ACCURACY.cost)
+        arms = {ARM: ArmResult(Role.CONTROL)}
+        found = comparisons.assemble(data, how, yardstick, arms, {ARM: ours}, listed)
+        publish(folder, found, as_json({"outputs": source, "attacks": asked}), "cpu")
     return found
+
+
+def _attacks(
+    outputs: Outputs, design: Membership, asked: Sequence[Any] | None
+) -> tuple[suite.Attacks, dict[str, str]]:
+    """The attacks to run, and why the other default ones cannot."""
+    models, records, classes = outputs.records.logits.shape
+    extras = () if outputs.inputs is None else surrogates.SIGNALS
+    too_large = surrogates.beyond_limits(records, classes) if extras else None
+    if too_large and suite.signals_for(suite.named(asked)).intersection(extras):
+        raise UsageError(f"{too_large} Keep fewer records.")
+    attacks, skipped = suite.select(
+        asked, design, has_population=bool(outputs.population), extras=() if too_large else extras
+    )
+    if too_large and suite.defaults(asked):
+        skipped["surrogate"] = f"{too_large} Keep fewer records."
+    what = f"Attacking {models:,} models on {records:,} records"
+    needed = resources.attack_bytes(models, records, attacks)
+    require_memory(needed, what, "Keep fewer records or models.")
+    return attacks, skipped
+
+
+def _utility(outputs: Outputs, auditor: Auditor) -> dict[str, Estimate]:
+    right, is_member, others = _right(outputs.records), auditor.design.is_member, outputs.population
+    test = auditor.mean(_right(others)) if others else auditor.mean(right, ~is_member)
+    return {"test_accuracy": test, "train_accuracy": auditor.mean(right, is_member)}
 
 
 def _learned(auditor: Auditor, given: Predictions) -> bool:
@@ -100,8 +120,8 @@ def _doubts(outputs: Outputs, auditor: Auditor, signals: Signals, ours: Measures
     """Signs that the file's arrays do not belong together."""
     found = doubts.mismatched_columns("logits", outputs.records.logits, outputs.records.labels)
     if not found:  # Members fit the wrong labels worse too, which is no sign of an inversion.
-        ran = ours.leakage if "loss" in ours.leakage["records"].attacks else None
-        auc = (ran or auditor.leakage(signals, ["loss"]))["records"].attacks["loss"]["auc"]
+        ran = ours.leakage if "loss" in ours.leakage[RECORDS].attacks else None
+        auc = (ran or auditor.leakage(signals, suite.named(["loss"])))[RECORDS].attacks["loss"][AUC]
         found = doubts.inverted_membership(cast(Estimate, auc))
     if others := outputs.population:
         found += doubts.mismatched_columns("population_logits", others.logits, others.labels)

@@ -1,200 +1,111 @@
-"""Gathers an arm's estimates, and writes them in the form of `results.json`."""
+"""Everything that is measured on one arm, with the bootstrap draws that comparisons need."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
-import numpy as np
-
-from entangle.attacks.signals import Signals
+from entangle.attacks import suite
+from entangle.attacks.signals import WHITE_BOX, Signals
 from entangle.audit import thresholds
 from entangle.audit.exposure import Exposure
-from entangle.audit.leakage import Auditor, Leakage, Rates, worst_of
-from entangle.report.findings import BASELINE, FORMAT, METHOD, Findings, Records
-from entangle.stats import tradeoff
-from entangle.stats.intervals import Estimate, Figure
-from entangle.study import doubts
-
-#: The series that the others are compared with at equal utility.
-SWEEP = "critical_tuned"
-#: Ten points of accuracy, or 10% of perplexity.
-LARGEST_BUDGET = 0.1
+from entangle.audit.leakage import Auditor, Estimates, Leakage, worst_of
+from entangle.results import (
+    AUC,
+    METRICS,
+    RECORDS,
+    ArmResult,
+    Difference,
+    EpsilonBound,
+    OperatingPoint,
+    Rates,
+)
+from entangle.stats.intervals import Estimate, Interval
 
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
-    """Everything measured on one arm."""
+    """One arm's estimates. `ArmResult` describes them.
+
+    Attributes:
+        learned: Whether it does clearly better than a constant prediction.
+    """
 
     utility: dict[str, Estimate]
     leakage: dict[str, Leakage]
     exposure: Exposure
-    #: Whether it does clearly better than a constant prediction.
     learned: bool
-    #: Whatever else goes into its entry in the results.
-    further: dict[str, Any] = dataclasses.field(default_factory=dict)
+    shadow_threshold: dict[str, dict[str, OperatingPoint]] | None = None
+    white_box_gain: dict[str, Rates] = dataclasses.field(default_factory=dict)
+    epsilon_lower_bound: EpsilonBound | None = None
 
     @classmethod
     def take(
         cls,
         auditor: Auditor,
-        attacks: Sequence[str],
+        attacks: suite.Attacks,
         signals: Signals,
         utility: dict[str, Estimate],
         learned: bool,
     ) -> "Measures":
         """Runs the attacks."""
         leakage = auditor.leakage(signals, attacks)
-        further: dict[str, Any] = {
-            "shadow_threshold": thresholds.from_shadows(auditor, signals, list(attacks)),
-            "learned": learned,
-        }
-        if 0 < sum(name.startswith("white_") for name in attacks) < len(attacks):
-            further["white_box_gain"] = {g: _white_box_gain(found) for g, found in leakage.items()}
-        exposure = Exposure.measure(signals.records, auditor.design)
-        return cls(utility, leakage, exposure, learned, further)
+        white = {n for n, attack in attacks.items() if set(attack.needs.signals) & set(WHITE_BOX)}
+        has_both = 0 < len(white) < len(attacks)
+        return cls(
+            utility,
+            leakage,
+            Exposure.measure(signals.records, auditor.design),
+            learned,
+            thresholds.from_shadows(auditor, signals, list(attacks)),
+            {group: _gain(found, white) for group, found in leakage.items() if has_both},
+        )
 
     @property
     def auc(self) -> Estimate:
         """The worst case over the attacks, on ordinary records."""
-        return cast(Estimate, self.leakage["records"].worst["auc"])
+        return cast(Estimate, self.leakage[RECORDS].worst[AUC])
 
-    def figures(self) -> dict[str, Any]:
-        """The arm's entry in the results."""
-        by_attack = {
-            group: {attack: _figures(rates) for attack, rates in found.attacks.items()}
-            for group, found in self.leakage.items()
-        }
-        worst = {group: _figures(found.worst) for group, found in self.leakage.items()}
-        return {**_figures(dict(self.utility)), **by_attack, "worst": worst, **self.further}
-
-    def minus(self, other: "Measures") -> dict[str, Any]:
-        """Paired differences in utility and in worst-case leakage."""
-        differences: dict[str, Any] = {
-            name: (ours - other.utility[name]).figure() for name, ours in self.utility.items()
-        }
-        for group in filter(other.leakage.__contains__, self.leakage):
-            differences[group] = _minus(self.leakage[group].worst, other.leakage[group].worst)
-        return differences
-
-
-def assemble(
-    summary: dict[str, Any],
-    entries: dict[str, dict[str, Any]],
-    measured: dict[str, Measures],
-    records: Records,
-) -> Findings:
-    """Joins the arms. `entries` has all of them, and `measured` those that did not fail."""
-    arms = {
-        name: {**entry, **(measured[name].figures() if name in measured else {})}
-        for name, entry in entries.items()
-    }
-    comparisons: dict[str, dict[str, Any]] = {}
-    for name, ours in measured.items():
-        rivals = [n for n in measured if "point" not in arms[n]] if name == METHOD else [BASELINE]
-        if any(key.startswith("score") for key in arms[name].get("point", {})):
-            rivals.append(METHOD)
-        if found := {n: ours.minus(measured[n]) for n in rivals if n != name and n in measured}:
-            comparisons[name] = found
-    baseline, data = measured.get(BASELINE), summary["data"]
-    idle = [name for name, ours in measured.items() if not ours.learned]
-    warnings = [*data["warnings"], *doubts.learned_nothing(idle, alone=len(arms) == 1)]
-    return Findings(
-        results={
-            "format": FORMAT,
-            **summary,
-            "data": {**data, "warnings": warnings},
-            "headline": headline(measured),
-            "arms": arms,
-            "comparisons": comparisons,
-            "equal_utility": _equal_utility(summary["utility"], arms, measured),
-        },
-        records=records,
-        exposure={name: ours.exposure.value for name, ours in measured.items()},
-        worsened={
-            name: ours.exposure.rose_from(baseline.exposure)
-            for name, ours in measured.items()
-            if baseline and name != BASELINE
-        },
-        curves={
-            name: {group: (found.fprs, found.curves) for group, found in ours.leakage.items()}
-            for name, ours in measured.items()
-        },
-    )
-
-
-def headline(measured: dict[str, Measures]) -> dict[str, str]:
-    """The figure that verdicts rest on. It follows from the audit's size, never its outcome."""
-    for ours in measured.values():
-        if "canaries" in ours.leakage and ours.leakage["canaries"].worst["tpr@0.01"]:
-            return {"group": "canaries", "metric": "tpr@0.01"}
-    return {"group": "records", "metric": "auc"}
-
-
-def entanglement(
-    inspected: dict[str, np.ndarray], over_models: Auditor, rate: float
-) -> dict[str, Any]:
-    """The means over models of what `Inspect` found."""
-    by_kind: dict[str, dict[str, Any]] = {}
-    layers = {}
-    for key, values in inspected.items():
-        section, _, name = key.partition("/")
-        if section == "statistic":
-            kind, statistic = name.split("/")
-            by_kind.setdefault(kind, {})[statistic] = over_models.mean(values[:, None]).figure()
-        elif section == "critical":
-            count = over_models.mean(values[:, None]).figure()
-            layers[name] = {"weights": int(inspected[f"weights/{name}"][0]), "critical": count}
-    return {**by_kind.pop("all"), "by_kind": by_kind, "rate": rate, "layers": layers}
-
-
-def _figures(rates: Rates) -> dict[str, Figure | None]:
-    return {name: estimate.figure() if estimate else None for name, estimate in rates.items()}
-
-
-def _minus(ours: Rates, theirs: Rates) -> dict[str, Figure | None]:
-    return {
-        metric: (mine - other).figure() if mine and (other := theirs[metric]) else None
-        for metric, mine in ours.items()
-    }
-
-
-def _white_box_gain(found: Leakage) -> dict[str, Figure | None]:
-    white, black = (
-        worst_of(
-            [rates for name, rates in found.attacks.items() if name.startswith("white_") == side]
+    def added_to(self, arm: ArmResult) -> ArmResult:
+        """Returns an arm's result with these figures in it."""
+        return dataclasses.replace(
+            arm,
+            utility={name: estimate.interval() for name, estimate in self.utility.items()},
+            leakage={
+                group: {attack: _rates(rates) for attack, rates in found.attacks.items()}
+                for group, found in self.leakage.items()
+            },
+            worst={group: _rates(found.worst) for group, found in self.leakage.items()},
+            shadow_threshold=self.shadow_threshold,
+            learned=self.learned,
+            white_box_gain=self.white_box_gain,
+            epsilon_lower_bound=self.epsilon_lower_bound,
         )
+
+    def minus(self, other: "Measures") -> Difference:
+        """Returns the paired differences in utility and in worst-case leakage."""
+        return Difference(
+            {name: (ours - other.utility[name]).interval() for name, ours in self.utility.items()},
+            {
+                group: _minus(ours.worst, other.leakage[group].worst)
+                for group, ours in self.leakage.items()
+                if group in other.leakage
+            },
+        )
+
+
+def _rates(estimates: Estimates) -> Rates:
+    auc, *tprs = (found.interval() if (found := estimates[name]) else None for name in METRICS)
+    return Rates(cast(Interval, auc), *tprs)
+
+
+def _minus(ours: Estimates, theirs: Estimates) -> Rates:
+    pairs = {metric: (mine, theirs[metric]) for metric, mine in ours.items()}
+    return _rates({metric: a - b if a and b else None for metric, (a, b) in pairs.items()})
+
+
+def _gain(found: Leakage, white: set[str]) -> Rates:
+    """The best attack that reads the weights, minus the best that does not."""
+    sides = (
+        [rates for name, rates in found.attacks.items() if (name in white) == side]
         for side in (True, False)
     )
-    return _minus(white, black)
-
-
-def _equal_utility(
-    utility: str, arms: dict[str, Any], measured: dict[str, Measures]
-) -> dict[str, dict[str, Figure | None]]:
-    """Compares the rate sweep with each other series, if the study has one."""
-    series: dict[str, list[Measures]] = {}
-    for name, ours in measured.items():
-        if "series" in arms[name]:
-            series.setdefault(arms[name]["series"], []).append(ours)
-    if SWEEP not in series or BASELINE not in measured:
-        return {}
-    areas = {name: least_auc(utility, measured[BASELINE], line) for name, line in series.items()}
-    return {
-        name: {
-            "auc": area.figure(),
-            **({"gap": (areas[SWEEP] - area).figure()} if name != SWEEP else {}),
-        }
-        for name, area in areas.items()
-    }
-
-
-def least_auc(utility: str, baseline: Measures, line: list[Measures]) -> Estimate:
-    """The mean, over budgets of lost utility, of the least AUC that some arms reach."""
-    base, points = baseline.utility[utility], [baseline, *line]
-    costs = [
-        base - ours.utility[utility]
-        if utility.endswith("accuracy")
-        else ours.utility[utility] / base - 1
-        for ours in points
-    ]
-    return tradeoff.mean_least_leak(costs, [ours.auc for ours in points], LARGEST_BUDGET)
+    return _minus(*map(worst_of, sides))

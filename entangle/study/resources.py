@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from entangle import procedures
+from entangle.attacks import suite
 from entangle.audit.probes import QueryLogits
 from entangle.data.limits import require_memory
 from entangle.engine import devices, hosts
@@ -29,8 +30,6 @@ _COPIES_ON_HOST = 7
 _FIXED_BYTES = 700 * 2**20
 #: On CPU a larger group is no faster, and loses more when interrupted.
 _MOST_A_CPU_DEVICE = 4
-#: A rough count of the attacks' float64 tables of `[models, records]`, and the joint test's.
-_TABLES, _JOINT_TABLES = 16, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +43,17 @@ class Layout:
     @classmethod
     def fit(cls, plan: Plan) -> "Layout":
         """The largest groups that free memory allows. Raises if the study cannot fit."""
-        model, settings, on_cpu = plan.architecture, plan.settings, jax.default_backend() == "cpu"
-        weights, data = 4 * trees.size(model.shapes), _bytes(plan.data)
+        settings, on_cpu = plan.settings, jax.default_backend() == "cpu"
+        models = [origin.architecture for origin in plan.origins()]
+        model = max(models, key=lambda each: trees.size(each.shapes))
+        weights, data = 4 * trees.size(model.shapes), _bytes((plan.data, model.pretrained))
+        activations = max(each.activations for each in models)
         batches = [arm.recipe.batch_size for arm in plan.arms.values()]
-        scored = 2 * min(settings["score.batch_size"], plan.assignment.pool // 2)
+        scored = 2 * min(settings.read("score.batch_size"), plan.assignment.pool // 2)
         largest = min(max(*batches, scored), plan.assignment.pool)
-        each = _COPIES_ON_DEVICE * weights + data + 4 * model.activations * largest
+        each = _COPIES_ON_DEVICE * weights + data + 4 * activations * largest
         ours = math.ceil(len(plan.models) / hosts.count())
-        count = min(settings["run.devices"] or ours, jax.local_device_count(), ours)
+        count = min(settings.run.devices or ours, jax.local_device_count(), ours)
         free = devices.free_memory()
         if on_cpu:
             shared = free * jax.local_device_count()
@@ -63,7 +65,7 @@ class Layout:
             most = (free - data) // each
         share = math.ceil(ours / count)
         even = math.ceil(share / math.ceil(share / max(most, 1)))
-        per_device = settings["run.models_per_device"] or even
+        per_device = settings.run.models_per_device or even
         # Hosts must agree on the groups, though their free memory differs.
         count, per_device = np.min(hosts.gather([count, per_device]), axis=0).tolist()
         training = count * (on_cpu * each + hosts.count() * per_device * _COPIES_ON_HOST * weights)
@@ -77,23 +79,22 @@ class Layout:
         return cls(count, per_device, held + max(training, attacking))
 
 
-def attack_bytes(models: int, records: int, attacks: list[str]) -> int:
-    """The memory that attacking one arm takes."""
-    is_joint = any(name.startswith("joint") for name in attacks)
-    return 8 * (_JOINT_TABLES if is_joint else _TABLES) * models * records
+def attack_bytes(models: int, records: int, attacks: suite.Attacks) -> int:
+    """Estimates the memory that attacking one arm takes."""
+    return 8 * max((attack.memory for attack in attacks.values()), default=0) * models * records
 
 
 def build_fleet(plan: Plan, layout: Layout) -> Fleet:
-    """The plan's models on this host's devices."""
-    network = plan.architecture.network
-    return Fleet(plan.assignment, network, plan.data, layout.devices, layout.per_device)
+    """Puts the plan's models on this host's devices."""
+    shared = plan.origin.initial.workload
+    return Fleet(plan.assignment, shared.network, shared.data, layout.devices, layout.per_device)
 
 
 def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:
     """A function that trains one group of base models for some epochs, and keeps nothing."""
     models = np.arange(fleet.group_size)
-    earlier = {"initial": fleet.run(plan.planner.initial.procedure, "initial", models, {})}
-    recipe = vars(plan.planner.base.procedure)["recipe"]
+    earlier = {"initial": fleet.run(plan.origin.initial.procedure, "initial", models, {})}
+    recipe = plan.origin.recipe
     return lambda epochs: fleet.run(
         procedures.Train(recipe.replace(epochs=epochs)), "base", models, earlier
     )
@@ -101,13 +102,12 @@ def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:
 
 def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
     """What some stages will store, each for some number of models."""
-    weights = 4 * trees.size(plan.architecture.shapes)
     signals = 24 * sum(map(trees.length, plan.data[:3]))
     logits = 4 * (plan.assignment.pool + plan.assignment.reference) * len(plan.dataset.classes)
 
     def size(stage: Stage) -> int:
         if stage.holds_weights:
-            return weights
+            return 4 * trees.size(stage.workload.shapes)
         return logits if isinstance(stage.procedure, QueryLogits) else signals
 
     return sum(models * size(stage) for stage, models in pending)

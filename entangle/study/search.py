@@ -6,13 +6,12 @@ Its choice is then confirmed on fresh models, since the best of many estimates f
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from entangle.engine import hosts
-from entangle.report.findings import BASELINE, CLEAN, Results, learned
 from entangle.report.progress import say
+from entangle.results import AUC, CANARIES, CLEAN, RECORDS, ArmResult, Results, Search
 from entangle.stats.intervals import Estimate
 from entangle.study.measures import Measures
 from entangle.study.trial import Trial
@@ -27,7 +26,7 @@ _MEASURE = "reference_accuracy"
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """An arm's loss of accuracy against the undefended model, and its worst-case AUC."""
+    """An arm's loss of accuracy against the baseline, and its worst-case AUC."""
 
     cost: Estimate
     leak: Estimate
@@ -36,9 +35,7 @@ class Candidate:
     @classmethod
     def of(cls, ours: Measures, baseline: Measures) -> "Candidate":
         """Leakage is on canaries or ordinary records, whichever the attacks find more."""
-        groups = [
-            ours.leakage[g].worst["auc"] for g in ("records", "canaries") if g in ours.leakage
-        ]
+        groups = [ours.leakage[g].worst[AUC] for g in (RECORDS, CANARIES) if g in ours.leakage]
         measure = CLEAN * (CLEAN + _MEASURE in ours.utility) + _MEASURE
         leak = max(filter(None, groups), key=lambda estimate: estimate.value)
         return cls(baseline.utility[measure] - ours.utility[measure], leak, ours.learned)
@@ -49,51 +46,63 @@ class Candidate:
         return self.learned and cost <= budget
 
 
-def least_leaky(found: dict[str, Candidate], budget: float, errors: float) -> list[str]:
-    """The candidates that fit the budget and leak less than no defense does, best first."""
-    limit = found[BASELINE].leak.value
+def least_leaky(
+    found: dict[str, Candidate], baseline: str, budget: float, errors: float
+) -> list[str]:
+    """Lists the candidates that fit the budget and leak less than the baseline, best first."""
+    limit = found[baseline].leak.value
     fitting = [name for name, c in found.items() if c.fits(budget, errors) and c.leak.value < limit]
     return sorted(fitting, key=lambda name: found[name].leak.value)
 
 
-def finalists(found: dict[str, Candidate], budget: float) -> list[str]:
-    """The best that might fit, and the best that surely do, in case the others turn out not to."""
-    possible, safe = least_leaky(found, budget, -LENIENCY), least_leaky(found, budget, MARGIN)
+def finalists(found: dict[str, Candidate], baseline: str, budget: float) -> list[str]:
+    """Lists the best that might fit, and the best that surely do in case those turn out not to."""
+    possible, safe = (least_leaky(found, baseline, budget, e) for e in (-LENIENCY, MARGIN))
     return list(dict.fromkeys([*possible[: FINALISTS // 2], *safe, *possible]))[:FINALISTS]
 
 
 def search(
-    trial_on: Callable[[range], Trial], names: list[str], models: int, budget: float
-) -> Results:
-    """The `frontier` entry of the results, before its `choice` is confirmed."""
-    candidates: dict[str, Any] = {}
+    trial_on: Callable[[range], Trial], names: list[str], baseline: str, models: int, budget: float
+) -> Search:
+    """Tries all the arms on a few models, and the most promising ones on all of them."""
+    candidates: dict[str, ArmResult] = {}
     for count in sorted({min(FIRST_MODELS, models), models}):
         say(f"Searching {len(names)} arms on {count} models.")
-        entries, measured = trial_on(range(count)).measure(names)
-        if BASELINE not in measured:
-            return {"budget": budget, "candidates": entries, "choice": None}
-        found = {name: Candidate.of(ours, measured[BASELINE]) for name, ours in measured.items()}
-        for name, entry in entries.items():
-            candidates[name] = entry | {"models": count}
-            if name in found:
-                figures = {"cost": found[name].cost.figure(), "leak": found[name].leak.figure()}
-                candidates[name] |= figures | measured[name].further
-        kept = finalists(found, budget) if count < models else least_leaky(found, budget, MARGIN)
+        arms, measured = trial_on(range(count)).measure(names)
+        if baseline not in measured:
+            return Search(budget, arms, None)
+        found = {name: Candidate.of(ours, measured[baseline]) for name, ours in measured.items()}
+        candidates |= {name: dataclasses.replace(arm, models=count) for name, arm in arms.items()}
+        for name, ours in found.items():
+            figures = measured[name].added_to(candidates[name])
+            # The figures on the test set are left out, since they play no part in the choice.
+            candidates[name] = dataclasses.replace(
+                figures,
+                utility={},
+                leakage={},
+                worst={},
+                cost=ours.cost.interval(),
+                leak=ours.leak.interval(),
+            )
+        if count < models:
+            kept = finalists(found, baseline, budget)
+        else:
+            kept = least_leaky(found, baseline, budget, MARGIN)
         # The leader decides, since hosts can differ in the last bit.
-        names = [BASELINE, *hosts.gather(kept)[0]]
-    return {"budget": budget, "candidates": candidates, "choice": next(iter(names[1:]), None)}
+        names = [baseline, *hosts.gather(kept)[0]]
+    return Search(budget, candidates, next(iter(names[1:]), None))
 
 
-def confirmed(results: Results) -> str | None:
-    """The choice, if on fresh models it is within budget on the test set and clearly leaks less."""
-    choice, budget = results["frontier"]["choice"], results["frontier"]["budget"]
-    change = results["comparisons"].get(choice, {}).get(BASELINE)
-    if change is None or -change[results["utility"]]["value"] > budget:
+def confirmed(searched: Search, fresh: Results) -> str | None:
+    """Returns the choice, if on fresh models it is within budget and clearly leaks less."""
+    choice, baseline = searched.choice, fresh.baseline
+    if not (choice and baseline) or choice not in fresh.measured:
         return None
-    if not learned(results["arms"][choice]):
+    change, before = fresh.comparisons[choice][baseline], fresh.arms[baseline].worst
+    gained = change.utility[fresh.utility]
+    if not gained or -gained.value > searched.budget or fresh.arms[choice].learned_nothing:
         return None
-    aucs = {group: change[group]["auc"] for group in ("records", "canaries") if group in change}
-    before = results["arms"][BASELINE]["worst"]
-    leakiest = max(aucs, key=lambda group: before[group]["auc"]["value"])
-    improves = aucs[leakiest]["high"] < 0 and all(auc["low"] <= 0 for auc in aucs.values())
+    aucs = {g: change.leakage[g].auc for g in (RECORDS, CANARIES) if g in change.leakage}
+    leakiest = max(aucs, key=lambda group: before[group].auc.value)
+    improves = aucs[leakiest].high < 0 and all(auc.low <= 0 for auc in aucs.values())
     return choice if improves else None

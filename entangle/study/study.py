@@ -3,28 +3,30 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from entangle.audit import splits
-from entangle.data.texts.tokens import text_of
+from entangle import procedures
+from entangle.audit import inspection, splits
 from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
-from entangle.report.findings import BASELINE, Findings, Records
+from entangle.report.findings import Findings, Records
 from entangle.report.progress import clock, say
+from entangle.results import Role
 from entangle.store import checkpoints, workdir
 from entangle.store.blocks import Store
-from entangle.study import claims, measures, resources
-from entangle.study import search as frontier
-from entangle.study.executor import Runner
+from entangle.study import claims, comparisons, loading, resources, search
+from entangle.study.executor import Executor
+from entangle.study.mask_stability import StabilityPlan
 from entangle.study.plan import Plan
-from entangle.study.questions import Questions
+from entangle.study.publishing import publish
 from entangle.study.trial import Trial
+from entangle.tasks.base import ACCURACY
 
 
 class Study(Plan):
@@ -32,13 +34,16 @@ class Study(Plan):
 
     def __init__(self, config: ConfigDict, data: Any = None):
         super().__init__(config, data)
-        # Claims and searches are in terms of accuracy, so text refuses their fields as unused.
-        classifies = self.dataset.kind != "texts"
-        self._budget = self.settings["frontier.budget"] if classifies else None
-        judging = classifies and self._budget is None and self.settings["audit.claims"]
-        self._judging, self._planned = judging, self.architecture
-        if self._budget is not None and (BASELINE not in self.arms or len(self.arms) < 2):
-            raise UsageError(f"A search needs the arm {BASELINE}, and at least one candidate.")
+        # Claims and searches are in terms of accuracy, so other tasks refuse their fields.
+        by_accuracy = self.task.utility is ACCURACY
+        self._budget = self.settings.frontier.budget if by_accuracy else None
+        self._judging = by_accuracy and self._budget is None and self.settings.audit.claims
+        self._planned, self._baseline = self.architecture, self.single_with(Role.BASELINE)
+        if self._budget is not None and (not self._baseline or len(self.arms) < 2):
+            raise UsageError(
+                "A search needs the arm undefended, or another with role='baseline', and at least "
+                "one candidate."
+            )
         self._layout = resources.Layout.fit(self)
         self.settings.refuse_unused()
 
@@ -46,7 +51,7 @@ class Study(Plan):
         """Computes what the workdir lacks, and publishes the results in it."""
         hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
         with workdir.claim(folder):
-            say(self.introduction())
+            say(loading.describe(self.task, self.source))
             say(f"Auditing {self._size()}, on {devices.describe()}.")
             store, fleet = Store(folder / "store"), resources.build_fleet(self, self._layout)
             self._adopt_earlier_keys(store)
@@ -59,7 +64,7 @@ class Study(Plan):
             found = self._consistent_findings(store, fleet)
             config = self.settings.resolved()
             config["data"]["source"] = self.source
-            hosts.by_leader(lambda: workdir.publish(folder, found, config, devices.describe()))
+            hosts.by_leader(lambda: publish(folder, found, config, devices.describe()))
         return found
 
     def estimate(self, folder: Path) -> str:
@@ -71,7 +76,7 @@ class Study(Plan):
         pending = self._pending(store, fleet)
         seconds = resources.seconds(self, fleet, pending) if pending else 0
         return (
-            f"{self.introduction()}\n"
+            f"{loading.describe(self.task, self.source)}\n"
             f"Auditing {self._size()} leaves {len(pending)} stages to compute on "
             f"{devices.describe()}, {fleet.group_size} models at a time.\n"
             f"time    about {clock(seconds)}, before the attacks and the report\n"
@@ -83,8 +88,8 @@ class Study(Plan):
         """Uses stages keyed by a module's forward pass alone, if the store vouches for them."""
         identity = dict(self._planned.identity)
         if gradient := identity.pop("gradient", None):
-            context = {**(self.planner.initial.context or {}), "model": identity}
-            earlier = dataclasses.replace(self.planner.initial, context=context)
+            context = {**(self.origin.initial.context or {}), "model": identity}
+            earlier = dataclasses.replace(self.origin.initial, context=context)
             adopted = store.adopt(earlier, identity["fingerprint"], gradient)
             self.architecture = self._planned
             if adopted:
@@ -96,12 +101,12 @@ class Study(Plan):
         return f"{len(self.arms)} arms with {limit}{len(self.models)} models each"
 
     def _pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
-        goals = [stage for arm in self.arms.values() for stage in self.readings.stages(arm)]
+        goals = [stage for arm in self.arms.values() for stage in self.readings.stages(arm.model)]
         goals += self.clean_queries.values()
         if self._budget is not None:  # The first round, and as much again for the later ones.
-            return 2 * Runner(store, fleet, self.models[: frontier.FIRST_MODELS]).pending(goals)
-        questions = Questions(self).pending(store, fleet) if self._judging else []
-        return Runner(store, fleet, self.models).pending([*goals, self.inspection]) + questions
+            return 2 * Executor(store, fleet, self.models[: search.FIRST_MODELS]).pending(goals)
+        further = StabilityPlan(self).pending(store, fleet) if self._judging else []
+        return Executor(store, fleet, self.models).pending([*goals, self.inspection]) + further
 
     def _consistent_findings(self, store: Store, fleet: Fleet) -> Findings:
         """Measures again after a repair, since earlier figures may rest on what it replaced."""
@@ -112,56 +117,55 @@ class Study(Plan):
                 return found
 
     def _findings(self, store: Store, fleet: Fleet) -> Findings:
-        if self._budget is None:
+        if self._budget is None or self._baseline is None:
             return self._audit(store, fleet, self.models, list(self.arms))
-        count = len(self.models)
+        count, budget = len(self.models), self._budget / 100
         trial_on = functools.partial(Trial, self, store, fleet, selecting=True)
-        searched = frontier.search(trial_on, list(self.arms), count, self._budget / 100)
-        names = [BASELINE, *filter(None, [searched["choice"]])]
-        say(f"Confirming {searched['choice'] or 'that nothing fits'} on {count} fresh models.")
+        searched = search.search(trial_on, list(self.arms), self._baseline, count, budget)
+        names = [self._baseline, *filter(None, [searched.choice])]
+        say(f"Confirming {searched.choice or 'that nothing fits'} on {count} fresh models.")
         found = self._audit(store, fleet, range(count, 2 * count), names)
-        for arm in found.results["arms"].values():  # Alone here, so no longer part of a series.
-            for key in ("series", "point"):
-                arm.pop(key, None)
-        found.results["frontier"] = searched
-        found.results["chosen"] = frontier.confirmed(found.results)
-        return found
+        # The choice stands alone here, so it is no longer part of a series.
+        arms = {
+            name: dataclasses.replace(arm, role=Role.CONTROL, series=None, point={})
+            if arm.series
+            else arm
+            for name, arm in found.results.arms.items()
+        }
+        chosen = search.confirmed(searched, found.results)
+        return found.with_results(arms=arms, frontier=searched, chosen=chosen)
 
     def _audit(self, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
         trial = Trial(self, store, fleet, models, selecting=False)
-        inspection = self.inspection_of(names)
-        trial.runner.complete([("entanglement", inspection), *trial.goals(names)])
-        entries, measured = trial.measure(names)
-        twins = splits.has_twin(
-            self.dataset.labels if self.dataset.tokenizer else self.dataset.inputs
-        )
-        found = measures.assemble(self.summary(twins), entries, measured, self._records(twins))
-        if trial.runner.divergence([inspection.needs["privacy"]]):
+        inspecting = self.inspection_of(names)
+        trial.executor.complete([("entanglement", inspecting), *trial.goals(names)])
+        arms, measured = trial.measure(names)
+        twins = splits.has_twin(self.task.contents)
+        yardstick = comparisons.Yardstick(self.utility, self.task.utility.cost)
+        summary, records = self.summary(int(twins.sum())), self._records(twins)
+        found = comparisons.assemble(*summary, yardstick, arms, measured, records)
+        found = dataclasses.replace(found, record_description=self.task.description)
+        ranking = inspecting.needs.get("ranking")
+        if trial.executor.divergence([inspecting.needs["privacy"], *filter(None, [ranking])]):
             return found
-        inspected = trial.runner.results(inspection)
-        found.results["entanglement"] = measures.entanglement(
-            inspected, trial.auditor, vars(inspection.procedure)["rate"]
+        inspected = trial.executor.results(inspecting)
+        rate = cast(inspection.Inspect, inspecting.procedure).rate
+        ranked_by = cast(procedures.Score, ranking.procedure).name if ranking else None
+        found = dataclasses.replace(found, score_samples=inspection.samples(inspected))
+        found = found.with_results(
+            entanglement=inspection.summarize(inspected, trial.auditor, rate, ranked_by)
         )
-        if ranking := inspection.needs.get("ranking"):
-            found.results["entanglement"]["ranked_by"] = vars(ranking.procedure)["name"]
-        for key, values in inspected.items():
-            if key.startswith("sample/"):
-                found.score_samples[key.removeprefix("sample/")] = values[0]
-        if self._judging:
-            found.results["claims"] = claims.judge(found.results, measured)
-            found.results["questions"] = Questions(self).answer(store, fleet)
-        return found
+        if not self._judging:
+            return found
+        stability = StabilityPlan(self).measure(store, fleet)
+        return found.with_results(claims=claims.judge(found.results, measured), questions=stability)
 
     def _records(self, twins: np.ndarray) -> Records:
         dataset, pool = self.dataset, self.splits.pool
-        if dataset.tokenizer:  # A text has no label, and is best known by how it starts.
-            labels = np.array([text_of(t, dataset.tokenizer)[:40] for t in dataset.labels[pool]])
-        else:
-            labels = np.array(dataset.classes)[dataset.labels[pool]]
         return Records(
             rows=dataset.rows[pool],
             ids=None if dataset.ids is None else dataset.ids[pool],
-            labels=labels,
+            labels=self.task.captions(pool),
             is_canary=self.splits.is_canary,
             has_twin=twins[pool],
         )

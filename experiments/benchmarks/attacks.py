@@ -8,15 +8,15 @@ from scipy import special, stats
 from timing import python, timed
 
 from entangle.attacks import suite
-from entangle.attacks.shadows import Design
+from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
-from entangle.audit import splits
+from entangle.audit.membership import in_pairs, membership_of
 
 MODELS, RECORDS, POPULATION, CLASSES = 64, 50_000, 10_000, 10
 
 
-def simulate(models: int = MODELS, records: int = RECORDS) -> tuple[Signals, Design]:
-    rng, membership = np.random.default_rng(0), splits.membership(0, np.arange(models), records)
+def simulate(models: int = MODELS, records: int = RECORDS) -> tuple[Signals, Membership]:
+    rng, membership = np.random.default_rng(0), in_pairs(0, np.arange(models), records)
     ours, others = (
         rng.standard_normal((models, size, 1), np.float32)
         + rng.standard_normal((size, 1), np.float32)
@@ -24,12 +24,12 @@ def simulate(models: int = MODELS, records: int = RECORDS) -> tuple[Signals, Des
     )
     ours[membership] += 0.5
     labels = np.arange(records) % CLASSES
-    return Signals(ours, labels, others, labels[: others.shape[1]]), Design(membership)
+    return Signals(ours, labels, others, labels[: others.shape[1]]), membership_of(membership)
 
 
-def lira_by_record(signals: Signals, design: Design) -> np.ndarray:
+def lira_by_record(signals: Signals, design: Membership) -> np.ndarray:
     """The first target's scores, gathering each record's IN and OUT signals in a Python loop."""
-    values, is_in = signals.records[2:, :, 0].T.copy(), design.membership[2:].T.copy()
+    values, is_in = signals.records[2:, :, 0].T.copy(), design.is_member[2:].T.copy()
     sides = (
         np.array([row[flags] for row, flags in zip(values, s, strict=True)])
         for s in (is_in, ~is_in)
@@ -40,7 +40,7 @@ def lira_by_record(signals: Signals, design: Design) -> np.ndarray:
     return inside - outside
 
 
-def rmia_by_matrix(signals: Signals, _: Design) -> np.ndarray:
+def rmia_by_matrix(signals: Signals, _: Membership) -> np.ndarray:
     """The first target's scores, from the matrix of every record's ratio to every other's."""
     probabilities = (special.expit(part[..., 0]) for part in (signals.records, signals.population))
     ours, others = (p[0] / p[2:].mean(0) for p in probabilities)
@@ -74,7 +74,7 @@ def run() -> None:
 
 def save(path: str) -> None:
     signals, design = simulate()
-    arrays = {"membership": design.membership}
+    arrays = {"membership": design.is_member}
     for prefix, values, labels in (
         ("", signals.records, signals.labels),
         ("population_", signals.population, signals.population_labels),

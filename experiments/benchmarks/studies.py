@@ -54,10 +54,10 @@ def _sweep(workdir: Path) -> None:
         procedures.Rewind, "__call__", autospec=True, side_effect=procedures.Rewind.__call__
     )
     with traced as traces:
-        compiling, _ = timed(lambda: trial.runner.complete(trial.goals([first])))
+        compiling, _ = timed(lambda: trial.executor.complete(trial.goals([first])))
         with mock.patch.object(Fleet, "run", clocked):
             stored, _ = timed(
-                lambda: trial.runner.complete([(n, study.arms[n].model) for n in rates])
+                lambda: trial.executor.complete([(n, study.arms[n].model) for n in rates])
             )
             audited, _ = timed(lambda: trial.measure(rates))
     alone = seconds["defended"]

@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from entangle.audit import splits
+from entangle.audit.membership import in_pairs
 from entangle.data import sources
 
 MOMENTUM, WEIGHT_DECAY, TEST_RECORDS = 0.9, 5e-4, 1000
@@ -31,7 +31,7 @@ class Workload:
         return int(self.labels.max()) + 1
 
     def members(self, model: int) -> np.ndarray:
-        return np.flatnonzero(splits.membership(0, np.array([model]), self.pool)[0])
+        return np.flatnonzero(in_pairs(0, np.array([model]), self.pool)[0])
 
 
 WORKLOADS = {

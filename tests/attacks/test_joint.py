@@ -6,17 +6,16 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 
 from entangle.attacks import joint, suite
-from entangle.attacks.shadows import Design
 from entangle.attacks.signals import centered_signals
-from entangle.audit import splits
+from entangle.audit.membership import in_pairs, membership_of
 
-PAIRED = splits.membership(0, np.arange(8), 120)
+PAIRED = in_pairs(0, np.arange(8), 120)
 LABELS = np.arange(120) % 3
 
 
 def scores(values, labels=LABELS, membership=PAIRED):
     found = np.full(membership.shape, np.nan)
-    for group, each in joint.scores(values, labels, Design(membership)):
+    for group, each in joint.scores(values, labels, membership_of(membership)):
         found[group] = each
     return found
 
@@ -91,6 +90,6 @@ def test_neither_a_signals_unit_nor_a_models_bias_toward_a_class_matters(seed, u
 
 @pytest.mark.parametrize("models", [4, 6])
 def test_it_is_skipped_with_fewer_than_six_models(models):
-    design = Design(PAIRED[:models])
+    design = membership_of(PAIRED[:models])
     chosen, skipped = suite.select(None, design, has_population=False, extras=["own"])
     assert ("joint" in chosen, "joint" in skipped) == (models == 6, models == 4)

@@ -8,11 +8,10 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics.pairwise import rbf_kernel
 
 from entangle.attacks import suite, surrogates
-from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
 from entangle.attacks.surrogates import Surrogates
-from entangle.audit import splits
 from entangle.audit.leakage import Auditor
+from entangle.audit.membership import in_pairs, membership_of
 
 ATTACKS = ["lira", "surrogate", "joint", "joint_kernel", "combined_probes"]
 
@@ -109,7 +108,7 @@ def test_twins_and_constant_inputs_give_finite_signals(records, features, classe
 def aucs_of_dented_models(claimed):
     """Models that lean toward their members' labels everywhere but at the member itself."""
     rng, labels = np.random.RandomState(0), np.arange(240) % 3
-    inputs, membership = rng.normal(size=(240, 80)), splits.membership(0, np.arange(8), 240)
+    inputs, membership = rng.normal(size=(240, 80)), in_pairs(0, np.arange(8), 240)
     influence = inputs @ inputs.T / 80
     np.fill_diagonal(influence, 0)
     logits = influence @ (membership[..., None] * np.eye(3)[labels])
@@ -117,27 +116,25 @@ def aucs_of_dented_models(claimed):
     each = [fitted.signals(one) for one in logits + 0.05 * rng.normal(size=logits.shape)]
     extras = {name: np.stack([found[name] for found in each]) for name in surrogates.SIGNALS}
     signals = Signals(extras["own"][..., :1], labels, extras=extras)
-    auditor = Auditor(Design(claimed), {"records": np.ones(240, bool)}, 0, 100)
-    found = auditor.leakage(signals, ATTACKS)["records"].attacks
-    return {name: rates["auc"].figure() for name, rates in found.items()}
+    auditor = Auditor(membership_of(claimed), {"records": np.ones(240, bool)}, 0, 100)
+    found = auditor.leakage(signals, suite.named(ATTACKS))["records"].attacks
+    return {name: rates["auc"].interval() for name, rates in found.items()}
 
 
 def test_a_dent_that_lira_misses_is_found():
-    found = aucs_of_dented_models(splits.membership(0, np.arange(8), 240))
-    assert found.pop("lira")["value"] < 0.55
-    assert found.pop("surrogate")["low"] > 0.6
-    assert min(figure["low"] for figure in found.values()) > 0.8
+    found = aucs_of_dented_models(in_pairs(0, np.arange(8), 240))
+    assert found.pop("lira").value < 0.55
+    assert found.pop("surrogate").low > 0.6
+    assert min(figure.low for figure in found.values()) > 0.8
 
 
 @pytest.mark.parametrize("design", ["paired", "free"])
 def test_on_made_up_membership_the_same_models_give_chance(design):
     free = np.random.RandomState(1).rand(8, 240) < 0.5
-    found = aucs_of_dented_models(
-        {"paired": splits.membership(1, np.arange(8), 240)}.get(design, free)
-    )
-    assert {name for name, auc in found.items() if auc["low"] < 0.5 < auc["high"]} == set(ATTACKS)
+    found = aucs_of_dented_models({"paired": in_pairs(1, np.arange(8), 240)}.get(design, free))
+    assert {name for name, auc in found.items() if auc.low < 0.5 < auc.high} == set(ATTACKS)
 
 
 def test_those_are_all_the_attacks_that_the_surrogates_serve():
-    served = set(suite.applicable(list(suite.ATTACKS), surrogates.SIGNALS))
-    assert served - set(suite.applicable(list(suite.ATTACKS), ())) == set(ATTACKS[1:])
+    served = set(suite.applicable(suite.ATTACKS, surrogates.SIGNALS))
+    assert served - set(suite.applicable(suite.ATTACKS, ())) == set(ATTACKS[1:])

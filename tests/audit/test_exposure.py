@@ -1,16 +1,15 @@
 import numpy as np
 from scipy import stats
 
-from entangle.attacks.shadows import Design
-from entangle.audit import splits
 from entangle.audit.exposure import Exposure
+from entangle.audit.membership import in_pairs, membership_of
 
-DESIGN = Design(splits.membership(0, np.arange(32), 500))
+DESIGN = membership_of(in_pairs(0, np.arange(32), 500))
 
 
 def exposure(seed, gaps):
-    noise = np.random.RandomState(seed).normal(size=DESIGN.membership.shape)
-    return Exposure.measure(5 * (noise + gaps * DESIGN.membership)[..., None], DESIGN)
+    noise = np.random.RandomState(seed).normal(size=DESIGN.is_member.shape)
+    return Exposure.measure(5 * (noise + gaps * DESIGN.is_member)[..., None], DESIGN)
 
 
 def test_exposure_is_the_gap_in_standard_deviations():

@@ -5,16 +5,17 @@ import functools
 import numpy as np
 import pytest
 
-from entangle.attacks.shadows import IN, Design, sides_of
+from entangle.attacks import suite
+from entangle.attacks.shadows import IN, sides_of
 from entangle.attacks.signals import Signals
-from entangle.audit import splits
 from entangle.audit.leakage import Auditor
+from entangle.audit.membership import in_pairs, membership_of
 
 MODELS, RECORDS, RUNS = 8, 400, 20
 ATTACKS = "loss", "lira", "lira_offline", "rmia", "rmia_offline"
 CHANCE = {"auc": 0.5, "tpr@0.01": 0.01}
 DESIGNS = {
-    "paired": lambda rng: splits.membership(int(rng.integers(999)), np.arange(MODELS), RECORDS),
+    "paired": lambda rng: in_pairs(int(rng.integers(999)), np.arange(MODELS), RECORDS),
     "coin flip": lambda rng: rng.random((MODELS, RECORDS)) < 0.5,
     "fixed count": lambda rng: rng.random((MODELS, RECORDS)).argsort(0) < MODELS // 2,
     "unequal": lambda rng: rng.random((MODELS, RECORDS)) < np.linspace(0.2, 0.8, MODELS)[:, None],
@@ -30,17 +31,19 @@ def simulated(design, seed, leak=0.0):
     values = (np.linspace(0.5, 3, MODELS)[:, None] * values)[..., None]
     labels = np.zeros(total, int)
     signals = Signals(values[:, :RECORDS], labels[:RECORDS], values[:, RECORDS:], labels[RECORDS:])
-    return Auditor(Design(membership), {"records": np.ones(RECORDS, bool)}, seed, 100), signals
+    return Auditor(
+        membership_of(membership), {"records": np.ones(RECORDS, bool)}, seed, 100
+    ), signals
 
 
 @functools.cache
 def audits(design, leak=0.0, runs=RUNS):
     cases = (simulated(design, seed, leak) for seed in range(runs))
-    return [auditor.leakage(signals, ATTACKS)["records"] for auditor, signals in cases]
+    return [auditor.leakage(signals, suite.named(ATTACKS))["records"] for auditor, signals in cases]
 
 
 def alarms(found, metric):
-    return np.mean([each.worst[metric].figure()["low"] > CHANCE[metric] for each in found])
+    return np.mean([each.worst[metric].interval().low > CHANCE[metric] for each in found])
 
 
 @pytest.mark.parametrize("design", DESIGNS)
@@ -59,7 +62,7 @@ def test_a_modest_leak_is_still_found(design):
 
 def test_flagging_one_whole_model_gains_nothing_in_an_unequal_design():
     auditor, _ = simulated("unequal", 0)
-    membership = auditor.design.membership
+    membership = auditor.design.is_member
     last_model = np.broadcast_to(np.arange(MODELS)[:, None] == MODELS - 1, membership.shape)
     for side in (membership, ~membership):
         assert auditor.rate(last_model, side).value == pytest.approx(1 / MODELS)

@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
 
-from entangle.attacks.shadows import Design
-from entangle.audit import learning, splits
+from entangle.audit import learning
 from entangle.audit.leakage import Auditor
+from entangle.audit.membership import in_pairs, membership_of
 
-MEMBERS = splits.membership(0, np.arange(4), 400)
+MEMBERS = in_pairs(0, np.arange(4), 400)
 EVEN, SKEWED = np.arange(400) % 4, (np.arange(400) % 10 == 0).astype(int)
 LUCK = np.random.RandomState(0).rand(4, 400)
 
 
 def auditor(ordinary=400):
-    return Auditor(Design(MEMBERS), {"records": np.arange(400) < ordinary}, 0, 200)
+    return Auditor(membership_of(MEMBERS), {"records": np.arange(400) < ordinary}, 0, 200)
 
 
 @pytest.mark.parametrize(

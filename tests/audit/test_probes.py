@@ -8,8 +8,8 @@ from entangle.attacks.surrogates import Surrogates
 from entangle.audit import probes
 from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
 from entangle.engine import augment
+from entangle.engine.procedure import Data
 from entangle.models.network import Network
-from entangle.procedures import Data
 
 
 class Linear(nn.Module):

@@ -3,25 +3,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from entangle.audit import splits
-from entangle.data.dataset import Dataset
+from entangle.audit.membership import Assignment, in_pairs
 
 
-@given(st.integers(0, 2**31 - 1), st.integers(60, 300), st.integers(2, 9))
-def test_sets_are_disjoint_and_exactly_the_canaries_are_mislabeled(seed, records, classes):
-    rows = np.arange(records)
-    dataset = Dataset(rows[:, None], rows % classes, tuple(map(str, range(classes))), rows)
-    found = splits.split(seed, dataset, 0.6, 10, None, 7)
-    assert sorted(np.r_[found.pool, found.reference, found.test]) == list(rows)
+@given(st.integers(0, 2**31 - 1), st.integers(60, 300))
+def test_sets_are_disjoint_and_have_the_sizes_asked_for(seed, records):
+    found = splits.split(seed, records, 0.6, 10, None, 7)
+    assert sorted(np.r_[found.pool, found.reference, found.test]) == list(range(records))
     assert (len(found.reference), found.is_canary.sum(), len(found.pool) % 2) == (10, 7, 0)
-    assert ((found.pool_labels != found.pool % classes) == found.is_canary).all()
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(10, 50))
 def test_pairs_are_complements_and_more_models_change_none(seed, half):
-    membership = splits.membership(seed, np.arange(6), 2 * half)
+    membership = in_pairs(seed, np.arange(6), 2 * half)
     assert (membership[::2] != membership[1::2]).all()
     assert set(membership.sum(1)) == {half}
-    assert (splits.membership(seed, np.array([3, 4]), 2 * half) == membership[3:5]).all()
+    assert (in_pairs(seed, np.array([3, 4]), 2 * half) == membership[3:5]).all()
 
 
 def test_twins_are_found():
@@ -29,5 +26,5 @@ def test_twins_are_found():
 
 
 def test_no_model_knows_the_validation_records_and_half_know_each_audited_one():
-    roles = splits.Assignment(seed=0, pool=20, reference=50, validation=10)
+    roles = Assignment(seed=0, pool=20, reference=50, validation=10)
     assert roles.known(np.arange(6)).sum(0).tolist() == [3] * 10 + [6] * 30 + [0] * 10

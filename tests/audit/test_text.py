@@ -9,7 +9,7 @@ from scipy import special
 from entangle.audit import secrets
 from entangle.audit.text_queries import read_text
 from entangle.data.texts import tokens
-from entangle.procedures import Data
+from entangle.engine.procedure import Data
 
 
 def test_a_texts_numbers_follow_their_definitions_and_ignore_padding():

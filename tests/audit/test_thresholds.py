@@ -3,31 +3,31 @@ import pytest
 from scipy import stats
 
 from entangle import attacks
-from entangle.attacks.shadows import Design
 from entangle.attacks.signals import Signals
-from entangle.audit import splits, thresholds
+from entangle.audit import thresholds
 from entangle.audit.leakage import Auditor
+from entangle.audit.membership import in_pairs, membership_of
 
 
 def rates(models, shift=0.0):
-    membership = splits.membership(0, np.arange(models), 2000)
+    membership = in_pairs(0, np.arange(models), 2000)
     signals = 2.0 * membership + np.random.RandomState(0).randn(models, 2000)
     signals[:2] += shift
-    auditor = Auditor(Design(membership), {"records": np.ones(2000, bool)}, 0, 100)
+    auditor = Auditor(membership_of(membership), {"records": np.ones(2000, bool)}, 0, 100)
     return thresholds.from_shadows(auditor, Signals(signals[..., None], np.zeros(2000)), ["lira"])
 
 
 def test_shadows_like_the_target_give_the_rates_of_a_gaussian_shift():
     found = rates(32)["records"]["lira"]
-    assert found["fpr"]["value"] == pytest.approx(0.01, abs=0.001)
+    assert found.fpr.value == pytest.approx(0.01, abs=0.001)
     # A little under the best possible, since each record's means are estimated.
-    assert 0.28 < found["tpr"]["value"] < stats.norm.sf(stats.norm.isf(0.01) - 2)
+    assert 0.28 < found.tpr.value < stats.norm.sf(stats.norm.isf(0.01) - 2)
 
 
 def test_a_target_unlike_its_shadows_misses_the_aim():
-    assert rates(8, shift=2)["records"]["lira"]["fpr"]["value"] > 0.015
+    assert rates(8, shift=2)["records"]["lira"].fpr.value > 0.015
     # That is the shift's doing. Its own interval cannot show it, since it rests on one pair.
-    assert rates(8)["records"]["lira"]["fpr"]["high"] < 0.015
+    assert rates(8)["records"]["lira"].fpr.high < 0.015
 
 
 def test_one_pair_of_shadows_cannot_set_a_threshold():
@@ -35,7 +35,7 @@ def test_one_pair_of_shadows_cannot_set_a_threshold():
 
 
 def test_the_threshold_lets_exactly_one_percent_of_the_shadows_non_members_through():
-    membership = splits.membership(0, np.arange(8), 2000)
+    membership = in_pairs(0, np.arange(8), 2000)
     signals = 2.0 * membership + np.random.RandomState(0).randn(8, 2000)
 
     def outside_pair(target, models):
@@ -51,5 +51,5 @@ def test_the_threshold_lets_exactly_one_percent_of_the_shadows_non_members_throu
         others = np.concatenate([lira(each, shadows)[~membership[each]] for each in shadows])
         flagged[target] = lira(target, range(8)) > np.sort(others)[-61]  # 60 of 6,000 lie above.
     found = rates(8)["records"]["lira"]
-    assert found["fpr"]["value"] == pytest.approx(flagged[~membership].mean())
-    assert found["tpr"]["value"] == pytest.approx(flagged[membership].mean())
+    assert found.fpr.value == pytest.approx(flagged[~membership].mean())
+    assert found.tpr.value == pytest.approx(flagged[membership].mean())

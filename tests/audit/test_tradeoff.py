@@ -45,17 +45,18 @@ def measured(rng, costs, leak_at):
 def test_a_longer_series_of_equal_merit_does_not_win(long, short, leak_at):
     rng = np.random.default_rng(0)
     gaps = [
-        (measured(rng, long, leak_at) - measured(rng, short, leak_at)).figure() for _ in range(100)
+        (measured(rng, long, leak_at) - measured(rng, short, leak_at)).interval()
+        for _ in range(100)
     ]
-    assert np.mean([gap["low"] <= 0 <= gap["high"] for gap in gaps]) >= 0.92
+    assert np.mean([gap.low <= 0 <= gap.high for gap in gaps]) >= 0.92
     # Choosing and measuring on the same figures would give about -0.008.
-    assert abs(np.mean([gap["value"] for gap in gaps])) < 0.004
+    assert abs(np.mean([gap.value for gap in gaps])) < 0.004
 
 
 def test_a_series_that_is_really_better_wins():
     rng, costs = np.random.default_rng(0), [-0.02] * 8
     gap = measured(rng, costs[:2], lambda cost: 0.54) - measured(rng, costs, lambda cost: 0.6)
-    assert gap.figure()["high"] < 0
+    assert gap.interval().high < 0
 
 
 unit = strategies.integers(0, 20)

@@ -24,7 +24,7 @@ def expected(command, flags, tmp_path, no_report):
     return results(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("writer", ["numpy.savez", "entangle.study.checkpoints.save"])
+@pytest.mark.parametrize("writer", ["numpy.savez", "entangle.store.checkpoints.save"])
 def test_a_full_disk_loses_no_finished_work(
     command, flags, tmp_path, monkeypatch, expected, writer
 ):

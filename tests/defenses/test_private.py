@@ -7,7 +7,7 @@ import pytest
 
 from entangle.defenses import DPSGD, accounting
 from entangle.defenses import dpsgd as private
-from entangle.defenses.base import Setting, Step
+from entangle.defenses.base import Step, TrainingRun
 from entangle.engine.fleet import model_key
 from entangle.engine.train import Recipe, train
 from entangle.models import CNN, MLP, ViT
@@ -90,7 +90,7 @@ def test_batch_sizes_are_binomial():
 
 def test_microbatches_change_neither_the_update_nor_epsilon():
     network = Network(NETWORKS["mlp"])
-    params, setting = network.init(KEY, X)["params"], Setting(3, 64, 64, 10)
+    params, setting = network.init(KEY, X)["params"], TrainingRun(3, 64, 64, 10)
     whole, parts = (DPSGD(0.5, noise=1.0, microbatch=size) for size in (64, 8))
     np.testing.assert_allclose(
         *(gradient(d, network, params, 64) for d in (whole, parts)), atol=1e-6
@@ -104,11 +104,11 @@ def test_epsilon_bounds_the_exact_one_of_a_gaussian():
 
 
 def test_the_noise_is_the_least_that_reaches_the_target():
-    setting = Setting(3, 1000, 100, 300)
+    setting = TrainingRun(3, 1000, 100, 300)
     defense = DPSGD(epsilon=3.0).calibrated(setting)
-    assert defense.guarantee(setting)["epsilon"] <= 3
-    assert defense.replace(noise=defense.noise - 0.002).guarantee(setting)["epsilon"] > 3
-    assert DPSGD(noise=0.0).guarantee(setting)["epsilon"] is None
+    assert defense.guarantee(setting).epsilon <= 3
+    assert defense.replace(noise=defense.noise - 0.002).guarantee(setting).epsilon > 3
+    assert DPSGD(noise=0.0).guarantee(setting).epsilon is None
 
 
 def test_each_weight_gets_fresh_noise_in_every_step_in_proportion_to_the_clipping_norm():

@@ -8,7 +8,7 @@ from entangle import UsageError
 from entangle.audit.splits import Assignment
 from entangle.engine.fleet import Fleet
 from entangle.engine.mapper import Mapper
-from entangle.procedures import Data
+from entangle.engine.procedure import Data
 
 
 def scaled(factor, row):

@@ -12,7 +12,7 @@ from scipy import special
 import entangle
 from entangle.models import GPT2, pretrained
 from entangle.settings.reading import Settings
-from entangle.study import setup
+from entangle.study import loading
 
 WORDS = ["<s>", "?", *"abcdefgh"]
 
@@ -126,7 +126,7 @@ def test_a_tokenizers_saved_padding_is_not_text(config, folder):
     padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<s>"}
     saved = json.loads((folder / "tokenizer.json").read_text())
     (folder / "tokenizer.json").write_text(json.dumps({**saved, "padding": padding}))
-    dataset = setup.load_dataset(Settings(config), ["a", "a b c"])
+    dataset = loading.load_task(Settings(config), ["a", "a b c"]).dataset
     assert dataset.labels.tolist() == [[2, -1, -1, -1, -1], [2, 3, 4, -1, -1]]
 
 

@@ -1,90 +1,155 @@
 import pytest
 
-from entangle.report.cautions import cautions
+from entangle.report.cautions import cautions, guarantee
 from entangle.report.verdict import verdict
+from entangle.results import ArmResult, Guarantee, Role, Search
+
+SMOOTH = {"procedure": "scratch", "defense": "Smooth", "spread": 0.3, "epochs": 2}
 
 
-def figure(value, margin=0.01):
-    return {"value": value, "low": value - margin, "high": value + margin}
-
-
-def results(change, accuracy, **controls):
-    def difference(leak):
-        return {"test_accuracy": figure(accuracy), "records": {"auc": figure(leak)}}
-
-    return {
-        "data": {"warnings": []},
-        "utility": "test_accuracy",
-        "headline": {"group": "records", "metric": "auc"},
-        "arms": {
-            "undefended": {"worst": {"records": {"auc": figure(0.8)}}},
-            "cwrf": {"worst": {"records": {"auc": figure(0.8 + change)}}},
-            **{name: {"learned": True} for name in controls},
-        },
-        "comparisons": {
-            "cwrf": {name: difference(x) for name, x in {"undefended": change, **controls}.items()}
-        },
-    }
+def answer(make, arms, **fields):
+    return verdict(make.results(arms, **fields)).answer
 
 
 @pytest.mark.parametrize(
-    ("change", "accuracy", "expected"),
+    ("auc", "accuracy", "expected"),
     [
+        (0.7, 0.87, "reduced leakage: AUC went from 80.0% to 70.0%, and test accuracy fell by 3.0"),
         (
-            -0.1,
-            -0.03,
-            "reduced leakage: AUC went from 80.0% to 70.0%, and test accuracy fell by 3.0",
-        ),
-        (
-            0.05,
-            0.02,
+            0.85,
+            0.92,
             "increased leakage: AUC went from 80.0% to 85.0%, and test accuracy rose by 2.0",
         ),
         (
-            -0.009,
-            -0.009,
+            0.791,
+            0.891,
             "no clear difference to leakage: AUC went from 80.0% to 79.1%, and test"
             " accuracy did not clearly change",
         ),
     ],
 )
-def test_the_verdict_follows_the_interval_not_the_value(change, accuracy, expected):
-    assert expected in verdict(results(change, accuracy)).answer
+def test_the_verdict_follows_the_interval_not_the_value(make, auc, accuracy, expected):
+    arms = {"undefended": make.baseline(), "cwrf": make.rewinding(auc=auc, utility=accuracy)}
+    assert expected in answer(make, arms)
 
 
-def test_a_loss_to_a_control_is_stated_as_plainly_as_a_win():
-    answer = verdict(results(-0.1, 0, no_rewind=-0.1, random_mask=-0.005, early_stop=0.1)).answer
-    assert "leaked less than fine-tuning alone." in answer
-    assert "cannot be told apart from a random mask." in answer
-    assert "leaked more than early stopping." in answer
+def test_a_loss_to_a_control_is_stated_as_plainly_as_a_win(make):
+    aucs = {"no_rewind": 0.8, "random_mask": 0.705, "early_stop": 0.6}
+    controls = {name: make.arm(auc=auc) for name, auc in aucs.items()}
+    said = answer(make, {"undefended": make.baseline(), "cwrf": make.rewinding(), **controls})
+    assert "leaked less than fine-tuning alone." in said
+    assert "cannot be told apart from a random mask." in said
+    assert "leaked more than early stopping." in said
 
 
-def test_a_control_that_leaks_less_by_learning_less_is_shown_as_such():
-    answer = verdict(results(-0.1, 0.4, scratch=0.2)).answer
-    assert "more than the defense from scratch (40.0 points less accurate)" in answer
+@pytest.mark.parametrize(
+    ("utility", "words"),
+    [
+        ("test_accuracy", "40.0 points less accurate"),
+        ("test_perplexity", "0.40 lower in perplexity"),
+    ],
+)
+def test_a_control_is_named_with_its_utility(make, utility, words):
+    arms = {"a": make.baseline(), "b": make.rewinding(), "scratch": make.arm(auc=0.5, utility=0.5)}
+    assert f"more than the defense from scratch ({words})" in answer(make, arms, utility=utility)
 
 
-def test_an_arm_that_learned_nothing_gets_no_credit():
-    found = results(-0.3, -0.5, scratch=0.1)
-    found["arms"]["scratch"]["learned"] = False
-    assert "more than the defense from scratch (which learned nothing)" in verdict(found).answer
-    found["arms"]["cwrf"]["learned"] = False
-    answer = verdict(found).answer
-    assert answer.startswith("The rewound model learned nothing")
-    assert "test accuracy fell by 50.0" in answer
+def test_an_arm_that_learned_nothing_gets_no_credit(make):
+    arms = {"a": make.baseline(), "b": make.rewinding(), "c": make.arm(auc=0.5, learned=False)}
+    assert "more than c (which learned nothing)" in answer(make, arms)
+    said = answer(make, arms | {"b": make.rewinding(utility=0.4, learned=False)})
+    assert said.startswith("The rewound model learned nothing")
+    assert "test accuracy fell by 50.0" in said
+    said = answer(make, arms | {"b": make.arm("candidate", settings=SMOOTH, learned=False)})
+    assert said.startswith("The arm b learned nothing")
 
 
-def test_a_choice_that_learned_nothing_on_fresh_models_is_explained():
-    found = results(-0.3, 0) | {"frontier": {"choice": "cwrf", "budget": 0.03}, "chosen": None}
-    found["data"]["canaries"], found["arms"]["cwrf"]["learned"] = 0, False
-    assert "picked cwrf, which then learned nothing" in verdict(found).answer
+@pytest.mark.parametrize("name", ["cwrf", "myIdea"])
+@pytest.mark.parametrize(
+    ("settings", "subject"),
+    [
+        ({"procedure": "rewind", "rate": 0.05, "score": "weight_size"}, "Rewinding"),
+        ({"procedure": "rewind", "rate": 0.0, "epochs": 2}, "Fine-tuning"),
+        ({"procedure": "remove", "rate": 0.05}, "Removing weights"),
+        ({"procedure": "prune", "rate": 0.9}, "Pruning"),
+        (SMOOTH, "Training with Smooth"),
+        ({"procedure": "scratch", "defense": "none", "weight_decay": 0.5}, "The arm {}"),
+    ],
+)
+def test_the_subject_comes_from_the_settings_not_the_name(make, name, settings, subject):
+    arms = {name: make.arm("candidate", settings=settings), "plain": make.baseline()}
+    expected = f"{subject.format(name)} reduced leakage: AUC went from 80.0% to 70.0%"
+    assert answer(make, arms).startswith(expected)
 
 
-def test_attacks_that_were_skipped_for_one_reason_share_a_note():
+def test_roles_outrank_the_customary_names(make):
+    arms = {
+        "undefended": make.arm(auc=0.9),
+        "cwrf": make.rewinding("baseline", auc=0.8),
+        "scratch": make.arm(auc=0.6, settings=SMOOTH | {"defense": "relaxloss"}),
+        "mine": make.arm("candidate", settings=SMOOTH),
+    }
+    said = answer(make, arms)
+    assert said.startswith(
+        "Compared with the arm cwrf, the arm mine reduced leakage: AUC went from 80"
+    )
+    assert said.endswith("It leaked less than no defense. It leaked more than the arm scratch.")
+
+
+@pytest.mark.parametrize(
+    ("role", "subject"), [("baseline", "mine"), ("candidate", "mine"), ("control", "cwrf")]
+)
+def test_without_a_candidate_or_a_baseline_one_arm_is_described(make, role, subject):
+    arms = {"cwrf": make.rewinding("control"), "mine": make.arm(role)}
+    assert answer(make, arms).startswith(f"The arm {subject} leaks membership")
+
+
+def test_a_failed_candidate_is_reported_and_not_judged(make):
+    arms = {"plain": make.baseline(), "mine": ArmResult(Role.CANDIDATE, error="It diverged.")}
+    said = verdict(make.results(arms))
+    assert said.answer.startswith("The arm plain leaks membership")
+    assert said.details == ["It diverged."]
+
+
+def test_a_search_is_judged_against_the_baseline_whatever_its_name(make):
+    arms, search = {"plain": make.baseline(), "mine": make.arm()}, Search(0.03, {}, "mine")
+    said = answer(make, arms, frontier=search, chosen="mine")
+    assert "ship mine. On fresh models the worst-case AUC went from 80.0% to 70.0%" in said
+    said = answer(make, arms | {"mine": make.arm(learned=False)}, frontier=search)
+    assert "picked mine, which then learned nothing" in said
+
+
+@pytest.mark.parametrize(("settings", "called"), [(None, "no defense"), (SMOOTH, "the arm ours")])
+def test_a_search_that_found_nothing_says_what_was_to_be_beaten(make, settings, called):
+    said = answer(make, {"ours": make.baseline(settings=settings)}, frontier=Search(0.03, {}, None))
+    assert f"leaks less than {called}, was safely within it" in said
+
+
+def test_attacks_that_were_skipped_for_one_reason_share_a_note(make):
     skipped = {name: f"{name} needs more." for name in ("joint", "combined")} | {"rmia": "No."}
-    audit = {"targets": 8, "skipped": skipped}
-    found = cautions({**results(0, 0), "data": {"canaries": 0}, "audit": audit, "arms": {}})
-    assert found[1:] == [
+    assert cautions(make.results({}, audit={"skipped": skipped}))[1:] == [
         "Skipped joint and combined. Such an attack needs more.",
         "Skipped rmia. No.",
     ]
+
+
+@pytest.mark.parametrize(("candidates", "mislabeled"), [(None, True), (63, False)])
+def test_planted_secrets_are_not_called_mislabeled(make, candidates, mislabeled):
+    notes = cautions(make.results({}, canaries=2, audit={"candidates": candidates}))
+    assert any("wrong labels" in note for note in notes) == mislabeled
+
+
+@pytest.mark.parametrize(("defense", "called"), [("hamp", "HAMP"), ("Smooth", "Smooth")])
+def test_the_note_on_a_release_step_names_its_defense_once(make, defense, called):
+    arm = make.arm(attack="lira_released", settings=SMOOTH | {"defense": defense})
+    (note,) = cautions(make.results({"a": arm, "b": arm}))[1:]
+    assert note.startswith(f"{called}'s worst case includes its raw logits")
+
+
+def test_a_guarantee_says_what_it_covers():
+    def text(epsilon, covers):
+        return guarantee(Guarantee(epsilon, 1e-5, 1.0, 0.1, 10, covers))
+
+    assert text(2.0, "training").startswith("ε = 2 at δ = 1e-05. An ε is for")
+    assert "no end-to-end guarantee" in text(2.0, "fine-tuning")
+    assert text(None, "training") == "Clipping without noise gives no guarantee."

@@ -15,7 +15,7 @@ def net(scale=1.0, classes=3, activation=nn.relu):
 def key(config, **fields):
     config.model.widths = None
     config.update_from_flattened_dict({name.replace("_", "."): v for name, v in fields.items()})
-    return Study(config).planner.base.key
+    return Study(config).origin.base.key
 
 
 def test_stored_work_is_keyed_by_what_a_module_computes(config):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from entangle.audit.leakage import Leakage
+from entangle.results import ArmResult, Entanglement, Results, default_role
 from entangle.stats.intervals import Estimate
 from entangle.study import claims
 from entangle.study.measures import Measures
@@ -19,12 +20,11 @@ def judge(arms, pearson=0.8):
         leakage = {"records": Leakage({}, {"auc": about(auc)}, {}, None)}
         utility = {"test_accuracy": about(accuracy, 0.001)}
         measured[name] = Measures(utility, leakage, None, learned=accuracy > 0.1)
-        entries[name] = {"settings": settings, "point": {"alpha": 1} if "alpha" in settings else {}}
-    found = dict.fromkeys(("pearson", "partial_pearson", "overlap@0.01"), about(pearson).figure())
-    return {
-        n: c["verdict"]
-        for n, c in claims.judge({"arms": entries, "entanglement": found}, measured).items()
-    }
+        point = {"alpha": 1} if "alpha" in settings else {}
+        entries[name] = ArmResult(default_role(name, is_series=False), settings, point=point)
+    found = dict.fromkeys(("pearson", "partial_pearson", "overlap@0.01"), about(pearson).interval())
+    results = Results(None, None, "", None, entries, {}, {}, Entanglement(found, {}, 0.05, {}))
+    return {number: claim.verdict for number, claim in claims.judge(results, measured).items()}
 
 
 @pytest.mark.parametrize(("auc", "verdict"), [(0.6, "holds"), (0.7, "undecided"), (0.8, "fails")])
@@ -51,7 +51,7 @@ def test_claims_2_to_4_fail_on_any_one_criterion():
     arms = {
         "pruned": (0.7, 0.8, {"procedure": "prune", "rate": 0.9, "defense": "none"}),
         "remove": (0.1, 0.5, {"procedure": "remove"}),
-        "cwrf": (0.7, 0.8, {}),
+        "cwrf": (0.7, 0.8, {"procedure": "rewind"}),
     }
     assert judge(arms, pearson=0.4) == {"2": "fails", "3": "holds", "4": "fails"}
 

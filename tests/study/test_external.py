@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import entangle
 from entangle import attacks
-from entangle.audit import splits
+from entangle.audit.membership import in_pairs
 
 
 def aucs(outputs):
@@ -112,7 +112,7 @@ def test_records_that_no_model_saw_do_not_make_a_leak_of_noise(design, unseen):
 
 def leaky(models=2, classes=3, skill=1.5):
     rng, labels = np.random.RandomState(0), np.arange(300) % classes
-    membership = splits.membership(0, np.arange(models), 300)
+    membership = in_pairs(0, np.arange(models), 300)
     logits = rng.normal(size=(models, 300, classes))
     logits += (skill + 1.5 * membership[..., None]) * np.eye(classes)[labels]
     return {"logits": logits, "labels": labels, "membership": membership}

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import entangle
-from entangle.stats.intervals import Estimate
+from entangle.results import ArmResult, Difference, Rates, Results, Role, Search
+from entangle.stats.intervals import Estimate, Interval
 from entangle.study import search as frontier
 from entangle.study.study import Study
 
@@ -19,18 +20,41 @@ def candidates(**arms):
     }
 
 
+def confirmed(lost, records, canaries, learned=True, utility="test_accuracy"):
+    """With a budget of 3 points, and intervals of one point on each side."""
+
+    def near(value):
+        return Interval(value, value - 0.01, value + 0.01)
+
+    def aucs(*values):
+        rates = (Rates(near(value), None, None) for value in values)
+        return dict(zip(("records", "canaries"), rates, strict=True))
+
+    change = Difference({"test_accuracy": near(0), utility: near(-lost)}, aucs(records, canaries))
+    arms = {
+        "plain": ArmResult(Role.BASELINE, worst=aucs(0.7, 0.9)),
+        "a": ArmResult(Role.CONTROL, learned=learned),
+    }
+    fresh = Results(None, None, utility, None, arms, {"a": {"plain": change}}, {})
+    return frontier.confirmed(Search(0.03, {}, "a"), fresh)
+
+
 def test_the_first_round_is_lenient_and_the_last_is_cautious():
     found = candidates(
         wild=(0.1, 0.5), near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.01, 0.8), worse=(0, 0.95)
     )
-    assert frontier.finalists(found, 0.03) == ["near", "edge", "safe"]
-    assert frontier.least_leaky(found, 0.03, frontier.MARGIN) == ["safe"]
+    assert frontier.finalists(found, "undefended", 0.03) == ["near", "edge", "safe"]
+    assert frontier.least_leaky(found, "undefended", 0.03, frontier.MARGIN) == ["safe"]
 
 
 def test_an_arm_that_learned_nothing_is_never_chosen_whatever_the_budget():
     found = candidates(blank=(0.0, 0.5), useful=(0.01, 0.8))
     found["blank"] = dataclasses.replace(found["blank"], learned=False)
-    assert frontier.finalists(found, 1.0) == frontier.least_leaky(found, 1.0, 0) == ["useful"]
+    assert (
+        frontier.finalists(found, "undefended", 1.0)
+        == frontier.least_leaky(found, "undefended", 1.0, 0)
+        == ["useful"]
+    )
 
 
 @pytest.mark.parametrize("utility", ["test_accuracy", "clean_test_accuracy"])
@@ -47,18 +71,7 @@ def test_an_arm_that_learned_nothing_is_never_chosen_whatever_the_budget():
 def test_a_choice_must_keep_its_budget_and_clearly_leak_less(
     lost, records, canaries, learned, chosen, utility
 ):
-    def aucs(*values):
-        figures = ({"value": v, "low": v - 0.01, "high": v + 0.01} for v in values)
-        return {"records": {"auc": next(figures)}, "canaries": {"auc": next(figures)}}
-
-    change = {"test_accuracy": {"value": 0.0}, utility: {"value": -lost}, **aucs(records, canaries)}
-    results = {
-        "frontier": {"choice": "a", "budget": 0.03},
-        "utility": utility,
-        "arms": {"undefended": {"worst": aucs(0.7, 0.9)}, "a": {"learned": learned}},
-        "comparisons": {"a": {"undefended": change}},
-    }
-    assert frontier.confirmed(results) == chosen
+    assert confirmed(lost, records, canaries, learned, utility) == chosen
 
 
 @pytest.fixture
@@ -109,9 +122,9 @@ def test_a_search_never_looks_at_the_test_set(search, tmp_path):
     del search.arms.soft
     study = Study(search)
     assert {"rmia", "swapped", "blended", "surrogate", "joint"} < set(study.attacks)
-    expected = study.run(tmp_path / "a").results["frontier"]
+    expected = study.run(tmp_path / "a").results.to_json()["frontier"]
     study.data.test[0][:] = 0
-    assert study.run(tmp_path / "b").results["frontier"] == expected
+    assert study.run(tmp_path / "b").results.to_json()["frontier"] == expected
 
 
 def test_when_nothing_fits_it_says_so(search, command, tmp_path):
@@ -132,22 +145,16 @@ def test_the_last_round_passes_over_an_arm_within_a_standard_error_of_the_budget
     found = candidates(near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.024, 0.8))
 
     def measure(names):
-        measured = {name: SimpleNamespace(name=name, further={}) for name in names}
-        return {name: {} for name in names}, measured
+        measured = {name: SimpleNamespace(name=name, added_to=lambda arm: arm) for name in names}
+        return {name: ArmResult(Role.CONTROL) for name in names}, measured
 
     monkeypatch.setattr(frontier.Candidate, "of", lambda ours, baseline: found[ours.name])
     trial = SimpleNamespace(measure=measure)
-    assert frontier.search(lambda models: trial, list(found), 8, 0.03)["choice"] == "safe"
+    assert (
+        frontier.search(lambda models: trial, list(found), "undefended", 8, 0.03).choice == "safe"
+    )
 
 
 @pytest.mark.parametrize(("high", "chosen"), [(-0.001, "a"), (0.001, None)])
 def test_a_drop_in_leakage_confirms_a_choice_only_if_its_interval_excludes_zero(high, chosen):
-    drop = {"auc": {"value": -0.05, "low": -0.1, "high": high}}
-    before = {"worst": {"records": {"auc": {"value": 0.7}}}}
-    results = {
-        "frontier": {"choice": "a", "budget": 0.03},
-        "utility": "test_accuracy",
-        "arms": {"undefended": before, "a": {"learned": True}},
-        "comparisons": {"a": {"undefended": {"test_accuracy": {"value": 0.0}, "records": drop}}},
-    }
-    assert frontier.confirmed(results) == chosen
+    assert confirmed(0, 0, high - 0.01) == chosen

@@ -50,7 +50,7 @@ def test_a_change_to_the_gradient_alone_changes_the_key(config, make):
     assert (
         first.architecture.identity["fingerprint"] == changed.architecture.identity["fingerprint"]
     )
-    assert first.planner.base.key == again.planner.base.key != changed.planner.base.key
+    assert first.origin.base.key == again.origin.base.key != changed.origin.base.key
 
 
 def test_a_new_process_gives_the_same_identity(config):
@@ -84,20 +84,20 @@ def test_stages_keyed_by_the_forward_pass_are_trusted_once(config, tmp_path, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(architecture, "build", without_gradient)
-        expected = plan(config, net()).run(tmp_path).results
+        expected = plan(config, net()).run(tmp_path).results.to_json()
     computed.clear()
 
     study = plan(config, net())
     identity = study.architecture.identity
     assert "leaves 0 stages" in study.estimate(tmp_path)
     assert not (tmp_path / "store/gradients.json").exists()
-    assert (study.run(tmp_path).results, computed) == (expected, [])
+    assert (study.run(tmp_path).results.to_json(), computed) == (expected, [])
     recorded = json.loads((tmp_path / "store/gradients.json").read_text())["gradients"]
     assert recorded == {identity["fingerprint"]: identity["gradient"]}
 
-    stopped = plan(config, net(jax.lax.stop_gradient)).run(tmp_path).results
+    stopped = plan(config, net(jax.lax.stop_gradient)).run(tmp_path).results.to_json()
     assert "base" in dict(computed)
     accuracies = [r["arms"]["undefended"]["train_accuracy"]["value"] for r in (stopped, expected)]
     assert accuracies[0] < accuracies[1]
     computed.clear()
-    assert (plan(config, net()).run(tmp_path).results, computed) == (expected, [])
+    assert (plan(config, net()).run(tmp_path).results.to_json(), computed) == (expected, [])

@@ -18,7 +18,7 @@ def config(config):
 
 
 def queries(study):
-    stages = study.readings.stages(study.arms["cwrf"])
+    stages = study.readings.stages(study.arms["cwrf"].model)
     return [type(stage.procedure).__name__ for stage in stages]
 
 
@@ -65,9 +65,9 @@ def test_hamp_alone_faces_the_label_only_attack_by_default(config):
     config.arms.hamp = entangle.arm("scratch", defense="hamp")
     study = Study(config)
     assert {"label_only", "lira_released"} < set(study.attacks)
-    assert [n for n, arm in study.arms.items() if "label_only" in study.readings.extras(arm)] == [
-        "hamp"
-    ]
+    assert [
+        n for n, arm in study.arms.items() if "label_only" in study.readings.extras(arm.model)
+    ] == ["hamp"]
 
 
 @pytest.mark.usefixtures("no_report")

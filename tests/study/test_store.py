@@ -7,12 +7,12 @@ import pytest
 
 from entangle import UsageError
 from entangle.audit.queries import Query
-from entangle.engine.stages import Stage
-from entangle.procedures import Procedure
+from entangle.engine.procedure import Procedure
+from entangle.engine.stages import Stage, Workload
 from entangle.store.blocks import GRADIENTS, Store
-from entangle.study.executor import Runner
+from entangle.study.executor import Executor
 
-FIRST = Stage("first", Procedure())
+FIRST = Stage("first", Procedure(), starts=Workload(None, None, None))
 SECOND = Stage("second", Procedure(), {"first": FIRST})
 THIRD = Stage("third", Procedure(), {"second": SECOND})
 QUERY = Stage("signals", Query(), {"model": FIRST})
@@ -27,6 +27,9 @@ class Adder:
     def __init__(self, start):
         self.start, self.calls = start, []
 
+    def on(self, network, data):
+        return self
+
     def run(self, procedure, stream, models, earlier):
         self.calls.append((stream, *models.tolist()))
         inputs = [results["x"] + 1 for results in earlier.values()]
@@ -36,7 +39,7 @@ class Adder:
 def run(folder, start, goals=(THIRD, QUERY)):
     """What was computed, and the first goal's value for each model."""
     fleet = Adder(start)
-    runner = Runner(Store(folder), fleet, MODELS)
+    runner = Executor(Store(folder), fleet, MODELS)
     runner.complete([("", goal) for goal in goals])
     return set(fleet.calls), runner.results(goals[0])["x"][:, 0].tolist()
 

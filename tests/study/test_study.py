@@ -9,18 +9,18 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import entangle
-from entangle.audit import splits
+from entangle.audit.membership import in_pairs
 from entangle.engine.fleet import Fleet
 from entangle.procedures import Rewind
 from entangle.report import terminal
-from entangle.store import checkpoints, workdir
+from entangle.store import checkpoints
 from entangle.store.blocks import Store
-from entangle.study.questions import Questions
+from entangle.study.mask_stability import StabilityPlan
 from entangle.study.study import Study
 
 
 def run(config, folder):
-    return Study(config).run(folder).results
+    return Study(config).run(folder).results.to_json()
 
 
 def kinds(computed):
@@ -36,12 +36,12 @@ def stored(folder, path):
 
 def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
     study = Study(config)
-    results = study.run(tmp_path).results
+    results = study.run(tmp_path).results.to_json()
     assert json.loads((tmp_path / "results.json").read_text()) == results
     arm = results["arms"]["cwrf"]
     model, initial = (
         stored(tmp_path, arm["checkpoints"]),
-        stored(tmp_path, f"store/{study.planner.initial.key}"),
+        stored(tmp_path, f"store/{study.origin.initial.key}"),
     )
     masks = jax.tree.leaves(model["mask"])
     assert sum(mask.reshape(4, -1).sum(1) for mask in masks).tolist() == [round(0.05 * 515)] * 4
@@ -56,7 +56,7 @@ def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
         return hidden @ second["kernel"] + second["bias"][:, None]
 
     (pool, labels), _, (test, test_labels) = study.data[:3]
-    is_member = splits.membership(0, np.arange(4), len(labels))
+    is_member = in_pairs(0, np.arange(4), len(labels))
     signals = entangle.attacks.signal(logits(pool), labels)
     expected = roc_auc_score(is_member.ravel(), signals.ravel())
     assert arm["records"]["loss"]["auc"]["value"] == pytest.approx(expected, abs=1e-3)
@@ -106,7 +106,7 @@ def test_old_results_survive_until_the_new_ones_are_whole(config, tmp_path, monk
     run(config, tmp_path / "run")
     before = {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")}
     config.rewind.rate = 0.5
-    monkeypatch.setattr(workdir.page, "render", lambda *_: "\ud800")  # Cannot be encoded.
+    monkeypatch.setattr("entangle.report.page.render", lambda *_: "\ud800")  # Cannot be encoded.
     with pytest.raises(UnicodeEncodeError):
         run(config, tmp_path / "run")
     assert {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")} == before
@@ -263,7 +263,7 @@ def test_the_inspected_rate_is_the_arms_unless_they_disagree(config, arms, rate)
 
 def test_an_arms_own_settings_do_not_train_the_agreement_anew(config, tmp_path):
     def keys():
-        pending = Questions(Study(config)).pending(Store(tmp_path), fleet=None)
+        pending = StabilityPlan(Study(config)).pending(Store(tmp_path), fleet=None)
         return {stage.kind: stage.key for stage, _ in pending}
 
     shared = keys()

@@ -1,55 +1,46 @@
-"""Defenses that change only the loss."""
+"""RelaxLoss."""
 
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
-from entangle.defenses.base import Defense, Setting
+from entangle.components.base import Trait
+from entangle.components.rules import AMOUNT, FRACTION, one_of
+from entangle.defenses.base import Defense, TrainingRun
+from entangle.errors import UsageError
 from entangle.numerics import losses
 from entangle.types import Array
 
-
-class CCL(Defense):
-    """The convex-concave loss of Liu et al. (2024): β (α CE - (1 - α) exp(p_y))."""
-
-    alpha: float = 0.1
-    beta: float = 1.0
-
-    def objection(self, setting: Setting) -> str | None:
-        return "CCL's alpha must be from 0 to 1" if self.alpha > 1 else None
-
-    def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
-        entropy = jax.vmap(losses.cross_entropy)(logits, targets)
-        concave = jnp.exp(jnp.exp(-entropy))
-        return self.beta * jnp.mean(self.alpha * entropy - (1 - self.alpha) * concave)
+_FORM = one_of("tables", "images")._replace(describes_data=True)
 
 
 class RelaxLoss(Defense):
-    """RelaxLoss (Chen et al. 2022), which holds the mean loss near α instead of zero.
+    """Holds the mean training loss near α, where plain training drives it to zero.
+
+    Below α it alternates gradient ascent with steps toward flattened labels (Chen et al. 2022).
 
     Attributes:
+        alpha: The loss to hold. More defends more.
         upper: The most probability that a flattened label keeps on the true class.
         form: `"tables"` or `"images"`, the two losses in the authors' code. In both, the gradient
             flows through the flattened labels. By default it is the loss for tables, with those
             labels held constant.
     """
 
-    for_sequences = False
+    requires = (Trait.CLASS_LABELS,)
 
-    alpha: float = 1.0
-    upper: float = 1.0
-    form: str | None = struct.field(pytree_node=False, default=None)
+    alpha: Annotated[float, AMOUNT] = 1.0
+    upper: Annotated[float, FRACTION] = 1.0
+    form: Annotated[str | None, _FORM] = None
 
-    def objection(self, setting: Setting) -> str | None:
-        classes = setting.classes
-        if self.alpha < math.log(classes):
-            return None
-        return (
-            f"RelaxLoss's alpha must be below {math.log(classes):.2f}, the loss of guessing among "
-            f"{classes} classes, or the model learns nothing"
-        )
+    def check(self, run: TrainingRun) -> None:
+        if self.alpha >= math.log(run.classes):
+            raise UsageError(
+                f"RelaxLoss's alpha must be below {math.log(run.classes):.2f}, the loss of "
+                f"guessing among {run.classes} classes, or the model learns nothing."
+            )
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         classes, each = logits.shape[-1], -losses.label_log_probability(logits, targets)

@@ -1,0 +1,141 @@
+"""Who trained on what: the pairs that a study draws, and the designs that other tools bring.
+
+Draws use `RandomState`, whose streams NumPy keeps fixed, because stored models depend on them.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from entangle.attacks.design import Membership
+from entangle.attacks.shadows import Moments
+from entangle.audit.splits import Splits, count_of
+from entangle.errors import UsageError
+
+#: Random streams. The order of the records has 0, and the canaries have 1 and 4.
+_MEMBERS, _KNOWN = 2, 3
+
+
+def membership_of(is_member: np.ndarray, limit: int | None = None) -> Membership:
+    """Returns the design that a `[models, records]` table of booleans follows."""
+    free = Unpaired(is_member, limit)
+    paired = len(free.targets) == len(is_member) and all(
+        len(group) == 2 and is_member[group, 0].sum() == 1 for group in free.groups
+    )
+    return Pairs(is_member, limit) if paired else free
+
+
+class Pairs(Membership):
+    """Models in pairs that split the records between them, so each record is IN for half."""
+
+    paired = True
+    independent = True
+
+    def among(self, models: np.ndarray, records: np.ndarray | slice = slice(None)) -> Membership:
+        return membership_of(self.is_member[models][:, records])
+
+    def moments(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, Moments]]:
+        if self.limit is not None or len(self.groups) < 2:
+            yield from super().moments(values)
+            return
+
+        def summarize(pair: np.ndarray) -> Moments:
+            return Moments.of_pair(values[pair], self.is_member[pair[0]])
+
+        # Joining the pairs before a target with those after it takes linear time in all, and
+        # unlike subtracting from a total, never touches the target's own numbers.
+        after = list(itertools.accumulate(map(summarize, self.groups[:0:-1]), Moments.merge))
+        before = summarize(self.groups[0])
+        yield self.groups[0], after.pop()
+        for group in self.groups[1:]:
+            yield group, before.merge(after.pop()) if after else before
+            before = before.merge(summarize(group))
+
+
+class Unpaired(Membership):
+    """Any other design, such as coin flips, or a fixed number of IN models for each record."""
+
+    paired = False
+
+    @functools.cached_property
+    def independent(self) -> bool:
+        # With free draws, the counts vary as much as coin flips would make them.
+        counts, chances = self.is_member.sum(0), self.is_member.mean(1)
+        excess = counts.var() / np.sum(chances * (1 - chances)) - 1
+        return bool(abs(excess) < min(4 * np.sqrt(2 / len(counts)), 0.5))
+
+    def among(self, models: np.ndarray, records: np.ndarray | slice = slice(None)) -> Membership:
+        return membership_of(self.is_member[models][:, records])
+
+
+def outside_the_design(design: Membership) -> np.ndarray:
+    """Marks the records that a design with a fixed IN count leaves out: always IN, or never.
+
+    Left in, they would hide the design, and so let the counts give membership away.
+    """
+    targets = len(design.targets)
+    counts = design.is_member[design.targets].sum(0)
+    constant = counts % targets == 0
+    others = counts[~constant]
+    return constant & bool(targets > 2 and others.size and np.ptp(others) <= (targets > 5))
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """Which records each model may use.
+
+    Attributes:
+        pool: The size of the pool.
+        reference: The size of the reference set.
+        validation: How many records at the reference set's end no model ever uses.
+    """
+
+    seed: int
+    pool: int
+    reference: int
+    validation: int
+
+    @classmethod
+    def of(cls, seed: int, splits: Splits, validation: float) -> "Assignment":
+        """`validation` is a share of the reference set, or a count."""
+        reference = len(splits.reference)
+        held_out = count_of(validation, reference)
+        if not 0 < held_out < reference:
+            raise UsageError(
+                f"data.validation holds out {held_out} of the {reference} reference records. "
+                "It must hold out some, and leave some."
+            )
+        return cls(seed, len(splits.pool), reference, held_out)
+
+    @property
+    def audited(self) -> int:
+        """How many records at the reference set's start are used by only half of the models.
+
+        That lets the same attacks measure what a defense gives away about the reference set.
+        """
+        return (self.reference - self.validation) // 8 * 2
+
+    def members(self, models: np.ndarray) -> np.ndarray:
+        """`[models, pool]`: who trains on what."""
+        return in_pairs(self.seed, models, self.pool)
+
+    def known(self, models: np.ndarray) -> np.ndarray:
+        """`[models, reference]`: the non-members that each model's score and defense get."""
+        flags = np.tile(np.arange(self.reference)[::-1] >= self.validation, (len(models), 1))
+        flags[:, : self.audited] = in_pairs(self.seed, models, self.audited, _KNOWN)
+        return flags
+
+
+def in_pairs(seed: int, models: np.ndarray, records: int, stream: int = _MEMBERS) -> np.ndarray:
+    """`[models, records]`: models 2i and 2i + 1 split the records between them.
+
+    A model's row depends on its index alone, so more models leave the earlier ones as they are.
+    """
+    rows = []
+    for pair, side in zip(*np.divmod(models, 2), strict=True):
+        order = np.random.RandomState([seed, stream, pair]).permutation(records)
+        rows.append(order % 2 == side)
+    return np.stack(rows)

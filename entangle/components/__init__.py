@@ -1,0 +1,1 @@
+"""What defenses, scores and attacks have in common: they are values that carry their settings."""

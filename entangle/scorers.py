@@ -1,0 +1,201 @@
+"""The scores as values that a study can take. The functions behind ours are in `scores`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, ClassVar
+
+import jax.numpy as jnp
+from flax import struct
+
+from entangle import scores
+from entangle.components.base import FILLED_IN, Component, Trait
+from entangle.components.rules import AMOUNT, COUNT, FRACTION, one_of
+from entangle.types import ApplyFn, Array, Examples, PyTree
+
+
+class ScoringData:
+    """The records that a score may read.
+
+    Attributes:
+        input_shape: The shape of one record's input.
+    """
+
+    def __init__(self, members: Examples, reference: Examples):
+        self._sets = {"members": members, "reference": reference}
+        self.input_shape: tuple[int, ...] = members[0].shape[1:]
+        #: Which of the sets were asked for. `protect` refuses a score that needs a missing one.
+        self.sets_read: set[str] = set()
+
+    @property
+    def members(self) -> Examples:
+        """The model's training set, as `(inputs, labels)`."""
+        return self._read("members")
+
+    @property
+    def reference(self) -> Examples:
+        """Records that the model never trained on, as `(inputs, labels)`."""
+        return self._read("reference")
+
+    def _read(self, name: str) -> Examples:
+        self.sets_read.add(name)
+        return self._sets[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreInputs:
+    """What a score is given about one trained model.
+
+    Attributes:
+        params: The trained weights.
+        init_params: The weights that training started from.
+        key: Randomness that belongs to this model.
+        data: Its members, and known non-members.
+        apply_fn: `apply_fn(params, inputs)` returns a batch's logits in evaluation mode.
+        init_apply_fn: The same, with the batch statistics from before training.
+    """
+
+    params: PyTree
+    init_params: PyTree
+    key: Array
+    data: ScoringData
+    apply_fn: ApplyFn
+    init_apply_fn: ApplyFn
+
+
+class Score(Component):
+    """Gives every weight a number, so that the highest can be rewound.
+
+    Any function of a `ScoreInputs` serves as a score. Subclass this for one with settings, which an
+    arm can then sweep as `score_NAME`. Either runs under `jax.jit`.
+
+    Attributes:
+        cost: Roughly how many epochs of plain training it costs.
+
+    Example:
+        >>> import entangle, jax
+        >>> class Growth(entangle.Score):
+        ...     floor: float = 0.01
+        ...     def __call__(self, given):
+        ...         ratio = lambda now, then: abs(now) / (abs(then) + self.floor)
+        ...         return jax.tree.map(ratio, given.params, given.init_params)
+        >>> arm = entangle.arm("rewind", score=Growth, score_floor=(0.01, 0.1))
+    """
+
+    cost: ClassVar[float] = 0.0
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        """Returns one score for each weight, in a pytree shaped like `given.params`."""
+        raise NotImplementedError("a score must define __call__(self, given)")
+
+
+class FunctionScore(Score):
+    """A plain function, as a score with no settings."""
+
+    function: Callable[[ScoreInputs], PyTree] = dataclasses.field(metadata=FILLED_IN)
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        return self.function(given)
+
+
+class _FromGradients(Score):
+    batch_size: Annotated[int, COUNT] = 256
+    reduce: Annotated[scores.Reduce, one_of("batch", "example")] = "batch"
+    chunk_size: Annotated[int, COUNT] = 16
+
+    def ignored_settings(self) -> tuple[str, ...]:
+        return ("chunk_size",) if self.reduce == "batch" else ()
+
+
+class Privacy(_FromGradients):
+    """How much a weight tells members from non-members, as in `privacy_scores`.
+
+    Attributes:
+        steps: How many steps of unlearning the score is summed over.
+        unlearning: λ, the share of the loss that unlearns.
+        learning_rate: The size of those steps.
+        batch_size: How many records a step takes from each set.
+        reduce: Whether the absolute value is taken of each `batch`, or of each `example`.
+        chunk_size: With `reduce="example"`, how many gradients are held at once.
+    """
+
+    cost = 5.0
+
+    steps: Annotated[int, COUNT] = struct.field(pytree_node=True, default=30)
+    unlearning: Annotated[float, FRACTION] = 0.7
+    learning_rate: Annotated[float, AMOUNT] = 0.01
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        return scores.privacy_scores(
+            given.key,
+            given.apply_fn,
+            given.params,
+            given.init_params,
+            given.data.members,
+            given.data.reference[0],
+            steps=self.steps,
+            unlearning=self.unlearning,
+            learning_rate=self.learning_rate,
+            batch_size=self.batch_size,
+            reduce=self.reduce,
+            chunk_size=self.chunk_size,
+            init_apply_fn=given.init_apply_fn,
+        )
+
+
+class Learnability(_FromGradients):
+    """How much the model needs a weight, as in `learnability_scores`."""
+
+    cost = 1.0
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        return scores.learnability_scores(
+            given.key,
+            given.apply_fn,
+            given.params,
+            given.data.members,
+            batch_size=self.batch_size,
+            reduce=self.reduce,
+            chunk_size=self.chunk_size,
+        )
+
+
+class Movement(Score):
+    """How far training moved a weight."""
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        return scores.movement_scores(given.params, given.init_params)
+
+
+class Magnitude(Score):
+    """How large a weight is."""
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        return scores.magnitude_scores(given.params)
+
+
+class SynFlow(Score):
+    """How strong the paths through a weight are, as in `synflow_scores`."""
+
+    requires = (Trait.REAL_INPUTS,)
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        inputs = jnp.ones((1, *given.data.input_shape))
+        return scores.synflow_scores(given.apply_fn, given.params, inputs)
+
+
+class Random(Score):
+    """A random number for each weight: the control for every other score."""
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        return scores.random_scores(given.key, given.params)
+
+
+#: The names by which a config or a flag can choose ours. A score needs no entry here to be used.
+SCORES: dict[str, type[Score]] = {
+    "privacy": Privacy,
+    "learnability": Learnability,
+    "movement": Movement,
+    "magnitude": Magnitude,
+    "synflow": SynFlow,
+    "random": Random,
+}

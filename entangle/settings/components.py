@@ -1,0 +1,99 @@
+"""Builds an arm's defense or score from a name, a class or a value, with the arm's settings."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from entangle.components.base import Component, rule_of, setting_fields
+from entangle.components.labels import label
+from entangle.defenses import DEFENSES, Defense
+from entangle.errors import UsageError, choose, running_users_code
+from entangle.scorers import SCORES, FunctionScore, Score
+from entangle.settings.arms import ARM_FIELDS, ArmSettings
+from entangle.settings.fields import FinetuneFields
+
+C = TypeVar("C", bound=Component)
+
+#: The keywords that mean something to every arm, whatever its defense.
+_RESERVED = {
+    *(key for key, path in ARM_FIELDS.items() if not path.startswith(FinetuneFields.prefix)),
+    *(field.path.removeprefix(FinetuneFields.prefix) for field in FinetuneFields.fields()),
+    "procedure",
+    "role",
+}
+
+
+def keyword(kind: str, setting: str) -> str:
+    """Returns the keyword of `entangle.arm` for a setting of its `"defense"` or `"score"`."""
+    return setting if kind == "defense" and setting not in _RESERVED else f"{kind}_{setting}"
+
+
+def defense_of(arm: ArmSettings) -> tuple[str, Defense]:
+    """Returns the arm's defense, and what the results call it."""
+    given = arm.finetune.defense
+    chosen = choose("defense", given, DEFENSES) if isinstance(given, str) else given
+    if not issubclass(_class_of(chosen), Defense):
+        raise UsageError(
+            f"In arm {arm.name}, {label(given)} is no defense. Name one of {', '.join(DEFENSES)}, "
+            "or subclass entangle.Defense."
+        )
+
+    def inherits(field: dataclasses.Field[Any]) -> bool:
+        # The shared numbers belong to the shared defense: α means something else to each.
+        return isinstance(given, str) and ("defense" not in arm or rule_of(field).describes_data)
+
+    name = arm.record("defense", _name(chosen, DEFENSES))
+    return name, _configured(arm, "defense", chosen, inherits)
+
+
+def score_of(arm: ArmSettings, given: Any) -> tuple[str, Score]:
+    """Returns a score with the arm's settings, and what the results call it."""
+    chosen = choose("score", given, SCORES) if isinstance(given, str) else given
+    if issubclass(_class_of(chosen), Score):
+        score = _configured(arm, "score", chosen, lambda _: isinstance(given, str))
+        return arm.record("score", _name(chosen, SCORES)), score
+    if not callable(given):
+        raise UsageError(
+            f"In arm {arm.name}, {label(given)} is no score. Name one of {', '.join(SCORES)}, or "
+            "give a function or an entangle.Score."
+        )
+    return arm.record("score", _apart(label(given), SCORES)), FunctionScore(given)
+
+
+def _class_of(given: Any) -> type:
+    return given if isinstance(given, type) else type(given)
+
+
+def _name(given: Any, ours: dict[str, Any]) -> str:
+    names = {kind: name for name, kind in ours.items()}
+    return names.get(_class_of(given)) or _apart(_class_of(given).__name__, ours)
+
+
+def _apart(name: str, ours: dict[str, Any]) -> str:
+    """Keeps a user's function named `random` from passing as our control."""
+    return f"your {name}" if name in ours else name
+
+
+def _configured(
+    arm: ArmSettings, kind: str, given: C | type[C], inherits: Callable[[Any], bool]
+) -> C:
+    """Takes each setting from the arm, else from the config if it inherits, else from `given`."""
+    what, values = f"{kind} {_class_of(given).__name__}", {}
+    fields = {keyword(kind, field.name): field for field in setting_fields(given)}
+    inherited = (key for key, field in fields.items() if key not in arm and inherits(field))
+    shared = {key: ARM_FIELDS[key] for key in inherited if key in ARM_FIELDS}
+    for key, field in fields.items():
+        if key in arm:
+            values[field.name] = arm.own(key, rule_of(field))
+        elif key in shared and arm.shared.values[shared[key]] is not None:
+            values[field.name] = arm.shared.values[shared[key]]
+        elif (value := getattr(given, field.name, None)) is not None:
+            values[field.name] = rule_of(field).check(f"The {field.name} of the {what}", value)
+    with running_users_code(f"The {what}", "Give each of its fields a value or a default."):
+        component = given(**values) if isinstance(given, type) else given.replace(**values)
+    for key, field in fields.items():
+        if field.name not in component.ignored_settings():
+            arm.record(key, getattr(component, field.name))
+            if key in shared:
+                arm.shared.read(shared[key])
+    return component

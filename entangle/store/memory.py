@@ -1,0 +1,37 @@
+"""Results that never touch the disk, since `protect` must leave no intermediate model behind."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from entangle.engine.stages import Stage
+from entangle.numerics import trees
+from entangle.types import PyTree
+
+
+class MemoryStore:
+    """A `Storage` that lasts as long as the process."""
+
+    def __init__(self) -> None:
+        self._results: dict[tuple[str, int], PyTree] = {}
+
+    def missing(self, stage: Stage, models: Sequence[int]) -> list[int]:
+        return [model for model in models if (stage.key, model) not in self._results]
+
+    def not_finite(self, stage: Stage, models: Sequence[int]) -> list[int]:
+        leaves = {model: jax.tree.leaves(self._results.get((stage.key, model))) for model in models}
+        return [m for m in models if not all(np.isfinite(leaf).all() for leaf in leaves[m])]
+
+    def rests_on_undigested(self, stage: Stage, models: Sequence[int]) -> bool:
+        return False
+
+    def load(self, stage: Stage, models: Sequence[int]) -> PyTree:
+        found = (self._results[stage.key, model] for model in models)
+        return jax.tree.map(lambda *rows: np.stack(rows), *found)
+
+    def save(
+        self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
+    ) -> None:
+        for row, model in enumerate(models):
+            self._results[stage.key, model] = trees.take(results, row)

@@ -1,0 +1,74 @@
+"""Reads the data that a config names, or that a caller passes."""
+
+import inspect
+import os
+from typing import Any
+
+from entangle.data import arrays, sources
+from entangle.data.dataset import Dataset
+from entangle.data.texts.reader import Texts
+from entangle.errors import UsageError
+from entangle.settings.fields import DataFields, ModelFields
+from entangle.settings.reading import Settings
+from entangle.tasks import Task, Tokenizing, task_for
+
+#: The readers' keyword arguments, each with the field that sets it.
+_READER_OPTIONS: dict[str, Any] = {
+    "label": DataFields.label,
+    "id_column": DataFields.id,
+    "header": DataFields.header,
+    "charset": DataFields.encoding,
+    "standardize": DataFields.standardize,
+    "image_size": DataFields.image_size,
+    "data_dir": DataFields.dir,
+    "text": DataFields.text,
+    "separator": DataFields.separator,
+}
+
+
+def load_task(settings: Settings, given: Any = None, like: Dataset | None = None) -> Task:
+    """Reads `(inputs, labels)`, a list of texts or a source, by default `data.source`.
+
+    A table's columns are encoded `like` another's, if one is given.
+    """
+    records = _read(settings, given, like)
+    return task_for(records, lambda: Tokenizing(settings.data.length, settings.model.pretrained))
+
+
+def name_of(settings: Settings, given: Any) -> str:
+    """Returns what to call the data that `load_task` reads."""
+    if isinstance(given, tuple | list):
+        return "arrays"
+    return settings.data.source if given is None else str(given)
+
+
+def describe(task: Task, source: str) -> str:
+    """Says what was read, and anything that was dropped or filled."""
+    count, notes = len(task.dataset.labels), task.dataset.notes
+    return "\n".join([f"Read {count:,} {task.description} from {source}.", *notes])
+
+
+def _read(settings: Settings, given: Any, like: Dataset | None) -> Dataset | Texts:
+    if isinstance(given, tuple | list) and all(isinstance(text, str) for text in given):
+        return Texts(list(given), list(range(len(given))))
+    if isinstance(given, tuple | list) and len(given) == 2:
+        return arrays.from_arrays(*given)
+    if not (given is None or isinstance(given, str | os.PathLike)):
+        raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
+    reader = sources.reader_for(name_of(settings, given), as_text=_asks_for_text(settings))
+    accepted = inspect.signature(reader).parameters
+    options = {
+        name: value
+        for name, field in _READER_OPTIONS.items()
+        if name in accepted and (value := settings.read(field.path)) != field.default
+    }
+    if like and "encoding" in accepted:
+        options["encoding"] = like.encoding
+    return reader(**options)
+
+
+def _asks_for_text(settings: Settings) -> bool:
+    """A table or a folder can hold either labeled records or texts, so the config must say."""
+    signs = DataFields.text, DataFields.separator, ModelFields.pretrained
+    is_set = any(settings.values[field.path] is not None for field in signs)
+    return is_set or settings.values[ModelFields.name.path] == "gpt2"

@@ -1,0 +1,141 @@
+"""What arms build on: a network, its initial weights, and the base model that trains from them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from entangle import procedures
+from entangle.components.base import Component
+from entangle.defenses import DEFENSES, Defense
+from entangle.defenses.base import TrainingRun
+from entangle.engine.procedure import Data
+from entangle.engine.stages import Stage, Workload
+from entangle.engine.train import Recipe
+from entangle.errors import UsageError, running_users_code
+from entangle.results import Guarantee
+from entangle.scorers import SCORES
+from entangle.settings import components
+from entangle.settings.arms import ArmSettings
+from entangle.settings.reading import Settings
+from entangle.study import plugins
+from entangle.study.architecture import Architecture
+from entangle.study.recipes import plain_recipe
+from entangle.tasks import Task
+
+
+class Counts(NamedTuple):
+    """How many members, and how many known non-members, each model gets."""
+
+    members: int
+    known: int
+
+
+class Defended(NamedTuple):
+    """An arm's own training, the stage that labels its data if it needs one, and what it proves."""
+
+    recipe: Recipe
+    teacher: dict[str, Stage]
+    guarantee: Guarantee | None
+
+
+class Origin:
+    """The stages that all arms with one model share, and the parts from which they are built.
+
+    Attributes:
+        recipe: How the base model trains.
+        initial: The stage that draws θ₀.
+        base: The stage that trains it with no defense.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        task: Task,
+        architecture: Architecture,
+        data: Data,
+        counts: Counts,
+        data_identity: str,
+    ):
+        self.architecture, self._task, self._counts = architecture, task, counts
+        self._shared = ArmSettings(settings)
+        self._workload = Workload(architecture.network, architecture.shapes, data)
+        self.recipe = plain_recipe(settings.train, task, architecture.shapes["params"])
+        context = {"data": data_identity, "seed": settings.seed, "model": architecture.identity}
+        self.initial = Stage("initial", procedures.Initialize(), {}, context, self._workload)
+        self.base = Stage("base", procedures.Train(self.recipe), {"initial": self.initial})
+
+    def scores(self, given: Any, arm: ArmSettings | None = None) -> Stage:
+        """Returns the stage that scores the base model, with an arm's settings or the config's."""
+        name, score = components.score_of(arm or self._shared, given)
+        self._require_traits(arm or self._shared, f"the score {name}", score, SCORES)
+        procedure = plugins.identified_score(procedures.Score(name, score), self._workload)
+        return Stage("scores", procedure, {"initial": self.initial, "base": self.base})
+
+    def plain(self, arm: ArmSettings) -> Recipe:
+        """Returns the base model's recipe, with any of the `train` fields that the arm sets."""
+        if not arm.overrides("train."):
+            return self.recipe
+        return plain_recipe(arm.train, self._task, self.architecture.shapes["params"])
+
+    def defended(self, arm: ArmSettings, data: str) -> Defended:
+        """Returns the arm's training with its defense, on the `"members"` or the `"reference"`."""
+        name, defense = components.defense_of(arm)
+        self._require_traits(arm, f"the defense {name}", defense, DEFENSES)
+        defense = defense.replace(example_loss=self._task.example_loss)
+        recipe = self.plain(arm)
+        recipe = recipe.replace(
+            epochs=arm.finetune.epochs,
+            batch_size=arm.record("batch_size", arm.finetune.batch_size or recipe.batch_size),
+            on_reference=data == "reference" or None,
+        )
+        if recipe.learning_rate is not None:  # A finished optimizer brings its own.
+            rate = arm.finetune.learning_rate or recipe.learning_rate
+            recipe = recipe.replace(learning_rate=arm.record("learning_rate", rate))
+        if recipe.on_reference and (defense.teacher() or defense.uses_reference):
+            raise UsageError(
+                f"In arm {arm.name}, the defense {name} needs members, not data='reference'."
+            )
+        run = self._run(recipe)
+        _in_arm(arm, name, lambda: defense.check(run))
+        defense = _in_arm(arm, name, lambda: defense.calibrated(run))
+        defense = plugins.identified_defense(defense, self._workload, run, self._counts.known)
+        guarantee = _in_arm(arm, name, lambda: defense.guarantee(run))
+        return Defended(recipe.replace(defense=defense), self._teacher(defense), guarantee)
+
+    def _teacher(self, defense: Defense) -> dict[str, Stage]:
+        if not (teacher := defense.teacher()):
+            return {}
+        if teacher.folds is None:
+            return {"teacher": Stage("teacher", procedures.LabelReference(), {"base": self.base})}
+        by_folds = procedures.LabelByFolds(self.recipe, teacher.folds)
+        return {"teacher": Stage("teacher", by_folds, {"initial": self.initial})}
+
+    def _run(self, recipe: Recipe) -> TrainingRun:
+        records = max(self._counts.known if recipe.on_reference else self._counts.members, 1)
+        batch_size = min(recipe.batch_size, records)
+        return TrainingRun(
+            classes=len(self._task.dataset.classes),
+            records=records,
+            batch_size=batch_size,
+            steps=recipe.epochs * (records // batch_size),
+            has_batch_norm="batch_stats" in self.architecture.shapes,
+        )
+
+    def _require_traits(
+        self, arm: ArmSettings, what: str, component: Component, ours: dict[str, Any]
+    ) -> None:
+        offered = set(self._task.traits)
+        if lacking := [trait for trait in component.requires if trait not in offered]:
+            usable = (name for name, kind in ours.items() if offered.issuperset(kind.requires))
+            raise UsageError(
+                f"In arm {arm.name}, {what} needs {lacking[0]}, and makes no sense for "
+                f"{self._task.kind}. Choose from: {', '.join(usable)}."
+            )
+
+
+def _in_arm(arm: ArmSettings, defense: str, call: Callable[[], Any]) -> Any:
+    """Calls one of a defense's methods, and names the arm in any objection that it raises."""
+    with running_users_code(f"In arm {arm.name}, the defense {defense}", "Check its methods."):
+        try:
+            return call()
+        except ValueError as error:
+            raise UsageError(f"In arm {arm.name}, {str(error).rstrip('.')}.") from error

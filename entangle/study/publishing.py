@@ -1,0 +1,22 @@
+"""Writes the files that a finished run leaves in its workdir."""
+
+from pathlib import Path
+from typing import Any
+
+from entangle import files
+from entangle.report import page, records
+from entangle.report.findings import Findings
+from entangle.store import workdir
+
+
+def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str) -> None:
+    """Replaces the workdir's results, once all the new ones are written."""
+    provenance = {"format": 1, "config": config, "versions": workdir.versions(), "devices": devices}
+    files.write_texts(
+        {
+            folder / "results.json": files.to_json(found.results.to_json()),
+            folder / "config.json": files.to_json(provenance),
+            folder / "records.csv": records.to_csv(found),
+            folder / "report.html": page.render(found, provenance),
+        }
+    )

@@ -1,0 +1,195 @@
+"""Opens a finished study for reading, so that nobody needs to know how the store is laid out."""
+
+import csv
+import dataclasses
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from entangle.audit import splits
+from entangle.audit.membership import in_pairs, membership_of
+from entangle.engine.stages import KINDS_WITH_WEIGHTS
+from entangle.errors import UsageError, choose
+from entangle.models.network import Network
+from entangle.numerics import trees
+from entangle.report.records import unescaped
+from entangle.results import ArmResult, Results
+from entangle.store import workdir
+from entangle.store.base import DamagedError
+from entangle.store.blocks import Store
+from entangle.tasks import source_order
+from entangle.types import PyTree, Variables
+
+_RUN_AGAIN = "Run the study again in that workdir, which computes only what is missing."
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredStage:
+    """A stage as its folder describes it."""
+
+    folder: Path
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    @property
+    def holds_weights(self) -> bool:
+        return self.key.partition("-")[0] in KINDS_WITH_WEIGHTS
+
+    @functools.cached_property
+    def needs(self) -> dict[str, "_StoredStage"]:
+        try:
+            keys = json.loads((self.folder / "stage.json").read_bytes())["needs"]
+        except (OSError, ValueError, KeyError):
+            raise UsageError(f"{self.folder} is missing or damaged. {_RUN_AGAIN}") from None
+        return {name: _StoredStage(self.folder.with_name(key)) for name, key in keys.items()}
+
+
+class StoredStudy:
+    """A finished study. It reads arrays when they are asked for, and never changes the workdir.
+
+    Arrays have the models along their first axis, and the audited records, called the pool, along
+    their second. Every arm's models have the same members. After a search, the models are the
+    fresh ones on which its choice was confirmed.
+
+    Attributes:
+        results: The content of `results.json`.
+        arms: The names of the arms.
+        membership: `[models, pool]` booleans, True where the model trained on the record.
+        rows: `[pool]` integers, each record's `row` in `records.csv`.
+        ids: `[pool]` strings, each record's `id` there, or None if the source names no records.
+        labels: `[pool]` strings, each record's true `label` there.
+        is_canary: `[pool]` booleans, True for the records that were made into canaries.
+    """
+
+    def __init__(self, folder: Path):
+        workdir.refuse_newer(folder / "results.json")
+        try:
+            self.results: dict[str, Any] = json.loads((folder / "results.json").read_bytes())
+            results = Results.from_json(self.results)
+            config = json.loads((folder / "config.json").read_bytes())["config"]
+            with (folder / "records.csv").open(encoding="utf-8", newline="") as file:
+                lines = list(csv.DictReader(file))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"{folder} holds no finished study ({type(error).__name__}). Pass the --workdir of "
+                "`entangle run`, and if that run was stopped, finish it first."
+            ) from error
+        if results.data.records is None:
+            raise UsageError(
+                f"{folder} holds an audit of outputs, which stores no models or signals. Those are "
+                f"in {results.data.source}; entangle.attacks.signal turns its logits into signals."
+            )
+        self._folder, self._arms = folder, results.arms
+        self._store = Store(folder / "store", read_only=True)
+        count = results.audit.models
+        self._models = range(count, 2 * count) if results.frontier else range(count)
+        self.arms: list[str] = list(results.arms)
+        self.membership: np.ndarray = in_pairs(config["seed"], np.array(self._models), len(lines))
+
+        def column(name: str) -> np.ndarray:
+            return np.array([unescaped(line.get(name, "")) for line in lines])
+
+        rows = column("row").astype(np.int64)
+        # The file is sorted by row, and the pool is in the order in which it was drawn.
+        drawn = splits.shuffled(config["seed"], results.data.records)[: len(lines)]
+        in_source = source_order(results.data.kind, results.data.source, rows, column("id"))
+        order = in_source[np.argsort(np.argsort(drawn))]
+        self.rows: np.ndarray = rows[order]
+        self.ids: np.ndarray | None = column("id")[order] if "id" in lines[0] else None
+        self.labels: np.ndarray = column("label")[order]
+        self.is_canary: np.ndarray = column("canary")[order] == "1"
+
+    def __repr__(self) -> str:
+        models, pool = self.membership.shape
+        return f"<Study in {self._folder}: {models} models, {pool} records, arms {self.arms}>"
+
+    def signals(self, arm: str) -> np.ndarray:
+        """Returns `[models, pool]` signals: φ, the log-odds that a model gives a record's label.
+
+        With augmentation, it is the mean over the image and its mirror image.
+        """
+        return self._load(self._stage(self._arm(arm).signals))["pool"].mean(-1)
+
+    def population(self, arm: str) -> np.ndarray:
+        """Returns `[models, test]` signals on the test set, which no model trained on."""
+        return self._load(self._stage(self._arm(arm).signals))["test"].mean(-1)
+
+    def shadows(self, model: int) -> np.ndarray:
+        """Returns the indices of the models that an attack on `model` may learn from.
+
+        They leave out its partner, which trained on just the other records, and so gives it away.
+        """
+        return membership_of(self.membership).shadows(np.array([self._index(model)]))
+
+    def weights(self, arm: str, model: int | None = None) -> Variables:
+        """Returns one model's variables as its module takes them, or by default all, stacked."""
+        return Network.to_module(self._load(self._model(arm), model)["variables"])
+
+    def initial_weights(self, arm: str, model: int | None = None) -> Variables:
+        """Returns the variables that training started from, as `weights` does."""
+        return Network.to_module(self._load(self._model(arm).needs["initial"], model)["variables"])
+
+    def scores(self, arm: str, model: int | None = None) -> PyTree:
+        """Returns the scores by which an arm ranked the weights, shaped like its `"params"`."""
+        return self._load(self._ranking(arm), model)
+
+    def masks(self, arm: str, model: int | None = None) -> PyTree:
+        """Returns booleans shaped like `scores`, True for the weights that the arm reset."""
+        self._ranking(arm)
+        return self._load(self._model(arm), model)["mask"]
+
+    def _arm(self, name: str) -> ArmResult:
+        return choose("arm", name, self._arms)
+
+    def _stage(self, path: str | None) -> _StoredStage:
+        return _StoredStage(self._folder / "store" / Path(str(path)).name)
+
+    def _model(self, arm: str) -> _StoredStage:
+        return self._stage(self._arm(arm).checkpoints)
+
+    def _ranking(self, arm: str) -> _StoredStage:
+        if "ranking" not in (needs := self._model(arm).needs):
+            having = ", ".join(name for name, other in self._arms.items() if other.rate is not None)
+            raise UsageError(
+                f"The arm {arm} scores and resets no weights. These do: {having or 'none'}."
+            )
+        return needs["ranking"]
+
+    def _index(self, model: int) -> int:
+        if not (isinstance(model, int | np.integer) and 0 <= model < len(self._models)):
+            raise UsageError(f"There is no model {model!r}. Choose 0 to {len(self._models) - 1}.")
+        return int(model)
+
+    def _load(self, stage: _StoredStage, model: int | None = None) -> PyTree:
+        models = list(self._models) if model is None else [self._models[self._index(model)]]
+        try:
+            if self._store.missing(stage, models):
+                raise DamagedError(stage.folder)
+            stacked = self._store.load(stage, models)
+        except DamagedError as damage:
+            raise UsageError(f"{damage} is missing or damaged. {_RUN_AGAIN}") from None
+        return stacked if model is None else trees.take(stacked, 0)
+
+
+def open_workdir(path: str | os.PathLike[str]) -> StoredStudy:
+    """Opens a finished study, for your own attacks and plots.
+
+    Args:
+        path: The workdir of `entangle run` or `run_study`, from this release or an earlier one.
+
+    Returns:
+        The study's membership, signals, scores, masks and weights, as NumPy arrays.
+
+    Example:
+        ```python
+        stored = entangle.open_workdir("runs/quickstart")
+        entangle.metrics.auc(stored.signals("cwrf"), stored.membership)
+        ```
+    """
+    return StoredStudy(Path(path).expanduser())

@@ -1,0 +1,159 @@
+"""Language modeling: each record is a text, and each token is predicted from those before it."""
+
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from entangle import files
+from entangle.audit import learning, secrets
+from entangle.audit.leakage import Auditor
+from entangle.audit.membership import Assignment
+from entangle.audit.secrets import Secrets
+from entangle.audit.splits import Splits
+from entangle.audit.text_queries import QueryText
+from entangle.data.dataset import Dataset, Tokenizer
+from entangle.data.texts import tokens
+from entangle.data.texts.reader import Texts
+from entangle.engine.procedure import Data
+from entangle.engine.stages import Stage, in_order
+from entangle.errors import UsageError
+from entangle.models import pretrained
+from entangle.stats.intervals import Estimate
+from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task, Utility
+from entangle.tasks.readings import Read, Readings, querying
+
+PERPLEXITY = Utility("perplexity", lambda before, after: after / before - 1)
+_CAPTION_LENGTH = 40
+
+
+class Tokenizing(NamedTuple):
+    """How texts become tokens: at most `length` each, by a pretrained model's rules or as bytes."""
+
+    length: int
+    pretrained: str | None
+
+
+class LanguageModeling(Task):
+    """Predicts the next token. A canary is a text that opens with a random secret."""
+
+    kind = "texts"
+    traits = ()
+    utility = PERPLEXITY
+    query = QueryText()
+    default_model = "gpt2"
+
+    def __init__(self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing):
+        super().__init__(dataset)
+        self._tokenizer, self._tokenizing = tokenizer, tokenizing
+
+    @classmethod
+    def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
+        """Tokenizes the texts."""
+        tokenizer: Tokenizer = tokens.Bytes()
+        if tokenizing.pretrained:
+            source = _checkpoint(tokenizing.pretrained, tokenizing.length)
+            path = source.folder / pretrained.TOKENIZER
+            tokenizer = tokens.Pretrained(path, source.vocabulary, source.start_token)
+        return cls(tokens.tokenize(texts, tokenizer, tokenizing.length), tokenizer, tokenizing)
+
+    @property
+    def description(self) -> str:
+        return f"texts of up to {self.dataset.inputs.shape[1]} tokens"
+
+    @property
+    def class_names(self) -> None:
+        return None
+
+    @property
+    def contents(self) -> np.ndarray:
+        return self.dataset.labels  # The inputs lack each text's last token.
+
+    def captions(self, rows: np.ndarray) -> np.ndarray:
+        texts = (tokens.text_of(text, self._tokenizer) for text in self.dataset.labels[rows])
+        return np.array([text[:_CAPTION_LENGTH] for text in texts])
+
+    def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
+        data, tokenizer, planted = splits.data(self.dataset), self._tokenizer, None
+        if count := int(splits.is_canary.sum()):
+            labels, planted = secrets.plant(
+                assignment.seed, data.pool[1], count, tokenizer, options.candidates
+            )
+            data = data._replace(pool=(tokens.inputs_for(labels, tokenizer.start), labels))
+        return TextReadings(data, assignment, tokenizer, planted)
+
+    def model(self, options: ModelOptions) -> ModelChoice:
+        name, fixed = super().model(options).name, {"positions": self.dataset.inputs.shape[1]}
+        if not (wanted := options.pretrained):
+            return ModelChoice(name, fixed)
+        source, shared = _checkpoint(wanted, self._tokenizing.length), self._tokenizing.pretrained
+        if wanted != shared and not (shared and _vocabulary(wanted) == _vocabulary(shared)):
+            raise UsageError(
+                f"All arms read the same tokens, and {wanted} has another tokenizer than "
+                f"{shared or 'the bytes that this study reads'}. Give it a study of its own."
+            )
+        return ModelChoice(name, fixed | source.options, source)
+
+    def _suits(self, takes: str | None) -> bool:
+        return takes == self.kind
+
+
+def _checkpoint(name: str, length: int) -> pretrained.Checkpoint:
+    checkpoint = pretrained.find(name)
+    if length > (context := checkpoint.options["positions"]):
+        raise UsageError(f"data.length is {length}, but {name} reads at most {context}. Lower it.")
+    return checkpoint
+
+
+def _vocabulary(name: str) -> str:
+    return files.checksum(pretrained.find(name).folder / pretrained.TOKENIZER)
+
+
+class TextReadings(Readings):
+    """Queries a language model, and its θ₀ too, which the attack `reference` compares with."""
+
+    def __init__(
+        self, data: Data, assignment: Assignment, tokenizer: Tokenizer, planted: Secrets | None
+    ):
+        super().__init__(data, assignment, LanguageModeling.query)
+        self._secrets = planted
+        self.candidates = planted.candidates if planted else None
+        texts = (tokens.text_of(text, tokenizer) for text in data.pool[1])
+        self._compressed = np.array([len(zlib.compress(text.encode())) for text in texts])
+        self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], tokenizer.size)
+
+    def stages(self, model: Stage) -> list[Stage]:
+        return [*super().stages(model), querying(in_order([model])[0], self._query)]
+
+    def read(self, model: Stage, results: Callable[[Stage], Read]) -> Read:
+        *own, initial = map(results, self.stages(model))
+        read = {name: array for part in own for name, array in part.items()}
+        loss, initial_loss = (r["pool_surprise"] / r["pool_tokens"] for r in (read, initial))
+        scores = {
+            "zlib": -loss / self._compressed,
+            "against_initial": initial_loss - loss,
+            "min_k": read["pool_min_k"],
+            "min_k_plus": read["pool_min_k_plus"],
+        }
+        return read | {name: values[..., None] for name, values in scores.items()}
+
+    def measure(self, read: Read, auditor: Auditor) -> dict[str, Estimate]:
+        measures = super().measure(read, auditor)
+        if self._secrets:
+            saw = auditor.design.is_member[:, : self._secrets.count]
+            for name in ("secret_exposure", "secret_extracted"):
+                measures[name] = auditor.mean(read[name], saw)
+                measures[f"{name}_unseen"] = auditor.mean(read[name], ~saw)
+        return measures
+
+    def learned(self, read: Read, auditor: Auditor) -> bool:
+        return learning.language_model_learned(auditor, read["pool_surprise"], self._unigram)
+
+    def classes(self, name: str) -> np.ndarray:
+        return np.zeros(len(super().classes(name)), int)
+
+    def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
+        extras = "zlib", "against_initial", "min_k", "min_k_plus"
+        queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self._query)}
+        return queries | {(): querying(model, self._secrets)} if self._secrets else queries

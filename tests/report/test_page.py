@@ -1,0 +1,152 @@
+"""The page, its plots and `records.csv`, for arms and attacks under a user's own names."""
+
+import csv
+import html
+import io
+
+import pytest
+
+from entangle.report import canvas, claim_plots, page, plots, records, sections
+from entangle.results import Claim, EqualUtility, Guarantee, Role
+
+PROVENANCE = {"config": {}, "devices": "cpu", "versions": {}}
+SWEEPS = {
+    "weight_decay": [0.0, 0.5],
+    "widths": [[8], [16, 16]],
+    "defense": ["Smooth(spread=0.3)", "<b>$x$</b>"],
+}
+
+
+def render(make, results, **fields):
+    return " ".join(page.render(make.findings(results, **fields), PROVENANCE).split())
+
+
+def lines_of(plot):
+    return {line.get_label(): line for line in plot.axes[0].lines}
+
+
+def test_the_page_follows_roles_and_escapes_names(make):
+    settings = {"procedure": "scratch", "defense": "<Smooth>"}
+    mine = make.arm("candidate", attack="<my_attack>", settings=settings)
+    results = make.results({"plain": make.baseline(), "<mine>": mine})
+    text = render(make, results, record_description="texts of up to 48 tokens")
+    assert not any(name in text for name in ("<mine>", "<Smooth>", "<my_attack>", "ewinding"))
+    for phrase in (
+        "Training with <Smooth> reduced leakage",
+        "<mine> against",
+        "Made worse by training with <Smooth>",
+        "<my_attack>",
+        "The 8 texts of up to 48 tokens from data.csv gave a pool of 4",
+    ):
+        assert html.escape(phrase) in text
+
+
+@pytest.mark.parametrize("role", list(Role))
+def test_a_page_without_a_candidate_or_a_baseline_compares_no_exposures(make, role):
+    text = render(make, make.results({"cwrf": make.arm(), "mine": make.arm(role)}))
+    assert "Most exposed" in text
+    assert "Made worse" not in text
+    assert "None" not in text
+
+
+def test_records_are_shown_for_the_baseline_and_the_candidate(make):
+    arms = {"undefended": make.arm(), "plain": make.baseline(), "mine": make.rewinding()}
+    table = records.most_exposed(make.findings(make.results(arms)))
+    assert table.header == ["row", "label", "plain", "mine"]
+    assert table.rows[0] == ["3", "b", "4.0", "5.0"]
+
+
+def test_a_series_over_any_field_is_in_the_tables_and_the_csv(make):
+    arms = {"plain": make.baseline()}
+    for field, values in SWEEPS.items():
+        arms |= make.series(f"by_{field}", field, values)
+    results = make.results(arms)
+    text = render(make, results)
+    header = next(csv.reader(io.StringIO(records.to_csv(make.findings(results)))))
+    for name in arms:
+        assert f'<th scope="row">{html.escape(name)}</th>' in text
+        assert f"exposure:{name}" in header
+
+
+@pytest.mark.parametrize("claims", [None, {"5": Claim("holds", [])}])
+@pytest.mark.parametrize("field", SWEEPS)
+def test_a_series_over_any_field_is_plotted(make, field, claims):
+    arms = {"plain": make.baseline(), **make.series("_mine", field, SWEEPS[field])}
+    with canvas.styled():
+        plot = plots.tradeoff(make.results(arms, claims=claims))
+    assert lines_of(plot)["_mine"].get_xdata() == pytest.approx([70, 65])
+    assert [text.get_text() for text in plot.legends[0].texts] == ["plain", "_mine"]
+    labels = [] if field == "weight_decay" else [str(value) for value in SWEEPS[field]]
+    assert [text.get_text() for text in plot.axes[0].texts] == labels
+
+
+def test_a_sweep_without_fine_tuning_is_dashed_and_left_out_of_the_tradeoff(make):
+    arms = {"plain": make.baseline()}
+    for name, epochs in {"critical_tuned": 0, "critical_untuned": 2}.items():
+        arms |= make.series(name, "rate", [0.1, 0.2], procedure="rewind", epochs=epochs)
+    results = make.results(arms)
+    dashes = {
+        n: line.get_ls() for n, line in lines_of(plots.sweep(results, "records", "auc")).items()
+    }
+    assert dashes == {"critical_tuned": "--", "critical_untuned": "-", "plain": ":"}
+    assert lines_of(plots.tradeoff(results)).keys() == {"plain", "critical_untuned"}
+
+
+def test_colors_follow_roles(make):
+    arms = {"cwrf": make.arm(), "plain": make.baseline(), "mine": make.rewinding()}
+    colors = {
+        n: line.get_color() for n, line in lines_of(plots.tradeoff(make.results(arms))).items()
+    }
+    assert colors["plain"] == canvas.ROLE_COLORS[Role.BASELINE]
+    assert colors["mine"] == canvas.ROLE_COLORS[Role.CANDIDATE]
+    assert colors["cwrf"] not in canvas.ROLE_COLORS.values()
+
+
+def test_equal_utility_is_about_the_candidate_series(make):
+    arms = {
+        "plain": make.baseline(),
+        **make.series("critical_tuned", "rate", [0.1], procedure="rewind", epochs=2),
+        **make.series("mine", "spread", [0.1], "candidate", procedure="scratch", defense="Smooth"),
+    }
+    auc, gap = make.interval(0.6), make.interval(-0.1)
+    equal = {"critical_tuned": EqualUtility(auc, gap), "mine": EqualUtility(auc)}
+    results = make.results(arms, equal_utility=equal)
+    table = sections.equal_utility(results)
+    assert table.header[-1] == "mine minus it"
+    assert [row[-1] for row in table.rows] == ["-10.0 [-11.0, -9.0]", ""]
+    assert "A negative difference favors the series mine." in render(make, results)
+
+
+def test_the_fourth_claim_finds_its_arms_by_their_settings(make):
+    arms = {
+        "plain": make.baseline(),
+        "kept": make.rewinding("control", {"rate": 0.0}),
+        "mine": make.rewinding(),
+        "retrained": make.rewinding("control", {"train": "critical"}),
+        "zeroed": make.rewinding("control", {"procedure": "remove"}),
+    }
+    results = make.results(arms, claims={"4": Claim("holds", [])})
+    ticks = claim_plots.draw(results)["4"].axes[0].get_xticklabels()
+    assert [tick.get_text() for tick in ticks] == ["zeroed", "retrained", "mine", "kept"]
+    assert claim_plots.location_caption(results).endswith(
+        "zeroed sets the weights to zero; retrained trains only the rewound weights, and mine only "
+        "the others."
+    )
+
+
+def test_the_fifth_claim_and_the_noise_plot_compare_scratch_with_rewinding(make):
+    arms = {"plain": make.baseline()}
+    for name, procedure in {"a": "scratch", "b": "rewind"}.items():
+        for epsilon, auc in {8.0: 0.7, 2.0: 0.6}.items():
+            arms[f"{name}:epsilon={epsilon}"] = make.arm(
+                auc=auc,
+                settings={"procedure": procedure, "defense": "dpsgd"},
+                series=name,
+                point={"epsilon": epsilon},
+                privacy=Guarantee(epsilon, 1e-5, 1.0, 0.1, 10, "training"),
+            )
+    results = make.results(arms, claims={"5": Claim("holds", [])})
+    fifth = lines_of(claim_plots.draw(results)["5"])
+    assert list(fifth) == ["plain", "from scratch", "after rewinding"]
+    line = lines_of(claim_plots.noise(results))["from scratch"]
+    assert (list(line.get_xdata()), list(line.get_ydata())) == ([2, 8], [60, 70])

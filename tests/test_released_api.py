@@ -1,0 +1,130 @@
+"""Checks today's public surface against a stored description of each release's.
+
+To describe a new release: python tests/test_released_api.py > tests/samples/api-COMMIT.json
+"""
+
+import contextlib
+import importlib
+import inspect
+import json
+import pkgutil
+from pathlib import Path
+from unittest import mock
+
+import griffe
+import pytest
+
+import entangle
+from entangle import _deprecated, configs, procedures
+from entangle.attacks.suite import ATTACKS
+from entangle.cli import commands
+from entangle.defenses import DEFENSES
+from entangle.models import MODELS
+from entangle.scorers import SCORES
+from entangle.settings.arms import ARM_FIELDS
+
+RELEASES = sorted((Path(__file__).parent / "samples").glob("api-*.json"))
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+
+
+def stub(name, value):
+    """One line of Python with the signature alone."""
+    if not inspect.isfunction(inspect.unwrap(value)):
+        return f"class {name}: ..." if inspect.isclass(value) else f"{name} = ..."
+    parameters = inspect.signature(value).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return f"def {name}{inspect.Signature(bare)}: ..."
+
+
+def signatures():
+    packaged = [
+        f"entangle.configs.{found.name}" for found in pkgutil.iter_modules(configs.__path__)
+    ]
+    public = {"entangle.data.tables": ["read_table"], "entangle.cli": ["main"]}
+    for name in ("entangle", "entangle.attacks", "entangle.metrics"):
+        public[name] = importlib.import_module(name).__all__
+    for name in packaged:
+        members = inspect.getmembers(importlib.import_module(name), inspect.isfunction)
+        public[name] = [key for key, value in members if value.__module__ == name]
+    return {
+        module: [stub(name, getattr(importlib.import_module(module), name)) for name in names]
+        for module, names in public.items()
+    }
+
+
+def flags():
+    for name, command in commands.COMMANDS.items():
+        stopping = mock.patch.object(commands, "define", side_effect=InterruptedError)
+        with stopping as define, contextlib.suppress(InterruptedError):
+            command([])
+        for flag, kind in define.call_args.kwargs.items():
+            yield f"entangle {name} --{flag}: {kind.__name__}"
+
+
+def fields(section, prefix=""):
+    for name, value in section.items():
+        if hasattr(value, "items"):
+            yield from fields(value, f"{prefix}{name}.")
+        else:
+            yield f"config.{prefix}{name}: {section.get_type(name).__name__} = {value!r}"
+
+
+def choices():
+    tables = {"attack": ATTACKS, "defense": DEFENSES, "score": SCORES, "model": MODELS}
+    for kind, table in {**tables, "arm keyword": ARM_FIELDS}.items():
+        yield from (f"{kind} {name}" for name in table)
+
+
+def facts():
+    return [*flags(), *fields(entangle.default_config()), *choices()]
+
+
+def breakages(then, now):
+    with (
+        griffe.temporary_visited_module("\n".join(then)) as old,
+        griffe.temporary_visited_module("\n".join(now)) as new,
+    ):
+        return [found.explain() for found in griffe.find_breaking_changes(old, new)]
+
+
+@every_release
+def test_every_released_function_takes_the_same_arguments(release):
+    now = signatures()
+    for module, then in json.loads(release.read_text())["signatures"].items():
+        assert breakages(then, now[module]) == []
+
+
+@every_release
+def test_every_released_flag_field_and_name_is_still_there(release):
+    assert set(json.loads(release.read_text())["facts"]) - set(facts()) == set()
+
+
+@pytest.mark.parametrize("now", ["def g(a, b=1): ...", "def f(a, c=1): ...", "def f(a, b=2): ..."])
+def test_the_check_notices_a_break(now):
+    assert breakages(["def f(a, b=1): ..."], [now])
+
+
+@pytest.mark.parametrize(("old", "new"), _deprecated.MOVED_MODULES.items())
+def test_an_old_module_forwards_to_the_new_one_with_a_warning(old, new):
+    before, after = (importlib.import_module(f"entangle.{name}") for name in (old, new))
+    name = next(name for name, value in vars(after).items() if callable(value) and name[0] != "_")
+    with pytest.warns(DeprecationWarning, match=f"is now entangle.{new}.{name}") as warned:
+        assert getattr(before, name) is getattr(after, name)
+    assert warned[0].filename == __file__
+    assert not hasattr(before, "never_there")
+
+
+@pytest.mark.parametrize(("old", "new"), _deprecated.MOVED_NAMES.items())
+def test_an_old_name_forwards_too(old, new):
+    before, after = (":".join(f"entangle.{name}".rsplit(".", 1)) for name in (old, new))
+    with pytest.warns(DeprecationWarning, match="is now"):
+        assert pkgutil.resolve_name(before) is pkgutil.resolve_name(after)
+
+
+def test_the_old_table_of_scores_still_gives_their_functions():
+    with pytest.warns(DeprecationWarning, match="no longer used"):
+        assert procedures.SCORERS["movement"] is entangle.movement_scores
+
+
+if __name__ == "__main__":
+    print(json.dumps({"signatures": signatures(), "facts": facts()}, indent=1))
