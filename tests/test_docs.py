@@ -1,18 +1,51 @@
+"""The examples in the docs run, and the links lead somewhere."""
+
 import re
+from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parent.parent
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
+OTHERS = ["README.md", "CHANGELOG.md", "third_party/README.md", "tests/reference/README.md"]
+
+
+def examples(page):
+    """A page's Python blocks as one program, since later blocks build on earlier ones."""
+    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors(page):
+    """The anchors of a page's headings, as GitHub spells them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("page", ["own-model.md", "protect.md", "outputs.md"])
-def test_the_examples_run_and_their_assertions_hold(root, page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (root / "docs" / page).read_text(), re.S)
-    assert "assert " in "".join(blocks)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
+def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
+    program, names = examples(page), {"__name__": "__main__"}
     monkeypatch.chdir(tmp_path)
-    exec("".join(blocks), {"__name__": "__main__"})
+    exec(compile(program, f"<{name(page)}>", "exec"), names)
+    if "get_config" in names:
+        assert names["get_config"]().arms
+    elif page.name == "tutorial.md" or page.parent.name == "how-to":
+        assert "assert " in program, "A guide's example should check its result with an assert."
 
 
-def test_every_link_leads_somewhere(root):
-    for page in [root / "README.md", *root.glob("docs/*.md"), root / "third_party/README.md"]:
-        for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+@pytest.mark.parametrize("page", PAGES + [ROOT / other for other in OTHERS], ids=name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), f"There is no {path}."
+        # mkdocstrings makes the anchors of public names, and `make docs` checks those.
+        if anchor and not anchor.startswith("entangle."):
+            assert anchor in anchors(target), f"{target.name} has no heading #{anchor}."

@@ -20,7 +20,8 @@ print(sorted({"tensorflow_datasets", "orbax.checkpoint", "matplotlib"} & sys.mod
 
 
 def test_the_docs_list_every_public_name_and_config_field(root):
-    api, config = ((root / "docs" / name).read_text() for name in ("api.md", "config.md"))
+    reference = root / "docs/reference"
+    api, config = ((reference / name).read_text() for name in ("api.md", "config.md"))
     names = entangle.__all__ + entangle.attacks.__all__ + entangle.metrics.__all__
     assert [name for name in names if not re.search(rf"[`.]{name}\b", api)] == []
     assert [path for path in FIELDS if f"`{path}`" not in config] == []
