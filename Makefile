@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench lint wheel-check
+.PHONY: demo test bench lint docs wheel-check
 
 demo: .venv/.installed
 	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
@@ -17,6 +17,9 @@ lint: .venv/.installed-dev .venv/.installed-text
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 wheel-check: .venv/.installed-dev
 	.ci/check-wheel
