@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -20,9 +21,12 @@ print(sorted({"tensorflow_datasets", "orbax.checkpoint", "matplotlib"} & sys.mod
 
 
 def test_the_docs_list_every_public_name_and_config_field(root):
-    api, config = ((root / "docs" / name).read_text() for name in ("api.md", "config.md"))
+    reference = root / "docs/reference"
+    api, config = ((reference / name).read_text() for name in ("api.md", "config.md"))
     names = entangle.__all__ + entangle.attacks.__all__ + entangle.metrics.__all__
     assert [name for name in names if not re.search(rf"[`.]{name}\b", api)] == []
+    current = runpy.run_path(str(root / "docs/field_table.py"))["current_page"]()
+    assert config == current, "Run docs/field_table.py."
     assert [path for path in FIELDS if f"`{path}`" not in config] == []
     assert all(getattr(entangle, name) for name in entangle.__all__)
 

@@ -38,7 +38,9 @@ def from_arrays(
     ids: ArrayLike | None = None,
     classes: Sequence[str] | None = None,
 ) -> Dataset:
-    """Builds a data set from arrays of inputs and labels. The rules are in docs/data.md.
+    """Builds a data set from arrays of inputs and labels.
+
+    The rules are in docs/reference/data.md.
 
     Args:
         inputs: `[records, ...]` numbers. uint8 with two or three further axes means images.

@@ -32,7 +32,9 @@ def read_tfds(
     image_size: int | None = None,
     data_dir: str | None = None,
 ) -> Dataset:
-    """Reads all the splits of a set prepared as array_record. The rules are in docs/data.md.
+    """Reads all the splits of a set prepared as array_record.
+
+    The rules are in docs/reference/data.md.
 
     Args:
         name: `name[/config][:version]`.

@@ -37,7 +37,13 @@ def protect(
         without_members: `data` holds only non-members, and the training set is not at hand.
 
     Returns:
-        The content of `protect.json`. docs/protect.md has an example.
+        The content of `protect.json`.
+
+    Example:
+        ```python
+        summary = entangle.protect("defended", data=(inputs, labels), held_out=0.1)
+        summary["change"]["test_accuracy"]
+        ```
     """
     protection = Protection(
         with_module(config, module),

@@ -37,7 +37,13 @@ def run_study(
         workdir: Keeps the report and all finished work. By default, nothing is kept.
 
     Returns:
-        The content of `results.json`. docs/own-model.md has an example.
+        The content of `results.json`.
+
+    Example:
+        ```python
+        results = entangle.run_study(data=(inputs, labels), workdir="runs/mine")
+        results["arms"]["cwrf"]["worst"]["records"]["auc"]
+        ```
     """
     study = Study(with_module(config, module), data)
     with _folder(workdir) as folder:
@@ -62,7 +68,13 @@ def audit_outputs(
         workdir: Keeps the report. By default, nothing is kept.
 
     Returns:
-        The content of `results.json`, with one arm, `model`. docs/outputs.md has an example.
+        The content of `results.json`, with one arm, `model`.
+
+    Example:
+        ```python
+        results = entangle.audit_outputs("outputs.npz")
+        results["arms"]["model"]["worst"]["records"]["auc"]
+        ```
     """
     asked = ATTACK_LIST.check("attacks", attacks) if attacks else None
     source = "arrays" if isinstance(outputs, Mapping) else str(outputs)

@@ -58,7 +58,7 @@ class Study(Plan):
             if pending := self._pending(store, fleet):
                 needed = resources.disk_bytes(self, pending)
                 hosts.by_leader(lambda: resources.require_disk(folder, needed))
-                # On CPU, one model at a time is never clearly slower; see docs/performance.md.
+                # On CPU, one model at a time is never clearly slower.
                 if jax.default_backend() != "cpu":
                     fleet.tune(functools.partial(resources.probe(self, fleet), 1))
             found = self._consistent_findings(store, fleet)

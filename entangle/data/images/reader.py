@@ -21,7 +21,7 @@ _SUFFIXES = (
 
 
 def read_images(path: Path, *, image_size: int | None = None) -> Dataset:
-    """Reads images in the order of their paths. The rules are in docs/data.md.
+    """Reads images in the order of their paths. The rules are in docs/reference/data.md.
 
     Args:
         path: A folder, or a tar or zip archive.

@@ -56,7 +56,7 @@ def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Output
     """Checks saved outputs, and converts them to the form that the attacks read.
 
     Args:
-        given: The arrays, under the names in docs/outputs.md.
+        given: The arrays, under the names in docs/reference/outputs.md.
         values: Whether `logits` holds "logits" or "probabilities". By default, detected.
 
     Raises:

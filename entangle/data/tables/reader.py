@@ -40,7 +40,7 @@ def read_table(
     encoding: Sequence[dict[str, Any]] = (),
     charset: str | None = None,
 ) -> Dataset:
-    """Reads a table with one record per row. The rules are in docs/tables.md.
+    """Reads a table with one record per row. The rules are in docs/reference/tables.md.
 
     Args:
         path: A Parquet file if it ends in .parquet, and delimited text otherwise.
