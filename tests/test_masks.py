@@ -121,3 +121,9 @@ def test_mismatched_pytrees_are_named(initial, mask, message):
 def test_freeze_names_a_mismatched_mask():
     with pytest.raises(entangle.UsageError, match="mask does not match"):
         entangle.freeze(optax.sgd(1.0), {"v": np.ones(2, bool)}).init({"w": jnp.ones(2)})
+
+
+def test_a_traced_rate_is_clipped_and_rounds_to_the_nearest_count():
+    rates = np.array([-0.5, 0.04, 0.06, 0.24, 0.26, 0.97, 1e9])
+    masks = jax.vmap(lambda rate: entangle.top_fraction(jnp.arange(10.0), rate))(rates)
+    assert masks.sum(1).tolist() == [0, 0, 1, 2, 3, 10, 10]

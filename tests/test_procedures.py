@@ -134,3 +134,19 @@ def test_the_privacy_score_runs_each_model_with_its_own_batch_statistics():
     score = scoring("privacy", steps=1, unlearning=1.0)
     found = score(KEY, Network(Normed()), procedures.Data(records, records, records), initial, base)
     np.testing.assert_allclose(flat(found), [0.25, 0.25], atol=1e-6)
+
+
+@pytest.mark.parametrize("on_reference", [False, True])
+def test_a_rewound_models_batch_statistics_are_those_of_the_set_it_was_tuned_on(on_reference):
+    class Normed(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            # As the first layer, it sees the inputs themselves, whatever the weights are.
+            return nn.Dense(3)(nn.BatchNorm(not train, momentum=0.9, name="norm")(x))
+
+    network = Network(Normed())
+    model = procedures.Initialize()(KEY, network, DATA)
+    rewind = procedures.Rewind(RECIPE.replace(on_reference=on_reference), 2)
+    tuned = rewind(KEY, network, DATA, model, model, model["variables"]["params"])["variables"]
+    inputs = RECORDS[0] + 1 if on_reference else RECORDS[0][:20]
+    np.testing.assert_allclose(tuned["batch_stats"]["norm"]["mean"], inputs.mean(0), atol=1e-4)

@@ -67,3 +67,11 @@ def test_neither_more_budget_nor_another_point_raises_the_leak(points):
     fewer, more = (np.array(least([(0, 20), *p], range(21))) for p in (points[1:], points))
     assert (np.diff(more) <= 1e-9).all()
     assert (more <= fewer + 1e-9).all()
+
+
+def test_a_budget_outside_the_chosen_pair_gets_the_leak_of_the_nearer_point():
+    # A pair is chosen on other figures than it is measured on, so it may miss the budget.
+    costs, leaks, budgets = np.c_[[2.0, 4.0]], np.c_[[0.9, 0.7]], np.array([1.0, 3.0, 8.0])
+    pairs = np.broadcast_to(np.arange(2)[:, None, None], (2, 3, 1))
+    found = tradeoff.leak_between(pairs, costs, leaks, budgets)
+    np.testing.assert_allclose(found[:, 0], [0.9, 0.8, 0.7])

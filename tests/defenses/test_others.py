@@ -65,3 +65,14 @@ def test_a_students_loss_is_the_cross_entropy_times_the_temperature(student):
     logits, soft = np.log([[0.25, 0.75]]), np.array([[0.4, 0.6]])
     expected = -3 * (0.4 * np.log(0.25) + 0.6 * np.log(0.75))
     assert student(temperature=3.0).loss(logits, soft, 0) == pytest.approx(expected)
+
+
+def test_past_caps_a_weights_sensitivity_at_ten():
+    # Of 20 features, only the first differs between the sets, so its gap is 20 times the mean.
+    weights, inside, labels = jnp.ones((20, 2)), jnp.eye(20)[:1], jnp.zeros(1, int)
+    sets = (inside, labels), (0 * inside, labels)
+    step = Step(jax.random.key(0), 0, 1, *sets, lambda w, state, x, _: (x @ w, state))
+    found, _ = PAST(strength=0.01, alpha=2.0).gradient(step, weights, {}, jnp.arange(1))
+    expected = np.zeros((20, 2))
+    expected[0] = np.array([-0.5, 0.5]) + 0.01 * 10**2
+    np.testing.assert_allclose(found, expected, atol=1e-5)
