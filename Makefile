@@ -1,10 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench lint docs wheel-check
+.PHONY: demo quick test bench lint docs wheel-check
 
 demo: .venv/.installed
 	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
+
+# The numerical core, the report, and the checks on configs and on the store. It trains no study.
+QUICK := tests/attacks tests/audit tests/report --ignore=tests/audit/test_text.py \
+	$(addprefix tests/test_,intervals.py masks.py metrics.py released_api.py scores.py) \
+	$(addprefix tests/study/test_,claims.py settings.py store.py)
+
+quick: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist=worksteal $(QUICK)
 
 test: .venv/.installed-dev .venv/.installed-text
 	$(BIN)/python -m pytest -q -n 2 --dist=worksteal

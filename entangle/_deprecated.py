@@ -52,6 +52,7 @@ MOVED_MODULES = {
 }
 #: Each name that has left its module, and where it is now.
 MOVED_NAMES = {
+    "defenses.base.Setting": "defenses.base.TrainingRun",
     "study.api.protect": "release.api.protect",
     "study.config.FIELDS": "settings.fields.FIELDS",
 }
@@ -79,6 +80,23 @@ def score_functions() -> dict[str, Any]:
     scores = vars(importlib.import_module("entangle.scores"))
     names = "privacy", "learnability", "movement", "magnitude", "synflow", "random"
     return {name: scores[f"{name}_scores"] for name in names}
+
+
+def adapt_defense(cls: Any, needs_labels: Any) -> None:
+    """Gives a defense's `objection` and `for_sequences` the effect that they used to have."""
+    if not (old := sorted(vars(cls).keys() & {"objection", "for_sequences"})):
+        return
+    advice = "Raise a ValueError in `check`, and list what the data must offer in `requires`."
+    warnings.warn(f"Defense.{old[0]} is deprecated. {advice}", DeprecationWarning, stacklevel=3)
+
+    def check(self: Any, run: Any) -> None:
+        if objection := self.objection(run):
+            raise ValueError(objection)
+
+    if "objection" in old:
+        cls.check = check
+    if "for_sequences" in old:
+        cls.requires = () if cls.for_sequences else (needs_labels,)
 
 
 class _Forwarder(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -62,7 +62,7 @@ def test_a_rate_with_under_ten_false_positives_is_unresolved():
 def test_paired_differences_cancel_shared_noise():
     values = noisy_scores(0)
     difference = (RESAMPLES.mean(values + 0.01) - RESAMPLES.mean(values)).interval()
-    assert difference == pytest.approx({"value": 0.01, "low": 0.01, "high": 0.01})
+    assert vars(difference) == pytest.approx({"value": 0.01, "low": 0.01, "high": 0.01})
 
 
 def test_balanced_rates_equal_scikit_learns_with_each_models_sides_weighted_alike():

@@ -126,5 +126,18 @@ def test_the_old_table_of_scores_still_gives_their_functions():
         assert procedures.SCORERS["movement"] is entangle.movement_scores
 
 
+def test_a_defense_in_the_old_style_can_still_object(config, monkeypatch):
+    with pytest.warns(DeprecationWarning, match="is deprecated"):
+
+        class Old(entangle.Defense):
+            def objection(self, setting):
+                return f"{setting.classes} classes are too few"
+
+    monkeypatch.setitem(DEFENSES, "old", Old)
+    config.finetune.defense = "old"
+    with pytest.raises(entangle.UsageError, match="In arm cwrf, 3 classes are too few"):
+        entangle.run_study(config)
+
+
 if __name__ == "__main__":
     print(json.dumps({"signatures": signatures(), "facts": facts()}, indent=1))

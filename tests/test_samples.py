@@ -12,6 +12,7 @@ import entangle
 from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage
 from entangle.report import terminal
+from entangle.results import Results
 from entangle.store import workdir
 from entangle.store.blocks import Store
 from entangle.study.study import Study
@@ -45,7 +46,7 @@ def test_a_stored_search_trains_nothing_and_gives_its_figures(sample, computed, 
 
 def test_stored_results_still_give_their_verdict_and_their_choice(sample, command):
     stored = json.loads((sample / "run/results.json").read_text())
-    assert f"ship {stored['chosen']}" in terminal.closing_text(stored)
+    assert f"ship {stored['chosen']}" in terminal.closing_text(Results.from_json(stored))
     assert command("protect", "--choice=run", "--output=again")[0] == 0
     written = json.loads((sample / "again/protect.json").read_text())
     assert written["settings"] == stored["arms"][stored["chosen"]]["settings"]

@@ -79,7 +79,7 @@ def protect(arguments: Sequence[str]) -> bool:
       --checkpoint=PATH    the trained model; without it, one is trained first
       --initial=PATH       the weights that its training started from, or seed:N, or fresh
       --held_out=SOURCE    records that it never trains on, or a share of the data to set aside
-      --arm=NAME           the arm to apply, by default cwrf
+      --arm=NAME           the arm to apply, by default the candidate, usually cwrf
       --choice=WORKDIR     the config and the arm that a frontier search chose
       --without_members    data.source holds only non-members
     """
@@ -89,19 +89,21 @@ def protect(arguments: Sequence[str]) -> bool:
     if choice := peek(arguments, "choice"):
         config, arm = workdir.read_choice(Path(choice).expanduser())
     parse_with_config(values, arguments, config)
+    overrides, from_file = overridden(arguments), peek(arguments, "config")
+    config = workdir.with_code(config, values.config, overrides) if from_file else values.config
     output = _required_path(values, "output")
     _use_compilation_cache()
     held_out: Any = values.held_out
     with contextlib.suppress(TypeError, ValueError):
         held_out = float(held_out)
     summary = Protection(
-        values.config,
+        config,
         arm=values.arm or arm,
         held_out=held_out,
         checkpoint=values.checkpoint,
         initial=values.initial,
         without_members=values.without_members,
-        overrides=overridden(arguments),
+        overrides=overrides,
     ).run(output)
     print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
     return True

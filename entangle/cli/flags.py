@@ -70,14 +70,20 @@ def parse_with_config(
     sys.modules.pop("config_config", None)  # ml_collections would load over an earlier file.
     # Bytecode is checked by the second, so a quick edit of the file could go unnoticed.
     sys.dont_write_bytecode, before = True, sys.dont_write_bytecode
+    # ml_collections finds a flag's type from the value that it replaces.
+    remedy = (
+        " A flag can only replace a plain value that the config has. Edit the file for the rest."
+    )
+    in_doubt = any(p not in FIELDS or FIELDS[p].takes_code for p in overridden(others))
     try:
         parse(values, ordered)
-    except UsageError:
-        raise
+    except UsageError as error:
+        raise UsageError(f"{error}{remedy * in_doubt}") from None
     except Exception as error:  # The file is a program, so anything may go wrong in it.
         cause = " ".join(str(error).split())
         raise UsageError(
-            f"Cannot build the config from {source} and the flags: {type(error).__name__}: {cause}"
+            f"Cannot build the config from {source} and the flags: {type(error).__name__}: "
+            f"{cause}{remedy * in_doubt}"
         ) from None
     finally:
         sys.dont_write_bytecode = before

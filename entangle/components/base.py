@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+import inspect
 import re
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform, get_origin
 
 import jax
 
-from entangle.components.rules import ANYTHING, NUMBER, Rule
+from entangle.components.rules import ANYTHING, INTEGER, NUMBER, Rule
+from entangle.errors import UsageError
 
 #: The metadata of a field that a study fills in. It is no setting, and no user passes it.
 FILLED_IN = {"pytree_node": False, "is_setting": False}
@@ -42,6 +44,7 @@ class Component:
     )
 
     def __init_subclass__(cls) -> None:
+        _refuse_traps(cls)
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
         traced = [field.name for field in fields if _is_traced(field)]
         static = [field.name for field in fields if field.name not in traced]
@@ -71,11 +74,35 @@ def settings_of(component: Component) -> dict[str, Any]:
 def rule_of(field: dataclasses.Field[Any]) -> Rule:
     """Returns the rule in a field's annotation, or else the one that its type implies."""
     stated = [mark for mark in getattr(field.type, "__metadata__", ()) if isinstance(mark, Rule)]
-    return stated[0] if stated else NUMBER if _type_name(field) == "float" else ANYTHING
+    return (
+        stated[0] if stated else {"float": NUMBER, "int": INTEGER}.get(_type_name(field), ANYTHING)
+    )
+
+
+def _refuse_traps(cls: type[Component]) -> None:
+    """Raises for ways of writing a subclass that would be ignored, or would fail obscurely."""
+    inherited, annotated = {f.name for f in dataclasses.fields(cls)}, inspect.get_annotations(cls)
+    if own := vars(cls).keys() & {"__init__", "__post_init__"}:
+        raise UsageError(
+            f"{cls.__name__} defines {own.pop()}. List its settings as fields, such as "
+            "`strength: float = 0.1`. A defense can test their values in its `check`."
+        )
+    for name in inherited & vars(cls).keys() - annotated.keys():
+        raise UsageError(
+            f"{cls.__name__}.{name} would be ignored. To change a default, give its type too, as "
+            f"in `{name}: float = ...`."
+        )
+    for name in annotated.keys() - inherited:
+        if hasattr(cls.__mro__[1], name) and "ClassVar" not in str(annotated[name]):
+            raise UsageError(
+                f"{cls.__name__}.{name} means something to Entangle, and cannot be a setting. "
+                "Rename it, or to set Entangle's own, leave out the type."
+            )
 
 
 def _is_traced(field: dataclasses.Field[Any]) -> bool:
-    return field.metadata.get("pytree_node", _type_name(field) in ("float", "Array", "ndarray"))
+    is_numeric = re.fullmatch(r"float|(ND)?Array(Like)?(\[.*)?|ndarray.*", _type_name(field))
+    return field.metadata.get("pytree_node", bool(is_numeric))
 
 
 def _type_name(field: dataclasses.Field[Any]) -> str:

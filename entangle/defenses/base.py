@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
-from entangle.components.base import FILLED_IN, Component
+from entangle import _deprecated
+from entangle.components.base import FILLED_IN, Component, Trait
 from entangle.numerics import losses, trees
 from entangle.results import Guarantee
 from entangle.types import Array, Examples, PyTree, Variables
@@ -93,6 +94,10 @@ class Defense(Component):
         default=losses.cross_entropy, kw_only=True, repr=False, metadata=FILLED_IN
     )
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _deprecated.adapt_defense(cls, Trait.CLASS_LABELS)
+
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         """Returns the loss of a batch, as one number.
 
@@ -125,7 +130,10 @@ class Defense(Component):
         return members
 
     def release(self, logits: Array, random_logits: Array) -> Array:
-        """Returns what the model's users see, given also its logits on as many random inputs."""
+        """Returns what the model's users see, given also its logits on as many random inputs.
+
+        It must keep the predicted class. The audit attacks these logits as well as the raw ones.
+        """
         return logits
 
     def check(self, run: TrainingRun) -> None:
@@ -147,3 +155,7 @@ class Defense(Component):
     def masks_outputs(self) -> bool:
         """Whether `release` is overridden. The audit then attacks the released outputs too."""
         return type(self).release is not Defense.release
+
+
+def __getattr__(name: str) -> Any:
+    return _deprecated.forward(__name__, name)

@@ -43,13 +43,6 @@ class DPSGD(Defense):
     microbatch: Annotated[int | None, COUNT] = None
 
     def check(self, run: TrainingRun) -> None:
-        kind, proven = type(self), ("loss", "gradient", "draw", "training_set")
-        changed = [name for name in proven if getattr(kind, name) is not getattr(DPSGD, name)]
-        if changed and kind.guarantee is DPSGD.guarantee:
-            raise UsageError(
-                f"{kind.__name__} overrides DP-SGD's {changed[0]}, so DP-SGD's ε is not proven for "
-                "it. Also override guarantee, and return None if it has no proof."
-            )
         if run.has_batch_norm:
             raise UsageError(
                 "DP-SGD cannot train a model with BatchNorm, which mixes the examples of a batch. "
@@ -71,6 +64,13 @@ class DPSGD(Defense):
         return self.replace(noise=noise, epsilon=None)
 
     def guarantee(self, run: TrainingRun) -> Guarantee:
+        kind, proven = type(self), ("loss", "gradient", "draw", "training_set")
+        changed = [name for name in proven if getattr(kind, name) is not getattr(DPSGD, name)]
+        if changed and kind.guarantee is DPSGD.guarantee:
+            raise UsageError(
+                f"{kind.__name__} overrides DP-SGD's {changed[0]}, so DP-SGD's ε is not proven for "
+                "it. Also override guarantee, and return None if it has no proof."
+            )
         rate, noise = run.batch_size / run.records, cast(float, self.noise)
         spent = accounting.epsilon(noise, self.delta, rate, run.steps)
         epsilon = spent if math.isfinite(spent) else None

@@ -33,7 +33,7 @@ def protect(
         module: A Flax linen module, in place of `model.module`.
         checkpoint: The trained variables, or their path. By default, the model is trained first.
         initial: The variables that training started from, their path, `"seed:N"` or `"fresh"`.
-        arm: Which of the config's arms to apply.
+        arm: Which of the config's arms to apply. By default, its candidate.
         without_members: `data` holds only non-members, and the training set is not at hand.
 
     Returns:

@@ -33,8 +33,15 @@ from entangle.study.origin import Counts
 from entangle.study.planner import Planner
 from entangle.types import Variables
 
-#: The arm that is applied when none is named: the customary candidate.
-DEFAULT_ARM = next(name for name, custom in CONVENTIONS.items() if custom.role == Role.CANDIDATE)
+
+class _Unnamed(str):
+    """Tells the default apart from the same name when a user gives it."""
+
+
+#: Stands for the config's candidate, and in a config without one, for the customary name.
+DEFAULT_ARM: str = _Unnamed(
+    next(n for n, custom in CONVENTIONS.items() if custom.role == Role.CANDIDATE)
+)
 #: The version of `protect.json` and of the folder that it is in.
 FORMAT = 1
 #: A study's config serves as it is, so the fields that only size an audit are passed over.
@@ -102,7 +109,10 @@ class Protection:
         counts = Counts(trees.length(self.data.pool), trees.length(self.data.reference))
         # Nothing is kept, so the records need no hash.
         planner = Planner(settings, task, shared_model, self.data, counts, identify=lambda _: "")
-        self.arm = planner.arm(choose("arm", arm, {a.name: a for a in arms_of(settings)}))
+        arms = {each.name: each for each in arms_of(settings)}
+        if isinstance(arm, _Unnamed):
+            arm = next((name for name, each in arms.items() if each.is_candidate), arm)
+        self.arm = planner.arm(choose("arm", arm, arms))
         self.origin, self.model = self.arm.origin, self.arm.origin.architecture
         self._check_records()
         self._refuse_unused(planner, overrides)
@@ -134,7 +144,7 @@ class Protection:
                     f"{path} is set, but the arm {self.arm.settings.name} does not use it. Leave "
                     "it out, or choose another --arm."
                 )
-        if self.arm.settings.leads and self.arm.ranking:
+        if self.arm.settings.is_candidate and self.arm.ranking:
             self.settings.refuse_unused(_AUDIT_FIELDS)
             return
         for other in arms_of(self.settings):  # The shared settings may be there for these.
@@ -144,7 +154,9 @@ class Protection:
     def _check_records(self) -> None:
         read = set[str]()
         if ranking := self.arm.ranking:
-            read = plugins.sets_read(cast(procedures.Score, ranking.procedure), ranking.workload)
+            read = plugins.sets_read(
+                cast(procedures.Score, ranking.procedure), ranking.workload, self.origin.counts
+            )
         if self._without_members and ("members" in read or not self.arm.recipe.on_reference):
             raise UsageError(
                 f"The arm {self.arm.settings.name} needs the training data. Without it, choose a "

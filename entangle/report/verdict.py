@@ -7,6 +7,7 @@ from entangle.results import (
     CANARIES,
     CONVENTIONS,
     RECORDS,
+    ArmResult,
     Difference,
     Entanglement,
     Results,
@@ -102,6 +103,8 @@ def _control(results: Results, candidate: str, name: str) -> str:
     text = (convention and convention.description) or name
     if ours.procedure == arm.procedure == "scratch" and arm.defense != "none":
         text = f"the arm {name}"  # "The defense from scratch" would fit the candidate too.
+    elif text != name and not _is_like_for_like(ours, arm):
+        text = f"the arm {name}"
     if arm.learned_nothing:
         return f"{text} (which learned nothing)"
     change = results.comparisons[candidate][name].utility[results.utility]
@@ -111,6 +114,12 @@ def _control(results: Results, candidate: str, name: str) -> str:
     # The change is the candidate's value minus the control's, and the words are about the control.
     words = measure.higher if direction(change) < 0 else measure.lower
     return f"{text} ({measure.amount(change)} {words})"
+
+
+def _is_like_for_like(candidate: ArmResult, control: ArmResult) -> bool:
+    """Words such as "a random mask" imply the candidate's model, and its defense or none."""
+    same_defense = control.defense in (candidate.defense, "none", None)
+    return same_defense and wording.own_setup(candidate) == wording.own_setup(control)
 
 
 def _cost(results: Results, difference: Difference) -> str:

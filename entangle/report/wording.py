@@ -10,8 +10,10 @@ from entangle.results import (
     REFERENCE,
     TPR_AT_01_PERCENT,
     TPR_AT_1_PERCENT,
+    ArmResult,
     Results,
 )
+from entangle.settings.arms import ARM_FIELDS
 from entangle.stats.intervals import Interval
 
 METRICS = {AUC: "AUC", TPR_AT_1_PERCENT: "TPR at 1% FPR", TPR_AT_01_PERCENT: "TPR at 0.1% FPR"}
@@ -117,14 +119,23 @@ def utility(results: Results) -> Utility:
     return Utility(results.utility)
 
 
+def own_setup(arm: ArmResult) -> dict[str, object]:
+    """The fields of `model` and `train` in which an arm departs from the config."""
+    paths = {key: ARM_FIELDS.get(key, "") for key in arm.settings}
+    return {
+        k: arm.settings[k] for k, path in paths.items() if path.startswith(("model.", "train."))
+    }
+
+
 def treatment(results: Results, name: str) -> str:
     """What an arm does to the baseline, such as `rewinding`, for use within a sentence.
 
     The words come from the arm's settings. Where no such words fit, they are `the arm NAME`.
     """
     arm = results.arms[name]
-    # Against a defended baseline, the procedure may not be what sets the two arms apart.
-    if results.baseline and results.arms[results.baseline].is_undefended:
+    # With a defended baseline or another model, the procedure may not be what sets them apart.
+    is_plain = results.baseline and results.arms[results.baseline].is_undefended
+    if is_plain and not own_setup(arm):
         if arm.rewinds:
             return "rewinding"
         if arm.procedure == "prune" and arm.rate:
@@ -141,7 +152,9 @@ def treatment(results: Results, name: str) -> str:
 def series_treatment(results: Results, name: str) -> str:
     """What a series of arms does, for use within a sentence: `rewinding`, or `the series NAME`."""
     arms = results.series[name]
-    rewinds = any(arm.rewinds for arm in arms) and all(arm.procedure == "rewind" for arm in arms)
+    rewinds = any(arm.rewinds for arm in arms) and all(
+        arm.procedure == "rewind" and not own_setup(arm) for arm in arms
+    )
     return "rewinding" if rewinds else f"the series {name}"
 
 

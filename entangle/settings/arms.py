@@ -7,7 +7,7 @@ from entangle.components.rules import Rule
 from entangle.errors import UsageError, unknown
 from entangle.results import Role
 from entangle.settings.fields import FIELDS, Sections
-from entangle.settings.reading import Settings, refuse_lost_code
+from entangle.settings.reading import Settings
 
 
 def _by_last_name(*prefixes: str) -> dict[str, str]:
@@ -33,7 +33,7 @@ class ArmSettings(Sections):
         name: The arm's name, with its values if it is one of a series.
         series: The name in `config.arms`.
         point: The values that set it apart within its series.
-        leads: Whether the study is about it, and so reports the weights that it resets.
+        is_main: Whether the study is about it, and so reports the weights that it resets.
         used: The settings that were read, by keyword, as they go into the results.
     """
 
@@ -44,16 +44,21 @@ class ArmSettings(Sections):
         given: dict[str, Any] | None = None,
         point: dict[str, Any] | None = None,
         role: Role = Role.CONTROL,
-        leads: bool = False,
+        is_main: bool = False,
     ):
         super().__init__(self._use)
         self.shared, self.series, self.point, self.role = shared, series, point or {}, role
-        self.leads = leads
+        self.is_main = is_main
         values = ",".join(f"{key}={value}" for key, value in self.point.items())
         self.name = f"{series}:{values}" if point else series
         self._own = dict(given or {})
         self.procedure = self._own.pop("procedure", None)
         self.used: dict[str, Any] = {"procedure": self.procedure}
+
+    @property
+    def is_candidate(self) -> bool:
+        """Whether the verdict is about this arm."""
+        return self.role == Role.CANDIDATE and not self.point
 
     def __contains__(self, key: str) -> bool:
         return key in self._own
@@ -90,9 +95,6 @@ class ArmSettings(Sections):
     def _use(self, path: str) -> Any:
         keys = [key for key, overridden in ARM_FIELDS.items() if overridden == path]
         for key in filter(self.__contains__, keys):
-            value = self.own(key, FIELDS[path].rule)
-            if FIELDS[path].takes_code:
-                refuse_lost_code(f"arms.{self.series}.{key}", value)
-            return self.record(key, value)
+            return self.record(key, self.own(key, FIELDS[path].rule))
         value = self.shared.read(path)
         return value if path.startswith(_SHARED_BY_DEFAULT) else self.record(keys[0], value)

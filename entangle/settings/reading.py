@@ -63,14 +63,19 @@ class Settings(Sections):
         return self.values[path]
 
 
+def names_code(value: Any) -> bool:
+    """Whether a value, or an item of it, is what `as_json` writes in place of a user's code."""
+    items = value if type(value) in (tuple, list) else [value]
+    return any(isinstance(item, str) and item[:1] + item[-1:] == "<>" for item in items)
+
+
 def refuse_lost_code(name: str, value: Any) -> None:
-    """Raises for a value that `resolved` wrote in place of a user's code."""
-    for item in value if type(value) is tuple else [value]:
-        if isinstance(item, str) and item.startswith("<") and item.endswith(">"):
-            raise UsageError(
-                f"{name} was your own code, {item[1:-1]}, which a workdir does not keep. Also pass "
-                "the config that defines it, as --config=FILE."
-            )
+    """Raises for a value that only names a user's code."""
+    if names_code(value):
+        raise UsageError(
+            f"{name} was your own code, {value}, which a workdir does not keep. Also pass the "
+            "config that defines it, as --config=FILE."
+        )
 
 
 def as_json(value: Any) -> Any:

@@ -12,7 +12,7 @@ from entangle.results import CONVENTIONS, Role, default_role
 from entangle.settings.arms import ARM_FIELDS, ArmSettings
 from entangle.settings.components import keyword
 from entangle.settings.fields import FIELDS
-from entangle.settings.reading import Settings
+from entangle.settings.reading import Settings, refuse_lost_code
 
 _ROLE = one_of(*(role.value for role in Role))
 
@@ -27,9 +27,9 @@ def arms_of(settings: Settings) -> Iterator[ArmSettings]:
     roles = _roles(arms)
     candidate = next((n for n in arms if roles[n] == Role.CANDIDATE and not _swept(arms[n])), None)
     for name, given in arms.items():
-        # A series under the candidate's customary name leads too, though it gets no verdict.
+        # A series under the candidate's customary name is the main one, but gets no verdict.
         customary = default_role(name, is_series=False) if "role" not in given else None
-        leads = name == candidate if candidate else customary == Role.CANDIDATE
+        is_main = name == candidate if candidate else customary == Role.CANDIDATE
         given = {key: value for key, value in given.items() if key != "role"}
         swept = _swept(given)
         if not all(swept.values()):
@@ -39,13 +39,15 @@ def arms_of(settings: Settings) -> Iterator[ArmSettings]:
             chosen = dict(zip(swept, choice, strict=True))
             values = {key: value for key, (value, _) in chosen.items()}
             point = {key: recorded(v) if is_plain(v) else text for key, (v, text) in chosen.items()}
-            yield ArmSettings(settings, name, given | values, point, roles[name], leads)
+            yield ArmSettings(settings, name, given | values, point, roles[name], is_main)
 
 
 def _keywords(name: str, given: Any) -> dict[str, Any]:
     """An arm's keywords, with any sweep that is written inside a component brought out."""
     if not isinstance(given, dict) or "procedure" not in given:
         raise UsageError(f"arms.{name} has no procedure. Build it with entangle.arm(...).")
+    for key, value in given.items():
+        refuse_lost_code(f"arms.{name}.{key}", value)
     inner = {}
     for kind in ("defense", "score"):
         if isinstance(component := given.get(kind), Component):

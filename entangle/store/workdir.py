@@ -3,12 +3,12 @@
 import contextlib
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import metadata
 from pathlib import Path
 
 import filelock
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from entangle import files
@@ -16,6 +16,7 @@ from entangle.engine import hosts
 from entangle.errors import UsageError
 from entangle.results import FORMAT
 from entangle.settings.config import default_config
+from entangle.settings.reading import as_json, names_code
 
 _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -81,6 +82,25 @@ def read_config(workdir: Path) -> ConfigDict:
         if value is not None:
             section[path[-1]] = tuple(value) if isinstance(value, list) else value
     return config
+
+
+def with_code(stored: ConfigDict, given: ConfigDict, overrides: Collection[str]) -> ConfigDict:
+    """Returns a stored config, with the user's code that it only names taken from `given`.
+
+    Everything else stays as the study ran it, unless its path is among the `overrides`.
+    """
+    ours, theirs = (flatten_dict(config.to_dict()) for config in (stored, given))
+    flagged = [tuple(path.split(".")) for path in overrides]
+    if not (named := [path for path, value in ours.items() if names_code(value)]):
+        return given
+    for path in named:
+        if as_json(theirs.get(path)) != as_json(ours[path]) and path not in flagged:
+            raise UsageError(
+                f"The search ran with {'.'.join(path)} = {ours[path]}, and --config has "
+                f"{as_json(theirs.get(path))}. Pass the config that the search ran with."
+            )
+    merged = ours | {path: theirs[path] for path in (*named, *flagged)}
+    return ConfigDict(unflatten_dict(merged), type_safe=False)
 
 
 def versions() -> dict[str, str]:

@@ -9,7 +9,7 @@ from entangle.audit.stability import Agreement, Migration
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.procedures import Score, Train
-from entangle.results import Intervals, MaskStability, Role
+from entangle.results import Intervals, MaskStability
 from entangle.stats.intervals import Interval, Resamples
 from entangle.store.blocks import Store
 from entangle.study.executor import Executor
@@ -82,7 +82,7 @@ class StabilityPlan:
 def _is_followed(arm: Arm) -> bool:
     """Leakage is followed through the candidate, and through fine-tuning that resets nothing."""
     only_tunes = arm.ranking is not None and arm.settings.rewind.rate == 0
-    return not arm.settings.point and (arm.settings.role == Role.CANDIDATE or only_tunes)
+    return arm.settings.is_candidate or (only_tunes and not arm.settings.point)
 
 
 def _count(rate: float, origin: Origin) -> int:

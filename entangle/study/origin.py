@@ -55,7 +55,7 @@ class Origin:
         counts: Counts,
         data_identity: str,
     ):
-        self.architecture, self._task, self._counts = architecture, task, counts
+        self.architecture, self._task, self.counts = architecture, task, counts
         self._shared = ArmSettings(settings)
         self._workload = Workload(architecture.network, architecture.shapes, data)
         self.recipe = plain_recipe(settings.train, task, architecture.shapes["params"])
@@ -67,7 +67,9 @@ class Origin:
         """Returns the stage that scores the base model, with an arm's settings or the config's."""
         name, score = components.score_of(arm or self._shared, given)
         self._require_traits(arm or self._shared, f"the score {name}", score, SCORES)
-        procedure = plugins.identified_score(procedures.Score(name, score), self._workload)
+        procedure = plugins.identified_score(
+            procedures.Score(name, score), self._workload, self.counts
+        )
         return Stage("scores", procedure, {"initial": self.initial, "base": self.base})
 
     def plain(self, arm: ArmSettings) -> Recipe:
@@ -97,8 +99,8 @@ class Origin:
         run = self._run(recipe)
         _in_arm(arm, name, lambda: defense.check(run))
         defense = _in_arm(arm, name, lambda: defense.calibrated(run))
-        defense = plugins.identified_defense(defense, self._workload, run, self._counts.known)
         guarantee = _in_arm(arm, name, lambda: defense.guarantee(run))
+        defense = plugins.identified_defense(defense, self._workload, run, self.counts.known)
         return Defended(recipe.replace(defense=defense), self._teacher(defense), guarantee)
 
     def _teacher(self, defense: Defense) -> dict[str, Stage]:
@@ -110,7 +112,7 @@ class Origin:
         return {"teacher": Stage("teacher", by_folds, {"initial": self.initial})}
 
     def _run(self, recipe: Recipe) -> TrainingRun:
-        records = max(self._counts.known if recipe.on_reference else self._counts.members, 1)
+        records = max(self.counts.known if recipe.on_reference else self.counts.members, 1)
         batch_size = min(recipe.batch_size, records)
         return TrainingRun(
             classes=len(self._task.dataset.classes),
@@ -133,7 +135,7 @@ class Origin:
 
 
 def _in_arm(arm: ArmSettings, defense: str, call: Callable[[], Any]) -> Any:
-    """Calls one of a defense's methods, and names the arm in any objection that it raises."""
+    """Calls one of a defense's methods, and names the arm in any error that it raises."""
     with running_users_code(f"In arm {arm.name}, the defense {defense}", "Check its methods."):
         try:
             return call()

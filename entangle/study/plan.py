@@ -78,7 +78,7 @@ class Plan:
         Without a candidate, the other arms decide if they agree, and else the config does.
         """
         resetting = [arm for name in names if (arm := self.arms[name]).critical]
-        deciding = [arm for arm in resetting if arm.settings.leads] or resetting
+        deciding = [arm for arm in resetting if arm.settings.is_main] or resetting
         choices = {(a.settings.rewind.rate, c.key): (a, c) for a in deciding if (c := a.critical)}
         origin, rate, own = self.origin, self.settings.rewind.rate, {}
         if len(choices) == 1:

@@ -49,7 +49,8 @@ def identified_defense(
     members, reference = _shaped(workload, run.records), _shaped(workload, known)
     taught = None
     if teacher := defense.teacher():
-        labeled = members if teacher.folds else reference
+        with _naming(what, "Its teacher() must return None or an entangle.defenses.base.Teacher."):
+            labeled = members if teacher.folds else reference
         taught = jax.eval_shape(network.apply, workload.shapes, labeled[0])
 
     def exercise(
@@ -83,23 +84,30 @@ def identified_defense(
                 f"{what} reads the reference set, and so can expose those records. Set "
                 "uses_reference = True on its class, so that they are audited too."
             ) from None
-    _try_loss(defense, what, workload)
+    with _naming(what, "It was tried on random logits."):
+        _try_on_random_logits(defense, what, workload, run.batch_size)
     return defense.replace(program_hash=program)
 
 
-def identified_score(score: procedures.Score, workload: Workload) -> procedures.Score:
-    """Returns the procedure, with the `program_hash` of its score."""
+def identified_score(
+    score: procedures.Score, workload: Workload, counts: tuple[int, int]
+) -> procedures.Score:
+    """Returns the procedure, with its score's `program_hash` for so many members and others."""
     if is_built_in(score.score):
         return score
-    return score.replace(score=score.score.replace(program_hash=_trace_score(score, workload)[0]))
+    return score.replace(
+        score=score.score.replace(program_hash=_trace_score(score, workload, counts)[0])
+    )
 
 
-def sets_read(score: procedures.Score, workload: Workload) -> set[str]:
+def sets_read(score: procedures.Score, workload: Workload, counts: tuple[int, int]) -> set[str]:
     """Returns which of `"members"` and `"reference"` a score reads."""
-    return _trace_score(score, workload)[1]
+    return _trace_score(score, workload, counts)[1]
 
 
-def _trace_score(score: procedures.Score, workload: Workload) -> tuple[str, set[str]]:
+def _trace_score(
+    score: procedures.Score, workload: Workload, counts: tuple[int, int]
+) -> tuple[str, set[str]]:
     what, read = f"The score {score.name}", set[str]()
 
     def exercise(score: procedures.Score, key: Array, sets: Any, *models: Variables) -> PyTree:
@@ -109,7 +117,7 @@ def _trace_score(score: procedures.Score, workload: Workload) -> tuple[str, set[
         read.update(records.sets_read)
         return found
 
-    sets = [_shaped(workload, trees.length(records)) for records in workload.data[:2]]
+    sets = [_shaped(workload, count) for count in counts]
     arguments = score, jax.random.key(0), sets, workload.shapes, workload.shapes
     with _naming(what, "It takes one argument, `given`, and returns one score for each weight."):
         return fingerprints.of_plug_in(what, exercise, *arguments), read
@@ -131,21 +139,30 @@ def _require_like(expected: PyTree, found: PyTree, what: str, demand: str) -> No
         raise UsageError(f"{what} has the wrong shape: {cause}. Return {demand}.") from None
 
 
-def _try_loss(defense: Defense, what: str, workload: Workload) -> None:
-    """Runs the loss once, unless the defense makes targets or a gradient of its own."""
-    kind = type(defense)
-    if kind.training_set is not Defense.training_set or kind.gradient is not Defense.gradient:
-        return
-    inputs, targets = trees.take(workload.data.pool, slice(8))
+def _try_on_random_logits(defense: Defense, what: str, workload: Workload, size: int) -> None:
+    """Runs `release` once, and `loss` unless the defense makes targets or a gradient of its own."""
+    inputs, targets = trees.take(workload.data.pool, slice(size))
     shape = jax.eval_shape(workload.network.apply, workload.shapes, inputs).shape
-    logits = np.random.RandomState(0).standard_normal(shape).astype(np.float32)
-    found = jax.jit(
-        jax.value_and_grad(lambda z: defense.loss(z, jnp.asarray(targets), jnp.int32(0)))
-    )
-    if not all(np.isfinite(part).all() for part in found(logits)):
+    logits, others = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    kind = type(defense)
+
+    @jax.jit
+    def run(defense: Defense, logits: Array, others: Array, targets: Array) -> Any:
+        keeps_class = defense.release(logits, others).argmax(-1) == logits.argmax(-1)
+        if kind.training_set is not Defense.training_set or kind.gradient is not Defense.gradient:
+            return keeps_class, ()
+        return keeps_class, jax.value_and_grad(defense.loss)(logits, targets, jnp.int32(0))
+
+    keeps_class, loss = run(defense, logits, others, targets)
+    if not all(np.isfinite(part).all() for part in loss):
         raise UsageError(
             f"{what} gives NaN or infinity on ordinary logits, in its loss or its gradient. Look "
             "in it for a division by zero, or for a log or square root at zero or below."
+        )
+    if not keeps_class.all():
+        raise UsageError(
+            f"{what} changes the predicted class in its release, so the measured accuracy would "
+            "not be its users'. Keep the largest logit in its place."
         )
 
 

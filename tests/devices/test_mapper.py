@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from entangle import UsageError
-from entangle.audit.splits import Assignment
+from entangle.audit.membership import Assignment
 from entangle.engine.fleet import Fleet
 from entangle.engine.mapper import Mapper
 from entangle.engine.procedure import Data

@@ -153,3 +153,24 @@ def test_a_guarantee_says_what_it_covers():
     assert text(2.0, "training").startswith("ε = 2 at δ = 1e-05. An ε is for")
     assert "no end-to-end guarantee" in text(2.0, "fine-tuning")
     assert text(None, "training") == "Clipping without noise gives no guarantee."
+
+
+@pytest.mark.parametrize(
+    ("own", "subject", "control"),
+    [
+        ({}, "Rewinding", "a random mask"),
+        ({"defense": "Smooth"}, "Rewinding", "the arm random_mask"),
+        ({"widths": [8]}, "The arm cwrf", "the arm random_mask"),
+    ],
+)
+def test_rewinding_is_not_credited_with_another_models_or_defenses_effect(
+    make, own, subject, control
+):
+    arms = {
+        "undefended": make.baseline(),
+        "cwrf": make.rewinding(settings={"defense": "ccl", **own}),
+        "random_mask": make.rewinding("control", {"defense": "ccl"}),
+    }
+    answer = verdict(make.results(arms)).answer
+    assert answer.startswith(f"{subject} reduced")
+    assert f"told apart from {control}." in answer

@@ -4,6 +4,7 @@ import pytest
 from entangle.data.dataset import Dataset
 from entangle.stats.intervals import Estimate
 from entangle.study import doubts
+from entangle.tasks.classification import quantity_as_classes
 
 LABELS = np.arange(600) % 5
 
@@ -70,7 +71,7 @@ def test_a_rare_class_that_is_always_taken_for_a_common_one_raises_no_doubt():
 def test_thinly_spread_numbers_look_like_a_quantity(values, doubted):
     classes, labels = np.unique_inverse(values)
     dataset = Dataset(np.zeros((len(labels), 1)), labels, tuple(map(str, classes)), labels)
-    assert len(doubts.quantity_as_classes(dataset)) == doubted
+    assert len(quantity_as_classes(dataset)) == doubted
 
 
 def test_arms_that_learned_nothing_are_named():

@@ -6,6 +6,7 @@ import runpy
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import pytest
 from flax import struct
 from sklearn.metrics import roc_auc_score
@@ -13,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 import entangle
 from entangle import arm
 from entangle.defenses import CCL, DPSGD
+from entangle.settings.reading import Settings
 from entangle.store import checkpoints, workdir
 from entangle.study.study import Study
 
@@ -182,7 +184,12 @@ class Misspelled(entangle.Defense):
 
 
 class Unclipped(DPSGD):
-    gradient = entangle.Defense.gradient
+    gradient, check = entangle.Defense.gradient, entangle.Defense.check
+
+
+class Shuffles(entangle.Defense):
+    def release(self, logits, random_logits):
+        return random_logits
 
 
 class Picky(CCL):
@@ -207,6 +214,7 @@ def on_host(given):
         ({"defense": Peeks}, "defense Peeks reads the reference set"),
         ({"defense": Misspelled}, "defense Misspelled changes nothing"),
         ({"defense": Unclipped}, "Unclipped overrides DP-SGD's gradient"),
+        ({"defense": Shuffles}, "Shuffles changes the predicted class"),
         ({"defense": Picky}, "In arm mine, 3 classes are too few"),
         (
             {"score": lambda given: jax.tree.map(jnp.sum, given.params)},
@@ -221,6 +229,58 @@ def on_host(given):
 def test_a_faulty_plug_in_is_named_before_anything_trains(config, settings, message):
     with pytest.raises(entangle.UsageError, match=message):
         key(config, **settings)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"alpha": 0.5}, "Mine.alpha would be ignored"),
+        ({"__init__": lambda self: None}, "Mine defines __init__"),
+        ({"cost": 0.1, "__annotations__": {"cost": float}}, "Mine.cost means something"),
+    ],
+)
+def test_a_class_that_would_not_do_what_it_says_is_refused(body, message):
+    with pytest.raises(entangle.UsageError, match=message):
+        type("Mine", (CCL,), body)
+
+
+def test_arrays_and_whole_numbers_are_settings_too(config):
+    class Hardest(entangle.Defense):
+        weights: npt.NDArray
+        count: int = 1
+
+        def loss(self, logits, targets, epoch):
+            each = self.weights[targets] * jax.vmap(self.example_loss)(logits, targets)
+            return jax.lax.top_k(each, self.count)[0].mean()
+
+    config.arms = {"mine": arm("scratch", defense=Hardest(np.ones(3), count=(9, 10)))}
+    keys = {found.model.key for found in Study(config).arms.values()}
+    config.arms = {"mine": arm("scratch", defense=Hardest(np.arange(3.0), count=9))}
+    assert len(keys | {Study(config).arms["mine"].model.key}) == 3
+
+
+def test_a_score_is_identified_on_the_sizes_that_it_runs_on(config):
+    def on_first(least):
+        def score(given):
+            inputs = given.data.members[0]  # 36 of a pool of 72.
+            size = inputs[: max(least, len(inputs) // 2)].sum()
+            return jax.tree.map(lambda weights: size * weights, given.params)
+
+        return score
+
+    assert key(config, score=on_first(20)) != key(config, score=on_first(30))
+
+
+def test_a_stored_config_takes_only_the_code_from_the_file_that_is_passed_again(config, tmp_path):
+    config.arms.mine, config.train.epochs = arm("scratch", defense=penalty(2)(0.2)), 77
+    (tmp_path / "config.json").write_text(json.dumps({"config": Settings(config).resolved()}))
+    stored, expected = workdir.read_config(tmp_path), Study(config).arms["mine"].model.key
+    config.train.epochs = 5
+    assert Study(workdir.with_code(stored, config, ())).arms["mine"].model.key == expected
+    assert workdir.with_code(stored, config, ["train.epochs"]).train.epochs == 5
+    config.arms.mine.defense = penalty(2)(0.3)
+    with pytest.raises(entangle.UsageError, match="the config that the search ran with"):
+        workdir.with_code(stored, config, ())
 
 
 def test_a_static_field_may_steer_python(config):
@@ -279,8 +339,8 @@ def test_protect_applies_a_users_defense_and_score(config, tmp_path):
         return jax.tree.map(abs, given.params)
 
     config.score.steps = 30
-    config.arms = {"mine": arm("rewind", defense=penalty(2), score=size, rate=0.1)}
-    entangle.protect(tmp_path / "out", config, arm="mine")
+    config.arms.mine = arm("rewind", defense=penalty(2), score=size, role="candidate")
+    entangle.protect(tmp_path / "out", config)
     base, mask = (flat(checkpoints.load(tmp_path / "out" / name)) for name in ("base", "mask"))
     assert abs(base[mask]).min() >= abs(base[~mask]).max()
     settings = json.loads((tmp_path / "out/protect.json").read_text())["settings"]

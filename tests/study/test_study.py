@@ -13,6 +13,7 @@ from entangle.audit.membership import in_pairs
 from entangle.engine.fleet import Fleet
 from entangle.procedures import Rewind
 from entangle.report import terminal
+from entangle.results import Results
 from entangle.store import checkpoints
 from entangle.store.blocks import Store
 from entangle.study.mask_stability import StabilityPlan
@@ -242,7 +243,7 @@ def test_the_critical_weights_are_those_that_the_arm_rewinds(config, tmp_path, o
         assert layer["critical"]["value"] == mask["mask"][name][part].sum() / 4
     ranking = " by magnitude" * ("score" in own)
     assert f"The top {own['rate']:.0%}{ranking} lie" in " ".join(
-        terminal.closing_text(results).split()
+        terminal.closing_text(Results.from_json(results)).split()
     )
 
 
@@ -278,7 +279,10 @@ def test_an_arm_that_learned_nothing_is_named_first(config, tmp_path):
     assert [arm["learned"] for arm in results["arms"].values()] == [True, False]
     (warning,) = results["data"]["warnings"]
     assert warning.startswith("The arm 'cwrf' learned nothing")
-    for text in (terminal.closing_text(results), (tmp_path / "report.html").read_text()):
+    for text in (
+        terminal.closing_text(Results.from_json(results)),
+        (tmp_path / "report.html").read_text(),
+    ):
         assert text.index("Warning:") < text.index("The rewound model learned nothing")
         assert "reduced leakage" not in text
 
