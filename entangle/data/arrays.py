@@ -13,10 +13,10 @@ from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
 from entangle.data.dataset import Dataset
-from entangle.data.labels import encode_labels
+from entangle.data.labels import as_targets, encode_labels
 from entangle.data.limits import require_memory, require_shape
 from entangle.data.messages import errors_naming, some
-from entangle.errors import UsageError
+from entangle.errors import UsageError, choose
 
 _KEYS = (("inputs", "labels"), ("x", "y"), ("data", "target"), ("images", "labels"))
 _SPLITS = ("_train", "_val", "_valid", "_validation", "_test")
@@ -34,7 +34,9 @@ _READ_ERRORS = (
 def from_arrays(
     inputs: ArrayLike,
     labels: ArrayLike,
+    people: ArrayLike | None = None,
     *,
+    regression: bool = False,
     ids: ArrayLike | None = None,
     classes: Sequence[str] | None = None,
 ) -> Dataset:
@@ -45,6 +47,8 @@ def from_arrays(
     Args:
         inputs: `[records, ...]` numbers. uint8 with two or three further axes means images.
         labels: `[records]` or `[records, 1]` integers or text, or one-hot `[records, classes]`.
+        people: `[records]` names or numbers that say whose record each is.
+        regression: Whether the labels are quantities, and not classes.
         ids: `[records]` names.
         classes: The names of integer labels that count from 0.
 
@@ -54,22 +58,38 @@ def from_arrays(
     inputs, labels = _as_array(inputs, "inputs"), _as_array(labels, "labels")
     _require_one_label_each(inputs, labels)
     require_shape(inputs.shape)
-    if ids is not None:
-        ids = _as_array(ids, "ids").astype(str)
-        if ids.shape not in ((len(inputs),), (len(inputs), 1)):
-            raise UsageError(
-                f"The ids have shape {ids.shape}, for {len(inputs):,} records. Give one id each."
-            )
-        ids = ids.ravel()
-    encoded = encode_labels(labels, classes)
+    encoded = as_targets(labels) if regression else encode_labels(labels, classes)
     is_images = inputs.dtype == np.uint8 and inputs.ndim in (3, 4)
     inputs, notes = _as_images(inputs) if is_images else _as_features(inputs)
     rows = np.arange(len(inputs), dtype=np.int64)
-    return Dataset(inputs, encoded.indices, encoded.classes, rows, ids, (*notes, *encoded.notes))
+    return Dataset(
+        inputs,
+        encoded.indices,
+        encoded.classes,
+        rows,
+        ids=one_name_each(ids, "ids", len(rows)),
+        notes=(*notes, *encoded.notes),
+        people=one_name_each(people, "groups", len(rows)),
+    )
 
 
-def read_arrays(path: Path) -> Dataset:
-    """Reads an .npz file of inputs and labels, joining its splits if it has any."""
+def one_name_each(given: ArrayLike | None, what: str, records: int) -> np.ndarray | None:
+    """Returns `[records]` strings, if any are given."""
+    if given is None:
+        return None
+    names = _as_array(given, what).astype(str)
+    if names.shape not in ((records,), (records, 1)):
+        raise UsageError(
+            f"The {what} have shape {names.shape}, for {records:,} records. Give one id each."
+        )
+    return names.ravel()
+
+
+def read_arrays(path: Path, *, regression: bool = False, group: str | None = None) -> Dataset:
+    """Reads an .npz file of inputs and labels, joining its splits if it has any.
+
+    `group` names an array that says whose record each is.
+    """
     arrays = read_npz(path)
     with errors_naming(path):
         keys = _find_keys(list(arrays))
@@ -78,7 +98,11 @@ def read_arrays(path: Path) -> Dataset:
         inputs, labels = (
             join({key: arrays.pop(key) for key in side}) for side in zip(*keys, strict=True)
         )
-        dataset = from_arrays(inputs, labels, ids=arrays.pop("ids", None))
+        people = choose("data.group array", group, arrays) if group else None
+        dataset = from_arrays(
+            inputs, labels, people, regression=regression, ids=arrays.pop("ids", None)
+        )
+        arrays.pop(str(group), None)
     notes = [f"Joined {some([key for key, _ in keys])}, in that order."] if keys[1:] else []
     notes += [f"Ignored the arrays {some(list(arrays))}."] if arrays else []
     return dataclasses.replace(dataset, notes=(*notes, *dataset.notes))

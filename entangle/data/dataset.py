@@ -29,14 +29,18 @@ class Dataset:
 
     Attributes:
         inputs: `[records, ...]`; float32 features, uint8 images `[records, H, W, C]`, or tokens.
-        labels: `[records]` int32 indices into `classes`; for texts, each position's next token.
-        classes: The name of each label.
+        labels: `[records]` int32 indices into `classes`; for texts, each position's next token;
+            for a regression, float targets.
+        classes: The name of each label. A regression has none.
         rows: `[records]` int64, where a person finds each record in the source: its line in a
             text file, counted from 1 as editors and spreadsheets do, or else its index from 0.
         ids: `[records]` strings, when the source names its records.
         notes: Sentences about anything that was dropped, filled or converted.
         encoding: JSON-ready description of how the source's columns became `inputs`.
         tokenizer: For texts, the tokenizer that made `inputs` and `labels`.
+        people: `[records]` strings that say whose record each is, if the user named such a column.
+        subgroups: By column name, `[records]` strings by which leakage is reported apart.
+        warnings: Sentences about anything that would make an audit misleading.
     """
 
     inputs: np.ndarray
@@ -47,6 +51,9 @@ class Dataset:
     notes: tuple[str, ...] = ()
     encoding: tuple[dict[str, Any], ...] = ()
     tokenizer: Tokenizer | None = None
+    people: np.ndarray | None = None
+    subgroups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
     @property
     def kind(self) -> str:

@@ -34,7 +34,8 @@ def encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> L
     if classes is None and len(values) > max(50, len(labels) / 2):
         raise UsageError(
             f"The labels have {len(values):,} different values in {len(labels):,} records, so "
-            "they look continuous or like identifiers. Bin them into classes."
+            "they look continuous or like identifiers. For a quantity, set data.task to "
+            "'regression'."
         )
     numbered = labels.dtype.kind == "i"
     # Column k of a user's checkpoint means label k, so small gaps are not closed.
@@ -54,6 +55,18 @@ def encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> L
     empty = [classes[index] for index in np.setdiff1d(np.arange(len(classes)), values)]
     notes = [f"Some classes have no records: {some(empty)}."] if empty else []
     return Labels(labels.astype(np.int32), tuple(classes), tuple(notes))
+
+
+def as_targets(labels: np.ndarray) -> Labels:
+    """Checks the targets of a regression, which has no classes."""
+    if labels.dtype.kind not in "biuf" or labels.shape[1:] not in ((), (1,)):
+        raise UsageError(
+            f"The targets are {labels.dtype} {list(labels.shape)}. A regression needs one number "
+            "a record."
+        )
+    if not (finite := np.isfinite(labels.ravel())).all():
+        raise UsageError(f"The target of record {finite.argmin()} is not finite. Drop that record.")
+    return Labels(labels.ravel().astype(np.float64), (), ())
 
 
 def require_classes(classes: Sequence[object]) -> None:
@@ -93,6 +106,6 @@ def _as_integers_or_text(labels: np.ndarray) -> np.ndarray:
     if (wrong := integers != labels).any():
         raise UsageError(
             f"The label of record {wrong.argmax()} is {labels[wrong.argmax()]}, which is not a "
-            "class. Drop unlabeled records, and bin continuous values into integers."
+            "class. Drop unlabeled records, or for a quantity, set data.task to 'regression'."
         )
     return integers

@@ -62,7 +62,7 @@ def _check_single_column(name: str, values: np.ndarray, labels: np.ndarray) -> N
     if 0.5 < inside < 1 and unbiased and _brier_score(values, labels) < as_logit:
         raise UsageError(
             f"{name} lies mostly from 0 to 1 and averages to the labels, as a regression's "
-            "predictions do, and only classifiers can be audited. If these are logits, pass "
+            "predictions do. If so, call the arrays predictions and targets. If logits, pass "
             "--values=logits; if probabilities, clip them to that range."
         )
     # For a rare class, logits are all negative too, but then the two readings barely differ.

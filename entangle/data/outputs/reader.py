@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from entangle.data.arrays import one_name_each
+from entangle.data.labels import as_targets
 from entangle.data.messages import counted, some
 from entangle.data.outputs.probabilities import KINDS, as_logits
 from entangle.errors import UsageError, unknown
@@ -13,11 +15,16 @@ from entangle.metrics import as_membership
 
 REQUIRED = ("logits", "labels", "membership")
 POPULATION = ("population_logits", "population_labels")
+#: What a regression's arrays are called, in place of a classifier's.
+REGRESSION = {"logits": "predictions", "labels": "targets"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
-    """The models' `[models, records, classes]` logits, and each record's true label."""
+    """The models' `[models, records, classes]` logits, and each record's true label.
+
+    A regression has one column of predictions, and float targets.
+    """
 
     logits: np.ndarray
     labels: np.ndarray
@@ -33,6 +40,7 @@ class Outputs:
         population: Predictions on further records that no model trained on, if given.
         notes: Sentences about anything that was converted or ignored.
         inputs: The records' inputs, if given, for attacks that train surrogate models.
+        people: `[records]` strings that say whose record each is, if given.
     """
 
     records: Predictions
@@ -40,6 +48,7 @@ class Outputs:
     population: Predictions | None
     notes: tuple[str, ...]
     inputs: np.ndarray | None = None
+    people: np.ndarray | None = None
 
     def only(self, rows: np.ndarray) -> "Outputs":
         """Keeps the records at `rows`, and notes the rest as seen by all target models or none."""
@@ -49,7 +58,8 @@ class Outputs:
         records = Predictions(self.records.logits[:, rows], self.records.labels[rows])
         inputs = None if self.inputs is None else self.inputs[rows]
         notes = (*self.notes, note)
-        return Outputs(records, self.membership[:, rows], self.population, notes, inputs)
+        people = None if self.people is None else self.people[rows]
+        return Outputs(records, self.membership[:, rows], self.population, notes, inputs, people)
 
 
 def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Outputs:
@@ -64,19 +74,31 @@ def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Output
     """
     if values not in (None, *KINDS):
         raise unknown("kind of values", values, KINDS)
-    needed = REQUIRED + POPULATION * any(name in given for name in POPULATION)
+    spelled = {name: name for name in REQUIRED + POPULATION}
+    if is_regression := "logits" not in given and "predictions" in given:
+        spelled |= {
+            p + old: p + new for old, new in REGRESSION.items() for p in ("", "population_")
+        }
+    has_population = any(spelled[name] in given for name in POPULATION)
+    needed = [spelled[name] for name in REQUIRED + POPULATION * has_population]
     if missing := [name for name in needed if name not in given]:
         raise UsageError(
             f"There is no array {some(missing)} among {some(list(given), limit=10) or 'none'}. "
             "Save logits [models, records, classes], labels [records] and "
-            "membership [models, records]."
+            "membership [models, records]. A regression has predictions and targets instead."
         )
     notes = []
-    if others := [name for name in given if name not in (*needed, "inputs")]:
+    if others := [name for name in given if name not in (*needed, "inputs", "groups")]:
         notes.append(f"Ignored the arrays {some(others)}.")
     arrays = {name: np.asarray(given[name]) for name in needed}
     membership = np.atleast_2d(as_membership(arrays["membership"], "membership"))
-    records = _predictions("", arrays, len(membership), values, notes)
+
+    def read(prefix: str) -> Predictions:
+        if is_regression:
+            return _regression(prefix, arrays)
+        return _predictions(prefix, arrays, len(membership), values, notes)
+
+    records = read("")
     if membership.shape != records.logits.shape[:2]:
         raise UsageError(
             f"membership has shape {membership.shape}, and logits {records.logits.shape}. Give one "
@@ -88,15 +110,31 @@ def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Output
             "attacked. Add records that the target did not train on, and some that it did."
         )
     population = None
-    if needed != REQUIRED:
-        population = _predictions("population_", arrays, len(membership), values, notes)
+    if has_population:
+        population = read("population_")
         if population.logits.shape[::2] != records.logits.shape[::2]:
             raise UsageError(
                 f"population_logits has shape {population.logits.shape}, and logits "
                 f"{records.logits.shape}. Query the same models on both."
             )
     inputs = _inputs(given["inputs"], len(records.labels), notes) if "inputs" in given else None
-    return Outputs(records, membership, population, tuple(notes), inputs)
+    people = one_name_each(given.get("groups"), "groups", len(records.labels))
+    return Outputs(records, membership, population, tuple(notes), inputs, people)
+
+
+def _regression(prefix: str, arrays: dict[str, np.ndarray]) -> Predictions:
+    given, targets = arrays[f"{prefix}predictions"], as_targets(arrays[f"{prefix}targets"]).indices
+    flat = np.atleast_2d(given[..., 0] if given.shape[-1:] == (1,) else given)
+    if flat.dtype.kind not in "fiu" or flat.shape[1:] != targets.shape:
+        raise UsageError(
+            f"{prefix}predictions are {given.dtype} {list(given.shape)}, for {len(targets):,} "
+            "targets. Give numbers, as [models, records]."
+        )
+    if not np.isfinite(flat).all():
+        raise UsageError(
+            f"{prefix}predictions has NaN or infinity. Leave out any model whose training diverged."
+        )
+    return Predictions(flat[..., None].astype(np.float64), targets)
 
 
 def _predictions(
@@ -138,8 +176,8 @@ def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> 
         raise UsageError(
             f"{prefix}labels take {len(np.unique(labels)):,} values from {labels.min():g} to "
             f"{labels.max():g}, with {counted(outputs.shape[-1], 'output')} a record. That "
-            "looks like a regression, and only classifiers can be audited. For one, give a logit "
-            "for each class, and labels that are their indices."
+            "looks like a regression. If it is, call the arrays predictions and targets. For a "
+            "classifier, give a logit for each class, and labels that are their indices."
         )
 
 

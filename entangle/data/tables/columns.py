@@ -98,7 +98,7 @@ def apply_feature(
     """Encodes a column the way it was in the training table. `fitted` is from `describe()`."""
     encoded: Numeric | Categorical
     if "categories" in fitted:
-        positions = _positions(_category_names(column.texts), fitted["categories"])
+        positions = _positions(category_names(column.texts), fitted["categories"])
         new, encoded = positions < 0, Categorical(column, fitted["categories"], positions)
     else:
         values = np.where(np.isnan(values), _as_booleans(column), values)
@@ -120,7 +120,7 @@ def fit_classes(column: Column, values: np.ndarray) -> tuple[tuple[str, ...], np
     """Returns the sorted classes and each row's index among them, or -1 if it has no label."""
     fractional = False
     if _words(column, values).any() or np.isnan(values).all():
-        names = _category_names(column.texts)
+        names = category_names(column.texts)
         classes = _alphabetical(set(names) - {""})
     else:
         _refuse_infinite(column, values)
@@ -143,9 +143,20 @@ def fit_classes(column: Column, values: np.ndarray) -> tuple[tuple[str, ...], np
         raise UsageError(
             f"{subject} has {len(classes):,} different values in {labeled:,} rows, so it looks "
             "continuous or like an identifier. Set data.label to the column with the classes, "
-            "or bin the values into classes."
+            "or set data.task to 'regression'."
         )
     return tuple(classes), labels
+
+
+def fit_targets(column: Column, values: np.ndarray) -> np.ndarray:
+    """Returns each row's target for a regression, or NaN if it has none."""
+    if (words := _words(column, values)).any():
+        raise UsageError(
+            f"{column.locate(words)}, and a regression needs numbers. Correct the cell, or if the "
+            "column holds classes, leave data.task out."
+        )
+    _refuse_infinite(column, values)
+    return values[column.codes]
 
 
 def _fit_numbers(column: Column, values: np.ndarray, standardize: bool) -> Numeric:
@@ -161,7 +172,7 @@ def _fit_numbers(column: Column, values: np.ndarray, standardize: bool) -> Numer
 
 
 def _fit_categories(column: Column) -> Categorical | Dropped:
-    names = _category_names(column.texts)
+    names = category_names(column.texts)
     present = np.array([bool(name) for name in names])
     if _nearly_unique(int(present.sum()), int(column.counts[present].sum())):
         return Dropped(column, "of free text or identifiers")
@@ -208,7 +219,7 @@ def _nearly_unique(distinct: int, count: int) -> bool:
     return distinct > max(50, count / 2) or distinct >= max(10, 0.9 * count)
 
 
-def _category_names(texts: list[str]) -> list[str]:
+def category_names(texts: list[str]) -> list[str]:
     """Returns each text's category, ignoring how its spaces and accents were typed."""
     names = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
     return ["" if name.lower() in MISSING else name for name in names]

@@ -5,14 +5,14 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from entangle.data.dataset import Dataset
 from entangle.data.limits import require_count, require_memory, require_shape
 from entangle.data.messages import counted, errors_naming, some
-from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
+from entangle.data.tables.cells import LABEL_NAMES, Column, Table, normalize_name
 from entangle.data.tables.columns import (
     Categorical,
     Dropped,
@@ -20,11 +20,13 @@ from entangle.data.tables.columns import (
     apply_feature,
     fit_classes,
     fit_feature,
+    fit_targets,
     is_identifier,
 )
 from entangle.data.tables.delimited import read_delimited
 from entangle.data.tables.numerals import decimal_mark, is_number, read_numbers
 from entangle.data.tables.parquet import read_parquet
+from entangle.data.tables.people import people_in, repeated_ids, subgroups_in
 from entangle.errors import UsageError, unknown
 
 _INDEX = re.compile(r"-?\d+")
@@ -39,6 +41,9 @@ def read_table(
     standardize: bool = True,
     encoding: Sequence[dict[str, Any]] = (),
     charset: str | None = None,
+    regression: bool = False,
+    group: str | int | None = None,
+    by: Sequence[str | int] = (),
 ) -> Dataset:
     """Reads a table with one record per row. The rules are in docs/reference/tables.md.
 
@@ -51,13 +56,19 @@ def read_table(
         standardize: Whether to give numeric columns, other than 0/1, mean 0 and variance 1.
         encoding: Another table's `Dataset.encoding`, to apply in place of fitting one.
         charset: A text file's character encoding (`data.encoding`). By default, detected.
+        regression: Whether the label is a quantity, and not a class.
+        group: The column that says whose record a row is. It is not a feature.
+        by: The columns by whose values leakage is to be reported. They stay features.
 
     Raises:
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
     """
     with errors_naming(path):
-        table = read_cells(path, header, [label, id_column], charset=charset)
-        return _to_dataset(table, label, id_column, standardize, encoding)
+        table = read_cells(path, header, [label, id_column, group, *by], charset=charset)
+        if not len(table.rows):
+            raise UsageError("The table has column names but no records. Export it with its rows.")
+        roles = _find_roles(table, label, id_column, group, by)
+        return _to_dataset(table, roles, standardize, encoding, regression)
 
 
 def read_cells(
@@ -82,35 +93,58 @@ def read_cells(
     return read_delimited(path, header, names, text_column and normalize_name(text_column), charset)
 
 
-def _to_dataset(
+class _Roles(NamedTuple):
+    """The indices of the columns that the user gave a part to."""
+
+    label: int
+    id: int | None
+    group: int | None
+    by: list[int]
+
+
+def _find_roles(
     table: Table,
     label: str | int | None,
     id_column: str | int | None,
+    group: str | int | None,
+    by: Sequence[str | int],
+) -> _Roles:
+    label = _default_label(table) if label is None else find_column(table, label, "data.label")
+    named = {"data.id": id_column, "data.group": group}
+    found = {o: None if key is None else find_column(table, key, o) for o, key in named.items()}
+    for option, index in found.items():
+        if index == label:
+            raise UsageError(f"data.label and {option} are the same column. Change one of them.")
+    subgroups = [find_column(table, key, "audit.by") for key in by]
+    return _Roles(label, found["data.id"], found["data.group"], subgroups)
+
+
+def _to_dataset(
+    table: Table,
+    roles: _Roles,
     standardize: bool,
     encoding: Sequence[dict[str, Any]],
+    regression: bool,
 ) -> Dataset:
-    if not len(table.rows):
-        raise UsageError("The table has column names but no records. Export it with its rows.")
-    label_index = (
-        _default_label(table) if label is None else find_column(table, label, "data.label")
-    )
-    id_index = None if id_column is None else find_column(table, id_column, "data.id")
-    if id_index == label_index:
-        raise UsageError("data.label and data.id are the same column. Change one of them.")
-    mark = _shared_decimal_mark(table)
-    notes = list(table.notes)
+    mark, notes = _shared_decimal_mark(table), list(table.notes)
 
-    column = table.column(label_index)
-    classes, labels = fit_classes(column, read_numbers(column, mark, table.delimiter))
+    def with_numbers(index: int) -> tuple[Column, np.ndarray]:
+        column = table.column(index)
+        return column, read_numbers(column, mark, table.delimiter)
+
+    classes: tuple[str, ...] = ()
+    if regression:
+        labels = fit_targets(*with_numbers(roles.label))
+        labeled = ~np.isnan(labels)
+    else:
+        classes, labels = fit_classes(*with_numbers(roles.label))
+        labeled = labels >= 0
     require_count(len(classes), "classes", "Set data.label to another column, or merge classes.")
-    if unlabeled := table.rows[labels < 0].tolist():
+    if unlabeled := table.rows[~labeled].tolist():
         where = f"{table.unit} {some(unlabeled)}"
         notes.append(f"Dropped {counted(len(unlabeled), 'row')} with no label ({where}).")
-        table, labels = table.keep(labels >= 0), labels[labels >= 0]
-    if lone := [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1)]:
-        notes.append(f"Some classes have only one row, so check for typos or totals: {some(lone)}.")
-    if alike := _similar_classes(classes):
-        notes.append(f"Some classes differ only in case or punctuation, so check: {some(alike)}.")
+        table, labels = table.keep(labeled), labels[labeled]
+    notes += _doubtful_classes(classes, labels) if classes else []
 
     def encode(index: int, known: dict[str, Any] | None) -> Numeric | Categorical | Dropped:
         column = table.column(index)
@@ -128,22 +162,35 @@ def _to_dataset(
     ] or [
         encode(index, None)
         for index in range(len(table.names))
-        if index not in (label_index, id_index)
+        if index not in (roles.label, roles.id, roles.group)
     ]
     notes += _summarize(fitted)
     features = [feature for feature in fitted if not isinstance(feature, Dropped)]
     if not features:
         problem = "The table has no feature columns. Add a column of numbers or categories."
         raise UsageError(" ".join([problem, *notes]))
+    suspects = [item.column for item in fitted] + [
+        table.column(i) for i in {roles.id} if i is not None
+    ]
     return Dataset(
         inputs=_encode(features, len(labels)),
         labels=labels,
         classes=classes,
         rows=table.rows,
-        ids=None if id_index is None else np.array(table.cells[id_index].to_pylist(), str),
+        ids=None if roles.id is None else np.array(table.cells[roles.id].to_pylist(), str),
         notes=tuple(notes),
         encoding=tuple(feature.describe() for feature in features),
+        people=None if roles.group is None else people_in(table.column(roles.group)),
+        subgroups={table.names[index]: subgroups_in(*with_numbers(index)) for index in roles.by},
+        warnings=tuple(repeated_ids(suspects) if roles.group is None else ()),
     )
+
+
+def _doubtful_classes(classes: Sequence[str], labels: np.ndarray) -> Iterator[str]:
+    if lone := [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1).tolist()]:
+        yield f"Some classes have only one row, so check for typos or totals: {some(lone)}."
+    if alike := _similar_classes(classes):
+        yield f"Some classes differ only in case or punctuation, so check: {some(alike)}."
 
 
 def _similar_classes(classes: Sequence[str]) -> list[str]:

@@ -1,0 +1,79 @@
+"""The columns that say whose record a row is, and which part of the population it is from."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from entangle.data.tables.cells import MISSING, Column
+from entangle.data.tables.columns import category_names
+from entangle.errors import UsageError
+
+#: A column of numbers with more different values than this is cut into quartiles.
+MOST_NUMBERS = 12
+MOST_SUBGROUPS = 200
+_PERSON = r"patient|person|subject|user|customer|client|participant|respondent|student|household"
+_ID_NAME = re.compile(
+    rf"(?i:(.*[ _.-])?id|({_PERSON})([ _.-]?(id|no|nbr|num|number|key))?)|.*[a-z]I[dD]"
+)
+#: An id has at least this many different values.
+_FEW_PEOPLE = 20
+
+
+def people_in(column: Column) -> np.ndarray:
+    """Returns each row's person. Ids are compared as text, so `007` is not `7`."""
+    if (missing := np.array([text.lower() in MISSING for text in column.texts])).any():
+        raise UsageError(
+            f"{column.locate(missing)}, so nothing says whose record that is. Fill in the person, "
+            "or drop the row."
+        )
+    return np.array(category_names(column.texts))[column.codes]
+
+
+def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
+    """Returns each row's category, or its quartile in a column of many numbers."""
+    names = np.array([name or "missing" for name in category_names(column.texts)], object)
+    known = ~np.isnan(values)
+    if known.sum() > MOST_NUMBERS and (known | (names == "missing")).all():
+        cells = np.repeat(values[known], column.counts[known])
+        quartile = np.searchsorted(np.quantile(cells, [0.25, 0.5, 0.75]), values)
+        for part in (known & (quartile == each) for each in np.unique(quartile[known])):
+            low, high = values[part].min(), values[part].max()
+            names[part] = f"{low:g}" if low == high else f"{low:g} to {high:g}"
+    if (count := len(set(names))) > MOST_SUBGROUPS:
+        raise UsageError(
+            f"audit.by names {column.name!r}, which has {count:,} different values, and the limit "
+            f"is {MOST_SUBGROUPS}. Merge some. For a column that names people, use data.group."
+        )
+    return names.astype(str)[column.codes]
+
+
+def repeated_ids(columns: Sequence[Column]) -> list[str]:
+    """Warns of the first column that seems to name people who have several rows."""
+    for column in columns:
+        people, rows = len(column.texts), len(column.codes)
+        if not _FEW_PEOPLE <= people <= 0.98 * rows or any("." in t for t in column.texts[:100]):
+            continue
+        if column.counts.max() > rows / 4:  # Such as a column that is mostly zero or empty.
+            continue
+        others = itertools.islice((other for other in columns if other is not column), 50)
+        is_fine = people >= max(rows / 20, 2 * _FEW_PEOPLE)
+        if _ID_NAME.fullmatch(column.name) or (is_fine and any(_fixes(column, o) for o in others)):
+            return [
+                f"The column {column.name!r} looks like a repeated id: {rows:,} rows hold "
+                f"{people:,} different values. If those are people, each one's rows were split "
+                "between members and non-members, which understates leakage and flatters accuracy. "
+                f"Set data.group to {column.name!r}."
+            ]
+    return []
+
+
+def _fixes(column: Column, other: Column) -> bool:
+    """Whether rows with one value in `column` agree in `other`, as a person's rows do in sex."""
+    order = np.argsort(column.codes, stable=True)
+    same = np.diff(column.codes[order]) == 0
+    agrees = np.diff(other.codes[order])[same] == 0
+    by_chance = np.sum((other.counts / len(order)) ** 2)
+    is_coarser = 2 * len(other.texts) < len(column.texts)
+    return bool(is_coarser and by_chance < 0.8 and len(agrees) >= 30 and agrees.mean() > 0.995)
