@@ -12,6 +12,10 @@ class UsageError(ValueError):
     """A mistake in the user's input. The message gives the cause and the remedy."""
 
 
+class NotApplicableError(UsageError):
+    """An arm makes no sense for this kind of data. A search passes over such an arm."""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> UsageError:
     """Builds the error for a name that is not among the known ones."""
     choices = list(known)

@@ -40,6 +40,9 @@ class Training(Procedure):
         defense = self.recipe.defense
         return f"the defense {type(defense).__name__}" if defense.program_hash else None
 
+    def _people(self, data: Data) -> Array | None:
+        return None if self.recipe.on_reference else data.member_people
+
     def _training_set(self, data: Data, teacher: dict[str, Array] | None) -> Examples:
         own = data.known if self.recipe.on_reference else data.members
         return self.recipe.defense.training_set(own, data.known, teacher and teacher["logits"])
@@ -52,11 +55,17 @@ class Train(Training):
         self, key: Array, network: Network, data: Data, initial: Model, teacher: Any = None
     ) -> Model:
         records, start = self._training_set(data, teacher), initial["variables"]
-        return {"variables": train(key, network, self.recipe, start, records, data.known)}
+        people = self._people(data)
+        return {
+            "variables": train(key, network, self.recipe, start, records, data.known, None, people)
+        }
 
 
 class LabelByFolds(Procedure):
-    """Gives each member the logits of a teacher that trained on the other folds."""
+    """Gives each member the logits of a teacher that trained on the other folds.
+
+    Where records belong to people, that teacher saw none of the person's rows.
+    """
 
     recipe: Recipe
     folds: int = struct.field(pytree_node=False)
@@ -65,9 +74,16 @@ class LabelByFolds(Procedure):
         members = jax.tree.map(jnp.asarray, data.members)
         records = trees.length(members)
         order, size = jax.random.permutation(key, records), -(-records // self.folds)
+        margin = 0
+        if (people := data.member_people) is not None:
+            # Each person's rows are adjacent, so leaving out a margin around a fold leaves out
+            # all who reach into it, and every teacher still has as many rows.
+            listed, margin = jax.random.permutation(key, people).ravel(), people.shape[1] - 1
+            order = listed[jnp.flatnonzero(listed >= 0, size=records)]
 
         def teach(fold: Array) -> tuple[Array, Array]:
             left_out, rows = jnp.split(jnp.roll(order, -fold * size), [size])
+            rows = rows[margin : len(rows) - margin]
             fold_key, others = jax.random.fold_in(key, fold), trees.take(members, rows)
             teacher = train(
                 fold_key, network, self.recipe, initial["variables"], others, data.known
@@ -176,7 +192,9 @@ class Rewind(Training):
         }
         frozen = masks.frozen_weights(mask, self.train)
         records = self._training_set(data, teacher)
-        tuned = train(key, network, self.recipe, start, records, data.known, frozen)
+        tuned = train(
+            key, network, self.recipe, start, records, data.known, frozen, self._people(data)
+        )
         tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
         return {"variables": tuned, "mask": mask}
 

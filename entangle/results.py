@@ -18,9 +18,14 @@ FORMAT = 1
 #: The prefix of a measure of utility from models that trained without canaries.
 CLEAN = "clean_"
 #: The sets of records whose leakage is reported apart.
-RECORDS, CANARIES, REFERENCE = GROUPS = "records", "canaries", "reference"
+RECORDS, CANARIES, REFERENCE, PEOPLE = GROUPS = "records", "canaries", "reference", "people"
+#: Stands for the label among the columns by which leakage is reported.
+CLASS_COLUMN = ""
 #: The measures of leakage: the area under the ROC curve, and the TPR at 1% and at 0.1% FPR.
 AUC, TPR_AT_1_PERCENT, TPR_AT_01_PERCENT = METRICS = "auc", "tpr@0.01", "tpr@0.001"
+
+#: A subgroup is far worse off if its AUC is clearly above the average, and by this much.
+FAR_WORSE = 0.05
 
 Json = dict[str, Any]
 #: Intervals by name. None marks one that is undefined, or that rests on too few false positives.
@@ -110,7 +115,11 @@ class OperatingPoint:
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
-    """Differential privacy, as proven for one training. Without noise, `epsilon` is None."""
+    """Differential privacy, as proven for one training. Without noise, `epsilon` is None.
+
+    Attributes:
+        unit: Where records belong to people, whether the ε is for one `row` or one `person`.
+    """
 
     epsilon: float | None
     delta: float
@@ -118,6 +127,7 @@ class Guarantee:
     sampling_rate: float
     steps: int
     covers: Literal["training", "fine-tuning"]
+    unit: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,11 +153,14 @@ class ArmResult:
         utility: Such as `test_accuracy`.
         leakage: By group of records, each attack's rates.
         worst: By group of records, the highest rates over the attacks.
+        by_class: The same within each class. The intervals all hold at once.
+        by_column: The same by column, for each of its values.
         shadow_threshold: By group and attack, the rates at a threshold set on shadows alone.
         learned: Whether it beats a constant prediction. Early results do not say.
         white_box_gain: By group, the best attack with the weights minus the best without.
         models: In a search, on how many models it was last measured.
-        cost: In a search, the accuracy that it loses against the baseline.
+        cost: In a search, the utility that it loses against the baseline.
+        second_cost: The same for the second measure, if there is one.
         leak: In a search, its worst-case AUC.
     """
 
@@ -164,13 +177,33 @@ class ArmResult:
     utility: Intervals = dataclasses.field(default_factory=dict)
     leakage: dict[str, dict[str, Rates]] = dataclasses.field(default_factory=dict)
     worst: dict[str, Rates] = dataclasses.field(default_factory=dict)
+    by_class: dict[str, Rates] = dataclasses.field(default_factory=dict)
+    by_column: dict[str, dict[str, Rates]] = dataclasses.field(default_factory=dict)
     shadow_threshold: dict[str, dict[str, OperatingPoint]] | None = None
     learned: bool | None = None
     white_box_gain: dict[str, Rates] = dataclasses.field(default_factory=dict)
     epsilon_lower_bound: EpsilonBound | None = None
     models: int | None = None
     cost: Interval | None = None
+    second_cost: Interval | None = None
     leak: Interval | None = None
+
+    @property
+    def subgroups(self) -> dict[tuple[str, str], Rates]:
+        """`by_class` and `by_column` together, by column and value."""
+        columns = {CLASS_COLUMN: self.by_class, **self.by_column}
+        return {(name, value): r for name, found in columns.items() for value, r in found.items()}
+
+    @property
+    def most_exposed(self) -> tuple[str, str] | None:
+        """The subgroup with the highest AUC among those far worse off than the average, if any."""
+        average = self.worst[RECORDS].auc
+        aucs = {
+            subgroup: rates.auc.value
+            for subgroup, rates in self.subgroups.items()
+            if rates.auc.low > average.high and rates.auc.value >= average.value + FAR_WORSE
+        }
+        return max(aucs, key=aucs.__getitem__, default=None)
 
     @property
     def procedure(self) -> str | None:
@@ -220,10 +253,15 @@ class ArmResult:
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """One arm minus another on the same models and records: utility, and worst cases by group."""
+    """One arm minus another on the same models and records: utility, and worst cases by group.
+
+    Attributes:
+        worst_group_auc: The difference in the highest AUC of any group or subgroup.
+    """
 
     utility: Intervals
     leakage: dict[str, Rates]
+    worst_group_auc: Interval | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -305,15 +343,17 @@ _Entanglement = Annotated[Entanglement, *_inlined(Entanglement, statistics=bool)
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """A search for the least leaky arm within a budget of accuracy.
+    """A search for the least leaky arm within a budget of utility.
 
     Attributes:
         choice: The arm that it picked, before that was tried on fresh models.
+        worst_group: Whether it went by the most exposed subgroup, and not by the average.
     """
 
     budget: float
     candidates: dict[str, _Arm]
     choice: str | None
+    worst_group: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -323,6 +363,9 @@ class DataSummary:
     Attributes:
         notes: What was dropped, filled or converted in reading.
         warnings: Every doubt about the input.
+        people: How many people the pool's records belong to, if that is known.
+        class_sizes: How many ordinary records of the pool each class has.
+        subgroup_sizes: The same for the values of the columns in `audit.by`.
     """
 
     source: str
@@ -337,6 +380,9 @@ class DataSummary:
     duplicates: int | None = None
     notes: list[str]
     warnings: list[str]
+    people: int | None = None
+    class_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    subgroup_sizes: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -376,6 +422,8 @@ class Results:
         equal_utility: By series.
         claims: By the claim's number.
         chosen: After a search, its choice if fresh models confirmed it.
+        second_utility: A measure that verdicts and budgets hold too, where one class dominates.
+        constant: Each measure of utility for a prediction that ignores the inputs.
     """
 
     data: DataSummary
@@ -390,6 +438,8 @@ class Results:
     questions: MaskStability | None = None
     frontier: Search | None = None
     chosen: str | None = None
+    second_utility: str | None = None
+    constant: Intervals = dataclasses.field(default_factory=dict)
 
     @property
     def measured(self) -> dict[str, ArmResult]:
@@ -459,6 +509,7 @@ class Protected:
         before: Utility before the defense, such as `test_accuracy`.
         classes: The name of each of the model's outputs, for a classifier.
         encoding: How a table's columns became the model's inputs.
+        target: For a regression, a prediction is the model's output times `scale`, plus `mean`.
     """
 
     format: int
@@ -476,6 +527,7 @@ class Protected:
     encoding: list[Json]
     config: Json
     versions: dict[str, str]
+    target: dict[str, float] | None = None
 
 
 def first_with_role(arms: dict[str, ArmResult], role: Role) -> str | None:

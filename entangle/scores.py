@@ -6,6 +6,9 @@ weight, in a pytree shaped like the parameters.
 
 `apply_fn(params, inputs)` must return a batch's logits in evaluation mode. In training mode,
 BatchNorm mixes the examples of a batch, and per-example gradients come out wrong.
+
+A model with one output and float labels is a regression. Half the squared error then takes the
+place of both the cross-entropy and the KL divergence.
 """
 
 import functools
@@ -300,7 +303,7 @@ def _privacy(
     def step(index: Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         params, total = state
         keep_key, forget_key = jax.random.split(jax.random.fold_in(key, index))
-        keep = _Term(_cross_entropies(apply_fn), *draw(keep_key, members, 1 - unlearning))
+        keep = _Term(_example_losses(apply_fn), *draw(keep_key, members, 1 - unlearning))
         forget = _Term(divergences, *draw(forget_key, reference, unlearning))
         gradient, saliency = _saliency(params, [keep, forget], reduction.chunk_size)
         params = optax.apply_updates(params, optax.tree.scale(-learning_rate, gradient))
@@ -313,11 +316,11 @@ def _privacy(
 def _learnability(
     apply_fn: ApplyFn, reduction: _Reduction, key: Array, params: PyTree, members: Examples
 ) -> PyTree:
-    cross_entropies = _cross_entropies(fast_in_loops(apply_fn))
+    example_losses = _example_losses(fast_in_loops(apply_fn))
 
     def add_batch(total: PyTree, drawn: tuple[Array, Array]) -> tuple[PyTree, None]:
         rows, weights = drawn
-        term = _Term(cross_entropies, trees.take(members, rows), weights / weights.sum())
+        term = _Term(example_losses, trees.take(members, rows), weights / weights.sum())
         return optax.tree.add(total, _saliency(params, [term], reduction.chunk_size)[1]), None
 
     order = jax.random.permutation(key, trees.length(members))
@@ -325,10 +328,8 @@ def _learnability(
     return jax.lax.scan(add_batch, _zeros(params), batches)[0]
 
 
-def _cross_entropies(apply_fn: ApplyFn) -> Callable[[PyTree, Examples], Array]:
-    return lambda params, batch: jax.vmap(losses.cross_entropy)(
-        apply_fn(params, batch[0]), batch[1]
-    )
+def _example_losses(apply_fn: ApplyFn) -> Callable[[PyTree, Examples], Array]:
+    return lambda params, batch: jax.vmap(losses.ordinary)(apply_fn(params, batch[0]), batch[1])
 
 
 def _saliency(params: PyTree, terms: list[_Term], chunk_size: int | None) -> tuple[PyTree, PyTree]:
@@ -392,7 +393,8 @@ def _check(
             "Pass one label for each input, and at least one of each."
         )
     shape = jax.eval_shape(lambda p, x: apply_fn(p, x), params, inputs).shape
-    if labels.shape == shape:
+    is_regression = shape == (*labels.shape, 1) and jnp.issubdtype(labels.dtype, jnp.floating)
+    if labels.shape == shape or is_regression:
         return
     if labels.shape != shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
         raise UsageError(

@@ -23,6 +23,7 @@ class Membership(abc.ABC):
     Attributes:
         is_member: `[models, records]` booleans.
         limit: Use only this many shadows for each target, if given.
+        people: If records belong to people, a number for each record's person.
         paired: Whether every model has exactly one partner, which trained on the other records.
     """
 
@@ -30,6 +31,7 @@ class Membership(abc.ABC):
 
     is_member: np.ndarray
     limit: int | None = None
+    people: np.ndarray | None = None
 
     @property
     @abc.abstractmethod
@@ -84,6 +86,19 @@ class Membership(abc.ABC):
             models = self.shadows(group)
             yield group, Moments.of(values[models], sides_of(self.is_member[models]))
 
-    def resamples(self, seed: int, records: int, count: int) -> Resamples:
-        """Draws bootstrap resamples of the targets and of some records. Partners stay together."""
-        return Resamples.draw(seed, self.units[self.targets], records, count)
+    @functools.cached_property
+    def keeps_people_whole(self) -> bool:
+        """Whether there are people, and each model has either all of a person's records or none."""
+        if self.people is None:
+            return False
+        _, first, person = np.unique(self.people, return_index=True, return_inverse=True)
+        return bool((self.is_member == self.is_member[:, first[person]]).all())
+
+    def resamples(
+        self, seed: int, records: int, count: int, people: np.ndarray | None = None
+    ) -> Resamples:
+        """Draws bootstrap resamples of the targets, and of some records or else their `people`.
+
+        Partners stay together.
+        """
+        return Resamples.draw(seed, self.units[self.targets], records, count, people)

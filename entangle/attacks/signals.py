@@ -10,6 +10,8 @@ from entangle.errors import UsageError
 
 #: The further signals that take a model's weights to read, and not only its outputs.
 WHITE_BOX = ("gradient", "refit")
+#: Keeps the signal of an exact prediction finite. Targets have a standard deviation of 1.
+SMALLEST_ERROR = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,3 +79,9 @@ def centered_signals(xp: Any, logits: Any, labels: Any) -> Any:
     is_label = labels[..., None] == xp.arange(logits.shape[-1])
     above_mean = xp.where(is_label, logits, 0).sum(-1) - logits.mean(-1)
     return xp.stack([log_odds(xp, logits, labels), above_mean], -1)
+
+
+def residual_signals(xp: Any, outputs: Any, targets: Any) -> Any:
+    """A regression's two signals along a last axis: minus the log of the error, and the error."""
+    residuals = outputs[..., 0] - targets
+    return xp.stack([-xp.log(xp.abs(residuals) + SMALLEST_ERROR), residuals], -1)

@@ -30,6 +30,7 @@ ATTACKS: dict[str, Attack] = {
     "rmia": RMIA(),
     "rmia_offline": RMIA(online=False),
     "combined": Combined(),
+    "lira_residual": LiRA(signal="residual"),
     "swapped": LiRA(signal="swapped"),
     "blended": LiRA(signal="blended"),
     "surrogate": LiRA(signal="surrogate"),

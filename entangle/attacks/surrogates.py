@@ -14,7 +14,7 @@ import math
 import numpy as np
 from scipy import linalg, sparse
 
-from entangle.attacks.signals import centered_signals
+from entangle.attacks.signals import centered_signals, residual_signals
 
 #: The names of the signals that `Surrogates.signals` returns.
 SIGNALS = ("own", "spread", "surrogate", "kernel", "dent", "misfit")
@@ -50,6 +50,7 @@ class Surrogates:
 
     #: Identifies this method in the key of a stored result. The key covers the records already.
     fingerprint = "ridge and Gaussian kernel"
+    names: tuple[str, ...] = SIGNALS
 
     def __init__(self, inputs: np.ndarray, labels: np.ndarray):
         self._inputs, self._labels = inputs, labels
@@ -131,6 +132,21 @@ class Surrogates:
         # A record's neighbors are mostly of its class, so this order keeps them in its part.
         parts = np.array_split(np.argsort(self._labels, stable=True), math.ceil(records / size))
         return [(rows, _kernel_smoother(self._features[rows])) for rows in parts]
+
+
+class ResidualSurrogates(Surrogates):
+    """The same for a model that predicts a number. Its `dent` is the pull toward the target."""
+
+    names = tuple(name for name in SIGNALS if name != "spread")
+
+    def signals(self, logits: np.ndarray) -> dict[str, np.ndarray]:
+        own = logits.astype(np.float32)
+        smooth = self.kernel(own)
+        probes = {"own": own, "surrogate": self.ridge(own), "kernel": smooth}
+        found = {name: residual_signals(np, z, self._labels) for name, z in probes.items()}
+        found["dent"] = (own - smooth) * np.sign(self._labels[:, None] - smooth)
+        found["misfit"] = np.log(np.square(own - smooth, dtype=float) + 1e-12)
+        return {name: values.astype(np.float32) for name, values in found.items()}
 
 
 def _kernel_smoother(features: np.ndarray) -> np.ndarray:

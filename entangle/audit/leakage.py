@@ -1,10 +1,11 @@
 """Turns one arm's signals into estimates of its leakage."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import threadpoolctl
@@ -12,7 +13,8 @@ import threadpoolctl
 from entangle.attacks import suite
 from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
-from entangle.results import METRICS
+from entangle.audit.people import mean_by_person, numbered
+from entangle.results import METRICS, PEOPLE, RECORDS
 from entangle.stats import intervals
 from entangle.stats.intervals import Estimate, Resamples
 from entangle.stats.ranking import Ranking, Sides
@@ -20,6 +22,10 @@ from entangle.stats.ranking import Ranking, Sides
 FPRS = (0.01, 0.001)
 #: Estimates by metric; None where a rate is unresolved.
 Estimates = dict[str, Estimate | None]
+#: A column's name and one of its values.
+Subgroup = tuple[str, str]
+#: A subgroup needs this many records, or people, and a column has at most so many measured.
+SMALLEST_SUBGROUP, MOST_SUBGROUPS = 5, 200
 #: With more scores than this, the attacks run one at a time to bound memory.
 _SMALL = 2**18
 T = TypeVar("T")
@@ -34,12 +40,14 @@ class Leakage:
         worst: Each metric's highest value over the attacks.
         curves: Each attack's ROC curve, as its TPR at each of `fprs`.
         fprs: From one false positive to all, evenly spaced on a log scale.
+        subgroups: The worst case within each subgroup that was measured.
     """
 
     attacks: dict[str, Estimates]
     worst: Estimates
     curves: dict[str, np.ndarray]
     fprs: np.ndarray
+    subgroups: dict[Subgroup, Estimates] = dataclasses.field(default_factory=dict)
 
 
 def worst_of(attacks: list[Estimates]) -> Estimates:
@@ -50,64 +58,140 @@ def worst_of(attacks: list[Estimates]) -> Estimates:
     }
 
 
+class _View(NamedTuple):
+    """What one set of figures is about: `select` cuts or merges a `[targets, records]` table."""
+
+    sides: Sides
+    select: Callable[[np.ndarray], np.ndarray]
+
+    def rank(self, scores: np.ndarray) -> tuple[Ranking, Estimates]:
+        ranking = Ranking(self.sides, self.select(scores))
+        return ranking, dict(zip(METRICS, [ranking.auc(), *map(ranking.tpr, FPRS)], strict=True))
+
+
 class Auditor:
     """Measures any number of arms on the same resamples, so that their differences are paired."""
 
     def __init__(
-        self, design: Membership, groups: dict[str, np.ndarray], seed: int, resamples: int
+        self,
+        design: Membership,
+        groups: dict[str, np.ndarray],
+        seed: int,
+        resamples: int,
+        columns: Mapping[str, np.ndarray] | None = None,
     ):
-        """`groups` marks the sets of records that are reported apart."""
-        self.design = design
-        self._seed, self._count = seed, resamples
+        """`groups` marks the sets of records that are reported apart.
+
+        Each of the `columns` names a subgroup for every record. The first group is also reported
+        by those subgroups, and by person if the design has people.
+        """
+        self.design, self._seed, self._count = design, seed, resamples
         self.groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
-        self._resamples: dict[int, Resamples] = {}
-        is_member = design.is_member[design.targets]
-        self._sides = {
-            name: Sides(self._resample(len(records)), is_member[:, records], design.unequal)
+        self._resamples: dict[tuple[int, bytes], Resamples] = {}
+        self._is_member = design.is_member[design.targets]
+        self._views = {
+            name: self._view(records, self._resample(len(records), self.people_of(records)))
             for name, records in self.groups.items()
         }
+        self._first, self._ordinary = next(iter(self.groups.items()))
+        self._columns = {name: values[self._ordinary] for name, values in (columns or {}).items()}
+        if design.keeps_people_whole and self._first == RECORDS:
+            self._views[PEOPLE] = self._by_person(cast(np.ndarray, design.people))
 
-    def leakage(self, signals: Signals, attacks: suite.Attacks) -> dict[str, Leakage]:
-        """Runs the attacks, and measures each group."""
+    def leakage(
+        self, signals: Signals, attacks: suite.Attacks, *, subgroups: bool = True
+    ) -> dict[str, Leakage]:
+        """Runs the attacks, and measures each group, and unless told not to, each subgroup."""
         found = {
-            name: Leakage({}, {}, {}, np.geomspace(1 / len(sides.others.entries), 1, 60))
-            for name, sides in self._sides.items()
+            name: Leakage({}, {}, {}, np.geomspace(1 / len(view.sides.others.entries), 1, 60))
+            for name, view in self._views.items()
         }
+        parts = self._subgroups if subgroups else {}
 
-        def measure(attack: str) -> dict[str, tuple[Estimates, np.ndarray]]:
+        def measure(attack: str) -> tuple[dict[str, tuple[Estimates, np.ndarray]], list[Estimates]]:
             scores, measured = suite.run(attack, signals, self.design, attacks[attack]), {}
-            for name, records in self.groups.items():
-                ranking = Ranking(self._sides[name], scores.take(records, axis=1))
-                rates = dict(zip(METRICS, [ranking.auc(), *map(ranking.tpr, FPRS)], strict=True))
+            for name, view in self._views.items():
+                ranking, rates = view.rank(scores)
                 measured[name] = rates, ranking.roc(found[name].fprs)
-            return measured
+            return measured, [view.rank(scores)[1] for view in parts.values()]
 
         is_small = self.design.is_member.size <= _SMALL
-        outcomes = _side_by_side(measure, list(attacks)) if is_small else map(measure, attacks)
-        for attack, measured in zip(attacks, outcomes, strict=True):
+        outcomes = _side_by_side(measure, list(attacks)) if is_small else [*map(measure, attacks)]
+        for attack, (measured, _) in zip(attacks, outcomes, strict=True):
             for name, (rates, curve) in measured.items():
                 found[name].attacks[attack], found[name].curves[attack] = rates, curve
         for group in found.values():
             group.worst.update(worst_of(list(group.attacks.values())))
+        for index, part in enumerate(parts):
+            found[self._first].subgroups[part] = worst_of([each[index] for _, each in outcomes])
         return found
 
-    def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> Estimate:
-        """The targets' mean of a `[models, records]` table, such as who is classified right."""
+    def subgroup_sizes(self) -> dict[str, dict[str, int]]:
+        """Counts each subgroup's ordinary records, by column."""
+        counted = {name: np.unique_counts(values) for name, values in self._columns.items()}
+        return {
+            name: dict(sorted(zip(v.tolist(), n.tolist(), strict=True)))
+            for name, (v, n) in counted.items()
+        }
+
+    def people_of(self, records: np.ndarray | slice) -> np.ndarray | None:
+        """Returns the people of some of the audited records, if they belong to people."""
+        return None if self.design.people is None else self.design.people[records]
+
+    def mean(
+        self, values: np.ndarray, where: np.ndarray | None = None, people: np.ndarray | None = None
+    ) -> Estimate:
+        """Returns the targets' mean of a `[models, records]` table, such as correct answers.
+
+        The resamples draw `people` if given, and else single records.
+        """
         targets = self.design.targets
         marked = None if where is None else where[targets]
-        return self._resample(values.shape[1]).mean(values[targets], marked)
+        return self._resample(values.shape[1], people).mean(values[targets], marked)
 
-    def rate(self, flagged: np.ndarray, among: np.ndarray) -> Estimate:
+    def rate(
+        self, flagged: np.ndarray, among: np.ndarray, people: np.ndarray | None = None
+    ) -> Estimate:
         """The share of one side's entries that are flagged, weighted as the attacks' rates are."""
         if not self.design.unequal:
-            return self.mean(flagged, among)
+            return self.mean(flagged, among, people)
         weights = among / np.maximum(among.sum(1, keepdims=True), 1)
-        return self.mean(flagged * weights) / self.mean(weights)
+        return self.mean(flagged * weights, None, people) / self.mean(weights, None, people)
 
-    def _resample(self, records: int) -> Resamples:
-        if records not in self._resamples:
-            self._resamples[records] = self.design.resamples(self._seed, records, self._count)
-        return self._resamples[records]
+    @functools.cached_property
+    def _subgroups(self) -> dict[Subgroup, _View]:
+        """Those large enough to measure. Of too many, it keeps the smallest, as most at risk."""
+        drawn, views = self._resample(len(self._ordinary), self.people_of(self._ordinary)), {}
+        for column, values in self._columns.items():
+            names, codes, sizes = np.unique(values, return_inverse=True, return_counts=True)
+            large = np.flatnonzero(sizes >= SMALLEST_SUBGROUP)
+            for code in np.sort(large[np.argsort(sizes[large], stable=True)][:MOST_SUBGROUPS]):
+                rows = np.flatnonzero(codes == code)
+                records, part = self._ordinary[rows], drawn.among(rows)
+                is_member = self._is_member[:, records]
+                people = len(rows) if part.people is None else len(set(part.people))
+                if people >= SMALLEST_SUBGROUP and is_member.any() and not is_member.all():
+                    views[column, str(names[code])] = self._view(records, part)
+        return views
+
+    def _view(self, records: np.ndarray, resamples: Resamples) -> _View:
+        sides = Sides(resamples, self._is_member[:, records], self.design.unequal)
+        return _View(sides, lambda table: table.take(records, axis=1))
+
+    def _by_person(self, people: np.ndarray) -> _View:
+        """A person's score is the mean over their records. One who has a canary is left out."""
+        records = np.flatnonzero(~np.isin(people, np.delete(people, self._ordinary)))
+        theirs = numbered(people[records])
+        is_member = mean_by_person(self._is_member[:, records], theirs) > 0
+        unequal = bool(np.ptp(is_member.sum(1))) and not self.design.paired
+        sides = Sides(self._resample(is_member.shape[1], None), is_member, unequal)
+        return _View(sides, lambda table: mean_by_person(table[:, records], theirs))
+
+    def _resample(self, records: int, people: np.ndarray | None) -> Resamples:
+        key = records, b"" if people is None else people.tobytes()
+        if key not in self._resamples:
+            self._resamples[key] = self.design.resamples(self._seed, records, self._count, people)
+        return self._resamples[key]
 
 
 def _side_by_side(measure: Callable[[str], T], attacks: Sequence[str]) -> list[T]:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from entangle.audit.leakage import Auditor
-from entangle.stats.intervals import Estimate
 
 
 def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray) -> bool:
@@ -13,13 +12,13 @@ def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray
     accurate than one that always gives the common answer. `correct` is `[models, records]`.
     Records of a single class cannot show that a model is constant, so it is not accused of that.
     """
-    unseen = _unseen(auditor)
+    unseen = unseen_by(auditor)
     sizes = np.bincount(labels, unseen.sum(0))
     if (classes := np.count_nonzero(sizes)) < 2:
         return True
     balanced = (correct - 1 / classes) * sizes.max() / np.maximum(sizes, 1)[labels]
     gains = correct.astype(float) - (labels == sizes.argmax()), balanced
-    return any(_is_positive(auditor.mean(gain, unseen)) for gain in gains)
+    return any(_gains(auditor, gain) for gain in gains)
 
 
 def ranks_two_classes(auditor: Auditor, signal: np.ndarray, labels: np.ndarray) -> bool:
@@ -32,9 +31,15 @@ def ranks_two_classes(auditor: Auditor, signal: np.ndarray, labels: np.ndarray) 
     return classifier_learned(auditor, predicted == labels, labels)
 
 
+def regression_learned(auditor: Auditor, residuals: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether its squared error on unseen records is clearly below that of their mean."""
+    mean = targets[auditor.groups["records"]].mean()
+    return _gains(auditor, (targets - mean) ** 2 - residuals.astype(float) ** 2)
+
+
 def language_model_learned(auditor: Auditor, surprise: np.ndarray, constant: np.ndarray) -> bool:
     """Whether unseen texts surprise it clearly less than they do a constant distribution."""
-    return _is_positive(auditor.mean(constant - surprise, _unseen(auditor)))
+    return _gains(auditor, constant - surprise)
 
 
 def unigram_surprise(texts: np.ndarray, others: np.ndarray, vocabulary: int) -> np.ndarray:
@@ -43,7 +48,8 @@ def unigram_surprise(texts: np.ndarray, others: np.ndarray, vocabulary: int) -> 
     return -np.sum(np.log(counts / counts.sum())[texts], axis=1, where=texts >= 0)
 
 
-def _unseen(auditor: Auditor) -> np.ndarray:
+def unseen_by(auditor: Auditor) -> np.ndarray:
+    """Marks, for each target, the ordinary records of the pool that it never trained on."""
     design = auditor.design
     unseen = np.zeros_like(design.is_member)
     rows = np.ix_(design.targets, auditor.groups["records"])
@@ -51,6 +57,6 @@ def _unseen(auditor: Auditor) -> np.ndarray:
     return unseen
 
 
-def _is_positive(gain: Estimate) -> bool:
-    interval = gain.interval()
+def _gains(auditor: Auditor, gain: np.ndarray) -> bool:
+    interval = auditor.mean(gain, unseen_by(auditor), auditor.design.people).interval()
     return interval is not None and interval.low > 0

@@ -19,13 +19,15 @@ from entangle.errors import UsageError
 _MEMBERS, _KNOWN = 2, 3
 
 
-def membership_of(is_member: np.ndarray, limit: int | None = None) -> Membership:
+def membership_of(
+    is_member: np.ndarray, limit: int | None = None, people: np.ndarray | None = None
+) -> Membership:
     """Returns the design that a `[models, records]` table of booleans follows."""
-    free = Unpaired(is_member, limit)
+    free = Unpaired(is_member, limit, people)
     paired = len(free.targets) == len(is_member) and all(
         len(group) == 2 and is_member[group, 0].sum() == 1 for group in free.groups
     )
-    return Pairs(is_member, limit) if paired else free
+    return Pairs(is_member, limit, people) if paired else free
 
 
 class Pairs(Membership):
@@ -91,24 +93,29 @@ class Assignment:
         pool: The size of the pool.
         reference: The size of the reference set.
         validation: How many records at the reference set's end no model ever uses.
+        pool_people: If records belong to people, those of the pool, numbered in matched twos.
+        reference_people: Those of the reference set, likewise.
     """
 
     seed: int
     pool: int
     reference: int
     validation: int
+    pool_people: np.ndarray | None = None
+    reference_people: np.ndarray | None = None
 
     @classmethod
     def of(cls, seed: int, splits: Splits, validation: float) -> "Assignment":
         """`validation` is a share of the reference set, or a count."""
         reference = len(splits.reference)
-        held_out = count_of(validation, reference)
+        people = splits.people_of(splits.pool), splits.people_of(splits.reference)
+        held_out = reference - _whole_twos(reference - count_of(validation, reference), people[1])
         if not 0 < held_out < reference:
             raise UsageError(
                 f"data.validation holds out {held_out} of the {reference} reference records. "
                 "It must hold out some, and leave some."
             )
-        return cls(seed, len(splits.pool), reference, held_out)
+        return cls(seed, len(splits.pool), reference, held_out, *people)
 
     @property
     def audited(self) -> int:
@@ -116,26 +123,51 @@ class Assignment:
 
         That lets the same attacks measure what a defense gives away about the reference set.
         """
-        return (self.reference - self.validation) // 8 * 2
+        return _whole_twos((self.reference - self.validation) // 8 * 2, self.reference_people)
+
+    @property
+    def audited_people(self) -> np.ndarray | None:
+        """The people of the `audited` records."""
+        return None if self.reference_people is None else self.reference_people[: self.audited]
 
     def members(self, models: np.ndarray) -> np.ndarray:
         """`[models, pool]`: who trains on what."""
-        return in_pairs(self.seed, models, self.pool)
+        return in_pairs(self.seed, models, self.pool, people=self.pool_people)
 
     def known(self, models: np.ndarray) -> np.ndarray:
         """`[models, reference]`: the non-members that each model's score and defense get."""
         flags = np.tile(np.arange(self.reference)[::-1] >= self.validation, (len(models), 1))
-        flags[:, : self.audited] = in_pairs(self.seed, models, self.audited, _KNOWN)
+        flags[:, : self.audited] = in_pairs(
+            self.seed, models, self.audited, _KNOWN, self.audited_people
+        )
         return flags
 
 
-def in_pairs(seed: int, models: np.ndarray, records: int, stream: int = _MEMBERS) -> np.ndarray:
-    """`[models, records]`: models 2i and 2i + 1 split the records between them.
+def in_pairs(
+    seed: int,
+    models: np.ndarray,
+    records: int,
+    stream: int = _MEMBERS,
+    people: np.ndarray | None = None,
+) -> np.ndarray:
+    """`[models, records]`: models 2i and 2i + 1 split the records, or their people, between them.
 
     A model's row depends on its index alone, so more models leave the earlier ones as they are.
     """
     rows = []
     for pair, side in zip(*np.divmod(models, 2), strict=True):
-        order = np.random.RandomState([seed, stream, pair]).permutation(records)
-        rows.append(order % 2 == side)
+        rng = np.random.RandomState([seed, stream, pair])
+        if people is None:
+            rows.append(rng.permutation(records) % 2 == side)
+        else:  # Each side gets half of the people of each size, and so half of the rows.
+            sizes = np.bincount(people)
+            rank = np.argsort(np.lexsort([rng.permutation(len(sizes)), sizes]))
+            rows.append(rank[people] % 2 == side)
     return np.stack(rows)
+
+
+def _whole_twos(count: int, people: np.ndarray | None) -> int:
+    """Lowers a number of leading records until it parts no person, and no two who are matched."""
+    if people is None or not 0 < count < len(people):
+        return count
+    return int(np.searchsorted(people, people[count] // 2 * 2))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from entangle.attacks.signals import centered_signals
+from entangle.attacks.signals import centered_signals, residual_signals
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit.queries import BATCH_SIZE
 from entangle.engine import augment
@@ -62,9 +62,13 @@ class QueryNearby(Procedure):
                 return logits.reshape(len(nearby), len(rows), -1)
 
             logits = jax.lax.map(query, jnp.arange(self.draws)).mean(0)
-            return dict(zip(self.names, centered_signals(jnp, logits, labels[rows]), strict=True))
+            return dict(zip(self.names, self.signals(logits, labels[rows]), strict=True))
 
         return trees.in_batches(read, jnp.arange(len(labels)), BATCH_SIZE // (1 + self.images))
+
+    def signals(self, logits: Array, labels: Array) -> Array:
+        """Turns a probe's mean logits into its two signals."""
+        return centered_signals(jnp, logits, labels)
 
     def nearby(self, key: Array, records: Array, others: Array, draw: Array) -> list[Array]:
         """One draw of each probe's inputs, for a batch of records."""
@@ -83,6 +87,13 @@ class QueryNearby(Procedure):
     def passes(self) -> float:
         # The pool is twice a model's members, and a query is about a third of a training step.
         return len(self.names) * self.draws * 2 / 3
+
+
+class QueryNearbyResiduals(QueryNearby):
+    """The same for a regression."""
+
+    def signals(self, logits: Array, labels: Array) -> Array:
+        return residual_signals(jnp, logits, labels)
 
 
 class QueryLogits(Procedure):

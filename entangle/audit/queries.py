@@ -1,13 +1,11 @@
-"""Queries a finished classifier, keeping a few numbers a record."""
-
-from collections.abc import Callable
+"""Queries a finished model, keeping a few numbers a record."""
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from entangle import masks
-from entangle.attacks.signals import log_odds
+from entangle.attacks.signals import log_odds, residual_signals
 from entangle.defenses import Defense
 from entangle.engine import augment
 from entangle.engine.procedure import Data, Model, Procedure
@@ -15,7 +13,6 @@ from entangle.engine.train import Recipe, train
 from entangle.models.network import Network, as_floats
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
-from entangle.stats.intervals import Estimate
 from entangle.types import Array, Examples, PyTree, Variables
 
 SETS = ("pool", "reference", "test")
@@ -52,12 +49,40 @@ class Query(Procedure):
 
         return trees.in_batches(read_batch, records, BATCH_SIZE)
 
-    def utility(self, mean: Callable[[str], Estimate]) -> dict[str, Estimate]:
-        """How good the model is, given a function that averages what `read` gave under a suffix."""
-        return {"accuracy": mean("_correct")}
-
     def passes(self) -> float:
         return 1.0
+
+
+class QueryResiduals(Query):
+    """Reads a regression: φ is minus the log of the error, and `SET_residual` the signed error."""
+
+    def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
+        def read_batch(batch: Examples) -> dict[str, Array]:
+            both = residual_signals(jnp, network.apply(variables, batch[0]), batch[1])
+            return {"": both[:, :1], "_residual": both[:, 1]}
+
+        return trees.in_batches(read_batch, records, BATCH_SIZE)
+
+
+class QueryScores(Query):
+    """Reads `SET_scores`, the log-probability of every class, which AUROC needs beyond two."""
+
+    sets: tuple[str, ...] = struct.field(pytree_node=False, default=("test",))
+
+    def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
+        found = {
+            name: self.read(network, model["variables"], getattr(data, name)) for name in self.sets
+        }
+        return {f"{name}_scores": read["_scores"] for name, read in found.items()}
+
+    def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
+        def read_batch(inputs: Array) -> Array:
+            return jax.nn.log_softmax(network.apply(variables, inputs))
+
+        return {"_scores": trees.in_batches(read_batch, records[0], BATCH_SIZE)}
+
+    def passes(self) -> float:
+        return 0.2 * len(self.sets)
 
 
 class QueryRelease(Procedure):
@@ -105,13 +130,14 @@ class QueryWeights(Procedure):
     """
 
     recipe: Recipe | None = None
+    query: Query | None = None  # What reads φ, unless the model is a classifier.
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
         variables, mask = model["variables"], model["mask"] if self.recipe else None
         apply_fn, params = network.apply_fn(variables), variables["params"]
 
         def loss(params: PyTree, example: Examples) -> Array:
-            return losses.cross_entropy(apply_fn(params, example[0][None])[0], example[1])
+            return losses.ordinary(apply_fn(params, example[0][None])[0], example[1])
 
         def squared_norms(batch: Examples) -> Array:
             each = ExampleGradients.of(loss, params, batch, network.vector_layers(params))
@@ -122,7 +148,7 @@ class QueryWeights(Procedure):
         if self.recipe:
             others = masks.frozen_weights(mask, "critical")
             refitted = train(key, network, self.recipe, variables, data.known, data.known, others)
-            read["refit"] = Query().read(network, refitted, data.pool)[""]
+            read["refit"] = (self.query or Query()).read(network, refitted, data.pool)[""]
         return read
 
     def passes(self) -> float:

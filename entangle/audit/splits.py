@@ -8,6 +8,7 @@ import hashlib
 
 import numpy as np
 
+from entangle.audit.people import in_matched_twos, numbered, rows_of_each
 from entangle.data.dataset import Dataset
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
@@ -25,27 +26,42 @@ class Splits:
         reference: Known non-members, which scorers and defenses may use.
         test: Measures accuracy, and is RMIA's population.
         is_canary: Which records of the pool become canaries. They come first.
+        people: If records belong to people, the person of each of the data set's records.
     """
 
     pool: np.ndarray
     reference: np.ndarray
     test: np.ndarray
     is_canary: np.ndarray
+    people: np.ndarray | None = None
 
     def data(self, dataset: Dataset) -> Data:
         """Returns the records themselves, before any canary is planted."""
         sets = self.pool, self.reference, self.test
         pool, reference, test = ((dataset.inputs[rows], dataset.labels[rows]) for rows in sets)
-        return Data(pool, reference, test)
+        people = self.people_of(self.pool)
+        return Data(pool, reference, test, people=None if people is None else rows_of_each(people))
+
+    def people_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """Numbers the people of some records from 0, if records belong to people."""
+        return None if self.people is None else numbered(self.people[rows])
 
 
 def split(
-    seed: int, records: int, pool: float, reference: float, test: float | None, canaries: float
+    seed: int,
+    records: int,
+    pool: float,
+    reference: float,
+    test: float | None,
+    canaries: float,
+    people: np.ndarray | None = None,
+    strata: np.ndarray | None = None,
 ) -> Splits:
     """Splits so many records at random.
 
     A size below 1 is a share (for canaries, of the pool) and any other a count. With no size, the
-    test set takes the rest.
+    test set takes the rest. Given `people`, all of a person's records go to one set. Given
+    `strata`, such as the classes, each set gets its share of each.
     """
     pool_size, reference_size = count_of(pool, records) // 2 * 2, count_of(reference, records)
     rest = records - pool_size - reference_size
@@ -62,13 +78,49 @@ def split(
             f"{MIN_HELD_OUT} and {MIN_HELD_OUT}. Add records, or change data.pool, data.reference "
             "and data.test."
         )
-    planted = count_of(canaries, pool_size)
-    if planted > pool_size // 2:
+    ends = np.cumsum([pool_size, reference_size, test_size])
+    if people is not None:
+        rows = _by_person(seed, numbered(people), strata, ends)
+    else:
+        order = shuffled(seed, records)
+        rows = np.split(order if strata is None else _spread(order, strata), ends)
+    planted = count_of(canaries, len(rows[0]))
+    if planted > len(rows[0]) // 2:
         raise UsageError(
-            f"{planted} canaries would be over half the pool of {pool_size}. Lower audit.canaries."
+            f"{planted} canaries would be over half the pool of {len(rows[0])}. Lower "
+            "audit.canaries."
         )
-    rows = np.split(shuffled(seed, records), np.cumsum([pool_size, reference_size, test_size]))
-    return Splits(rows[0], rows[1], rows[2], np.arange(pool_size) < planted)
+    return Splits(rows[0], rows[1], rows[2], np.arange(len(rows[0])) < planted, people)
+
+
+def _by_person(
+    seed: int, people: np.ndarray, strata: np.ndarray | None, ends: np.ndarray
+) -> list[np.ndarray]:
+    table = rows_of_each(people)
+    order = shuffled(seed, len(table))
+    if strata is not None:  # A person counts toward their rarest stratum.
+        rarity = np.argsort(np.argsort(np.bincount(strata)))[strata]
+        order = _spread(order, np.where(table >= 0, rarity[table], rarity.max()).min(1))
+    cuts = np.searchsorted(np.cumsum(np.bincount(people)[order]), ends, side="right")
+    cuts[:2] -= cuts[:2] % 2
+    pool, reference, test, _ = np.split(table[order], cuts)
+    if len(pool) < MIN_POOL or min(len(reference), len(test)) < MIN_HELD_OUT:
+        raise UsageError(
+            f"data.group finds {len(table)} people, which gives {len(pool)} to the pool, "
+            f"{len(reference)} for reference and {len(test)} for testing. An audit needs at least "
+            f"{MIN_POOL}, {MIN_HELD_OUT} and {MIN_HELD_OUT}. Check that the column names people. "
+            "To report leakage by a column's values, use audit.by."
+        )
+    return [in_matched_twos(pool), in_matched_twos(reference), test[test >= 0]]
+
+
+def _spread(order: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Reorders shuffled items so that each stratum is spread evenly from start to end."""
+    kinds = strata[order]
+    sizes, by_kind = np.bincount(kinds), np.argsort(kinds, stable=True)
+    rank = np.empty(len(order))
+    rank[by_kind] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return order[np.argsort((rank + 0.5) / sizes[kinds], stable=True)]
 
 
 def shuffled(seed: int, records: int) -> np.ndarray:

@@ -1,15 +1,11 @@
 """Queries a language model, keeping a few numbers a text and never its logits."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from entangle.audit.queries import BATCH_SIZE, Query
 from entangle.models.network import Network
 from entangle.numerics import losses, trees
-from entangle.stats.intervals import Estimate
 from entangle.types import Array, Examples, Variables
 
 #: The share of a text's tokens that Min-K% keeps.
@@ -26,13 +22,6 @@ class QueryText(Query):
 
         each = jax.eval_shape(network.apply, variables, records[0][:1]).size
         return trees.in_batches(read_batch, records, min(BATCH_SIZE, max(_MOST_LOGITS // each, 1)))
-
-    def utility(self, mean: Callable[[str], Estimate]) -> dict[str, Estimate]:
-        per_token = mean("_surprise") / mean("_tokens")
-        return {
-            "perplexity": Estimate(float(np.exp(per_token.value)), np.exp(per_token.draws)),
-            "accuracy": mean("_correct") / mean("_tokens"),
-        }
 
 
 def read_text(logits: Array, labels: Array) -> dict[str, Array]:

@@ -40,7 +40,10 @@ def from_shadows(
             others, members = (side & ~np.isnan(threshold) for side in (~is_member, is_member))
             resolved = AIMED_FPR * others.sum() >= intervals.MIN_FALSE_POSITIVES
             rates = (
-                auditor.rate(flagged, s).interval() if resolved else None for s in (others, members)
+                auditor.rate(flagged, s, auditor.people_of(records)).interval()
+                if resolved
+                else None
+                for s in (others, members)
             )
             found.setdefault(name, {})[attack] = OperatingPoint(*rates)
     return found

@@ -19,6 +19,8 @@ class Trait(enum.StrEnum):
     """Something that a component can require of the data. Each task says which it offers."""
 
     CLASS_LABELS = "one label a record"
+    ONE_TARGET = "one label or target a record"
+    PROBABILITIES = "outputs that are probabilities"
     REAL_INPUTS = "inputs that are real numbers"
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,10 @@ def label(value: Any) -> str:
         return str(value)
     if type(value) in (tuple, list):
         return f"({', '.join(map(label, value))})"
+    if isinstance(value, dict):
+        return ",".join(f"{key}:{label(item)}" for key, item in value.items())
+    if hasattr(value, "get_params") and not isinstance(value, type):  # It prints its own settings.
+        return re.sub(r" at 0x\w+", "", " ".join(repr(value).split()))
     if isinstance(value, functools.partial):
         return _call(label(value.func), value.keywords)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -36,6 +41,8 @@ def label(value: Any) -> str:
 
 def recorded(value: Any) -> Any:
     """Returns a value as results hold it: itself if it is plain, and else its label."""
+    if isinstance(value, dict):
+        return {str(key): recorded(item) for key, item in value.items()}
     if not is_plain(value):
         return label(value)
     if isinstance(value, tuple | list):

@@ -25,6 +25,8 @@ class Step(NamedTuple):
         forward: `forward(params, state, inputs, key) -> (logits, state)` runs the model in
             training mode, on augmented inputs if the config asks for them.
         vector_layers: The dense layers whose gradient for one example is an outer product.
+        people: With `data.group`, `[people, most rows]`: each member's rows, padded with -1.
+        weighted: `weighted(logits, targets)` applies any class weights to the logits' gradient.
     """
 
     key: Array
@@ -34,6 +36,8 @@ class Step(NamedTuple):
     reference: Examples
     forward: Callable[[PyTree, Variables, Array, Array], tuple[Array, Variables]]
     vector_layers: tuple[str, ...] = ()
+    people: Array | None = None
+    weighted: Callable[[Array, Array], Array] = lambda logits, _: logits
 
 
 class TrainingRun(NamedTuple):
@@ -45,6 +49,7 @@ class TrainingRun(NamedTuple):
         batch_size: How many records a batch has.
         steps: How many steps the whole training takes.
         has_batch_norm: Whether the model keeps batch statistics.
+        people: How many people those records belong to, if that is known.
     """
 
     classes: int
@@ -52,6 +57,7 @@ class TrainingRun(NamedTuple):
     batch_size: int
     steps: int
     has_batch_norm: bool = False
+    people: int | None = None
 
 
 class Teacher(NamedTuple):
@@ -91,7 +97,7 @@ class Defense(Component):
     cost: ClassVar[float] = 1.0
 
     example_loss: Callable[[Array, Array], Array] = dataclasses.field(
-        default=losses.cross_entropy, kw_only=True, repr=False, metadata=FILLED_IN
+        default=losses.ordinary, kw_only=True, repr=False, metadata=FILLED_IN
     )
 
     def __init_subclass__(cls) -> None:
@@ -102,7 +108,8 @@ class Defense(Component):
         """Returns the loss of a batch, as one number.
 
         Args:
-            logits: `[batch, classes]`, or `[batch, positions, vocabulary]` for texts.
+            logits: `[batch, classes]`, or `[batch, positions, vocabulary]` for texts. A
+                regression has `[batch, 1]` predictions, and standardized `[batch]` targets.
             targets: `[batch]` labels, or `[batch, positions]` tokens with -1 as padding.
             epoch: The epoch, counted from 0.
         """
@@ -116,7 +123,7 @@ class Defense(Component):
 
         def objective(params: PyTree) -> tuple[Array, Variables]:
             logits, updated = step.forward(params, state, inputs, step.key)
-            return self.loss(logits, targets, step.epoch), updated
+            return self.loss(step.weighted(logits, targets), targets, step.epoch), updated
 
         return jax.grad(objective, has_aux=True)(params)
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
+from entangle.components.base import Trait
 from entangle.components.rules import AMOUNT, POSITIVE
 from entangle.defenses.base import Defense, TrainingRun
 from entangle.errors import UsageError
@@ -20,6 +21,8 @@ class CCL(Defense):
         alpha: The share of plain cross-entropy, from 0 to 1. Less defends more.
         beta: Scales the whole loss.
     """
+
+    requires = (Trait.PROBABILITIES,)
 
     alpha: Annotated[float, AMOUNT] = 0.1
     beta: Annotated[float, POSITIVE] = 1.0

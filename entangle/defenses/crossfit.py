@@ -8,6 +8,7 @@ from entangle.components.rules import COUNT, FRACTION
 from entangle.defenses.base import Teacher, TrainingRun
 from entangle.defenses.distillation import Distillation
 from entangle.errors import UsageError
+from entangle.numerics import losses
 from entangle.types import Array, Examples
 
 
@@ -33,6 +34,6 @@ class CrossFit(Distillation):
         return Teacher(self.folds)
 
     def training_set(self, members: Examples, reference: Examples, taught: Array) -> Examples:
-        soft = jax.nn.softmax(taught / self.temperature)
-        hard = jax.nn.one_hot(members[1], soft.shape[-1])
+        soft = losses.soft_targets(taught, self.temperature)
+        hard = members[1] if soft.ndim == 1 else jax.nn.one_hot(members[1], soft.shape[-1])
         return members[0], (1 - self.share) * soft + self.share * hard

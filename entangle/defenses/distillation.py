@@ -2,28 +2,29 @@
 
 from typing import Annotated
 
-import jax
-
 from entangle.components.base import Trait
 from entangle.components.rules import POSITIVE
 from entangle.defenses.base import Defense, Teacher
+from entangle.numerics import losses
 from entangle.types import Array, Examples
 
 
 class Distillation(Defense):
-    """Trains on a teacher's probabilities.
+    """Trains on a teacher's probabilities, or in a regression on its predictions.
 
     Attributes:
-        temperature: Divides the teacher's logits. More gives flatter targets.
+        temperature: Divides the teacher's logits. More gives flatter targets. A regression has
+            nothing to flatten, and ignores it.
     """
 
-    requires = (Trait.CLASS_LABELS,)
+    requires = (Trait.ONE_TARGET,)
 
     temperature: Annotated[float, POSITIVE] = 1.0
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         # Flatter targets give smaller gradients, and the student would stop short of them.
-        return self.temperature * super().loss(logits, targets, epoch)
+        scale = self.temperature if logits.shape[-1] > 1 else 1
+        return scale * super().loss(logits, targets, epoch)
 
 
 class ReferenceDistillation(Distillation):
@@ -41,4 +42,4 @@ class ReferenceDistillation(Distillation):
         return Teacher()
 
     def training_set(self, members: Examples, reference: Examples, taught: Array) -> Examples:
-        return reference[0], jax.nn.softmax(taught / self.temperature)
+        return reference[0], losses.soft_targets(taught, self.temperature)

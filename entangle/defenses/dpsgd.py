@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from entangle.components.rules import AMOUNT, COUNT, POSITIVE, Rule
+from entangle.components.rules import AMOUNT, COUNT, POSITIVE, Rule, one_of
 from entangle.defenses import accounting
 from entangle.defenses.base import Defense, Step, TrainingRun
 from entangle.errors import UsageError
-from entangle.numerics import trees
+from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
 from entangle.results import Guarantee
 from entangle.types import Array, PyTree, Variables
@@ -32,6 +32,8 @@ class DPSGD(Defense):
         epsilon: Sets the noise to the least that reaches this ε. Without either, ε is 8.
         delta: The δ of the guarantee.
         microbatch: How many examples to take at once. It changes neither the update nor ε.
+        unit: What is sampled and clipped, and so what the ε protects: a `"row"` by default, or
+            with `data.group`, a `"person"`, whose gradient is the mean over their rows.
     """
 
     cost = 2.0
@@ -41,6 +43,7 @@ class DPSGD(Defense):
     epsilon: Annotated[float | None, POSITIVE] = None
     delta: Annotated[float, Rule(float, "between 0 and 1", lambda x: 0 < x < 1)] = 1e-5
     microbatch: Annotated[int | None, COUNT] = None
+    unit: Annotated[str | None, one_of("row", "person")] = None
 
     def check(self, run: TrainingRun) -> None:
         if run.has_batch_norm:
@@ -50,6 +53,11 @@ class DPSGD(Defense):
             )
         if self.noise is not None and self.epsilon is not None:
             raise UsageError("DP-SGD's noise follows from its epsilon. Set only one of them.")
+        if self.unit == "person" and not run.people:
+            raise UsageError(
+                "DP-SGD with unit='person' must know whose row each member is. Set data.group, and "
+                "train on the members."
+            )
         if self.delta * run.records >= 1:
             raise UsageError(
                 f"DP-SGD's delta of {self.delta} would allow publishing some of the "
@@ -74,7 +82,8 @@ class DPSGD(Defense):
         rate, noise = run.batch_size / run.records, cast(float, self.noise)
         spent = accounting.epsilon(noise, self.delta, rate, run.steps)
         epsilon = spent if math.isfinite(spent) else None
-        return Guarantee(epsilon, self.delta, noise, rate, run.steps, covers="training")
+        unit = (self.unit or "row") if run.people else None
+        return Guarantee(epsilon, self.delta, noise, rate, run.steps, "training", unit)
 
     def draw(self, key: Array, records: int, batch_size: int) -> Array:
         return jax.random.split(key, records // batch_size)  # `sample` turns each into a batch.
@@ -83,14 +92,21 @@ class DPSGD(Defense):
         self, step: Step, params: PyTree, state: Variables, drawn: Array
     ) -> tuple[PyTree, Variables]:
         example_key, noise_key = jax.random.split(step.key)
+        records, people = trees.length(step.members), step.people if self.unit == "person" else None
+        units = records if people is None else len(people)
+        batch_size, expected = step.batch_size, step.batch_size * units / records
+        if people is not None:  # With several rows, a layer's gradient is no outer product.
+            step = step._replace(vector_layers=(), batch_size=math.ceil(expected))
         size = self.microbatch or _microbatch(step, params)
-        rows, count = sample(drawn, trees.length(step.members), step.batch_size)
+        rows, count = sample(drawn, records, batch_size, units)
         rows = jnp.pad(rows, (0, size))
 
         def example_loss(params: PyTree, row: Array) -> Array:
-            inputs, targets = trees.take(step.members, row[None])
+            own = row[None] if people is None else jnp.asarray(people)[row]
+            inputs, targets = trees.take(step.members, jnp.where(own >= 0, own, own[0]))
             logits, _ = step.forward(params, state, inputs, jax.random.fold_in(example_key, row))
-            return self.example_loss(logits[0], targets[0])
+            each = jax.vmap(self.example_loss)(step.weighted(logits, targets), targets)
+            return losses.mean_where(each, own >= 0)
 
         def add_clipped(index: Array, total: PyTree) -> PyTree:
             positions = index * size + jnp.arange(size)
@@ -102,13 +118,18 @@ class DPSGD(Defense):
         noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params))
         # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
         total = jax.lax.fori_loop(0, (count + size - 1) // size, add_clipped, noise)
-        return optax.tree.scale(1 / step.batch_size, total), state
+        return optax.tree.scale(1 / expected, total), state
 
 
-def sample(key: Array, records: int, batch_size: int) -> tuple[Array, Array]:
-    """Poisson sampling: `[records]` rows with the chosen ones first, and how many were chosen."""
-    chosen = jax.random.randint(key, (records,), 0, records) < batch_size
-    return jnp.flatnonzero(chosen, size=records), chosen.sum()
+def sample(
+    key: Array, records: int, batch_size: int, units: int | None = None
+) -> tuple[Array, Array]:
+    """Poisson sampling of `units`, by default the records, each with chance batch_size / records.
+
+    Returns `[units]` indices with the chosen ones first, and how many were chosen.
+    """
+    chosen = jax.random.randint(key, (units or records,), 0, records) < batch_size
+    return jnp.flatnonzero(chosen, size=len(chosen)), chosen.sum()
 
 
 def _microbatch(step: Step, params: PyTree) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from entangle.engine import hosts
 from entangle.engine.mapper import Mapper
-from entangle.engine.procedure import Data, HostProcedure, Procedure
+from entangle.engine.procedure import Data, HostProcedure, OutsideProcedure, Procedure
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.types import Array, PyTree, Scalar
@@ -124,6 +124,10 @@ class Fleet:
         if isinstance(procedure, HostProcedure):
             each = [procedure(**trees.take(earlier, row)) for row in range(len(models))]
             return jax.tree.map(lambda *rows: np.stack(rows), *each)
+        if isinstance(procedure, OutsideProcedure):
+            draws = (np.random.RandomState([self._roster.seed, model]) for model in models)
+            seeds = [rng.randint(2**31) for rng in draws]
+            return procedure.run(seeds, self._roster.members(models), self._data)
         rows = {
             "member_rows": _rows(self._roster.members(models)),
             "reference_rows": _rows(self._roster.known(models)),

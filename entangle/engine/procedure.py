@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from entangle.numerics import trees
@@ -9,6 +11,8 @@ from entangle.types import Examples, PyTree, Variables
 
 #: `{"variables": ...}`, with a `"mask"` if weights were chosen.
 Model = dict[str, PyTree]
+#: The entry of an `OutsideProcedure`'s results that says why a model failed.
+FAILURE = "failure"
 
 
 class Data(NamedTuple):
@@ -16,6 +20,8 @@ class Data(NamedTuple):
 
     Attributes:
         pretrained: The variables that every model starts from, if they are not drawn afresh.
+        people: If records belong to people, `[people, most rows]`: each one's rows of the pool,
+            padded with -1.
     """
 
     pool: Examples
@@ -24,10 +30,23 @@ class Data(NamedTuple):
     pretrained: Variables | None = None
     member_rows: Any = None
     reference_rows: Any = None
+    people: Any = None
 
     @property
     def members(self) -> Examples:
         return _chosen(self.pool, self.member_rows)
+
+    @property
+    def member_people(self) -> Any:
+        """Like `people`, for the members alone and with rows of `members`."""
+        if self.people is None or self.member_rows is None:
+            return self.people
+        members, pool = len(self.member_rows), trees.length(self.pool)
+        # The entry after the pool's last stays -1, and is where the padding leads.
+        place = jnp.full(pool + 1, -1).at[self.member_rows].set(jnp.arange(members))
+        rows = place[self.people]
+        # A model with half of the rows has half of the people, since they are matched by size.
+        return rows[jnp.flatnonzero(rows[:, 0] >= 0, size=len(rows) * members // pool)]
 
     @property
     def known(self) -> Examples:
@@ -60,3 +79,17 @@ class Procedure(struct.PyTreeNode):
 
 class HostProcedure(Procedure):
     """A procedure that runs in NumPy, and takes only the earlier results."""
+
+
+class OutsideProcedure(Procedure):
+    """A procedure that trains and queries a user's own estimator, outside JAX."""
+
+    def run(self, seeds: list[int], members: np.ndarray, data: Data) -> dict[str, np.ndarray]:
+        """Returns the stacked results of the models with these seeds and `[models, pool]` members.
+
+        `FAILURE` holds a row of UTF-8 bytes for each model, all zero unless that model failed.
+        """
+        raise NotImplementedError
+
+    def passes(self) -> float:
+        return 20.0  # Unknown. This keeps the progress bar moving.

@@ -27,6 +27,7 @@ class Recipe(struct.PyTreeNode):
         weight_decay: Passed to a named optimizer that takes it, or else added to the gradient.
         augment: Whether images are cropped and flipped at random.
         on_reference: Tells a procedure to train on the known non-members in place of the members.
+        class_weights: By class, the factor on a record's gradient.
     """
 
     defense: Defense
@@ -38,6 +39,18 @@ class Recipe(struct.PyTreeNode):
     weight_decay: float | None = None
     augment: bool | None = struct.field(pytree_node=False, default=None)
     on_reference: bool | None = struct.field(pytree_node=False, default=None)
+    class_weights: tuple[float, ...] | None = struct.field(pytree_node=False, default=None)
+
+    def weighted(self, logits: Array, targets: Array) -> Array:
+        """Returns the same logits, with each record's gradient scaled by its class's weight.
+
+        Weighting the gradient and not the loss works for any defense's loss.
+        """
+        if self.class_weights is None:
+            return logits
+        weights, fixed = jnp.array(self.class_weights), jax.lax.stop_gradient(logits)
+        each = targets @ weights if targets.shape == logits.shape else weights[targets]
+        return fixed + each[:, None] * (logits - fixed)
 
     def passes(self) -> float:
         """Its cost in epochs of plain training, roughly."""
@@ -69,8 +82,12 @@ def train(
     members: Examples,
     reference: Examples,
     frozen: PyTree = None,
+    people: Array | None = None,
 ) -> Variables:
-    """Trains from `variables` in one compiled loop, holding the `frozen` weights still."""
+    """Trains from `variables` in one compiled loop, holding the `frozen` weights still.
+
+    `people` is as in `Step`.
+    """
     members, reference = jax.tree.map(jnp.asarray, (members, reference))
     records = trees.length(members)
     batch_size = min(recipe.batch_size, records)
@@ -89,6 +106,7 @@ def train(
             (params, state, moments), (step_key, drawn) = carry, inputs
             layers = network.vector_layers(params)
             step = Step(step_key, epoch, batch_size, members, reference, forward, layers)
+            step = step._replace(people=people, weighted=recipe.weighted)
             gradient, state = recipe.defense.gradient(step, params, state, drawn)
             updates, moments = optimizer.update(gradient, moments, params)
             return (optax.apply_updates(params, updates), state, moments), None

@@ -2,7 +2,7 @@
 
 An example's logits have the shape `[classes]`, or `[positions, classes]` for a sequence. In a
 sequence, a negative token or label marks padding, and the loss is the mean over the other
-positions.
+positions. A model with a single output is a regression, and its logit is its prediction.
 """
 
 import jax
@@ -24,8 +24,25 @@ def cross_entropy(logits: Array, target: Array) -> Array:
     return -mean_where(label_log_probability(logits, target), target >= 0)
 
 
+def ordinary(logits: Array, target: Array) -> Array:
+    """Half the squared error for a single output, and else the cross-entropy."""
+    if logits.shape == (1,):
+        return jnp.sum((logits - target) ** 2) / 2
+    return cross_entropy(logits, target)
+
+
+def soft_targets(logits: Array, temperature: Array | float) -> Array:
+    """What a student learns from a teacher: its probabilities, or its single prediction."""
+    return logits[..., 0] if logits.shape[-1] == 1 else jax.nn.softmax(logits / temperature)
+
+
 def divergence(logits: Array, target_logits: Array, counted: Array | bool = True) -> Array:
-    """KL(target ‖ prediction), averaged over the counted positions."""
+    """KL(target ‖ prediction), averaged over the counted positions.
+
+    For a single output it is that of two unit Gaussians: half the squared distance.
+    """
+    if logits.shape == (1,):
+        return ordinary(logits, target_logits)
     log_target = jax.nn.log_softmax(target_logits)
     terms = jnp.exp(log_target) * (log_target - jax.nn.log_softmax(logits))
     return mean_where(terms.sum(-1), counted)

@@ -1,5 +1,6 @@
 """One model in, a defended model out."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +14,7 @@ from entangle import files, procedures
 from entangle.engine.fleet import Fleet, model_key, stream_number
 from entangle.engine.procedure import Data, Model
 from entangle.engine.stages import Stage
-from entangle.errors import UsageError, choose
+from entangle.errors import NotApplicableError, UsageError, choose
 from entangle.models import pretrained
 from entangle.numerics import trees
 from entangle.release import records as roles
@@ -51,6 +52,7 @@ _AUDIT_FIELDS = (
     "frontier.",
     "data.pool",
     "data.reference",
+    "data.stratify",
     "data.test",
     "data.val",
 )
@@ -102,10 +104,11 @@ class Protection:
             settings.values[FinetuneFields.data.path] = "reference"
             if settings.score.name == "privacy":
                 settings.values[ScoreFields.name.path] = "movement"
-            self.data = roles.without_members(settings, task.dataset)
+            self.data, self._people, _ = roles.without_members(settings, task.dataset)
         else:
-            self.data = roles.with_members(settings, task, held_out, checkpoint is not None)
-            self._doubts += roles.doubts(self.data)
+            found = roles.with_members(settings, task, held_out, checkpoint is not None)
+            self.data, self._people = found.data, found.people
+            self._doubts += [*task.dataset.warnings, *found.notes, *roles.doubts(self.data)]
         counts = Counts(trees.length(self.data.pool), trees.length(self.data.reference))
         # Nothing is kept, so the records need no hash.
         planner = Planner(settings, task, shared_model, self.data, counts, identify=lambda _: "")
@@ -113,6 +116,12 @@ class Protection:
         if isinstance(arm, _Unnamed):
             arm = next((name for name, each in arms.items() if each.is_candidate), arm)
         self.arm = planner.arm(choose("arm", arm, arms))
+        if self.arm.recipe is None:
+            raise UsageError(
+                f"The arm {arm} is an outside estimator, and protect writes only Flax models. Fit "
+                f"{self.arm.settings.used['estimator']} on your data as you usually do."
+            )
+        self._recipe = self.arm.recipe
         self.origin, self.model = self.arm.origin, self.arm.origin.architecture
         self._check_records()
         self._refuse_unused(planner, overrides)
@@ -148,7 +157,8 @@ class Protection:
             self.settings.refuse_unused(_AUDIT_FIELDS)
             return
         for other in arms_of(self.settings):  # The shared settings may be there for these.
-            planner.arm(other)
+            with contextlib.suppress(NotApplicableError):
+                planner.arm(other)
         self.settings.refuse_unused((*_AUDIT_FIELDS, "score.", "rewind."))
 
     def _check_records(self) -> None:
@@ -157,7 +167,7 @@ class Protection:
             read = plugins.sets_read(
                 cast(procedures.Score, ranking.procedure), ranking.workload, self.origin.counts
             )
-        if self._without_members and ("members" in read or not self.arm.recipe.on_reference):
+        if self._without_members and ("members" in read or not self._recipe.on_reference):
             raise UsageError(
                 f"The arm {self.arm.settings.name} needs the training data. Without it, choose a "
                 "rewinding arm with the score movement, synflow or magnitude."
@@ -229,7 +239,7 @@ class Protection:
         sets = {name: records for name, records in sets.items() if trees.length(records)}
         base, defended = self._result(self.origin.base), self._result(self.arm.model)
         before, after = (
-            utility_of(self.task, self.model.network, model["variables"], sets)
+            utility_of(self.task, self.model.network, model["variables"], sets, self._people)
             for model in (base, defended)
         )
         sizes = {name: trees.length(records) for name, records in sets.items()}
@@ -249,6 +259,7 @@ class Protection:
             encoding=list(self.task.dataset.encoding),
             config=self.settings.resolved(),
             versions=workdir.versions(),
+            target=self.task.target_scaling,
         )
 
     def _cautions(self) -> list[str]:
@@ -258,7 +269,7 @@ class Protection:
             notes.append(cautions.guarantee(self.arm.guarantee))
         if self.arm.trains_on_reference:
             notes.append("This arm trains on the reference records, and so exposes those.")
-        if (defense := self.arm.recipe.defense).masks_outputs:
+        if (defense := self._recipe.defense).masks_outputs:
             name = type(defense).__name__
             notes.append(f"The checkpoint gives raw logits, without {name}'s release step.")
         return notes

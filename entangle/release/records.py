@@ -1,10 +1,11 @@
 """Sorts the records for protecting one model: its members, known non-members, and a test set."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from entangle.audit.people import numbered, rows_of_each
 from entangle.data.dataset import Dataset
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
@@ -12,20 +13,37 @@ from entangle.numerics import trees
 from entangle.settings.reading import Settings
 from entangle.study import loading
 from entangle.tasks import Task
-from entangle.types import Examples
 
 DEFAULT_HELD_OUT = 0.1
 #: Without members, this share of the records measures accuracy and the rest fine-tune.
 TEST_WITHOUT_MEMBERS = 0.2
+#: Inputs, labels, and people if they are known.
+_Records = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
-def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool) -> Data:
+class Roles(NamedTuple):
+    """The records in their roles.
+
+    Attributes:
+        people: For the sets `train` and `test`, whose record each is, where that is known.
+    """
+
+    data: Data
+    people: dict[str, np.ndarray]
+    notes: list[str]
+
+
+def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool) -> Roles:
     """`held_out` is a source, `(inputs, labels)`, a share of the data set, or None."""
-    records = task.dataset.inputs, task.dataset.labels
+    records: _Records = task.dataset.inputs, task.dataset.labels, task.dataset.people
+    notes: list[str] = []
     if held_out is None:
         held_out = 0 if is_trained else DEFAULT_HELD_OUT
     if not isinstance(held_out, numbers.Real):
-        others = _like(task, loading.load_task(settings, held_out, like=task.dataset).dataset)
+        theirs = loading.load_task(settings, held_out, like=task.dataset)
+        _require_same_form(task.dataset, theirs.dataset)
+        aligned, notes = task.aligned(theirs)
+        others: _Records = *aligned, theirs.dataset.people
     elif not 0 <= float(held_out) < 1 or (held_out and is_trained):
         raise UsageError(
             f"Cannot hold out {held_out} of the data. Give records that the model never trained "
@@ -34,13 +52,16 @@ def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool
     else:
         others, records = _cut(settings.seed, records, float(held_out))
     test, reference = _cut(settings.seed, others, 0.5)
-    return Data(records, reference, test)
+    table = None if records[2] is None else rows_of_each(numbered(records[2]))
+    data = Data(records[:2], reference[:2], test[:2], people=table)
+    return Roles(data, _people(train=records, test=test), notes)
 
 
-def without_members(settings: Settings, dataset: Dataset) -> Data:
+def without_members(settings: Settings, dataset: Dataset) -> Roles:
     """The data set holds only non-members. They stand in as the pool, which nothing trains on."""
-    test, reference = _cut(settings.seed, (dataset.inputs, dataset.labels), TEST_WITHOUT_MEMBERS)
-    return Data(reference, reference, test)
+    records = dataset.inputs, dataset.labels, dataset.people
+    test, reference = _cut(settings.seed, records, TEST_WITHOUT_MEMBERS)
+    return Roles(Data(reference[:2], reference[:2], test[:2]), _people(test=test), [])
 
 
 def doubts(data: Data) -> list[str]:
@@ -60,18 +81,23 @@ def doubts(data: Data) -> list[str]:
     return [f"{overlap} too, which flatters the test figures."] * any(held_out)
 
 
-def _cut(seed: int, records: Examples, share: float) -> tuple[Examples, Examples]:
-    order = np.random.RandomState(seed).permutation(trees.length(records))
-    first, rest = np.split(order, [round(share * len(order))])
-    return trees.take(records, np.sort(first)), trees.take(records, np.sort(rest))
+def _people(**sets: _Records) -> dict[str, np.ndarray]:
+    return {name: people for name, (*_, people) in sets.items() if people is not None}
 
 
-def _like(task: Task, theirs: Dataset) -> Examples:
-    """Another source's records, with its classes numbered as ours are."""
-    forms = [f"{d.inputs.dtype}{list(d.inputs.shape[1:])}" for d in (theirs, task.dataset)]
+def _cut(seed: int, records: _Records, share: float) -> tuple[_Records, _Records]:
+    """Cuts off a share of the records, or of their people."""
+    units = np.arange(len(records[1])) if records[2] is None else numbered(records[2])
+    order = np.random.RandomState(seed).permutation(len(set(units.tolist())))
+    is_first = np.isin(units, order[: round(share * len(order))])
+    first, rest = (trees.take(records, np.flatnonzero(side)) for side in (is_first, ~is_first))
+    return first, rest
+
+
+def _require_same_form(ours: Dataset, theirs: Dataset) -> None:
+    forms = [f"{d.inputs.dtype}{list(d.inputs.shape[1:])}" for d in (theirs, ours)]
     if forms[0] != forms[1]:
         raise UsageError(
             f"The held-out records are {forms[0]}, and the training records {forms[1]}. "
             "Prepare both in the same way."
         )
-    return task.aligned(theirs)

@@ -1,37 +1,42 @@
 """Measures how useful one model is, with intervals over its records."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from entangle.audit.queries import Query
 from entangle.models.network import Network
-from entangle.numerics import trees
 from entangle.stats.intervals import Estimate, Resamples
 from entangle.tasks import Task
+from entangle.tasks.utility import Sample
 from entangle.types import Examples, PyTree, Variables
 
 _RESAMPLES = 500
 
 
 def utility_of(
-    task: Task, network: Network, variables: Variables, sets: dict[str, Examples]
+    task: Task,
+    network: Network,
+    variables: Variables,
+    sets: dict[str, Examples],
+    people: dict[str, np.ndarray],
 ) -> dict[str, Estimate]:
-    """Returns measures such as `test_accuracy`. Those of two models have paired draws."""
+    """Returns measures such as `test_accuracy`. Those of two models have paired draws.
 
-    def on(records: Examples) -> dict[str, Estimate]:
-        read = jax.device_get(_read(network, task.query, variables, records))
-        resamples = Resamples.draw(0, np.zeros(1), trees.length(records), _RESAMPLES)
-        return task.query.utility(lambda suffix: resamples.mean(read[suffix][None]))
+    The resamples of a set that is in `people` draw those.
+    """
 
-    return {
-        f"{name}_{measure}": estimate
-        for name, records in sets.items()
-        for measure, estimate in on(records).items()
-    }
+    found: dict[str, Estimate] = {}
+    for name, records in sets.items():
+        read, count = jax.device_get(_compiled(task, network)(variables, records)), len(records[1])
+        arrays = task.completed({key: values[None] for key, values in read.items()}, records[1])
+        drawn = Resamples.draw(0, np.zeros(1), count, _RESAMPLES, people.get(name))
+        sample = Sample(arrays, records[1], np.ones((1, count), bool), drawn.mean)
+        found |= task.measure(name, sample, () if name == "test" else task.basic_utilities)
+    return found
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _read(network: Network, query: Query, variables: Variables, records: Examples) -> PyTree:
-    return query.read(network, variables, records)
+@functools.lru_cache(maxsize=1)  # The models before and after the defense share it.
+def _compiled(task: Task, network: Network) -> Callable[[Variables, Examples], PyTree]:
+    return jax.jit(functools.partial(task.read_model, network))

@@ -8,9 +8,9 @@ FINE_TUNING_ONLY = (
     "the model has no end-to-end guarantee."
 )
 NOT_COVERED = (
-    "An ε is for adding or removing one record. It does not cover the scaling of features, the "
-    "choice of settings, or the number of members, and it holds only while the noise's seed "
-    "is secret."
+    "Unless it says that it is for a person, an ε is for adding or removing one record. It "
+    "does not cover the scaling of features, the choice of settings,"
+    " or the number of members, and it holds only while the noise's seed is secret."
 )
 #: What to know about a defense that an attack ran on. Most attacks need no note.
 _ATTACK_NOTES = {
@@ -26,11 +26,12 @@ def cautions(results: Results) -> list[str]:
     """Lists what to keep in mind when reading these results, as sentences."""
     data, audit, arms = results.data, results.audit, results.measured
     notes = ["An audit gives a lower bound on leakage, never a guarantee."]
+    utility = wording.utility(results).measure.name
     if wording.utility(results).is_clean:
         notes.append(
-            "Clean accuracy is what an arm gives on your data as it is, from models trained again "
-            f"with true labels. Leakage is from models that saw {data.canaries} mislabeled "
-            "canaries, which lower their accuracy."
+            f"Clean {utility} is what an arm gives on your data as it is, from models trained "
+            f"again with true labels. Leakage is from models that saw {data.canaries} mislabeled "
+            f"canaries, which harm their {utility}."
         )
     elif data.canaries and audit.candidates is None:  # Planted secrets have no wrong labels.
         notes.append(
@@ -50,6 +51,13 @@ def cautions(results: Results) -> list[str]:
         )
     if exposing := {name: arm for name, arm in arms.items() if arm.trains_on_reference}:
         notes.append(_reference(exposing))
+    if any(
+        arm.privacy and arm.privacy.epsilon and arm.privacy.unit == "row" for arm in arms.values()
+    ):
+        notes.append(
+            "An ε for one row promises much less to a person with several. For an ε that is for a "
+            "person, give DP-SGD unit='person'."
+        )
     if any(arm.privacy and arm.privacy.covers == "fine-tuning" for arm in arms.values()):
         notes.append(FINE_TUNING_ONLY)
     return notes + _attack_notes(arms) + _skipped(audit.skipped)
@@ -77,7 +85,8 @@ def guarantee(guarantee: Guarantee) -> str:
     if guarantee.epsilon is None:
         return "Clipping without noise gives no guarantee."
     limits = [FINE_TUNING_ONLY] * (guarantee.covers == "fine-tuning") + [NOT_COVERED]
-    return " ".join([f"ε = {guarantee.epsilon:.3g} at δ = {guarantee.delta:g}.", *limits])
+    unit = f", for one {guarantee.unit}" if guarantee.unit else ""
+    return " ".join([f"ε = {guarantee.epsilon:.3g} at δ = {guarantee.delta:g}{unit}.", *limits])
 
 
 def _reference(arms: dict[str, ArmResult]) -> str:

@@ -10,13 +10,19 @@ from entangle.results import Results
 
 @dataclasses.dataclass(frozen=True)
 class Records:
-    """The audited records, as a person would look them up in the source."""
+    """The audited records, as a person would look them up in the source.
+
+    Attributes:
+        has_own_order: Whether their order in the pool depends on more than the seed.
+    """
 
     rows: np.ndarray
     ids: np.ndarray | None
     labels: np.ndarray
     is_canary: np.ndarray
     has_twin: np.ndarray
+    people: np.ndarray | None = None
+    has_own_order: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

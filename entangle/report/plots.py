@@ -12,7 +12,6 @@ from entangle.results import (
     AUC,
     CANARIES,
     RECORDS,
-    REFERENCE,
     TPR_AT_1_PERCENT,
     ArmResult,
     Results,
@@ -52,7 +51,7 @@ def roc(found: Findings) -> Canvas | None:
     arms = found.results.singles
     if not arms:
         return None
-    groups = [group for group in found.curves[next(iter(arms))] if group != REFERENCE]
+    groups = [group for group in found.curves[next(iter(arms))] if group in (RECORDS, CANARIES)]
     figure, panels = canvas.panels(len(groups), height=3.7)
     for axes, group in zip(panels, groups, strict=True):
         lines: dict[str, np.ndarray] = {}
@@ -186,7 +185,7 @@ def weights(found: Findings) -> Canvas | None:
 
 
 def frontier(results: Results) -> Canvas | None:
-    """A search's candidates: leakage against lost accuracy, with their training cost as size."""
+    """A search's candidates: leakage against lost utility, with their training cost as size."""
     search = results.frontier
     if not search:
         return None
@@ -220,7 +219,10 @@ def frontier(results: Results) -> Canvas | None:
     if search.choice:
         ring = {"ms": 19, "mfc": "none", "color": "#D55E00", "label": "the choice"}
         axes.plot(*points[search.choice], "o", **ring)
-    axes.set(xlabel="accuracy lost on held-out reference records, points", ylabel="AUC, %")
+    axes.set(
+        xlabel=wording.utility(results).measure.cost_label,
+        ylabel="AUC, %" + " in the worst group" * search.worst_group,
+    )
     axes.set_xlim(right=min(axes.get_xlim()[1], max(500 * search.budget, 15)))
     canvas.legend(figure)
     for entry in figure.legends[0].get_lines():

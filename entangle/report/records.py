@@ -24,6 +24,10 @@ def to_csv(found: Findings) -> str:
         columns[f"exposure:{name}"] = ["" if np.isnan(x) else f"{x:.4f}" for x in exposure.tolist()]
     for name, worsened in found.worsened.items():
         columns[f"worse:{name}"] = worsened.astype(int).tolist()
+    if records.people is not None:
+        columns["person"] = [_as_text(text) for text in records.people]
+    if records.has_own_order:
+        columns["position"] = list(range(len(records.rows)))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)

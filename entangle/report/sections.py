@@ -5,8 +5,9 @@ import math
 from entangle.report import wording
 from entangle.report.tables import Table
 from entangle.report.verdict import direction
-from entangle.results import RECORDS, Claim, Results, Role
+from entangle.results import CLASS_COLUMN, CLEAN, RECORDS, Claim, Results, Role
 
+MOST_ROWS = 200
 CLAIMS = {
     "1": "Leakage sits in very few weights",
     "2": "Accuracy needs those same weights",
@@ -27,6 +28,39 @@ def claims(results: Results) -> Table:
     judged = results.claims or {}
     rows = [[f"{number}. {CLAIMS[number]}", claim.verdict] for number, claim in judged.items()]
     return Table(["claim", "verdict"], rows)
+
+
+def utility(results: Results) -> Table:
+    """Every measure of utility, for each single arm and for a constant prediction."""
+    is_clean, rows = wording.utility(results).is_clean, []
+    measures = [wording.Utility(key) for key in results.constant]
+    for name, arm in results.singles.items():
+        rows.append(
+            [name, *(u.measure.value(arm.utility[CLEAN * is_clean + u.key]) for u in measures)]
+        )
+    rows.append(
+        ["a constant prediction", *(u.measure.value(results.constant[u.key]) for u in measures)]
+    )
+    header = [u.measure.name + " %" * u.measure.is_percentage for u in measures]
+    return Table(["on the test set", *header], rows if measures and results.singles else [])
+
+
+def subgroups(results: Results) -> list[Table]:
+    """For the classes and for each column, each single arm's worst-case AUC in each subgroup."""
+    tables, arms = [], {name: arm.subgroups for name, arm in results.singles.items()}
+    for column, sizes in {
+        CLASS_COLUMN: results.data.class_sizes,
+        **results.data.subgroup_sizes,
+    }.items():
+        rows = []
+        for value, size in sizes.items():
+            rates = (found.get((column, value)) for found in arms.values())
+            rows.append(
+                [value, f"{size:,}", *(wording.percent(r.auc if r else None) for r in rates)]
+            )
+        if rows and arms:
+            tables.append(Table([column or "class", "records", *arms], rows[:MOST_ROWS]))
+    return tables
 
 
 def criteria(claim: Claim) -> Table:
@@ -84,6 +118,7 @@ def privacy(results: Results) -> Table:
             epsilon = covers = "none"
             if proven and proven.epsilon is not None:
                 epsilon = f"{proven.epsilon:.3g} at δ = {proven.delta:g}"
+                epsilon += f", for one {proven.unit}" if proven.unit else ""
                 whole = proven.covers == "training"
                 covers = "all training" if whole else "fine-tuning only: no end-to-end guarantee"
             rows.append([name, epsilon, covers, f"{bound.value:.2f} of {bound.ceiling:.2f}"])
@@ -148,10 +183,14 @@ def candidates(results: Results) -> Table:
     """Every arm of a search as it was last measured, the least leaky first."""
     arms = results.frontier.candidates if results.frontier else {}
     ranked = sorted(arms.items(), key=lambda item: item[1].leak.value if item[1].leak else math.inf)
+    measures = [each.measure for each in wording.utilities(results)]
     rows = [
         [
             name,
-            *(wording.percent(each) if arm.leak else "failed" for each in (arm.leak, arm.cost)),
+            *(
+                wording.percent(each) if arm.leak else "failed"
+                for each in (arm.leak, arm.cost, arm.second_cost)[: 1 + len(measures)]
+            ),
             {True: "yes", False: "no", None: ""}[arm.learned],
             "" if arm.cost_epochs is None else f"{arm.cost_epochs:.0f}",
             str(arm.models or ""),
@@ -159,5 +198,6 @@ def candidates(results: Results) -> Table:
         for name, arm in ranked
     ]
     return Table(
-        ["arm", "AUC %", "accuracy lost, points", "learned", "cost, epochs", "models"], rows
+        ["arm", "AUC %", *(m.cost_label for m in measures), "learned", "cost, epochs", "models"],
+        rows,
     )

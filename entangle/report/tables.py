@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from entangle.report import wording
 from entangle.report.verdict import candidate_differences, direction
-from entangle.results import AUC, CANARIES, RECORDS, TPR_AT_1_PERCENT, Entanglement, Results
+from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, TPR_AT_1_PERCENT, Entanglement, Results
 
 
 class Table(NamedTuple):
@@ -27,8 +27,10 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
         columns += [(CANARIES, AUC), (CANARIES, TPR_AT_1_PERCENT)]
     if brief:
         columns = [columns[0], columns[-1 if results.headline.group == CANARIES else 1]]
+    if any(PEOPLE in arm.worst for arm in results.measured.values()):
+        columns.append((PEOPLE, AUC))
     utility = wording.utility(results)
-    shown = {utility.key: utility.label}
+    shown = {each.key: each.label for each in wording.utilities(results)}
     if utility.is_clean:
         shown[utility.as_audited.key] = "with canaries" + " %" * utility.measure.is_percentage
     header = ["arm", *shown.values()] + [
@@ -41,7 +43,7 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
         if arm.error:
             rows.append([name] + ["failed"] * (len(header) - 1))
         else:
-            utilities = (utility.measure.value(arm.utility[key]) for key in shown)
+            utilities = (wording.Utility(key).measure.value(arm.utility[key]) for key in shown)
             leakage = (wording.percent(arm.worst[group][metric]) for group, metric in columns)
             rows.append([name, *utilities, *leakage])
     return Table(header, rows)

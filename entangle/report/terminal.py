@@ -25,6 +25,9 @@ def closing_text(results: Results) -> str:
         _aligned(tables.summary(results, brief=True))
         + "\nLeakage is the worst case over the attacks; brackets are 95% intervals."
     ]
+    # Accuracy alone speaks for itself, unless one class dominates.
+    if results.second_utility or wording.utility(results).measure.name != "accuracy":
+        blocks += [_aligned(table) for table in [sections.utility(results)] if table.rows]
     optional = (
         sections.secrets,
         (sections.equal_utility if results.claims is None else sections.claims),

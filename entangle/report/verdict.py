@@ -6,10 +6,12 @@ from entangle.report import wording
 from entangle.results import (
     CANARIES,
     CONVENTIONS,
+    PEOPLE,
     RECORDS,
     ArmResult,
     Difference,
     Entanglement,
+    Rates,
     Results,
     Role,
     Search,
@@ -48,11 +50,13 @@ def verdict(results: Results) -> Verdict:
     failures = [arm.error for arm in results.arms.values() if arm.error]
     doubts = results.data.warnings
     if results.frontier:
-        return Verdict(doubts, _of_search(results, results.frontier), failures)
+        return Verdict(
+            doubts, _of_search(results, results.frontier), [*_exposed(results), *failures]
+        )
     candidate, baseline = results.candidate, results.baseline
     differences = candidate_differences(results)
     if candidate is None or baseline not in differences:
-        return Verdict(doubts, _of_one_arm(results), failures)
+        return Verdict(doubts, _of_one_arm(results), [*_exposed(results), *failures])
     if results.arms[candidate].learned_nothing:
         model = "The rewound model" if results.arms[candidate].rewinds else f"The arm {candidate}"
         answer = f"{model} learned nothing, so its leakage says nothing for the method"
@@ -64,7 +68,7 @@ def verdict(results: Results) -> Verdict:
         change = differences[baseline].leakage[RECORDS].auc
         moved = {-1: "fell", 0: "did not clearly change", 1: "rose"}[direction(change)]
         details.append(f"On ordinary records the AUC {moved}: {wording.points(change)} points.")
-    return Verdict(doubts, " ".join(sentences), details + failures)
+    return Verdict(doubts, " ".join(sentences), details + _exposed(results) + failures)
 
 
 def _against_baseline(results: Results, candidate: str, baseline: str) -> str:
@@ -123,16 +127,45 @@ def _is_like_for_like(candidate: ArmResult, control: ArmResult) -> bool:
 
 
 def _cost(results: Results, difference: Difference) -> str:
-    utility, change = wording.utility(results), difference.utility[results.utility]
-    if change is None or direction(change) == 0:
-        size = utility.measure.change(change) + utility.measure.unit
-        return f"{utility.name} did not clearly change ({size})"
-    moved = "rose" if direction(change) > 0 else "fell"
-    return f"{utility.name} {moved} by {utility.measure.amount(change)}"
+    def moved(utility: wording.Utility) -> str:
+        change = difference.utility[utility.key]
+        if change is None or direction(change) == 0:
+            size = utility.measure.change(change) + utility.measure.unit
+            return f"{utility.name} did not clearly change ({size})"
+        way = "rose" if direction(change) > 0 else "fell"
+        return f"{utility.name} {way} by {utility.measure.amount(change)}"
+
+    return " while ".join(map(moved, wording.utilities(results)))
+
+
+def _exposed(results: Results) -> list[str]:
+    """Sentences on people, and on any subgroup that is far worse off than the average."""
+    ours = results.frontier.choice if results.frontier else results.candidate
+    named = [name for name in (results.baseline, ours) if name in results.measured]
+    arms = {name: results.arms[name] for name in filter(None, named)} or dict(
+        [*results.measured.items()][:1]
+    )
+
+    def listed(found: dict[str, Rates | None]) -> str:
+        where = {name: f" in {name}" * (len(results.arms) > 1) for name in found}
+        return wording.listing(
+            [f"{wording.percent(r.auc)}%{where[n]}" for n, r in found.items() if r]
+        )
+
+    sentences = []
+    if by_person := listed({name: arm.worst.get(PEOPLE) for name, arm in arms.items()}):
+        sentences.append(f"With all of a person's records taken together, the AUC is {by_person}.")
+    for subgroup in dict.fromkeys(filter(None, (arm.most_exposed for arm in arms.values()))):
+        aucs = listed({name: arm.subgroups.get(subgroup) for name, arm in arms.items()})
+        uneven = [name for name, arm in arms.items() if arm.most_exposed == subgroup]
+        where = f" in {wording.listing(uneven)}" * (len(uneven) < len(arms))
+        who = wording.capitalized(wording.subgroup(results, *subgroup))
+        sentences.append(f"{who} is far worse off than the average{where}: its AUC is {aucs}.")
+    return sentences
 
 
 def _of_search(results: Results, search: Search) -> str:
-    choice, within = search.choice, f"the budget of {100 * search.budget:g} points"
+    choice, within = search.choice, f"the budget of {wording.budget(results, search.budget)}"
     baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
     if choice is None or baseline not in results.comparisons.get(choice, {}):
         is_defended = baseline and not results.arms[baseline].is_undefended
@@ -140,21 +173,30 @@ def _of_search(results: Results, search: Search) -> str:
             f"Nothing fits {within}: no arm that learned something, and leaks less than "
             f"{f'the arm {baseline}' if is_defended else 'no defense'}, was safely within it."
         )
-    utility = wording.utility(results)
-    change = results.comparisons[choice][baseline].utility[utility.key]
-    moves = []
+    before, after, moves, costs = results.arms[baseline], results.arms[choice], [], []
     for group in (RECORDS, CANARIES) if results.data.canaries else (RECORDS,):
-        before, after = (results.arms[name].worst[group].auc for name in (baseline, choice))
-        moves.append(f"from {before.value:.1%} to {after.value:.1%} on {wording.GROUPS[group]}")
-    found = (
-        f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {utility.name} "
-        f"changed by {utility.measure.change(change)}{utility.measure.unit}."
-    )
+        then, now = before.worst[group].auc.value, after.worst[group].auc.value
+        moves.append(f"from {then:.1%} to {now:.1%} on {wording.GROUPS[group]}")
+    if search.worst_group and before.subgroups:
+        then, now = (max(r.auc.value for r in arm.subgroups.values()) for arm in (before, after))
+        moves.append(f"from {then:.1%} to {now:.1%} in the most exposed group")
+    past_budget = False
+    for utility in wording.utilities(results):
+        change, measure = (
+            results.comparisons[choice][baseline].utility[utility.key],
+            utility.measure,
+        )
+        costs.append(f"{utility.name} changed by {measure.change(change)}{measure.unit}")
+        if change and (start := before.utility[utility.key]):
+            most_lost = -change.low if measure.higher_is_better else change.high / start.value
+            past_budget |= most_lost > search.budget
+    cost = " while ".join(costs)
+    found = f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {cost}."
     if not results.chosen:
-        choice += ", which then learned nothing" * results.arms[choice].learned_nothing
+        choice += ", which then learned nothing" * after.learned_nothing
         return f"Nothing was confirmed within {within}. The search picked {choice}. {found}"
-    if change and -change.low > search.budget:
-        found += " That interval reaches past the budget."
+    if past_budget:
+        found += f" {'An' if costs[1:] else 'That'} interval reaches past the budget."
     return f"Within {within}, ship {choice}. {found}"
 
 

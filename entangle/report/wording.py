@@ -1,11 +1,14 @@
 """How numbers, measures and arms are put into words."""
 
+import math
 from typing import NamedTuple
 
 from entangle.results import (
     AUC,
     CANARIES,
+    CLASS_COLUMN,
     CLEAN,
+    PEOPLE,
     RECORDS,
     REFERENCE,
     TPR_AT_01_PERCENT,
@@ -17,7 +20,12 @@ from entangle.settings.arms import ARM_FIELDS
 from entangle.stats.intervals import Interval
 
 METRICS = {AUC: "AUC", TPR_AT_1_PERCENT: "TPR at 1% FPR", TPR_AT_01_PERCENT: "TPR at 0.1% FPR"}
-GROUPS = {RECORDS: "ordinary records", CANARIES: "canaries", REFERENCE: "reference records"}
+GROUPS = {
+    RECORDS: "ordinary records",
+    CANARIES: "canaries",
+    REFERENCE: "reference records",
+    PEOPLE: "people",
+}
 #: Stands for a number that is undefined, or that rests on too few false positives.
 UNRESOLVED = "unresolved"
 
@@ -48,18 +56,41 @@ class Measure(NamedTuple):
         """What follows a difference in a sentence."""
         return " points" if self.is_percentage else ""
 
+    @property
+    def cost_label(self) -> str:
+        """What a defense's cost in it is called, with its unit."""
+        return f"{self.name} lost, points" if self.higher_is_better else f"rise in {self.name}, %"
+
     def value(self, interval: Interval | None) -> str:
         """A value with its interval."""
-        return percent(interval) if self.is_percentage else number(interval)
+        return percent(interval) if self.is_percentage else number(interval, _digits(interval))
 
     def change(self, interval: Interval | None) -> str:
         """A difference with its sign and its interval."""
-        return points(interval) if self.is_percentage else number(interval, sign="+")
+        return (
+            points(interval)
+            if self.is_percentage
+            else number(interval, _digits(interval), sign="+")
+        )
 
     def amount(self, interval: Interval) -> str:
         """The size of a difference, such as `4.4 points` or `0.35`."""
-        digits = 1 if self.is_percentage else 2
+        digits = 1 if self.is_percentage else _digits(interval)
         return f"{self.scale * abs(interval.value):.{digits}f}{self.unit}"
+
+
+def _digits(interval: Interval | None) -> int:
+    """Two decimals, or as many as a small quantity needs to show two figures."""
+    size = max(abs(interval.low), abs(interval.high)) if interval else 0
+    return max(2, 1 - math.floor(math.log10(size))) if size else 2
+
+
+def _rate(name: str) -> Measure:
+    return Measure(name, True, True, f"lower in {name}", f"higher in {name}", "10 points")
+
+
+def _error(name: str) -> Measure:
+    return Measure(name, False, False, f"lower in {name}", f"higher in {name}", "10% more")
 
 
 #: All that the report knows about measures of utility, by the end of their keys in the results.
@@ -72,14 +103,12 @@ MEASURES = {
         higher="more accurate",
         largest_budget="10 points",
     ),
-    "perplexity": Measure(
-        "perplexity",
-        higher_is_better=False,
-        is_percentage=False,
-        lower="lower in perplexity",
-        higher="higher in perplexity",
-        largest_budget="10% more",
-    ),
+    "balanced_accuracy": _rate("balanced accuracy"),
+    "auroc": _rate("AUROC"),
+    "log_loss": _error("log loss"),
+    "rmse": _error("RMSE"),
+    "r2": _rate("R²"),
+    "perplexity": _error("perplexity"),
 }
 
 
@@ -117,6 +146,26 @@ class Utility(NamedTuple):
 def utility(results: Results) -> Utility:
     """The measure of utility that these results are judged by."""
     return Utility(results.utility)
+
+
+def utilities(results: Results) -> list[Utility]:
+    """That measure, and the one that is held beside it, if any."""
+    return [Utility(key) for key in (results.utility, results.second_utility) if key]
+
+
+def budget(results: Results, amount: float) -> str:
+    """A search's budget with its unit, such as `3 points` or `3%`."""
+    return f"{100 * amount:g}{' points' if utility(results).measure.is_percentage else '%'}"
+
+
+def subgroup(results: Results, column: str, value: str) -> str:
+    """A subgroup with its size, such as `the class 'yes' (152 records)`."""
+    data = results.data
+    name = (
+        f"the class {value!r}" if column == CLASS_COLUMN else f"the group with {column} {value!r}"
+    )
+    size = {CLASS_COLUMN: data.class_sizes, **data.subgroup_sizes}.get(column, {}).get(value)
+    return f"{name} ({size:,} records)" if size else name
 
 
 def own_setup(arm: ArmResult) -> dict[str, object]:
@@ -196,7 +245,7 @@ def share(fraction: float) -> str:
 
 def leakage(group: str, metric: str) -> str:
     """The name of a measure of leakage, such as `canary TPR at 1% FPR`."""
-    return "canary " * (group == CANARIES) + METRICS[metric]
+    return "canary " * (group == CANARIES) + METRICS[metric] + " by person" * (group == PEOPLE)
 
 
 def headline(results: Results) -> str:

@@ -53,7 +53,7 @@ class ArmSettings(Sections):
         self.name = f"{series}:{values}" if point else series
         self._own = dict(given or {})
         self.procedure = self._own.pop("procedure", None)
-        self.used: dict[str, Any] = {"procedure": self.procedure}
+        self.used: dict[str, Any] = {"procedure": recorded(self.procedure)}
 
     @property
     def is_candidate(self) -> bool:
@@ -62,6 +62,11 @@ class ArmSettings(Sections):
 
     def __contains__(self, key: str) -> bool:
         return key in self._own
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """All that the arm was given beside its procedure and role, unchecked."""
+        return dict(self._own)
 
     def overrides(self, prefix: str) -> bool:
         """Whether the arm sets any field whose path starts so."""

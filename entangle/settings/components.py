@@ -28,9 +28,11 @@ def keyword(kind: str, setting: str) -> str:
     return setting if kind == "defense" and setting not in _RESERVED else f"{kind}_{setting}"
 
 
-def defense_of(arm: ArmSettings) -> tuple[str, Defense]:
-    """Returns the arm's defense, and what the results call it."""
+def defense_of(arm: ArmSettings, default: str | None = None) -> tuple[str, Defense]:
+    """Returns the arm's defense, and what the results call it. `default` replaces the config's."""
     given = arm.finetune.defense
+    if default and "defense" not in arm and given == FinetuneFields.defense.default:
+        given = default
     chosen = choose("defense", given, DEFENSES) if isinstance(given, str) else given
     if not issubclass(_class_of(chosen), Defense):
         raise UsageError(

@@ -30,9 +30,9 @@ ATTACK_LIST = Rule(
 )
 _MODEL_COUNT = Rule(
     int,
-    "an even number of at least 4: models come in pairs, and with one pair, LiRA and RMIA have "
-    "0 shadow models where they need 2",
-    lambda n: n >= 4 and n % 2 == 0,
+    "at most 10,000, and an even number of at least 4: models come in pairs, and with one pair, "
+    "LiRA and RMIA have 0 shadow models where they need 2",
+    lambda n: 4 <= n <= 10_000 and n % 2 == 0,
 )
 
 
@@ -42,6 +42,17 @@ class DataFields(Section):
     source = Field("digits", TEXT, "A built-in name, a path, or `tfds:NAME`.")
     label = Field[str | int]("", COLUMN, "A table's label column, by name or index.")
     id = Field[str | int]("", COLUMN, "The column that names the records, by name or index.")
+    task = Field(
+        "classification",
+        one_of("classification", "regression"),
+        "Or `regression`, if the label is a quantity.",
+    )
+    group = Field[str | int](
+        "", COLUMN, "The column that says whose record this is. A person's records stay together."
+    )
+    stratify = Field(
+        False, FLAG, "Gives each set its share of each class, or of each tenth of the targets."
+    )
     header = Field[bool | None](
         None, FLAG, "Whether a table's first row names its columns. By default it is detected."
     )
@@ -111,6 +122,11 @@ class TrainFields(Section):
     optimizer = Field[Any]("sgd", ANYTHING, "An optax optimizer's name, or your own.", True)
     momentum = Field(0.9, FRACTION, "The momentum of `sgd`.")
     weight_decay = Field(5e-4, AMOUNT, "The weight decay of a named optimizer.")
+    class_weights = Field[Any](
+        "none",
+        ANYTHING,
+        "`balanced` gives every class the same total weight. Or name them, as in `yes:5,no:1`.",
+    )
     augment = Field(
         False, FLAG, "Crops and flips images, and queries their mirror images in the audit."
     )
@@ -150,7 +166,9 @@ class FinetuneFields(Section):
 class AuditFields(Section):
     prefix = "audit."
 
-    models = Field(16, _MODEL_COUNT, "How many models each arm trains: an even number, at least 4.")
+    models = Field(
+        16, _MODEL_COUNT, "How many models each arm trains: an even number from 4 to 10,000."
+    )
     canaries = Field(
         0.0,
         SIZE,
@@ -164,9 +182,23 @@ class AuditFields(Section):
         "for those in a list. A query that no listed attack reads is not made.",
         True,
     )
+    by = Field[tuple[Any, ...] | None](
+        None,
+        Rule(tuple, "a tuple of columns", lambda items: all(map(COLUMN.accepts, items))),
+        "Columns of a table by whose values leakage is reported, as it always is by class.",
+    )
+    utility = Field[str | None](
+        None,
+        TEXT,
+        "The measure that verdicts and budgets use: `accuracy`, `balanced_accuracy`, `auroc` or "
+        "`log_loss`; for a regression `rmse` or `r2`; for texts `perplexity` or `accuracy`. By "
+        "default it is the first.",
+    )
     shadows = Field[int | None](None, COUNT, "The shadow models for each target, by default all.")
     resamples = Field(
-        500, Rule(int, "at least 100", lambda n: n >= 100), "The bootstrap draws for the intervals."
+        500,
+        Rule(int, "at least 100 and at most 100,000", lambda n: 100 <= n <= 100_000),
+        "The bootstrap draws for the intervals, from 100 to 100,000.",
     )
     white_box = Field(False, FLAG, "Also attacks each arm through its weights and its mask.")
     label_only = Field(
@@ -190,8 +222,20 @@ class FrontierFields(Section):
     budget = Field[float | None](
         None,
         Rule(float, "from 0 to 100 points", lambda x: 0 <= x <= 100),
-        "If set, a search picks the least leaky arm that loses at most so many points of "
-        "accuracy, clean if that is measured.",
+        "If set, a search picks the least leaky arm that loses at most so much utility: "
+        "percentage points, or for log loss and RMSE, percent of the baseline's.",
+    )
+    goal = Field(
+        "average",
+        one_of("average", "worst_group", "auto"),
+        "Whose leakage a search lowers: that of the `average` record, or of the `worst_group` "
+        "among the classes and `audit.by`. `auto` takes that if the baseline has a group that is "
+        "far worse off.",
+    )
+    tolerance = Field(
+        0.0,
+        AMOUNT,
+        "Among the arms within so many points of the least AUC, a search takes the most useful.",
     )
 
 

@@ -81,7 +81,7 @@ def refuse_lost_code(name: str, value: Any) -> None:
 def as_json(value: Any) -> Any:
     """Returns settings as JSON, with `<NAME>` in place of a user's code."""
     if isinstance(value, dict):
-        return {key: as_json(item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if type(value) in (tuple, list):
         return [as_json(item) for item in value]
     if not is_plain(value):
@@ -91,7 +91,7 @@ def as_json(value: Any) -> Any:
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and f"{prefix}{name}" not in FIELDS:
             yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

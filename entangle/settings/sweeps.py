@@ -64,9 +64,17 @@ def _swept(given: dict[str, Any]) -> dict[str, Any]:
             return False
         # `widths=(64, 32)` is one model, so a sweep of widths is a tuple of tuples.
         takes_tuple = key in ARM_FIELDS and FIELDS[ARM_FIELDS[key]].rule.kind is tuple
+        if key != "procedure" and _has_parameters(
+            given["procedure"]
+        ):  # Such as hidden_layer_sizes.
+            takes_tuple = type(given["procedure"].get_params().get(key)) in (tuple, list)
         return not takes_tuple or any(isinstance(item, tuple | list) for item in value)
 
     return {key: value for key, value in given.items() if is_sweep(key, value)}
+
+
+def _has_parameters(procedure: object) -> bool:
+    return hasattr(procedure, "get_params") and not isinstance(procedure, type)
 
 
 def _roles(arms: dict[str, dict[str, Any]]) -> dict[str, Role]:

@@ -5,6 +5,7 @@ draws, so the difference of two of them has a paired interval.
 """
 
 import dataclasses
+import statistics
 from collections.abc import Iterable
 
 import numpy as np
@@ -91,15 +92,36 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     return Highest(float(values.max()), draws.max(0), float(bounds.max()))
 
 
+def one_of_many(interval: Interval, count: int) -> Interval:
+    """Widens a rate's interval so that `count` such intervals all hold at once (Bonferroni)."""
+    normal, tail = statistics.NormalDist(), (1 - CONFIDENCE) / 2
+    factor = normal.inv_cdf(tail / count) / normal.inv_cdf(tail)
+    center, *ends = np.arcsin(np.sqrt([interval.value, interval.low, interval.high]))
+    low, high = np.sin(np.clip(center + factor * (ends - center), 0, np.pi / 2)) ** 2
+    return Interval(interval.value, round(float(low), 8), round(float(high), 8))
+
+
 @dataclasses.dataclass(frozen=True)
 class Resamples:
-    """How often each model and each record occurs in each resample."""
+    """How often each model and each record occurs in each resample.
+
+    Attributes:
+        people: If given, a number for each record. Records that share one are drawn together.
+    """
 
     models: np.ndarray  # [resamples, models]
     records: np.ndarray  # [resamples, records], with each record's counts adjacent in memory
+    people: np.ndarray | None = None
 
     @classmethod
-    def draw(cls, seed: int, units: np.ndarray, records: int, count: int) -> "Resamples":
+    def draw(
+        cls,
+        seed: int,
+        units: np.ndarray,
+        records: int,
+        count: int,
+        people: np.ndarray | None = None,
+    ) -> "Resamples":
         """Draws `count` resamples. Models with the same entry in `units` are drawn together."""
         model_rng, record_rng = (np.random.RandomState([seed, stream]) for stream in (0, 1))
         names, unit = np.unique(units, return_inverse=True)
@@ -108,8 +130,18 @@ class Resamples:
             rows = (np.bincount(rng.randint(size, size=size), minlength=size) for _ in range(count))
             return np.stack([row.astype(np.uint16) for row in rows])
 
-        counts = occurrences(model_rng, len(names))[:, unit], occurrences(record_rng, records)
-        return cls(*map(np.asfortranarray, counts))
+        models = np.asfortranarray(occurrences(model_rng, len(names))[:, unit])
+        if people is None:
+            return cls(models, np.asfortranarray(occurrences(record_rng, records)))
+        everyone, person = np.unique(people, return_inverse=True)
+        return cls(
+            models, np.asfortranarray(occurrences(record_rng, len(everyone))[:, person]), person
+        )
+
+    def among(self, records: np.ndarray) -> "Resamples":
+        """Returns the same resamples, of only some of the records."""
+        people = None if self.people is None else self.people[records]
+        return Resamples(self.models, np.asfortranarray(self.records[:, records]), people)
 
     def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> Estimate:
         """The mean of a table's entries, or of those marked by `where`."""

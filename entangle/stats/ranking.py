@@ -121,6 +121,8 @@ class Ranking:
         draws = members.mean_in_resamples(wins) + others.mean_in_resamples(1 - losses) - value
         ours, theirs = members.influence(wins - value), others.influence(1 - losses - value)
         by_record, by_models = map(np.add, ours, theirs)
+        if (people := members.side.resamples.people) is not None:  # A person's rows err together.
+            by_record = np.bincount(people, by_record)
         error = float(np.sqrt(by_record @ by_record + by_models.var()))
         return Estimate(value, np.clip(draws, 0, 1), error=error)
 

@@ -77,7 +77,7 @@ def read_config(workdir: Path) -> ConfigDict:
     """The config that a finished study ran with."""
     config, stored = default_config(), json.loads((workdir / "config.json").read_bytes())["config"]
     config.arms = ConfigDict(stored.pop("arms"), type_safe=False)
-    for path, value in flatten_dict(stored).items():
+    for path, value in flatten_dict(stored, is_leaf=lambda path, _: len(path) == 2).items():
         section = config[path[0]] if path[1:] else config
         if value is not None:
             section[path[-1]] = tuple(value) if isinstance(value, list) else value

@@ -32,7 +32,8 @@ def run_study(
 
     Args:
         config: From `default_config()`, which is also the default.
-        data: `(inputs, labels)` or a source, in place of `data.source`.
+        data: `(inputs, labels)` or a source, in place of `data.source`. A third array says whose
+            record each is, as `data.group` does.
         module: A Flax linen module, in place of `model.module`.
         workdir: Keeps the report and all finished work. By default, nothing is kept.
 
@@ -61,7 +62,8 @@ def audit_outputs(
 
     Args:
         outputs: An `.npz` file or a dictionary, with `logits`, `labels` and `membership`, and
-            optionally `inputs`, `population_logits` and `population_labels`.
+            optionally `inputs`, `population_logits`, `population_labels` and `groups`. A
+            regression has `predictions` and `targets` in place of logits and labels.
         attacks: Attacks' names, or your own attacks. By default, all that the outputs support.
         values: Whether `logits` holds `"logits"` or `"probabilities"`. By default it is inferred,
             and a case that could be either is refused.

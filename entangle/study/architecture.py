@@ -53,7 +53,7 @@ class Architecture:
 def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architecture:
     """Builds `model.module`, or if there is none or `by_name` is set, the built-in `model.name`."""
     dataset, trainable = task.dataset, model.trainable
-    classes, source = len(dataset.classes), None
+    classes, source = task.outputs, None
     identity: dict[str, Any] = {"classes": classes}
     if trainable:
         identity["trainable"] = trainable
@@ -127,7 +127,8 @@ def _check(shapes: PyTree, found: tuple[int, ...], expected: tuple[int, ...], on
     if found != expected:
         raise UsageError(
             f"For two records the model gives outputs of shape {found}, not {expected}. "
-            f"Make it return one logit for each of the {expected[-1]} classes."
+            f"Make it return one logit for each of the {expected[-1]} classes, or for a "
+            "regression, one column of predictions."
         )
     paths = [path for kind in ("params", FIXED) for path in trees.named_leaves(shapes.get(kind))]
     for part in only or ():

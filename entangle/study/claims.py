@@ -11,7 +11,7 @@ from entangle.results import Claim, Criterion, Entanglement, Outcome, Results
 from entangle.stats.intervals import Estimate, Interval
 from entangle.study.comparisons import Yardstick
 from entangle.study.measures import Measures
-from entangle.tasks.base import ACCURACY
+from entangle.tasks.utility import ACCURACY
 
 FEW_WEIGHTS = 0.01
 PRUNED = 0.9

@@ -7,6 +7,7 @@ from entangle.report.findings import Findings, Records
 from entangle.results import (
     AUC,
     CANARIES,
+    CLASS_COLUMN,
     RECORDS,
     TPR_AT_1_PERCENT,
     ArmResult,
@@ -22,7 +23,7 @@ from entangle.stats.intervals import Estimate
 from entangle.study import doubts
 from entangle.study.measures import Measures
 
-#: Ten points of accuracy, or 10% of perplexity.
+#: Ten points of a measure such as accuracy, or 10% more of an error such as perplexity.
 LARGEST_BUDGET = 0.1
 
 
@@ -48,12 +49,23 @@ class Yardstick:
 def assemble(
     data: DataSummary,
     audit: AuditSummary,
-    yardstick: Yardstick,
+    yardsticks: list[Yardstick],
     arms: dict[str, ArmResult],
     measured: dict[str, Measures],
     records: Records,
+    sizes: dict[str, dict[str, int]],
+    constant: dict[str, Estimate],
 ) -> Findings:
-    """Joins the arms. `arms` has all of them, and `measured` those that did not fail."""
+    """Joins the arms. `arms` has all of them, and `measured` those that did not fail.
+
+    `sizes` counts the subgroups' records, and `constant` measures a constant prediction.
+    """
+    yardstick, *others = yardsticks
+    held = [each.key for each in others if all(each.key in m.utility for m in measured.values())]
+    by_column = {column: counts for column, counts in sizes.items() if column != CLASS_COLUMN}
+    data = dataclasses.replace(
+        data, class_sizes=sizes.get(CLASS_COLUMN, {}), subgroup_sizes=by_column
+    )
     idle = [name for name, ours in measured.items() if not ours.learned]
     warnings = [*data.warnings, *doubts.learned_nothing(idle, alone=len(arms) == 1)]
     results = Results(
@@ -64,6 +76,8 @@ def assemble(
         arms=arms | {name: ours.added_to(arms[name]) for name, ours in measured.items()},
         comparisons={},
         equal_utility={},
+        second_utility=next(iter(held), None),
+        constant={name: estimate.interval() for name, estimate in constant.items()},
     )
     results = dataclasses.replace(
         results,

@@ -10,6 +10,11 @@ from entangle.stats.intervals import Estimate
 _CLEARLY = 3.0
 #: Columns are matched to labels on this many records, and checked on as many others.
 _MATCHED = 2000
+PEOPLE_ON_BOTH_SIDES = (
+    "Some models trained on only a part of a person's records. The rest then count as non-members "
+    "that look like members, so leakage is understated, and none is reported by person. Split the "
+    "data by person."
+)
 
 
 def learned_nothing(arms: list[str], *, alone: bool) -> list[str]:
@@ -36,6 +41,8 @@ def inverted_membership(auc: Estimate) -> list[str]:
 
 def mismatched_columns(name: str, logits: np.ndarray, labels: np.ndarray) -> list[str]:
     """About the first model whose columns would fit the labels clearly better in another order."""
+    if logits.shape[-1] == 1:  # One column has no other order.
+        return []
     order = np.random.RandomState(0).permutation(len(labels))[: 2 * _MATCHED]
     # Each model is a further chance of a false alarm.
     clearly = -special.ndtri(special.ndtr(-_CLEARLY) / len(logits))

@@ -1,12 +1,16 @@
 """Computes whatever the store lacks, one group of models at a time."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from entangle.audit.queries import Query
+from entangle.engine import hosts
 from entangle.engine.fleet import Fleet
+from entangle.engine.procedure import FAILURE, OutsideProcedure
 from entangle.engine.stages import Stage, in_order
+from entangle.numerics import trees
 from entangle.report.progress import Progress, say
 from entangle.store.base import DamagedError, Storage
 from entangle.types import PyTree
@@ -22,6 +26,8 @@ class Executor:
         self._store, self._fleet, self._models = store, fleet, list(models)
         self._labels: dict[str, str] = {}
         self._queries: dict[str, Stage] = {}
+        #: By stage, why an outside estimator failed. It is not stored, so the next run tries again.
+        self._failures: dict[str, str] = {}
 
     def complete(self, goals: list[tuple[str, Stage]]) -> None:
         """Stores the results of the goals, each with a label, and of all that they need."""
@@ -50,10 +56,14 @@ class Executor:
 
     def pending(self, goals: list[Stage]) -> list[tuple[Stage, int]]:
         """The stages that the goals still need, each with how many models it lacks."""
-        counts = [
-            (stage, len(self._store.missing(stage, self._models))) for stage in in_order(goals)
-        ]
+        possible = (stage for stage in in_order(goals) if not self.failure([stage]))
+        counts = [(stage, len(self._store.missing(stage, self._models))) for stage in possible]
         return [(stage, count) for stage, count in counts if count]
+
+    def failure(self, goals: list[Stage]) -> str | None:
+        """Says how an outside estimator on the way to the goals failed, if one did."""
+        keys = (stage.key for stage in in_order(goals)) if self._failures else ()
+        return next((self._failures[key] for key in keys if key in self._failures), None)
 
     def divergence(self, goals: list[Stage]) -> tuple[Stage, list[int]] | None:
         """The first stage on the way to the goals that gave NaN, and for which models."""
@@ -64,13 +74,23 @@ class Executor:
 
     def _compute(self, stages: list[Stage]) -> None:
         missing = {stage.key: set(self._store.missing(stage, self._models)) for stage in stages}
-        pending = sorted(set().union(*missing.values()))
-        size = self._fleet.group_size
+        # Estimators come first, in groups that fill all cores whatever devices JAX uses.
+        outside = [stage for stage in stages if isinstance(stage.procedure, OutsideProcedure)]
+        rest = [stage for stage in stages if stage not in outside]
+        passes = (
+            (outside, 2 * sum(hosts.gather(os.cpu_count() or 1))),
+            (rest, self._fleet.group_size),
+        )
         with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
-            for start in range(0, len(pending), size):
-                group = pending[start : start + size]
-                todo = [(stage, sorted(missing[stage.key] & set(group))) for stage in stages]
-                self._compute_group([(stage, models) for stage, models in todo if models], progress)
+            for some, size in passes:
+                pending = sorted(set[int]().union(*(missing[stage.key] for stage in some)))
+                for start in range(0, len(pending), size):
+                    group = set(pending[start : start + size])
+                    todo = [(stage, sorted(missing[stage.key] & group)) for stage in some]
+                    possible = [
+                        (s, models) for s, models in todo if models and not self.failure([s])
+                    ]
+                    self._compute_group(possible, progress)
 
     def _compute_group(self, todo: list[tuple[Stage, list[int]]], progress: Progress) -> None:
         held: dict[tuple[str, tuple[int, ...]], PyTree] = {}
@@ -85,12 +105,27 @@ class Executor:
             with progress.step(label, work(stage) * len(models)):
                 earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
                 results = self._run(stage, models, earlier)
-                restored = self._restores(stage, models, results)
-                self._store.save(stage, models, results, restored=restored)
+                self._save(stage, models, results)
             held[stage.key, tuple(models)] = results
             wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
             for entry in [entry for entry in held if entry[0] not in wanted]:
                 del held[entry]
+
+    def _save(self, stage: Stage, models: list[int], results: PyTree) -> None:
+        if isinstance(stage.procedure, OutsideProcedure):
+            causes = [
+                row.tobytes().rstrip(b"\0").decode(errors="replace") for row in results.pop(FAILURE)
+            ]
+            for model, cause in zip(models, causes, strict=True):
+                if cause:
+                    text = f"{stage.procedure.users_code()} failed on model {model}: {cause}."
+                    self._failures.setdefault(stage.key, text)
+            finished = np.flatnonzero([not cause for cause in causes])
+            models, results = [models[row] for row in finished], trees.take(results, finished)
+        if models:
+            self._store.save(
+                stage, models, results, restored=self._restores(stage, models, results)
+            )
 
     def _run(self, stage: Stage, models: list[int], earlier: dict[str, PyTree]) -> PyTree:
         fleet = self._fleet.on(stage.workload.network, stage.workload.data)

@@ -1,18 +1,19 @@
 """Audits models that were trained anywhere, from their outputs alone."""
 
-import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from entangle.attacks import signal, suite, surrogates
+from entangle.attacks import suite, surrogates
 from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import membership_of, outside_the_design
+from entangle.audit.people import numbered
 from entangle.data.limits import require_memory
 from entangle.data.messages import counted
 from entangle.data.outputs.reader import Outputs, Predictions
@@ -27,7 +28,10 @@ from entangle.store import workdir
 from entangle.study import comparisons, doubts, resources
 from entangle.study.measures import Measures
 from entangle.study.publishing import publish
-from entangle.tasks.base import ACCURACY
+from entangle.tasks import task_of_outputs
+from entangle.tasks.base import Found
+from entangle.tasks.prediction import Prediction
+from entangle.tasks.utility import Sample
 
 ARM = "model"
 #: The surrogates raise a logit to at most this far below its record's highest.
@@ -38,25 +42,29 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | No
     """Runs the attacks that are asked for, or all that the outputs support, and publishes."""
     rows = np.flatnonzero(~outside_the_design(membership_of(outputs.membership)))
     outputs = outputs.only(rows)
-    design, resamples = membership_of(outputs.membership), AuditFields.resamples.default
-    (models, records, classes), population = outputs.records.logits.shape, outputs.population
-    attacks, skipped = _attacks(outputs, design, asked)
+    task, outputs = task_of_outputs(outputs)
+    people = None if outputs.people is None else numbered(outputs.people)
+    design, resamples = (
+        membership_of(outputs.membership, None, people),
+        AuditFields.resamples.default,
+    )
+    models, records, classes = outputs.records.logits.shape
+    own = _read(task, outputs.records)
+    attacks, skipped = _attacks(task, outputs, design, asked, task.further_signals(own))
     with workdir.claim(folder):
         workdir.refuse_study(folder)
         say(
             f"Read the outputs of {counted(models, 'model')} on {records:,} records from {source}; "
             f"{len(design.targets):,} can be attacked."
         )
-        auditor = Auditor(design, {RECORDS: np.ones(records, bool)}, 0, resamples)
-        probes = _surrogates(outputs) if suite.signals_for(attacks) else {}
-        signals = Signals(_signals(outputs.records), outputs.records.labels, extras=probes)
-        if population:
-            others = _signals(population)
-            signals = dataclasses.replace(
-                signals, population=others, population_labels=population.labels
-            )
-        learned = _learned(auditor, outputs.records)
-        ours = Measures.take(auditor, attacks, signals, _utility(outputs, auditor), learned)
+        auditor = Auditor(design, {RECORDS: np.ones(records, bool)}, 0, resamples, task.subgroups)
+        others = _read(task, outputs.population) if outputs.population else None
+        signals = _signals(task, outputs, own, others, attacks)
+        test, train = _samples(task, outputs, own, others, auditor)
+        utility = task.measure("test", test) | task.measure("train", train, task.basic_utilities)
+        ours = Measures.take(
+            auditor, attacks, signals, utility, _learned(task, outputs, own, auditor)
+        )
         data = DataSummary(
             source=source,
             pool=records,
@@ -64,6 +72,7 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | No
             canaries=0,
             notes=list(outputs.notes),
             warnings=[*_doubts(outputs, auditor, signals, ours), *outputs.notes],
+            people=None if people is None else int(people.max()) + 1,
         )
         how = AuditSummary(
             models=models,
@@ -73,26 +82,36 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | No
             skipped=skipped,
             resamples=resamples,
         )
-        no_record = np.zeros(records, bool)
-        listed = Records(rows, None, signals.labels.astype(str), no_record, no_record)
-        yardstick = comparisons.Yardstick("test_accuracy", ACCURACY.cost)
-        arms = {ARM: ArmResult(Role.CONTROL)}
-        found = comparisons.assemble(data, how, yardstick, arms, {ARM: ours}, listed)
+        no_record, labels = np.zeros(records, bool), task.captions(np.arange(records))
+        listed = Records(rows, None, labels, no_record, no_record, outputs.people)
+        measures = filter(None, [task.utilities[0], task.guard])
+        yardsticks = [comparisons.Yardstick(f"test_{each.name}", each.cost) for each in measures]
+        arms, constant = {ARM: ArmResult(Role.CONTROL)}, task.constant(outputs.records.labels, test)
+        found = comparisons.assemble(
+            data, how, yardsticks, arms, {ARM: ours}, listed, auditor.subgroup_sizes(), constant
+        )
         publish(folder, found, as_json({"outputs": source, "attacks": asked}), "cpu")
     return found
 
 
 def _attacks(
-    outputs: Outputs, design: Membership, asked: Sequence[Any] | None
+    task: Prediction,
+    outputs: Outputs,
+    design: Membership,
+    asked: Sequence[Any] | None,
+    further: Collection[str],
 ) -> tuple[suite.Attacks, dict[str, str]]:
     """The attacks to run, and why the other default ones cannot."""
     models, records, classes = outputs.records.logits.shape
-    extras = () if outputs.inputs is None else surrogates.SIGNALS
+    extras = () if outputs.inputs is None else task.surrogate.names
     too_large = surrogates.beyond_limits(records, classes) if extras else None
     if too_large and suite.signals_for(suite.named(asked)).intersection(extras):
         raise UsageError(f"{too_large} Keep fewer records.")
     attacks, skipped = suite.select(
-        asked, design, has_population=bool(outputs.population), extras=() if too_large else extras
+        asked,
+        design,
+        has_population=bool(outputs.population),
+        extras=[*further, *(() if too_large else extras)],
     )
     if too_large and suite.defaults(asked):
         skipped["surrogate"] = f"{too_large} Keep fewer records."
@@ -102,18 +121,47 @@ def _attacks(
     return attacks, skipped
 
 
-def _utility(outputs: Outputs, auditor: Auditor) -> dict[str, Estimate]:
-    right, is_member, others = _right(outputs.records), auditor.design.is_member, outputs.population
-    test = auditor.mean(_right(others)) if others else auditor.mean(right, ~is_member)
-    return {"test_accuracy": test, "train_accuracy": auditor.mean(right, is_member)}
+def _read(task: Prediction, given: Predictions) -> Found:
+    # One model at a time, since the float64 copies of all logits would dominate the memory.
+    each = [task.read_outputs(logits, given.labels) for logits in given.logits]
+    return {suffix: np.stack([found.pop(suffix) for found in each]) for suffix in list(each[0])}
 
 
-def _learned(auditor: Auditor, given: Predictions) -> bool:
+def _signals(
+    task: Prediction, outputs: Outputs, own: Found, others: Found | None, attacks: suite.Attacks
+) -> Signals:
+    extras, labels = task.further_signals(own), outputs.records.labels
+    if outputs.inputs is not None and suite.signals_for(attacks) & {*task.surrogate.names}:
+        fitted = task.surrogate(outputs.inputs, labels)
+        each = [fitted.signals(_bounded(logits)) for logits in outputs.records.logits]
+        extras |= {name: np.stack([found[name] for found in each]) for name in fitted.names}
+    if not (others and outputs.population):
+        return Signals(own[""], task.classes(labels), extras=extras)
+    population = others[""], task.classes(outputs.population.labels)
+    return Signals(own[""], task.classes(labels), *population, extras)
+
+
+def _samples(
+    task: Prediction, outputs: Outputs, own: Found, others: Found | None, auditor: Auditor
+) -> tuple[Sample, Sample]:
+    """The population, or else the non-members; and the members."""
+    labels, design = outputs.records.labels, auditor.design
+    average = functools.partial(auditor.mean, people=design.people)
+    members = Sample(task.completed(own, labels), labels, design.is_member, average)
+    if not (others and outputs.population):
+        return members._replace(where=~design.is_member), members
+    labels = outputs.population.labels
+    everyone = np.ones(others[""].shape[:2], bool)
+    return Sample(task.completed(others, labels), labels, everyone, auditor.mean), members
+
+
+def _learned(task: Prediction, outputs: Outputs, own: Found, auditor: Auditor) -> bool:
     """A useful model may never put a rare class first, so it is also tried without its bias."""
-    if learning.classifier_learned(auditor, _right(given), given.labels):
-        return True
-    unbiased = [(each - each.mean(0)).argmax(-1) for each in map(_bounded, given.logits)]
-    return learning.classifier_learned(auditor, np.stack(unbiased) == given.labels, given.labels)
+    labels = outputs.records.labels
+    if (learned := task.learned(own, labels, auditor)) or not task.class_names:
+        return learned
+    unbiased = [(each - each.mean(0)).argmax(-1) for each in map(_bounded, outputs.records.logits)]
+    return learning.classifier_learned(auditor, np.stack(unbiased) == labels, labels)
 
 
 def _doubts(outputs: Outputs, auditor: Auditor, signals: Signals, ours: Measures) -> list[str]:
@@ -121,28 +169,19 @@ def _doubts(outputs: Outputs, auditor: Auditor, signals: Signals, ours: Measures
     found = doubts.mismatched_columns("logits", outputs.records.logits, outputs.records.labels)
     if not found:  # Members fit the wrong labels worse too, which is no sign of an inversion.
         ran = ours.leakage if "loss" in ours.leakage[RECORDS].attacks else None
-        auc = (ran or auditor.leakage(signals, suite.named(["loss"])))[RECORDS].attacks["loss"][AUC]
+        auc = (ran or auditor.leakage(signals, suite.named(["loss"]), subgroups=False))[
+            RECORDS
+        ].attacks["loss"][AUC]
         found = doubts.inverted_membership(cast(Estimate, auc))
     if others := outputs.population:
         found += doubts.mismatched_columns("population_logits", others.logits, others.labels)
+    if outputs.people is not None and not auditor.design.keeps_people_whole:
+        found.append(doubts.PEOPLE_ON_BOTH_SIDES)
     return found
-
-
-def _surrogates(outputs: Outputs) -> dict[str, np.ndarray]:
-    fitted = surrogates.Surrogates(cast(np.ndarray, outputs.inputs), outputs.records.labels)
-    each = [fitted.signals(_bounded(logits)) for logits in outputs.records.logits]
-    return {name: np.stack([found[name] for found in each]) for name in surrogates.SIGNALS}
 
 
 def _bounded(logits: np.ndarray) -> np.ndarray:
     """One model's logits, safe to average: a masked class's -1e9 would drown all the others."""
+    if logits.shape[-1] == 1:
+        return logits
     return np.maximum(logits - logits.max(-1, keepdims=True).astype(float), -_DEEPEST)
-
-
-def _signals(predictions: Predictions) -> np.ndarray:
-    # One model at a time, since the float64 copies of all logits would dominate the memory.
-    return np.stack([signal(each, predictions.labels) for each in predictions.logits])[..., None]
-
-
-def _right(predictions: Predictions) -> np.ndarray:
-    return predictions.logits.argmax(-1) == predictions.labels

@@ -8,7 +8,7 @@ from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
-from entangle.settings.fields import DataFields, ModelFields
+from entangle.settings.fields import AuditFields, DataFields, ModelFields
 from entangle.settings.reading import Settings
 from entangle.tasks import Task, Tokenizing, task_for
 
@@ -23,11 +23,15 @@ _READER_OPTIONS: dict[str, Any] = {
     "data_dir": DataFields.dir,
     "text": DataFields.text,
     "separator": DataFields.separator,
+    "group": DataFields.group,
+    "by": AuditFields.by,
 }
+#: A further table gives only features and labels, so it need not have these columns.
+_OF_THE_FIRST_TABLE = ("group", "by")
 
 
 def load_task(settings: Settings, given: Any = None, like: Dataset | None = None) -> Task:
-    """Reads `(inputs, labels)`, a list of texts or a source, by default `data.source`.
+    """Reads `(inputs, labels[, people])`, a list of texts or a source, by default `data.source`.
 
     A table's columns are encoded `like` another's, if one is given.
     """
@@ -51,8 +55,8 @@ def describe(task: Task, source: str) -> str:
 def _read(settings: Settings, given: Any, like: Dataset | None) -> Dataset | Texts:
     if isinstance(given, tuple | list) and all(isinstance(text, str) for text in given):
         return Texts(list(given), list(range(len(given))))
-    if isinstance(given, tuple | list) and len(given) == 2:
-        return arrays.from_arrays(*given)
+    if isinstance(given, tuple | list) and len(given) in (2, 3):
+        return arrays.from_arrays(*given, regression=settings.data.task == "regression")
     if not (given is None or isinstance(given, str | os.PathLike)):
         raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
     reader = sources.reader_for(name_of(settings, given), as_text=_asks_for_text(settings))
@@ -63,7 +67,10 @@ def _read(settings: Settings, given: Any, like: Dataset | None) -> Dataset | Tex
         if name in accepted and (value := settings.read(field.path)) != field.default
     }
     if like and "encoding" in accepted:
+        options = {name: v for name, v in options.items() if name not in _OF_THE_FIRST_TABLE}
         options["encoding"] = like.encoding
+    if "regression" in accepted:
+        options["regression"] = settings.data.task == "regression"
     return reader(**options)
 
 

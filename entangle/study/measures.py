@@ -3,6 +3,8 @@
 import dataclasses
 from typing import cast
 
+import numpy as np
+
 from entangle.attacks import suite
 from entangle.attacks.signals import WHITE_BOX, Signals
 from entangle.audit import thresholds
@@ -10,6 +12,7 @@ from entangle.audit.exposure import Exposure
 from entangle.audit.leakage import Auditor, Estimates, Leakage, worst_of
 from entangle.results import (
     AUC,
+    CLASS_COLUMN,
     METRICS,
     RECORDS,
     ArmResult,
@@ -18,7 +21,7 @@ from entangle.results import (
     OperatingPoint,
     Rates,
 )
-from entangle.stats.intervals import Estimate, Interval
+from entangle.stats.intervals import Estimate, Interval, one_of_many
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +48,11 @@ class Measures:
         signals: Signals,
         utility: dict[str, Estimate],
         learned: bool,
+        *,
+        subgroups: bool = True,
     ) -> "Measures":
         """Runs the attacks."""
-        leakage = auditor.leakage(signals, attacks)
+        leakage = auditor.leakage(signals, attacks, subgroups=subgroups)
         white = {n for n, attack in attacks.items() if set(attack.needs.signals) & set(WHITE_BOX)}
         has_both = 0 < len(white) < len(attacks)
         return cls(
@@ -64,10 +69,24 @@ class Measures:
         """The worst case over the attacks, on ordinary records."""
         return cast(Estimate, self.leakage[RECORDS].worst[AUC])
 
+    @property
+    def worst_group_auc(self) -> Estimate | None:
+        """The highest AUC of any subgroup or of all records, chosen afresh in each resample."""
+        aucs = [cast(Estimate, rates[AUC]) for rates in self.leakage[RECORDS].subgroups.values()]
+        if not aucs:
+            return None
+        draws = np.fmax.reduce([each.draws for each in (self.auc, *aucs)])
+        return Estimate(max(each.value for each in (self.auc, *aucs)), draws)
+
     def added_to(self, arm: ArmResult) -> ArmResult:
         """Returns an arm's result with these figures in it."""
+        subgroups, by_column = self.leakage[RECORDS].subgroups, dict[str, dict[str, Rates]]()
+        for (column, value), rates in subgroups.items():
+            by_column.setdefault(column, {})[value] = _rates(rates, among=len(subgroups))
         return dataclasses.replace(
             arm,
+            by_class=by_column.pop(CLASS_COLUMN, {}),
+            by_column=by_column,
             utility={name: estimate.interval() for name, estimate in self.utility.items()},
             leakage={
                 group: {attack: _rates(rates) for attack, rates in found.attacks.items()}
@@ -82,6 +101,7 @@ class Measures:
 
     def minus(self, other: "Measures") -> Difference:
         """Returns the paired differences in utility and in worst-case leakage."""
+        mine, theirs = self.worst_group_auc, other.worst_group_auc
         return Difference(
             {name: (ours - other.utility[name]).interval() for name, ours in self.utility.items()},
             {
@@ -89,11 +109,14 @@ class Measures:
                 for group, ours in self.leakage.items()
                 if group in other.leakage
             },
+            (mine - theirs).interval() if mine and theirs else None,
         )
 
 
-def _rates(estimates: Estimates) -> Rates:
-    auc, *tprs = (found.interval() if (found := estimates[name]) else None for name in METRICS)
+def _rates(estimates: Estimates, among: int = 1) -> Rates:
+    """With `among`, the intervals allow for there being so many subgroups."""
+    plain = (found.interval() if (found := estimates[name]) else None for name in METRICS)
+    auc, *tprs = (one_of_many(each, among) if each and among > 1 else each for each in plain)
     return Rates(cast(Interval, auc), *tprs)
 
 

@@ -2,13 +2,13 @@
 
 import abc
 import dataclasses
-from typing import cast
 
 from entangle import procedures
 from entangle.engine.stages import Stage
 from entangle.engine.train import Recipe
 from entangle.results import Guarantee
 from entangle.settings.arms import ArmSettings
+from entangle.study import estimators
 from entangle.study.origin import Origin
 
 
@@ -29,9 +29,10 @@ class Arm:
     critical: Stage | None = None
 
     @property
-    def recipe(self) -> Recipe:
-        """How its last training goes."""
-        return cast(procedures.Training, self.model.procedure).recipe
+    def recipe(self) -> Recipe | None:
+        """How its last training goes, unless an outside estimator does that."""
+        procedure = self.model.procedure
+        return procedure.recipe if isinstance(procedure, procedures.Training) else None
 
     @property
     def ranking(self) -> Stage | None:
@@ -41,7 +42,7 @@ class Arm:
     @property
     def trains_on_reference(self) -> bool:
         """Whether it exposes the reference set as it does members."""
-        return bool(self.recipe.defense.uses_reference or self.recipe.on_reference)
+        return bool((own := self.recipe) and (own.defense.uses_reference or own.on_reference))
 
 
 class Method(abc.ABC):
@@ -99,6 +100,17 @@ class Reset(Method):
         guarantee = guarantee and dataclasses.replace(guarantee, covers="fine-tuning")
         critical = ranking if count and not self.lowest else None
         return Arm(arm, origin, Stage("defended", procedure, needs), guarantee, critical)
+
+
+class OutsideEstimator(Method):
+    """Fits a user's own estimator on the members. The arm's settings are its parameters."""
+
+    def plan(self, arm: ArmSettings, origin: Origin) -> Arm:
+        context = {
+            key: value for key, value in (origin.initial.context or {}).items() if key != "model"
+        }
+        procedure = estimators.configured(arm, origin.task)
+        return Arm(arm, origin, Stage("estimator", procedure, {}, context, origin.workload))
 
 
 METHODS: dict[str, Method] = {

@@ -10,7 +10,8 @@ from entangle.defenses.base import TrainingRun
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, Workload
 from entangle.engine.train import Recipe
-from entangle.errors import UsageError, running_users_code
+from entangle.errors import NotApplicableError, UsageError, running_users_code
+from entangle.numerics import trees
 from entangle.results import Guarantee
 from entangle.scorers import SCORES
 from entangle.settings import components
@@ -55,12 +56,12 @@ class Origin:
         counts: Counts,
         data_identity: str,
     ):
-        self.architecture, self._task, self.counts = architecture, task, counts
+        self.architecture, self.task, self.counts = architecture, task, counts
         self._shared = ArmSettings(settings)
-        self._workload = Workload(architecture.network, architecture.shapes, data)
+        self.workload = Workload(architecture.network, architecture.shapes, data)
         self.recipe = plain_recipe(settings.train, task, architecture.shapes["params"])
         context = {"data": data_identity, "seed": settings.seed, "model": architecture.identity}
-        self.initial = Stage("initial", procedures.Initialize(), {}, context, self._workload)
+        self.initial = Stage("initial", procedures.Initialize(), {}, context, self.workload)
         self.base = Stage("base", procedures.Train(self.recipe), {"initial": self.initial})
 
     def scores(self, given: Any, arm: ArmSettings | None = None) -> Stage:
@@ -68,7 +69,7 @@ class Origin:
         name, score = components.score_of(arm or self._shared, given)
         self._require_traits(arm or self._shared, f"the score {name}", score, SCORES)
         procedure = plugins.identified_score(
-            procedures.Score(name, score), self._workload, self.counts
+            procedures.Score(name, score), self.workload, self.counts
         )
         return Stage("scores", procedure, {"initial": self.initial, "base": self.base})
 
@@ -76,13 +77,13 @@ class Origin:
         """Returns the base model's recipe, with any of the `train` fields that the arm sets."""
         if not arm.overrides("train."):
             return self.recipe
-        return plain_recipe(arm.train, self._task, self.architecture.shapes["params"])
+        return plain_recipe(arm.train, self.task, self.architecture.shapes["params"])
 
     def defended(self, arm: ArmSettings, data: str) -> Defended:
         """Returns the arm's training with its defense, on the `"members"` or the `"reference"`."""
-        name, defense = components.defense_of(arm)
+        name, defense = components.defense_of(arm, self.task.default_defense)
         self._require_traits(arm, f"the defense {name}", defense, DEFENSES)
-        defense = defense.replace(example_loss=self._task.example_loss)
+        defense = defense.replace(example_loss=self.task.example_loss)
         recipe = self.plain(arm)
         recipe = recipe.replace(
             epochs=arm.finetune.epochs,
@@ -100,7 +101,7 @@ class Origin:
         _in_arm(arm, name, lambda: defense.check(run))
         defense = _in_arm(arm, name, lambda: defense.calibrated(run))
         guarantee = _in_arm(arm, name, lambda: defense.guarantee(run))
-        defense = plugins.identified_defense(defense, self._workload, run, self.counts.known)
+        defense = plugins.identified_defense(defense, self.workload, run, self.counts.known)
         return Defended(recipe.replace(defense=defense), self._teacher(defense), guarantee)
 
     def _teacher(self, defense: Defense) -> dict[str, Stage]:
@@ -108,29 +109,38 @@ class Origin:
             return {}
         if teacher.folds is None:
             return {"teacher": Stage("teacher", procedures.LabelReference(), {"base": self.base})}
+        most = 1 if (people := self.workload.data.people) is None else people.shape[1]
+        if most > 1 and self.counts.members * (1 - 1 / teacher.folds) < 4 * most:
+            raise UsageError(
+                f"One person has {most:,} rows, too many of a model's {self.counts.members:,} to "
+                "keep out of a teacher's folds. Keep fewer rows of each person."
+            )
         by_folds = procedures.LabelByFolds(self.recipe, teacher.folds)
         return {"teacher": Stage("teacher", by_folds, {"initial": self.initial})}
 
     def _run(self, recipe: Recipe) -> TrainingRun:
         records = max(self.counts.known if recipe.on_reference else self.counts.members, 1)
         batch_size = min(recipe.batch_size, records)
+        people, pool = self.workload.data.people, trees.length(self.workload.data.pool)
+        knows_people = people is not None and not recipe.on_reference
         return TrainingRun(
-            classes=len(self._task.dataset.classes),
+            classes=self.task.outputs,
             records=records,
             batch_size=batch_size,
             steps=recipe.epochs * (records // batch_size),
             has_batch_norm="batch_stats" in self.architecture.shapes,
+            people=len(people) * records // pool if knows_people else None,
         )
 
     def _require_traits(
         self, arm: ArmSettings, what: str, component: Component, ours: dict[str, Any]
     ) -> None:
-        offered = set(self._task.traits)
+        offered = set(self.task.traits)
         if lacking := [trait for trait in component.requires if trait not in offered]:
             usable = (name for name, kind in ours.items() if offered.issuperset(kind.requires))
-            raise UsageError(
+            raise NotApplicableError(
                 f"In arm {arm.name}, {what} needs {lacking[0]}, and makes no sense for "
-                f"{self._task.kind}. Choose from: {', '.join(usable)}."
+                f"{self.task.kind}. Choose from: {', '.join(usable)}."
             )
 
 

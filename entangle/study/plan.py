@@ -1,6 +1,6 @@
 """A checked plan: building one raises on any mistake in the config, and trains nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,20 @@ from entangle.attacks.signals import Signals
 from entangle.audit import splits
 from entangle.audit.inspection import Inspect
 from entangle.audit.membership import Assignment, membership_of
+from entangle.data.messages import counted
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, digest
-from entangle.errors import UsageError
+from entangle.errors import NotApplicableError, UsageError, choose
 from entangle.results import CLEAN, AuditSummary, DataSummary, Role
-from entangle.settings.fields import AuditFields
+from entangle.settings.fields import AuditFields, FinetuneFields
 from entangle.settings.reading import Settings
 from entangle.settings.sweeps import arms_of
 from entangle.study import architecture, loading
+from entangle.study.comparisons import Yardstick
+from entangle.study.methods import Arm
 from entangle.study.origin import Counts, Origin
 from entangle.study.planner import Planner
+from entangle.tasks.utility import Utility
 
 
 class Plan:
@@ -30,7 +34,9 @@ class Plan:
     Attributes:
         architecture: The model of the arms that set none of their own.
         origin: Their θ₀ and base model.
-        clean_queries: If utility is measured without canaries, the stage that does so for each arm.
+        clean_queries: If utility is measured without canaries, the stages that do so, by arm.
+        measures: The measure of utility that verdicts use, and any that they must hold as well.
+        passed_over: In a search, the arms that are left out since they make no sense for this data.
     """
 
     def __init__(self, config: ConfigDict, data: Any = None):
@@ -41,7 +47,14 @@ class Plan:
         self.dataset = self.task.dataset
         sizes = settings.data.pool, settings.data.reference, settings.data.test
         records, canaries = len(self.dataset.labels), settings.audit.canaries
-        self.splits = splits.split(settings.seed, records, *sizes, canaries)
+        strata = (
+            self.task.strata if self.task.strata is not None and settings.data.stratify else None
+        )
+        self.splits = splits.split(
+            settings.seed, records, *sizes, canaries, self.dataset.people, strata
+        )
+        self.is_stratified, self.measures = strata is not None, self._measures()
+        self.budget = settings.frontier.budget if self.task.can_search else None
         self.assignment = Assignment.of(settings.seed, self.splits, settings.data.validation)
         self.architecture = architecture.build(settings.model, self.task)
         self.readings = self.task.readings(self.splits, self.assignment, settings.audit)
@@ -53,19 +66,26 @@ class Plan:
 
     def lay_out_stages(self) -> None:
         """Builds the stages, whose keys follow from the architecture's identity."""
-        planner, self.clean_queries = self._planner(self.data), {}
+        planner, self.clean_queries = self._planner(self.data), dict[str, list[Stage]]()
         self.origin = planner.shared
-        self.arms = {arm.name: planner.arm(arm) for arm in arms_of(self.settings)}
+        self.arms, self.passed_over = dict[str, Arm](), list[str]()
+        for arm in arms_of(self.settings):
+            try:
+                self.arms[arm.name] = planner.arm(arm)
+            except NotApplicableError:
+                if self.budget is None or arm.role == Role.BASELINE:
+                    raise
+                self.passed_over.append(arm.series)
         if self.settings.audit.clean_utility and self.readings.clean_data:
             clean = self._planner(self.readings.clean_data)
-            for arm in arms_of(self.settings):
-                self.clean_queries[arm.name] = self.readings.stages(clean.arm(arm).model)[0]
+            for arm in (each for each in arms_of(self.settings) if each.name in self.arms):
+                self.clean_queries[arm.name] = self.readings.utility_stages(clean.arm(arm).model)
         self.inspection = self.inspection_of(self.arms)
 
-    @property
-    def utility(self) -> str:
-        """The name of the measure that verdicts use, such as `test_accuracy`."""
-        return f"{CLEAN * bool(self.clean_queries)}test_{self.task.utility.name}"
+    def yardsticks(self) -> list[Yardstick]:
+        """Returns `measures` as they are taken on the test set."""
+        prefix = f"{CLEAN * bool(self.clean_queries)}test_"
+        return [Yardstick(prefix + measure.name, measure.cost) for measure in self.measures]
 
     def single_with(self, role: Role) -> str | None:
         """Returns the name of the arm outside any series that has a role, if there is one."""
@@ -95,7 +115,7 @@ class Plan:
     def design(self, models: range) -> Membership:
         """Returns which of these models train on what."""
         members = self.assignment.members(np.array(models))
-        return membership_of(members, self.settings.audit.shadows)
+        return membership_of(members, self.settings.audit.shadows, self.assignment.pool_people)
 
     def attacks_for(self, design: Membership) -> tuple[suite.Attacks, dict[str, str]]:
         """Returns the attacks that run on at least one arm, and why other default ones cannot."""
@@ -112,33 +132,60 @@ class Plan:
                 raise UsageError(f"None of audit.attacks applies to the arm {name}. Add 'lira'.")
         return chosen, skipped | self.readings.skipped
 
+    def has_networks(self, names: Iterable[str]) -> bool:
+        """Whether any of these arms is a JAX model, which has weights to inspect."""
+        return any(self.arms[name].recipe for name in names)
+
     def summary(self, duplicates: int) -> tuple[DataSummary, AuditSummary]:
         """Returns the parts of the results that say what was audited, and how."""
+        people = self.assignment.pool_people
         data = DataSummary(
             source=self.source,
             kind=self.task.kind,
             records=len(self.dataset.labels),
             shape=list(self.dataset.inputs.shape[1:]),
-            classes=len(self.dataset.classes),
+            classes=self.task.outputs,
             pool=len(self.splits.pool),
             reference=len(self.splits.reference),
             test=len(self.splits.test),
             canaries=int(self.splits.is_canary.sum()),
             duplicates=duplicates,
-            notes=list(self.dataset.notes),
-            warnings=self.task.doubts(),
+            notes=[*self.dataset.notes, *self._notes()],
+            warnings=self.task.doubts(self.splits),
+            people=None if people is None else int(people.max()) + 1,
         )
         audit = AuditSummary(
             models=len(self.models),
             targets=len(self.models),
             paired=True,
-            weights=self.architecture.weights,
+            weights=self.architecture.weights if self.has_networks(self.arms) else None,
             attacks=list(self.attacks),
             skipped=self.skipped,
             resamples=self.resamples,
             candidates=self.readings.candidates,
         )
         return data, audit
+
+    def _notes(self) -> Iterator[str]:
+        sets = self.splits.pool, self.splits.reference, self.splits.test
+        unused = len(self.dataset.labels) - sum(map(len, sets))
+        if self.dataset.people is not None and unused and self.settings.data.test is None:
+            yield f"Left out {counted(unused, 'row')}, so that all models train on equally many."
+        if self.passed_over:
+            names = ", ".join(dict.fromkeys(self.passed_over))
+            yield f"The search passed over the arms that do not apply to this data: {names}."
+        if self.task.default_defense and not self.settings.is_unused(FinetuneFields.defense.path):
+            yield (
+                f"For {self.task.kind}, the default defense is {self.task.default_defense}, since "
+                f"{FinetuneFields.defense.default} does not apply."
+            )
+
+    def _measures(self) -> list[Utility]:
+        offered = {measure.name: measure for measure in self.task.utilities}
+        chosen = choose(
+            "audit.utility", self.settings.audit.utility or next(iter(offered)), offered
+        )
+        return [chosen, *(guard for guard in [self.task.guard] if guard and guard is not chosen)]
 
     def _planner(self, data: Data) -> Planner:
         counts = Counts(self.assignment.pool // 2, int(self.assignment.known(np.arange(1)).sum()))

@@ -10,7 +10,7 @@ from entangle.settings.arms import ArmSettings
 from entangle.settings.reading import Settings
 from entangle.study import architecture
 from entangle.study.architecture import Architecture
-from entangle.study.methods import METHODS, Arm
+from entangle.study.methods import METHODS, Arm, OutsideEstimator
 from entangle.study.origin import Counts, Origin
 from entangle.tasks import Task
 
@@ -39,7 +39,9 @@ class Planner:
 
     def arm(self, settings: ArmSettings) -> Arm:
         """Plans one arm, and refuses any setting of it that plays no part."""
-        method = choose(f"procedure of arms.{settings.series}", str(settings.procedure), METHODS)
+        if not isinstance(settings.procedure, str):
+            return OutsideEstimator().plan(settings, self.shared)
+        method = choose(f"procedure of arms.{settings.series}", settings.procedure, METHODS)
         origin = self.shared
         if settings.overrides("model."):
             by_name = settings.overrides("model.name") and not settings.overrides("model.module")

@@ -48,6 +48,7 @@ def identified_defense(
         raise UsageError(f"{what} changes nothing. Override one of: {', '.join(_HOOKS)}.")
     members, reference = _shaped(workload, run.records), _shaped(workload, known)
     taught = None
+    people = workload.data.people[: run.people].clip(max=0) if run.people else None
     if teacher := defense.teacher():
         with _naming(what, "Its teacher() must return None or an entangle.defenses.base.Teacher."):
             labeled = members if teacher.folds else reference
@@ -59,7 +60,7 @@ def identified_defense(
         records, (params, state) = defense.training_set(*sets), split_state(variables)
         size = min(run.batch_size, trees.length(records))
         layers = network.vector_layers(params)
-        step = Step(key, epoch, size, records, sets[1], network.apply_training, layers)
+        step = Step(key, epoch, size, records, sets[1], network.apply_training, layers, people)
         batches = defense.draw(key, trees.length(records), size)
         gradient, updated = defense.gradient(step, params, state, batches[0])
         _require_like(params, gradient, what, "a gradient shaped like params")

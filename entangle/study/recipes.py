@@ -21,11 +21,13 @@ _REMEDY = (
 
 def plain_recipe(train: TrainFields, task: Task, params: PyTree) -> Recipe:
     """Returns training with no defense. `params` gives the shapes of the weights."""
+    weights = train.class_weights
     return Recipe(
         defense=Defense(example_loss=task.example_loss),
         epochs=train.epochs,
         batch_size=train.batch_size,
         augment=(task.can_augment and train.augment) or None,
+        class_weights=None if weights == "none" else task.class_weights(weights),
         **_optimizer(train, params),
     )
 

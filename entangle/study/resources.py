@@ -48,9 +48,9 @@ class Layout:
         model = max(models, key=lambda each: trees.size(each.shapes))
         weights, data = 4 * trees.size(model.shapes), _bytes((plan.data, model.pretrained))
         activations = max(each.activations for each in models)
-        batches = [arm.recipe.batch_size for arm in plan.arms.values()]
+        batches = [arm.recipe.batch_size for arm in plan.arms.values() if arm.recipe]
         scored = 2 * min(settings.read("score.batch_size"), plan.assignment.pool // 2)
-        largest = min(max(*batches, scored), plan.assignment.pool)
+        largest = min(max([*batches, scored]), plan.assignment.pool)
         each = _COPIES_ON_DEVICE * weights + data + 4 * activations * largest
         ours = math.ceil(len(plan.models) / hosts.count())
         count = min(settings.run.devices or ours, jax.local_device_count(), ours)
@@ -75,6 +75,8 @@ class Layout:
         require_memory(training, f"Training {model.weights:,} weights", remedy)
         what = f"Attacking {len(plan.models):,} models on {records:,} records"
         require_memory(attacking, what, "Lower audit.models or data.pool, or set audit.attacks.")
+        what = f"Drawing {plan.resamples:,} resamples of {records:,} records"
+        require_memory(8 * plan.resamples * records, what, "Lower audit.resamples.")
         held = _FIXED_BYTES + plan.dataset.inputs.nbytes + 2 * data
         return cls(count, per_device, held + max(training, attacking))
 
@@ -103,7 +105,7 @@ def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:
 def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
     """What some stages will store, each for some number of models."""
     signals = 24 * sum(map(trees.length, plan.data[:3]))
-    logits = 4 * (plan.assignment.pool + plan.assignment.reference) * len(plan.dataset.classes)
+    logits = 4 * (plan.assignment.pool + plan.assignment.reference) * plan.task.outputs
 
     def size(stage: Stage) -> int:
         if stage.holds_weights:

@@ -1,108 +1,164 @@
-"""Searches a study's arms for the least leaky one within a budget of accuracy.
+"""Searches a study's arms for the least leaky one within a budget of utility.
 
-The search sees accuracy only on reference records that nothing trains on, and never the test set.
-Its choice is then confirmed on fresh models, since the best of many estimates flatters itself.
+The search sees utility only on records that a model never trained on, and never the test set. Its
+choice is then confirmed on fresh models, since the best of many estimates flatters itself.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from entangle.engine import hosts
+from entangle.errors import UsageError
 from entangle.report.progress import say
-from entangle.results import AUC, CANARIES, CLEAN, RECORDS, ArmResult, Results, Search
+from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, ArmResult, Results, Search
 from entangle.stats.intervals import Estimate
+from entangle.study.comparisons import Yardstick
 from entangle.study.measures import Measures
 from entangle.study.trial import Trial
+from entangle.tasks.utility import ACCURACY
 
 FIRST_MODELS = 6
 FINALISTS = 4
 #: How many standard errors over the budget a candidate may be after the first round, and must be
 #: under it after the last, so that the choice is likely to be confirmed.
 LENIENCY, MARGIN = 1.0, 1.0
-_MEASURE = "reference_accuracy"
+_JUDGED = RECORDS, CANARIES, PEOPLE
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """What a search looks for. The config's `frontier` fields describe these, in points.
+
+    Attributes:
+        yardsticks: The measures on the test set that must each stay within the budget.
+        whose: `average`, `worst_group` or `auto`.
+    """
+
+    budget: float
+    yardsticks: Sequence[Yardstick] = (Yardstick("test_accuracy", ACCURACY.cost),)
+    whose: str = "average"
+    tolerance: float = 0.0
+
+    def costs(self, ours: Measures, baseline: Measures) -> list[Estimate]:
+        """Returns what an arm loses in each measure, away from the test set."""
+        found = []
+        for each in self.yardsticks:
+            key = each.key.replace("test_accuracy", "reference_accuracy").replace(
+                "test_", "unseen_"
+            )
+            if key in baseline.utility:  # A class can be too rare for AUROC.
+                found.append(each.cost(baseline.utility[key], ours.utility[key]))
+        if not found:
+            raise UsageError(
+                "A class is too rare to search by AUROC. Choose another audit.utility."
+            )
+        return found
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """An arm's loss of accuracy against the baseline, and its worst-case AUC."""
+    """An arm's loss of utility against the baseline in one or two measures, and its worst AUC."""
 
     cost: Estimate
     leak: Estimate
     learned: bool = True
+    second_cost: Estimate | None = None
 
     @classmethod
-    def of(cls, ours: Measures, baseline: Measures) -> "Candidate":
-        """Leakage is on canaries or ordinary records, whichever the attacks find more."""
-        groups = [ours.leakage[g].worst[AUC] for g in (RECORDS, CANARIES) if g in ours.leakage]
-        measure = CLEAN * (CLEAN + _MEASURE in ours.utility) + _MEASURE
-        leak = max(filter(None, groups), key=lambda estimate: estimate.value)
-        return cls(baseline.utility[measure] - ours.utility[measure], leak, ours.learned)
+    def of(cls, ours: Measures, baseline: Measures, goal: Goal) -> "Candidate":
+        """Leakage is on whichever records, canaries, people or subgroups the attacks find most."""
+        aucs = [ours.leakage[group].worst[AUC] for group in _JUDGED if group in ours.leakage]
+        aucs += [ours.worst_group_auc] * (goal.whose == "worst_group")
+        leak = max(filter(None, aucs), key=lambda estimate: estimate.value)
+        cost, *further = goal.costs(ours, baseline)
+        return cls(cost, leak, ours.learned, *further)
 
     def fits(self, budget: float, errors: float) -> bool:
-        """Whether it learned, and its cost plus so many standard errors is within the budget."""
-        cost = self.cost.value + errors * float(np.nanstd(self.cost.draws))
-        return self.learned and cost <= budget
+        """Whether it learned, and each cost plus so many standard errors is within the budget."""
+        costs = filter(None, [self.cost, self.second_cost])
+        return self.learned and all(c.value + errors * np.nanstd(c.draws) <= budget for c in costs)
 
 
-def least_leaky(
-    found: dict[str, Candidate], baseline: str, budget: float, errors: float
-) -> list[str]:
+def least_leaky(found: dict[str, Candidate], baseline: str, goal: Goal, errors: float) -> list[str]:
     """Lists the candidates that fit the budget and leak less than the baseline, best first."""
-    limit = found[baseline].leak.value
-    fitting = [name for name, c in found.items() if c.fits(budget, errors) and c.leak.value < limit]
-    return sorted(fitting, key=lambda name: found[name].leak.value)
+    leaks = {name: c.leak.value for name, c in found.items() if c.fits(goal.budget, errors)}
+    fitting = sorted(
+        (n for n in leaks if leaks[n] < found[baseline].leak.value), key=leaks.__getitem__
+    )
+    close = [name for name in fitting if leaks[name] < leaks[fitting[0]] + goal.tolerance]
+    close.sort(key=lambda name: (found[name].second_cost or found[name].cost).value)
+    return list(dict.fromkeys([*close, *fitting]))
 
 
-def finalists(found: dict[str, Candidate], baseline: str, budget: float) -> list[str]:
+def finalists(found: dict[str, Candidate], baseline: str, goal: Goal) -> list[str]:
     """Lists the best that might fit, and the best that surely do in case those turn out not to."""
-    possible, safe = (least_leaky(found, baseline, budget, e) for e in (-LENIENCY, MARGIN))
+    possible, safe = (least_leaky(found, baseline, goal, e) for e in (-LENIENCY, MARGIN))
     return list(dict.fromkeys([*possible[: FINALISTS // 2], *safe, *possible]))[:FINALISTS]
 
 
 def search(
-    trial_on: Callable[[range], Trial], names: list[str], baseline: str, models: int, budget: float
+    trial_on: Callable[[range], Trial], names: list[str], baseline: str, models: int, goal: Goal
 ) -> Search:
     """Tries all the arms on a few models, and the most promising ones on all of them."""
     candidates: dict[str, ArmResult] = {}
     for count in sorted({min(FIRST_MODELS, models), models}):
         say(f"Searching {len(names)} arms on {count} models.")
-        arms, measured = trial_on(range(count)).measure(names)
+        arms, measured = trial_on(range(count)).measure(names, subgroups=goal.whose != "average")
         if baseline not in measured:
-            return Search(budget, arms, None)
-        found = {name: Candidate.of(ours, measured[baseline]) for name, ours in measured.items()}
-        candidates |= {name: dataclasses.replace(arm, models=count) for name, arm in arms.items()}
-        for name, ours in found.items():
-            figures = measured[name].added_to(candidates[name])
-            # The figures on the test set are left out, since they play no part in the choice.
-            candidates[name] = dataclasses.replace(
-                figures,
-                utility={},
-                leakage={},
-                worst={},
-                cost=ours.cost.interval(),
-                leak=ours.leak.interval(),
-            )
-        if count < models:
-            kept = finalists(found, baseline, budget)
-        else:
-            kept = least_leaky(found, baseline, budget, MARGIN)
+            return Search(goal.budget, arms, None)
         # The leader decides, since hosts can differ in the last bit.
+        if goal.whose == "auto":
+            is_uneven = hosts.gather(
+                bool(measured[baseline].added_to(arms[baseline]).most_exposed)
+            )[0]
+            goal = dataclasses.replace(goal, whose="worst_group" if is_uneven else "average")
+        found = {n: Candidate.of(ours, measured[baseline], goal) for n, ours in measured.items()}
+        candidates |= {name: dataclasses.replace(arm, models=count) for name, arm in arms.items()}
+        candidates |= {
+            n: _summary(measured[n].added_to(candidates[n]), c) for n, c in found.items()
+        }
+        if count < models:
+            kept = finalists(found, baseline, goal)
+        else:
+            kept = least_leaky(found, baseline, goal, MARGIN)
         names = [baseline, *hosts.gather(kept)[0]]
-    return Search(budget, candidates, next(iter(names[1:]), None))
+    return Search(goal.budget, candidates, next(iter(names[1:]), None), goal.whose == "worst_group")
 
 
-def confirmed(searched: Search, fresh: Results) -> str | None:
+def _summary(arm: ArmResult, candidate: Candidate) -> ArmResult:
+    """Keeps the figures that played a part in the choice, and so none from the test set."""
+    return dataclasses.replace(
+        arm,
+        utility={},
+        leakage={},
+        worst={},
+        by_class={},
+        by_column={},
+        cost=candidate.cost.interval(),
+        second_cost=candidate.second_cost.interval() if candidate.second_cost else None,
+        leak=candidate.leak.interval(),
+    )
+
+
+def confirmed(searched: Search, fresh: Results, goal: Goal) -> str | None:
     """Returns the choice, if on fresh models it is within budget and clearly leaks less."""
     choice, baseline = searched.choice, fresh.baseline
-    if not (choice and baseline) or choice not in fresh.measured:
+    if (
+        not (choice and baseline)
+        or choice not in fresh.measured
+        or fresh.arms[choice].learned_nothing
+    ):
         return None
+    for each in goal.yardsticks:
+        values = [fresh.arms[name].utility.get(each.key) for name in (baseline, choice)]
+        points = [Estimate(found.value, np.zeros(0)) for found in values if found]
+        if points and not each.cost(*points).value <= goal.budget:
+            return None
     change, before = fresh.comparisons[choice][baseline], fresh.arms[baseline].worst
-    gained = change.utility[fresh.utility]
-    if not gained or -gained.value > searched.budget or fresh.arms[choice].learned_nothing:
-        return None
-    aucs = {g: change.leakage[g].auc for g in (RECORDS, CANARIES) if g in change.leakage}
-    leakiest = max(aucs, key=lambda group: before[group].auc.value)
-    improves = aucs[leakiest].high < 0 and all(auc.low <= 0 for auc in aucs.values())
-    return choice if improves else None
+    aucs = {group: change.leakage[group].auc for group in _JUDGED if group in change.leakage}
+    deciding = aucs[max(aucs, key=lambda group: before[group].auc.value)]
+    if searched.worst_group and change.worst_group_auc:
+        deciding = change.worst_group_auc
+    return choice if deciding.high < 0 and all(auc.low <= 0 for auc in aucs.values()) else None

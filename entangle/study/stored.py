@@ -12,6 +12,7 @@ import numpy as np
 
 from entangle.audit import splits
 from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.people import numbered
 from entangle.engine.stages import KINDS_WITH_WEIGHTS
 from entangle.errors import UsageError, choose
 from entangle.models.network import Network
@@ -63,6 +64,7 @@ class StoredStudy:
         membership: `[models, pool]` booleans, True where the model trained on the record.
         rows: `[pool]` integers, each record's `row` in `records.csv`.
         ids: `[pool]` strings, each record's `id` there, or None if the source names no records.
+        people: `[pool]` strings, whose record each is, or None without `data.group`.
         labels: `[pool]` strings, each record's true `label` there.
         is_canary: `[pool]` booleans, True for the records that were made into canaries.
     """
@@ -90,7 +92,6 @@ class StoredStudy:
         count = results.audit.models
         self._models = range(count, 2 * count) if results.frontier else range(count)
         self.arms: list[str] = list(results.arms)
-        self.membership: np.ndarray = in_pairs(config["seed"], np.array(self._models), len(lines))
 
         def column(name: str) -> np.ndarray:
             return np.array([unescaped(line.get(name, "")) for line in lines])
@@ -100,6 +101,13 @@ class StoredStudy:
         drawn = splits.shuffled(config["seed"], results.data.records)[: len(lines)]
         in_source = source_order(results.data.kind, results.data.source, rows, column("id"))
         order = in_source[np.argsort(np.argsort(drawn))]
+        if "position" in lines[0]:
+            order = np.argsort(column("position").astype(int))
+        self.people: np.ndarray | None = column("person")[order] if "person" in lines[0] else None
+        people = None if self.people is None else numbered(self.people)
+        self.membership: np.ndarray = in_pairs(
+            config["seed"], np.array(self._models), len(lines), people=people
+        )
         self.rows: np.ndarray = rows[order]
         self.ids: np.ndarray | None = column("id")[order] if "id" in lines[0] else None
         self.labels: np.ndarray = column("label")[order]
@@ -151,7 +159,11 @@ class StoredStudy:
         return _StoredStage(self._folder / "store" / Path(str(path)).name)
 
     def _model(self, arm: str) -> _StoredStage:
-        return self._stage(self._arm(arm).checkpoints)
+        if not (path := self._arm(arm).checkpoints):
+            raise UsageError(
+                f"The arm {arm} is an outside estimator, of which only signals are kept."
+            )
+        return self._stage(path)
 
     def _ranking(self, arm: str) -> _StoredStage:
         if "ranking" not in (needs := self._model(arm).needs):

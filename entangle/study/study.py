@@ -26,7 +26,7 @@ from entangle.study.mask_stability import StabilityPlan
 from entangle.study.plan import Plan
 from entangle.study.publishing import publish
 from entangle.study.trial import Trial
-from entangle.tasks.base import ACCURACY
+from entangle.tasks.utility import ACCURACY
 
 
 class Study(Plan):
@@ -34,12 +34,14 @@ class Study(Plan):
 
     def __init__(self, config: ConfigDict, data: Any = None):
         super().__init__(config, data)
-        # Claims and searches are in terms of accuracy, so other tasks refuse their fields.
-        by_accuracy = self.task.utility is ACCURACY
-        self._budget = self.settings.frontier.budget if by_accuracy else None
-        self._judging = by_accuracy and self._budget is None and self.settings.audit.claims
+        # The paper's claims are in terms of accuracy, so other tasks refuse that field.
+        can_judge = self.task.utilities[0] is ACCURACY and self.budget is None
+        self._judging, self._goal = can_judge and self.settings.audit.claims, None
+        if self.budget is not None:
+            whose, tolerance = self.settings.frontier.goal, self.settings.frontier.tolerance
+            self._goal = search.Goal(self.budget / 100, self.yardsticks(), whose, tolerance / 100)
         self._planned, self._baseline = self.architecture, self.single_with(Role.BASELINE)
-        if self._budget is not None and (not self._baseline or len(self.arms) < 2):
+        if self.budget is not None and (not self._baseline or len(self.arms) < 2):
             raise UsageError(
                 "A search needs the arm undefended, or another with role='baseline', and at least "
                 "one candidate."
@@ -97,16 +99,17 @@ class Study(Plan):
             self.lay_out_stages()
 
     def _size(self) -> str:
-        limit = "" if self._budget is None else "up to "
+        limit = "" if self.budget is None else "up to "
         return f"{len(self.arms)} arms with {limit}{len(self.models)} models each"
 
     def _pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
         goals = [stage for arm in self.arms.values() for stage in self.readings.stages(arm.model)]
-        goals += self.clean_queries.values()
-        if self._budget is not None:  # The first round, and as much again for the later ones.
+        goals += [stage for stages in self.clean_queries.values() for stage in stages]
+        if self.budget is not None:  # The first round, and as much again for the later ones.
             return 2 * Executor(store, fleet, self.models[: search.FIRST_MODELS]).pending(goals)
         further = StabilityPlan(self).pending(store, fleet) if self._judging else []
-        return Executor(store, fleet, self.models).pending([*goals, self.inspection]) + further
+        goals += [self.inspection] * self.has_networks(self.arms)
+        return Executor(store, fleet, self.models).pending(goals) + further
 
     def _consistent_findings(self, store: Store, fleet: Fleet) -> Findings:
         """Measures again after a repair, since earlier figures may rest on what it replaced."""
@@ -117,11 +120,11 @@ class Study(Plan):
                 return found
 
     def _findings(self, store: Store, fleet: Fleet) -> Findings:
-        if self._budget is None or self._baseline is None:
+        if self._goal is None or self._baseline is None:
             return self._audit(store, fleet, self.models, list(self.arms))
-        count, budget = len(self.models), self._budget / 100
+        count = len(self.models)
         trial_on = functools.partial(Trial, self, store, fleet, selecting=True)
-        searched = search.search(trial_on, list(self.arms), self._baseline, count, budget)
+        searched = search.search(trial_on, list(self.arms), self._baseline, count, self._goal)
         names = [self._baseline, *filter(None, [searched.choice])]
         say(f"Confirming {searched.choice or 'that nothing fits'} on {count} fresh models.")
         found = self._audit(store, fleet, range(count, 2 * count), names)
@@ -132,21 +135,26 @@ class Study(Plan):
             else arm
             for name, arm in found.results.arms.items()
         }
-        chosen = search.confirmed(searched, found.results)
+        chosen = search.confirmed(searched, found.results, self._goal)
         return found.with_results(arms=arms, frontier=searched, chosen=chosen)
 
     def _audit(self, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
         trial = Trial(self, store, fleet, models, selecting=False)
         inspecting = self.inspection_of(names)
-        trial.executor.complete([("entanglement", inspecting), *trial.goals(names)])
+        trial.executor.complete(
+            [("entanglement", inspecting)] * self.has_networks(names) + trial.goals(names)
+        )
         arms, measured = trial.measure(names)
         twins = splits.has_twin(self.task.contents)
-        yardstick = comparisons.Yardstick(self.utility, self.task.utility.cost)
         summary, records = self.summary(int(twins.sum())), self._records(twins)
-        found = comparisons.assemble(*summary, yardstick, arms, measured, records)
+        sizes, constant = trial.auditor.subgroup_sizes(), self.readings.constant(trial.auditor)
+        found = comparisons.assemble(
+            *summary, self.yardsticks(), arms, measured, records, sizes, constant
+        )
         found = dataclasses.replace(found, record_description=self.task.description)
         ranking = inspecting.needs.get("ranking")
-        if trial.executor.divergence([inspecting.needs["privacy"], *filter(None, [ranking])]):
+        scores = [inspecting.needs["privacy"], *filter(None, [ranking])]
+        if not self.has_networks(names) or trial.executor.divergence(scores):
             return found
         inspected = trial.executor.results(inspecting)
         rate = cast(inspection.Inspect, inspecting.procedure).rate
@@ -168,4 +176,6 @@ class Study(Plan):
             labels=self.task.captions(pool),
             is_canary=self.splits.is_canary,
             has_twin=twins[pool],
+            people=None if dataset.people is None else dataset.people[pool],
+            has_own_order=self.is_stratified or dataset.people is not None,
         )

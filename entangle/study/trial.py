@@ -10,6 +10,7 @@ from entangle.attacks.signals import Signals
 from entangle.audit import epsilon
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import membership_of
+from entangle.audit.people import mean_by_person, numbered
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
 from entangle.results import CANARIES, CLEAN, RECORDS, REFERENCE, ArmResult, EpsilonBound
@@ -18,6 +19,7 @@ from entangle.study.executor import Executor
 from entangle.study.measures import Measures
 from entangle.study.methods import Arm
 from entangle.study.plan import Plan
+from entangle.tasks.utility import ACCURACY
 
 
 class Trial:
@@ -30,10 +32,15 @@ class Trial:
         seed, is_canary, design = plan.assignment.seed, plan.splits.is_canary, plan.design(models)
         self._attacks, _ = plan.attacks_for(design)
         groups = {RECORDS: ~is_canary, CANARIES: is_canary}
-        self.auditor = Auditor(design, groups, seed, plan.resamples)
+        columns = {name: values[plan.splits.pool] for name, values in plan.task.subgroups.items()}
+        self.auditor = Auditor(design, groups, seed, plan.resamples, columns)
         self._reference_auditor = None
         if audited := plan.assignment.audited:
-            used = membership_of(plan.assignment.known(np.array(models))[:, :audited], design.limit)
+            used = membership_of(
+                plan.assignment.known(np.array(models))[:, :audited],
+                design.limit,
+                plan.assignment.audited_people,
+            )
             if used.paired:  # With very few records, two pairs can draw the same half.
                 everything = {REFERENCE: np.ones(audited, bool)}
                 self._reference_auditor = Auditor(used, everything, seed, plan.resamples)
@@ -42,26 +49,29 @@ class Trial:
         """Lists the stages that these arms need for their figures, each with a label."""
         plan, names = self._plan, list(names)
         own = [(n, stage) for n in names for stage in plan.readings.stages(plan.arms[n].model)]
-        twins = [(f"{n} without canaries", s) for n in names if (s := plan.clean_queries.get(n))]
+        twins = [(f"{n} without canaries", s) for n in names for s in plan.clean_queries.get(n, ())]
         return own + twins
 
-    def measure(self, names: Iterable[str]) -> tuple[dict[str, ArmResult], dict[str, Measures]]:
+    def measure(
+        self, names: Iterable[str], *, subgroups: bool = True
+    ) -> tuple[dict[str, ArmResult], dict[str, Measures]]:
         """Returns each arm's result without figures, and the measures of those that have any."""
         arms = {name: self._plan.arms[name] for name in names}
         self.executor.complete(self.goals(arms))
         described = {name: self._describe(arm) for name, arm in arms.items()}
         return described, {
-            n: self._measure(arm) for n, arm in arms.items() if not described[n].error
+            n: self._measure(arm, subgroups) for n, arm in arms.items() if not described[n].error
         }
 
     def _describe(self, arm: Arm) -> ArmResult:
         settings = arm.settings
+        passes = sum(stage.procedure.passes() for stage in in_order([arm.model]))
         return ArmResult(
             role=settings.role,
             settings=settings.used,
-            checkpoints=f"store/{arm.model.key}",
+            checkpoints=f"store/{arm.model.key}" if arm.recipe else None,
             signals=f"store/{self._plan.readings.stages(arm.model)[0].key}",
-            cost_epochs=sum(stage.procedure.passes() for stage in in_order([arm.model])),
+            cost_epochs=passes if arm.recipe else None,
             series=settings.series if settings.point else None,
             point=settings.point,
             trains_on_reference=arm.trains_on_reference,
@@ -71,7 +81,10 @@ class Trial:
 
     def _failure(self, arm: Arm) -> str | None:
         name = arm.settings.name
-        if not (failure := self.executor.divergence([stage for _, stage in self.goals([name])])):
+        goals = [stage for _, stage in self.goals([name])]
+        if cause := self.executor.failure(goals):
+            return f"Arm {name} has no figures: {cause} Its finished models are kept."
+        if not (failure := self.executor.divergence(goals)):
             return None
         stage, models = failure
         where = f" in model{'s' * (len(models) > 1)} {', '.join(map(str, models))}"
@@ -79,17 +92,22 @@ class Trial:
         culprit = arm.model if stage.kind == "signals" else stage
         return f"Arm {name} has no figures: {culprit.explain_nan(where)}"
 
-    def _measure(self, arm: Arm) -> Measures:
+    def _measure(self, arm: Arm, subgroups: bool) -> Measures:
         readings = self._plan.readings
         read = readings.read(arm.model, self.executor.results)
         signals = readings.signals(arm.model, read, selecting=self._selecting)
         attacks = suite.applicable(self._attacks, signals.extras)
-        utility = readings.measure(read, self.auditor)
-        if twin := self._plan.clean_queries.get(arm.settings.name):
-            clean = readings.measure(self.executor.results(twin), self.auditor)
+        # A search takes accuracy from the reference set, and any other measure from the pool.
+        selecting = [m for m in self._plan.measures if self._selecting and m is not ACCURACY]
+        utility = readings.measure(read, self.auditor, selecting)
+        if twins := self._plan.clean_queries.get(arm.settings.name):
+            twin = {k: v for stage in twins for k, v in self.executor.results(stage).items()}
+            clean = readings.measure(twin, self.auditor, selecting, clean=True)
             utility |= {CLEAN + name: estimate for name, estimate in clean.items()}
         learned = readings.learned(read, self.auditor)
-        measures = Measures.take(self.auditor, attacks, signals, utility, learned)
+        measures = Measures.take(
+            self.auditor, attacks, signals, utility, learned, subgroups=subgroups
+        )
         leakage = measures.leakage
         if arm.trains_on_reference and self._reference_auditor:
             theirs = readings.reference_signals(signals, read)
@@ -105,9 +123,9 @@ class Trial:
             return None
         is_canary = self._plan.splits.is_canary
         rows = is_canary if is_canary.any() else ~is_canary
-        return epsilon.lower_bound(
-            self._plan.assignment.seed,
-            signals.records[:, rows],
-            self.auditor.design.is_member[:, rows],
-            arm.guarantee.delta if arm.guarantee else max(deltas),
-        )
+        values, is_member = signals.records[:, rows], self.auditor.design.is_member[:, rows]
+        if (people := self.auditor.people_of(rows)) is not None:  # Each person is one coin toss.
+            values = mean_by_person(values.mean(-1), numbered(people))[..., None]
+            is_member = mean_by_person(is_member, numbered(people)) > 0
+        delta = arm.guarantee.delta if arm.guarantee else max(deltas)
+        return epsilon.lower_bound(self._plan.assignment.seed, values, is_member, delta)

@@ -1,8 +1,8 @@
 """The contract of a task."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -13,25 +13,16 @@ from entangle.components.base import Trait
 from entangle.data.dataset import Dataset
 from entangle.errors import UsageError, choose
 from entangle.models import MODELS
+from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
 from entangle.numerics import losses
 from entangle.stats.intervals import Estimate
 from entangle.tasks.readings import Readings
-from entangle.types import Array, Examples
+from entangle.tasks.utility import Sample, Utility
+from entangle.types import Array, Examples, Variables
 
-
-class Utility(NamedTuple):
-    """A measure of how useful a model is.
-
-    Attributes:
-        cost: `cost(before, after)` is how much of it a defense loses.
-    """
-
-    name: str
-    cost: Callable[[Estimate, Estimate], Estimate]
-
-
-ACCURACY = Utility("accuracy", lambda before, after: before - after)
+#: One model's numbers for each record, by the suffix of their names.
+Found = dict[str, Any]
 
 
 class AuditOptions(Protocol):
@@ -45,6 +36,8 @@ class AuditOptions(Protocol):
     def label_only(self) -> bool: ...
     @property
     def white_box(self) -> bool: ...
+    @property
+    def utility(self) -> str | None: ...
 
 
 class ModelOptions(Protocol):
@@ -75,18 +68,20 @@ class Task(abc.ABC):
     Attributes:
         kind: What the results call such data.
         traits: What it offers to the defenses and scores that require something.
-        utility: The measure that verdicts use.
         query: Reads the membership signal and the measures of utility off a model.
         default_model: The built-in model that it gets when none is named.
         can_augment: Whether its inputs can be cropped and flipped.
+        default_defense: Takes the place of the config's default, if that does not apply.
+        can_search: Whether a search can choose among its arms.
     """
 
     kind: ClassVar[str]
     traits: ClassVar[tuple[Trait, ...]]
-    utility: ClassVar[Utility]
     query: ClassVar[Query]
     default_model: ClassVar[str]
     can_augment: ClassVar[bool] = False
+    default_defense: ClassVar[str | None] = None
+    can_search: ClassVar[bool] = True
 
     def __init__(self, dataset: Dataset):
         self.dataset = dataset
@@ -94,7 +89,42 @@ class Task(abc.ABC):
     @property
     def example_loss(self) -> Callable[[Array, Array], Array]:
         """The ordinary training loss of one record, from its logits and its target."""
-        return losses.cross_entropy
+        return losses.ordinary
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a model gives for one prediction."""
+        return len(self.dataset.classes)
+
+    @property
+    @abc.abstractmethod
+    def utilities(self) -> tuple[Utility, ...]:
+        """The measures of utility. Verdicts use the first, unless the user picks another."""
+
+    @property
+    def basic_utilities(self) -> tuple[Utility, ...]:
+        """The measures that are taken on every set, and not only on the test set."""
+        return self.utilities[:1]
+
+    @property
+    def guard(self) -> Utility | None:
+        """A measure to hold as well, where a useless model could pass on the chosen one."""
+        return None
+
+    @property
+    def strata(self) -> np.ndarray | None:
+        """A number for each record, such as its class, by which a split can be stratified."""
+        return None
+
+    @property
+    def subgroups(self) -> dict[str, np.ndarray]:
+        """By column, the subgroup of each record, for reporting leakage."""
+        return self.dataset.subgroups
+
+    @property
+    def target_scaling(self) -> dict[str, float] | None:
+        """The `mean` and `scale` that turn a model's output into a prediction, if it needs any."""
+        return None
 
     @property
     @abc.abstractmethod
@@ -129,13 +159,32 @@ class Task(abc.ABC):
             )
         return ModelChoice(name, {})
 
-    def aligned(self, other: Dataset) -> Examples:
-        """Returns another source's records, with their targets numbered as ours are."""
-        return other.inputs, other.labels
+    def aligned(self, other: Self) -> tuple[Examples, list[str]]:
+        """Returns another source's records, with their targets in our terms, and any notes."""
+        return (other.dataset.inputs, other.dataset.labels), []
 
-    def doubts(self) -> list[str]:
-        """Returns any reasons to think that the data is not what the task takes it for."""
-        return []
+    def measure(
+        self, name: str, sample: Sample, which: Iterable[Utility] = ()
+    ) -> dict[str, Estimate]:
+        """Returns figures such as `test_accuracy` for the set `name`, by default all of them."""
+        found = {f"{name}_{each.name}": each.estimate(sample) for each in which or self.utilities}
+        return {key: estimate for key, estimate in found.items() if estimate}
+
+    def read_model(self, network: Network, variables: Variables, records: Examples) -> Found:
+        """Returns all that the measures of utility need of one model. It runs under `jit`."""
+        return self.query.read(network, variables, records)
+
+    def completed(self, found: Found, targets: np.ndarray) -> Found:
+        """Adds to some models' numbers whatever the measures of utility can derive from them."""
+        return found
+
+    def class_weights(self, given: object) -> tuple[float, ...] | None:
+        """Turns `train.class_weights` into a weight for each class."""
+        raise UsageError(f"train.class_weights makes no sense for {self.kind}. Leave it out.")
+
+    def doubts(self, splits: Splits) -> list[str]:
+        """Returns any reasons to think that an audit of this data would mislead."""
+        return list(self.dataset.warnings)
 
     def _suits(self, takes: str | None) -> bool:
         return takes in (None, self.kind)

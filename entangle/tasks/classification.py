@@ -1,82 +1,161 @@
 """Classification: one label for each row of features, or for each image."""
 
 import math
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
+from scipy import special
 
-from entangle.attacks import suite, surrogates
-from entangle.attacks.signals import WHITE_BOX
+from entangle.attacks.signals import centered_signals, signal
+from entangle.attacks.surrogates import Surrogates
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import Assignment
-from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
-from entangle.audit.queries import Query, QueryRelease, QueryWeights
+from entangle.audit.probes import QueryNearby
+from entangle.audit.queries import Query, QueryRelease, QueryScores
 from entangle.audit.splits import Splits
 from entangle.components.base import Trait
+from entangle.components.rules import POSITIVE
 from entangle.data.dataset import Dataset
+from entangle.data.messages import some
 from entangle.defenses import Defense
-from entangle.engine.procedure import Data, Procedure
+from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage
-from entangle.errors import UsageError
+from entangle.errors import UsageError, choose
+from entangle.models.network import Network
 from entangle.procedures import Training
-from entangle.tasks.base import ACCURACY, AuditOptions, Task
-from entangle.tasks.readings import Read, Readings, querying
-from entangle.types import Examples
+from entangle.results import CLASS_COLUMN
+from entangle.tasks.base import AuditOptions, Found
+from entangle.tasks.prediction import Prediction, ProbingReadings
+from entangle.tasks.readings import Readings, querying
+from entangle.tasks.utility import ACCURACY, AUROC, BALANCED_ACCURACY, LOG_LOSS, Utility
+from entangle.types import Examples, Variables
 
-#: How long the white-box attacker refits the masked weights.
-REFIT_EPOCHS = 5
+#: With a class larger than this share, a constant prediction comes close in accuracy.
+DOMINANT = 0.7
+#: A rare class with fewer records than this in a set gets a warning.
+TOO_FEW = 10
+#: Beyond two classes, AUROC needs every class's score. A model keeps at most so many for a set.
+MOST_SCORES = 2**22
 #: Up to this many numbered classes are taken as they are.
 _FEW_CLASSES = 20
 _CANARY_STREAM = 1
 
 
-class Classification(Task):
+class Classification(Prediction):
     """Predicts a class from features. A canary is a record with a wrong label."""
 
     kind = "features"
-    traits = (Trait.CLASS_LABELS, Trait.REAL_INPUTS)
-    utility = ACCURACY
-    query = Query()
+    traits = (Trait.CLASS_LABELS, Trait.ONE_TARGET, Trait.PROBABILITIES, Trait.REAL_INPUTS)
+    query, nearby, surrogate = Query(), QueryNearby, Surrogates
     default_model = "mlp"
+
+    @property
+    def utilities(self) -> tuple[Utility, ...]:
+        return ACCURACY, BALANCED_ACCURACY, AUROC, LOG_LOSS
+
+    @property
+    def guard(self) -> Utility | None:
+        labels = self.dataset.labels
+        is_needed = np.bincount(labels).max() > DOMINANT * len(labels)
+        return (
+            AUROC if is_needed and (self.outputs == 2 or self.keeps_scores(len(labels))) else None
+        )
 
     @property
     def description(self) -> str:
         shape = " × ".join(map(str, self.dataset.inputs.shape[1:]))
-        return f"records of {shape} features in {len(self.dataset.classes)} classes"
+        return f"records of {shape} features in {self.outputs} classes"
 
     @property
     def class_names(self) -> list[str]:
         return list(self.dataset.classes)
 
     @property
-    def contents(self) -> np.ndarray:
-        return self.dataset.inputs
+    def strata(self) -> np.ndarray:
+        return self.dataset.labels
+
+    @property
+    def subgroups(self) -> dict[str, np.ndarray]:
+        return {CLASS_COLUMN: self.captions(np.arange(len(self.strata))), **super().subgroups}
 
     def captions(self, rows: np.ndarray) -> np.ndarray:
         return np.array(self.dataset.classes)[self.dataset.labels[rows]]
 
+    def classes(self, targets: np.ndarray) -> np.ndarray:
+        return targets
+
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
-        clean, classes = splits.data(self.dataset), len(self.dataset.classes)
-        labels = mislabeled(assignment.seed, clean.pool[1], int(splits.is_canary.sum()), classes)
-        data = clean._replace(pool=(clean.pool[0], labels))
-        readings = ClassifierReadings(data, assignment, classes, self.can_augment, options)
-        readings.clean_data = clean if splits.is_canary.any() else None
-        return readings
+        labels, count = self.dataset.labels[splits.pool], int(splits.is_canary.sum())
+        planted = mislabeled(assignment.seed, labels, count, self.outputs)
+        return ClassifierReadings(self, splits, assignment, planted, options)
 
-    def aligned(self, other: Dataset) -> Examples:
-        ours = {name: index for index, name in enumerate(self.dataset.classes)}
-        labels = np.array([ours.get(name, -1) for name in other.classes], np.int32)[other.labels]
+    def keeps_scores(self, records: int) -> bool:
+        """Whether every class's score is kept for a set. With two classes, φ says it all."""
+        return self.outputs > 2 and records * self.outputs <= MOST_SCORES
+
+    def read_model(self, network: Network, variables: Variables, records: Examples) -> Found:
+        queries = [self.query, *[QueryScores()] * self.keeps_scores(len(records[1]))]
+        return {k: v for each in queries for k, v in each.read(network, variables, records).items()}
+
+    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:
+        found = {"": signal(outputs, targets)[:, None], "_correct": outputs.argmax(-1) == targets}
+        if self.keeps_scores(len(targets)):
+            found["_scores"] = special.log_softmax(outputs, axis=-1).astype(np.float32)
+        return found
+
+    def completed(self, found: Found, targets: np.ndarray) -> Found:
+        if self.outputs > 2:
+            return found
+        second = np.where(targets == 1, found[""][..., 0], -found[""][..., 0])
+        return found | {"_scores": np.stack([-second, second], -1)}
+
+    def probe_signals(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return centered_signals(np, outputs, targets)
+
+    def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(np.bincount(targets, minlength=self.outputs), 0.5))
+
+    def learned(self, found: Found, targets: np.ndarray, auditor: Auditor) -> bool:
+        if learning.classifier_learned(auditor, found["_correct"], targets):
+            return True
+        return self.outputs == 2 and learning.ranks_two_classes(auditor, found[""][..., 0], targets)
+
+    def suits(self, estimator: Any) -> bool:
+        return not any(kind.__name__ == "RegressorMixin" for kind in type(estimator).__mro__)
+
+    def aligned(self, other: Self) -> tuple[Examples, list[str]]:
+        ours, theirs = self.dataset.classes, other.dataset
+        loose = {_loosely(name): name for name in ours}
+        loose = loose if len(loose) == len(ours) else {}
+        names = [name if name in ours else loose.get(_loosely(name)) for name in theirs.classes]
+        labels = np.array([ours.index(n) if n else -1 for n in names], np.int32)[theirs.labels]
         if (labels < 0).any():
-            stray = other.classes[other.labels[labels.argmin()]]
+            stray = theirs.classes[theirs.labels[labels.argmin()]]
             raise UsageError(
-                f"The held-out records have the class {stray!r}, and the training records do not. "
-                "Name the classes alike in both."
+                f"The held-out records have the class {stray!r}, "
+                f"and the training records do not: they have {some(ours)}. Name the classes alike."
             )
-        return other.inputs, labels
+        respelled = [
+            f"{a!r} as {b!r}" for a, b in zip(theirs.classes, names, strict=True) if b and a != b
+        ]
+        notes = [f"Read the held-out classes {', '.join(respelled)}."] if respelled else []
+        return (theirs.inputs, labels), notes
 
-    def doubts(self) -> list[str]:
-        return quantity_as_classes(self.dataset)
+    def class_weights(self, given: object) -> tuple[float, ...]:
+        sizes = np.bincount(self.dataset.labels, minlength=self.outputs)
+        weights = 1 / np.maximum(sizes, 1) if given == "balanced" else np.ones(self.outputs)
+        positions = {name: index for index, name in enumerate(self.dataset.classes)}
+        for name, weight in ({} if given == "balanced" else _named_weights(given)).items():
+            position = choose("class in train.class_weights", str(name), positions)
+            weights[position] = POSITIVE.check(f"The weight of the class {name}", weight)
+        # With a mean of 1 over the records, the learning rate keeps its meaning.
+        return tuple(np.round(weights * sizes.sum() / (weights @ sizes), 8).tolist())
+
+    def doubts(self, splits: Splits) -> list[str]:
+        as_quantity = quantity_as_classes(self.dataset)
+        return [*super().doubts(splits), *(as_quantity or too_rare(self.dataset, splits))]
 
 
 class ImageClassification(Classification):
@@ -87,6 +166,48 @@ class ImageClassification(Classification):
     can_augment = True
 
 
+class ClassifierReadings(ProbingReadings):
+    """Adds the queries of released outputs and of labels alone, and the scores that AUROC needs."""
+
+    task: Classification
+
+    def __init__(
+        self,
+        task: Classification,
+        splits: Splits,
+        assignment: Assignment,
+        canary_targets: np.ndarray,
+        options: AuditOptions,
+    ):
+        super().__init__(task, splits, assignment, canary_targets, options)
+        self._wanted |= {"label_only"} if options.label_only else set()
+        # A search measures AUROC on the pool.
+        sets = ["test", *["pool"] * (options.utility == AUROC.name or task.guard is AUROC)]
+        kept = [name for name in sets if task.keeps_scores(len(getattr(splits, name)))]
+        too_many = task.outputs > 2 and kept != sets
+        if options.utility == AUROC.name and (too_many or len(set(self.data.test[1])) < 2):
+            raise UsageError(
+                f"AUROC needs two classes in the test set, and at most {MOST_SCORES:,} scores a "
+                "model. Set data.stratify, or choose another audit.utility."
+            )
+        self._scores = [QueryScores(sets=tuple(kept))] if kept else []
+
+    def stages(self, model: Stage) -> list[Stage]:
+        return [*super().stages(model), *self.utility_stages(model)[1:]]
+
+    def utility_stages(self, model: Stage) -> list[Stage]:
+        scores = self._scores if isinstance(model.procedure, Training) else []
+        return [super().stages(model)[0], *(querying(model, query) for query in scores)]
+
+    def _network_queries(self, training: Training) -> dict[tuple[str, ...], Procedure]:
+        queries, defense = super()._network_queries(training), training.recipe.defense
+        if defense.masks_outputs:
+            queries["released", "label_only"] = QueryRelease(defense)
+        elif "label_only" in self._wanted:
+            queries["label_only",] = QueryRelease(Defense())
+        return queries
+
+
 def mislabeled(seed: int, labels: np.ndarray, count: int, classes: int) -> np.ndarray:
     """Returns the labels, with each of the first `count` changed to another class at random."""
     changed = labels.copy()
@@ -95,56 +216,38 @@ def mislabeled(seed: int, labels: np.ndarray, count: int, classes: int) -> np.nd
     return changed
 
 
-class ClassifierReadings(Readings):
-    """Queries a classifier at each record, around it, and if asked, through its weights."""
+def _loosely(name: str) -> str:
+    return name.casefold().removesuffix(".")
 
-    def __init__(
-        self, data: Data, assignment: Assignment, classes: int, shifts: bool, options: AuditOptions
-    ):
-        """With `shifts`, the probes around a record also move it by a pixel."""
-        super().__init__(data, assignment, Classification.query)
-        # Unless outputs are masked, the label-only attack is too weak and slow to run unasked.
-        self._wanted = suite.signals_for(suite.defaults(options.attacks)) - {"label_only"}
-        self._wanted |= suite.signals_for(suite.named(options.attacks))
-        self._wanted |= {"label_only"} if options.label_only else set()
-        self._white_box, self._binary = options.white_box, classes == 2
-        self._nearby = QueryNearby(assignment.audited, assignment.validation, shifts)
-        self._fit = None
-        if self._wanted.intersection(surrogates.SIGNALS):
-            records = assignment.pool + assignment.reference
-            if reason := surrogates.beyond_limits(records, classes):
-                self.skipped["surrogate"] = f"{reason} Lower data.pool or data.reference."
-            else:
-                known = map(np.concatenate, zip(data.pool, data.reference, strict=True))
-                probed = assignment.pool + assignment.audited
-                self._fit = FitSurrogates(surrogates.Surrogates(*known), probed)
 
-    def learned(self, read: Read, auditor: Auditor) -> bool:
-        labels = self.classes("pool")
-        if learning.classifier_learned(auditor, read["pool_correct"], labels):
-            return True
-        return self._binary and learning.ranks_two_classes(auditor, read["pool"][..., 0], labels)
+def _named_weights(given: object) -> Mapping[Any, Any]:
+    if isinstance(given, Mapping):
+        return given
+    try:
+        parts = (part.rpartition(":") for part in str(given).split(","))
+        return {name.strip(): float(weight) for name, _, weight in parts}
+    except ValueError:
+        raise UsageError(
+            f"train.class_weights is {given!r}. Write 'balanced', or classes with their weights, "
+            "as in 'yes:5,no:1'."
+        ) from None
 
-    def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
-        training = cast(Training, model.procedure)
-        recipe = training.recipe
-        queries: dict[tuple[str, ...], Procedure] = {(): Query(recipe.augment)}
-        if recipe.defense.masks_outputs:
-            queries["released", "label_only"] = QueryRelease(recipe.defense)
-        elif "label_only" in self._wanted:
-            queries["label_only",] = QueryRelease(Defense())
-        if self._white_box and training.has_mask:
-            plain = recipe.replace(defense=Defense(), epochs=REFIT_EPOCHS, on_reference=None)
-            queries[WHITE_BOX] = QueryWeights(plain)
-        elif self._white_box:  # Or the arms with a mask alone would face the stronger attacker.
-            queries["gradient",] = QueryWeights()
-        if self._wanted.intersection(self._nearby.names):
-            queries[self._nearby.names] = self._nearby
-        stages = {names: querying(model, query) for names, query in queries.items()}
-        if self._fit:
-            logits = {"queried": querying(model, QueryLogits())}
-            stages[surrogates.SIGNALS] = Stage("signals", self._fit, logits)
-        return stages
+
+def too_rare(dataset: Dataset, splits: Splits) -> list[str]:
+    """Warns of the rare classes that have too few records in some set to be measured there."""
+    sizes = np.bincount(dataset.labels)
+    is_rare = (sizes > 0) & (sizes < sizes.sum() / np.count_nonzero(sizes) / 2)
+    sets = {"pool": splits.pool, "test set": splits.test, "reference set": splits.reference}
+    for name, rows in sets.items():
+        counts = np.bincount(dataset.labels[rows], minlength=len(sizes))
+        if few := np.flatnonzero(is_rare & (counts < TOO_FEW)).tolist():
+            listed = ", ".join(f"{counts[k]} of {dataset.classes[k]!r}" for k in few[:5])
+            return [
+                f"The {name} has too few records of rare classes to measure them well: {listed}"
+                f"{' and others' * (len(few) > 5)}. data.stratify gives each set its share of "
+                "each class. If that is still too few, merge classes or add records."
+            ]
+    return []
 
 
 def quantity_as_classes(dataset: Dataset) -> list[str]:
@@ -157,7 +260,8 @@ def quantity_as_classes(dataset: Dataset) -> list[str]:
     return [
         f"The label looks like a quantity: it takes {len(sizes):,} numeric values, and "
         f"{np.sum(sizes <= 2):,} of them occur only once or twice. Each value was taken as a class "
-        "of its own, so these figures say nothing about a regression. Bin it into classes."
+        "of its own, so these figures say nothing about a regression. For one, set data.task to "
+        "'regression'."
     ]
 
 

@@ -1,7 +1,7 @@
 """Language modeling: each record is a text, and each token is predicted from those before it."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from entangle.audit.membership import Assignment
 from entangle.audit.secrets import Secrets
 from entangle.audit.splits import Splits
 from entangle.audit.text_queries import QueryText
+from entangle.components.base import Trait
 from entangle.data.dataset import Dataset, Tokenizer
 from entangle.data.texts import tokens
 from entangle.data.texts.reader import Texts
@@ -21,10 +22,10 @@ from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError
 from entangle.models import pretrained
 from entangle.stats.intervals import Estimate
-from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task, Utility
-from entangle.tasks.readings import Read, Readings, querying
+from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task
+from entangle.tasks.readings import Lookup, Read, Readings, querying
+from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
 
-PERPLEXITY = Utility("perplexity", lambda before, after: after / before - 1)
 _CAPTION_LENGTH = 40
 
 
@@ -39,10 +40,10 @@ class LanguageModeling(Task):
     """Predicts the next token. A canary is a text that opens with a random secret."""
 
     kind = "texts"
-    traits = ()
-    utility = PERPLEXITY
+    traits = (Trait.PROBABILITIES,)
     query = QueryText()
     default_model = "gpt2"
+    can_search = False
 
     def __init__(self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing):
         super().__init__(dataset)
@@ -57,6 +58,21 @@ class LanguageModeling(Task):
             path = source.folder / pretrained.TOKENIZER
             tokenizer = tokens.Pretrained(path, source.vocabulary, source.start_token)
         return cls(tokens.tokenize(texts, tokenizer, tokenizing.length), tokenizer, tokenizing)
+
+    @property
+    def utilities(self) -> tuple[Utility, ...]:
+        return (
+            Utility(
+                "perplexity",
+                lambda s: transformed(_per_token(s, "_surprise"), np.exp),
+                relative_rise,
+            ),
+            Utility("accuracy", lambda sample: _per_token(sample, "_correct"), points_lost),
+        )
+
+    @property
+    def basic_utilities(self) -> tuple[Utility, ...]:
+        return self.utilities
 
     @property
     def description(self) -> str:
@@ -81,7 +97,7 @@ class LanguageModeling(Task):
                 assignment.seed, data.pool[1], count, tokenizer, options.candidates
             )
             data = data._replace(pool=(tokens.inputs_for(labels, tokenizer.start), labels))
-        return TextReadings(data, assignment, tokenizer, planted)
+        return TextReadings(self, splits, assignment, data, tokenizer, planted)
 
     def model(self, options: ModelOptions) -> ModelChoice:
         name, fixed = super().model(options).name, {"positions": self.dataset.inputs.shape[1]}
@@ -99,6 +115,10 @@ class LanguageModeling(Task):
         return takes == self.kind
 
 
+def _per_token(sample: Sample, suffix: str) -> Estimate:
+    return sample.mean(sample.found[suffix]) / sample.mean(sample.found["_tokens"])
+
+
 def _checkpoint(name: str, length: int) -> pretrained.Checkpoint:
     checkpoint = pretrained.find(name)
     if length > (context := checkpoint.options["positions"]):
@@ -114,9 +134,15 @@ class TextReadings(Readings):
     """Queries a language model, and its θ₀ too, which the attack `reference` compares with."""
 
     def __init__(
-        self, data: Data, assignment: Assignment, tokenizer: Tokenizer, planted: Secrets | None
+        self,
+        task: Task,
+        splits: Splits,
+        assignment: Assignment,
+        data: Data,
+        tokenizer: Tokenizer,
+        planted: Secrets | None,
     ):
-        super().__init__(data, assignment, LanguageModeling.query)
+        super().__init__(task, splits, assignment, data)
         self._secrets = planted
         self.candidates = planted.candidates if planted else None
         texts = (tokens.text_of(text, tokenizer) for text in data.pool[1])
@@ -124,9 +150,9 @@ class TextReadings(Readings):
         self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], tokenizer.size)
 
     def stages(self, model: Stage) -> list[Stage]:
-        return [*super().stages(model), querying(in_order([model])[0], self._query)]
+        return [*super().stages(model), querying(in_order([model])[0], self.task.query)]
 
-    def read(self, model: Stage, results: Callable[[Stage], Read]) -> Read:
+    def read(self, model: Stage, results: Lookup) -> Read:
         *own, initial = map(results, self.stages(model))
         read = {name: array for part in own for name, array in part.items()}
         loss, initial_loss = (r["pool_surprise"] / r["pool_tokens"] for r in (read, initial))
@@ -138,8 +164,15 @@ class TextReadings(Readings):
         }
         return read | {name: values[..., None] for name, values in scores.items()}
 
-    def measure(self, read: Read, auditor: Auditor) -> dict[str, Estimate]:
-        measures = super().measure(read, auditor)
+    def measure(
+        self,
+        read: Read,
+        auditor: Auditor,
+        selecting: Sequence[Utility] = (),
+        *,
+        clean: bool = False,
+    ) -> dict[str, Estimate]:
+        measures = super().measure(read, auditor, selecting, clean=clean)
         if self._secrets:
             saw = auditor.design.is_member[:, : self._secrets.count]
             for name in ("secret_exposure", "secret_extracted"):
@@ -150,10 +183,7 @@ class TextReadings(Readings):
     def learned(self, read: Read, auditor: Auditor) -> bool:
         return learning.language_model_learned(auditor, read["pool_surprise"], self._unigram)
 
-    def classes(self, name: str) -> np.ndarray:
-        return np.zeros(len(super().classes(name)), int)
-
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         extras = "zlib", "against_initial", "min_k", "min_k_plus"
-        queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self._query)}
+        queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self.task.query)}
         return queries | {(): querying(model, self._secrets)} if self._secrets else queries

@@ -1,20 +1,29 @@
 """What is read off an arm's models, and how it becomes signals and measures of utility."""
 
 import abc
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import Auditor
+from entangle.audit.learning import unseen_by
 from entangle.audit.membership import Assignment
-from entangle.audit.queries import Query
+from entangle.audit.splits import Splits
 from entangle.engine.procedure import Data, Procedure
 from entangle.engine.stages import Stage
 from entangle.stats.intervals import Estimate
+from entangle.tasks.utility import Sample, Utility
+
+if TYPE_CHECKING:
+    from entangle.tasks.base import Task
 
 #: The arrays of all of an arm's queries, by name, with models along the first axis.
 Read = dict[str, np.ndarray]
+#: Looks up a stage's arrays.
+Lookup = Callable[[Stage], Read]
 
 
 class Readings(abc.ABC):
@@ -29,13 +38,19 @@ class Readings(abc.ABC):
         skipped: The default attacks that this data is too large for, each with the reason.
     """
 
-    def __init__(self, data: Data, assignment: Assignment, query: Query):
-        self.data, self._pool, self._query = data, assignment.pool, query
+    def __init__(self, task: "Task", splits: Splits, assignment: Assignment, data: Data):
+        self.task, self.data, self._pool = task, data, assignment.pool
         self._validation = slice(assignment.reference - assignment.validation, None)
         self._audited = slice(assignment.audited)
+        held_out = {"test": splits.test, "reference": splits.reference[self._validation]}
+        self._people = {name: splits.people_of(rows) for name, rows in held_out.items()}
         self.clean_data: Data | None = None
         self.candidates: int | None = None
         self.skipped: dict[str, str] = {}
+
+    def utility_stages(self, model: Stage) -> list[Stage]:
+        """Lists those of an arm's queries that measure its utility."""
+        return self.stages(model)[:1]
 
     def stages(self, model: Stage) -> list[Stage]:
         """Lists the stages that query an arm, the main one first."""
@@ -45,7 +60,7 @@ class Readings(abc.ABC):
         """Names an arm's further signals."""
         return [name for names in self._queries(model) for name in names]
 
-    def read(self, model: Stage, results: Callable[[Stage], Read]) -> Read:
+    def read(self, model: Stage, results: Lookup) -> Read:
         """Joins the results of an arm's stages."""
         return {
             name: array for stage in self.stages(model) for name, array in results(stage).items()
@@ -70,22 +85,51 @@ class Readings(abc.ABC):
     def learned(self, read: Read, auditor: Auditor) -> bool:
         """Whether the arm's models do clearly better than a constant prediction."""
 
-    def measure(self, read: Read, auditor: Auditor) -> dict[str, Estimate]:
-        """Utility on the test set, on members, and on the reference records that nothing uses."""
-        means: dict[str, Callable[[str], Estimate]] = {
-            "test": lambda key: auditor.mean(read[f"test{key}"]),
-            "train": lambda key: auditor.mean(read[f"pool{key}"], auditor.design.is_member),
-            "reference": lambda key: auditor.mean(read[f"reference{key}"][:, self._validation]),
-        }
+    def measure(
+        self,
+        read: Read,
+        auditor: Auditor,
+        selecting: Sequence[Utility] = (),
+        *,
+        clean: bool = False,
+    ) -> dict[str, Estimate]:
+        """Measures utility on the test set, on members, and on the unused reference records.
+
+        A search needs the measures in `selecting` on the pool's non-members too, as `unseen`.
+        With `clean`, the models are those that trained on `clean_data`.
+        """
+        data, task = (clean and self.clean_data) or self.data, self.task
+
+        def sample(name: str, where: np.ndarray | None = None, rows: slice = slice(None)) -> Sample:
+            suffixes = {
+                key.removeprefix(name): key for key in read if key.partition("_")[0] == name
+            }
+            found = {suffix: read[key][:, rows] for suffix, key in suffixes.items()}
+            targets = getattr(data, name)[1][rows]
+            where = np.ones(found[""].shape[:2], bool) if where is None else where
+            people = self._people.get(name, auditor.design.people)
+            average = functools.partial(auditor.mean, people=people)
+            return Sample(task.completed(found, targets), targets, where, average)
+
+        basic = task.basic_utilities
         return {
-            f"{name}_{measure}": estimate
-            for name, mean in means.items()
-            for measure, estimate in self._query.utility(mean).items()
+            **task.measure("test", sample("test")),
+            **task.measure("train", sample("pool", auditor.design.is_member), basic),
+            **task.measure("reference", sample("reference", rows=self._validation), basic),
+            **(
+                task.measure("unseen", sample("pool", unseen_by(auditor)), selecting)
+                if selecting
+                else {}
+            ),
         }
+
+    def constant(self, auditor: Auditor) -> dict[str, Estimate]:
+        """Measures, on the test set, the best prediction that ignores the inputs."""
+        return {}
 
     def classes(self, name: str) -> np.ndarray:
         """Returns the classes by which attacks group the pool, the reference or the test set."""
-        return getattr(self.data, name)[1]
+        return np.zeros(len(getattr(self.data, name)[1]), int)
 
     @abc.abstractmethod
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:

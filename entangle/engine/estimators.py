@@ -1,0 +1,124 @@
+"""Fits a user's estimator for several models at once, in one process for each core.
+
+An estimator is sent to the workers in memory. Only its outputs come back, and nothing else is kept.
+"""
+
+import importlib.machinery
+import random
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import cloudpickle
+import joblib
+import numpy as np
+
+#: A probability of zero is raised to this, or to half of the least other, whichever is lower.
+ZERO = 1e-3
+
+
+def fit_each(
+    estimator: Any,
+    users_modules: Collection[str],
+    seeds: list[int],
+    members: np.ndarray,
+    pool: tuple[np.ndarray, np.ndarray],
+    queries: np.ndarray,
+    outputs: int,
+) -> Iterator[np.ndarray | str]:
+    """Yields each model's `[queries, outputs]` logits or predictions, or else why it failed."""
+    # A worker cannot import a config file or a notebook, so their code has to travel with the rest.
+    loaded = (sys.modules[name] for name in users_modules if name in sys.modules)
+    local = [module for module in loaded if not _is_importable(module.__name__)]
+    done = 0
+    try:
+        for module in local:
+            cloudpickle.register_pickle_by_value(module)
+        packed = cloudpickle.dumps(estimator)
+        jobs = (
+            joblib.delayed(_fit)(packed, seed, pool[0][rows], pool[1][rows], queries, outputs)
+            for seed, rows in zip(seeds, members, strict=True)
+        )
+        for found in joblib.Parallel(-1, return_as="generator", batch_size=1)(jobs):
+            done += 1
+            yield found
+    except Exception as error:  # It cannot be sent, or it took its worker down.
+        yield from [_cause(error)] * (len(seeds) - done)
+    finally:
+        for module in local:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_importable(module: str) -> bool:
+    return importlib.machinery.PathFinder.find_spec(module) is not None
+
+
+def _fit(
+    packed: bytes,
+    seed: int,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    queries: np.ndarray,
+    outputs: int,
+) -> np.ndarray | str:
+    try:
+        estimator = _fresh(cloudpickle.loads(packed), seed)
+        if outputs == 1:
+            estimator.fit(np.array(inputs), np.array(targets))
+            return _shaped(estimator.predict(np.array(queries)), len(queries), 1, "predict")
+        # XGBoost takes only labels with no gaps, and these members may lack a class.
+        seen, labels = np.unique(targets, return_inverse=True)
+        estimator.fit(np.array(inputs), labels)
+        found = _logits(estimator, np.array(queries), len(seen))
+        logits = np.full((len(queries), outputs), min(found.min(), np.log(ZERO)))
+        logits[:, seen] = found
+        return logits
+    except Exception as error:  # The user's program.
+        return _cause(error)
+
+
+def _fresh(estimator: Any, seed: int) -> Any:
+    """Forgets any earlier fit, and seeds whatever the user left unseeded."""
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    if not hasattr(estimator, "get_params"):
+        return estimator
+    from sklearn.base import clone  # Slow to import.
+
+    estimator = clone(estimator)
+    unseeded = [
+        k for k, v in estimator.get_params().items() if k.endswith("random_state") and v is None
+    ]
+    return estimator.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else estimator
+
+
+def _logits(estimator: Any, inputs: np.ndarray, classes: int) -> np.ndarray:
+    """From the most telling output that the estimator has."""
+    if hasattr(estimator, "predict_proba"):
+        shares = _shaped(estimator.predict_proba(inputs), len(inputs), classes, "predict_proba")
+        if shares.min() < 0 or not np.allclose(shares.sum(1), 1, atol=1e-2):
+            raise ValueError("predict_proba gave rows that are not probabilities. Apply a softmax")
+    elif hasattr(estimator, "decision_function"):
+        margins = np.asarray(estimator.decision_function(inputs))
+        margins = np.c_[np.zeros(len(margins)), margins] if margins.ndim == 1 else margins
+        return _shaped(margins, len(inputs), classes, "decision_function")
+    else:
+        shares = _shaped(estimator.predict(inputs), len(inputs), 1, "predict") == np.arange(classes)
+        if not shares.any(1).all():
+            raise ValueError("predict gave values that are not classes. For those, set data.task")
+    return np.log(np.where(shares > 0, shares, min(ZERO, shares[shares > 0].min() / 2)))
+
+
+def _shaped(given: Any, records: int, width: int, method: str) -> np.ndarray:
+    values = np.asarray(given, np.float64)
+    if values.shape not in ((records, width), (records,) * (width == 1)):
+        raise ValueError(f"{method} gave the shape {values.shape}, not {(records, width)}")
+    if not np.isfinite(values).all():
+        raise ValueError(f"{method} gave NaN or infinity")
+    return values.reshape(records, width)
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"[:400]

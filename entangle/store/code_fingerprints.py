@@ -1,0 +1,101 @@
+"""Identifies an estimator, which JAX cannot trace, by its settings and by the user's code in it."""
+
+import functools
+import hashlib
+import inspect
+import json
+import re
+import site
+import sys
+import sysconfig
+import types
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from entangle.components.labels import is_plain
+from entangle.engine.stages import digest
+
+
+class CodeFingerprint:
+    """A hash of an object, of all that it holds, and of the user's code that these can reach.
+
+    Installed libraries count by name alone, so an upgrade trains nothing anew. The user's own
+    functions count by their bytecode, so a new comment changes nothing.
+
+    Attributes:
+        users_modules: The modules of the user's code that it found.
+    """
+
+    def __init__(self, value: object):
+        self.users_modules: set[str] = set()
+        self._seen: dict[int, object] = {}
+        text = json.dumps(self._describe(value))
+        self.hash = hashlib.sha256(text.encode()).hexdigest()
+
+    def _describe(self, value: Any) -> Any:
+        if is_plain(value) or isinstance(value, bytes | complex):
+            return repr(value)
+        if id(value) in self._seen:
+            return list(self._seen).index(id(value))
+        self._seen[id(value)] = value
+        if isinstance(value, types.ModuleType):
+            source = getattr(value, "__file__", None)
+            return (
+                value.__name__ if _is_installed(value.__name__) else Path(str(source)).read_text()
+            )
+        if inspect.isclass(value) or inspect.isfunction(value):
+            if _is_installed(value.__module__) and "<locals>" not in value.__qualname__:
+                return f"{value.__module__.partition('.')[0]}.{value.__qualname__}"
+            self.users_modules.add(value.__module__)
+        return [self._describe(part) for part in _parts(value)]
+
+
+def _parts(value: Any) -> list[Any]:
+    """What a value's behavior depends on."""
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, dict):
+        return [
+            part for item in sorted(value.items(), key=lambda item: repr(item[0])) for part in item
+        ]
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_names, *value.co_consts]
+    if inspect.isfunction(value):
+        used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, used, cells]
+    if inspect.isclass(value):
+        own = vars(value).items()
+        kept = {n: v for n, v in own if inspect.isfunction(v) or not re.match("__|_abc_", n)}
+        return [value.__bases__, kept]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        return [value.__func__, getattr(value, "__self__", None)]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if hasattr(value, "get_params"):
+        return [type(value), value.get_params(deep=False)]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        return array.ravel().tolist() if array.dtype == object else [digest(array)]
+    return [type(value), getattr(value, "__dict__", None) or re.sub(r" at 0x\w+", "", repr(value))]
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_installed(module: str | None) -> bool:
+    top = (module or "").partition(".")[0]
+    if top in sys.stdlib_module_names or top == "entangle":
+        return True
+    source = getattr(sys.modules.get(module or ""), "__file__", None)
+    folders = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")
+    # A script, even an installed one, is the user's own code.
+    return top != "__main__" and bool(source) and str(source).startswith(folders)

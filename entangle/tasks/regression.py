@@ -1,0 +1,144 @@
+"""Regression: one number for each record."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from entangle.attacks.signals import residual_signals
+from entangle.attacks.surrogates import ResidualSurrogates
+from entangle.audit import learning
+from entangle.audit.leakage import Auditor
+from entangle.audit.membership import Assignment
+from entangle.audit.probes import QueryNearbyResiduals
+from entangle.audit.queries import QueryResiduals
+from entangle.audit.splits import Splits
+from entangle.components.base import Trait
+from entangle.data.dataset import Dataset
+from entangle.engine.stages import Stage
+from entangle.errors import UsageError
+from entangle.stats.intervals import Estimate
+from entangle.tasks.base import AuditOptions, Found
+from entangle.tasks.prediction import Prediction, ProbingReadings
+from entangle.tasks.readings import Lookup, Read, Readings
+from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
+from entangle.types import Examples
+
+#: A canary takes the farthest of so many other records' targets.
+_DRAWN_FOR_A_CANARY = 8
+_CANARY_STREAM = 1
+
+
+class Regression(Prediction):
+    """Predicts a standardized target. A canary is a record with the target of a far-away record."""
+
+    kind = "regression"
+    traits = (Trait.ONE_TARGET, Trait.REAL_INPUTS)
+    query, nearby, surrogate = QueryResiduals(), QueryNearbyResiduals, ResidualSurrogates
+    default_model = "mlp"
+    default_defense = "none"
+
+    def __init__(self, dataset: Dataset):
+        self._raw = dataset.labels
+        if not len(self._raw) or not np.ptp(self._raw):
+            raise UsageError("Every record has the same target. Check data.label.")
+        self._mean, self._scale = float(self._raw.mean()), float(self._raw.std())
+        super().__init__(dataclasses.replace(dataset, labels=self.standardized(self._raw)))
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    @property
+    def utilities(self) -> tuple[Utility, ...]:
+        return Utility("rmse", self._rmse, relative_rise), Utility("r2", _r_squared, points_lost)
+
+    @property
+    def description(self) -> str:
+        shape = " × ".join(map(str, self.dataset.inputs.shape[1:]))
+        return f"records of {shape} features and a numeric target"
+
+    @property
+    def class_names(self) -> None:
+        return None
+
+    @property
+    def strata(self) -> np.ndarray:
+        return np.searchsorted(np.quantile(self._raw, np.arange(1, 10) / 10), self._raw)
+
+    @property
+    def target_scaling(self) -> dict[str, float]:
+        return {"mean": self._mean, "scale": self._scale}
+
+    def standardized(self, values: np.ndarray) -> np.ndarray:
+        """Returns targets or predictions in the units that the models work in."""
+        return ((values - self._mean) / self._scale).astype(np.float32)
+
+    def captions(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([f"{value:.10g}" for value in self._raw[rows]])
+
+    def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
+        targets = self.dataset.labels[splits.pool]
+        planted = far_away(assignment.seed, targets, int(splits.is_canary.sum()))
+        return RegressionReadings(self, splits, assignment, planted, options)
+
+    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:
+        both = residual_signals(np, outputs, targets)
+        return {"": both[:, :1], "_residual": both[:, 1]}
+
+    def further_signals(self, found: Found) -> dict[str, np.ndarray]:
+        return {"residual": found["_residual"][..., None]}
+
+    def probe_signals(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return residual_signals(np, outputs, targets)
+
+    def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
+        return targets.mean(keepdims=True)
+
+    def learned(self, found: Found, targets: np.ndarray, auditor: Auditor) -> bool:
+        return learning.regression_learned(auditor, found["_residual"], targets)
+
+    def suits(self, estimator: Any) -> bool:
+        kinds = {kind.__name__ for kind in type(estimator).__mro__}
+        return not (hasattr(estimator, "predict_proba") or "ClassifierMixin" in kinds)
+
+    def aligned(self, other: Self) -> tuple[Examples, list[str]]:
+        return (other.dataset.inputs, self.standardized(other._raw)), []
+
+    def _suits(self, takes: str | None) -> bool:
+        return takes in (None, self.dataset.kind)
+
+    def _rmse(self, sample: Sample) -> Estimate:
+        return transformed(_squared_error(sample), lambda error: self._scale * np.sqrt(error))
+
+
+class RegressionReadings(ProbingReadings):
+    """The signed error is a further signal."""
+
+    further = ("residual",)
+
+    def read(self, model: Stage, results: Lookup) -> Read:
+        read = super().read(model, results)
+        both = np.concatenate(
+            [read["pool_residual"], read["reference_residual"][:, self._audited]], 1
+        )
+        return read | self.task.further_signals({"_residual": both})
+
+
+def far_away(seed: int, targets: np.ndarray, count: int) -> np.ndarray:
+    """Returns the targets, with each of the first `count` replaced by a distant one."""
+    rng, changed = np.random.RandomState([seed, _CANARY_STREAM]), targets.copy()
+    for row in range(count):
+        drawn = rng.choice(targets[targets != targets[row]], _DRAWN_FOR_A_CANARY)
+        changed[row] = drawn[abs(drawn - targets[row]).argmax()]
+    return changed
+
+
+def _squared_error(sample: Sample) -> Estimate:
+    return sample.mean(np.square(sample.found["_residual"], dtype=float))
+
+
+def _r_squared(sample: Sample) -> Estimate:
+    targets = np.broadcast_to(sample.targets.astype(float), sample.where.shape)
+    variance = sample.mean((targets - targets[sample.where].mean()) ** 2)
+    return transformed(_squared_error(sample) / variance, lambda unexplained: 1 - unexplained)
