@@ -13,6 +13,7 @@ from entangle.configs import (
     paper,
     quickstart,
     sweep,
+    table,
 )
 
 import entangle
@@ -36,7 +37,7 @@ def shrunk(config, attacks=("loss", "lira"), **model):
     config.model.update(model)
     for arm in config.arms.values():
         for key, value in arm.items():
-            if isinstance(value, tuple):
+            if isinstance(value, tuple) and value:
                 arm[key] = tuple({value[0], value[-1]}) if "rate" in key else value[:1]
     return config
 
@@ -52,7 +53,7 @@ def test_every_config_is_tested_here(root):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("module", [quickstart, sweep, location, frontier])
+@pytest.mark.parametrize("module", [quickstart, sweep, location, frontier, table])
 def test_the_studies_of_tables(module):
     assert sound(entangle.run_study(shrunk(module.get_config(), widths=(8,)), data=FEATURES))
 

@@ -33,11 +33,13 @@ def leaves(results):
     return {path: value for path, value in flat.items() if path[-1] != "role"}
 
 
-def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, computed):
+def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, computed, monkeypatch):
+    # AUROC beyond two classes is newer than the samples, and would query the weights they lack.
+    monkeypatch.setattr("entangle.tasks.classification.MOST_SCORES", 0)
     stored = leaves(json.loads((study / "results.json").read_text()))
     found = leaves(entangle.run_study(workdir.read_config(study), workdir=study))
     assert computed == []
-    assert found.keys() == stored.keys()
+    assert found.keys() >= stored.keys()
     # The fitted attacks work in float32, so another CPU can swap two near ties among few records.
     for path, value in stored.items():
         exact = "lira" in path or not isinstance(value, float)

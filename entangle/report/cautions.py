@@ -1,7 +1,7 @@
 """What a reader must know before quoting a figure."""
 
 from entangle.report import wording
-from entangle.results import RECORDS, REFERENCE, ArmResult, Guarantee, Results
+from entangle.results import CLEAN, RECORDS, REFERENCE, ArmResult, Guarantee, Results
 
 FINE_TUNING_ONLY = (
     "After a rewind, ε covers the fine-tuning only. The kept weights and the mask saw the data, so "
@@ -39,6 +39,7 @@ def cautions(results: Results) -> list[str]:
             "model's accuracy: a defense that forgets them can look more accurate than it would "
             "on clean data. Set audit.clean_utility to measure that too."
         )
+    notes += _one_answer(results)
     if data.duplicates:
         notes.append(
             f"{data.duplicates} records have an identical twin in the data. A twin blurs "
@@ -61,6 +62,23 @@ def cautions(results: Results) -> list[str]:
     if any(arm.privacy and arm.privacy.covers == "fine-tuning" for arm in arms.values()):
         notes.append(FINE_TUNING_ONLY)
     return notes + _attack_notes(arms) + _skipped(audit.skipped)
+
+
+def _one_answer(results: Results) -> list[str]:
+    """A model can rank records well, and yet never put a rare class first."""
+    name = results.chosen or results.candidate
+    key = CLEAN * wording.utility(results).is_clean + "test_balanced_accuracy"
+    if name not in results.measured or not (
+        chance := results.constant.get("test_balanced_accuracy")
+    ):
+        return []
+    ours = results.arms[name].utility[key]
+    if results.arms[name].learned_nothing or not ours or ours.high > chance.value + 0.01:
+        return []
+    return [
+        f"{name} nearly always gives the same class. Use its probabilities, with a threshold of "
+        "your own, or set train.class_weights to 'balanced'."
+    ]
 
 
 def _attack_notes(arms: dict[str, ArmResult]) -> list[str]:

@@ -1,22 +1,24 @@
 """What every `Method` must do."""
 
-import jax
 import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 import entangle
 from entangle.engine.fleet import Fleet
 from entangle.store.memory import MemoryStore
 from entangle.study.executor import Executor
-from entangle.study.methods import METHODS, Method
+from entangle.study.methods import METHODS, Method, OutsideEstimator
 from entangle.study.study import Study
 
 
 def test_every_implementation_is_covered():
-    assert {type(method) for method in METHODS.values()} == set(Method.__subclasses__())
+    assert {type(method) for method in METHODS.values()} | {OutsideEstimator} == set(
+        Method.__subclasses__()
+    )
 
 
-@pytest.mark.parametrize("procedure", METHODS)
+@pytest.mark.parametrize("procedure", [*METHODS, LogisticRegression(C=100)], ids=str)
 def test_its_model_can_be_queried_and_depends_on_its_members_alone(config, procedure):
     config.arms = {"any": entangle.arm(procedure)}
     study = Study(config)
@@ -26,10 +28,9 @@ def test_its_model_can_be_queried_and_depends_on_its_members_alone(config, proce
     def run():
         fleet = Fleet(study.assignment, shared.network, shared.data, 1, 1)
         executor = Executor(MemoryStore(), fleet, [0])
-        return executor.results(model), executor.results(study.readings.stages(model)[0])
+        return executor.results(study.readings.stages(model)[0])["pool"][0]
 
-    before, read = run()
-    is_member = study.assignment.members(np.arange(1))[0]
-    assert read["pool"][0, is_member].mean() > read["pool"][0, ~is_member].mean()
+    before, is_member = run(), study.assignment.members(np.arange(1))[0]
+    assert before[is_member].mean() > before[~is_member].mean()
     shared.data.pool[0][~is_member] = shared.data.test[0][:] = 0
-    jax.tree.map(np.testing.assert_array_equal, run()[0], before)
+    np.testing.assert_array_equal(run()[is_member], before[is_member])

@@ -1,5 +1,6 @@
 """What every `Task` must do."""
 
+import functools
 from types import SimpleNamespace
 
 import jax
@@ -15,14 +16,17 @@ from entangle.data.texts.reader import Texts
 from entangle.models import MODELS
 from entangle.models.network import Network
 from entangle.report.wording import MEASURES
-from entangle.stats.intervals import Estimate
+from entangle.stats.intervals import Estimate, Resamples
 from entangle.tasks import Task, Tokenizing, task_for
 from entangle.tasks.classification import mislabeled
+from entangle.tasks.prediction import Prediction
+from entangle.tasks.utility import Sample
 
 rng = np.random.RandomState(0)
 SOURCES = {
     "features": from_arrays(rng.randn(60, 4), np.arange(60) % 3),
     "images": from_arrays(rng.randint(0, 256, (60, 8, 8, 1), np.uint8), np.arange(60) % 3),
+    "regression": from_arrays(rng.randn(60, 4), rng.randn(60), regression=True),
     "texts": Texts([f"text {number} of sixty" for number in range(60)], list(range(60))),
 }
 TASKS = {kind: task_for(found, lambda: Tokenizing(16, None)) for kind, found in SOURCES.items()}
@@ -34,40 +38,49 @@ def descendants(kind):
 
 
 def test_every_implementation_is_covered():
-    assert {type(task) for task in TASKS.values()} == descendants(Task)
+    assert {type(task) for task in TASKS.values()} == descendants(Task) - {Prediction}
     assert [task.kind for task in TASKS.values()] == list(TASKS)
 
 
 @every_task
-def test_its_signal_is_the_log_odds_of_its_loss_on_its_default_model(task):
+def test_its_signal_falls_as_its_loss_rises_and_gives_every_measure(task):
     choice = task.model(SimpleNamespace(name=None, pretrained=None))
-    network = Network(MODELS[choice.name](classes=len(task.dataset.classes), **choice.options))
+    network = Network(MODELS[choice.name](classes=task.outputs, **choice.options))
     inputs, targets = records = task.dataset.inputs[:4], task.dataset.labels[:4]
 
     @jax.jit
     def read():
         variables = network.init(jax.random.key(0), inputs)
-        loss = jax.vmap(task.example_loss)(network.apply(variables, inputs), targets)
-        return loss, task.query.read(network, variables, records)
+        outputs = network.apply(variables, inputs)
+        loss = jax.vmap(task.example_loss)(outputs, targets)
+        return outputs, loss, task.read_model(network, variables, records)
 
-    loss, found = jax.device_get(read())
-    np.testing.assert_allclose(found[""][:, 0], -np.log(np.expm1(loss)), atol=1e-4)
-    means = task.query.utility(lambda key: Estimate(found[key].mean(), np.ones(1)))
-    assert task.utility.name in means
+    outputs, loss, found = jax.device_get(read())
+    assert np.argsort(found[""][:, 0]).tolist() == np.argsort(-loss).tolist()
+    if isinstance(task, Prediction):
+        close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+        jax.tree.map(close, task.read_outputs(outputs, targets), found)
+    stacked = task.completed({key: values[None] for key, values in found.items()}, targets)
+    average = Resamples.draw(0, np.zeros(1), 4, 10).mean
+    measured = task.measure("test", Sample(stacked, targets, np.ones((1, 4), bool), average))
+    assert list(measured) == [f"test_{each.name}" for each in task.utilities]
 
 
 @every_task
 def test_a_worse_model_has_a_cost_and_the_report_agrees_on_the_direction(task):
-    better, worse = (Estimate(value, np.full(2, value)) for value in (0.9, 0.8))
-    if not MEASURES[task.utility.name].higher_is_better:
-        better, worse = worse, better
-    assert task.utility.cost(better, worse).value > 0 == task.utility.cost(worse, worse).value
+    for utility in task.utilities:
+        better, worse = (Estimate(value, np.full(2, value)) for value in (0.9, 0.8))
+        if not MEASURES[utility.name].higher_is_better:
+            better, worse = worse, better
+        assert utility.cost(better, worse).value > 0 == utility.cost(worse, worse).value
 
 
 @every_task
 def test_exactly_the_canaries_are_changed_and_never_in_the_source(task):
     split, before = splits.split(0, 60, 0.6, 0.2, None, 5), task.dataset.labels.copy()
-    options = SimpleNamespace(attacks=("loss",), candidates=3, label_only=False, white_box=False)
+    options = SimpleNamespace(
+        utility=None, attacks=("loss",), candidates=3, label_only=False, white_box=False
+    )
     planted = task.readings(split, Assignment.of(0, split, 0.2), options).data
     changed = (planted.pool[1] != before[split.pool]).reshape(len(split.pool), -1).any(1)
     assert changed.tolist() == split.is_canary.tolist()
@@ -79,8 +92,8 @@ def test_exactly_the_canaries_are_changed_and_never_in_the_source(task):
 def test_it_tells_its_records_apart_and_aligns_them_with_themselves(task):
     assert not splits.has_twin(task.contents).any()
     assert len(task.captions(np.array([3, 1]))) == 2
-    assert (task.aligned(task.dataset)[1] == task.dataset.labels).all()
-    assert task.doubts() == []
+    assert (task.aligned(task)[0][1] == task.dataset.labels).all()
+    assert task.doubts(splits.split(0, 60, 0.6, 0.2, None, 0)) == []
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(2, 9), st.integers(0, 30))

@@ -9,7 +9,10 @@ import entangle
 from entangle.results import ArmResult, Difference, Rates, Results, Role, Search
 from entangle.stats.intervals import Estimate, Interval
 from entangle.study import search as frontier
+from entangle.study.comparisons import Yardstick
+from entangle.study.search import Goal
 from entangle.study.study import Study
+from entangle.tasks.utility import points_lost
 
 
 def candidates(**arms):
@@ -32,27 +35,29 @@ def confirmed(lost, records, canaries, learned=True, utility="test_accuracy"):
 
     change = Difference({"test_accuracy": near(0), utility: near(-lost)}, aucs(records, canaries))
     arms = {
-        "plain": ArmResult(Role.BASELINE, worst=aucs(0.7, 0.9)),
-        "a": ArmResult(Role.CONTROL, learned=learned),
+        "plain": ArmResult(Role.BASELINE, worst=aucs(0.7, 0.9), utility={utility: near(0.9)}),
+        "a": ArmResult(Role.CONTROL, learned=learned, utility={utility: near(0.9 - lost)}),
     }
     fresh = Results(None, None, utility, None, arms, {"a": {"plain": change}}, {})
-    return frontier.confirmed(Search(0.03, {}, "a"), fresh)
+    return frontier.confirmed(
+        Search(0.03, {}, "a"), fresh, Goal(0.03, [Yardstick(utility, points_lost)])
+    )
 
 
 def test_the_first_round_is_lenient_and_the_last_is_cautious():
     found = candidates(
         wild=(0.1, 0.5), near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.01, 0.8), worse=(0, 0.95)
     )
-    assert frontier.finalists(found, "undefended", 0.03) == ["near", "edge", "safe"]
-    assert frontier.least_leaky(found, "undefended", 0.03, frontier.MARGIN) == ["safe"]
+    assert frontier.finalists(found, "undefended", Goal(0.03)) == ["near", "edge", "safe"]
+    assert frontier.least_leaky(found, "undefended", Goal(0.03), frontier.MARGIN) == ["safe"]
 
 
 def test_an_arm_that_learned_nothing_is_never_chosen_whatever_the_budget():
     found = candidates(blank=(0.0, 0.5), useful=(0.01, 0.8))
     found["blank"] = dataclasses.replace(found["blank"], learned=False)
     assert (
-        frontier.finalists(found, "undefended", 1.0)
-        == frontier.least_leaky(found, "undefended", 1.0, 0)
+        frontier.finalists(found, "undefended", Goal(1.0))
+        == frontier.least_leaky(found, "undefended", Goal(1.0), 0)
         == ["useful"]
     )
 
@@ -144,17 +149,26 @@ def test_when_nothing_fits_it_says_so(search, command, tmp_path):
 def test_the_last_round_passes_over_an_arm_within_a_standard_error_of_the_budget(monkeypatch):
     found = candidates(near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.024, 0.8))
 
-    def measure(names):
+    def measure(names, subgroups):
         measured = {name: SimpleNamespace(name=name, added_to=lambda arm: arm) for name in names}
         return {name: ArmResult(Role.CONTROL) for name in names}, measured
 
-    monkeypatch.setattr(frontier.Candidate, "of", lambda ours, baseline: found[ours.name])
+    monkeypatch.setattr(frontier.Candidate, "of", lambda ours, *_: found[ours.name])
     trial = SimpleNamespace(measure=measure)
     assert (
-        frontier.search(lambda models: trial, list(found), "undefended", 8, 0.03).choice == "safe"
+        frontier.search(lambda models: trial, list(found), "undefended", 8, Goal(0.03)).choice
+        == "safe"
     )
 
 
 @pytest.mark.parametrize(("high", "chosen"), [(-0.001, "a"), (0.001, None)])
 def test_a_drop_in_leakage_confirms_a_choice_only_if_its_interval_excludes_zero(high, chosen):
     assert confirmed(0, 0, high - 0.01) == chosen
+
+
+def test_a_second_measure_must_fit_too_and_breaks_near_ties():
+    found = candidates(blind=(0.0, 0.5), dull=(0.0, 0.6), sharp=(0.01, 0.61), leaky=(0.0, 0.7))
+    for name, lost in {"blind": 0.1, "dull": 0.02, "sharp": 0.0, "leaky": -0.1}.items():
+        found[name] = dataclasses.replace(found[name], second_cost=Estimate(lost, np.full(2, lost)))
+    assert frontier.least_leaky(found, "undefended", Goal(0.03), 0) == ["dull", "sharp", "leaky"]
+    assert frontier.least_leaky(found, "undefended", Goal(0.03, tolerance=0.02), 0)[0] == "sharp"
