@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -20,6 +21,7 @@ PARTIAL = ".partial-"
 @contextlib.contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yields a fresh path for a file or folder, and renames it to `destination` once whole."""
+    _require_writable(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
     draft = destination.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{destination.suffix}")
     try:
@@ -30,6 +32,15 @@ def staged(destination: Path) -> Iterator[Path]:
         draft.replace(destination)
     finally:
         remove(draft)
+
+
+def _require_writable(destination: Path) -> None:
+    """Raises an error that names the folder, where the system's would name a draft in it."""
+    folder = next(parent for parent in destination.absolute().parents if parent.exists())
+    if not folder.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, "It is a file, and not a folder", str(folder))
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(errno.EACCES, "The folder is read-only", str(folder))
 
 
 @contextlib.contextmanager

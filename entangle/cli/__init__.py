@@ -1,5 +1,6 @@
 """The `entangle` command: flags in, an exit status out."""
 
+import errno
 import io
 import logging
 import sys
@@ -10,6 +11,7 @@ from entangle.cli import commands
 from entangle.errors import UsageError, unknown
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ENOENT)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -38,6 +40,13 @@ def status_of(argv: Sequence[str]) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT
     except OSError as error:
+        if error.errno in _BAD_PATH and error.filename:
+            print(
+                f"Error: Cannot use {error.filename}: {error.strerror}. Check that path and its "
+                "permissions, or choose another.",
+                file=sys.stderr,
+            )
+            return BAD_INPUT
         print(
             f"Error: {error}. If the disk is full, free some space. The same command goes on "
             "from the finished work.",

@@ -77,8 +77,16 @@ def parse_with_config(
     in_doubt = any(p not in FIELDS or FIELDS[p].takes_code for p in overridden(others))
     try:
         parse(values, ordered)
+        # ml_collections holds back the file's OSError until the config is first used.
+        getattr(values.config, "keys", None)
     except UsageError as error:
         raise UsageError(f"{error}{remedy * in_doubt}") from None
+    except OSError as error:
+        cause = str(error.__cause__ or error).strip().rpartition("\n")[2].strip().rstrip(".")
+        raise UsageError(
+            f"The config {source} cannot open a file: {cause}. Correct that path. A relative one "
+            f"starts from the working directory, {Path.cwd()}."
+        ) from None
     except Exception as error:  # The file is a program, so anything may go wrong in it.
         cause = " ".join(str(error).split())
         raise UsageError(

@@ -1,5 +1,6 @@
-"""Paths that orbax cannot use, and what an interrupted command leaves behind."""
+"""Paths that cannot be used, and what an interrupted command leaves behind."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -55,6 +56,43 @@ def test_other_odd_paths_are_accepted_and_read_back(tmp_path, name):
     checkpoints.require_plain_path(tmp_path / name)
     checkpoints.save(tmp_path / name / "model", {"w": np.arange(3)})
     assert checkpoints.load(tmp_path / name / "model")["w"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("override", [[], ["--config.seed=1"], ["--config.arms.a.rate=0.1"]])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "open('absent.json')",
+        "def get_config():\n    open('absent.json')",
+        "import numpy\nnumpy.loadtxt('absent.json')",
+    ],
+)
+def test_a_file_that_the_config_cannot_open_is_named(command, tmp_path, program, override):
+    (tmp_path / "study.py").write_text(program)
+    status, _, errors = command(
+        "run", f"--config={tmp_path / 'study.py'}", "--workdir=w", *override
+    )
+    assert (status, errors.count("\n")) == (2, 1)
+    assert "study.py cannot open a file" in errors and "absent.json" in errors
+    assert "disk" not in errors and "flag" not in errors
+
+
+@pytest.mark.parametrize("output", ["model", "new/model"])
+def test_a_read_only_output_folder_is_named(command, protect, tmp_path, monkeypatch, output):
+    folder, access = tmp_path / "shelf", os.access
+    folder.mkdir()
+    # File modes do not bind the superuser, as whom tests may run.
+    monkeypatch.setattr(
+        os, "access", lambda path, *a, **k: path != folder and access(path, *a, **k)
+    )
+    status, _, errors = command(*protect, f"--output={folder / output}")
+    assert (status, errors.count("\n"), list(folder.iterdir())) == (2, 1, [])
+    assert f"Cannot use {folder}: The folder is read-only" in errors
+
+
+def test_a_file_in_place_of_the_output_folder_is_named(command, protect, table):
+    status, _, errors = command(*protect, f"--output={table / 'model'}")
+    assert (status, f"Cannot use {table}: It is a file" in errors) == (2, True)
 
 
 def test_protect_removes_a_killed_runs_draft_and_spares_a_running_one(command, protect, tmp_path):
