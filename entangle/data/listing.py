@@ -1,5 +1,6 @@
 """Lists the files in a folder or an archive, without extracting anything to disk."""
 
+import contextlib
 import lzma
 import os
 import posixpath
@@ -10,10 +11,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from entangle.data.limits import require_memory
+from entangle.data.limits import require_memory, require_unpacked
 from entangle.errors import UsageError
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm"),
+)
 
 _READ_ERRORS = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError)
 _STEP_BYTES = 2**24
@@ -34,6 +39,36 @@ def list_files(path: Path, is_wanted: Callable[[str], bool]) -> Listing:
         files={name: found[name] for name in names if is_wanted(name)},
         skipped=[name for name in names if not is_wanted(name)],
     )
+
+
+def names_in(archive: Path) -> Iterator[str]:
+    """Yields the names of an archive's files, and unpacks no more than it takes to reach them."""
+    with unpacking():
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                yield from _zip_members(zipped)
+        else:
+            with tarfile.open(archive) as tarred:
+                yield from (name for name, _ in _tar_members(tarred, archive))
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file is one that systems add to a folder, and that its owner does not see."""
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+@contextlib.contextmanager
+def unpacking() -> Iterator[None]:
+    """Turns the errors of a damaged archive or compressed file into a `UsageError`."""
+    try:
+        yield
+    except PermissionError:
+        raise
+    except _READ_ERRORS as error:
+        cause = str(error).splitlines()[0].rstrip(":") if str(error) else "it ends early"
+        raise UsageError(
+            f"The archive is truncated or damaged ({cause}). Copy or download it again."
+        ) from error
 
 
 def _walk(
@@ -64,46 +99,48 @@ class _MemoryBudget:
 
 def _read_archive(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
     read = _read_zip if path.suffix.lower() == ".zip" else _read_tar
-    try:
+    with unpacking():
         return read(path, is_wanted)
-    except PermissionError:
-        raise
-    except _READ_ERRORS as error:
-        cause = str(error).splitlines()[0].rstrip(":") if str(error) else "it ends early"
-        raise UsageError(
-            f"The archive is truncated or damaged ({cause}). Copy or download it again."
-        ) from error
+
+
+def _zip_members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    # Windows PowerShell separates folders with backslashes.
+    named = ((member.filename.replace("\\", "/"), member) for member in archive.infolist())
+    return {_relative(name): member for name, member in named if not name.endswith("/")}
+
+
+def _tar_members(archive: tarfile.TarFile, path: Path) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    packed = path.stat().st_size
+    for member in archive:
+        # Even a file that is skipped has to be unpacked, to reach the next one.
+        require_unpacked(member.offset_data + member.size, packed)
+        if not member.isdir():
+            yield _relative(member.name), member
 
 
 def _read_zip(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    found, budget = {}, _MemoryBudget()
     with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            # Windows PowerShell separates folders with backslashes.
-            name = member.filename.replace("\\", "/")
-            if name.endswith("/"):
-                continue
-            name = _relative(name)
-            found[name] = b""
-            if is_wanted(name):
-                budget.spend(member.file_size)
-                try:
-                    found[name] = archive.read(member)
-                except RuntimeError as error:
-                    raise UsageError(
-                        f"{name} is encrypted, or compressed in a way that Python cannot read. "
-                        "Extract the archive, and set data.source to the folder."
-                    ) from error
+        members = _zip_members(archive)
+        wanted = {name: member for name, member in members.items() if is_wanted(name)}
+        size = sum(member.file_size for member in wanted.values())
+        require_unpacked(size, path.stat().st_size)
+        _MemoryBudget().spend(size)
+        found = dict.fromkeys(members, b"")
+        for name, member in wanted.items():
+            try:
+                found[name] = archive.read(member)
+            except RuntimeError as error:
+                raise UsageError(
+                    f"{name} is encrypted, or compressed in a way that Python cannot read. "
+                    "Extract the archive, and set data.source to what it holds."
+                ) from error
     return found
 
 
 def _read_tar(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
     found, links, budget = {}, {}, _MemoryBudget()
     with tarfile.open(path) as archive:
-        for member in archive:
-            if member.isdir():
-                continue
-            name = _relative(member.name)
+        for name, member in _tar_members(archive, path):
             found[name] = b""
             if not is_wanted(name):
                 continue
@@ -118,7 +155,7 @@ def _read_tar(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
         if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("its end is missing")
         while archive.fileobj.read(_STEP_BYTES):
-            pass
+            require_unpacked(archive.fileobj.tell(), path.stat().st_size)
     for name, target in links.items():
         if not found.get(target):
             raise UsageError(

@@ -14,6 +14,11 @@ def errors_naming(source: object) -> Iterator[None]:
     except OSError as error:
         cause = error.strerror or error
         raise UsageError(f"{source}: {cause}. Give the path of a readable file.") from error
+    except MemoryError as error:
+        raise UsageError(
+            f"{source}: It does not fit in the available memory. Keep fewer records, or use a "
+            "machine with more memory."
+        ) from error
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from error
 

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from entangle.data.limits import require_count, require_memory, require_shape
+from entangle.data.limits import require_count, require_decoded, require_memory, require_shape
 from entangle.data.messages import counted, errors_naming
 from entangle.errors import UsageError
 
 # Naming the formats keeps Pillow from those, like EPS, that run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError)
+_BYTES_TO_DECODE_A_PIXEL = 12
 _SHRINK = "Set data.image_size to a smaller size, such as 32, or keep fewer images."
 
 
@@ -34,16 +35,13 @@ def decode_images(
     """Decodes images into one `[N, H, W, C]` array, with notes on what was converted."""
     if image_size is not None and image_size < 1:
         raise UsageError(f"data.image_size is {image_size}. Give a side in pixels, such as 32.")
+    _refuse_before_decoding(files, image_size)
     headers = [_read_header(name, file) for name, file in files.items()]
     sizes = collections.Counter(header.size for header in headers)
-    # Of equally common sizes the smallest wins, which invents the fewest pixels.
-    usual = min(sizes, key=lambda size: (-sizes[size], size[0] * size[1]))
-    width, height = (image_size, image_size) if image_size else usual
+    width, height = (image_size, image_size) if image_size else _usual(sizes)
     gray = all(header.gray for header in headers)
     shape = (len(files), height, width, 1 if gray else 3)
-    require_shape(shape, _SHRINK)
-    what = f"Holding {counted(len(files), 'image')} of {width}×{height} pixels"
-    require_memory(len(files) * height * width * shape[3], what, _SHRINK)
+    _require_room(shape)
 
     pixels = np.empty(shape, np.uint8)
     for index, (name, file) in enumerate(files.items()):
@@ -63,6 +61,35 @@ def decode_images(
         "Turned {} upright by the EXIF orientation.": sum(h.rotated for h in headers),
     }
     return pixels, [note.format(counted(n, "image")) for note, n in changes.items() if n]
+
+
+def _refuse_before_decoding(files: Mapping[str, Path | bytes], image_size: int | None) -> None:
+    """Checks the sizes alone, as Pillow decodes a whole PNG to find its orientation or palette."""
+    sizes: collections.Counter[tuple[int, int]] = collections.Counter()
+    channels = 1
+    for name, file in files.items():
+        with _opened(name, file) as image:
+            require_count(image.width * image.height, "pixels", "Shrink or remove the image.")
+            sizes[image.size] += 1
+            channels = 3 if image.mode in ("RGB", "RGBA", "CMYK") else channels
+    stored = sum(len(f) if isinstance(f, bytes) else f.stat().st_size for f in files.values())
+    require_decoded(sum(width * height * n for (width, height), n in sizes.items()), stored)
+    width, height = (image_size, image_size) if image_size else _usual(sizes)
+    _require_room((len(files), height, width, channels))
+    largest = max(width * height for width, height in sizes)
+    require_memory(_BYTES_TO_DECODE_A_PIXEL * largest, "Decoding the largest image", "Shrink it.")
+
+
+def _usual(sizes: collections.Counter[tuple[int, int]]) -> tuple[int, int]:
+    # Of equally common sizes the smallest wins, which invents the fewest pixels.
+    return min(sizes, key=lambda size: (-sizes[size], size[0] * size[1]))
+
+
+def _require_room(shape: tuple[int, int, int, int]) -> None:
+    count, height, width, channels = shape
+    require_shape(shape, _SHRINK)
+    what = f"Holding {counted(count, 'image')} of {width}×{height} pixels"
+    require_memory(count * height * width * channels, what, _SHRINK)
 
 
 @contextlib.contextmanager
@@ -87,7 +114,6 @@ def _opened(name: str, file: Path | bytes) -> Iterator[Image.Image]:
 def _read_header(name: str, file: Path | bytes) -> _Header:
     with _opened(name, file) as image:
         width, height = image.size
-        require_count(width * height, "pixels", "Shrink or remove the image.")
         orientation = image.getexif().get(ExifTags.Base.Orientation)
         # Pillow already gives a TIFF's size upright.
         sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"

@@ -10,14 +10,9 @@ from entangle.data.dataset import Dataset
 from entangle.data.images.class_folders import find_classes
 from entangle.data.images.pixels import decode_images
 from entangle.data.labels import require_classes
-from entangle.data.listing import Listing, list_files
+from entangle.data.listing import IMAGE_SUFFIXES, Listing, is_hidden, list_files
 from entangle.data.messages import counted, errors_naming, some
 from entangle.files import checksum
-
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
-    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm"),
-)
 
 
 def read_images(path: Path, *, image_size: int | None = None) -> Dataset:
@@ -51,8 +46,7 @@ def has_images(folder: Path) -> bool:
 
 
 def _is_image(name: str) -> bool:
-    hidden = any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
-    return name.lower().endswith(_SUFFIXES) and not hidden
+    return name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)
 
 
 def _decode(listing: Listing, image_size: int | None) -> Dataset:
