@@ -8,17 +8,29 @@ from typing import Any
 from entangle.data.arrays import read_arrays
 from entangle.data.digits import read_digits
 from entangle.data.images.idx import is_idx, read_idx
-from entangle.data.listing import ARCHIVE_SUFFIXES
+from entangle.data.listing import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, is_hidden, names_in
 from entangle.data.messages import errors_naming
+from entangle.data.packed import (
+    DECOMPRESSORS,
+    DELIMITED,
+    JSON_LINES,
+    PLAIN,
+    STRUCTURED,
+    format_of,
+    tables_among,
+)
 from entangle.data.texts.reader import read_json_lines, read_text_column, read_text_files
 from entangle.errors import UsageError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+TABLE_SUFFIXES = STRUCTURED + DELIMITED + PLAIN
 #: The files in which each line or row is one text. Any other holds plain text.
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+RECORD_SUFFIXES = (
+    *(suffix + packing for suffix in STRUCTURED for packing in ("", *DECOMPRESSORS)),
+    *ARCHIVE_SUFFIXES,
+)
 
 
-def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
+def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> Callable[..., Any]:
     """Returns the function that reads a source, as a `Dataset` or as `Texts`.
 
     The function's keyword arguments are exactly the options that apply to that source.
@@ -26,6 +38,7 @@ def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
     Args:
         source: The path of a file or folder, `tfds:NAME`, or `digits`.
         as_text: Whether to read a table, file or folder as texts for a language model.
+        labeled: Whether the user named a label, so that JSON Lines hold a table and not texts.
 
     Raises:
         UsageError: If the source does not exist, or its format is unknown.
@@ -47,25 +60,39 @@ def reader_for(source: str, *, as_text: bool = False) -> Callable[..., Any]:
             "Pass the path of your data, tfds:NAME, or 'digits' for the built-in set."
         )
     name = path.name.lower()
-    if name.endswith((".jsonl", ".ndjson")):
+    holds_texts = as_text or (format_of(name) in JSON_LINES and not labeled)
+    if holds_texts and name.endswith(JSON_LINES):
         return functools.partial(read_json_lines, path)
-    if as_text:
+    if holds_texts:
         is_table = name.endswith(RECORD_SUFFIXES)
         return functools.partial(read_text_column if is_table else read_text_files, path)
-    if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
+    is_archive = name.endswith(ARCHIVE_SUFFIXES)
+    if path.is_dir() or (is_archive and not _holds_table(path)):
         from entangle.data.images.reader import has_images, read_images
 
         with errors_naming(path):
             of_texts = path.is_dir() and not has_images(path)
         return functools.partial(read_text_files if of_texts else read_images, path)
-    if name.endswith(TABLE_SUFFIXES):
+    if is_archive or format_of(name) in TABLE_SUFFIXES:
         from entangle.data.tables.reader import read_table
 
         return functools.partial(read_table, path)
     if name.endswith(".npz"):
         return functools.partial(read_arrays, path)
     raise UsageError(
-        f"Cannot tell the format of {source}. Use a table ({', '.join(TABLE_SUFFIXES)}), an .npz, "
-        "IDX files, JSON Lines, a folder of texts, or class folders of images, "
-        f"which may be in a {', '.join(ARCHIVE_SUFFIXES)}."
+        f"Cannot tell the format of {source}. If it is delimited text, rename it to .csv. "
+        f"Otherwise save it as a table ({', '.join(STRUCTURED)}), an .npz, IDX files, a folder of "
+        f"texts, or class folders of images, which may be in a {', '.join(ARCHIVE_SUFFIXES)}."
     )
+
+
+def _holds_table(archive: Path) -> bool:
+    """Whether an archive has a table, and at most one image, such as a figure that explains it."""
+    names, images = [], 0
+    with errors_naming(archive):
+        for name in names_in(archive):
+            images += name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)
+            if images > 1:
+                return False
+            names.append(name)
+    return bool(tables_among(names))

@@ -3,6 +3,8 @@ import types
 import psutil
 import pytest
 
+from entangle.data.tables import read_table
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
@@ -19,3 +21,15 @@ def limit_memory(monkeypatch):
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
 
     return limit
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Saves a table and reads it, by default with its numbers unscaled."""
+
+    def read(content, name="table.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(path, **{"standardize": False, **options})
+
+    return read

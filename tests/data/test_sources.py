@@ -1,6 +1,7 @@
 import inspect
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from sklearn.datasets import load_digits
 
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
+
+TABLE_OPTIONS = "label id_column header standardize encoding charset regression group by"
 
 
 def test_digits_are_those_of_scikit_learn():
@@ -28,9 +31,11 @@ def test_digits_import_no_other_readers_libraries():
     ("source", "options"),
     [
         ("digits", ""),
-        ("a.CSV", "label id_column header standardize encoding charset"),
+        ("a.CSV", TABLE_OPTIONS),
+        ("adult.test", TABLE_OPTIONS),
+        ("a.jsonl.gz", "text id_column header charset"),
         ("a.jsonl", "text id_column charset"),
-        ("a.npz", ""),
+        ("a.npz", "regression group"),
         ("train-images-idx3-ubyte.gz", ""),
         ("a.tar.gz", "image_size"),
         (".", "image_size"),
@@ -39,7 +44,9 @@ def test_digits_import_no_other_readers_libraries():
 )
 def test_each_source_takes_only_its_options(tmp_path, monkeypatch, source, options):
     monkeypatch.chdir(tmp_path)
-    if ":" not in source:
+    if source.endswith(".tar.gz"):
+        tarfile.open(source, "w:gz").close()
+    elif ":" not in source:
         (tmp_path / source).touch()
     assert list(inspect.signature(reader_for(source)).parameters) == options.split()
 

@@ -14,16 +14,6 @@ from entangle.data.tables.reader import read_table
 from entangle.errors import UsageError
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="table.csv", **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, **{"standardize": False, **options})
-
-    return read
-
-
 def test_encodes_each_kind_of_column(read):
     data = read(
         "name,age,smoker,city,Label\n"
@@ -90,6 +80,7 @@ def test_label_is_a_name_before_it_is_an_index(read, label, classes):
         ('x,label\n"$1,234.50",a\n−2,b\n', [1234.5, -2]),
         ("x,label\n1.125,a\n1e3,b\n", [1.125, 1000]),
         ("x,label\n(1.5),a\n2-,b\n", [-1.5, -2]),
+        ("x,label\n３９．５,a\n－2,b\n", [39.5, -2]),
         ("x,label\nTRUE,a\nfalse,b\n", [1, 0]),
         ("x,label\n1,a\nN/A,b\n-,a\n4,b\n", [1, 2.5, 2.5, 4]),
     ],
@@ -119,7 +110,7 @@ def test_drops_identifiers_and_free_text(read):
     ],
 )
 def test_unicode_or_a_stated_encoding_is_read_without_a_note(read, saved_as, charset, classes):
-    text = "x,label\n" + "".join(f"{i},{classes[i % 2]}\n" for i in range(30))
+    text = "x,label\n" + "".join(f"{i % 7},{classes[i % 2]}\n" for i in range(30))
     data = read(text.encode(saved_as), charset=charset)
     assert (data.classes, data.notes) == (classes, ())
 
@@ -260,6 +251,11 @@ def test_dialects_give_the_same_dataset(
 
     dialect = {"delimiter": delimiter, "lineterminator": newline, "quoting": quoting}
     assert read(label, decimal, preamble.format(delimiter), encoding, **dialect) == read()
+
+
+def test_notes_categories_that_look_alike(read):
+    data = read("city,label\n" + "Oslo,a\nOSLO,b\nRome,a\n" * 2)
+    assert data.notes[-1].endswith("case or punctuation, so check: 'OSLO', 'Oslo'.")
 
 
 def test_notes_classes_that_look_alike(read):

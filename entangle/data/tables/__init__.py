@@ -1,4 +1,4 @@
-"""Reads tables: CSV, TSV and Parquet."""
+"""Reads tables: delimited text, Excel, JSON, ARFF and Parquet."""
 
 from entangle.data.tables.reader import read_table
 

@@ -1,13 +1,16 @@
 """Holds a table as text, before its columns are converted to numbers or categories."""
 
+import collections
 import dataclasses
 import functools
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 LABEL_NAMES = frozenset({"label", "target", "class"})
+BYTES_PER_CELL = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,14 @@ class Table:
     delimiter: str | None = None
     notes: tuple[str, ...] = ()
 
+    @functools.cached_property
+    def indices_by_name(self) -> dict[str, list[int]]:
+        """The columns that have each normalized name."""
+        indices = collections.defaultdict(list)
+        for index, name in enumerate(self.names):
+            indices[normalize_name(name)].append(index)
+        return dict(indices)
+
     def column(self, index: int) -> Column:
         """Returns the column at an index."""
         encoded = self.cells[index].dictionary_encode()
@@ -64,6 +75,13 @@ class Table:
         mask = pa.array(kept)
         cells = [column.filter(mask) for column in self.cells]
         return dataclasses.replace(self, cells=cells, rows=self.rows[kept])
+
+
+def text_array(texts: list[str]) -> pa.Array:
+    """Returns the trimmed cells of one column."""
+    # JSON can spell half a surrogate pair, which is no character.
+    encoded = [text.encode(errors="replace") for text in texts]
+    return pc.utf8_trim_whitespace(pa.array(encoded, pa.large_string()))
 
 
 def normalize_name(name: str) -> str:

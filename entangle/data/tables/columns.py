@@ -1,8 +1,10 @@
-"""Converts a table's columns to class labels, numeric features or one-hot features."""
+"""Converts a table's columns to numeric or one-hot features."""
 
+import collections
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,6 @@ from entangle.data.tables.numerals import NO_NUMBER, is_number
 from entangle.errors import UsageError
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
-_ID_NAME = re.compile(r"(?i:id|unnamed: 0(\.\d+)?|__index_level_\d+__)")
-# Columns with these names can also be real features, so their values have to be unique too.
-_MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Numeric:
     fill: float
     mean: float
     scale: float
+    unit: str | None = None
     width = 1
 
     @property
@@ -37,7 +37,8 @@ class Numeric:
         out[:, 0] = encoded[self.column.codes]
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.column.name, "fill": self.fill, "mean": self.mean, "scale": self.scale}
+        scaling = {"fill": self.fill, "mean": self.mean, "scale": self.scale}
+        return {"name": self.column.name, **scaling, **({"unit": self.unit} if self.unit else {})}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,21 +68,11 @@ class Dropped:
     reason: str
 
 
-def is_identifier(column: Column) -> bool:
-    """Whether a column only names or numbers the records, which would help a model memorize."""
-    is_pandas_index = column.index == 0 and not column.name
-    if is_pandas_index or _ID_NAME.fullmatch(column.name):
-        return True
-    if not _MAYBE_ID_NAME.fullmatch(column.name):
-        return False
-    return len(column.texts) == len(column.codes) and not any("." in t for t in column.texts)
-
-
 def fit_feature(
-    column: Column, values: np.ndarray, standardize: bool
+    column: Column, values: np.ndarray, unit: str | None, standardize: bool
 ) -> Numeric | Categorical | Dropped:
     """Chooses how to encode a column, given the numeric value of each of its texts."""
-    words = _words(column, values)
+    words = flag_words(column, values)
     if words.any() and all(t.lower() in _BOOLEANS for t in np.array(column.texts, object)[words]):
         values = np.where(words, _as_booleans(column), values)
     elif words.any():
@@ -89,7 +80,7 @@ def fit_feature(
         return _fit_categories(column)
     if np.isnan(values).all():
         return Dropped(column, "with no values")
-    return _fit_numbers(column, values, standardize)
+    return dataclasses.replace(_fit_numbers(column, values, standardize), unit=unit)
 
 
 def apply_feature(
@@ -98,13 +89,14 @@ def apply_feature(
     """Encodes a column the way it was in the training table. `fitted` is from `describe()`."""
     encoded: Numeric | Categorical
     if "categories" in fitted:
-        positions = _positions(category_names(column.texts), fitted["categories"])
+        positions = positions_in(category_names(column.texts), fitted["categories"])
         new, encoded = positions < 0, Categorical(column, fitted["categories"], positions)
     else:
         values = np.where(np.isnan(values), _as_booleans(column), values)
-        _refuse_infinite(column, values)
-        new = _words(column, values)
-        encoded = Numeric(column, values, fitted["fill"], fitted["mean"], fitted["scale"])
+        refuse_infinite(column, values)
+        new = flag_words(column, values)
+        scaling = fitted["fill"], fitted["mean"], fitted["scale"]
+        encoded = Numeric(column, values, *scaling, fitted.get("unit"))
     if new.any():
         raise UsageError(
             f"{column.locate(new)}, unlike anything in the training data. Correct or drop the row."
@@ -116,51 +108,8 @@ def _as_booleans(column: Column) -> list[float]:
     return [_BOOLEANS.get(text.lower(), np.nan) for text in column.texts]
 
 
-def fit_classes(column: Column, values: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
-    """Returns the sorted classes and each row's index among them, or -1 if it has no label."""
-    fractional = False
-    if _words(column, values).any() or np.isnan(values).all():
-        names = category_names(column.texts)
-        classes = _alphabetical(set(names) - {""})
-    else:
-        _refuse_infinite(column, values)
-        names = ["" if np.isnan(value) else _class_name(value) for value in values]
-        classes = sorted(set(names) - {""}, key=float)
-        fractional = any("." in name for name in classes)
-    labels = _positions(names, classes)[column.codes]
-    labeled = int((labels >= 0).sum())
-
-    subject = f"The label column {column.name!r}"
-    if len(classes) < 2:
-        found = f"only the class {classes[0]!r}" if classes else "no values"
-        raise UsageError(
-            f"{subject} has {found}, and a classifier needs at least two classes. "
-            "Add rows of other classes, or set data.label to another column."
-        )
-    if _nearly_unique(len(classes), labeled) or (
-        fractional and len(classes) > min(20, labeled / 2)
-    ):
-        raise UsageError(
-            f"{subject} has {len(classes):,} different values in {labeled:,} rows, so it looks "
-            "continuous or like an identifier. Set data.label to the column with the classes, "
-            "or set data.task to 'regression'."
-        )
-    return tuple(classes), labels
-
-
-def fit_targets(column: Column, values: np.ndarray) -> np.ndarray:
-    """Returns each row's target for a regression, or NaN if it has none."""
-    if (words := _words(column, values)).any():
-        raise UsageError(
-            f"{column.locate(words)}, and a regression needs numbers. Correct the cell, or if the "
-            "column holds classes, leave data.task out."
-        )
-    _refuse_infinite(column, values)
-    return values[column.codes]
-
-
 def _fit_numbers(column: Column, values: np.ndarray, standardize: bool) -> Numeric:
-    _refuse_infinite(column, values)
+    refuse_infinite(column, values)
     known = ~np.isnan(values)
     fill = float(np.median(np.repeat(values[known], column.counts[known])))
     if not standardize or set(values[known]) <= {0, 1}:
@@ -174,10 +123,10 @@ def _fit_numbers(column: Column, values: np.ndarray, standardize: bool) -> Numer
 def _fit_categories(column: Column) -> Categorical | Dropped:
     names = category_names(column.texts)
     present = np.array([bool(name) for name in names])
-    if _nearly_unique(int(present.sum()), int(column.counts[present].sum())):
+    if nearly_unique(int(present.sum()), int(column.counts[present].sum())):
         return Dropped(column, "of free text or identifiers")
-    categories = _alphabetical(set(names))
-    return Categorical(column, categories, _positions(names, categories))
+    categories = alphabetical(set(names))
+    return Categorical(column, categories, positions_in(names, categories))
 
 
 def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -> None:
@@ -198,7 +147,8 @@ def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -
         )
 
 
-def _refuse_infinite(column: Column, values: np.ndarray) -> None:
+def refuse_infinite(column: Column, values: np.ndarray) -> None:
+    """Raises a `UsageError` if a value does not fit in a float32."""
     infinite = np.abs(values) > np.finfo(np.float32).max
     if infinite.any():
         raise UsageError(
@@ -207,14 +157,15 @@ def _refuse_infinite(column: Column, values: np.ndarray) -> None:
         )
 
 
-def _words(column: Column, values: np.ndarray) -> np.ndarray:
+def flag_words(column: Column, values: np.ndarray) -> np.ndarray:
     """Flags the texts that are neither numbers nor missing."""
     words = np.isnan(values)
     words[words] = [column.texts[i].lower() not in NO_NUMBER for i in np.flatnonzero(words)]
     return words
 
 
-def _nearly_unique(distinct: int, count: int) -> bool:
+def nearly_unique(distinct: int, count: int) -> bool:
+    """Whether some cells hold too many different values to be categories."""
     # In a handful of rows, real categories have had no chance to repeat.
     return distinct > max(50, count / 2) or distinct >= max(10, 0.9 * count)
 
@@ -225,14 +176,19 @@ def category_names(texts: list[str]) -> list[str]:
     return ["" if name.lower() in MISSING else name for name in names]
 
 
-def _alphabetical(names: set[str]) -> list[str]:
+def look_alikes(names: Sequence[str]) -> list[str]:
+    """Returns the names that differ from another only in case, width or a final period."""
+    keys = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]
+    counts = collections.Counter(keys)
+    return [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
+
+
+def alphabetical(names: set[str]) -> list[str]:
+    """Sorts names as a dictionary does, with case only breaking ties."""
     return sorted(names, key=lambda name: (name.casefold(), name))
 
 
-def _positions(names: list[str], ordered: list[str]) -> np.ndarray:
+def positions_in(names: list[str], ordered: list[str]) -> np.ndarray:
+    """Returns each name's index in `ordered`, or -1 if it is not there."""
     position = {name: index for index, name in enumerate(ordered)}
     return np.array([position.get(name, -1) for name in names], np.int32)
-
-
-def _class_name(value: float) -> str:
-    return str(int(value)) if value.is_integer() else str(value)

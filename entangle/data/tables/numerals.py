@@ -13,7 +13,7 @@ from entangle.errors import UsageError
 # Among words these can be real categories, so they mean "missing" only among numbers.
 NO_NUMBER = MISSING | {"none", "-", "--", "–", "—", "."}
 
-_SPELLING = str.maketrans("−’\u00a0\u202f", "-'  ", "$€£¥%")
+_SPELLING = str.maketrans("−’\u00a0\u202f．－", "-'  .-", "$€£¥%")
 _ACCOUNTING_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 _GROUPING = {".": ", '", ",": ". '"}
 _TO_PYTHON = {mark: str.maketrans(mark, ".", grouping) for mark, grouping in _GROUPING.items()}
@@ -55,8 +55,7 @@ def read_numbers(column: Column, table_mark: str | None, delimiter: str | None) 
     """
     if mark := decimal_mark(column.texts) or table_mark:
         return _parse_all(column.texts, mark)
-    # Semicolons are the delimiter of the regions that group digits with points.
-    doubtful = {",", "."} if delimiter == ";" else {","}
+    doubtful = {",", "."} if _may_group_with_points(column, delimiter) else {","}
     ambiguous = np.array([bool(doubtful & set(text)) and is_number(text) for text in column.texts])
     if ambiguous.any():
         raise UsageError(
@@ -64,6 +63,15 @@ def read_numbers(column: Column, table_mark: str | None, delimiter: str | None) 
             "Save the file without thousands separators, or give that number one more decimal."
         )
     return _parse_all(column.texts, ".")
+
+
+def _may_group_with_points(column: Column, delimiter: str | None) -> bool:
+    # These are the delimiters of the regions whose commas are decimal marks.
+    if delimiter in (";", "\t", "|"):
+        return True
+    # A program that pads 7.73 to 7.730 would not write 850 without decimals.
+    is_padded = any("." in text and text.endswith("0") for text in column.texts)
+    return is_padded and any(text.isdecimal() and text != "0" for text in column.texts)
 
 
 def _parse_all(texts: list[str], mark: str) -> np.ndarray:

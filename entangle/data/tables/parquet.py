@@ -1,36 +1,33 @@
 """Reads a Parquet file into cells, so that the same rules apply as to a text file."""
 
-from pathlib import Path
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from entangle.data.limits import require_memory, require_shape
-from entangle.data.tables.cells import Table
+from entangle.data.packed import SHRINK
+from entangle.data.tables.cells import BYTES_PER_CELL, Table
+from entangle.data.tables.rows import require_columns
 from entangle.errors import UsageError
 
-_BYTES_PER_CELL = 40
 
-
-def read_parquet(path: Path) -> Table:
+def read_parquet(content: bytes) -> Table:
     """Reads a Parquet file with every cell as text. Its rows are counted from 0."""
-    with path.open("rb") as stream:
-        try:
-            file = pq.ParquetFile(stream)
-            require_shape((file.metadata.num_rows, file.metadata.num_columns))
-            require_memory(
-                _BYTES_PER_CELL * file.metadata.num_rows * file.metadata.num_columns,
-                "Reading the file",
-                "Keep fewer rows or columns in the file, or use a machine with more memory.",
-            )
-            table = file.read()
-        except (pa.ArrowException, OSError) as error:
-            raise UsageError(
-                f"The file is damaged or is not Parquet ({error}). Copy or export it again, or "
-                "rename it to .csv if it is text."
-            ) from error
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content))
+        rows, columns = file.metadata.num_rows, file.metadata.num_columns
+        require_columns(columns)
+        require_shape((rows, columns))
+        require_memory(BYTES_PER_CELL * rows * columns, "Reading the file", SHRINK)
+        table = file.read()
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(
+            f"The file is damaged or is not Parquet ({error}). Copy or export it again, or "
+            "rename it to .csv if it is text."
+        ) from error
     names = [name.strip() for name in table.column_names]
     cells = [_as_text(name, column) for name, column in zip(names, table.columns, strict=True)]
     return Table(names, cells, np.arange(table.num_rows, dtype=np.int64), "row")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from entangle.data.tables.cells import MISSING, Column
-from entangle.data.tables.columns import category_names
+from entangle.data.tables.columns import category_names, flag_words
 from entangle.errors import UsageError
 
 #: A column of numbers with more different values than this is cut into quartiles.
@@ -35,7 +35,8 @@ def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
     """Returns each row's category, or its quartile in a column of many numbers."""
     names = np.array([name or "missing" for name in category_names(column.texts)], object)
     known = ~np.isnan(values)
-    if known.sum() > MOST_NUMBERS and (known | (names == "missing")).all():
+    if known.sum() > MOST_NUMBERS and not flag_words(column, values).any():
+        names[~known] = "missing"
         cells = np.repeat(values[known], column.counts[known])
         quartile = np.searchsorted(np.quantile(cells, [0.25, 0.5, 0.75]), values)
         for part in (known & (quartile == each) for each in np.unique(quartile[known])):

@@ -1,8 +1,5 @@
-"""Reads a CSV, TSV or Parquet file as a data set."""
+"""Reads a table as a data set."""
 
-import collections
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,26 +7,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from entangle.data.dataset import Dataset
-from entangle.data.limits import require_count, require_memory, require_shape
+from entangle.data.limits import require_memory, require_shape
 from entangle.data.messages import counted, errors_naming, some
-from entangle.data.tables.cells import LABEL_NAMES, Column, Table, normalize_name
+from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
+from entangle.data.tables.classes import fit_classes, fit_targets
 from entangle.data.tables.columns import (
     Categorical,
     Dropped,
     Numeric,
     apply_feature,
-    fit_classes,
     fit_feature,
-    fit_targets,
-    is_identifier,
+    look_alikes,
 )
-from entangle.data.tables.delimited import read_delimited
+from entangle.data.tables.formats import find_column, read_cells
+from entangle.data.tables.identifiers import is_counter, is_identifier
 from entangle.data.tables.numerals import decimal_mark, is_number, read_numbers
-from entangle.data.tables.parquet import read_parquet
 from entangle.data.tables.people import people_in, repeated_ids, subgroups_in
-from entangle.errors import UsageError, unknown
+from entangle.data.tables.totals import find_totals
+from entangle.data.tables.units import read_quantities
+from entangle.errors import UsageError
 
-_INDEX = re.compile(r"-?\d+")
+_IDENTIFIERS = "of row numbers or identifiers"
 
 
 def read_table(
@@ -48,11 +46,11 @@ def read_table(
     """Reads a table with one record per row. The rules are in docs/reference/tables.md.
 
     Args:
-        path: A Parquet file if it ends in .parquet, and delimited text otherwise.
+        path: The file. Its suffix gives the format, which is delimited text by default.
         label: The name or index of the column with the classes. By default, the one column
             called label, target or class.
         id_column: The name or index of a column that names the records.
-        header: Whether a text file names its columns. By default, detected.
+        header: Whether a text file or a sheet names its columns. By default, detected.
         standardize: Whether to give numeric columns, other than 0/1, mean 0 and variance 1.
         encoding: Another table's `Dataset.encoding`, to apply in place of fitting one.
         charset: A text file's character encoding (`data.encoding`). By default, detected.
@@ -69,28 +67,6 @@ def read_table(
             raise UsageError("The table has column names but no records. Export it with its rows.")
         roles = _find_roles(table, label, id_column, group, by)
         return _to_dataset(table, roles, standardize, encoding, regression)
-
-
-def read_cells(
-    path: Path,
-    header: bool | None,
-    wanted: Sequence[str | int | None],
-    text_column: str | None = None,
-    charset: str | None = None,
-) -> Table:
-    """Reads a table's cells as text, without giving the columns a type.
-
-    Args:
-        path: A Parquet file if it ends in .parquet, and delimited text otherwise.
-        header: Whether a text file names its columns, or None to detect it.
-        wanted: The columns that the user named. A first row that holds one is a header.
-        text_column: The name of a column of free text, which may be the file's only column.
-        charset: A text file's encoding, or None to detect it.
-    """
-    if path.suffix.lower() == ".parquet":
-        return read_parquet(path)
-    names = LABEL_NAMES | {normalize_name(key) for key in wanted if isinstance(key, str)}
-    return read_delimited(path, header, names, text_column and normalize_name(text_column), charset)
 
 
 class _Roles(NamedTuple):
@@ -128,34 +104,42 @@ def _to_dataset(
 ) -> Dataset:
     mark, notes = _shared_decimal_mark(table), list(table.notes)
 
-    def with_numbers(index: int) -> tuple[Column, np.ndarray]:
-        column = table.column(index)
-        return column, read_numbers(column, mark, table.delimiter)
+    if (totals := find_totals(table, roles.label, mark)).any():
+        notes.append(_dropped_rows(table, totals, "of totals"))
+        table = table.keep(~totals)
 
-    classes: tuple[str, ...] = ()
+    column = table.column(roles.label)
     if regression:
-        labels = fit_targets(*with_numbers(roles.label))
-        labeled = ~np.isnan(labels)
+        values = read_quantities(column, mark, table.delimiter).values
+        labels, classes, doubts = fit_targets(column, values)
     else:
-        classes, labels = fit_classes(*with_numbers(roles.label))
-        labeled = labels >= 0
-    require_count(len(classes), "classes", "Set data.label to another column, or merge classes.")
-    if unlabeled := table.rows[~labeled].tolist():
-        where = f"{table.unit} {some(unlabeled)}"
-        notes.append(f"Dropped {counted(len(unlabeled), 'row')} with no label ({where}).")
-        table, labels = table.keep(labeled), labels[labeled]
-    notes += _doubtful_classes(classes, labels) if classes else []
+        labels, classes, doubts = fit_classes(column, read_numbers(column, mark, table.delimiter))
+    if (unlabeled := np.isnan(labels) if regression else labels < 0).all():
+        raise UsageError(
+            f"The label column {column.name!r} has no values. Set data.label to another column."
+        )
+    if unlabeled.any():
+        notes.append(_dropped_rows(table, unlabeled, "with no label"))
+        table, labels = table.keep(~unlabeled), labels[~unlabeled]
+    notes += doubts
 
     def encode(index: int, known: dict[str, Any] | None) -> Numeric | Categorical | Dropped:
         column = table.column(index)
-        if not known and is_identifier(column):
-            return Dropped(column, "of row numbers or identifiers")
-        values = read_numbers(column, mark, table.delimiter)
-        return (
-            apply_feature(column, values, known)
-            if known
-            else fit_feature(column, values, standardize)
-        )
+        if known and "unit" in known:
+            values = read_quantities(column, mark, table.delimiter, known["unit"]).values
+            return apply_feature(column, values, known)
+        if known:
+            return apply_feature(column, read_numbers(column, mark, table.delimiter), known)
+        if is_identifier(column):
+            return Dropped(column, _IDENTIFIERS)
+        values, unit = read_quantities(column, mark, table.delimiter)
+        if not unit and is_counter(column, values):
+            return Dropped(column, _IDENTIFIERS)
+        return fit_feature(column, values, unit, standardize)
+
+    def subgroups(index: int) -> np.ndarray:
+        column = table.column(index)
+        return subgroups_in(column, read_quantities(column, mark, table.delimiter).values)
 
     fitted = [
         encode(find_column(table, known["name"], "feature"), known) for known in encoding
@@ -181,22 +165,14 @@ def _to_dataset(
         notes=tuple(notes),
         encoding=tuple(feature.describe() for feature in features),
         people=None if roles.group is None else people_in(table.column(roles.group)),
-        subgroups={table.names[index]: subgroups_in(*with_numbers(index)) for index in roles.by},
+        subgroups={table.names[index]: subgroups(index) for index in roles.by},
         warnings=tuple(repeated_ids(suspects) if roles.group is None else ()),
     )
 
 
-def _doubtful_classes(classes: Sequence[str], labels: np.ndarray) -> Iterator[str]:
-    if lone := [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1).tolist()]:
-        yield f"Some classes have only one row, so check for typos or totals: {some(lone)}."
-    if alike := _similar_classes(classes):
-        yield f"Some classes differ only in case or punctuation, so check: {some(alike)}."
-
-
-def _similar_classes(classes: Sequence[str]) -> list[str]:
-    keys = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in classes]
-    counts = collections.Counter(keys)
-    return [name for name, key in zip(classes, keys, strict=True) if counts[key] > 1]
+def _dropped_rows(table: Table, dropped: np.ndarray, reason: str) -> str:
+    rows = table.rows[dropped].tolist()
+    return f"Dropped {counted(len(rows), 'row')} {reason} ({table.unit} {some(rows)})."
 
 
 def _default_label(table: Table) -> int:
@@ -208,29 +184,6 @@ def _default_label(table: Table) -> int:
             f"(-1 is the last). The columns are {some(table.names, limit=30)}."
         )
     return matches[0]
-
-
-def find_column(table: Table, key: str | int, option: str) -> int:
-    """Returns the index of the column that an option names."""
-    if isinstance(key, str):
-        exact = [index for index, name in enumerate(table.names) if name == key.strip()]
-        normalized = [normalize_name(name) for name in table.names]
-        matches = exact or [i for i, name in enumerate(normalized) if name == normalize_name(key)]
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            raise UsageError(
-                f"Columns {some(matches)} are all called {key!r}. Set {option} to one such index."
-            )
-        if not _INDEX.fullmatch(key.strip()):
-            raise unknown(f"{option} column", key, table.names)
-    width = len(table.names)
-    if not -width <= int(key) < width:
-        raise UsageError(
-            f"{option} is {key}, but the table has {counted(width, 'column')}. "
-            f"Use a name, or an index from 0 to {width - 1}."
-        )
-    return int(key) % width
 
 
 def _shared_decimal_mark(table: Table) -> str | None:
@@ -262,6 +215,9 @@ def _summarize(fitted: Sequence[Numeric | Categorical | Dropped]) -> Iterator[st
         names = [item.column.name for item in dropped if item.reason == reason]
         yield f"Dropped {counted(len(names), 'column')} {reason}: {some(names)}."
 
+    if measured := [item for item in fitted if isinstance(item, Numeric) and item.unit]:
+        units = some([f"{item.column.name} ({item.unit})" for item in measured])
+        yield f"Read the numbers without their units in {units}."
     if filled := [item for item in fitted if isinstance(item, Numeric) and item.missing]:
         cells = counted(sum(item.missing for item in filled), "missing cell")
         yield f"Filled {cells} with the column's median, in {_names(filled)}."
@@ -269,6 +225,8 @@ def _summarize(fitted: Sequence[Numeric | Categorical | Dropped]) -> Iterator[st
     if one_hot := [item for item in fitted if isinstance(item, Categorical)]:
         inputs = counted(sum(item.width for item in one_hot), "input")
         yield f"One-hot encoded {counted(len(one_hot), 'column')} as {inputs}: {_names(one_hot)}."
+    if alike := [name for item in one_hot for name in look_alikes(item.categories)]:
+        yield f"Some categories differ only in case or punctuation, so check: {some(alike)}."
     if gaps := [item for item in one_hot if "" in item.categories]:
         yield f"Missing cells are a category of their own in {_names(gaps)}."
     if mixed := [item for item in one_hot if any(map(is_number, item.categories))]:

@@ -60,7 +60,7 @@ def read_text_column(
     header: bool | None = None,
     charset: str | None = None,
 ) -> Texts:
-    """Reads the texts in one column of a CSV, TSV or Parquet table.
+    """Reads the texts in one column of a table.
 
     Args:
         path: The table.
@@ -69,7 +69,7 @@ def read_text_column(
         header: Whether a text file names its columns. By default, detected.
         charset: A text file's encoding (`data.encoding`). By default, detected.
     """
-    from entangle.data.tables.reader import find_column, read_cells
+    from entangle.data.tables.formats import find_column, read_cells
 
     with errors_naming(path):
         table = read_cells(path, header, [text, id_column], text, charset)
