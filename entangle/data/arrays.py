@@ -55,7 +55,7 @@ def from_arrays(
     Raises:
         UsageError: If the arrays are not labeled records, or are too large.
     """
-    inputs, labels = _as_array(inputs, "inputs"), _as_array(labels, "labels")
+    inputs, labels = as_array(inputs, "inputs"), as_array(labels, "labels")
     _require_one_label_each(inputs, labels)
     require_shape(inputs.shape)
     encoded = as_targets(labels) if regression else encode_labels(labels, classes)
@@ -77,7 +77,7 @@ def one_name_each(given: ArrayLike | None, what: str, records: int) -> np.ndarra
     """Returns `[records]` strings, if any are given."""
     if given is None:
         return None
-    names = _as_array(given, what).astype(str)
+    names = as_array(given, what).astype(str)
     if names.shape not in ((records,), (records, 1)):
         raise UsageError(
             f"The {what} have shape {names.shape}, for {records:,} records. Give one id each."
@@ -172,11 +172,21 @@ def _find_keys(names: list[str]) -> list[tuple[str, str]]:
     )
 
 
-def _as_array(values: ArrayLike, name: str) -> np.ndarray:
+def as_array(given: ArrayLike, name: str, remedy: str = "Pad or resize them to one.") -> np.ndarray:
+    """Converts to a NumPy array, in which bfloat16 becomes float32."""
     try:
-        return np.asarray(values)
+        array = np.asarray(given)
     except ValueError as error:
-        raise UsageError(f"The {name} differ in shape. Pad or resize them to one.") from error
+        raise UsageError(f"The {name} differ in shape. {remedy}") from error
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"NumPy cannot read the {name} ({error}). Pass a PyTorch tensor as "
+            "tensor.detach().float().cpu()."
+        ) from error
+    # An .npz stores bfloat16 as two bytes of no type. They are the upper half of a float32.
+    if array.dtype.kind == "V" and array.dtype.itemsize == 2 and not array.dtype.names:
+        return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return array
 
 
 def _require_one_label_each(inputs: np.ndarray, labels: np.ndarray) -> None:

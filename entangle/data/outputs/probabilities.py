@@ -11,7 +11,7 @@ from entangle.errors import UsageError
 
 KINDS = ("logits", "probabilities")
 #: How far arithmetic may have pushed a probability out of its range.
-_TOLERANCE = 1e-5
+TOLERANCE = 1e-5
 _SAY_WHICH = "Say which with --values=logits or --values=probabilities (values= in Python)."
 
 
@@ -57,7 +57,7 @@ def _check_single_column(name: str, values: np.ndarray, labels: np.ndarray) -> N
     as_logit = _brier_score(special.expit(values), labels)
     # Least squares on 0 and 1 spills a little past them, and is right on average. So may a weak
     # model's logits be, but they fit the labels better as logits.
-    inside = np.mean((values >= -_TOLERANCE) & (values <= 1 + _TOLERANCE))
+    inside = np.mean((values >= -TOLERANCE) & (values <= 1 + TOLERANCE))
     unbiased = abs(values.mean() - labels.mean()) < 0.1
     if 0.5 < inside < 1 and unbiased and _brier_score(values, labels) < as_logit:
         raise UsageError(
@@ -66,7 +66,7 @@ def _check_single_column(name: str, values: np.ndarray, labels: np.ndarray) -> N
             "--values=logits; if probabilities, clip them to that range."
         )
     # For a rare class, logits are all negative too, but then the two readings barely differ.
-    if values.max() <= _TOLERANCE and _brier_score(np.exp(values), labels) < 0.8 * as_logit:
+    if values.max() <= TOLERANCE and _brier_score(np.exp(values), labels) < 0.8 * as_logit:
         raise UsageError(
             f"{name} is never positive, and fits the labels as the log-probability of class 1 "
             "would. Save a column for each class. If these are logits, pass --values=logits."
@@ -88,7 +88,7 @@ def _detect_kind(name: str, values: np.ndarray, labels: np.ndarray, notes: list[
             f"{name} looks like probabilities for model {kinds['probabilities']}, but not for "
             f"model {kinds['logits']}. Save the same kind of output for every model. {_SAY_WHICH}"
         )
-    if "ambiguous" in kinds and values.min() >= -_TOLERANCE:
+    if "ambiguous" in kinds and values.min() >= -TOLERANCE:
         raise UsageError(
             f"{name} lies from 0 to 1 for model {kinds['ambiguous']}, as probabilities do, "
             f"but its rows do not sum to 1. {_SAY_WHICH}"
@@ -105,31 +105,31 @@ def _detect_kind(name: str, values: np.ndarray, labels: np.ndarray, notes: list[
 
 def _detect_model_kind(values: np.ndarray, labels: np.ndarray) -> str:
     lowest, highest = values.min(), values.max()
-    if lowest < -_TOLERANCE:
+    if lowest < -TOLERANCE:
         return "logits"
     if values.shape[-1] == 1:
         column = values[:, 0].astype(float)
-        is_probability = highest <= 1 + _TOLERANCE or _is_percent(column, labels)
+        is_probability = highest <= 1 + TOLERANCE or _is_percent(column, labels)
         return "probabilities" if is_probability else "logits"
     # Coarse rounding loses much of a row's sum, but also leaves zeros, which logits rarely have.
     rounded, sums = 0.3 if lowest <= 0 else 0.05, values.sum(-1, dtype=float)
     # Votes add up to any number, but exactly.
-    for whole, tolerance in (1, rounded), (100, rounded), (np.median(sums), _TOLERANCE):
+    for whole, tolerance in (1, rounded), (100, rounded), (np.median(sums), TOLERANCE):
         close = abs(sums - whole) <= tolerance * whole
-        if 0 < highest <= whole * (1 + _TOLERANCE) and close.mean() >= 0.9:
+        if 0 < highest <= whole * (1 + TOLERANCE) and close.mean() >= 0.9:
             return "probabilities"
     return "ambiguous" if highest <= 1 else "logits"
 
 
 def _is_percent(values: np.ndarray, labels: np.ndarray) -> bool:
     """Whether one number a record fits the labels better as a percentage than as a logit."""
-    if values.max() > 100 * (1 + _TOLERANCE) or labels.min() == labels.max():
+    if values.max() > 100 * (1 + TOLERANCE) or labels.min() == labels.max():
         return False
     return _brier_score(values / 100, labels) < _brier_score(special.expit(values), labels)
 
 
 def _log_probabilities(name: str, values: np.ndarray, notes: list[str]) -> np.ndarray:
-    if values.min() < -_TOLERANCE or not values.max() > 0:
+    if values.min() < -TOLERANCE or not values.max() > 0:
         raise UsageError(
             f"{name} runs from {values.min():g} to {values.max():g}, so it cannot hold "
             "probabilities. If it holds logits or log-probabilities, pass --values=logits."
@@ -137,7 +137,7 @@ def _log_probabilities(name: str, values: np.ndarray, notes: list[str]) -> np.nd
     values = np.maximum(values, 0, dtype=np.promote_types(values.dtype, np.float32))
     if values.shape[-1] == 1:
         whole = 1 if values.max() < 2 else 100
-        if values.max() > whole * (1 + _TOLERANCE):
+        if values.max() > whole * (1 + TOLERANCE):
             raise UsageError(
                 f"{name} reaches {values.max():g}, so it holds neither shares nor percentages. "
                 "Scale or clip the probabilities to lie from 0 to 1."

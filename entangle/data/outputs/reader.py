@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from entangle.data.arrays import one_name_each
+from entangle.data.arrays import as_array, one_name_each
 from entangle.data.labels import as_targets
+from entangle.data.limits import require_count
 from entangle.data.messages import counted, some
+from entangle.data.outputs.classes import PASS_CLASSES, align_classes, gather_numbered
 from entangle.data.outputs.probabilities import KINDS, as_logits
 from entangle.errors import UsageError, unknown
 from entangle.metrics import as_membership
@@ -74,6 +76,7 @@ def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Output
     """
     if values not in (None, *KINDS):
         raise unknown("kind of values", values, KINDS)
+    given = gather_numbered(given)
     spelled = {name: name for name in REQUIRED + POPULATION}
     if is_regression := "logits" not in given and "predictions" in given:
         spelled |= {
@@ -87,11 +90,14 @@ def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Output
             "Save logits [models, records, classes], labels [records] and "
             "membership [models, records]. A regression has predictions and targets instead."
         )
-    notes = []
+    notes: list[str] = []
+    membership = np.atleast_2d(as_membership(given["membership"], "membership"))
+    if "classes" in given and not is_regression:
+        given = align_classes(given, len(membership), values, notes)
     if others := [name for name in given if name not in (*needed, "inputs", "groups")]:
         notes.append(f"Ignored the arrays {some(others)}.")
-    arrays = {name: np.asarray(given[name]) for name in needed}
-    membership = np.atleast_2d(as_membership(arrays["membership"], "membership"))
+    ragged = "Give one for each record." if is_regression else PASS_CLASSES
+    arrays = {name: as_array(given[name], name, ragged) for name in needed}
 
     def read(prefix: str) -> Predictions:
         if is_regression:
@@ -144,7 +150,7 @@ def _predictions(
     if logits.dtype.kind not in "fiu" or labels.dtype.kind not in "fiub":
         raise UsageError(
             f"{name} is of type {logits.dtype} and its labels {labels.dtype}. Give numbers, with "
-            "each label as the index of its logit."
+            "each label as the index of its logit, or name the columns in an array called classes."
         )
     labels, shape = labels[:, 0] if labels.shape[1:] == (1,) else labels, logits.shape
     if shape == (models, *labels.shape):
@@ -160,6 +166,7 @@ def _predictions(
         raise UsageError(f"{prefix}labels has NaN or infinity. Leave out records without a label.")
     _refuse_regression(prefix, logits, labels)
     classes = max(logits.shape[-1], 2)
+    require_count(classes, "classes", "Merge some of the classes.")
     if not np.isin(labels, np.arange(classes)).all():
         raise UsageError(
             f"{prefix}labels run from {labels.min()} to {labels.max()}, and there are "
@@ -184,7 +191,7 @@ def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> 
 def _inputs(given: Any, records: int, notes: list[str]) -> np.ndarray | None:
     """Returns the inputs, or None with a note if they are unusable, as few attacks need them."""
     try:
-        inputs = np.asarray(given)
+        inputs = as_array(given, "inputs")
     except ValueError:  # Records of different lengths, such as texts.
         inputs = np.empty(len(given), object)
     if inputs.dtype.kind not in "fiub" or inputs.shape[:1] != (records,) or not inputs.size:
