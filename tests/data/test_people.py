@@ -1,0 +1,101 @@
+"""Whose record each row is, its subgroups, and the targets of a regression."""
+
+import numpy as np
+import pytest
+
+from entangle.data.arrays import from_arrays, read_arrays
+from entangle.data.outputs.reader import check_outputs
+from entangle.errors import UsageError
+
+VISITS = "who,age,sex,cost,label\n007,30,F,1.5,a\n7,40,,,b\n007,31,F,-2,b\nx,50,M,4,\n"
+INPUTS, TARGETS = np.arange(8.0).reshape(4, 2), np.array([0.5, 1.5, -1, 2])
+
+
+def panel(name, people=60):
+    """Three rows for each person, whose sex stays the same."""
+    rng = np.random.RandomState(0)
+    sex = rng.randint(2, size=people)
+    rows = [f"{n // 3},{sex[n // 3]},{rng.rand():.2f},{n % 2}\n" for n in range(3 * people)]
+    return f"{name},sex,x,label\n" + "".join(rows)
+
+
+def test_people_are_compared_as_text_and_are_no_feature(read):
+    data = read(VISITS, group="who")
+    assert data.people.tolist() == ["007", "7", "007"]
+    assert [column["name"] for column in data.encoding] == ["age", "sex", "cost"]
+
+
+def test_subgroups_are_categories_or_quartiles_and_stay_features(read):
+    assert read(VISITS, by=["SEX"]).subgroups["sex"].tolist() == ["F", "missing", "F"]
+    ages = [*range(16, 0, -1), "-"]
+    data = read("age,label\n" + "".join(f"{a},{i % 2}\n" for i, a in enumerate(ages)), by=[0])
+    quartiles = np.repeat(["13 to 16", "9 to 12", "5 to 8", "1 to 4"], 4)
+    assert data.subgroups["age"].tolist() == [*quartiles, "missing"]
+    assert data.inputs[:, 0].tolist() == [*ages[:-1], 8.5]
+
+
+def test_targets_are_not_scaled_and_rows_without_one_are_dropped(read):
+    data = read(VISITS, label="cost", regression=True, group="who", standardize=True)
+    assert (data.labels.tolist(), data.classes) == ([1.5, -2, 4], ())
+    assert (data.people.tolist(), data.rows.tolist()) == (["007", "007", "x"], [2, 4, 5])
+
+
+@pytest.mark.parametrize("name", ["patient_id", "lfd"])
+def test_a_repeated_id_gets_a_warning_and_stays_a_feature(read, name):
+    data = read(panel(name))
+    (warning,) = data.warnings
+    assert "180 rows hold 60 different values" in warning and f"data.group to {name!r}" in warning
+    assert data.encoding[0]["name"] == name
+    assert read(panel(name), group=name).warnings == ()
+    assert read(panel(name, people=10)).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (VISITS, {"group": "sex"}, "'' on line 3.*whose record"),
+        (VISITS, {"group": "label"}, "data.label and data.group are the same"),
+        (VISITS, {"by": ["sexes"]}, "audit.by column 'sexes'"),
+        (VISITS, {"regression": True}, "'a' on line 2.*needs numbers"),
+        ("x,label\n1,\n2,\n", {"regression": True}, "has no values"),
+        (
+            "who,x,label\n" + "".join(f"p{n},1,{n % 2}\n" for n in range(201)),
+            {"by": ["who"]},
+            "201 different values.*limit is 200",
+        ),
+    ],
+    ids=range(6),
+)
+def test_says_what_is_wrong(read, text, options, message):
+    with pytest.raises(UsageError, match=message):
+        read(text, **options)
+
+
+def test_arrays_take_people_and_targets(tmp_path):
+    np.savez(tmp_path / "a.npz", x=INPUTS, y=TARGETS[:, None], patient=[5, 5, 6, 7])
+    saved = read_arrays(tmp_path / "a.npz", regression=True, group="patient")
+    for data in (saved, from_arrays(INPUTS, TARGETS, [5, 5, 6, 7], regression=True)):
+        assert (data.labels.tolist(), data.classes, data.notes) == (TARGETS.tolist(), (), ())
+        assert data.people.tolist() == ["5", "5", "6", "7"]
+    with pytest.raises(UsageError, match="Did you mean 'patient'"):
+        read_arrays(tmp_path / "a.npz", regression=True, group="patients")
+    with pytest.raises(UsageError, match=r"groups have shape \(2,\), for 4 records"):
+        from_arrays(INPUTS, [0, 1, 0, 1], [5, 6])
+    with pytest.raises(UsageError, match="record 1 is not finite"):
+        from_arrays(INPUTS, [0, np.nan, 0, 1], regression=True)
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (1, 4), (1, 4, 1)])
+def test_a_regressions_outputs_and_their_people(shape):
+    given = {"predictions": (TARGETS + 1).reshape(shape), "targets": TARGETS}
+    given |= {"membership": [1, 1, 0, 0], "groups": list("aabc")}
+    given |= {"population_predictions": [[3, 4]], "population_targets": [5, 6]}
+    outputs = check_outputs(given)
+    assert outputs.records.logits.tolist() == [[[1.5], [2.5], [0], [3]]]
+    assert (outputs.population.logits.tolist(), outputs.notes) == ([[[3], [4]]], ())
+    assert outputs.only(np.array([1, 3])).people.tolist() == ["a", "c"]
+    with pytest.raises(UsageError, match="NaN or infinity"):
+        check_outputs(given | {"predictions": np.full(shape, np.nan)})
+    del given["population_targets"]
+    with pytest.raises(UsageError, match="no array 'population_targets'"):
+        check_outputs(given)
