@@ -44,10 +44,13 @@ plugins:
 
 nav:
   - Home: index.md
+  - Quick start: quickstart.md
   - Tutorial: tutorial.md
   - How-to guides:
       - how-to/own-data.md
+      - how-to/people.md
       - how-to/compare-defenses.md
+      - how-to/estimators.md
       - how-to/plug-ins.md
       - how-to/notebook.md
       - how-to/own-model.md

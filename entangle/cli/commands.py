@@ -57,7 +57,8 @@ def audit(arguments: Sequence[str]) -> bool:
 
     Audits models that were trained anywhere. The file holds logits [models, records, classes],
     labels [records] and membership [models, records], and may hold inputs [records, ...],
-    population_logits and population_labels.
+    groups [records] that name people, population_logits and population_labels, and each model's
+    classes. A regression has predictions [models, records] and targets in place of the first two.
       --values=KIND    whether it holds logits or probabilities, where that is not clear
     """
     started, values = time.monotonic(), define(workdir=str, attacks=str, values=str)

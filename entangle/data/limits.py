@@ -10,7 +10,7 @@ from entangle.errors import UsageError
 LIMITS = {
     "records": 100_000_000,
     "features per record": 10_000_000,
-    "classes": 10_000,
+    "classes": 50_000,
     "pixels": 80_000_000,
     "columns": 100_000,
     "characters in a line": 20_000_000,

@@ -59,7 +59,10 @@ def _read(settings: Settings, given: Any, like: Dataset | None) -> Dataset | Tex
         return arrays.from_arrays(*given, regression=settings.data.task == "regression")
     if not (given is None or isinstance(given, str | os.PathLike)):
         raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
-    reader = sources.reader_for(name_of(settings, given), as_text=_asks_for_text(settings))
+    labeled = settings.values[DataFields.label.path] != DataFields.label.default
+    reader = sources.reader_for(
+        name_of(settings, given), as_text=_asks_for_text(settings), labeled=labeled
+    )
     accepted = inspect.signature(reader).parameters
     options = {
         name: value

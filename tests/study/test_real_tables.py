@@ -86,7 +86,9 @@ def test_a_regression_faces_the_attacks_with_canaries_and_refuses_other_defenses
     plain = results["arms"]["undefended"]
     assert {"lira_residual", "rmia", "swapped", "joint", "white_gradient"} < plain["records"].keys()
     assert (
-        plain["worst"]["canaries"]["auc"]["value"] > plain["worst"]["records"]["auc"]["value"] > 0.55
+        plain["worst"]["canaries"]["auc"]["value"]
+        > plain["worst"]["records"]["auc"]["value"]
+        > 0.55
     )
     assert plain["train_rmse"]["value"] < plain["test_rmse"]["value"]
     assert results["arms"]["cwrf"]["settings"]["defense"] == "none"
