@@ -447,6 +447,12 @@ class Results:
         return {name: arm for name, arm in self.arms.items() if not arm.error}
 
     @property
+    def failures(self) -> list[str]:
+        """Why each arm without figures has none, a search's candidates included."""
+        arms = (self.frontier.candidates if self.frontier else {}) | self.arms
+        return [arm.error for arm in arms.values() if arm.error]
+
+    @property
     def singles(self) -> dict[str, ArmResult]:
         """The arms that have figures and belong to no series."""
         return {name: arm for name, arm in self.measured.items() if not arm.series}

@@ -144,4 +144,4 @@ def _print(text: str) -> None:
 def _close(results: Results, folder: Path, started: float) -> bool:
     _print(f"\n{terminal.closing_text(results)}\n")
     _print(f"Done in {clock(time.monotonic() - started)}. The report is {folder / 'report.html'}")
-    return not any(arm.error for arm in results.arms.values())
+    return not results.failures

@@ -50,7 +50,7 @@ def fit_each(
 
 
 def _is_importable(module: str) -> bool:
-    return importlib.machinery.PathFinder.find_spec(module) is not None
+    return importlib.machinery.PathFinder.find_spec(module.partition(".")[0]) is not None
 
 
 def _fit(

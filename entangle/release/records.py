@@ -44,6 +44,15 @@ def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool
         _require_same_form(task.dataset, theirs.dataset)
         aligned, notes = task.aligned(theirs)
         others: _Records = *aligned, theirs.dataset.people
+        if (
+            records[2] is not None
+            and others[2] is not None
+            and (both := {*records[2]} & {*others[2]})
+        ):
+            notes.append(
+                f"The training data and the held-out records share {len(both):,} of their "
+                "people, which flatters the test figures."
+            )
     elif not 0 <= float(held_out) < 1 or (held_out and is_trained):
         raise UsageError(
             f"Cannot hold out {held_out} of the data. Give records that the model never trained "

@@ -8,9 +8,9 @@ FINE_TUNING_ONLY = (
     "the model has no end-to-end guarantee."
 )
 NOT_COVERED = (
-    "Unless it says that it is for a person, an ε is for adding or removing one record. It "
-    "does not cover the scaling of features, the choice of settings,"
-    " or the number of members, and it holds only while the noise's seed is secret."
+    "Unless it says that it is for a person, an ε is for adding or removing one record. It does "
+    "not cover the scaling of features, balanced class weights, the choice of settings, or the "
+    "number of members, and it holds only while the noise's seed is secret."
 )
 #: What to know about a defense that an attack ran on. Most attacks need no note.
 _ATTACK_NOTES = {
@@ -77,7 +77,7 @@ def _one_answer(results: Results) -> list[str]:
         return []
     return [
         f"{name} nearly always gives the same class. Use its probabilities, with a threshold of "
-        "your own, or set train.class_weights to 'balanced'."
+        "your own, or audit it with train.class_weights='balanced'."
     ]
 
 

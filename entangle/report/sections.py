@@ -122,7 +122,10 @@ def privacy(results: Results) -> Table:
                 whole = proven.covers == "training"
                 covers = "all training" if whole else "fine-tuning only: no end-to-end guarantee"
             rows.append([name, epsilon, covers, f"{bound.value:.2f} of {bound.ceiling:.2f}"])
-    return Table(["arm", "proven ε", "covers", "measured ε is at least (of a possible)"], rows)
+    measured = (
+        f"measured ε{' for a person' * bool(results.data.people)} is at least (of a possible)"
+    )
+    return Table(["arm", "proven ε", "covers", measured], rows)
 
 
 def white_box(results: Results) -> Table:

@@ -47,7 +47,7 @@ def verdict(results: Results) -> Verdict:
     A search is judged by the arm that it chose. A study that lacks a candidate or a baseline is
     told whether one of its arms leaks at all.
     """
-    failures = [arm.error for arm in results.arms.values() if arm.error]
+    failures = results.failures
     doubts = results.data.warnings
     if results.frontier:
         return Verdict(
@@ -167,6 +167,8 @@ def _exposed(results: Results) -> list[str]:
 def _of_search(results: Results, search: Search) -> str:
     choice, within = search.choice, f"the budget of {wording.budget(results, search.budget)}"
     baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
+    if baseline and results.arms[baseline].error:
+        return f"The search compared nothing, since its baseline, the arm {baseline}, failed."
     if choice is None or baseline not in results.comparisons.get(choice, {}):
         is_defended = baseline and not results.arms[baseline].is_undefended
         return (
@@ -193,8 +195,14 @@ def _of_search(results: Results, search: Search) -> str:
     cost = " while ".join(costs)
     found = f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {cost}."
     if not results.chosen:
+        difference = results.comparisons[choice][baseline]
+        groups = [group for group in (RECORDS, CANARIES, PEOPLE) if group in difference.leakage]
+        deciding = difference.leakage[max(groups, key=lambda g: before.worst[g].auc.value)].auc
+        deciding = (search.worst_group and difference.worst_group_auc) or deciding
+        needed = f" The highest AUC did not clearly fall: {wording.points(deciding)} points."
+        needed *= direction(deciding) >= 0
         choice += ", which then learned nothing" * after.learned_nothing
-        return f"Nothing was confirmed within {within}. The search picked {choice}. {found}"
+        return f"Nothing was confirmed within {within}. The search picked {choice}. {found}{needed}"
     if past_budget:
         found += f" {'An' if costs[1:] else 'That'} interval reaches past the budget."
     return f"Within {within}, ship {choice}. {found}"

@@ -1,7 +1,9 @@
 """Identifies an estimator, which JAX cannot trace, by its settings and by the user's code in it."""
 
+import dis
 import functools
 import hashlib
+import importlib.machinery
 import inspect
 import json
 import re
@@ -9,7 +11,6 @@ import site
 import sys
 import sysconfig
 import types
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,8 @@ class CodeFingerprint:
         if id(value) in self._seen:
             return list(self._seen).index(id(value))
         self._seen[id(value)] = value
-        if isinstance(value, types.ModuleType):
-            source = getattr(value, "__file__", None)
-            return (
-                value.__name__ if _is_installed(value.__name__) else Path(str(source)).read_text()
-            )
+        if isinstance(value, types.ModuleType) and _is_installed(value.__name__):
+            return value.__name__
         if inspect.isclass(value) or inspect.isfunction(value):
             if _is_installed(value.__module__) and "<locals>" not in value.__qualname__:
                 return f"{value.__module__.partition('.')[0]}.{value.__qualname__}"
@@ -62,8 +60,10 @@ def _parts(value: Any) -> list[Any]:
         return [
             part for item in sorted(value.items(), key=lambda item: repr(item[0])) for part in item
         ]
+    if isinstance(value, types.ModuleType):
+        return [{name: each for name, each in vars(value).items() if not name.startswith("__")}]
     if isinstance(value, types.CodeType):
-        return [value.co_code, value.co_names, *value.co_consts]
+        return [value.co_code, value.co_names, *value.co_consts, *_imported_by(value)]
     if inspect.isfunction(value):
         used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
@@ -83,7 +83,25 @@ def _parts(value: Any) -> list[Any]:
     if hasattr(value, "__array__"):
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
         return array.ravel().tolist() if array.dtype == object else [digest(array)]
-    return [type(value), getattr(value, "__dict__", None) or re.sub(r" at 0x\w+", "", repr(value))]
+    try:  # What a copy would be made from, such as a generator's state or a logger's name.
+        reduced = value.__reduce_ex__(4)
+    except TypeError:
+        return [type(value), re.sub(r" at 0x\w+", "", repr(value))]
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[:3], *(list(items) for items in reduced[3:5] if items)]
+
+
+def _imported_by(code: types.CodeType) -> list[types.ModuleType]:
+    """The user's own modules that a function imports when it runs."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    found = []
+    for name in filter(None, names):
+        top = name.partition(".")[0]
+        spec = importlib.machinery.PathFinder.find_spec(top)
+        if spec and top not in sys.stdlib_module_names and not _in_site(spec.origin):
+            found.append(importlib.import_module(name))
+    return found
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -95,7 +113,11 @@ def _is_installed(module: str | None) -> bool:
     top = (module or "").partition(".")[0]
     if top in sys.stdlib_module_names or top == "entangle":
         return True
-    source = getattr(sys.modules.get(module or ""), "__file__", None)
-    folders = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")
     # A script, even an installed one, is the user's own code.
-    return top != "__main__" and bool(source) and str(source).startswith(folders)
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (top, module or ""))
+    return top != "__main__" and any(map(_in_site, files))
+
+
+def _in_site(path: str | None) -> bool:
+    folders = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")
+    return path is not None and path.startswith(folders)

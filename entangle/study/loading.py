@@ -26,8 +26,6 @@ _READER_OPTIONS: dict[str, Any] = {
     "group": DataFields.group,
     "by": AuditFields.by,
 }
-#: A further table gives only features and labels, so it need not have these columns.
-_OF_THE_FIRST_TABLE = ("group", "by")
 
 
 def load_task(settings: Settings, given: Any = None, like: Dataset | None = None) -> Task:
@@ -70,7 +68,7 @@ def _read(settings: Settings, given: Any, like: Dataset | None) -> Dataset | Tex
         if name in accepted and (value := settings.read(field.path)) != field.default
     }
     if like and "encoding" in accepted:
-        options = {name: v for name, v in options.items() if name not in _OF_THE_FIRST_TABLE}
+        options.pop("by", None)  # A further table is not audited.
         options["encoding"] = like.encoding
     if "regression" in accepted:
         options["regression"] = settings.data.task == "regression"

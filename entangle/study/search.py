@@ -88,7 +88,9 @@ def least_leaky(found: dict[str, Candidate], baseline: str, goal: Goal, errors: 
         (n for n in leaks if leaks[n] < found[baseline].leak.value), key=leaks.__getitem__
     )
     close = [name for name in fitting if leaks[name] < leaks[fitting[0]] + goal.tolerance]
-    close.sort(key=lambda name: (found[name].second_cost or found[name].cost).value)
+    # Where accuracy needs a second measure, it cannot tell useful arms from useless ones.
+    by_second = goal.yardsticks[0].key.endswith("test_accuracy")
+    close.sort(key=lambda n: ((by_second and found[n].second_cost) or found[n].cost).value)
     return list(dict.fromkeys([*close, *fitting]))
 
 

@@ -1,5 +1,6 @@
 """Arms whose models are outside estimators."""
 
+import logging
 import runpy
 
 import numpy as np
@@ -15,6 +16,8 @@ from sklearn.svm import LinearSVC
 import entangle
 from entangle import arm
 from entangle.engine.estimators import ZERO, fit_each
+from entangle.report.verdict import verdict
+from entangle.results import Results
 from entangle.store.code_fingerprints import CodeFingerprint
 from entangle.study.study import Study
 
@@ -121,6 +124,40 @@ def test_an_estimator_is_known_by_its_settings_and_its_code():
     assert code() == code(comment="Keeps them all.") != code(share=-1.0)
     assert piped(lambda x: x + 1) == piped(lambda x: x + 1) != piped(lambda x: x + 2)
     assert len({piped(np.sin), piped(np.cos), piped(np.cos, 2.0)}) == 3
+
+
+def test_the_code_that_an_estimator_imports_and_the_state_that_it_holds_count(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "ours").mkdir()
+    (tmp_path / "ours/sizes.py").write_text("WIDTH = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def lazily():
+        import ours.sizes
+
+        return ours.sizes
+
+    def code(seed=0):
+        return CodeFingerprint([lazily, np.random.RandomState(seed), logging.getLogger("a")]).hash
+
+    before = code()
+    logging.getLogger("another")
+    assert code() == before != code(1)
+    lazily().WIDTH = 2
+    assert code() != before
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_search_reports_a_candidate_that_failed(config):
+    config.frontier.budget = 3.0
+    config.arms = {
+        "a": arm(LogisticRegression(), role="baseline"),
+        "b": arm(LogisticRegression(C=-1)),
+    }
+    results = Results.from_json(entangle.run_study(config))
+    assert verdict(results).details[-1] == results.failures[0]
+    assert results.failures[0].startswith("Arm b has no figures")
 
 
 def test_a_class_that_the_members_lack_gets_the_least_probability():
