@@ -366,6 +366,7 @@ class DataSummary:
         people: How many people the pool's records belong to, if that is known.
         class_sizes: How many ordinary records of the pool each class has.
         subgroup_sizes: The same for the values of the columns in `audit.by`.
+        fingerprint: A hash of the records as they were read, to tell whether two audits share them.
     """
 
     source: str
@@ -383,6 +384,23 @@ class DataSummary:
     people: int | None = None
     class_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     subgroup_sizes: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    fingerprint: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class OneModel:
+    """What sets apart the audit of one given model.
+
+    Attributes:
+        members: How many of the audited records it trained on.
+        shadows: How many models of the same recipe the attacks could compare it with.
+        blind: The AUC of a classifier that sees the records and never the model.
+    """
+
+    members: int
+    non_members: int
+    shadows: int
+    blind: Interval
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -392,6 +410,7 @@ class AuditSummary:
     Attributes:
         skipped: The default attacks that could not run, each with the reason.
         candidates: If the canaries are planted secrets, how many others each is ranked among.
+        one_model: Set if one given model was audited, and not a recipe.
     """
 
     models: int
@@ -402,6 +421,7 @@ class AuditSummary:
     skipped: dict[str, str]
     resamples: int
     candidates: int | None = None
+    one_model: OneModel | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,8 +53,9 @@ def signatures():
 
 
 def flags():
-    for name, command in commands.COMMANDS.items():
-        stopping = mock.patch.object(commands, "define", side_effect=InterruptedError)
+    for name in commands.NAMES:
+        command = commands.named(name)
+        stopping = mock.patch(f"{command.__module__}.define", side_effect=InterruptedError)
         with stopping as define, contextlib.suppress(InterruptedError):
             command([])
         for flag, kind in define.call_args.kwargs.items():

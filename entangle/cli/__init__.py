@@ -27,15 +27,15 @@ def status_of(argv: Sequence[str]) -> int:
     """Runs a command, and turns each foreseeable failure into one message."""
     name, *arguments = argv or ["--help"]
     if name in ("-h", "--help", "help"):
-        print("\n\n".join(commands.usage(command) for command in commands.COMMANDS.values()))
+        print("\n\n".join(map(commands.usage, commands.NAMES)))
         return 0
     try:
-        if name not in commands.COMMANDS:
-            raise unknown("command", name, commands.COMMANDS)
+        if name not in commands.NAMES:
+            raise unknown("command", name, commands.NAMES)
         if {"-h", "--help"} & set(arguments):
-            print(commands.usage(commands.COMMANDS[name]))
+            print(commands.usage(name))
             return 0
-        return 0 if commands.COMMANDS[name](arguments) else FAILED
+        return 0 if commands.named(name)(arguments) else FAILED
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT

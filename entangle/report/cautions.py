@@ -1,6 +1,6 @@
 """What a reader must know before quoting a figure."""
 
-from entangle.report import wording
+from entangle.report import one_model, wording
 from entangle.results import CLEAN, RECORDS, REFERENCE, ArmResult, Guarantee, Results
 
 FINE_TUNING_ONLY = (
@@ -26,6 +26,7 @@ def cautions(results: Results) -> list[str]:
     """Lists what to keep in mind when reading these results, as sentences."""
     data, audit, arms = results.data, results.audit, results.measured
     notes = ["An audit gives a lower bound on leakage, never a guarantee."]
+    notes += one_model.notes(audit.one_model) if audit.one_model else []
     utility = wording.utility(results).measure.name
     if wording.utility(results).is_clean:
         notes.append(

@@ -73,6 +73,7 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | No
             notes=list(outputs.notes),
             warnings=[*_doubts(outputs, auditor, signals, ours), *outputs.notes],
             people=None if people is None else int(people.max()) + 1,
+            fingerprint=task.fingerprint,
         )
         how = AuditSummary(
             models=models,

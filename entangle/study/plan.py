@@ -153,6 +153,7 @@ class Plan:
             notes=[*self.dataset.notes, *self._notes()],
             warnings=self.task.doubts(self.splits),
             people=None if people is None else int(people.max()) + 1,
+            fingerprint=self.task.fingerprint,
         )
         audit = AuditSummary(
             models=len(self.models),

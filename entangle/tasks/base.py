@@ -11,6 +11,7 @@ from entangle.audit.queries import Query
 from entangle.audit.splits import Splits
 from entangle.components.base import Trait
 from entangle.data.dataset import Dataset
+from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose
 from entangle.models import MODELS
 from entangle.models.network import Network
@@ -120,6 +121,11 @@ class Task(abc.ABC):
     def subgroups(self) -> dict[str, np.ndarray]:
         """By column, the subgroup of each record, for reporting leakage."""
         return self.dataset.subgroups
+
+    @property
+    def fingerprint(self) -> str:
+        """A short hash of the inputs and the targets."""
+        return digest((self.dataset.inputs, self.dataset.labels))[:16]
 
     @property
     def target_scaling(self) -> dict[str, float] | None:

@@ -1,0 +1,50 @@
+"""`entangle protect`, which defends one model."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from entangle.cli.common import required_path, use_compilation_cache
+from entangle.cli.flags import define, overridden, parse_with_config, peek
+from entangle.release.protect import DEFAULT_ARM, Protection
+from entangle.report import terminal
+from entangle.settings.config import default_config
+from entangle.store import workdir
+
+
+def command(arguments: Sequence[str]) -> bool:
+    """entangle protect [--config=FILE] --output=DIR [--config.FIELD=VALUE ...]
+
+    Defends one model whose training set is data.source, and writes it to a new folder.
+      --checkpoint=PATH    the trained model; without it, one is trained first
+      --initial=PATH       the weights that its training started from, or seed:N, or fresh
+      --held_out=SOURCE    records that it never trains on, or a share of the data to set aside
+      --arm=NAME           the arm to apply, by default the candidate, usually cwrf
+      --choice=WORKDIR     the config and the arm that a frontier search chose
+      --without_members    data.source holds only non-members
+    """
+    texts = dict.fromkeys(("output", "checkpoint", "initial", "held_out", "arm", "choice"), str)
+    values = define(**texts, without_members=bool)
+    config, arm = default_config(), DEFAULT_ARM
+    if choice := peek(arguments, "choice"):
+        config, arm = workdir.read_choice(Path(choice).expanduser())
+    parse_with_config(values, arguments, config)
+    overrides, from_file = overridden(arguments), peek(arguments, "config")
+    config = workdir.with_code(config, values.config, overrides) if from_file else values.config
+    output = required_path(values, "output")
+    use_compilation_cache()
+    held_out: Any = values.held_out
+    with contextlib.suppress(TypeError, ValueError):
+        held_out = float(held_out)
+    summary = Protection(
+        config,
+        arm=values.arm or arm,
+        held_out=held_out,
+        checkpoint=values.checkpoint,
+        initial=values.initial,
+        without_members=values.without_members,
+        overrides=overrides,
+    ).run(output)
+    print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
+    return True

@@ -1,0 +1,35 @@
+"""`entangle run`, which runs a study."""
+
+import time
+from collections.abc import Sequence
+
+from entangle.cli.common import close, prepare_jax, required_path, show
+from entangle.cli.flags import define, parse_with_config
+from entangle.engine import hosts
+from entangle.study.study import Study
+
+
+def command(arguments: Sequence[str]) -> bool:
+    """entangle run [--config=FILE] --workdir=DIR [--config.FIELD=VALUE ...]
+
+    Trains, defends and audits the arms of a study; with no config, the quick start.
+    The same command goes on after an interruption, and reuses all that is unchanged.
+      --dry_run        only estimate its time, memory and disk
+      --distributed    share the work among the hosts of a Slurm job or a TPU pod
+      --coordinator=ADDRESS:PORT --hosts=COUNT --host=INDEX    or among these hosts
+    """
+    started = time.monotonic()
+    values = define(
+        workdir=str, dry_run=bool, distributed=bool, coordinator=str, hosts=int, host=int
+    )
+    parse_with_config(values, arguments, "quickstart")
+    folder = required_path(values, "workdir")
+    prepare_jax()
+    cluster = values.coordinator, values.hosts, values.host
+    if values.distributed or cluster != (None, None, None):
+        hosts.join(*cluster)
+    study = Study(values.config)
+    if values.dry_run:
+        show(study.estimate(folder))
+        return True
+    return close(study.run(folder).results, folder, started)

@@ -1,0 +1,47 @@
+"""What several commands do before and after their work."""
+
+import time
+from pathlib import Path
+
+import jax
+from absl import flags
+
+from entangle import files
+from entangle.engine import devices, hosts
+from entangle.errors import UsageError
+from entangle.report import terminal
+from entangle.report.progress import clock
+from entangle.results import Results
+
+
+def required_path(values: flags.FlagValues, name: str) -> Path:
+    """Returns a flag's path, or raises if the flag is missing."""
+    if not values[name].value:
+        raise UsageError(f"--{name} is missing. Pass --{name}=PATH.")
+    return Path(str(values[name].value)).expanduser()
+
+
+def prepare_jax() -> None:
+    """Sets JAX up for training many models."""
+    devices.use_cores()
+    use_compilation_cache()
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has chosen a cache."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def show(text: str) -> None:
+    """Prints once, however many hosts run."""
+    if hosts.is_leader():
+        print(text)
+
+
+def close(results: Results, folder: Path, started: float) -> bool:
+    """Prints an audit's outcome, and returns whether every arm has figures."""
+    show(f"\n{terminal.closing_text(results)}\n")
+    show(f"Done in {clock(time.monotonic() - started)}. The report is {folder / 'report.html'}")
+    return not results.failures
