@@ -24,6 +24,29 @@ class Tokenizer(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a table was saved, which tells how to read further rows of it.
+
+    Attributes:
+        names: The name of every column, or its index as text if there was no header.
+        features: The index of each column that is in `Dataset.encoding`.
+        label: The index of the label column, if it is known.
+        has_header: Whether the table named its columns.
+        delimiter: What separated the cells of a text file.
+        decimal_mark: The decimal mark, if the numbers showed one and agreed on it.
+        charset: The character encoding, if the user stated it.
+    """
+
+    names: tuple[str, ...]
+    features: tuple[int, ...]
+    label: int | None
+    has_header: bool
+    delimiter: str | None = None
+    decimal_mark: str | None = None
+    charset: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     """Labeled records, in the order of their source.
 
@@ -41,6 +64,7 @@ class Dataset:
         people: `[records]` strings that say whose record each is, if the user named such a column.
         subgroups: By column name, `[records]` strings by which leakage is reported apart.
         warnings: Sentences about anything that would make an audit misleading.
+        layout: For a table, how it was saved.
     """
 
     inputs: np.ndarray
@@ -54,6 +78,7 @@ class Dataset:
     people: np.ndarray | None = None
     subgroups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    layout: Layout | None = None
 
     @property
     def kind(self) -> str:

@@ -18,7 +18,7 @@ from entangle.errors import NotApplicableError, UsageError, choose
 from entangle.models import pretrained
 from entangle.numerics import trees
 from entangle.release import records as roles
-from entangle.release import weights
+from entangle.release import serving, weights
 from entangle.release.utility import utility_of
 from entangle.report import cautions
 from entangle.report.progress import say
@@ -228,6 +228,7 @@ class Protection:
             saved["mask"] = mask
         for name, tree in saved.items():
             checkpoints.save(folder / name, tree)
+        serving.write(folder, self.task, self.arm, saved["model"])
         if self.model.pretrained:
             source = pretrained.find(cast(str, self.arm.settings.model.pretrained))
             source.save(folder / "transformers", saved["model"])

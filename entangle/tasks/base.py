@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from entangle.audit.queries import Query
 from entangle.audit.splits import Splits
 from entangle.components.base import Trait
 from entangle.data.dataset import Dataset
+from entangle.data.forms import AnyForm
 from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose
 from entangle.models import MODELS
@@ -18,6 +20,7 @@ from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
 from entangle.numerics import losses
 from entangle.stats.intervals import Estimate
+from entangle.tasks.answers import AnyAnswers
 from entangle.tasks.readings import Readings
 from entangle.tasks.utility import Sample, Utility
 from entangle.types import Array, Examples, Variables
@@ -131,6 +134,21 @@ class Task(abc.ABC):
     def target_scaling(self) -> dict[str, float] | None:
         """The `mean` and `scale` that turn a model's output into a prediction, if it needs any."""
         return None
+
+    @property
+    @abc.abstractmethod
+    def form(self) -> AnyForm:
+        """How new records become inputs, as these did."""
+
+    @property
+    def form_files(self) -> dict[str, Path]:
+        """The files that `form` reads in a model's folder, each with its source."""
+        return {}
+
+    @property
+    @abc.abstractmethod
+    def answers(self) -> AnyAnswers:
+        """How a model's outputs become predictions in the user's own terms."""
 
     @property
     @abc.abstractmethod

@@ -26,6 +26,7 @@ from entangle.errors import UsageError, choose
 from entangle.models.network import Network
 from entangle.procedures import Training
 from entangle.results import CLASS_COLUMN
+from entangle.tasks.answers import Classes
 from entangle.tasks.base import AuditOptions, Found
 from entangle.tasks.prediction import Prediction, ProbingReadings
 from entangle.tasks.readings import Readings, querying
@@ -71,6 +72,10 @@ class Classification(Prediction):
     @property
     def class_names(self) -> list[str]:
         return list(self.dataset.classes)
+
+    @property
+    def answers(self) -> Classes:
+        return Classes(self.dataset.classes)
 
     @property
     def strata(self) -> np.ndarray:

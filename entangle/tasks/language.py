@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from entangle.audit.splits import Splits
 from entangle.audit.text_queries import QueryText
 from entangle.components.base import Trait
 from entangle.data.dataset import Dataset, Tokenizer
+from entangle.data.forms.text import TOKENIZER, TextForm
 from entangle.data.texts import tokens
 from entangle.data.texts.reader import Texts
 from entangle.engine.procedure import Data
@@ -22,6 +24,7 @@ from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError
 from entangle.models import pretrained
 from entangle.stats.intervals import Estimate
+from entangle.tasks.answers import Perplexity
 from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task
 from entangle.tasks.readings import Lookup, Read, Readings, querying
 from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
@@ -45,9 +48,11 @@ class LanguageModeling(Task):
     default_model = "gpt2"
     can_search = False
 
-    def __init__(self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing):
+    def __init__(
+        self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing, form: TextForm
+    ):
         super().__init__(dataset)
-        self._tokenizer, self._tokenizing = tokenizer, tokenizing
+        self._tokenizer, self._tokenizing, self._form = tokenizer, tokenizing, form
 
     @classmethod
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
@@ -57,7 +62,29 @@ class LanguageModeling(Task):
             source = _checkpoint(tokenizing.pretrained, tokenizing.length)
             path = source.folder / pretrained.TOKENIZER
             tokenizer = tokens.Pretrained(path, source.vocabulary, source.start_token)
-        return cls(tokens.tokenize(texts, tokenizer, tokenizing.length), tokenizer, tokenizing)
+        form = TextForm(
+            length=tokenizing.length,
+            vocabulary=tokenizer.size,
+            start=tokenizer.start,
+            pretrained=bool(tokenizing.pretrained),
+            column=texts.column,
+            separator=texts.separator,
+            charset=texts.charset,
+        )
+        return cls(tokens.tokenize(texts, tokenizer, form.length), tokenizer, tokenizing, form)
+
+    @property
+    def form(self) -> TextForm:
+        return self._form
+
+    @property
+    def form_files(self) -> dict[str, Path]:
+        name = self._tokenizing.pretrained
+        return {TOKENIZER: pretrained.find(name).folder / pretrained.TOKENIZER} if name else {}
+
+    @property
+    def answers(self) -> Perplexity:
+        return Perplexity(self._tokenizer.size, self._tokenizer.start)
 
     @property
     def utilities(self) -> tuple[Utility, ...]:

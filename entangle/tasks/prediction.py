@@ -14,6 +14,7 @@ from entangle.audit.membership import Assignment
 from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
 from entangle.audit.queries import Query, QueryWeights
 from entangle.audit.splits import Splits
+from entangle.data.forms import AnyForm, ArrayForm, ImageForm, TableForm
 from entangle.defenses import Defense
 from entangle.engine.procedure import Data, Procedure
 from entangle.engine.stages import Stage
@@ -43,6 +44,13 @@ class Prediction(Task):
     @property
     def contents(self) -> np.ndarray:
         return self.dataset.inputs
+
+    @property
+    def form(self) -> AnyForm:
+        inputs, layout = self.dataset.inputs, self.dataset.layout
+        if layout:
+            return TableForm(self.dataset.encoding, layout)
+        return (ImageForm if inputs.dtype == np.uint8 else ArrayForm)(inputs.shape[1:])
 
     @abc.abstractmethod
     def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:

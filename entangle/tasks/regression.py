@@ -18,6 +18,7 @@ from entangle.data.dataset import Dataset
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
 from entangle.stats.intervals import Estimate
+from entangle.tasks.answers import Quantity
 from entangle.tasks.base import AuditOptions, Found
 from entangle.tasks.prediction import Prediction, ProbingReadings
 from entangle.tasks.readings import Lookup, Read, Readings
@@ -61,6 +62,10 @@ class Regression(Prediction):
     @property
     def class_names(self) -> None:
         return None
+
+    @property
+    def answers(self) -> Quantity:
+        return Quantity(self._mean, self._scale)
 
     @property
     def strata(self) -> np.ndarray:

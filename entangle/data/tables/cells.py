@@ -55,6 +55,7 @@ class Table:
     unit: str
     delimiter: str | None = None
     notes: tuple[str, ...] = ()
+    has_header: bool = True
 
     @functools.cached_property
     def indices_by_name(self) -> dict[str, list[int]]:

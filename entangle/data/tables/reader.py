@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from entangle.data.dataset import Dataset
+from entangle.data.dataset import Dataset, Layout
 from entangle.data.limits import require_memory, require_shape
 from entangle.data.messages import counted, errors_naming, some
 from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
@@ -66,7 +66,7 @@ def read_table(
         if not len(table.rows):
             raise UsageError("The table has column names but no records. Export it with its rows.")
         roles = _find_roles(table, label, id_column, group, by)
-        return _to_dataset(table, roles, standardize, encoding, regression)
+        return _to_dataset(table, roles, standardize, encoding, regression, charset)
 
 
 class _Roles(NamedTuple):
@@ -101,6 +101,7 @@ def _to_dataset(
     standardize: bool,
     encoding: Sequence[dict[str, Any]],
     regression: bool,
+    charset: str | None,
 ) -> Dataset:
     mark, notes = _shared_decimal_mark(table), list(table.notes)
 
@@ -167,6 +168,15 @@ def _to_dataset(
         people=None if roles.group is None else people_in(table.column(roles.group)),
         subgroups={table.names[index]: subgroups(index) for index in roles.by},
         warnings=tuple(repeated_ids(suspects) if roles.group is None else ()),
+        layout=Layout(
+            names=tuple(table.names),
+            features=tuple(feature.column.index for feature in features),
+            label=roles.label,
+            has_header=table.has_header,
+            delimiter=table.delimiter,
+            decimal_mark=mark,
+            charset=charset,
+        ),
     )
 
 

@@ -48,7 +48,7 @@ def from_rows(
     notes = []
     if titles := [next(filter(str.strip, row.cells)) for row in sample[:start]]:
         notes.append(f"Skipped {counted(len(titles), unit)} above the table: {some(titles)}.")
-    return Table(names, cells, np.array(lines, np.int64), unit, notes=tuple(notes))
+    return Table(names, cells, np.array(lines, np.int64), unit, None, tuple(notes), header)
 
 
 def require_columns(count: int) -> None:

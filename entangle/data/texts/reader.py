@@ -18,12 +18,18 @@ _SHRINK = "Keep fewer texts, or use a machine with more memory."
 
 @dataclasses.dataclass
 class Texts:
-    """Texts before they are tokenized. `rows`, `ids` and `notes` are as in `Dataset`."""
+    """Texts before they are tokenized. `rows`, `ids` and `notes` are as in `Dataset`.
+
+    `column`, `separator` and `charset` are the options that they were read with.
+    """
 
     texts: list[str] = dataclasses.field(default_factory=list)
     rows: list[int] = dataclasses.field(default_factory=list)
     ids: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    column: str = "text"
+    separator: str | None = None
+    charset: str | None = None
 
 
 def read_json_lines(
@@ -40,7 +46,7 @@ def read_json_lines(
     with errors_naming(path):
         require_memory(8 * path.stat().st_size, "Reading the file", _SHRINK)
         content, assumed = decode(path.read_bytes(), charset)
-        found = Texts(notes=encoding_notes(assumed))
+        found = Texts(notes=encoding_notes(assumed), column=text, charset=charset)
         # Not splitlines, which would also split at separators that JSON allows inside a string.
         for number, line in enumerate(re.split(r"\r\n?|\n", content), start=1):
             if line.strip():
@@ -73,7 +79,9 @@ def read_text_column(
 
     with errors_naming(path):
         table = read_cells(path, header, [text, id_column], text, charset)
-        found = Texts(rows=table.rows.tolist(), notes=list(table.notes))
+        found = Texts(
+            rows=table.rows.tolist(), notes=list(table.notes), column=text, charset=charset
+        )
         found.texts = table.cells[find_column(table, text, "data.text")].to_pylist()
         if id_column is not None:
             found.ids = table.cells[find_column(table, id_column, "data.id")].to_pylist()
@@ -90,7 +98,7 @@ def read_text_files(
         separator: A line that separates the texts in a file. By default, a file is one text.
         charset: The files' encoding (`data.encoding`). By default, detected for each.
     """
-    found, seen = Texts(), set()
+    found, seen = Texts(separator=separator, charset=charset), set()
     files_by_assumed: dict[str | None, list[str]] = {}
     with errors_naming(path):
         files, skipped = {path.name: path}, list[str]()

@@ -1,0 +1,75 @@
+"""`serving.json`: all that it takes to use the model beside it, and nothing about any record."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pydantic
+
+from entangle import files
+from entangle.data.forms import AnyForm
+from entangle.release import output_defense
+from entangle.release.modules import ModuleDescription
+from entangle.release.output_defense import OutputDefense
+from entangle.study.methods import Arm
+from entangle.tasks import Task
+from entangle.tasks.answers import AnyAnswers
+from entangle.types import Variables
+
+FORMAT = 1
+FILE = "serving.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class EstimatorDescription:
+    """An outside estimator, which its user keeps.
+
+    Attributes:
+        name: The name of its class.
+        seen: The indices of the classes that its training records have.
+    """
+
+    name: str
+    seen: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Serving:
+    """The content of `serving.json`. It has either a module or an estimator."""
+
+    format: int = FORMAT
+    inputs: Annotated[AnyForm, pydantic.Field(discriminator="kind")]
+    answers: Annotated[AnyAnswers, pydantic.Field(discriminator="kind")]
+    module: ModuleDescription | None = None
+    estimator: EstimatorDescription | None = None
+    output_defense: OutputDefense | None = None
+
+
+def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> None:
+    """Writes `serving.json`, and the files that it needs, beside the caller's `model/`.
+
+    Args:
+        folder: The model's folder, which exists.
+        task: The data that the model was trained on.
+        arm: The arm that made the model.
+        variables: The model's variables, or None for an outside estimator.
+    """
+    serving, data = Serving(inputs=task.form, answers=task.answers), arm.origin.workload.data
+    if variables is None or arm.recipe is None:
+        seen = np.unique(data.pool[1]).tolist() if task.class_names else []
+        estimator = EstimatorDescription(type(arm.settings.procedure).__name__, tuple(seen))
+        serving = dataclasses.replace(serving, estimator=estimator)
+    else:
+        network, defense = arm.origin.architecture.network, arm.recipe.defense
+        module = ModuleDescription.of(network, arm.settings)
+        serving = dataclasses.replace(serving, module=module)
+        if defense.masks_outputs:
+            serving = dataclasses.replace(serving, output_defense=OutputDefense.of(defense))
+            records = data.reference[0] if len(data.reference[0]) else data.pool[0]
+            logits = output_defense.random_logits(network, variables, records)
+            np.savez(folder / output_defense.FILE, logits=logits)
+    for name, source in task.form_files.items():
+        shutil.copyfile(source, folder / name)
+    (folder / FILE).write_text(files.to_json(dataclasses.asdict(serving)), encoding="utf-8")
