@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from entangle.attacks.base import Attack
     from entangle.defenses import Defense
     from entangle.release.api import protect
+    from entangle.release.model import load
     from entangle.scorers import Score
     from entangle.settings.config import arm, default_config
     from entangle.study.api import audit_outputs, run_study
@@ -33,6 +34,7 @@ _LAZY = {
     "arm": "settings.config",
     "audit_outputs": "study.api",
     "default_config": "settings.config",
+    "load": "release.model",
     "open_workdir": "study.stored",
     "protect": "release.api",
     "run_study": "study.api",
@@ -50,6 +52,7 @@ __all__ = [
     "entanglement_statistics",
     "freeze",
     "learnability_scores",
+    "load",
     "magnitude_scores",
     "metrics",
     "movement_scores",

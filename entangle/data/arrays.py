@@ -60,7 +60,7 @@ def from_arrays(
     require_shape(inputs.shape)
     encoded = as_targets(labels) if regression else encode_labels(labels, classes)
     is_images = inputs.dtype == np.uint8 and inputs.ndim in (3, 4)
-    inputs, notes = _as_images(inputs) if is_images else _as_features(inputs)
+    inputs, notes = as_images(inputs) if is_images else as_features(inputs)
     rows = np.arange(len(inputs), dtype=np.int64)
     return Dataset(
         inputs,
@@ -131,6 +131,28 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
             ) from error
 
 
+def read_inputs(path: Path) -> np.ndarray:
+    """Reads records without labels from an .npz, or maps those of an .npy into memory."""
+    if path.suffix.lower() == ".npy":
+        with errors_naming(path):
+            try:
+                return npy.open_memmap(path, mode="r")
+            except _READ_ERRORS as error:
+                raise UsageError(
+                    f"The file is damaged, pickled or not an .npy ({error}). Save an array of "
+                    "numbers with numpy.save."
+                ) from error
+    arrays = read_npz(path)
+    with errors_naming(path):
+        named = [name for name in arrays if name.lower() in dict(_KEYS)] or list(arrays)
+        if len(named) != 1:
+            raise UsageError(
+                f"Cannot tell which array holds the inputs ({some(named) or 'there is none'}). "
+                "Save them as numpy.savez(path, inputs=...)."
+            )
+    return arrays[named[0]]
+
+
 def join(parts: dict[str, np.ndarray]) -> np.ndarray:
     """Concatenates the splits of one array, such as `x_train` and `x_test`."""
     arrays = list(parts.values())
@@ -197,7 +219,8 @@ def _require_one_label_each(inputs: np.ndarray, labels: np.ndarray) -> None:
         )
 
 
-def _as_images(pixels: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def as_images(pixels: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Returns `[records, H, W, C]` pixels, with notes on what was changed."""
     if pixels.ndim == 3:
         return pixels[..., None], []
     if pixels.shape[1] <= 4 < pixels.shape[3]:
@@ -207,7 +230,8 @@ def _as_images(pixels: np.ndarray) -> tuple[np.ndarray, list[str]]:
     return pixels, []
 
 
-def _as_features(inputs: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def as_features(inputs: np.ndarray, first: int = 0) -> tuple[np.ndarray, list[str]]:
+    """Returns finite float32 inputs, with notes. Messages count the records from `first`."""
     if inputs.dtype != np.float32:
         require_memory(4 * inputs.size, "Converting the inputs to float32", _SHRINK)
     try:
@@ -228,7 +252,8 @@ def _as_features(inputs: np.ndarray) -> tuple[np.ndarray, list[str]]:
     if not finite.all():
         raise UsageError(
             "Some inputs are NaN, infinite or too large for float32, in record "
-            f"{some(np.flatnonzero(~finite).tolist())}. Fill them in, or drop those records."
+            f"{some((first + np.flatnonzero(~finite)).tolist())}. Fill them in, or drop those "
+            "records."
         )
     note = f"Converted the {inputs.dtype} inputs to float32, without scaling."
     return features, [note] if inputs.dtype.kind in "biu" else []

@@ -8,22 +8,28 @@ import dataclasses
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from entangle.components.base import settings_of
+from entangle.components.base import setting_fields, settings_of
 from entangle.components.labels import is_plain, recorded
+from entangle.data.forms.base import Form
 from entangle.defenses import DEFENSES, Defense
 from entangle.engine.stages import digest
+from entangle.errors import UsageError, choose, running_users_code
 from entangle.models.network import Network, as_floats
 from entangle.numerics import trees
+from entangle.release import own_code
 from entangle.study.plugins import is_built_in
-from entangle.types import Variables
+from entangle.types import Array, Variables
 
 FILE = "random_logits.npz"
 #: How many random inputs there are. A prime spreads the records evenly over them.
 _DRAWS = 251
 _MOST_LOGITS = 2**22
 _BATCH_SIZE = 16
+#: Inputs that differ by a whole step of this size can get different draws.
+_STEP = 2**-10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,43 @@ class OutputDefense:
         name = names[type(defense)] if ours else type(defense).__name__
         settings = {key: value for key, value in settings_of(defense).items() if is_plain(value)}
         return cls(name, ours, recorded(settings))
+
+    def restored(self, given: Any) -> Defense:
+        """Returns the defense with its stored settings, from the caller's code if it needs any."""
+        given = own_code.imported(given)
+        if given is None and self.is_built_in:
+            given = choose("defense", self.name, DEFENSES)
+        kind = given if isinstance(given, type) else type(given)
+        is_named = (
+            DEFENSES.get(self.name) is kind if self.is_built_in else kind.__name__ == self.name
+        )
+        if not (is_named and issubclass(kind, Defense)):
+            raise UsageError(
+                f"This model's outputs must pass through the defense {self.name}. Pass "
+                f"--defense=PACKAGE:{self.name}, or in Python, entangle.load(folder, defense=...)."
+            )
+        stored = {
+            f.name: self.settings[f.name] for f in setting_fields(kind) if f.name in self.settings
+        }
+        settings: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        with running_users_code(f"The defense {self.name}", "Pass it with its settings."):
+            return given(**settings) if given is kind else given.replace(**settings)
+
+
+def released(defense: Defense, logits: Array, record: Array, draws: np.ndarray) -> Array:
+    """Returns one record's released logits. It always gets the same draw, picked by its input."""
+    count = len(draws)
+    steps = jnp.floor(jnp.clip(record.astype(jnp.float32).ravel(), -1e6, 1e6) / _STEP)
+    # Integers give the same checksum on every device, and in every exported form.
+    weights = np.arange(record.size, dtype=np.int32) % max(count - 1, 1) + 1
+    chosen = (steps.astype(jnp.int32) % count * weights % count).sum() % count
+    return defense.release(logits, jnp.asarray(draws)[chosen][None])
+
+
+def usual_range(form: Form) -> np.ndarray:
+    """Returns two records that span a plausible range, for a folder that has no random logits."""
+    low, high = (-1, 1) if np.dtype(form.dtype).kind == "f" else (0, 255)
+    return np.stack([np.full(form.shape, end, form.dtype) for end in (low, high)])
 
 
 def random_logits(network: Network, variables: Variables, records: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> No
         serving = dataclasses.replace(serving, estimator=estimator)
     else:
         network, defense = arm.origin.architecture.network, arm.recipe.defense
-        module = ModuleDescription.of(network, arm.settings)
+        module = ModuleDescription.of(network, arm.settings, variables, task.form)
         serving = dataclasses.replace(serving, module=module)
         if defense.masks_outputs:
             serving = dataclasses.replace(serving, output_defense=OutputDefense.of(defense))

@@ -1,14 +1,44 @@
 """Records that are texts."""
 
 import dataclasses
-from typing import Literal
+import importlib.util
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import pandas as pd
+
+from entangle.data.dataset import Layout, Tokenizer
+from entangle.data.forms.base import Chunk, Form, Notes, as_path
+from entangle.data.forms.matching import find_features
+from entangle.data.messages import errors_naming
+from entangle.data.packed import JSON_LINES
+from entangle.data.sources import RECORD_SUFFIXES
+from entangle.data.tables.cells import normalize_name, text_array
+from entangle.data.tables.pieces import Expected, Pieces, file_in_pieces, frame_in_pieces
+from entangle.data.texts import tokens
+from entangle.data.texts.reader import read_json_lines, read_text_files
+from entangle.errors import UsageError
 
 TOKENIZER = "tokenizer.json"
+#: Some texts, `Chunk.share`, and `Chunk.files`.
+_Texts = Iterator[tuple[list[str], float, Sequence[str]]]
 
 
 @dataclasses.dataclass(frozen=True)
-class TextForm:
-    """Texts that are cut or padded to `length` tokens."""
+class TextForm(Form):
+    """Texts that are cut or padded to `length` tokens.
+
+    Attributes:
+        vocabulary: The number of different tokens.
+        start: The token that a model reads before each text.
+        pretrained: Whether the tokens are those of the folder's `tokenizer.json`, and not bytes.
+        column: The column or field that holds the text.
+        separator: The line between the texts of a plain file.
+        charset: The character encoding, if the user stated it.
+    """
+
+    dtype: ClassVar[str] = "int32"
 
     length: int
     vocabulary: int
@@ -18,3 +48,74 @@ class TextForm:
     separator: str | None = None
     charset: str | None = None
     kind: Literal["text"] = "text"
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (self.length,)
+
+    def read(self, rows: Any, notes: Notes, folder: Path) -> Iterator[Chunk]:
+        tokenizer = self._tokenizer(folder)
+        for texts, share, files in self._texts(rows, notes):
+            encoded = tokens.encode(texts, tokenizer, self.length)
+            cut = sum(len(each) > self.length for each in encoded)
+            notes.count(f"Cut {{}} to the first {self.length} tokens.", "text", cut)
+            notes.count("Gave no prediction for {} with nothing in it.", "text", encoded.count([]))
+            yield Chunk(tokens.padded(encoded, self.length), share, files)
+
+    def in_words(self) -> str:
+        how = "as its bytes in UTF-8"
+        if self.pretrained:
+            how = f"with `{TOKENIZER}`, without special tokens, padding or truncation"
+        return (
+            f"Trim each text, and encode it {how}. Keep the first {self.length} tokens, and fill "
+            f"up a shorter text with {tokens.PADDING}. The model adds the start token itself."
+        )
+
+    def files_in(self, folder: Path) -> list[Path]:
+        # A folder without serving.json has it only beside the weights for transformers.
+        places = folder / TOKENIZER, folder / "transformers" / TOKENIZER
+        return [next(filter(Path.exists, places), places[0])] if self.pretrained else []
+
+    def _tokenizer(self, folder: Path) -> Tokenizer:
+        if not self.pretrained:
+            return tokens.Bytes()
+        if not importlib.util.find_spec("tokenizers"):
+            raise UsageError('This model needs the text extra. In a clone: pip install ".[text]"')
+        return tokens.Pretrained(self.files_in(folder)[0], self.vocabulary, self.start)
+
+    def _texts(self, rows: Any, notes: Notes) -> _Texts:
+        if isinstance(rows, pd.DataFrame):
+            yield from self._column(frame_in_pieces(rows, self.chunk_size), notes)
+        elif not (path := as_path(rows)):
+            texts = text_array(_as_strings(rows)).to_pylist()
+            yield from ((texts[part], share, ()) for part, share in self.slices(len(texts)))
+        elif path.name.lower().endswith(RECORD_SUFFIXES) and path.suffix.lower() not in JSON_LINES:
+            expected = Expected(True, [self.column], normalize_name(self.column), self.charset)
+            with errors_naming(path):
+                yield from self._column(file_in_pieces(path, expected, self.chunk_size), notes)
+        else:
+            if path.suffix.lower() in JSON_LINES:
+                found = read_json_lines(path, text=self.column, charset=self.charset)
+            else:
+                found = read_text_files(path, separator=self.separator, charset=self.charset)
+            notes.add(*found.notes)
+            for part, share in self.slices(len(found.texts)):
+                yield found.texts[part], share, found.ids[part] if path.is_dir() else ()
+
+    def _column(self, pieces: Pieces, notes: Notes) -> _Texts:
+        layout = Layout((self.column,), (0,), None, has_header=True)
+        for table, share in pieces:
+            notes.add(*table.notes)
+            (index,), _ = find_features(layout, table)
+            yield table.cells[index].to_pylist(), share, ()
+
+
+def _as_strings(rows: Any) -> list[str]:
+    items = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]
+    for item in items:
+        if not isinstance(item, str) and pd.isna(item) is not True:
+            raise UsageError(
+                f"The model takes texts, and got a {type(item).__name__}. Pass a list of strings, "
+                "a DataFrame or a path."
+            )
+    return [item if isinstance(item, str) else "" for item in items]

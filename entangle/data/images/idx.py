@@ -36,7 +36,7 @@ def read_idx(path: Path) -> Dataset:
         pairs = _pairs(path)
         images, labels = {}, {}
         for images_path, labels_path in pairs:
-            x, y = _read_array(images_path), _read_array(labels_path)
+            x, y = read_idx_array(images_path), read_idx_array(labels_path)
             if len(x) != len(y):
                 raise UsageError(
                     f"{images_path.name} has {len(x):,} records, but {labels_path.name} has "
@@ -81,7 +81,8 @@ def _pairs(path: Path) -> list[tuple[Path, Path]]:
     return [(images[split], labels[split]) for split in splits]
 
 
-def _read_array(path: Path) -> np.ndarray:
+def read_idx_array(path: Path) -> np.ndarray:
+    """Reads the one array of an IDX file."""
     with path.open("rb") as raw:
         # Browsers unpack a download and keep its .gz, so the content decides.
         is_gzip = raw.peek(2).startswith(b"\x1f\x8b")

@@ -35,35 +35,61 @@ def decode_images(
     """Decodes images into one `[N, H, W, C]` array, with notes on what was converted."""
     if image_size is not None and image_size < 1:
         raise UsageError(f"data.image_size is {image_size}. Give a side in pixels, such as 32.")
-    _refuse_before_decoding(files, image_size)
+    _refuse_before_decoding(files, (image_size, image_size) if image_size else None)
     headers = [_read_header(name, file) for name, file in files.items()]
+    reason = "" if image_size else ", the most common size; data.image_size sets another"
+    pixels, changes = _decode(files, headers, _shape_for(headers, image_size), reason)
+    return pixels, [note.format(counted(n, "image")) for note, n in changes.items() if n]
+
+
+def decode_as(
+    files: Mapping[str, Path | bytes], shape: tuple[int, ...]
+) -> tuple[np.ndarray, dict[str, int]]:
+    """Decodes images to one `(H, W, C)`. It also counts the images that each note is about."""
+    _refuse_before_decoding(files, (shape[1], shape[0]))
+    return _decode(files, [_read_header(name, file) for name, file in files.items()], shape, "")
+
+
+def usual_shape(files: Mapping[str, Path | bytes], image_size: int | None) -> tuple[int, int, int]:
+    """Returns the `(H, W, C)` that `decode_images` would give."""
+    _refuse_before_decoding(files, (1, 1))
+    return _shape_for([_read_header(name, file) for name, file in files.items()], image_size)
+
+
+def _shape_for(headers: list[_Header], image_size: int | None) -> tuple[int, int, int]:
     sizes = collections.Counter(header.size for header in headers)
     width, height = (image_size, image_size) if image_size else _usual(sizes)
-    gray = all(header.gray for header in headers)
-    shape = (len(files), height, width, 1 if gray else 3)
-    _require_room(shape)
+    return height, width, 1 if all(header.gray for header in headers) else 3
 
-    pixels = np.empty(shape, np.uint8)
+
+def _decode(
+    files: Mapping[str, Path | bytes], headers: list[_Header], shape: tuple[int, ...], reason: str
+) -> tuple[np.ndarray, dict[str, int]]:
+    height, width, channels = shape
+    _require_room((len(files), height, width, channels))
+    pixels, gray = np.empty((len(files), *shape), np.uint8), channels == 1
     for index, (name, file) in enumerate(files.items()):
         with _opened(name, file) as image:
             ImageOps.exif_transpose(image, in_place=True)
             plain = _as_8_bit(image, "L" if gray else "RGB")
             if plain.size != (width, height):
                 plain = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
-            pixels[index] = np.asarray(plain).reshape(shape[1:])
+            pixels[index] = np.asarray(plain).reshape(shape)
 
-    reason = "" if image_size else ", the most common size; data.image_size sets another"
-    changes = {
-        f"Resized {{}} to {width}×{height} pixels{reason}.": len(files) - sizes[width, height],
-        "Converted {} from gray to RGB.": 0 if gray else sum(h.gray for h in headers),
+    resized = sum(header.size != (width, height) for header in headers)
+    recolored = sum(header.gray != gray for header in headers)
+    return pixels, {
+        f"Resized {{}} to {width}×{height} pixels{reason}.": resized,
+        f"Converted {{}} from {'RGB to gray' if gray else 'gray to RGB'}.": recolored,
         "Scaled {} from 16 to 8 bits.": sum(h.is_16_bit for h in headers),
         "Put {} with transparency on white.": sum(h.transparent for h in headers),
         "Turned {} upright by the EXIF orientation.": sum(h.rotated for h in headers),
     }
-    return pixels, [note.format(counted(n, "image")) for note, n in changes.items() if n]
 
 
-def _refuse_before_decoding(files: Mapping[str, Path | bytes], image_size: int | None) -> None:
+def _refuse_before_decoding(
+    files: Mapping[str, Path | bytes], size: tuple[int, int] | None
+) -> None:
     """Checks the sizes alone, as Pillow decodes a whole PNG to find its orientation or palette."""
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
     channels = 1
@@ -74,7 +100,7 @@ def _refuse_before_decoding(files: Mapping[str, Path | bytes], image_size: int |
             channels = 3 if image.mode in ("RGB", "RGBA", "CMYK") else channels
     stored = sum(len(f) if isinstance(f, bytes) else f.stat().st_size for f in files.values())
     require_decoded(sum(width * height * n for (width, height), n in sizes.items()), stored)
-    width, height = (image_size, image_size) if image_size else _usual(sizes)
+    width, height = size or _usual(sizes)
     _require_room((len(files), height, width, channels))
     largest = max(width * height for width, height in sizes)
     require_memory(_BYTES_TO_DECODE_A_PIXEL * largest, "Decoding the largest image", "Shrink it.")

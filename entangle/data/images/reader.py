@@ -29,9 +29,9 @@ def read_images(path: Path, *, image_size: int | None = None) -> Dataset:
         options = ["images", PIL.__version__, image_size]
         if not path.is_dir():
             return cached(
-                [*options, checksum(path)], lambda: _decode(list_files(path, _is_image), image_size)
+                [*options, checksum(path)], lambda: _decode(list_files(path, is_image), image_size)
             )
-        listing = list_files(path, _is_image)
+        listing = list_files(path, is_image)
         content = []
         for name in listing.files:
             with errors_naming(name):
@@ -41,11 +41,12 @@ def read_images(path: Path, *, image_size: int | None = None) -> Dataset:
 
 def has_images(folder: Path) -> bool:
     """Whether a folder holds images and not texts: at least a third of its files are images."""
-    listing = list_files(folder, _is_image)
+    listing = list_files(folder, is_image)
     return 2 * len(listing.files) >= sum("/." not in f"/{name}" for name in listing.skipped)
 
 
-def _is_image(name: str) -> bool:
+def is_image(name: str) -> bool:
+    """Whether a file is named as an image is, and is not hidden."""
     return name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)
 
 
@@ -62,13 +63,13 @@ def _decode(listing: Listing, image_size: int | None) -> Dataset:
     return Dataset(
         inputs=pixels,
         labels=np.array([indices[name] for name in of_file.values()], np.int32),
-        classes=tuple(map(_printable, classes)),
+        classes=tuple(map(printable, classes)),
         rows=np.arange(len(pixels), dtype=np.int64),
-        ids=np.array([_printable(name) for name in of_file]),
+        ids=np.array([printable(name) for name in of_file]),
         notes=(*notes, *changes),
     )
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """Escapes the bytes of a file name that are not UTF-8, which no report could hold."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

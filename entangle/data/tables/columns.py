@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from entangle.data.tables.cells import MISSING, Column
-from entangle.data.tables.numerals import NO_NUMBER, is_number
+from entangle.data.tables.numerals import NO_NUMBER, SYMBOL, is_number
 from entangle.errors import UsageError
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
@@ -38,7 +38,9 @@ class Numeric:
 
     def describe(self) -> dict[str, Any]:
         scaling = {"fill": self.fill, "mean": self.mean, "scale": self.scale}
-        return {"name": self.column.name, **scaling, **({"unit": self.unit} if self.unit else {})}
+        symbol = SYMBOL.search("".join(self.column.texts))
+        written = {"unit": self.unit, "symbol": symbol and symbol[0]}
+        return {"name": self.column.name, **scaling, **{k: v for k, v in written.items() if v}}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,16 +6,17 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
+from typing import TextIO
 
 import numpy as np
 
 from entangle.data.limits import LIMITS, require_count, require_memory
 from entangle.data.packed import SHRINK
 from entangle.data.tables.cells import Table, normalize_name
-from entangle.data.tables.header import Row
+from entangle.data.tables.header import Header, Row
 from entangle.data.tables.numerals import is_number
-from entangle.data.tables.rows import SAMPLE_ROWS, from_rows
+from entangle.data.tables.rows import SAMPLE_ROWS, from_rows, in_pieces
 from entangle.errors import UsageError
 
 _SAMPLE_CHARACTERS = 2**17
@@ -33,24 +34,56 @@ _WIDE_GAP = re.compile(r"(?<=\S)[^\S\r\n]{2,}+(?=\S)")
 
 
 def read_delimited(
-    text: str, header: bool | None, expected_names: Set[str], text_column: str | None = None
+    text: str, header: Header, expected_names: Set[str], text_column: str | None = None
 ) -> Table:
     """Reads delimited text. The arguments are as in `read_cells`, with names normalized."""
     _refuse_long_lines(text)
     lines = max(text.count("\n"), text.count("\r"))
     require_count(lines - 1, "records", "Keep a sample of the records.")
-    if hint := _EXCEL_HINT.match(text):
-        text = text[hint.end() :]
-    sample = text[:_SAMPLE_CHARACTERS]
-    delimiter = split_at = hint[1] if hint else _sniff_delimiter(sample, text_column)
-    if not hint and _has_wide_gaps(sample, delimiter):
-        text, delimiter, split_at = _WIDE_GAP.sub(_UNIT_SEPARATOR, text), " ", _UNIT_SEPARATOR
-    elif delimiter == " ":
-        text = text.replace("\t", " ")
+    text, delimiter, split_at = _find_delimiter(text, text_column)
+    text = _with_plain_gaps(text, delimiter, split_at)
     needed = 6 * len(text) + 24 * text.count(split_at) + 100 * lines
     require_memory(needed, "Parsing the file", SHRINK)
-    table = from_rows(_parse_rows(text, split_at), header, expected_names, "line", _RAGGED)
+    rows = _parse_rows(io.StringIO(text, newline=None), split_at)
+    filled = (row for row in rows if any(map(str.strip, row.cells)))
+    table = from_rows(filled, header, expected_names, "line", _RAGGED)
     return dataclasses.replace(table, delimiter=delimiter)
+
+
+def delimited_in_pieces(
+    file: TextIO, header: Header, text_column: str | None, size: int
+) -> Iterator[Table]:
+    """Reads delimited text as tables of `size` rows, and keeps the rows whose cells are empty."""
+    blocks = _blocks_of_lines(file)
+    first, delimiter, split_at = _find_delimiter(next(blocks, ""), text_column)
+    texts = (_with_plain_gaps(b, delimiter, split_at) for b in itertools.chain([first], blocks))
+    rows = _parse_rows(itertools.chain.from_iterable(map(io.StringIO, texts)), split_at)
+    for table in in_pieces(rows, header, _RAGGED, size):
+        yield dataclasses.replace(table, delimiter=delimiter)
+
+
+def _blocks_of_lines(file: TextIO) -> Iterator[str]:
+    while block := file.read(_SAMPLE_CHARACTERS):
+        block += file.readline(LIMITS["characters in a line"] + 1)
+        _refuse_long_lines(block)
+        yield block.rstrip("\x1a")  # The DOS end-of-file mark.
+
+
+def _find_delimiter(text: str, text_column: str | None) -> tuple[str, str, str]:
+    """Returns the text without any hint, its delimiter, and the character to split it at."""
+    if hint := _EXCEL_HINT.match(text):
+        return text[hint.end() :], hint[1], hint[1]
+    sample = text[:_SAMPLE_CHARACTERS]
+    delimiter = _sniff_delimiter(sample, text_column)
+    if _has_wide_gaps(sample, delimiter):
+        return text, " ", _UNIT_SEPARATOR
+    return text, delimiter, delimiter
+
+
+def _with_plain_gaps(text: str, delimiter: str, split_at: str) -> str:
+    if delimiter != " ":
+        return text
+    return text.replace("\t", " ") if split_at == " " else _WIDE_GAP.sub(split_at, text)
 
 
 def _refuse_long_lines(text: str) -> None:
@@ -97,16 +130,15 @@ def _sniff_delimiter(sample: str, text_column: str | None) -> str:
     return ","
 
 
-def _parse_rows(text: str, delimiter: str) -> Iterator[Row]:
-    """Yields the rows that are not blank, each with the line on which it starts."""
+def _parse_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    """Yields the rows that have any cells, each with the line on which it starts."""
     # Not pandas, which reports no line numbers and pads a row that was cut off.
     csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
-    source = io.StringIO(text, newline=None)
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if cells:
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:

@@ -16,12 +16,12 @@ from entangle.data.limits import require_memory, require_unpacked
 from entangle.data.messages import some
 from entangle.data.packed import SHRINK
 from entangle.data.tables.cells import Table, normalize_name
-from entangle.data.tables.header import Row, find_header
+from entangle.data.tables.header import Header, Row, find_header
 from entangle.data.tables.rows import SAMPLE_ROWS, from_rows
 from entangle.errors import UsageError
 
 
-def read_excel(content: bytes, header: bool | None, expected_names: Set[str]) -> Table:
+def read_excel(content: bytes, header: Header, expected_names: Set[str]) -> Table:
     """Reads the sheet that holds the table. Its rows are counted from 1, as Excel does."""
     with _reading():
         with zipfile.ZipFile(io.BytesIO(content)) as archive:

@@ -10,6 +10,7 @@ from entangle.data.messages import counted, some
 from entangle.data.packed import JSON_LINES, unpack
 from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
 from entangle.data.tables.delimited import read_delimited
+from entangle.data.tables.header import Header
 from entangle.data.tables.json_records import read_json, read_json_lines
 from entangle.data.tables.parquet import read_parquet
 from entangle.data.tables.weka import read_arff
@@ -20,7 +21,7 @@ _INDEX = re.compile(r"-?\d+")
 
 def read_cells(
     path: Path,
-    header: bool | None,
+    header: Header,
     wanted: Sequence[str | int | None],
     text_column: str | None = None,
     charset: str | None = None,

@@ -1,7 +1,7 @@
 """Finds a table's header, so that no record is lost as one and no title is audited as a record."""
 
 import statistics
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 from entangle.data.messages import some
@@ -17,10 +17,14 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def find_header(
-    sample: list[Row], header: bool | None, expected_names: Set[str]
-) -> tuple[int, bool]:
+#: Whether a table has a header, None to detect it, or a function that does `find_header`'s job.
+Header = bool | None | Callable[[list[Row]], tuple[int, bool]]
+
+
+def find_header(sample: list[Row], header: Header, expected_names: Set[str]) -> tuple[int, bool]:
     """Returns how many title rows come before the table, and whether it starts with a header."""
+    if callable(header):
+        return header(sample)
     rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in sample]
     filled = [[cell for cell in row.cells if cell] for row in rows]
     usual = statistics.median_high(map(len, filled))

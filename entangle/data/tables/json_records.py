@@ -2,8 +2,9 @@
 
 import collections
 import io
+import itertools
 import json
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from entangle.data.limits import require_memory
 from entangle.data.messages import some
 from entangle.data.packed import SHRINK
 from entangle.data.tables.cells import BYTES_PER_CELL, Table, text_array
-from entangle.data.tables.header import Row
+from entangle.data.tables.header import Header, Row
 from entangle.data.tables.rows import from_rows, require_columns
 from entangle.errors import UsageError
 
@@ -20,7 +21,7 @@ _BYTES_PER_VALUE = 200
 _LAYOUTS = 'Save a list of records, [{"age": 61, ...}, ...], or columns, {"age": [61, ...], ...}.'
 
 
-def read_json(text: str, header: bool | None, expected_names: Set[str]) -> Table:
+def read_json(text: str, header: Header, expected_names: Set[str]) -> Table:
     """Reads a list of records or of rows, or an object of columns. Rows are counted from 0."""
     _require_room(text)
     remedy = "Export it again, or rename it to .jsonl if it has one record on each line."
@@ -52,15 +53,25 @@ def read_json(text: str, header: bool | None, expected_names: Set[str]) -> Table
 def read_json_lines(text: str) -> Table:
     """Reads one record from each line that is not blank."""
     _require_room(text)
-    records, lines = [], []
+    records = dict(_records_on(io.StringIO(text, newline=None)))
+    return _from_records(list(records.values()), list(records), "line")
+
+
+def json_lines_in_pieces(lines: Iterable[str], again: Iterable[str], size: int) -> Iterator[Table]:
+    """Yields tables of `size` records. A first pass finds the fields, which a record may omit."""
+    names = dict.fromkeys(name for _, record in _records_on(lines) for name in record)
+    numbered = _records_on(again)
+    while records := dict(itertools.islice(numbered, size)):
+        yield _from_records([names | each for each in records.values()], list(records), "line")
+
+
+def _records_on(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     remedy = "Write one object on each line, and check that the file is not cut short."
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+    for number, line in enumerate(lines, start=1):
         if line.strip():
-            records.append(_parse(line.rstrip(), number, remedy))
-            lines.append(number)
-            if not isinstance(records[-1], dict):
+            if not isinstance(record := _parse(line.rstrip(), number, remedy), dict):
                 raise UsageError(f"Line {number} is not a JSON object. {remedy}")
-    return _from_records(records, lines, "line")
+            yield number, record
 
 
 def _require_room(text: str) -> None:

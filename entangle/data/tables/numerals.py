@@ -12,6 +12,9 @@ from entangle.errors import UsageError
 
 # Among words these can be real categories, so they mean "missing" only among numbers.
 NO_NUMBER = MISSING | {"none", "-", "--", "–", "—", "."}
+#: The delimiters of the regions whose commas are decimal marks.
+DECIMAL_COMMA_DELIMITERS = (";", "\t", "|")
+SYMBOL = re.compile("[$€£¥%]")
 
 _SPELLING = str.maketrans("−’\u00a0\u202f．－", "-'  .-", "$€£¥%")
 _ACCOUNTING_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
@@ -54,7 +57,7 @@ def read_numbers(column: Column, table_mark: str | None, delimiter: str | None) 
     then by `table_mark`, the decimal mark that the other columns agree on.
     """
     if mark := decimal_mark(column.texts) or table_mark:
-        return _parse_all(column.texts, mark)
+        return parse_all(column.texts, mark)
     doubtful = {",", "."} if _may_group_with_points(column, delimiter) else {","}
     ambiguous = np.array([bool(doubtful & set(text)) and is_number(text) for text in column.texts])
     if ambiguous.any():
@@ -62,19 +65,19 @@ def read_numbers(column: Column, table_mark: str | None, delimiter: str | None) 
             f"{column.locate(ambiguous)}, which could have decimals or a thousands separator. "
             "Save the file without thousands separators, or give that number one more decimal."
         )
-    return _parse_all(column.texts, ".")
+    return parse_all(column.texts, ".")
 
 
 def _may_group_with_points(column: Column, delimiter: str | None) -> bool:
-    # These are the delimiters of the regions whose commas are decimal marks.
-    if delimiter in (";", "\t", "|"):
+    if delimiter in DECIMAL_COMMA_DELIMITERS:
         return True
     # A program that pads 7.73 to 7.730 would not write 850 without decimals.
     is_padded = any("." in text and text.endswith("0") for text in column.texts)
     return is_padded and any(text.isdecimal() and text != "0" for text in column.texts)
 
 
-def _parse_all(texts: list[str], mark: str) -> np.ndarray:
+def parse_all(texts: list[str], mark: str) -> np.ndarray:
+    """Returns each text's value with this decimal mark, or NaN."""
     # Plain numbers take a fast path. Python would also accept the code 1_2 as twelve.
     if mark == "." and not any("_" in text for text in texts):
         with contextlib.suppress(ValueError):

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from entangle.data.limits import require_count
 from entangle.data.messages import counted, some
 from entangle.data.tables.cells import Table
-from entangle.data.tables.header import Row, find_header
+from entangle.data.tables.header import Header, Row, find_header
 from entangle.errors import UsageError
 
 SAMPLE_ROWS = 100
@@ -18,7 +18,7 @@ _BATCH_ROWS = 1000
 
 
 def from_rows(
-    rows: Iterator[Row], header: bool | None, expected_names: Set[str], unit: str, remedy: str
+    rows: Iterator[Row], header: Header, expected_names: Set[str], unit: str, remedy: str
 ) -> Table:
     """Finds the header among rows that are not blank, and returns the columns below it.
 
@@ -29,6 +29,29 @@ def from_rows(
         unit: What the rows' numbers count: "line" or "row".
         remedy: What to do about a row that has too few or too many cells.
     """
+    rows, first, header, notes = _start(rows, header, expected_names, unit)
+    lines, cells = _to_columns(rows, first, unit, remedy)
+    names = _names(first, header)
+    while lines and not first.cells[len(cells) - 1].strip() and not any(cells[-1].to_pylist()):
+        del names[-1], cells[-1]
+    return Table(names, cells, np.array(lines, np.int64), unit, None, notes, header)
+
+
+def in_pieces(rows: Iterator[Row], header: Header, remedy: str, size: int) -> Iterator[Table]:
+    """Like `from_rows` for a text file, but yields tables of `size` rows, and keeps empty rows."""
+    rows, first, header, notes = _start(rows, header, set(), "line")
+    rows = (r for r in rows if len(r.cells) >= len(first.cells) or any(map(str.strip, r.cells)))
+    while True:
+        lines, cells = _to_columns(itertools.islice(rows, size), first, "line", remedy)
+        if not lines:
+            return
+        yield Table(_names(first, header), cells, np.array(lines), "line", None, notes, header)
+
+
+def _start(
+    rows: Iterator[Row], header: Header, expected_names: Set[str], unit: str
+) -> tuple[Iterator[Row], Row, bool, tuple[str, ...]]:
+    """Returns the records, the table's first row, whether that is a header, and any notes."""
     sample = []
     for row in itertools.islice(rows, SAMPLE_ROWS):
         require_columns(len(row.cells))
@@ -40,15 +63,13 @@ def from_rows(
     # A delimiter at the end of a line does not make a column.
     while len(first.cells) > len(sample[-1].cells) and header and not first.cells[-1]:
         first.cells.pop()
-    lines, cells = _to_columns(itertools.chain(sample[start + header :], rows), first, unit, remedy)
-    names = [cell.strip() if header else str(i) for i, cell in enumerate(first.cells)]
-    while lines and not first.cells[len(cells) - 1].strip() and not any(cells[-1].to_pylist()):
-        del names[-1], cells[-1]
+    titles = [next(filter(str.strip, row.cells), "") for row in sample[:start]]
+    note = f"Skipped {counted(len(titles), unit)} above the table: {some(titles)}."
+    return itertools.chain(sample[start + header :], rows), first, header, (note,) * bool(titles)
 
-    notes = []
-    if titles := [next(filter(str.strip, row.cells)) for row in sample[:start]]:
-        notes.append(f"Skipped {counted(len(titles), unit)} above the table: {some(titles)}.")
-    return Table(names, cells, np.array(lines, np.int64), unit, None, tuple(notes), header)
+
+def _names(first: Row, is_header: bool) -> list[str]:
+    return [cell.strip() if is_header else str(i) for i, cell in enumerate(first.cells)]
 
 
 def require_columns(count: int) -> None:

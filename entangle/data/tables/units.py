@@ -9,7 +9,7 @@ import numpy as np
 
 from entangle.data.tables.cells import Column
 from entangle.data.tables.columns import flag_words
-from entangle.data.tables.numerals import is_number, read_numbers
+from entangle.data.tables.numerals import SYMBOL, is_number, read_numbers
 from entangle.errors import UsageError
 
 _CURRENCIES = "USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|BRL"
@@ -25,7 +25,6 @@ _KNOWN = re.compile(
     r"|°[cf]?|mmhg|bpm|[kh]?pa|bar|psi|k?cal|kj|[km]wh?|hp|[kmg]?hz|[kmgt]i?b|mph|kph|mpg|rpm"
     rf"|[mµμun]?mol|iu|ppm|k?m[23²³]|sqft|{_CURRENCIES}|\w+/[\w^]+))(?i:e?s)?"
 )
-_SYMBOL = re.compile("[$€£¥%]")
 #: A column with no more values than this, each repeated, works as categories whatever they say.
 _FEW_LEVELS = 12
 
@@ -79,6 +78,18 @@ def read_quantities(
     return Quantities(read_numbers(bare, table_mark, delimiter), unit)
 
 
+def without_unit(column: Column, unit: str | None) -> Column:
+    """Takes the training data's unit off each cell that has it, and refuses any other unit."""
+    if not unit:
+        return column
+    split = [_split(text) or (text, unit) for text in column.texts]
+    if (others := np.array([its != unit for _, its in split])).any():
+        raise UsageError(
+            f"{column.locate(others)}, but the training data has it in {unit}. Convert it."
+        )
+    return dataclasses.replace(column, texts=[number for number, _ in split])
+
+
 def _split(text: str) -> tuple[str, str] | None:
     """Returns a cell's number, and its unit in one spelling."""
     match = _QUANTITY.fullmatch(text) or _PRICE.fullmatch(text)
@@ -94,12 +105,12 @@ def _split(text: str) -> tuple[str, str] | None:
 
 def _refuse_mixed_symbols(column: Column, values: np.ndarray) -> None:
     """Raises if a column of numbers mixes currencies, or percentages with plain numbers."""
-    if not _SYMBOL.search("".join(column.texts)):
+    if not SYMBOL.search("".join(column.texts)):
         return
     numbers = ~np.isnan(values) & (values != 0)
     if column.counts[flag_words(column, values)].sum() > column.counts[~np.isnan(values)].sum():
         return  # These are words, some of which happen to be amounts.
-    symbols = np.array([found[0] if (found := _SYMBOL.search(t)) else "" for t in column.texts])
+    symbols = np.array([found[0] if (found := SYMBOL.search(t)) else "" for t in column.texts])
     if not (used := symbols[numbers & (symbols != "")]).size:
         return
     # Accountants put the currency on a column's first amount only.

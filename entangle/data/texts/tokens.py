@@ -60,8 +60,7 @@ def tokenize(found: Texts, tokenizer: Tokenizer, length: int) -> Dataset:
     require_memory(48 * len(found.texts) * length, "Tokenizing the texts", "Lower data.length.")
     texts = [text.strip() for text in found.texts]
     kept: dict[str, tuple[int, list[int]]] = {}
-    # No token is as long as 64 characters on average, so the rest would be cut anyway.
-    for index, tokens in enumerate(tokenizer.encode([text[: 64 * length] for text in texts])):
+    for index, tokens in enumerate(encode(texts, tokenizer, length)):
         # Texts that differ only in spacing, or after the cut, would blur each other's membership.
         kept.setdefault(" ".join(tokenizer.decode(tokens[:length]).split()), (index, tokens))
     kept.pop("", None)
@@ -74,9 +73,7 @@ def tokenize(found: Texts, tokenizer: Tokenizer, length: int) -> Dataset:
         f"Cut {{}} to the first {length} tokens.": sum(len(t) > length for _, t in kept.values()),
     }
     notes = [note.format(counted(count, "text")) for note, count in counts.items() if count]
-    labels = np.full((len(kept), length), PADDING, np.int32)
-    for row, (_, tokens) in zip(labels, kept.values(), strict=True):
-        row[: len(tokens)] = tokens[:length]
+    labels = padded([tokens for _, tokens in kept.values()], length)
     chosen = [index for index, _ in kept.values()]
     return Dataset(
         inputs=inputs_for(labels, tokenizer.start),
@@ -89,10 +86,24 @@ def tokenize(found: Texts, tokenizer: Tokenizer, length: int) -> Dataset:
     )
 
 
-def inputs_for(labels: np.ndarray, start: int) -> np.ndarray:
+def encode(texts: Sequence[str], tokenizer: Tokenizer, length: int) -> list[list[int]]:
+    """Returns the tokens of each trimmed text, or at least the first `length` of them."""
+    # No token is as long as 64 characters on average, so the rest would be cut anyway.
+    return tokenizer.encode([text.strip()[: 64 * length] for text in texts])
+
+
+def padded(encoded: Sequence[list[int]], length: int) -> np.ndarray:
+    """Returns `[texts, length]` labels, with each text's tokens cut or padded."""
+    labels = np.full((len(encoded), length), PADDING, np.int32)
+    for row, tokens in zip(labels, encoded, strict=True):
+        row[: len(tokens)] = tokens[:length]
+    return labels
+
+
+def inputs_for(labels: np.ndarray, start: int, xp: Any = np) -> np.ndarray:
     """Returns a model's inputs: the labels shifted right by one, after the start token."""
-    shifted = np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=start)
-    return np.where(labels == PADDING, PADDING, shifted)
+    shifted = xp.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=start)
+    return xp.where(labels == PADDING, PADDING, shifted)
 
 
 def text_of(labels: np.ndarray, tokenizer: Tokenizer) -> str:

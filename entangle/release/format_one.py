@@ -1,0 +1,106 @@
+"""Works out from `protect.json` how to use a protected model that has no `serving.json`."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+from entangle.data.dataset import Layout
+from entangle.data.forms import TableForm, TextForm
+from entangle.data.forms.numbers import ANY_SYMBOL
+from entangle.data.forms.unsized import Unsized
+from entangle.data.texts.tokens import Bytes
+from entangle.defenses import DEFENSES
+from entangle.models import MODELS, pretrained
+from entangle.release.modules import ModuleDescription
+from entangle.release.output_defense import OutputDefense
+from entangle.release.serving import Serving
+from entangle.tasks.answers import AnyAnswers, Classes, Perplexity, Quantity
+from entangle.types import Variables
+
+FILE = "protect.json"
+
+
+def describe(folder: Path, summary: dict[str, Any], variables: Variables) -> Serving:
+    """Returns what `serving.json` would hold, except that its inputs may be `Unsized`."""
+    data, shared, used = summary["config"]["data"], summary["config"]["model"], summary["settings"]
+    model = shared | {key: used[key] for key in shared if key in used}
+    if "model" in used:
+        model |= {"name": used["model"], "module": used.get("module")}
+    inputs: Any
+    answers: AnyAnswers
+    if classes := summary["classes"]:
+        answers = Classes(tuple(classes))
+    elif target := summary.get("target"):
+        answers = Quantity(**target)
+    else:
+        inputs, sizes = _texts(folder, data, bool(model["pretrained"]))
+        answers, model = Perplexity(inputs.vocabulary, inputs.start), model | sizes
+    if not isinstance(answers, Perplexity):
+        model["name"] = model["name"] or ("cnn" if "Conv_0" in variables["params"] else "mlp")
+        inputs = _table(summary["encoding"], data) or _unsized(model, data, variables["params"])
+    module, defense = _module(model, answers.outputs), _defense(summary)
+    return Serving(inputs=inputs, answers=answers, module=module, output_defense=defense)
+
+
+def _module(model: dict[str, Any], outputs: int) -> ModuleDescription:
+    trainable = tuple(model["trainable"] or ()) or None
+    if own := model["module"]:  # A name, or else how the module printed itself.
+        return ModuleDescription(re.split(r"[(\s]", own)[0].strip("<>"), None, trainable)
+    fields = {field.name for field in dataclasses.fields(MODELS[model["name"]])} - {"name"}
+    options = {key: value for key, value in model.items() if key in fields and value is not None}
+    return ModuleDescription(model["name"], options | {"classes": outputs}, trainable)
+
+
+def _texts(
+    folder: Path, data: dict[str, Any], is_pretrained: bool
+) -> tuple[TextForm, dict[str, Any]]:
+    """Returns the form, and the fields of the model that follow from it."""
+    vocabulary, start, sizes = Bytes.size, Bytes.start, {"positions": data["length"]}
+    if is_pretrained:
+        if not (saved := folder / "transformers").is_dir():  # Or it would be sought on the hub.
+            raise LookupError(f"{saved} is missing")
+        source = pretrained.find(str(saved))
+        vocabulary, start, sizes = source.vocabulary, source.start_token, source.options
+    reading = data["text"] or "text", data["separator"], data.get("encoding")
+    form = TextForm(data["length"], vocabulary, start, is_pretrained, *reading)
+    return form, {"name": "gpt2", **sizes}
+
+
+def _unsized(model: dict[str, Any], data: dict[str, Any], params: dict[str, Any]) -> Unsized:
+    known = Unsized(image_size=data["image_size"])
+    if model["module"]:
+        return known
+    if model["name"] == "mlp":
+        return dataclasses.replace(known, values=len(params["Dense_0"]["kernel"]))
+    first = params["patch_embedding" if model["name"] == "vit" else "Conv_0"]
+    return dataclasses.replace(known, channels=first["kernel"].shape[2])
+
+
+def _table(encoding: list[dict[str, Any]], data: dict[str, Any]) -> TableForm | None:
+    if not encoding:
+        return None
+    names, label = tuple(column["name"] for column in encoding), str(data["label"])
+    layout = Layout(names, tuple(range(len(names))), None, has_header=True)
+    if not data["header"] and all(re.fullmatch(r"-?\d+", name) for name in (*names, label)):
+        layout = _without_header(tuple(map(int, names)), int(label))
+    columns = tuple({"symbol": ANY_SYMBOL} | column for column in encoding)
+    return TableForm(columns, dataclasses.replace(layout, charset=data.get("encoding")))
+
+
+def _without_header(features: tuple[int, ...], label: int) -> Layout:
+    """The narrowest table that has room for these columns. A negative label counts from its end."""
+    width = max(*features, label, -label - 1) + 1
+    while label % width in features and label < 0:
+        width += 1
+    return Layout(tuple(map(str, range(width))), features, label % width, has_header=False)
+
+
+def _defense(summary: dict[str, Any]) -> OutputDefense | None:
+    name = summary["settings"].get("defense", "none")
+    if name in DEFENSES:
+        return OutputDefense(name, True, {}) if DEFENSES[name]().masks_outputs else None
+    # Only a caution tells that a user's defense has a release step.
+    if any("release step" in caution for caution in summary["cautions"]):
+        return OutputDefense(name.removeprefix("your "), False, summary["settings"])
+    return None

@@ -1,0 +1,54 @@
+"""Writes a model's predictions as a CSV file, whole or not at all."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from entangle import files
+from entangle.errors import UsageError
+from entangle.release.model import LoadedModel
+from entangle.report.records import _as_text
+from entangle.tasks.answers import PREDICTION
+
+#: How the columns of a file of predictions begin.
+_COLUMNS = (PREDICTION, "probability:", "loss", "file")
+
+
+def write_csv(model: LoadedModel, rows: Path, output: Path) -> int:
+    """Writes one line for each record, and returns how many there are."""
+    _refuse_to_replace_other_files(rows, output)
+    count = 0
+    with files.staged(output) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        for chunk, values in model.values(rows):
+            columns = model.serving.answers.columns(values)
+            if chunk.files:
+                columns["file"] = np.array(chunk.files, object)
+            table = pd.DataFrame({name: _safe(column) for name, column in columns.items()})
+            table.to_csv(file, header=not count, index=False, lineterminator="\n")
+            count += len(table)
+    return count
+
+
+def _safe(column: np.ndarray) -> Any:
+    if column.dtype != object:
+        return column
+    codes, texts = pd.factorize(column)
+    return np.array([_as_text(text) for text in texts], object)[codes]
+
+
+def _refuse_to_replace_other_files(rows: Path, output: Path) -> None:
+    if output.is_dir() or output.suffix.lower() not in (".csv", ".txt", ""):
+        raise UsageError(f"The predictions are a CSV file, and cannot be {output}. Name a .csv.")
+    if not output.exists():
+        return
+    if output.is_file() and not (rows.exists() and output.samefile(rows)):
+        with output.open("rb") as file:
+            header = file.readline(2**16).decode(errors="replace").strip().split(",")
+        is_ours = all(name.strip('"').startswith(_COLUMNS) for name in header[:2])
+        if header == [""] or (header[0] == PREDICTION and is_ours):
+            return
+    raise UsageError(
+        f"{output} exists, and is not an earlier file of predictions. Choose another --output."
+    )
