@@ -20,7 +20,8 @@ def top_fraction(scores: PyTree, rate: Scalar) -> PyTree:
     """Picks the weights with the highest scores, such as the top 5% of a model.
 
     Exactly `round(rate * n)` of the `n` weights are picked, ranked across the whole pytree and not
-    layer by layer. Ties go to the earlier position, and NaN ranks lowest.
+    layer by layer. Ties go to the earlier position, and NaN ranks lowest. A boolean array
+    beside the scores stands for an integer parameter, and is neither picked nor counted.
 
     Args:
         scores: A pytree of arrays, such as the result of `privacy_scores`.
@@ -42,7 +43,7 @@ def top_fraction(scores: PyTree, rate: Scalar) -> PyTree:
         Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
         Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
-    total = trees.size(scores)
+    total = trees.size(_ranked(scores))
     if isinstance(rate, jax.core.Tracer):
         return top_count(scores, jnp.round(jnp.clip(rate, 0, 1) * float(total)).astype(int))
     if not 0 <= rate <= 1:
@@ -53,6 +54,19 @@ def top_fraction(scores: PyTree, rate: Scalar) -> PyTree:
 @jax.jit
 def top_count(scores: PyTree, count: Scalar) -> PyTree:
     """Like `top_fraction`, but picks a number of weights in place of a share."""
+    picked = _pick(_ranked(scores), count)
+    return jax.tree.map(
+        lambda leaf, chosen: jnp.zeros_like(leaf) if chosen is None else chosen, scores, picked
+    )
+
+
+def _ranked(scores: PyTree) -> PyTree:
+    """The scores, with None for the boolean arrays that stand for integer parameters."""
+    numbers = jax.tree.map(lambda leaf: None if jnp.result_type(leaf) == np.bool_ else leaf, scores)
+    return numbers if jax.tree.leaves(numbers) else scores
+
+
+def _pick(scores: PyTree, count: Scalar) -> PyTree:
     leaves, structure = jax.tree.flatten(scores)
     if not leaves:
         return scores
@@ -133,6 +147,8 @@ def freeze(
     weight decay and noise cannot move them either. Make this the outermost transformation, since
     anything chained after it can move frozen weights.
 
+    Integer parameters are always frozen. Take their gradient with `jax.grad(..., allow_int=True)`.
+
     Args:
         inner: Any optax optimizer or gradient transformation.
         mask: A boolean pytree like the parameters, with True for each weight to freeze. A Python
@@ -172,15 +188,30 @@ def freeze(
 
     def init(params: PyTree) -> optax.OptState:
         trees.check_alike(params, spread(params), "mask", flags=True)
-        return wrapped.init(params)
+        return wrapped.init(trees.zero_integers(params))
 
     def update(
         updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, optax.OptState]:
-        updates, state = wrapped.update(hold(updates), state, params, **extra)
-        return hold(updates), state
+        gradient = jax.tree.map(_with_float_type, updates)
+        steps, state = wrapped.update(hold(gradient), state, trees.zero_integers(params), **extra)
+        return jax.tree.map(_no_step_for_integers, hold(steps), updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _with_float_type(gradient: Array) -> Array:
+    """An integer parameter's gradient has the type float0, which allows no arithmetic."""
+    return jnp.zeros(gradient.shape) if _is_float0(gradient) else gradient
+
+
+def _no_step_for_integers(step: Array, gradient: Array) -> Array:
+    # Adding False changes no value and no type, where adding 0.0 would round a large integer.
+    return jnp.zeros(step.shape, bool) if _is_float0(gradient) else step
+
+
+def _is_float0(gradient: Array) -> bool:
+    return getattr(gradient, "dtype", None) == jax.dtypes.float0
 
 
 def rewind_finetune(

@@ -9,6 +9,9 @@ BatchNorm mixes the examples of a batch, and per-example gradients come out wron
 
 A model with one output and float labels is a regression. Half the squared error then takes the
 place of both the cross-entropy and the KL divergence.
+
+An integer array among the parameters, such as a table of indices, is not a weight. In place of
+scores it gets an array of False, which `top_fraction` neither picks nor counts.
 """
 
 import functools
@@ -109,7 +112,8 @@ def privacy_scores(
     reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
     numbers = steps, unlearning, learning_rate
     models = apply_fn, init_apply_fn or apply_fn
-    return _privacy(models, reduction, key, params, init_params, members, reference, *numbers)
+    sums = _privacy(models, reduction, key, params, init_params, members, reference, *numbers)
+    return _score_weights(lambda _, total: total, params, sums)
 
 
 def learnability_scores(
@@ -160,7 +164,8 @@ def learnability_scores(
     """
     _check(apply_fn, params, members, batch_size, reduce, chunk_size)
     reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
-    return _learnability(apply_fn, reduction, key, params, members)
+    sums = _learnability(apply_fn, reduction, key, params, members)
+    return _score_weights(lambda _, total: total, params, sums)
 
 
 def movement_scores(params: PyTree, init_params: PyTree) -> PyTree:
@@ -184,7 +189,7 @@ def movement_scores(params: PyTree, init_params: PyTree) -> PyTree:
         [0.0, 3.0]
     """
     trees.check_alike(params, init_params, "init_params")
-    return jax.tree.map(lambda now, then: jnp.abs(now - then), params, init_params)
+    return _score_weights(lambda now, then: jnp.abs(now - then), params, init_params)
 
 
 def magnitude_scores(params: PyTree) -> PyTree:
@@ -203,7 +208,7 @@ def magnitude_scores(params: PyTree) -> PyTree:
         >>> entangle.magnitude_scores(jnp.array([1.0, -2.0])).tolist()
         [1.0, 2.0]
     """
-    return jax.tree.map(jnp.abs, params)
+    return _score_weights(jnp.abs, params)
 
 
 def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
@@ -234,9 +239,10 @@ def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
         Tanaka et al. (2020), "Pruning neural networks without any data by iteratively conserving
         synaptic flow", <https://arxiv.org/abs/2006.05467>.
     """
-    sizes, ones = magnitude_scores(params), jnp.ones((1, *inputs.shape[1:]))
-    flow = jax.grad(lambda weights: apply_fn(weights, ones).sum())(sizes)
-    return jax.tree.map(lambda g, w: jnp.abs(g) * w, flow, sizes)
+    sizes = jax.tree.map(lambda w: w if trees.is_integer(w) else jnp.abs(w), params)
+    ones = jnp.ones((1, *inputs.shape[1:]))
+    flow = _gradient(lambda weights: apply_fn(weights, ones).sum(), sizes)
+    return _score_weights(lambda w, g: jnp.abs(g) * w, sizes, flow)
 
 
 def random_scores(key: Array, params: PyTree) -> PyTree:
@@ -257,7 +263,24 @@ def random_scores(key: Array, params: PyTree) -> PyTree:
         >>> entangle.random_scores(jax.random.key(0), {"w": jnp.zeros((2, 3))})["w"].shape
         (2, 3)
     """
-    return optax.tree.random_like(key, params, jax.random.uniform, jnp.float32)
+    drawn = optax.tree.random_like(key, params, jax.random.uniform, jnp.float32)
+    return _score_weights(lambda _, score: score, params, drawn)
+
+
+def _score_weights(score: Callable[..., Array], params: PyTree, *others: PyTree) -> PyTree:
+    """Maps `score` over the weights, and gives False for the integer arrays beside them."""
+    if all(map(trees.is_integer, jax.tree.leaves(params))):
+        return jax.tree.map(score, params, *others)
+    return jax.tree.map(
+        lambda w, *rest: jnp.zeros(np.shape(w), bool) if trees.is_integer(w) else score(w, *rest),
+        params,
+        *others,
+    )
+
+
+def _gradient(loss: Callable[..., Any], params: PyTree, *arguments: Array) -> PyTree:
+    """The gradient of `loss(params, *arguments)`, with zeros for integer arrays."""
+    return trees.zero_integers(jax.grad(loss, allow_int=True)(params, *arguments))
 
 
 class _Reduction(NamedTuple):
@@ -306,7 +329,9 @@ def _privacy(
         keep = _Term(_example_losses(apply_fn), *draw(keep_key, members, 1 - unlearning))
         forget = _Term(divergences, *draw(forget_key, reference, unlearning))
         gradient, saliency = _saliency(params, [keep, forget], reduction.chunk_size)
-        params = optax.apply_updates(params, optax.tree.scale(-learning_rate, gradient))
+        moved = optax.apply_updates(params, optax.tree.scale(-learning_rate, gradient))
+        # Even a step of zero would round a large integer, by way of float32.
+        params = jax.tree.map(lambda w, new: w if trees.is_integer(w) else new, params, moved)
         return params, optax.tree.add(total, saliency)
 
     return jax.lax.fori_loop(0, steps, step, (params, _zeros(params)))[1]
@@ -335,7 +360,7 @@ def _example_losses(apply_fn: ApplyFn) -> Callable[[PyTree, Examples], Array]:
 def _saliency(params: PyTree, terms: list[_Term], chunk_size: int | None) -> tuple[PyTree, PyTree]:
     """The objective's gradient, and |gradient * weight| under the chosen reduction."""
     if chunk_size is None:
-        gradient = jax.grad(lambda p: sum(t.weights @ t.losses(p, t.batch) for t in terms))(params)
+        gradient = _gradient(lambda p: sum(t.weights @ t.losses(p, t.batch) for t in terms), params)
         size = jax.tree.map(jnp.abs, gradient)
     else:
         sums = [_example_gradient_sums(params, term, chunk_size) for term in terms]
@@ -350,7 +375,7 @@ def _example_gradient_sums(params: PyTree, term: _Term, chunk_size: int) -> tupl
         return weight * term.losses(params, trees.take(term.batch, row[None]))[0]
 
     def add_chunk(sums: PyTree, chunk: tuple[Array, Array]) -> tuple[PyTree, None]:
-        each = jax.vmap(jax.grad(example_loss), in_axes=(None, 0, 0))(params, *chunk)
+        each = jax.vmap(functools.partial(_gradient, example_loss, params))(*chunk)
         both = each, jax.tree.map(jnp.abs, each)
         return jax.tree.map(lambda total, part: total + part.sum(0), sums, both), None
 

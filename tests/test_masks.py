@@ -127,3 +127,31 @@ def test_a_traced_rate_is_clipped_and_rounds_to_the_nearest_count():
     rates = np.array([-0.5, 0.04, 0.06, 0.24, 0.26, 0.97, 1e9])
     masks = jax.vmap(lambda rate: entangle.top_fraction(jnp.arange(10.0), rate))(rates)
     assert masks.sum(1).tolist() == [0, 0, 1, 2, 3, 10, 10]
+
+
+@pytest.mark.parametrize(("rate", "picked"), [(0.5, 2), (1.0, 4)])
+def test_an_integer_parameter_is_neither_picked_nor_counted(rate, picked):
+    params = {"order": jnp.arange(100), "w": jnp.ones(4)}
+    mask = entangle.top_fraction(entangle.random_scores(jax.random.key(0), params), rate)
+    assert (mask["order"].shape, mask["order"].sum(), mask["w"].sum()) == ((100,), 0, picked)
+
+
+@pytest.mark.parametrize("kind", [int, bool])
+def test_scores_that_are_whole_numbers_are_still_ranked(kind):
+    assert entangle.top_fraction(jnp.array([0, 1], kind), 0.5).tolist() == [False, True]
+
+
+def test_no_optimizer_moves_an_integer_parameter():
+    params = {"seed": jnp.array([2**30 + 1]), "w": jnp.array([2.0, 2.0])}
+    mask = {"seed": jnp.array([False]), "w": jnp.array([True, False])}
+    optimizer = entangle.freeze(optax.adamw(0.5, weight_decay=0.25), mask)
+
+    @jax.jit
+    def step(params):
+        gradient = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
+        updates, _ = optimizer.update(gradient, optimizer.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    assert step(params)["seed"].tolist() == [2**30 + 1]
+    # Adam's first step has the size of its rate, and the decay takes 0.5 × 0.25 × 2 more.
+    assert step(params)["w"].tolist() == pytest.approx([2, 1.25], abs=1e-4)

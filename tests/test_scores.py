@@ -166,3 +166,26 @@ def test_the_privacy_score_counts_token_zero_and_skips_padding():
     found = entangle.privacy_scores(KEY, lookup, W, W0, (text, text), text, steps=1, unlearning=1.0)
     expected = abs((softmax(W, axis=1) - softmax(W0, axis=1)) * W) * np.c_[[0.5, 0.5, 0, 0]]
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def shuffled(params, inputs):
+    """Reads the columns in the order of large integers, which float32 would round."""
+    return linear(params, inputs[:, params["order"] - 2**30])
+
+
+SCORERS = {
+    "privacy": lambda f, w, w0: entangle.privacy_scores(KEY, f, w, w0, (X, Y), REFERENCE, steps=2),
+    "examples": lambda f, w, _: entangle.learnability_scores(KEY, f, w, (X, Y), reduce="example"),
+    "synflow": lambda f, w, _: entangle.synflow_scores(f, w, X),
+    "movement": lambda _, w, w0: entangle.movement_scores(w, w0),
+    "magnitude": lambda _, w, __: entangle.magnitude_scores(w),
+}
+
+
+@pytest.mark.parametrize("name", SCORERS)
+def test_an_integer_parameter_is_never_scored_and_changes_no_other_score(name):
+    order = {"order": 2**30 + jnp.arange(4)}
+    found = SCORERS[name](shuffled, tree(W) | order, tree(W0) | order)
+    plain = SCORERS[name](linear, tree(W), tree(W0))
+    np.testing.assert_allclose(found["layer"][0], plain["layer"][0], rtol=1e-5)
+    np.testing.assert_array_equal(found["order"], np.zeros(4, bool), strict=True)

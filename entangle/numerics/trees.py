@@ -17,6 +17,16 @@ def size(tree: PyTree) -> int:
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
+def is_integer(leaf: Any) -> bool:
+    """Whether a leaf holds whole numbers or flags, and so has no gradient."""
+    return not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def zero_integers(tree: PyTree) -> PyTree:
+    """Puts float zeros in place of integer leaves, and of the gradients that JAX gives them."""
+    return jax.tree.map(lambda leaf: jnp.zeros(np.shape(leaf)) if is_integer(leaf) else leaf, tree)
+
+
 def length(tree: PyTree) -> int:
     """The number of records in a pytree, which is the length of its leaves' first axis."""
     return len(jax.tree.leaves(tree)[0])
