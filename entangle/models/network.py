@@ -1,7 +1,6 @@
 """An adapter that lets the rest of Entangle call any Flax linen module in the same way."""
 
 import dataclasses
-import inspect
 from typing import Any
 
 import flax.core
@@ -10,20 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from entangle.models import modes
+from entangle.numerics import trees
 from entangle.numerics.convolutions import fast_in_loops
 from entangle.types import ApplyFn, Array, PyTree, Variables
 
-#: The usual names of a module's mode argument, with the value that means "training".
-MODE_ARGUMENTS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
-
-
-#: The collection of weights that are never trained, scored or masked.
+#: The collection of parameters that are never trained, scored or masked.
 FIXED = "fixed"
 
 
@@ -31,9 +22,9 @@ FIXED = "fixed"
 class Network:
     """Wraps a Flax module that maps a batch of inputs to logits.
 
-    It passes the module's own argument for training or evaluation mode, and scales uint8 images to
-    floats from 0 to 1. It hashes by identity, so it can be a static argument under `jit` whatever
-    the module's fields hold.
+    It sets the module's own argument or field for training or evaluation mode, and scales uint8
+    images to floats from 0 to 1. It hashes by identity, so it can be a static argument under `jit`
+    whatever the module's fields hold. Integer parameters move to the `"fixed"` collection.
 
     Attributes:
         module: The Flax linen module.
@@ -46,19 +37,18 @@ class Network:
 
     def init(self, key: Array, inputs: Any) -> Variables:
         """Draws initial variables, with the same values as `module.init(key, inputs)`."""
-        variables = self.module.init(key, as_floats(inputs), **self._mode(training=False))
-        return self.from_module(variables)
+        module, mode = self._in_mode(training=False)
+        return self.from_module(module.init(key, as_floats(inputs), **mode))
 
     def from_module(self, variables: Any) -> Variables:
         """Converts the module's variables to plain dictionaries, with fixed weights set apart."""
         variables = flax.core.unfreeze(nn.unbox(variables))
-        if self.trainable is None:
+        weights = flatten_dict(variables.get("params", {}))
+        ours = {path: weight for path, weight in weights.items() if self._trains(path, weight)}
+        fixed = {path: weight for path, weight in weights.items() if path not in ours}
+        if not fixed:
             return variables
-        weights = flatten_dict(variables.get("params", {}), sep="/")
-        ours = {p: w for p, w in weights.items() if any(part in p for part in self.trainable)}
-        fixed = {path: w for path, w in weights.items() if path not in ours}
-        parts = {"params": ours, FIXED: fixed} if fixed else {"params": ours}
-        return variables | {name: unflatten_dict(part, sep="/") for name, part in parts.items()}
+        return variables | {"params": unflatten_dict(ours), FIXED: unflatten_dict(fixed)}
 
     @staticmethod
     def to_module(variables: Variables) -> Variables:
@@ -73,7 +63,8 @@ class Network:
         """Logits in evaluation mode."""
 
         def forward(variables: Variables, inputs: Array) -> Any:
-            return self.module.apply(variables, inputs, **self._mode(training=False))
+            module, mode = self._in_mode(training=False)
+            return module.apply(variables, inputs, **mode)
 
         logits = fast_in_loops(forward)(self.to_module(variables), as_floats(inputs))
         return logits.astype(jnp.float32)
@@ -86,8 +77,8 @@ class Network:
         def forward(variables: Variables, inputs: Array, key: Array) -> Any:
             # Flax falls back to the "params" stream for any other that a layer asks for.
             rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)}
-            mode = self._mode(training=True)
-            return self.module.apply(variables, inputs, rngs=rngs, mutable=list(state), **mode)
+            module, mode = self._in_mode(training=True)
+            return module.apply(variables, inputs, rngs=rngs, mutable=list(state), **mode)
 
         variables = self.to_module({**state, "params": params})
         logits, updated = fast_in_loops(forward)(variables, as_floats(inputs), key)
@@ -103,9 +94,15 @@ class Network:
             return ()
         return tuple(name for name in params if name.startswith("Dense") and len(params[name]) == 2)
 
-    def _mode(self, *, training: bool) -> dict[str, Any]:
-        accepted = inspect.signature(self.module.__call__).parameters
-        return {name: on == training for name, on in MODE_ARGUMENTS.items() if name in accepted}
+    def _in_mode(self, *, training: bool) -> tuple[nn.Module, dict[str, Any]]:
+        module = modes.switched(self.module, training=training)
+        return module, modes.arguments(module, training=training)
+
+    def _trains(self, path: tuple[Any, ...], weight: PyTree) -> bool:
+        name = "/".join(map(str, path))
+        is_chosen = self.trainable is None or any(part in name for part in self.trainable)
+        leaves = jax.tree.leaves(weight)
+        return is_chosen and not (leaves and all(map(trees.is_integer, leaves)))
 
 
 def split_state(variables: Variables) -> tuple[PyTree, Variables]:

@@ -6,6 +6,7 @@ import inspect
 import math
 import pkgutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from entangle.errors import UsageError
-from entangle.models import MODELS
+from entangle.models import MODELS, modes
 from entangle.models.network import FIXED, Network, split_state
 from entangle.numerics import trees
 from entangle.settings.fields import FIELDS, ModelFields
@@ -109,8 +110,7 @@ def _own_module(given: Any, classes: int) -> nn.Module:
             finally:
                 sys.path.pop()
         if callable(given) and not isinstance(given, nn.Module):
-            accepted = inspect.signature(given).parameters
-            given = given(**{k: classes for k in ("classes", "num_classes") if k in accepted})
+            given = _construct(given, classes)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UsageError(
             f"Cannot build model.module: {error}. Give a Flax linen module, or 'package:name'."
@@ -121,6 +121,21 @@ def _own_module(given: Any, classes: int) -> nn.Module:
             "flax.nnx.bridge.to_linen wraps an NNX class."
         )
     return given
+
+
+def _construct(make: Callable[..., Any], classes: int) -> Any:
+    """Calls a class or function with the number of classes, and with a mode if it needs one."""
+    accepted = inspect.signature(make).parameters
+    sizes = {name: classes for name in ("classes", "num_classes") if name in accepted}
+    required = {name for name, each in accepted.items() if each.default is each.empty}
+    mode = {name: not on for name, on in modes.MODE_NAMES.items() if name in required}
+    module = make(**sizes, **mode)
+    if mode and isinstance(module, nn.Module) and not modes.fields(module):
+        raise ValueError(
+            f"it takes {next(iter(mode))!r}, but the module has no such field, and so would never "
+            "be in training mode. Make the mode a field, or an argument of __call__"
+        )
+    return module
 
 
 def _check(shapes: PyTree, found: tuple[int, ...], expected: tuple[int, ...], only: Any) -> None:

@@ -1,4 +1,5 @@
 import flax.linen as nn
+import jax
 import numpy as np
 import optax
 import pytest
@@ -73,3 +74,26 @@ def test_dp_sgd_refuses_batch_norm(config):
     config.data.source, config.data.label = "digits", ""
     with pytest.raises(entangle.UsageError, match="cannot train a model with BatchNorm"):
         Study(config, (np.zeros((60, 4, 4), np.uint8), np.arange(60) % 2))
+
+
+class Shuffled(nn.Module):
+    deterministic: bool
+
+    @nn.compact
+    def __call__(self, x):
+        order = self.param("order", jax.random.permutation, x.shape[1])
+        return nn.Dense(3)(nn.Dropout(0.1, deterministic=self.deterministic)(x[:, order]))
+
+
+def test_the_value_of_a_mode_field_does_not_change_the_key(config):
+    assert len({key(config, model_module=m) for m in (Shuffled, Shuffled(False))}) == 1
+
+
+def test_an_integer_parameter_is_not_counted(config):
+    config.model.widths, config.model.module = None, Shuffled
+    assert Study(config).origin.architecture.weights == 12 * 3 + 3
+
+
+def test_a_mode_that_is_lost_in_building_the_module_is_refused(config):
+    with pytest.raises(entangle.UsageError, match="never be in training mode"):
+        key(config, model_module=lambda train: nn.Dense(3))
