@@ -1,22 +1,19 @@
 """Takes a user's weights, in memory or on disk, and checks them against the network."""
 
 import os
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from flax import serialization
-from flax.traverse_util import unflatten_dict
 
-from entangle.data.arrays import read_npz
 from entangle.errors import UsageError
 from entangle.models import pretrained
 from entangle.numerics import trees
-from entangle.store import checkpoints
+from entangle.release import checkpoint_files, leaves
+from entangle.release.subtrees import Search
+from entangle.report.progress import say
 from entangle.study.architecture import Architecture
-from entangle.types import Variables
+from entangle.types import PyTree, Variables
 
 MISSING_INITIAL = (
     "Rewinding needs the weights that training started from. Pass them as --initial=PATH; or "
@@ -25,38 +22,47 @@ MISSING_INITIAL = (
 )
 
 
-def load(given: Any, model: Architecture, name: str, state: Variables | None = None) -> Variables:
-    """Variables from a pytree or a path. `state` fills in collections that they lack."""
-    tree = _read(Path(given).expanduser(), model) if isinstance(given, str | os.PathLike) else given
-    if hasattr(tree, "params"):  # A TrainState.
-        tree = vars(tree)
-    if not isinstance(tree, Mapping):
-        raise UsageError(f"{name} holds no dictionary of weights. Give the module's variables.")
-    if "params" not in tree:
-        tree = {"params": tree}
-    elif "params" in tree["params"]:
-        tree = tree["params"]
-    found = model.network.from_module({key: tree[key] for key in model.shapes if key in tree})
-    variables = jax.tree.map(np.asarray, {**(state or {}), **found})
-    try:
-        trees.check_alike(model.shapes, variables, name)
-    except UsageError as error:
-        cause = str(error).partition(". ")[0].replace("match params", "match the model")
-        raise UsageError(f"{cause}. Set model.module or model.name to its model.") from None
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(variables)):
-        raise UsageError(f"{name} holds NaN or infinite weights. Use an earlier checkpoint.")
-    return jax.tree.map(lambda leaf, shape: leaf.astype(shape.dtype), variables, model.shapes)
+def load(
+    given: Any,
+    model: Architecture,
+    name: str,
+    state: Variables | None = None,
+    *,
+    notes: list[str] | None = None,
+) -> Variables:
+    """Finds the model's variables in a checkpoint, and tells the user what it chose.
+
+    The rules are in docs/reference/checkpoints.md.
+
+    Args:
+        given: A pytree, a train state, or a path that may end in `#subtree`.
+        model: The model whose variables they must be.
+        name: What messages call the checkpoint.
+        state: Fills in collections that the checkpoint lacks, such as batch statistics.
+        notes: Receives each sentence that the user is told.
+
+    Raises:
+        UsageError: If the checkpoint cannot be read, does not match the model, or is ambiguous.
+    """
+    return _load(given, model, name, state, notes, is_initial=False)
 
 
-def initial(given: Any, model: Architecture, inputs: np.ndarray, fresh: Variables) -> Variables:
-    """θ₀ from a pytree, a path, `seed:N` or `fresh`."""
+def initial(
+    given: Any,
+    model: Architecture,
+    inputs: np.ndarray,
+    fresh: Variables,
+    *,
+    notes: list[str] | None = None,
+) -> Variables:
+    """θ₀ from `seed:N`, `fresh`, or anything that `load` takes. A folder of steps gives step 0."""
     if isinstance(given, str) and given == "fresh":
         return fresh
     if isinstance(given, str) and given.startswith("seed:"):
         if not given[5:].isdecimal():
             raise UsageError(f"The initial weights are {given!r}. Write a seed as seed:0.")
         return model.network.init(jax.random.key(int(given[5:])), inputs[:1])
-    return load(given, model, "The initial checkpoint", fresh)
+    return _load(given, model, "The initial checkpoint", fresh, notes, is_initial=True)
 
 
 def doubts(start: Variables, trained: Variables) -> list[str]:
@@ -67,7 +73,8 @@ def doubts(start: Variables, trained: Variables) -> list[str]:
         raise UsageError(
             f"The initial weights equal the checkpoint, so nothing would move. {MISSING_INITIAL}"
         )
-    then, now = max(pairs, key=lambda pair: pair[0].size)
+    largest = max(pairs, key=lambda pair: pair[0].size)
+    then, now = (array.astype(np.float32) for array in largest)  # Sums in bfloat16 stall.
     if then.std() and now.std() and np.corrcoef(then, now)[0, 1] < 3 / np.sqrt(then.size):
         return [
             "The checkpoint shows no trace of these initial weights. Long training under weight "
@@ -76,24 +83,89 @@ def doubts(start: Variables, trained: Variables) -> list[str]:
     return []
 
 
-def _read(path: Path, model: Architecture) -> Any:
-    if (
-        model.pretrained
-        and (file := path / pretrained.WEIGHTS if path.is_dir() else path).is_file()
-    ):
-        return pretrained.read_weights(file, model.network.to_module(model.shapes)["params"])
-    if path.suffix == ".npz":
-        return unflatten_dict(read_npz(path), sep="/")
-    if path.is_dir():
-        checkpoints.require_plain_path(path)
-    try:
-        if not path.is_dir():
-            return serialization.msgpack_restore(path.read_bytes())
-        # A CheckpointManager keeps a step's one item in a subfolder.
-        return checkpoints.load(path / "default" if (path / "default").is_dir() else path)
-    except Exception as error:  # Each library has its own errors for a damaged file.
+def _load(
+    given: Any,
+    model: Architecture,
+    name: str,
+    state: Variables | None,
+    notes: list[str] | None,
+    *,
+    is_initial: bool,
+) -> Variables:
+    shapes, choice, told = model.network.to_module(model.shapes), "", list[str]()
+    if isinstance(given, str | os.PathLike):
+        path, choice = checkpoint_files.split_choice(given)
+        file = path / pretrained.WEIGHTS if path.is_dir() else path
+        if model.pretrained and file.is_file() and file.suffix not in (".npz", ".msgpack"):
+            given = pretrained.read_weights(file, shapes["params"])
+        else:
+            given = checkpoint_files.read(path, name, initial=is_initial, notes=told)
+    stored = leaves.flatten(given)
+    if not any(stored):
+        raise UsageError(f"{name} holds no dictionary of weights. Give the module's variables.")
+    search = Search(name, stored, {kind: leaves.flatten(shapes[kind]) for kind in shapes}, told)
+    variables = _collect(search, choice, shapes, model.network.to_module(state or {}))
+    for note in told:
+        say(note)
+    if notes is not None:
+        notes += told
+    return model.network.from_module(variables)
+
+
+def _collect(search: Search, choice: str, shapes: Variables, fallback: Variables) -> Variables:
+    """Every collection of the module, from the checkpoint or else from `fallback`."""
+    params, variables = search.params(choice), {}
+    for kind, wanted in shapes.items():
+        place = params if kind == "params" else search.state(kind, params)
+        if place is not None:
+            variables[kind] = _arrays(search, kind, place, wanted)
+        elif kind in fallback or not search.wanted[kind]:
+            variables[kind] = jax.device_get(fallback.get(kind, wanted))
+        else:
+            raise UsageError(
+                f"{search.name} has the model's weights, but not its {kind}. Save or pass both, "
+                f"as {{'params': ..., {kind!r}: ...}}."
+            )
+    return variables
+
+
+def _arrays(search: Search, kind: str, place: leaves.Name, shapes: PyTree) -> PyTree:
+    """One collection, in the module's own containers and types."""
+    copies = set[int]()
+
+    def convert(path: jax.tree_util.KeyPath, expected: jax.ShapeDtypeStruct) -> np.ndarray:
+        name = place + leaves.name_of(path)
+        array, what = np.asarray(search.stored[name]), f"{search.name}'s {leaves.spell(name)!r}"
+        if not np.isfinite(array).all():
+            raise UsageError(f"{what} holds NaN or infinite weights. Use an earlier checkpoint.")
+        if array.ndim > expected.ndim:
+            copies.add(len(array))
+            array = _one_copy(array, what, may_differ=kind != "params")
+        converted = np.asarray(array).astype(expected.dtype)
+        if trees.is_integer(expected) and not np.array_equal(converted, array):
+            raise UsageError(
+                f"{what} holds numbers that are not {expected.dtype}, as the model's are. Check "
+                "that training left them alone."
+            )
+        return converted
+
+    arrays = jax.tree.map_with_path(convert, shapes)
+    if copies:
+        taken = "one of them" if kind == "params" else "their mean"
+        search.notes.append(
+            f"{search.name} has a copy of its {kind} for each device, {max(copies)} in all. "
+            f"Using {taken}."
+        )
+    return arrays
+
+
+def _one_copy(copies: np.ndarray, what: str, *, may_differ: bool) -> np.ndarray:
+    """Undoes replication. Each device keeps batch statistics of its own, but the same weights."""
+    if (copies == copies[0]).all():
+        return copies[0]
+    if not may_differ:
         raise UsageError(
-            f"Cannot read weights from {path}: {type(error).__name__}: {str(error)[:200]} Give an "
-            "orbax checkpoint's folder, Flax msgpack, or an .npz with names like Dense_0/kernel. "
-            "Pickles are never opened."
-        ) from error
+            f"{what} stacks {len(copies)} arrays that differ, as an ensemble's do. Save or pass "
+            "one model, such as jax.tree.map(lambda w: w[0], params)."
+        )
+    return copies.mean(0, dtype=np.float64)

@@ -49,6 +49,22 @@ def load(path: Path) -> PyTree:
         return _checkpointer().restore(path.resolve(), target)
 
 
+def load_any(path: Path) -> PyTree:
+    """Like `load`, for a pytree that another program saved, with leaves of any type."""
+    import orbax.checkpoint as ocp
+
+    def on_host(leaf: Any) -> Any:
+        is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
+        return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)
+
+    # A checkpointer would warn that a step's item has no metadata of the step.
+    handler: Any = ocp.PyTreeCheckpointHandler()
+    folder = path.resolve()
+    with _uninterrupted(), contextlib.closing(handler):
+        how = jax.tree.map(on_host, handler.metadata(folder).tree)
+        return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=how))
+
+
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Holds back Ctrl-C, or orbax's threads would go on writing into a folder that was removed."""
