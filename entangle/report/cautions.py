@@ -3,6 +3,8 @@
 from entangle.report import one_model, wording
 from entangle.results import CLEAN, RECORDS, REFERENCE, ArmResult, Guarantee, Results
 
+#: Fewer target models than this say too little about the variation between training runs.
+FEW_TARGETS = 8
 FINE_TUNING_ONLY = (
     "After a rewind, ε covers the fine-tuning only. The kept weights and the mask saw the data, so "
     "the model has no end-to-end guarantee."
@@ -46,7 +48,7 @@ def cautions(results: Results) -> list[str]:
             f"{data.duplicates} records have an identical twin in the data. A twin blurs "
             "membership, so their leakage is understated."
         )
-    if audit.targets < 8:
+    if audit.targets < FEW_TARGETS:
         notes.append(
             f"With {audit.targets} target model{'s' * (audit.targets > 1)}, the intervals "
             "understate how much results vary from one training run to the next."
@@ -65,16 +67,17 @@ def cautions(results: Results) -> list[str]:
     return notes + _attack_notes(arms) + _skipped(audit.skipped)
 
 
-def _one_answer(results: Results) -> list[str]:
-    """A model can rank records well, and yet never put a rare class first."""
-    name = results.chosen or results.candidate
+def gives_one_answer(results: Results, name: str) -> bool:
+    """Whether an arm ranks records well enough, and yet nearly never puts a rare class first."""
     key = CLEAN * wording.utility(results).is_clean + "test_balanced_accuracy"
-    if name not in results.measured or not (
-        chance := results.constant.get("test_balanced_accuracy")
-    ):
-        return []
-    ours = results.arms[name].utility[key]
-    if results.arms[name].learned_nothing or not ours or ours.high > chance.value + 0.01:
+    arm, chance = results.arms[name], results.constant.get("test_balanced_accuracy")
+    ours = arm.utility.get(key)
+    return bool(ours and chance and not arm.learned_nothing and ours.high <= chance.value + 0.01)
+
+
+def _one_answer(results: Results) -> list[str]:
+    name = results.chosen or results.candidate
+    if not (name and gives_one_answer(results, name)):
         return []
     return [
         f"{name} nearly always gives the same class. Use its probabilities, with a threshold of "

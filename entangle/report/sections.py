@@ -3,9 +3,9 @@
 import math
 
 from entangle.report import wording
+from entangle.report.outcome import direction
 from entangle.report.tables import Table
-from entangle.report.verdict import direction
-from entangle.results import CLASS_COLUMN, CLEAN, RECORDS, Claim, Results, Role
+from entangle.results import CLEAN, RECORDS, Claim, Results, Role
 
 MOST_ROWS = 200
 CLAIMS = {
@@ -48,10 +48,7 @@ def utility(results: Results) -> Table:
 def subgroups(results: Results) -> list[Table]:
     """For the classes and for each column, each single arm's worst-case AUC in each subgroup."""
     tables, arms = [], {name: arm.subgroups for name, arm in results.singles.items()}
-    for column, sizes in {
-        CLASS_COLUMN: results.data.class_sizes,
-        **results.data.subgroup_sizes,
-    }.items():
+    for column, sizes in wording.subgroup_sizes(results.data).items():
         rows = []
         for value, size in sizes.items():
             rates = (found.get((column, value)) for found in arms.values())

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from entangle.report import wording
-from entangle.report.verdict import candidate_differences, direction
+from entangle.report.outcome import direction
+from entangle.report.verdict import candidate_differences
 from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, TPR_AT_1_PERCENT, Entanglement, Results
 
 

@@ -3,6 +3,14 @@
 import dataclasses
 
 from entangle.report import wording
+from entangle.report.outcome import (
+    Judgment,
+    Outcome,
+    direction,
+    judge,
+    leakage_against,
+    may_exceed_budget,
+)
 from entangle.results import (
     CANARIES,
     CONVENTIONS,
@@ -17,7 +25,6 @@ from entangle.results import (
     Search,
     first_with_role,
 )
-from entangle.stats.intervals import Interval
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +34,6 @@ class Verdict:
     doubts: list[str]
     answer: str
     details: list[str]
-
-
-def direction(difference: Interval | None) -> int:
-    """The sign of a difference: -1 or 1 if its whole interval is on that side of zero, else 0."""
-    if difference is None:
-        return 0
-    return (difference.low > 0) - (difference.high < 0)
 
 
 def candidate_differences(results: Results) -> dict[str, Difference]:
@@ -47,17 +47,15 @@ def verdict(results: Results) -> Verdict:
     A search is judged by the arm that it chose. A study that lacks a candidate or a baseline is
     told whether one of its arms leaks at all.
     """
-    failures = results.failures
-    doubts = results.data.warnings
+    doubts, failures, judged = results.data.warnings, results.failures, judge(results)
     if results.frontier:
-        return Verdict(
-            doubts, _of_search(results, results.frontier), [*_exposed(results), *failures]
-        )
-    candidate, baseline = results.candidate, results.baseline
+        answer = _of_search(results, results.frontier, judged)
+        return Verdict(doubts, answer, [*_exposed(results), *failures])
+    candidate, baseline = judged.arm, judged.baseline
+    if candidate is None or baseline is None:
+        return Verdict(doubts, _of_one_arm(results, judged), [*_exposed(results), *failures])
     differences = candidate_differences(results)
-    if candidate is None or baseline not in differences:
-        return Verdict(doubts, _of_one_arm(results), [*_exposed(results), *failures])
-    if results.arms[candidate].learned_nothing:
+    if judged.outcome is Outcome.LEARNED_NOTHING:
         model = "The rewound model" if results.arms[candidate].rewinds else f"The arm {candidate}"
         answer = f"{model} learned nothing, so its leakage says nothing for the method"
         return Verdict(doubts, f"{answer}: {_cost(results, differences[baseline])}.", failures)
@@ -78,7 +76,7 @@ def _against_baseline(results: Results, candidate: str, baseline: str) -> str:
     if not results.arms[baseline].is_undefended:
         subject = f"compared with the arm {baseline}, {subject}"
     effect = {-1: "reduced", 0: "made no clear difference to", 1: "increased"}[
-        direction(difference.leakage[group][metric])
+        leakage_against(results, candidate, baseline)
     ]
     before, after = (
         wording.bare_percent(results.arms[name].worst[group][metric])
@@ -91,12 +89,11 @@ def _against_baseline(results: Results, candidate: str, baseline: str) -> str:
 
 
 def _against_controls(results: Results, candidate: str, baseline: str) -> list[str]:
-    group, metric = results.headline.group, results.headline.metric
     phrases = {-1: "leaked less than", 0: "cannot be told apart from", 1: "leaked more than"}
     controls: dict[int, list[str]] = {sign: [] for sign in phrases}
-    for name, difference in results.comparisons[candidate].items():
+    for name in results.comparisons[candidate]:
         if name != baseline:
-            sign = direction(difference.leakage[group][metric])
+            sign = leakage_against(results, candidate, name)
             controls[sign].append(_control(results, candidate, name))
     return [f"It {phrases[s]} {wording.listing(names)}." for s, names in controls.items() if names]
 
@@ -164,12 +161,12 @@ def _exposed(results: Results) -> list[str]:
     return sentences
 
 
-def _of_search(results: Results, search: Search) -> str:
-    choice, within = search.choice, f"the budget of {wording.budget(results, search.budget)}"
+def _of_search(results: Results, search: Search, judged: Judgment) -> str:
+    choice, within = judged.arm, f"the budget of {wording.budget(results, search.budget)}"
     baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
-    if baseline and results.arms[baseline].error:
+    if judged.outcome is Outcome.BASELINE_FAILED:
         return f"The search compared nothing, since its baseline, the arm {baseline}, failed."
-    if choice is None or baseline not in results.comparisons.get(choice, {}):
+    if judged.outcome is Outcome.NOTHING_FITS or not (choice and baseline):
         is_defended = baseline and not results.arms[baseline].is_undefended
         return (
             f"Nothing fits {within}: no arm that learned something, and leaks less than "
@@ -182,19 +179,15 @@ def _of_search(results: Results, search: Search) -> str:
     if search.worst_group and before.subgroups:
         then, now = (max(r.auc.value for r in arm.subgroups.values()) for arm in (before, after))
         moves.append(f"from {then:.1%} to {now:.1%} in the most exposed group")
-    past_budget = False
     for utility in wording.utilities(results):
         change, measure = (
             results.comparisons[choice][baseline].utility[utility.key],
             utility.measure,
         )
         costs.append(f"{utility.name} changed by {measure.change(change)}{measure.unit}")
-        if change and (start := before.utility[utility.key]):
-            most_lost = -change.low if measure.higher_is_better else change.high / start.value
-            past_budget |= most_lost > search.budget
     cost = " while ".join(costs)
     found = f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {cost}."
-    if not results.chosen:
+    if judged.outcome is Outcome.UNCONFIRMED:
         difference = results.comparisons[choice][baseline]
         groups = [group for group in (RECORDS, CANARIES, PEOPLE) if group in difference.leakage]
         deciding = difference.leakage[max(groups, key=lambda g: before.worst[g].auc.value)].auc
@@ -203,19 +196,16 @@ def _of_search(results: Results, search: Search) -> str:
         needed *= direction(deciding) >= 0
         choice += ", which then learned nothing" * after.learned_nothing
         return f"Nothing was confirmed within {within}. The search picked {choice}. {found}{needed}"
-    if past_budget:
+    if may_exceed_budget(results, choice, baseline, search.budget):
         found += f" {'An' if costs[1:] else 'That'} interval reaches past the budget."
     return f"Within {within}, ship {choice}. {found}"
 
 
-def _of_one_arm(results: Results) -> str:
-    arms = results.singles or results.measured
-    if not arms:
+def _of_one_arm(results: Results, judged: Judgment) -> str:
+    if (name := judged.arm) is None:
         return "No arm has figures."
-    name = results.baseline or results.candidate or next(iter(arms))
-    auc = arms[name].worst[RECORDS].auc
-    # The interval's lower end allows for the luck of the best of several attacks.
-    found = "leaks membership" if auc.low > 0.5 else "shows no clear leak"
+    auc = results.arms[name].worst[RECORDS].auc
+    found = "leaks membership" if judged.outcome is Outcome.LEAKS else "shows no clear leak"
     subject = "The model" if len(results.arms) == 1 else f"The arm {name}"
     return f"{subject} {found}: the strongest attack reaches an AUC of {wording.percent(auc)}%."
 

@@ -14,6 +14,7 @@ from entangle.results import (
     TPR_AT_01_PERCENT,
     TPR_AT_1_PERCENT,
     ArmResult,
+    DataSummary,
     Results,
 )
 from entangle.settings.arms import ARM_FIELDS
@@ -158,13 +159,18 @@ def budget(results: Results, amount: float) -> str:
     return f"{100 * amount:g}{' points' if utility(results).measure.is_percentage else '%'}"
 
 
+def subgroup_sizes(data: DataSummary) -> dict[str, dict[str, int]]:
+    """How many records each subgroup has, by column. The label's column comes first."""
+    return {CLASS_COLUMN: data.class_sizes, **data.subgroup_sizes}
+
+
 def subgroup(results: Results, column: str, value: str) -> str:
     """A subgroup with its size, such as `the class 'yes' (152 records)`."""
     data = results.data
     name = (
         f"the class {value!r}" if column == CLASS_COLUMN else f"the group with {column} {value!r}"
     )
-    size = {CLASS_COLUMN: data.class_sizes, **data.subgroup_sizes}.get(column, {}).get(value)
+    size = subgroup_sizes(data).get(column, {}).get(value)
     return f"{name} ({size:,} records)" if size else name
 
 

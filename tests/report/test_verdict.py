@@ -150,7 +150,7 @@ def test_a_guarantee_says_what_it_covers():
     def text(epsilon, covers):
         return guarantee(Guarantee(epsilon, 1e-5, 1.0, 0.1, 10, covers))
 
-    assert text(2.0, "training").startswith("ε = 2 at δ = 1e-05. An ε is for")
+    assert text(2.0, "training").startswith("ε = 2 at δ = 1e-05. Unless it says")
     assert "no end-to-end guarantee" in text(2.0, "fine-tuning")
     assert text(None, "training") == "Clipping without noise gives no guarantee."
 
