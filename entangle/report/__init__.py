@@ -1,1 +1,1 @@
-"""What people read: the verdict, the closing table, `report.html` and `records.csv`."""
+"""What people read: the verdict, the closing table, the pages of HTML and `records.csv`."""

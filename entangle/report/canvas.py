@@ -1,26 +1,51 @@
-"""The look that all plots share, and their way into a page."""
+"""The look that all plots share, and their way into a page.
+
+Each panel is an image of its own, so that panels stack on a narrow screen. The legend is left to
+the page, where a name of any length and in any script is laid out by the browser.
+"""
 
 import base64
 import contextlib
 import io
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
-from matplotlib.figure import Figure as Canvas
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from entangle.report import wording
-from entangle.results import ArmResult, Role, first_with_role
+from entangle.results import ArmResult, Results, Role, first_with_role
 from entangle.stats.intervals import Interval
 
 #: Okabe and Ito's palette, which color-blind readers can tell apart, and a few more.
-_COLORS = ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#7B52AB", "#8C6D31", "#999933")
+_COLORS = (
+    "#0072B2",
+    "#009E73",
+    "#E69F00",
+    "#CC79A7",
+    "#56B4E9",
+    "#7B52AB",
+    "#8C6D31",
+    "#999933",
+    "#882255",
+    "#44AA99",
+    "#332288",
+    "#999999",
+)
 ROLE_COLORS = {Role.BASELINE: "#333333", Role.CANDIDATE: "#D55E00"}
-_MARKERS = "osD^vPX<>"
+#: Matplotlib's markers, each with the character that stands for it in a legend.
+_MARKERS = dict(zip("osD^vPX<>", "●■◆▲▼✚✖◄►", strict=True))
+_DASHES = {"-": "solid", "--": "dashed", ":": "dotted"}
+#: A panel's size in inches, and its axes' place in it. Fixed margins spare a pass of layout.
+_PANEL, _AXES = (4.4, 3.3), (0.165, 0.15, 0.79, 0.76)
 _STYLE: Any = {
-    "font.size": 9.5,
+    "font.size": 10,
+    "font.sans-serif": ["Arial", "Helvetica", "Liberation Sans", "DejaVu Sans"],
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 10,
@@ -29,8 +54,6 @@ _STYLE: Any = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#ececec",
-    "legend.frameon": False,
-    "legend.fontsize": 9,
     "lines.markersize": 5,
     "svg.fonttype": "none",
     "svg.hashsalt": "entangle",
@@ -38,17 +61,44 @@ _STYLE: Any = {
 }
 
 
+class Key(NamedTuple):
+    """One entry of a legend.
+
+    Attributes:
+        symbol: The marker as a character, or empty.
+        line: The line's style in CSS, or `none`.
+    """
+
+    label: str
+    color: str
+    symbol: str = ""
+    line: str = "none"
+
+
+class Plot:
+    """One or more panels that answer one question, and share a legend."""
+
+    def __init__(self, panels: int = 1):
+        self.axes: list[Any] = [Figure(figsize=_PANEL).add_axes(_AXES) for _ in range(panels)]
+
+    def legend(self) -> list[Key]:
+        """An entry for each label. Unlike matplotlib's, it keeps a name that starts with "_"."""
+        lines = {str(line.get_label()): line for axes in self.axes for line in axes.lines}
+        return [_key(label, line) for label, line in lines.items() if not _is_unlabeled(label)]
+
+    def images(self) -> list[str]:
+        """Each panel as a vector image in a data URI."""
+        with styled(), warnings.catch_warnings():
+            # The text stays text, so it is the browser's fonts that must have its characters.
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+            return [_data_uri(axes.figure) for axes in self.axes]
+
+
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
     """Applies the style without touching the user's own matplotlib settings."""
     with matplotlib.rc_context(_STYLE):
         yield
-
-
-def panels(columns: int, rows: int = 1, height: float = 3.5) -> tuple[Canvas, list[Any]]:
-    """A page-wide canvas and its axes."""
-    canvas = Canvas(figsize=(9 if columns > 1 else 7, height * rows), layout="constrained")
-    return canvas, list(canvas.subplots(rows, columns, squeeze=False).flat)
 
 
 def styles(
@@ -60,10 +110,15 @@ def styles(
     return {
         name: {
             "color": fixed.get(name) or _COLORS[others.index(name) % len(_COLORS)],
-            "marker": _MARKERS[position % len(_MARKERS)],
+            "marker": list(_MARKERS)[position % len(_MARKERS)],
         }
         for position, name in enumerate(names)
     }
+
+
+def arm_styles(results: Results) -> dict[str, dict[str, str]]:
+    """The style of each single arm and each series, which is the same throughout a page."""
+    return styles([*results.singles, *results.series], results.singles)
 
 
 def unpack(intervals: Iterable[Interval | None], scale: float = 100) -> np.ndarray:
@@ -99,21 +154,20 @@ def log_axis(axis: Any, label: Any = wording.share) -> None:
     axis.set_minor_locator(NullLocator())  # Laying out minor ticks takes most of a plot's time.
 
 
-def legend(canvas: Canvas, *, below: bool = False) -> None:
-    """One legend for all panels, to their right or below them."""
-    entries: dict[str, Any] = {}
-    for axes in canvas.axes:
-        # Matplotlib's own search for labels would drop a user's name that starts with "_".
-        lines = {str(line.get_label()): line for line in axes.lines}
-        entries |= {label: line for label, line in lines.items() if not label.startswith("_child")}
-    place: Any = (
-        {"loc": "outside lower center", "ncols": 4} if below else {"loc": "outside right upper"}
+def _is_unlabeled(label: str) -> bool:
+    """Whether matplotlib made the label up."""
+    return label == "_nolegend_" or (label.startswith("_child") and label[6:].isdecimal())
+
+
+def _key(label: str, line: Line2D) -> Key:
+    symbol = (
+        "○" if line.get_markerfacecolor() == "none" else _MARKERS.get(str(line.get_marker()), "")
     )
-    canvas.legend(list(entries.values()), list(entries), **place)
+    dashes = _DASHES.get(str(line.get_linestyle()), "none") if line.get_linewidth() else "none"
+    return Key(label, to_hex(line.get_color()), symbol, dashes)
 
 
-def data_uri(canvas: Canvas) -> str:
-    """The canvas as a vector image that a reader can save from the page."""
+def _data_uri(figure: Figure) -> str:
     svg = io.BytesIO()
-    canvas.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

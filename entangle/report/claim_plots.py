@@ -4,21 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from entangle.report import canvas, plots, wording
-from entangle.report.canvas import Canvas
+from entangle.report import canvas, plots, sweep_plots, wording
+from entangle.report.canvas import Plot
 from entangle.report.plots import Quantity
 from entangle.results import AUC, RECORDS, Results, Role
 
 _SIDES = {"scratch": ("from scratch", "#0072B2"), "rewind": ("after rewinding", "#D55E00")}
 
 
-def draw(results: Results) -> dict[str, Canvas | None]:
+def draw(results: Results) -> dict[str, Plot | None]:
     """A plot for each claim that was judged, by the claim's number."""
     each = {"1": _few, "2": _entangled, "3": _pruning, "4": _location, "5": _against_scratch}
     return {number: each[number](results) for number in results.claims or {}}
 
 
-def noise(results: Results) -> Canvas | None:
+def noise(results: Results) -> Plot | None:
     """Leakage and utility against ε, if the study has at least two values of ε."""
     private = [
         (arm.privacy.epsilon, arm)
@@ -28,8 +28,8 @@ def noise(results: Results) -> Canvas | None:
     if len({epsilon for epsilon, _ in private}) < 2:
         return None
     private.sort(key=lambda pair: pair[0])
-    figure, panels = _leakage_and_utility(results)
-    for axes, quantity in zip(panels, _quantities(results), strict=True):
+    plot = _leakage_and_utility(results)
+    for axes, quantity in zip(plot.axes, _quantities(results), strict=True):
         for procedure, (label, color) in _SIDES.items():
             if line := [pair for pair in private if pair[1].procedure == procedure]:
                 label += " (no end-to-end guarantee)" * (procedure == "rewind")
@@ -37,8 +37,7 @@ def noise(results: Results) -> Canvas | None:
                 canvas.band(axes, epsilons, quantity.of(arms), color=color, marker="o", label=label)
         axes.set(xscale="log", xlabel="ε")
         canvas.log_axis(axes.xaxis, "{:g}".format)
-    canvas.legend(figure, below=True)
-    return figure
+    return plot
 
 
 def location_caption(results: Results) -> str:
@@ -59,21 +58,21 @@ def location_caption(results: Results) -> str:
     return f"The same mask and the same fine-tuning. {'; '.join(parts)}."
 
 
-def _few(results: Results) -> Canvas | None:
-    return plots.sweep(results, RECORDS, AUC)
+def _few(results: Results) -> Plot | None:
+    return sweep_plots.rewinding(results, RECORDS, AUC)
 
 
-def _entangled(results: Results) -> Canvas | None:
+def _entangled(results: Results) -> Plot | None:
     found = results.entanglement
     if not found:
         return None
     kinds = {"all": found.statistics, **found.by_kind}
-    figure, panels = canvas.panels(2, height=3.2)
+    plot = Plot(2)
     shown = (
         {"pearson": "Pearson", "partial_pearson": "with |w| partialled out"},
         {"overlap@0.01": "top 1%", "overlap@0.1": "top 10%"},
     )
-    for axes, labels, title in zip(panels, shown, ("correlation", "overlap"), strict=True):
+    for axes, labels, title in zip(plot.axes, shown, ("correlation", "overlap"), strict=True):
         for offset, (key, label), color in zip(
             (-0.2, 0.2), labels.items(), _SIDES.values(), strict=True
         ):
@@ -83,23 +82,22 @@ def _entangled(results: Results) -> Canvas | None:
                 _bars(axes, np.add(places, offset), values, width=0.38, color=color[1], label=label)
         axes.set_xticks(range(len(kinds)), list(kinds))
         axes.set(title=f"{title} of the two scores", ylim=(min(axes.get_ylim()[0], 0), 1.15))
-        axes.legend(ncols=2, loc="upper left")
-    return figure
+        axes.legend(ncols=2, loc="upper left", frameon=False, fontsize=9)
+    return plot
 
 
-def _pruning(results: Results) -> Canvas:
+def _pruning(results: Results) -> Plot:
     arms = [arm for arm in results.measured.values() if arm.procedure == "prune"]
     arms.sort(key=lambda arm: arm.rate or 0)
     rates = [100 * (arm.rate or 0) for arm in arms]
-    figure, panels = _leakage_and_utility(results)
-    for axes, quantity in zip(panels, _quantities(results), strict=True):
+    plot = _leakage_and_utility(results)
+    for axes, quantity in zip(plot.axes, _quantities(results), strict=True):
         values = quantity.of(arms)
         canvas.band(axes, rates, values, color="#0072B2", marker="o", label="pruned, fine-tuned")
         axes.set(xlabel="weights pruned, %", xticks=rates)
-    panels[0].set_ylim(bottom=50)
-    panels[1].set_ylim(bottom=0)
-    canvas.legend(figure, below=True)
-    return figure
+    plot.axes[0].set_ylim(bottom=50)
+    plot.axes[1].set_ylim(bottom=0)
+    return plot
 
 
 def _location_arms(results: Results) -> list[str]:
@@ -117,23 +115,23 @@ def _location_arms(results: Results) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _location(results: Results) -> Canvas:
+def _location(results: Results) -> Plot:
     names = _location_arms(results)
     colors = [style["color"] for style in canvas.styles(names, results.singles).values()]
-    figure, panels = _leakage_and_utility(results)
-    for axes, quantity in zip(panels, _quantities(results), strict=True):
-        _bars(axes, names, quantity.of(results.arms[name] for name in names), color=colors)
-    panels[0].set_ylim(bottom=50)
-    canvas.legend(figure, below=True)
-    return figure
+    plot = _leakage_and_utility(results)
+    for axes, quantity in zip(plot.axes, _quantities(results), strict=True):
+        _bars(axes, range(len(names)), quantity.of(results.arms[n] for n in names), color=colors)
+        axes.set_xticks(range(len(names)), names, size=8)
+    plot.axes[0].set_ylim(bottom=50)
+    return plot
 
 
-def _against_scratch(results: Results) -> Canvas:
+def _against_scratch(results: Results) -> Plot:
     arms = [arm for arm in results.measured.values() if plots.sweeps_a_defense(arm)]
     defenses = list(dict.fromkeys(arm.defense for arm in arms))
     leakage, utility = _quantities(results)
-    figure, panels = canvas.panels(2, rows=(len(defenses) + 1) // 2, height=3)
-    for axes, defense in zip(panels, defenses, strict=False):
+    plot = Plot(len(defenses))
+    for axes, defense in zip(plot.axes, defenses, strict=True):
         lines = [
             (label, color, [arm for arm in arms if arm.has(defense=defense, procedure=procedure)])
             for procedure, (label, color) in _SIDES.items()
@@ -145,10 +143,7 @@ def _against_scratch(results: Results) -> Canvas:
                 points = leakage.of(line), utility.of(line)
                 canvas.crosses(axes, *points, color=color, marker="o", label=label)
         axes.set(title=defense, xlabel=leakage.label, ylabel=utility.label)
-    for axes in panels[len(defenses) :]:
-        axes.set_visible(False)
-    canvas.legend(figure, below=True)
-    return figure
+    return plot
 
 
 def _quantities(results: Results) -> tuple[Quantity, Quantity]:
@@ -156,13 +151,13 @@ def _quantities(results: Results) -> tuple[Quantity, Quantity]:
     return Quantity.leakage(RECORDS, AUC), Quantity.utility(wording.utility(results).as_audited)
 
 
-def _leakage_and_utility(results: Results) -> tuple[Canvas, list[Any]]:
+def _leakage_and_utility(results: Results) -> Plot:
     """A panel for each of `_quantities`, with the baseline as a dotted line."""
-    figure, panels = canvas.panels(2, height=3.2)
-    for axes, quantity in zip(panels, _quantities(results), strict=True):
+    plot = Plot(2)
+    for axes, quantity in zip(plot.axes, _quantities(results), strict=True):
         quantity.draw_baseline(axes, results)
         axes.set(ylabel=quantity.label)
-    return figure, panels
+    return plot
 
 
 def _bars(axes: Any, places: Any, values: np.ndarray, **style: Any) -> None:

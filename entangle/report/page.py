@@ -1,61 +1,66 @@
-"""Renders `report.html`: one file, with no scripts and nothing to fetch."""
+"""Renders `report.html`: the answer, and then one plot for each question."""
 
 from typing import Any
 
-import jinja2
-
 from entangle import files
 from entangle.report import (
+    advice,
+    attacker,
     canvas,
     cautions,
+    charts,
     claim_plots,
     plots,
     records,
     sections,
+    sweep_plots,
     tables,
+    templating,
     verdict,
     wording,
 )
 from entangle.report.findings import Findings
+from entangle.report.outcome import judge
 
 
 def render(found: Findings, provenance: dict[str, Any]) -> str:
-    """The report as a page of HTML. All text is escaped, so users' labels and paths stay text."""
-    results = found.results
-    group, metric = results.headline.group, results.headline.metric
+    """The report as a page of HTML. `provenance` is the content of `config.json`."""
+    results, headline = found.results, found.results.headline
+    has_claims = results.claims is not None  # The claims have their own plots of the sweeps.
     with canvas.styled():
         drawn = {
             "roc": plots.roc(found),
             "tradeoff": plots.tradeoff(results),
-            "sweep": plots.sweep(results, group, metric) if results.claims is None else None,
+            "rewinding": None
+            if has_claims
+            else sweep_plots.rewinding(results, headline.group, headline.metric),
             "frontier": plots.frontier(results),
             "noise": claim_plots.noise(results),
             **claim_plots.draw(results),
-            "weights": plots.weights(found),
+            "scores": plots.scores(found),
         }
-        images = {name: canvas.data_uri(plot) for name, plot in drawn.items() if plot}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("entangle.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["count"] = "{:,}".format
-    worsened = found.worsened.get(results.candidate) if results.candidate else None
-    return environment.get_template("report.html").render(
+        sweeps = {} if has_claims else sweep_plots.other_settings(results)
+    judged = judge(results)
+    worsened = found.worsened.get(judged.arm) if judged.arm and judged.baseline else None
+    return templating.fill(
+        "report.html",
         found=found,
         results=results,
+        judged=judged,
+        has_private_arm=any(arm.privacy for arm in results.measured.values()),
+        advice=advice.advice(results),
         utility=wording.utility(results),
         worsened=None if worsened is None else int((worsened & ~found.records.is_canary).sum()),
-        images=images,
+        plots={name: plot for name, plot in drawn.items() if plot},
+        sweeps=sweeps,
         provenance=provenance,
         config=files.to_json(provenance["config"]),
+        attacker=attacker,
         cautions=cautions,
+        charts=charts,
         claim_plots=claim_plots,
         records=records,
         sections=sections,
         tables=tables,
         verdict=verdict,
-        wording=wording,
     )

@@ -6,6 +6,7 @@ import io
 import numpy as np
 
 from entangle.report.findings import Findings
+from entangle.report.outcome import judge
 from entangle.report.tables import Table
 
 SHOWN = 10
@@ -39,7 +40,8 @@ def most_exposed(found: Findings) -> Table:
     """The ordinary records that the baseline exposes most, or without one the first arm shown."""
     exposure = found.exposure[_shown_arms(found)[0]]
     order = np.argsort(-exposure, stable=True)
-    return _table(found, order[~found.records.is_canary[order]][:SHOWN])
+    is_listed = ~found.records.is_canary & ~np.isnan(exposure)
+    return _table(found, order[is_listed[order]][:SHOWN])
 
 
 def made_worse(found: Findings, candidate: str, baseline: str) -> Table:
@@ -54,14 +56,18 @@ def made_worse(found: Findings, candidate: str, baseline: str) -> Table:
 
 
 def _shown_arms(found: Findings) -> list[str]:
-    """The baseline and the candidate, or the first arm of a study that has neither."""
-    names = [name for name in (found.results.baseline, found.results.candidate) if name]
-    return names or list(found.exposure)[:1]
+    """The baseline and the judged arm."""
+    return judge(found.results).arms or list(found.exposure)[:1]
 
 
 def _table(found: Findings, chosen: np.ndarray) -> Table:
     records, arms = found.records, _shown_arms(found)
-    names = {"row": records.rows, "id": records.ids, "label": records.labels}
+    names = {
+        "row": records.rows,
+        "id": records.ids,
+        "person": records.people,
+        "label": records.labels,
+    }
     shown = {name: values for name, values in names.items() if values is not None}
     rows = [
         [

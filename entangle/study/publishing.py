@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from entangle import files
-from entangle.report import page, records
+from entangle.report import page, records, summary
 from entangle.report.findings import Findings
 from entangle.store import workdir
 
@@ -18,5 +18,6 @@ def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str)
             folder / "config.json": files.to_json(provenance),
             folder / "records.csv": records.to_csv(found),
             folder / "report.html": page.render(found, provenance),
+            folder / "summary.html": summary.render(found.results, provenance),
         }
     )

@@ -1,5 +1,10 @@
 """Small results that are made by hand, so that the report is tested without training."""
 
+import dataclasses
+import html
+import re
+import tarfile
+
 import numpy as np
 import pytest
 
@@ -10,9 +15,11 @@ from entangle.results import (
     DataSummary,
     Difference,
     Headline,
+    OneModel,
     Rates,
     Results,
     Role,
+    Search,
 )
 from entangle.stats.intervals import Interval
 
@@ -24,16 +31,17 @@ class Make:
     def interval(value):
         return Interval(value, value - 0.01, value + 0.01)
 
-    def rates(self, auc):
-        return Rates(self.interval(auc), None, None)
+    def rates(self, auc, tpr=None):
+        return Rates(self.interval(auc), None if tpr is None else self.interval(tpr), None)
 
     def arm(self, role="control", auc=0.7, utility=0.9, attack="lira", settings=None, **fields):
+        worst = {"records": self.rates(auc)} | fields.pop("worst", {})
         return ArmResult(
             role=Role(role),
             settings=settings or {"procedure": "base"},
             utility=dict.fromkeys(["test_accuracy", "test_perplexity"], self.interval(utility)),
-            leakage={"records": {attack: self.rates(auc)}},
-            worst={"records": self.rates(auc)},
+            leakage={group: {attack: rates} for group, rates in worst.items()},
+            worst=worst,
             **fields,
         )
 
@@ -61,10 +69,15 @@ class Make:
             key: self.interval(each.value - theirs.utility[key].value)
             for key, each in ours.utility.items()
         }
-        auc = ours.worst["records"].auc.value - theirs.worst["records"].auc.value
-        return Difference(utility, {"records": self.rates(auc)})
+        leakage = {}
+        for group in ours.worst.keys() & theirs.worst.keys():
+            a, b = ours.worst[group], theirs.worst[group]
+            tprs = a.tpr_at_1_percent, b.tpr_at_1_percent
+            tpr = tprs[0].value - tprs[1].value if all(tprs) else None
+            leakage[group] = self.rates(a.auc.value - b.auc.value, tpr)
+        return Difference(utility, leakage)
 
-    def results(self, arms, canaries=0, audit=None, **fields):
+    def results(self, arms, canaries=0, audit=None, data=None, **fields):
         singles = {name: arm for name, arm in arms.items() if not arm.series and not arm.error}
         comparisons = {
             name: {
@@ -76,17 +89,48 @@ class Make:
             if not ours.error
         }
         sizes = {"records": 8, "pool": 4, "reference": 2, "test": 2, "duplicates": 0}
+        what = {"source": "data.csv", "classes": 2, "notes": [], "warnings": []}
         how = {"models": 8, "targets": 8, "paired": True, "resamples": 100, "skipped": {}}
         return Results(
-            data=DataSummary(
-                source="data.csv", classes=2, canaries=canaries, notes=[], warnings=[], **sizes
-            ),
-            audit=AuditSummary(attacks=["lira"], **how | (audit or {})),
-            headline=Headline("records", "auc"),
+            data=DataSummary(**what | sizes | {"canaries": canaries} | (data or {})),
+            audit=AuditSummary(**how | {"attacks": ["lira"]} | (audit or {})),
+            headline=fields.pop("headline", Headline("records", "auc")),
             arms=arms,
             comparisons=comparisons,
             **{"utility": "test_accuracy", "equal_utility": {}} | fields,
         )
+
+    def visits(self, name="mine", label="yes", **data):
+        """A confirmed search on a table about people, whose rare class is the most exposed."""
+
+        def figures(auc, tpr, by_person, tpr_by_person, rare):
+            worst = {
+                "records": self.rates(auc, tpr),
+                "people": self.rates(by_person, tpr_by_person),
+            }
+            by_class = {"no": self.rates(auc - 0.02), label: self.rates(rare)}
+            return {"worst": worst, "by_class": by_class, "learned": True}
+
+        arms = {
+            "plain": self.baseline(cost_epochs=10, **figures(0.66, 0.1, 0.74, 0.19, 0.98)),
+            name: self.rewinding(
+                "control", utility=0.885, cost_epochs=14, **figures(0.55, 0.03, 0.57, 0.04, 0.58)
+            ),
+        }
+        sizes = {"pool": 1800, "people": 560, "class_sizes": {"no": 1650, label: 150}}
+        return self.results(
+            arms,
+            data=sizes | {"fingerprint": "0123456789abcdef"} | data,
+            frontier=Search(0.03, dict.fromkeys("abcde", self.arm()), name),
+            chosen=name,
+            constant={"test_accuracy": self.interval(0.7)},
+        )
+
+    def one_model(self, shadows=0):
+        given = OneModel(members=3, non_members=1, shadows=shadows, blind=self.interval(0.5))
+        arm = dataclasses.replace(self.arm(learned=True), settings={})
+        audit = {"models": 1 + shadows, "targets": 1, "paired": False, "one_model": given}
+        return self.results({"model": arm}, audit=audit, data={"reference": None})
 
     def findings(self, results, **fields):
         """Each arm exposes the records more than the arm before it does."""
@@ -107,3 +151,34 @@ class Make:
 @pytest.fixture
 def make():
     return Make()
+
+
+@pytest.fixture
+def provenance():
+    config = {"seed": 7, "data": {"label": "admitted"}}
+    return {"config": config, "devices": "cpu", "versions": {"entangle": "9.8.7", "jax": "1.2"}}
+
+
+@pytest.fixture(scope="session")
+def words():
+    """Gives the text of a page, or of its section with some id, on one line."""
+
+    def read(page, section=None):
+        pattern = rf'id="{section}">(.*?)</section>' if section else "<body>(.*)"
+        inside = re.search(pattern, page, re.S)[1]
+        return " ".join(html.unescape(re.sub("<[^>]*>", " ", inside)).split())
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def released(root, tmp_path_factory):
+    """The stored workdirs, without their models: `run`, `claims`, `images` and `language`."""
+    folder = tmp_path_factory.mktemp("released")
+    for name in ("format-1", "format-1-studies"):
+        with tarfile.open(root / f"tests/samples/{name}.tar.xz") as archive:
+            wanted = [
+                each for each in archive if each.name.endswith(("results.json", "config.json"))
+            ]
+            archive.extractall(folder, wanted, filter="data")
+    return folder

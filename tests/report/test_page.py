@@ -1,12 +1,27 @@
 """The page, its plots and `records.csv`, for arms and attacks under a user's own names."""
 
+import base64
 import csv
+import dataclasses
 import html
 import io
+import re
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
-from entangle.report import canvas, claim_plots, page, plots, records, sections
+from entangle.report import (
+    canvas,
+    charts,
+    claim_plots,
+    one_model,
+    page,
+    plots,
+    records,
+    sections,
+    sweep_plots,
+)
 from entangle.results import Claim, EqualUtility, Guarantee, Role
 
 PROVENANCE = {"config": {}, "devices": "cpu", "versions": {}}
@@ -75,7 +90,7 @@ def test_a_series_over_any_field_is_plotted(make, field, claims):
     with canvas.styled():
         plot = plots.tradeoff(make.results(arms, claims=claims))
     assert lines_of(plot)["_mine"].get_xdata() == pytest.approx([70, 65])
-    assert [text.get_text() for text in plot.legends[0].texts] == ["plain", "_mine"]
+    assert [key.label for key in plot.legend()] == ["plain", "_mine"]
     labels = [] if field == "weight_decay" else [str(value) for value in SWEEPS[field]]
     assert [text.get_text() for text in plot.axes[0].texts] == labels
 
@@ -86,7 +101,8 @@ def test_a_sweep_without_fine_tuning_is_dashed_and_left_out_of_the_tradeoff(make
         arms |= make.series(name, "rate", [0.1, 0.2], procedure="rewind", epochs=epochs)
     results = make.results(arms)
     dashes = {
-        n: line.get_ls() for n, line in lines_of(plots.sweep(results, "records", "auc")).items()
+        n: line.get_ls()
+        for n, line in lines_of(sweep_plots.rewinding(results, "records", "auc")).items()
     }
     assert dashes == {"critical_tuned": "--", "critical_untuned": "-", "plain": ":"}
     assert lines_of(plots.tradeoff(results)).keys() == {"plain", "critical_untuned"}
@@ -150,3 +166,70 @@ def test_the_fifth_claim_and_the_noise_plot_compare_scratch_with_rewinding(make)
     assert list(fifth) == ["plain", "from scratch", "after rewinding"]
     line = lines_of(claim_plots.noise(results))["from scratch"]
     assert (list(line.get_xdata()), list(line.get_ydata())) == ([2, 8], [60, 70])
+
+
+def test_the_answer_comes_first_and_each_term_is_explained_once(make, words):
+    text = words(render(make, make.visits()))
+    phrases = "Use the defense “mine”.", "ship mine", "AUC How often", "How much leaks?"
+    places = [text.index(each) for each in phrases]
+    assert places == sorted(places)
+    terms = re.findall("<dt>(.*?)</dt>", render(make, make.visits()))
+    assert len(terms) == len(set(terms))
+    assert {"Arm", "AUC", "TPR at 1% FPR", "Accuracy", "Shadow model"} <= set(terms)
+
+
+def test_ids_appear_only_in_a_folded_table_that_is_marked_sensitive(make):
+    found = make.findings(make.visits())
+    named = {"ids": np.array([f"ID-{i}" for i in range(4)]), "people": np.array(["WHO"] * 4)}
+    found = dataclasses.replace(found, records=dataclasses.replace(found.records, **named))
+    before, inside = page.render(found, PROVENANCE).split('<details class="records">')
+    inside, after = inside.split("</details>", 1)
+    for name in ("ID-3", "WHO"):
+        assert (name in before + after, name in inside) == (False, True)
+    assert "Sensitive" in before.rpartition("<h2>")[2]
+    assert "Made worse by rewinding" in inside
+
+
+@pytest.mark.parametrize("shadows", [0, 8])
+def test_an_audit_of_one_model_says_so_first_and_lists_no_unknown_exposure(make, words, shadows):
+    results = make.one_model(shadows)
+    found = dataclasses.replace(make.findings(results), exposure={"model": np.full(4, np.nan)})
+    text = words(page.render(found, PROVENANCE))
+    for note in one_model.notes(results.audit.one_model):
+        assert text.count(note) == 1
+        assert text.index(note) < text.index("The model leaks membership")
+    assert "models" not in text.replace("shadow models", "")
+    assert "Most exposed" not in text
+
+
+def test_a_sweep_over_one_number_is_a_curve_in_the_order_of_its_values(make):
+    arms = {"plain": make.baseline(), **make.series("decay", "weight_decay", [0.1, 0.001, 0.01])}
+    arms |= make.series("wide", "widths", [[8], [16]]) | make.series("on", "augment", [False, True])
+    ((setting, plot),) = sweep_plots.other_settings(make.results(arms)).items()
+    line = lines_of(plot)["decay"]
+    assert (setting, plot.axes[0].get_xscale()) == ("weight_decay", "log")
+    assert list(line.get_xdata()) == [0.001, 0.01, 0.1]
+    assert line.get_ydata() == pytest.approx([65, 60, 70])
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_names_reach_the_legend_and_the_image_as_they_are(make):
+    labels = ["癌症", "$x^$", "<&>"]
+    arms = {"_hidden": make.baseline(), **make.series("_child_series", "defense", labels)}
+    with canvas.styled():
+        plot = plots.tradeoff(make.results(arms))
+    assert [key.label for key in plot.legend()] == ["_hidden", "_child_series"]
+    svg = ElementTree.fromstring(base64.b64decode(plot.images()[0].partition(",")[2]))
+    assert set(labels) <= {element.text for element in svg.iter()}
+
+
+def test_a_chart_puts_the_most_exposed_group_first_on_a_scale_from_guessing(make):
+    chart = charts.subgroups(make.visits())
+    assert [(row.label, row.continued) for row in chart.rows] == [
+        ("class: yes", False),
+        ("class: yes", True),
+        ("class: no", False),
+        ("class: no", True),
+    ]
+    # The scale runs from 50% to 100%.
+    assert [chart.place(row.share.value) for row in chart.rows] == [96, 16, 28, 6]
