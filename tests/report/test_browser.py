@@ -1,0 +1,87 @@
+"""The pages in a real browser: on a phone, on paper, and with no network."""
+
+import dataclasses
+import io
+import shutil
+
+import numpy as np
+import pypdf
+import pytest
+from playwright.sync_api import sync_playwright
+
+from entangle.report import comparison, page, summary
+from entangle.report.workdirs import Workdir
+from entangle.results import ArmResult, Guarantee, Role
+from entangle.study import doubts
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH.")
+NAME, LABEL = "_hidden_$x$_" + "W" * 200, "癌症"
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        yield browser.new_page(viewport={"width": 360, "height": 740}, offline=True)
+        browser.close()
+
+
+@pytest.fixture
+def wordy(make):
+    """Results with long names, and with nearly every optional sentence of the summary."""
+    warnings = ["Membership looks inverted", doubts.PEOPLE_ON_BOTH_SIDES, "Something else."]
+    results = make.visits(NAME, LABEL, source=NAME, warnings=warnings, duplicates=12, canaries=9)
+    planted = dict.fromkeys(["canaries", "reference"], make.rates(0.9, 0.5))
+    extras = {"privacy": Guarantee(2.0, 1e-5, 1.0, 0.1, 10, "fine-tuning"), "learned": None}
+    arms = {
+        name: dataclasses.replace(
+            arm, worst=arm.worst | planted, trains_on_reference=True, **extras
+        )
+        for name, arm in results.arms.items()
+    }
+    arms |= {f"failed {i}": ArmResult(Role.CONTROL, error="It diverged.") for i in range(30)}
+    audit = dataclasses.replace(results.audit, targets=4, skipped={"rmia": "It needs more."})
+    return dataclasses.replace(results, arms=arms, audit=audit)
+
+
+def printed(tab, paper):
+    pages = pypdf.PdfReader(io.BytesIO(tab.pdf(format=paper))).pages
+    return [" ".join(each.extract_text().split()) for each in pages]
+
+
+def test_every_page_fits_a_phone_and_fetches_nothing(tab, make, wordy, provenance):
+    requests = []
+    tab.on("request", lambda request: requests.append(request.url))
+    for content in (
+        summary.render(wordy, provenance),
+        comparison.render([Workdir(name, wordy, provenance) for name in (NAME, LABEL)]),
+        page.render(make.findings(wordy), provenance),
+    ):
+        tab.set_content(content)
+        tab.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert tab.evaluate("document.documentElement.scrollWidth") == 360
+        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert LABEL in tab.inner_text("body")
+    assert NAME in tab.inner_text(".plot .legend")
+    assert tab.locator("img").first.bounding_box()["width"] > 300
+    assert [url for url in requests if not url.startswith("data:")] == []
+
+
+@pytest.mark.parametrize("paper", ["A4", "Letter"])
+def test_a_long_summary_prints_on_two_pages(tab, wordy, provenance, paper):
+    tab.set_content(summary.render(wordy, provenance))
+    # This font is wide, and many machines fall back on it.
+    tab.add_style_tag(content="body { font-family: 'DejaVu Sans', sans-serif }")
+    first, second = printed(tab, paper)
+    assert "Of 100 people named" in first
+    assert "0123456789abcdef" in second
+
+
+def test_ids_stay_off_paper_until_they_are_unfolded(tab, make, provenance):
+    found = make.findings(make.results({"plain": make.baseline()}))
+    records = dataclasses.replace(found.records, ids=np.array(["P1", "P2", "P3", "P4711"]))
+    tab.set_content(page.render(dataclasses.replace(found, records=records), provenance))
+    assert "P4711" not in "".join(printed(tab, "A4"))
+    tab.click(".records summary")
+    assert "P4711" in "".join(printed(tab, "A4"))
