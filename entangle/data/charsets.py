@@ -66,7 +66,9 @@ def charset_of(stream: IO[bytes], usual: str | None) -> tuple[str, list[str]]:
     if usual and not usual.lower().startswith("utf"):
         return usual, []
     if match is None or b"\0" in sample or sample.startswith(codecs.BOM_UTF8):
-        raise UsageError("The file is not text in a known encoding. Save it as UTF-8.")
+        raise UsageError(
+            "The file has NUL characters, or bytes that fit no known encoding. Save it as UTF-8."
+        )
     note = f"Assumed the encoding {match.encoding}. If that is wrong, save the file as UTF-8."
     return match.encoding, [note]
 

@@ -14,6 +14,7 @@ from entangle.errors import UsageError, choose, running_users_code
 from entangle.release import portable
 from entangle.release.modules import sample_inputs
 from entangle.release.predictors import NetworkPredictor
+from entangle.report.progress import say
 
 FORMAT = 1
 #: How far the exported outputs may be from ours, as a share of the largest. GPUs round coarsely.
@@ -52,19 +53,25 @@ def write(output: Path, predictor: NetworkPredictor, source: Path, name: str | N
         output: The new folder.
         predictor: The model.
         source: The folder that the model was loaded from.
-        name: A key of `portable.FORMATS`, or None for ONNX where it is installed.
+        name: A key of `portable.FORMATS`, or None for ONNX where that works.
     """
-    name = name or ("onnx" if portable.has_onnx() else "stablehlo")
-    chosen, form = choose("format", name, portable.FORMATS), predictor.form
+    form = predictor.form
+    if name is not None:
+        choose("format", name, portable.FORMATS)
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise UsageError(f"{output} already exists. Choose a new folder for the export.")
     if output.resolve() == Path.cwd():
         raise UsageError("The output is the working directory. Name a new folder in it.")
     parts: dict[str, Any] = {"inputs": form, "answers": predictor.answers}
-    described = {"format": FORMAT, "model": chosen.file, "dtype": form.dtype, "shape": form.shape}
-    described |= {key: dataclasses.asdict(part) for key, part in parts.items()}
     with files.staged_folder(output.resolve()) as draft:
-        _save(draft / chosen.file, predictor, name)
+        chosen = _save(draft, predictor, name) if name else _save_as_it_can(draft, predictor)
+        described = {
+            "format": FORMAT,
+            "model": chosen.file,
+            "dtype": form.dtype,
+            "shape": form.shape,
+        }
+        described |= {key: dataclasses.asdict(part) for key, part in parts.items()}
         for file in form.files_in(source):
             shutil.copyfile(file, draft / file.name)
         (draft / "preprocessing.json").write_text(files.to_json(described), encoding="utf-8")
@@ -72,17 +79,27 @@ def write(output: Path, predictor: NetworkPredictor, source: Path, name: str | N
     return output / chosen.file
 
 
-def _save(path: Path, predictor: NetworkPredictor, name: str) -> None:
+def _save_as_it_can(folder: Path, predictor: NetworkPredictor) -> portable.Portable:
+    try:
+        return _save(folder, predictor, "onnx")
+    except UsageError as error:
+        say(f"Writing StableHLO. {str(error).partition(' Try the format')[0]}")
+        files.remove(folder / portable.FORMATS["onnx"].file)
+        return _save(folder, predictor, "stablehlo")
+
+
+def _save(folder: Path, predictor: NetworkPredictor, name: str) -> portable.Portable:
     """Writes the model's file, and refuses one that does not give the model's own outputs."""
     form, other = predictor.form, next(key for key in portable.FORMATS if key != name)
     inputs, remedy = sample_inputs(form.shape, form.dtype), f"Try the format {other}."
-    expected = predictor(inputs)
+    chosen, expected = portable.FORMATS[name], predictor(inputs)
     with running_users_code(f"Exporting this model as {name}", remedy):
         of_record = functools.partial(predictor.of_record, predictor.variables)
         record = jax.ShapeDtypeStruct(form.shape, form.dtype)
-        found = portable.FORMATS[name].save(path, of_record, record)(inputs)
+        found = chosen.save(folder / chosen.file, of_record, record)(inputs)
     if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE * abs(expected).max(0)):
         raise UsageError(f"As {name}, this model gives other outputs than it does here. {remedy}")
+    return chosen
 
 
 def _readme(predictor: NetworkPredictor, chosen: portable.Portable) -> str:

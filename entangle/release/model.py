@@ -91,7 +91,8 @@ class LoadedModel:
 
         Args:
             output: The folder. It also gets `preprocessing.json`, and a `README.md` about it.
-            format: `"onnx"` or `"stablehlo"`. By default, ONNX if the `onnx` extra is installed.
+            format: `"onnx"` or `"stablehlo"`. By default it is ONNX, if the `onnx` extra is
+                installed and can convert the model.
             example: Some records, if the model's folder does not record their shape.
 
         Returns:

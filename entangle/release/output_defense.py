@@ -28,8 +28,8 @@ FILE = "random_logits.npz"
 _DRAWS = 251
 _MOST_LOGITS = 2**22
 _BATCH_SIZE = 16
-#: Inputs that differ by a whole step of this size can get different draws.
-_STEP = 2**-10
+#: To pick a draw, inputs are rounded to steps of this size, of which so many fit in an int32.
+_STEP, _STEPS = 2**-10, 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +79,15 @@ class OutputDefense:
 def released(defense: Defense, logits: Array, record: Array, draws: np.ndarray) -> Array:
     """Returns one record's released logits. It always gets the same draw, picked by its input."""
     count = len(draws)
-    steps = jnp.floor(jnp.clip(record.astype(jnp.float32).ravel(), -1e6, 1e6) / _STEP)
+    steps = jnp.floor(jnp.clip(record.astype(jnp.float32).ravel() / _STEP, -_STEPS, _STEPS))
     # Integers give the same checksum on every device, and in every exported form.
-    weights = np.arange(record.size, dtype=np.int32) % max(count - 1, 1) + 1
-    chosen = (steps.astype(jnp.int32) % count * weights % count).sum() % count
-    return defense.release(logits, jnp.asarray(draws)[chosen][None])
+    weights = np.random.RandomState(0).randint(1, _DRAWS, record.size, np.int32)
+
+    def wrapped(values: Array) -> Array:  # Not %, which ONNX's converter fails on.
+        return values - jax.lax.div(values, np.int32(count)) * count
+
+    chosen = wrapped(wrapped(wrapped(steps.astype(jnp.int32) + _STEPS) * weights).sum())
+    return defense.release(logits, jnp.take(draws, chosen[None], axis=0, mode="clip"))
 
 
 def usual_range(form: Form) -> np.ndarray:

@@ -32,15 +32,10 @@ class Portable(NamedTuple):
     usage: str
 
 
-def has_onnx() -> bool:
-    """Whether the `onnx` extra is installed."""
-    return importlib.util.find_spec("jax2onnx") is not None
-
-
 def _save_onnx(
     path: Path, of_record: Callable[[Array], Array], record: jax.ShapeDtypeStruct
 ) -> Run:
-    if not has_onnx():
+    if not importlib.util.find_spec("jax2onnx"):
         raise UsageError('ONNX needs the onnx extra. In a clone: pip install ".[onnx]"')
     # The converter swaps Flax's layers for its own, which cannot be mapped over a batch. Traced
     # beforehand, the model is plain JAX operations.

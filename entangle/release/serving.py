@@ -46,6 +46,10 @@ class Serving:
     estimator: EstimatorDescription | None = None
     output_defense: OutputDefense | None = None
 
+    def __post_init__(self) -> None:
+        if (self.module is None) == (self.estimator is None):
+            raise ValueError("it must have either a module or an estimator")
+
 
 def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> None:
     """Writes `serving.json`, and the files that it needs, beside the caller's `model/`.
@@ -56,20 +60,25 @@ def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> No
         arm: The arm that made the model.
         variables: The model's variables, or None for an outside estimator.
     """
-    serving, data = Serving(inputs=task.form, answers=task.answers), arm.origin.workload.data
+    data, module, estimator, masking = arm.origin.workload.data, None, None, None
     if variables is None or arm.recipe is None:
         seen = np.unique(data.pool[1]).tolist() if task.class_names else []
         estimator = EstimatorDescription(type(arm.settings.procedure).__name__, tuple(seen))
-        serving = dataclasses.replace(serving, estimator=estimator)
     else:
         network, defense = arm.origin.architecture.network, arm.recipe.defense
         module = ModuleDescription.of(network, arm.settings, variables, task.form)
-        serving = dataclasses.replace(serving, module=module)
         if defense.masks_outputs:
-            serving = dataclasses.replace(serving, output_defense=OutputDefense.of(defense))
+            masking = OutputDefense.of(defense)
             records = data.reference[0] if len(data.reference[0]) else data.pool[0]
             logits = output_defense.random_logits(network, variables, records)
             np.savez(folder / output_defense.FILE, logits=logits)
     for name, source in task.form_files.items():
         shutil.copyfile(source, folder / name)
+    serving = Serving(
+        inputs=task.form,
+        answers=task.answers,
+        module=module,
+        estimator=estimator,
+        output_defense=masking,
+    )
     (folder / FILE).write_text(files.to_json(dataclasses.asdict(serving)), encoding="utf-8")

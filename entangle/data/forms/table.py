@@ -73,13 +73,15 @@ class TableForm(Form):
     def _encode(
         self, table: Table, indices: list[int], numbers: Numbers, notes: Notes
     ) -> np.ndarray:
-        parts = []
+        parts, is_blank = [], np.ones(len(table.rows), bool)
         for fitted, column in zip(self.columns, map(table.column, indices), strict=True):
+            is_blank &= np.array([not text for text in column.texts])[column.codes]
             if "categories" in fitted:
                 parts.append(features.one_hot(column, fitted["categories"], notes))
             else:
                 values = numbers.read(column, fitted, table.delimiter)
                 parts.append(features.scaled(column, values, fitted, notes))
+        notes.count("Predicted {} with nothing in the model's columns.", "row", is_blank.sum())
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def _pieces(self, source: Any) -> Pieces:

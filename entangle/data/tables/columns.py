@@ -178,9 +178,14 @@ def category_names(texts: list[str]) -> list[str]:
     return ["" if name.lower() in MISSING else name for name in names]
 
 
+def loosely(name: str) -> str:
+    """Returns a name without its case, its letters' width and any final period."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 def look_alikes(names: Sequence[str]) -> list[str]:
     """Returns the names that differ from another only in case, width or a final period."""
-    keys = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]
+    keys = list(map(loosely, names))
     counts = collections.Counter(keys)
     return [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
 

@@ -1,0 +1,49 @@
+"""Runs exported folders on raw records, by their own description alone.
+
+Each argument is a folder. Its records are in `FOLDER.json`, and its outputs go to `FOLDER.npy`.
+"""
+
+import contextlib
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+def from_row(form, row):
+    for column in form["columns"]:
+        cell = row[column["name"]].strip()
+        if "categories" in column:
+            yield from (cell == category for category in column["categories"])
+        else:
+            value = float(cell.removesuffix(column.get("unit", ""))) if cell else column["fill"]
+            yield (value - column["mean"]) / column["scale"]
+
+
+def encoded(form, record):
+    if form["kind"] == "table":
+        return list(from_row(form, record))
+    if form["kind"] == "image":
+        size = form["shape"][1], form["shape"][0]
+        return Image.open(record).convert("RGB").resize(size, Image.BICUBIC, reducing_gap=3)
+    if form["kind"] == "text":
+        return [*record.strip().encode(), *[-1] * form["length"]][: form["length"]]
+    return record
+
+
+if __name__ == "__main__":
+    sys.modules["entangle"] = sys.modules["flax"] = None  # Importing either now fails.
+    for folder in map(Path, sys.argv[1:]):
+        described = json.loads((folder / "preprocessing.json").read_text())
+        records = json.loads(folder.with_suffix(".json").read_text())
+        inputs = [encoded(described["inputs"], record) for record in records]
+        names = {"inputs": np.array(inputs, described["dtype"])}
+        with contextlib.chdir(folder):
+            exec(
+                re.search(r"```python\n(.*)```", Path("README.md").read_text("utf-8"), re.S)[1],
+                names,
+            )
+        np.save(folder.with_suffix(".npy"), names["outputs"])
