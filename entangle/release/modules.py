@@ -94,7 +94,8 @@ class ModuleDescription:
 def sample_inputs(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Returns a few made-up records, which are always the same."""
     values = np.arange(_SAMPLE_RECORDS * math.prod(shape)).reshape(-1, *shape) * 37 % 251
-    return (values / 125 - 1 if np.dtype(dtype).kind == "f" else values).astype(dtype)
+    # Pixels take any byte, and every vocabulary has the tokens 0 and 1.
+    return {"uint8": values, "int32": values % 2}.get(dtype, values / 125 - 1).astype(dtype)
 
 
 def _sample_outputs(network: Network, variables: Variables, form: Form) -> np.ndarray:

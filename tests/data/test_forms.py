@@ -1,6 +1,7 @@
 """New rows become the inputs that training would have made of them."""
 
 import gzip
+import json
 import zipfile
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from entangle.data.forms import ArrayForm, TableForm, base
+from entangle.data.forms import ArrayForm, ImageForm, TableForm, TextForm, base
 from entangle.data.tables import read_table
 from entangle.errors import UsageError
 
@@ -188,6 +189,28 @@ def test_arrays_keep_their_numbers_and_must_have_the_shape(saved, tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             inputs_of(form, wrong, chunk_rows=1)
+
+
+def test_rows_of_unequal_length_and_a_folder_are_refused(read, tmp_path):
+    for rows, message in (([[7, "red"], [7]], "differ in length"), (tmp_path, "takes a table")):
+        with pytest.raises(UsageError, match=message):
+            inputs_of(form_of(read(TRAINING)), rows)
+
+
+def test_one_transparent_image_is_not_a_stack_of_gray_ones():
+    form = ImageForm((5, 5, 3))
+    assert inputs_of(form, np.zeros((5, 5, 4), np.uint8))[0] == [[[[255] * 3] * 5] * 5]
+    with pytest.raises(UsageError, match="The images have shape"):
+        inputs_of(form, np.zeros((2, 0, 0, 3), np.uint8))
+
+
+def test_a_pretrained_tokenizer_comes_from_the_models_folder(tmp_path):
+    words = {"type": "WordLevel", "vocab": {"?": 0, "tea": 1, "milk": 2}, "unk_token": "?"}
+    stored = {"version": "1.0", "model": words, "pre_tokenizer": {"type": "Whitespace"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
+    form = TextForm(length=3, vocabulary=3, start=0, pretrained=True)
+    (chunk,) = form.read(["milk tea", "tea and more milk"], base.Notes(), tmp_path)
+    assert chunk.inputs.tolist() == [[2, 1, -1], [1, 0, 0]]
 
 
 #: In thousandths. Numbers such as 1.234 and 1,234 are the ones that other rows could sway.

@@ -1,13 +1,19 @@
 """Encodes the columns of new rows, and counts the cells that are empty or were never seen."""
 
 import collections
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from entangle.data.forms.base import Notes
 from entangle.data.tables.cells import Column
-from entangle.data.tables.columns import apply_feature, category_names, loosely, positions_in
+from entangle.data.tables.columns import (
+    Numeric,
+    apply_feature,
+    category_names,
+    loosely,
+    positions_in,
+)
 from entangle.errors import UsageError
 
 _FILLED = "Filled {} with the training data's median, in {where}."
@@ -19,9 +25,10 @@ _UNSEEN = "Read {} with an unseen category as no category, in {where}."
 
 def scaled(column: Column, values: np.ndarray, fitted: dict[str, Any], notes: Notes) -> np.ndarray:
     """Returns the `[rows, 1]` inputs for a column of numbers, given the value of each text."""
-    feature, inputs = apply_feature(column, values, fitted), np.empty((len(column.codes), 1))
+    feature = cast(Numeric, apply_feature(column, values, fitted))
+    inputs = np.empty((len(column.codes), 1))
     feature.write(inputs)
-    if (missing := np.isnan(vars(feature)["values"])).any() and np.isnan(fitted["fill"]):
+    if (missing := np.isnan(feature.values)).any() and np.isnan(fitted["fill"]):
         raise UsageError(f"{column.locate(missing)}, and the model needs a number. Fill it in.")
     notes.count(_FILLED, "missing cell", column.counts[missing].sum(), column.name)
     return inputs

@@ -67,9 +67,10 @@ class ImageForm(Form):
         return pixels[[position[name] for name, _ in files]]
 
     def _as_batch(self, pixels: np.ndarray) -> np.ndarray:
-        is_one = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] == self.shape[2] <= 4)
+        has_channels = pixels.ndim == 3 and pixels.shape[2] <= 4
+        is_one = pixels.ndim == 2 or (has_channels and pixels.shape[1:] != self.shape[:2])
         pixels = pixels[None] if is_one or pixels.shape == self.shape else pixels
-        if pixels.ndim not in (3, 4):
+        if pixels.ndim not in (3, 4) or not all(pixels.shape[1:]):
             raise UsageError(
                 f"The images have shape {pixels.shape}. Give [images, height, width, channels], "
                 f"where each is ideally {self.shape}."

@@ -21,7 +21,7 @@ from entangle.data.tables.cells import MISSING, Column, Table, normalize_name
 from entangle.data.tables.numerals import NO_NUMBER
 from entangle.data.tables.pieces import Expected, Pieces, file_in_pieces, frame_in_pieces
 from entangle.data.tables.units import without_unit
-from entangle.errors import running_users_code
+from entangle.errors import UsageError, running_users_code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +46,8 @@ class TableForm(Form):
         path = as_path(rows)
         if path and path.suffix.lower() in (".npy", ".npz"):
             rows, path = read_inputs(path), None
+        if path and path.is_dir():
+            raise UsageError(f"{path} is a folder, and the model takes a table. Pass its file.")
         source = path or _as_frame(rows)
         numbers, indices = Numbers(self.layout, self._numeric_columns(source)), None
         with errors_naming(path) if path else contextlib.nullcontext():
@@ -119,6 +121,8 @@ def _as_frame(rows: Any) -> pd.DataFrame:
             return pd.DataFrame(np.atleast_2d(rows))
         values = list(rows.values() if isinstance(rows, Mapping) else rows)
         is_one_row = bool(values) and all(map(pd.api.types.is_scalar, values))
+        if len({len(row) for row in values if isinstance(row, list | tuple)}) > 1:
+            raise UsageError("The lists differ in length. Write None for a missing value.")
         return pd.DataFrame([rows] if is_one_row else rows, dtype=object)
 
 
