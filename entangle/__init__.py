@@ -19,7 +19,7 @@ from entangle.scores import (
 if TYPE_CHECKING:
     from entangle.attacks.base import Attack
     from entangle.defenses import Defense
-    from entangle.release.api import protect
+    from entangle.release.api import audit_model, protect, ship
     from entangle.release.model import load
     from entangle.scorers import Score
     from entangle.settings.config import arm, default_config
@@ -32,12 +32,14 @@ _LAZY = {
     "Defense": "defenses",
     "Score": "scorers",
     "arm": "settings.config",
+    "audit_model": "release.api",
     "audit_outputs": "study.api",
     "default_config": "settings.config",
     "load": "release.model",
     "open_workdir": "study.stored",
     "protect": "release.api",
     "run_study": "study.api",
+    "ship": "release.api",
 }
 
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "UsageError",
     "arm",
     "attacks",
+    "audit_model",
     "audit_outputs",
     "default_config",
     "entanglement_statistics",
@@ -63,6 +66,7 @@ __all__ = [
     "rewind",
     "rewind_finetune",
     "run_study",
+    "ship",
     "synflow_scores",
     "top_fraction",
 ]

@@ -395,12 +395,14 @@ class OneModel:
         members: How many of the audited records it trained on.
         shadows: How many models of the same recipe the attacks could compare it with.
         blind: The AUC of a classifier that sees the records and never the model.
+        offline: Whether it has shadows, but none that trained on the records.
     """
 
     members: int
     non_members: int
     shadows: int
     blind: Interval
+    offline: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -526,6 +528,16 @@ class Results:
 
 
 @dataclasses.dataclass(frozen=True)
+class LeakageChange:
+    """One model's worst-case leakage by group, before and after a defense, on the same records."""
+
+    audit: OneModel
+    before: dict[str, Rates]
+    after: dict[str, Rates]
+    change: dict[str, Rates]
+
+
+@dataclasses.dataclass(frozen=True)
 class Protected:
     """What `protect.json` says about one defended model.
 
@@ -536,6 +548,7 @@ class Protected:
         classes: The name of each of the model's outputs, for a classifier.
         encoding: How a table's columns became the model's inputs.
         target: For a regression, a prediction is the model's output times `scale`, plus `mean`.
+        leakage: What an audit of this one model found, if there were the records for one.
     """
 
     format: int
@@ -554,6 +567,51 @@ class Protected:
     config: Json
     versions: dict[str, str]
     target: dict[str, float] | None = None
+    leakage: LeakageChange | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """What an audit found for one model, or for one arm's models.
+
+    Attributes:
+        records: How many records a model trained on.
+        worst: By group of records, the highest rates over the attacks.
+    """
+
+    records: int
+    utility: Intervals
+    worst: dict[str, Rates]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Shipped:
+    """What `ship.json` says about a model that was trained by a study's recipe.
+
+    Attributes:
+        differences: How it differs from the audited models, as sentences.
+        fingerprint: That of the study's data.
+        held_out: The share of the study's pool that it never trained on.
+        records: The sizes of the sets.
+        audited: The study's figures for the arm.
+        measured: Its own, if enough records were held out.
+        audit: How its own were measured.
+    """
+
+    format: int
+    arm: str
+    settings: dict[str, Any]
+    privacy: Guarantee | None
+    differences: list[str]
+    cautions: list[str]
+    fingerprint: str
+    held_out: float
+    records: dict[str, int]
+    audited: Figures
+    measured: Figures | None = None
+    audit: OneModel | None = None
+    config: Json
+    versions: dict[str, str]
 
 
 def first_with_role(arms: dict[str, ArmResult], role: Role) -> str | None:

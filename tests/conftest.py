@@ -36,6 +36,14 @@ import signal, entangle.cli
 signal.signal(signal.SIGINT, signal.default_int_handler)
 entangle.cli.main()
 """
+TWO_ARMS = """
+import entangle
+def get_config():
+    config = entangle.default_config()
+    config.arms = {name: config.arms[name] for name in ("undefended", "cwrf")}
+    config.audit.resamples = 100
+    return config
+"""
 
 
 @pytest.fixture(scope="session")
@@ -90,6 +98,14 @@ def flags(table):
     settings |= {"train.batch_size": 12, "score.steps": 3, "audit.models": 4}
     settings |= {"audit.attacks": "loss,lira", "audit.clean_utility": False}
     return [f"--config.{name}={value}" for name, value in settings.items()]
+
+
+@pytest.fixture
+def two_arms(flags, tmp_path):
+    """The same flags, with a config that has no controls."""
+    path = tmp_path / "two_arms.py"
+    path.write_text(TWO_ARMS)
+    return [f"--config={path}", *flags]
 
 
 @pytest.fixture

@@ -55,7 +55,10 @@ def test_every_config_is_tested_here(root):
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("module", [quickstart, sweep, location, frontier, table])
 def test_the_studies_of_tables(module):
-    assert sound(entangle.run_study(shrunk(module.get_config(), widths=(8,)), data=FEATURES))
+    config = shrunk(module.get_config(), widths=(8,))
+    if module is table:  # Each of its arms has its own.
+        config.finetune.epochs = entangle.default_config().finetune.epochs
+    assert sound(entangle.run_study(config, data=FEATURES))
 
 
 def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
@@ -65,7 +68,7 @@ def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
     results = entangle.run_study(config, data=IMAGES, workdir=tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert list(results["claims"]) == list("12345")
-    assert page.count("<img") == 9
+    assert page.count('<figure class="plot"') == 9
     assert "no end-to-end guarantee" in page
     private = [
         results["arms"][f"dpsgd_{n}"]["privacy"]

@@ -51,7 +51,12 @@ class Membership(abc.ABC):
 
     @functools.cached_property
     def targets(self) -> np.ndarray:
-        """The models that can be attacked."""
+        """The models that are attacked. By default, all that can be."""
+        return self.two_sided
+
+    @functools.cached_property
+    def two_sided(self) -> np.ndarray:
+        """The models that have both members and non-members."""
         return np.flatnonzero(self.is_member.any(1) & ~self.is_member.all(1))
 
     @functools.cached_property

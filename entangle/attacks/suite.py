@@ -91,13 +91,21 @@ def select(
     An attack that was asked for by itself is never skipped: it raises instead.
     """
     design.shadows(design.groups[0])  # Too high a limit is an error, never a reason to skip.
-    required, chosen, skipped = named(asked), {}, {}
-    for name, attack in (applicable(defaults(asked), extras) | required).items():
+    required = named(asked)
+    for name, attack in required.items():
+        _require(name, attack.needs, design, has_population, extras)
+    return feasible(applicable(defaults(asked), extras) | required, design, extras, has_population)
+
+
+def feasible(
+    attacks: Attacks, design: Membership, extras: Collection[str], has_population: bool = True
+) -> tuple[dict[str, Attack], dict[str, str]]:
+    """Returns the attacks that a design allows, and why it bars the rest."""
+    chosen, skipped = {}, {}
+    for name, attack in applicable(attacks, extras).items():
         try:
             _require(name, attack.needs, design, has_population, extras)
         except UsageError as error:
-            if name in required:
-                raise
             skipped[name] = str(error)
         else:
             chosen[name] = attack
@@ -164,10 +172,10 @@ def _require(
         )
     if needs.shadows:
         design.require(name, online=needs.online, each=needs.shadows)
-    if len(design.targets) < needs.targets:
+    if len(design.two_sided) < needs.targets:
         raise UsageError(
             f"{name} needs {needs.targets} models that have both members and non-members, and "
-            f"there are {len(design.targets)}. Train more models."
+            f"there are {len(design.two_sided)}. Train more models."
         )
     if needs.independent and not design.independent:
         raise UsageError(

@@ -73,6 +73,28 @@ class Unpaired(Membership):
         return membership_of(self.is_member[models][:, records])
 
 
+class OneTarget(Membership):
+    """One given model, which comes first. Any others are its shadows, and are not attacked."""
+
+    paired = False
+
+    @functools.cached_property
+    def targets(self) -> np.ndarray:
+        return np.arange(1)
+
+    @functools.cached_property
+    def groups(self) -> list[np.ndarray]:
+        return [self.targets]
+
+    @functools.cached_property
+    def independent(self) -> bool:
+        shadows = self.is_member[self.shadows(self.targets)]
+        return bool(shadows.any()) and membership_of(shadows).independent
+
+    def among(self, models: np.ndarray, records: np.ndarray | slice = slice(None)) -> Membership:
+        return membership_of(self.is_member[models][:, records])
+
+
 def outside_the_design(design: Membership) -> np.ndarray:
     """Marks the records that a design with a fixed IN count leaves out: always IN, or never.
 

@@ -3,7 +3,9 @@
 import errno
 import io
 import logging
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -20,7 +22,16 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # An ASCII locale must not end a finished run.
     logging.getLogger("absl").setLevel(logging.ERROR)
+    sys.unraisablehook = _keep_ctrl_c
     sys.exit(status_of(sys.argv[1:] if argv is None else argv))
+
+
+def _keep_ctrl_c(ignored: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that arrives during a finalizer, so it is sent again just after."""
+    if ignored.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(ignored)
 
 
 def status_of(argv: Sequence[str]) -> int:

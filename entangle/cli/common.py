@@ -44,4 +44,5 @@ def close(results: Results, folder: Path, started: float) -> bool:
     """Prints an audit's outcome, and returns whether every arm has figures."""
     show(f"\n{terminal.closing_text(results)}\n")
     show(f"Done in {clock(time.monotonic() - started)}. The report is {folder / 'report.html'}")
+    show(f"A summary to hand over, with no id and no record, is {folder / 'summary.html'}")
     return not results.failures

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
@@ -14,14 +15,14 @@ from entangle.settings.fields import FIELDS
 
 
 def define(**kinds: type) -> flags.FlagValues:
-    """Flags of type str, int or bool. Their help is in the command's docstring."""
+    """Flags of type str, int, float or bool. Their help is in the command's docstring."""
     values = flags.FlagValues()
     for name, kind in kinds.items():
         if kind is bool:
             flags.DEFINE_bool(name, False, "", flag_values=values)
         else:
-            make = flags.DEFINE_integer if kind is int else flags.DEFINE_string
-            make(name, None, "", flag_values=values)
+            makers: dict[type, Any] = {int: flags.DEFINE_integer, float: flags.DEFINE_float}
+            makers.get(kind, flags.DEFINE_string)(name, None, "", flag_values=values)
     return values
 
 
@@ -34,6 +35,11 @@ def overridden(arguments: Sequence[str]) -> list[str]:
     """The config fields that some flags set."""
     matches = (re.match(r"--?(?:no)?config\.([^=]*)", argument) for argument in arguments)
     return [match[1] for match in matches if match]
+
+
+def flagged(config: ConfigDict, arguments: Sequence[str]) -> dict[str, Any]:
+    """By path, the parsed value of each config field that a flag sets."""
+    return {path: config[path] for path in overridden(arguments)}
 
 
 def parse(values: flags.FlagValues, arguments: Sequence[str], positional: int = 0) -> list[str]:
@@ -49,8 +55,11 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], positional: int = 
 
 
 def parse_with_config(
-    values: flags.FlagValues, arguments: Sequence[str], default: str | ConfigDict
-) -> None:
+    values: flags.FlagValues,
+    arguments: Sequence[str],
+    default: str | ConfigDict,
+    positional: int = 0,
+) -> list[str]:
     """Like `parse`, with `--config=FILE` and its `--config.FIELD=VALUE` overrides."""
     given, others = _take(list(arguments), "config")
     source = default if given is None else given
@@ -76,7 +85,7 @@ def parse_with_config(
     )
     in_doubt = any(p not in FIELDS or FIELDS[p].takes_code for p in overridden(others))
     try:
-        parse(values, ordered)
+        rest = parse(values, ordered, positional)
         # ml_collections holds back the file's OSError until the config is first used.
         getattr(values.config, "keys", None)
     except UsageError as error:
@@ -95,6 +104,7 @@ def parse_with_config(
         ) from None
     finally:
         sys.dont_write_bytecode = before
+    return rest
 
 
 def _take(arguments: list[str], flag: str) -> tuple[str | None, list[str]]:

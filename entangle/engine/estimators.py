@@ -62,19 +62,29 @@ def _fit(
     outputs: int,
 ) -> np.ndarray | str:
     try:
-        estimator = _fresh(cloudpickle.loads(packed), seed)
-        if outputs == 1:
-            estimator.fit(np.array(inputs), np.array(targets))
-            return _shaped(estimator.predict(np.array(queries)), len(queries), 1, "predict")
-        # XGBoost takes only labels with no gaps, and these members may lack a class.
-        seen, labels = np.unique(targets, return_inverse=True)
-        estimator.fit(np.array(inputs), labels)
-        found = _logits(estimator, np.array(queries), len(seen))
-        logits = np.full((len(queries), outputs), min(found.min(), np.log(ZERO)))
-        logits[:, seen] = found
-        return logits
+        fitted = fit(cloudpickle.loads(packed), seed, inputs, targets, outputs)
+        return outputs_of(fitted, queries, outputs, np.unique(targets))
     except Exception as error:  # The user's program.
         return _cause(error)
+
+
+def fit(estimator: Any, seed: int, inputs: np.ndarray, targets: np.ndarray, outputs: int) -> Any:
+    """Returns the estimator, or a clone of it, fitted in this process."""
+    estimator = _fresh(estimator, seed)
+    # XGBoost takes only labels with no gaps, and these members may lack a class.
+    answers = np.array(targets) if outputs == 1 else np.unique_inverse(targets).inverse_indices
+    estimator.fit(np.array(inputs), answers)
+    return estimator
+
+
+def outputs_of(fitted: Any, inputs: np.ndarray, outputs: int, seen: np.ndarray) -> np.ndarray:
+    """Returns `[inputs, outputs]` logits or predictions. A classifier knows the `seen` classes."""
+    if outputs == 1:
+        return _shaped(fitted.predict(np.array(inputs)), len(inputs), 1, "predict")
+    found = _logits(fitted, np.array(inputs), len(seen))
+    logits = np.full((len(inputs), outputs), min(found.min(), np.log(ZERO)))
+    logits[:, seen] = found
+    return logits
 
 
 def _fresh(estimator: Any, seed: int) -> Any:

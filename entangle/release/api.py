@@ -1,4 +1,4 @@
-"""`entangle protect` as a Python function."""
+"""`entangle protect`, `entangle ship` and `entangle audit MODEL` as Python functions."""
 
 import os
 from pathlib import Path
@@ -6,9 +6,14 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from entangle.release.audit import ModelAudit
+from entangle.release.model import LoadedModel
 from entangle.release.protect import DEFAULT_ARM, Protection
+from entangle.release.ship import DEFAULT_HELD_OUT, Shipment
 from entangle.results import as_json
 from entangle.settings.config import with_module
+from entangle.study.api import folder_or_scratch
+from entangle.study.finished import FinishedStudy, config_of
 
 
 def protect(
@@ -31,7 +36,8 @@ def protect(
         data: The model's training set, as `(inputs, labels)` or a source.
         held_out: Records that it never trains on, likewise, or a share of `data` to set aside.
         module: A Flax linen module, in place of `model.module`.
-        checkpoint: The trained variables, or their path. By default, the model is trained first.
+        checkpoint: The trained variables, a train state, or the path of either, which may end in
+            `#subtree`. By default, the model is trained first.
         initial: The variables that training started from, their path, `"seed:N"` or `"fresh"`.
         arm: Which of the config's arms to apply. By default, its candidate.
         without_members: `data` holds only non-members, and the training set is not at hand.
@@ -55,3 +61,91 @@ def protect(
         without_members=without_members,
     )
     return as_json(protection.run(Path(output).expanduser()))
+
+
+def ship(
+    workdir: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    config: ConfigDict | None = None,
+    *,
+    arm: str | None = None,
+    data: Any = None,
+    module: Any = None,
+    held_out: float = DEFAULT_HELD_OUT,
+) -> LoadedModel:
+    """Trains the model to ship by the recipe that a study audited, as `entangle ship` does.
+
+    Args:
+        workdir: The finished study.
+        output: The new folder. Its `ship.json` has the model's own audit.
+        config: The study's config, if the arm has code of your own, such as an estimator. Only
+            that code is taken from it.
+        arm: The arm's name. By default, the one that the search chose.
+        data: The study's data, if it was given as arrays or has moved.
+        module: Your own Flax module, if the study ran with one.
+        held_out: The share of the study's pool that is kept for testing and auditing the model.
+
+    Returns:
+        The model, as `entangle.load` gives it. For an outside estimator's arm, its `estimator` is
+        the fitted estimator, which the folder does not hold.
+
+    Example:
+        ```python
+        model = entangle.ship("runs/table", "shipped")
+        model.predict("new-patients.csv")
+        ```
+    """
+    folder, code = Path(workdir).expanduser(), _code(config, module)
+    shipment = Shipment(FinishedStudy(folder, config_of(folder, code, {}), data, arm), held_out)
+    shipment.run(Path(output).expanduser())
+    return shipment.load(output)
+
+
+def audit_model(
+    model: Any,
+    config: ConfigDict | None = None,
+    *,
+    members: Any = None,
+    non_members: Any = None,
+    module: Any = None,
+    shadows: str | os.PathLike[str] | None = None,
+    arm: str | None = None,
+    data: Any = None,
+    workdir: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Audits one model, as `entangle audit MODEL` does.
+
+    Without `shadows` this finds much less than a study does, so a low figure proves little.
+
+    Args:
+        model: A folder from `ship` or `protect`, or a checkpoint: its variables or their path.
+        config: For a checkpoint, its `model` and `data` fields. A folder or a study has its own,
+            and takes only your code from this one.
+        members: Records that it trained on, as `(inputs, labels)` or a source. By default,
+            `data.source`. Given its study's data, a shipped model knows which those are.
+        non_members: Like records that it never trained on. A shipped model has its held-out ones.
+        module: A Flax linen module, in place of `model.module`.
+        shadows: The workdir of a study of the same recipe, whose models the attacks then use.
+        arm: That study's arm. By default, the folder's own, or the search's choice.
+        data: That study's data, if it was given as arrays or has moved.
+        workdir: Keeps the report. By default, nothing is kept.
+
+    Returns:
+        The content of `results.json`, with one arm, `model`.
+
+    Example:
+        ```python
+        results = entangle.audit_model(variables, module=net, members=train, non_members=test)
+        results["arms"]["model"]["worst"]["records"]["auc"]
+        ```
+    """
+    sources = {"members": members, "non_members": non_members, "shadows": shadows, "data": data}
+    flags = {"model.module": module} if module is not None and not shadows else {}
+    code = config if flags else _code(config, module)
+    audit = ModelAudit(model, code, flags, arm=arm, **sources)
+    with folder_or_scratch(workdir) as folder:
+        return audit.run(folder).results.to_json()
+
+
+def _code(config: ConfigDict | None, module: Any) -> ConfigDict | None:
+    return None if config is None and module is None else with_module(config, module)

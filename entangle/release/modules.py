@@ -17,7 +17,7 @@ from entangle.numerics import trees
 from entangle.release import own_code
 from entangle.settings.arms import ArmSettings
 from entangle.settings.fields import ModelFields
-from entangle.study.architecture import _own_module
+from entangle.study.architecture import own_module
 from entangle.types import Variables
 
 _SAMPLE_RECORDS, _SAMPLE_OUTPUTS = 3, 16
@@ -68,7 +68,7 @@ class ModuleDescription:
                 f"that a folder names. If you trust that code, pass --module={named}, or in "
                 "Python, entangle.load(folder, module=...)."
             )
-        return Network(_own_module(own_code.imported(given), outputs), self.trainable)
+        return Network(own_module(own_code.imported(given), outputs), self.trainable)
 
     def check(self, network: Network, variables: Variables, form: Form) -> None:
         """Raises unless the variables are those of this network, on inputs of this form."""

@@ -9,7 +9,7 @@ import pandas as pd
 from entangle import files
 from entangle.errors import UsageError
 from entangle.release.model import LoadedModel
-from entangle.report.records import _as_text
+from entangle.report.records import as_cell
 from entangle.tasks.answers import PREDICTION
 
 #: How the columns of a file of predictions begin.
@@ -35,7 +35,7 @@ def _safe(column: np.ndarray) -> Any:
     if column.dtype != object:
         return column
     codes, texts = pd.factorize(column)
-    return np.array([_as_text(text) for text in texts], object)[codes]
+    return np.array([as_cell(text) for text in texts], object)[codes]
 
 
 def _refuse_to_replace_other_files(rows: Path, output: Path) -> None:

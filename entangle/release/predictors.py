@@ -11,11 +11,12 @@ import numpy as np
 
 from entangle.data.forms.base import Form
 from entangle.defenses import Defense
-from entangle.engine.estimators import _logits, _shaped
+from entangle.engine.estimators import outputs_of
 from entangle.errors import UsageError, running_users_code
-from entangle.models.network import Network, as_floats
+from entangle.models.network import Network
 from entangle.release.output_defense import released
 from entangle.release.serving import EstimatorDescription
+from entangle.study.estimators import flattened
 from entangle.tasks.answers import Answers
 from entangle.types import Array, Variables
 
@@ -89,16 +90,13 @@ class EstimatorPredictor:
             )
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        flat, seen = np.array(as_floats(inputs)).reshape(len(inputs), -1), list(self.described.seen)  # type: ignore[arg-type]
+        flat, seen = flattened(inputs), np.array(self.described.seen, int)
         remedy = "Pass the fitted estimator that was made with this folder."
         with running_users_code(f"The estimator {self.described.name}", remedy):
-            if not seen:
-                outputs = _shaped(self.estimator.predict(flat), len(flat), 1, "predict")
+            if not hasattr(self.estimator, "predict_proba"):
+                outputs = outputs_of(self.estimator, flat, self.answers.outputs, seen)
                 return self.answers.values(np, outputs, flat)
+            # An audit raises a probability of zero a little, which a user must not see.
             shares = np.zeros((len(flat), self.answers.outputs))
-            if hasattr(self.estimator, "predict_proba"):
-                shares[:, seen] = self.estimator.predict_proba(flat)
-            else:
-                logits = _logits(self.estimator, flat, len(seen))
-                shares[:, seen] = self.answers.values(np, logits, flat)
+            shares[:, seen] = self.estimator.predict_proba(np.array(flat))
             return shares

@@ -1,35 +1,31 @@
 """One model in, a defended model out."""
 
 import contextlib
-import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from entangle import files, procedures
-from entangle.engine.fleet import Fleet, model_key, stream_number
-from entangle.engine.procedure import Data, Model
+from entangle import files
+from entangle.engine.fleet import model_key, stream_number
 from entangle.engine.stages import Stage
 from entangle.errors import NotApplicableError, UsageError, choose
-from entangle.models import pretrained
 from entangle.numerics import trees
 from entangle.release import records as roles
-from entangle.release import serving, weights
+from entangle.release import single, weights
 from entangle.release.utility import utility_of
-from entangle.report import cautions
 from entangle.report.progress import say
-from entangle.results import CONVENTIONS, Protected, Role, as_json
+from entangle.results import CONVENTIONS, LeakageChange, Protected, Role, as_json
 from entangle.settings.fields import FinetuneFields, ScoreFields
 from entangle.settings.reading import Settings
 from entangle.settings.sweeps import arms_of
 from entangle.store import checkpoints, workdir
 from entangle.store.memory import MemoryStore
-from entangle.study import architecture, loading, plugins
-from entangle.study.executor import Executor
+from entangle.study import architecture, loading
+from entangle.study.one_model import OneModelAudit, Suspects, read_model
 from entangle.study.origin import Counts
 from entangle.study.planner import Planner
 from entangle.types import Variables
@@ -56,20 +52,6 @@ _AUDIT_FIELDS = (
     "data.test",
     "data.val",
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class _AllRecords:
-    """The roster of a single model, which uses every record that it is given."""
-
-    seed: int
-    data: Data
-
-    def members(self, models: np.ndarray) -> np.ndarray:
-        return np.ones((len(models), trees.length(self.data.pool)), bool)
-
-    def known(self, models: np.ndarray) -> np.ndarray:
-        return np.ones((len(models), trees.length(self.data.reference)), bool)
 
 
 class Protection:
@@ -108,7 +90,7 @@ class Protection:
         else:
             found = roles.with_members(settings, task, held_out, checkpoint is not None)
             self.data, self._people = found.data, found.people
-            self._doubts += [*task.dataset.warnings, *found.notes, *roles.doubts(self.data)]
+            self._doubts += [*task.dataset.warnings, *found.notes]
         counts = Counts(trees.length(self.data.pool), trees.length(self.data.reference))
         # Nothing is kept, so the records need no hash.
         planner = Planner(settings, task, shared_model, self.data, counts, identify=lambda _: "")
@@ -118,8 +100,8 @@ class Protection:
         self.arm = planner.arm(choose("arm", arm, arms))
         if self.arm.recipe is None:
             raise UsageError(
-                f"The arm {arm} is an outside estimator, and protect writes only Flax models. Fit "
-                f"{self.arm.settings.used['estimator']} on your data as you usually do."
+                f"The arm {arm} is an outside estimator, and protect writes only Flax models. "
+                "Audit it in a study, and then entangle.ship returns it fitted."
             )
         self._recipe = self.arm.recipe
         self.origin, self.model = self.arm.origin, self.arm.origin.architecture
@@ -127,20 +109,15 @@ class Protection:
         self._refuse_unused(planner, overrides)
         self._store, self._was_trained = MemoryStore(), checkpoint is not None
         for stage, variables in self._given(checkpoint, initial):
-            self._store.save(stage, [0], {"variables": jax.tree.map(lambda w: w[None], variables)})
+            self._store.put_one(stage, {"variables": variables})
 
     def run(self, output: Path) -> Protected:
         """Writes the folder, whole or not at all, and returns its summary."""
-        output = output.resolve()
-        checkpoints.require_plain_path(output)
-        files.sweep(output.parent)  # A killed run's draft can hold the undefended model.
-        if output == Path.cwd():
-            raise UsageError("The output is the working directory. Name a new folder in it.")
-        if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-            raise UsageError(f"{output} already exists. Choose a new --output, or remove it.")
-        with files.staged_folder(output) as draft:
+        with single.new_folder(output) as draft:
             say(loading.describe(self.task, self.source))
-            self._compute()
+            single.train(
+                self.arm, self.settings.seed, self._store, [self.origin.base, self.arm.model]
+            )
             self._write(draft)
             summary = self._summary()
             (draft / "protect.json").write_text(files.to_json(as_json(summary)), encoding="utf-8")
@@ -162,11 +139,7 @@ class Protection:
         self.settings.refuse_unused((*_AUDIT_FIELDS, "score.", "rewind."))
 
     def _check_records(self) -> None:
-        read = set[str]()
-        if ranking := self.arm.ranking:
-            read = plugins.sets_read(
-                cast(procedures.Score, ranking.procedure), ranking.workload, self.origin.counts
-            )
+        read = single.sets_scored(self.arm)
         if self._without_members and ("members" in read or not self._recipe.on_reference):
             raise UsageError(
                 f"The arm {self.arm.settings.name} needs the training data. Without it, choose a "
@@ -185,13 +158,15 @@ class Protection:
         if checkpoint is not None:
             if initial is None and not self.model.pretrained:
                 raise UsageError(weights.MISSING_INITIAL)
-            trained = weights.load(checkpoint, self.model, "The checkpoint")
+            trained = weights.load(checkpoint, self.model, "The checkpoint", notes=self._doubts)
             given.append((self.origin.base, trained))
         if initial is not None:
             # Not the study's stream, in case the checkpoint came from it.
             key = model_key(self.settings.seed, 0, stream_number("fresh"))
             fresh = self.model.network.init(key, self.data.pool[0][:1])
-            start = weights.initial(initial, self.model, self.data.pool[0], fresh)
+            start = weights.initial(
+                initial, self.model, self.data.pool[0], fresh, notes=self._doubts
+            )
             given.append((self.origin.initial, jax.device_get(start)))
             if str(initial) == "fresh":
                 self._doubts.append(
@@ -201,48 +176,29 @@ class Protection:
                 self._doubts += weights.doubts(start, trained)
         return given
 
-    def _compute(self) -> None:
-        roster, workload = _AllRecords(self.settings.seed, self.data), self.arm.model.workload
-        # Noise that can be replayed from the seed hides nothing.
-        secret = [self.arm.model.kind] if self.arm.guarantee else []
-        fleet = Fleet(roster, workload.network, workload.data, 1, 1, secret)
-        executor, goals = Executor(self._store, fleet, [0]), [self.origin.base, self.arm.model]
-        for goal in goals:
-            executor.complete([(self.arm.settings.name, goal)])
-            if failure := executor.divergence([goal]):
-                raise UsageError(f"In the stage {failure[0].kind}, {failure[0].explain_nan()}")
-
-    def _result(self, stage: Stage) -> Model:
-        return trees.take(self._store.load(stage, [0]), 0)
-
     def _write(self, folder: Path) -> None:
-        stages = {"model": self.arm.model}
+        defended, earlier = self._store.one(self.arm.model), {}
+        single.write_model(folder, self.arm, defended["variables"])
         if not self._was_trained:
-            stages |= {} if self.model.pretrained else {"initial": self.origin.initial}
-            stages["base"] = self.origin.base
-        saved = {
-            name: self.model.network.to_module(self._result(stage)["variables"])
-            for name, stage in stages.items()
-        }
-        if mask := self._result(self.arm.model).get("mask"):
-            saved["mask"] = mask
-        for name, tree in saved.items():
-            checkpoints.save(folder / name, tree)
-        serving.write(folder, self.task, self.arm, saved["model"])
-        if self.model.pretrained:
-            source = pretrained.find(cast(str, self.arm.settings.model.pretrained))
-            source.save(folder / "transformers", saved["model"])
+            earlier = {} if self.model.pretrained else {"initial": self.origin.initial}
+            earlier["base"] = self.origin.base
+        for name, stage in earlier.items():
+            variables = self._store.one(stage)["variables"]
+            checkpoints.save(folder / name, self.model.network.to_module(variables))
+        if mask := defended.get("mask"):
+            checkpoints.save(folder / "mask", mask)
 
     def _summary(self) -> Protected:
         sets = {"test": self.data.test} | (
             {} if self._without_members else {"train": self.data.pool}
         )
         sets = {name: records for name, records in sets.items() if trees.length(records)}
-        base, defended = self._result(self.origin.base), self._result(self.arm.model)
+        base, defended = map(self._store.one, (self.origin.base, self.arm.model))
         before, after = (
             utility_of(self.task, self.model.network, model["variables"], sets, self._people)
             for model in (base, defended)
         )
+        leakage, doubts = self._leakage(base["variables"], defended["variables"])
         sizes = {name: trees.length(records) for name, records in sets.items()}
         return Protected(
             format=FORMAT,
@@ -255,22 +211,29 @@ class Protection:
             before={name: estimate.interval() for name, estimate in before.items()},
             after={name: estimate.interval() for name, estimate in after.items()},
             change={name: (after[name] - before[name]).interval() for name in before},
-            cautions=self._cautions(),
+            cautions=[*doubts, *self._doubts, *single.cautions_about(self.arm)],
             classes=self.task.class_names,
             encoding=list(self.task.dataset.encoding),
             config=self.settings.resolved(),
             versions=workdir.versions(),
             target=self.task.target_scaling,
+            leakage=leakage,
         )
 
-    def _cautions(self) -> list[str]:
-        notes = ["This measures utility, not leakage. For that, audit the arm with `entangle run`."]
-        notes += self._doubts
-        if self.arm.guarantee:
-            notes.append(cautions.guarantee(self.arm.guarantee))
-        if self.arm.trains_on_reference:
-            notes.append("This arm trains on the reference records, and so exposes those.")
-        if (defense := self._recipe.defense).masks_outputs:
-            name = type(defense).__name__
-            notes.append(f"The checkpoint gives raw logits, without {name}'s release step.")
-        return notes
+    def _leakage(self, *models: Variables) -> tuple[LeakageChange | None, list[str]]:
+        """Audits the model before and after. The reference set is out, since the arm used it."""
+        if self._without_members:
+            return None, ["Leakage was not measured, since that takes the training data."]
+        people = self._people.get("train"), self._people.get("test")
+        suspects = Suspects.of(self.data.pool, self.data.test, *people)
+        if shortage := suspects.shortage():
+            return None, [f"Leakage was not measured. {shortage} Hold out more records."]
+        audit = OneModelAudit(self.task, suspects)
+        before, after = (
+            audit.measure(read_model(self.task, self.model.network, variables, suspects.examples))
+            for variables in models
+        )
+        found = LeakageChange(
+            audit.description, before.worst, after.worst, after.minus(before).leakage
+        )
+        return found, audit.doubts(before)

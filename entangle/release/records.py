@@ -1,4 +1,4 @@
-"""Sorts the records for protecting one model: its members, known non-members, and a test set."""
+"""Sorts the records for making one model: its members, known non-members, and a test set."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from entangle.audit.people import numbered, rows_of_each
+from entangle.audit.splits import Splits
 from entangle.data.dataset import Dataset
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
@@ -17,6 +18,7 @@ from entangle.tasks import Task
 DEFAULT_HELD_OUT = 0.1
 #: Without members, this share of the records measures accuracy and the rest fine-tune.
 TEST_WITHOUT_MEMBERS = 0.2
+_SHIPPING_STREAM = 5
 #: Inputs, labels, and people if they are known.
 _Records = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
@@ -40,10 +42,9 @@ def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool
     if held_out is None:
         held_out = 0 if is_trained else DEFAULT_HELD_OUT
     if not isinstance(held_out, numbers.Real):
-        theirs = loading.load_task(settings, held_out, like=task.dataset)
-        _require_same_form(task.dataset, theirs.dataset)
-        aligned, notes = task.aligned(theirs)
-        others: _Records = *aligned, theirs.dataset.people
+        theirs, notes = read_like(settings, held_out, task)
+        others: _Records = theirs.dataset.inputs, theirs.dataset.labels, theirs.dataset.people
+        notes += doubts(records[0], others[0])
         if (
             records[2] is not None
             and others[2] is not None
@@ -66,6 +67,13 @@ def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool
     return Roles(data, _people(train=records, test=test), notes)
 
 
+def read_like(settings: Settings, given: Any, ours: Task) -> tuple[Task, list[str]]:
+    """Reads further records, with their inputs and targets as in `ours`, and any notes on that."""
+    theirs = loading.load_task(settings, given, ours.dataset.encoding)
+    _require_same_form(ours.dataset, theirs.dataset)
+    return theirs.in_terms_of(ours.answers)
+
+
 def without_members(settings: Settings, dataset: Dataset) -> Roles:
     """The data set holds only non-members. They stand in as the pool, which nothing trains on."""
     records = dataset.inputs, dataset.labels, dataset.people
@@ -73,12 +81,10 @@ def without_members(settings: Settings, dataset: Dataset) -> Roles:
     return Roles(Data(reference[:2], reference[:2], test[:2]), _people(test=test), [])
 
 
-def doubts(data: Data) -> list[str]:
-    """Counts the held-out records that are members too. Raises if most are."""
-    members = {hash(record.tobytes()) for record in data.pool[0]}
-    held_out = [
-        hash(r.tobytes()) in members for part in (data.reference, data.test) for r in part[0]
-    ]
+def doubts(trained_on: np.ndarray, others: np.ndarray) -> list[str]:
+    """Counts the held-out inputs that the model trained on too. Raises if most are."""
+    members = {hash(record.tobytes()) for record in trained_on}
+    held_out = [hash(record.tobytes()) in members for record in others]
     overlap = (
         f"{sum(held_out):,} of the {len(held_out):,} held-out records are in the training data"
     )
@@ -110,3 +116,31 @@ def _require_same_form(ours: Dataset, theirs: Dataset) -> None:
             f"The held-out records are {forms[0]}, and the training records {forms[1]}. "
             "Prepare both in the same way."
         )
+
+
+class ShippingRows(NamedTuple):
+    """Indices into a study's data set, by their role for the model that ships.
+
+    Attributes:
+        reference: The study's reference set, if the recipe needs it. Otherwise those are members.
+        held_out: Records of the study's pool, whose shadow models can then audit the model.
+    """
+
+    members: np.ndarray
+    reference: np.ndarray
+    held_out: np.ndarray
+
+    @classmethod
+    def of(
+        cls, seed: int, records: int, splits: Splits, share: float, keeps_reference: bool
+    ) -> "ShippingRows":
+        """Holds out a share of the pool's records, or of its people, but none with a canary."""
+        if not (isinstance(share, numbers.Real) and 0 <= share < 1):
+            raise UsageError(f"Cannot hold out {share!r} of the pool. Give a share below 1, or 0.")
+        units = np.arange(records) if splits.people is None else numbered(splits.people)
+        ordinary = np.setdiff1d(units[splits.pool], units[splits.pool[splits.is_canary]])
+        drawn = np.random.RandomState([seed, _SHIPPING_STREAM]).permutation(ordinary)
+        held_out = np.isin(units, drawn[: round(share * len(drawn))])
+        # By person, since a study leaves out a few rows of some people to even out its models.
+        reference = np.isin(units, units[splits.reference]) & keeps_reference
+        return cls(*map(np.flatnonzero, (~held_out & ~reference, reference, held_out)))

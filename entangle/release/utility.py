@@ -1,16 +1,13 @@
 """Measures how useful one model is, with intervals over its records."""
 
-import functools
-from collections.abc import Callable
-
-import jax
 import numpy as np
 
 from entangle.models.network import Network
 from entangle.stats.intervals import Estimate, Resamples
+from entangle.study.one_model import read_model
 from entangle.tasks import Task
 from entangle.tasks.utility import Sample
-from entangle.types import Examples, PyTree, Variables
+from entangle.types import Examples, Variables
 
 _RESAMPLES = 500
 
@@ -29,14 +26,9 @@ def utility_of(
 
     found: dict[str, Estimate] = {}
     for name, records in sets.items():
-        read, count = jax.device_get(_compiled(task, network)(variables, records)), len(records[1])
+        read, count = read_model(task, network, variables, records), len(records[1])
         arrays = task.completed({key: values[None] for key, values in read.items()}, records[1])
         drawn = Resamples.draw(0, np.zeros(1), count, _RESAMPLES, people.get(name))
         sample = Sample(arrays, records[1], np.ones((1, count), bool), drawn.mean)
         found |= task.measure(name, sample, () if name == "test" else task.basic_utilities)
     return found
-
-
-@functools.lru_cache(maxsize=1)  # The models before and after the defense share it.
-def _compiled(task: Task, network: Network) -> Callable[[Variables, Examples], PyTree]:
-    return jax.jit(functools.partial(task.read_model, network))

@@ -10,6 +10,7 @@ from entangle.report.outcome import (
     direction,
     judge,
     leakage_against,
+    leaks_somewhere,
     may_exceed_budget,
 )
 from entangle.results import CANARIES, RECORDS, Results
@@ -91,7 +92,7 @@ def advice(results: Results) -> Advice:
     if is_alone and judged.arm and results.arms[judged.arm].learned_nothing:
         action, reason = _ADVICE[Outcome.LEARNED_NOTHING]
         reason += " It leaks all the same." * (outcome is Outcome.LEAKS)
-    elif outcome is Outcome.NO_CLEAR_LEAK and judged.arm and _leaks_somewhere(results, judged.arm):
+    elif outcome is Outcome.NO_CLEAR_LEAK and judged.arm and leaks_somewhere(results, judged.arm):
         action, reason = _LEAKS_IN_PART
     action, reasons = action.format(**words), [reason.format(**words)]
     if is_alone and len(results.arms) > 1:
@@ -132,19 +133,13 @@ def _reservations(results: Results, outcome: Outcome, arm: str, baseline: str) -
         found.append(f"On ordinary records, leakage {moved}.")
     if outcome not in (Outcome.CONFIRMED, Outcome.REDUCED):
         return found
-    if _leaks_somewhere(results, arm):
+    if leaks_somewhere(results, arm):
         found.append("It still leaks.")
     if results.frontier and may_exceed_budget(results, arm, baseline, results.frontier.budget):
         found.append("Its cost is uncertain, and could be above the limit.")
     if cautions.gives_one_answer(results, arm):
         found.append("It nearly always predicts the same class, so use its probabilities.")
     return found + _rivals(results, arm, baseline)
-
-
-def _leaks_somewhere(results: Results, name: str) -> bool:
-    """Whether the attacks clearly beat guessing on any set of records, or on people."""
-    arm = results.arms[name]
-    return any(rates.auc.low > 0.5 for rates in (*arm.worst.values(), *arm.subgroups.values()))
 
 
 def _rivals(results: Results, arm: str, baseline: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from entangle.report import one_model, wording
 from entangle.results import CLEAN, RECORDS, REFERENCE, ArmResult, Guarantee, Results
+from entangle.stats.intervals import Interval
 
 #: Fewer target models than this say too little about the variation between training runs.
 FEW_TARGETS = 8
@@ -70,9 +71,14 @@ def cautions(results: Results) -> list[str]:
 def gives_one_answer(results: Results, name: str) -> bool:
     """Whether an arm ranks records well enough, and yet nearly never puts a rare class first."""
     key = CLEAN * wording.utility(results).is_clean + "test_balanced_accuracy"
-    arm, chance = results.arms[name], results.constant.get("test_balanced_accuracy")
-    ours = arm.utility.get(key)
-    return bool(ours and chance and not arm.learned_nothing and ours.high <= chance.value + 0.01)
+    arm = results.arms[name]
+    return not arm.learned_nothing and is_at_chance(results, arm.utility.get(key))
+
+
+def is_at_chance(results: Results, balanced_accuracy: Interval | None) -> bool:
+    """Whether a balanced accuracy is at most a point above that of a constant prediction."""
+    chance = results.constant.get("test_balanced_accuracy")
+    return bool(balanced_accuracy and chance and balanced_accuracy.high <= chance.value + 0.01)
 
 
 def _one_answer(results: Results) -> list[str]:

@@ -82,7 +82,7 @@ def text(workdirs: list[Workdir]) -> str:
             paragraphs.append(" ".join([f"{each.name} audits one model.", *one_model.notes(given)]))
     paragraphs += [" ".join(answer(workdirs)), NOT_PAIRED]
     wrapped = (textwrap.fill(each, terminal.WIDTH, break_on_hyphens=False) for each in paragraphs)
-    return "\n\n".join([terminal._aligned(shown), *wrapped])
+    return "\n\n".join([terminal.aligned(shown), *wrapped])
 
 
 def warnings(workdirs: list[Workdir]) -> list[str]:

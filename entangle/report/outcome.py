@@ -71,6 +71,12 @@ def leakage_against(results: Results, arm: str, other: str) -> int:
     return direction(results.comparisons[arm][other].leakage[headline.group][headline.metric])
 
 
+def leaks_somewhere(results: Results, name: str) -> bool:
+    """Whether the attacks clearly beat guessing on any set of records, or on people."""
+    arm = results.arms[name]
+    return any(rates.auc.low > 0.5 for rates in (*arm.worst.values(), *arm.subgroups.values()))
+
+
 def may_exceed_budget(results: Results, choice: str, baseline: str, budget: float) -> bool:
     """Whether the interval of a choice's cost, in any measure, reaches past a search's budget."""
     for utility in wording.utilities(results):

@@ -17,8 +17,8 @@ def to_csv(found: Findings) -> str:
     records = found.records
     columns = {"row": records.rows.tolist()}
     if records.ids is not None:
-        columns["id"] = [_as_text(text) for text in records.ids]
-    columns["label"] = [_as_text(text) for text in records.labels]
+        columns["id"] = [as_cell(text) for text in records.ids]
+    columns["label"] = [as_cell(text) for text in records.labels]
     columns["canary"] = records.is_canary.astype(int).tolist()
     columns["has_twin"] = records.has_twin.astype(int).tolist()
     for name, exposure in found.exposure.items():
@@ -26,7 +26,7 @@ def to_csv(found: Findings) -> str:
     for name, worsened in found.worsened.items():
         columns[f"worse:{name}"] = worsened.astype(int).tolist()
     if records.people is not None:
-        columns["person"] = [_as_text(text) for text in records.people]
+        columns["person"] = [as_cell(text) for text in records.people]
     if records.has_own_order:
         columns["position"] = list(range(len(records.rows)))
     text = io.StringIO()
@@ -79,7 +79,7 @@ def _table(found: Findings, chosen: np.ndarray) -> Table:
     return Table([*shown, *arms], rows)
 
 
-def _as_text(text: str) -> str:
+def as_cell(text: str) -> str:
     """Keeps a spreadsheet from running a user's text as a formula."""
     is_number = text[:1] == "-" and text[1:].replace(".", "", 1).isdecimal()
     risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
@@ -88,4 +88,4 @@ def _as_text(text: str) -> str:
 
 def unescaped(cell: str) -> str:
     """Returns a cell of `records.csv` as the text that it stands for."""
-    return cell[1:] if cell and _as_text(cell[1:]) == cell else cell
+    return cell[1:] if cell and as_cell(cell[1:]) == cell else cell

@@ -9,6 +9,7 @@ from entangle.report.outcome import (
     direction,
     judge,
     leakage_against,
+    leaks_somewhere,
     may_exceed_budget,
 )
 from entangle.results import (
@@ -206,6 +207,10 @@ def _of_one_arm(results: Results, judged: Judgment) -> str:
         return "No arm has figures."
     auc = results.arms[name].worst[RECORDS].auc
     found = "leaks membership" if judged.outcome is Outcome.LEAKS else "shows no clear leak"
+    if judged.outcome is Outcome.NO_CLEAR_LEAK and leaks_somewhere(results, name):
+        found += " on the average record, but does on some groups or people"
+    if (given := results.audit.one_model) and given.blind.low > 0.5:
+        found = "cannot be judged on these records"
     subject = "The model" if len(results.arms) == 1 else f"The arm {name}"
     return f"{subject} {found}: the strongest attack reaches an AUC of {wording.percent(auc)}%."
 

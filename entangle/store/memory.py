@@ -30,6 +30,14 @@ class MemoryStore:
         found = (self._results[stage.key, model] for model in models)
         return jax.tree.map(lambda *rows: np.stack(rows), *found)
 
+    def one(self, stage: Stage) -> PyTree:
+        """Returns the result of model 0."""
+        return self._results[stage.key, 0]
+
+    def put_one(self, stage: Stage, result: PyTree) -> None:
+        """Keeps a result that came from elsewhere, as that of model 0."""
+        self._results[stage.key, 0] = result
+
     def save(
         self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
     ) -> None:

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import platform
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import filelock
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -14,7 +15,7 @@ from ml_collections import ConfigDict
 from entangle import files
 from entangle.engine import hosts
 from entangle.errors import UsageError
-from entangle.results import FORMAT
+from entangle.results import FORMAT, Results
 from entangle.settings.config import default_config
 from entangle.settings.reading import as_json, names_code
 
@@ -73,9 +74,36 @@ def read_choice(workdir: Path) -> tuple[ConfigDict, str]:
     return config, chosen
 
 
+def read_results(workdir: Path) -> Results:
+    """The results of a finished run."""
+    refuse_newer(workdir / "results.json")
+    try:
+        return Results.from_json(json.loads((workdir / "results.json").read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"{workdir} holds no finished study ({type(error).__name__}). Pass the --workdir of "
+            "`entangle run`, and if that run was stopped, finish it first."
+        ) from error
+
+
 def read_config(workdir: Path) -> ConfigDict:
     """The config that a finished study ran with."""
-    config, stored = default_config(), json.loads((workdir / "config.json").read_bytes())["config"]
+    return as_config(read_provenance(workdir)["config"])
+
+
+def read_provenance(workdir: Path) -> dict[str, Any]:
+    """The content of `config.json`."""
+    try:
+        return json.loads((workdir / "config.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise UsageError(
+            f"{workdir / 'config.json'} is missing or damaged. Run the study again in that workdir."
+        ) from None
+
+
+def as_config(resolved: dict[str, Any]) -> ConfigDict:
+    """Undoes `Settings.resolved`, but for the user's own code, which stays a name."""
+    config, stored = default_config(), dict(resolved)
     config.arms = ConfigDict(stored.pop("arms"), type_safe=False)
     for path, value in flatten_dict(stored, is_leaf=lambda path, _: len(path) == 2).items():
         section = config[path[0]] if path[1:] else config
@@ -84,23 +112,27 @@ def read_config(workdir: Path) -> ConfigDict:
     return config
 
 
-def with_code(stored: ConfigDict, given: ConfigDict, overrides: Collection[str]) -> ConfigDict:
-    """Returns a stored config, with the user's code that it only names taken from `given`.
+def amended(stored: ConfigDict, code: ConfigDict | None, flags: Mapping[str, Any]) -> ConfigDict:
+    """Returns a stored config with some flags' values, and the user's code that it only names.
 
-    Everything else stays as the study ran it, unless its path is among the `overrides`.
+    That code is taken from the config `code`, if there is one, and nothing else of it is.
     """
-    ours, theirs = (flatten_dict(config.to_dict()) for config in (stored, given))
-    flagged = [tuple(path.split(".")) for path in overrides]
-    if not (named := [path for path, value in ours.items() if names_code(value)]):
-        return given
-    for path in named:
-        if as_json(theirs.get(path)) != as_json(ours[path]) and path not in flagged:
+    ours = flatten_dict(stored.to_dict())
+    changes = {tuple(path.split(".")): value for path, value in flags.items()}
+    theirs = flatten_dict(code.to_dict()) if code else {}
+    for path in (path for path, value in ours.items() if code and names_code(value)):
+        if path not in changes and as_json(theirs.get(path)) != as_json(ours[path]):
             raise UsageError(
-                f"The search ran with {'.'.join(path)} = {ours[path]}, and --config has "
-                f"{as_json(theirs.get(path))}. Pass the config that the search ran with."
+                f"The study ran with {'.'.join(path)} = {ours[path]}, and --config has "
+                f"{as_json(theirs.get(path))}. Pass the config that the study ran with."
             )
-    merged = ours | {path: theirs[path] for path in (*named, *flagged)}
-    return ConfigDict(unflatten_dict(merged), type_safe=False)
+        changes.setdefault(path, theirs.get(path))
+    return ConfigDict(unflatten_dict(ours | changes), type_safe=False)
+
+
+def has_code(stored: ConfigDict) -> bool:
+    """Whether a stored config names any code of the user's."""
+    return any(map(names_code, flatten_dict(stored.to_dict()).values()))
 
 
 def versions() -> dict[str, str]:
@@ -116,7 +148,7 @@ def refuse_newer(results: Path) -> None:
     """Raises if a `results.json` has a format that this release does not know."""
     try:
         newer = json.loads(results.read_bytes())["format"] > FORMAT
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return  # Results are rebuilt from the store, so unreadable ones are no loss.
     if newer:
         raise UsageError(f"{results} was written by a newer Entangle. Upgrade to open it.")

@@ -47,7 +47,7 @@ def run_study(
         ```
     """
     study = Study(with_module(config, module), data)
-    with _folder(workdir) as folder:
+    with folder_or_scratch(workdir) as folder:
         return study.run(folder).results.to_json()
 
 
@@ -83,12 +83,13 @@ def audit_outputs(
     arrays = outputs if isinstance(outputs, Mapping) else read_npz(Path(outputs).expanduser())
     with errors_naming(source):
         checked = check_outputs(arrays, values)
-    with _folder(workdir) as folder:
+    with folder_or_scratch(workdir) as folder:
         return external.audit(checked, source, folder, asked).results.to_json()
 
 
 @contextlib.contextmanager
-def _folder(workdir: PathLike | None) -> Iterator[Path]:
+def folder_or_scratch(workdir: PathLike | None) -> Iterator[Path]:
+    """Gives the workdir, or without one, a folder that is removed afterward."""
     if workdir is not None:
         yield Path(workdir).expanduser()
         return

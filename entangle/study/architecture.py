@@ -66,7 +66,7 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
     elif model.pretrained:
         raise UsageError("model.pretrained is for the built-in GPT-2. Leave out model.module.")
     else:
-        network = Network(_own_module(own, classes), trainable)
+        network = Network(own_module(own, classes), trainable)
 
     def exercise(key: jax.Array, inputs: jax.Array) -> PyTree:
         variables = network.init(key, inputs)
@@ -100,7 +100,7 @@ def _options(choice: ModelChoice, model: ModelFields) -> dict[str, Any]:
     return {key: value for key, value in (choice.options | given).items() if value is not None}
 
 
-def _own_module(given: Any, classes: int) -> nn.Module:
+def own_module(given: Any, classes: int) -> nn.Module:
     """From a module, a function or class that builds one, or `package.module:name` of either."""
     try:
         if isinstance(given, str):

@@ -17,14 +17,17 @@ from entangle.results import (
     EqualUtility,
     Headline,
     Results,
+    Role,
 )
 from entangle.stats import tradeoff
 from entangle.stats.intervals import Estimate
 from entangle.study import doubts
 from entangle.study.measures import Measures
+from entangle.tasks import Task
 
 #: Ten points of a measure such as accuracy, or 10% more of an error such as perplexity.
 LARGEST_BUDGET = 0.1
+OUTSIDE_ARM = "model"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +101,22 @@ def assemble(
             for name, ours in measured.items()
         },
     )
+
+
+def of_one_arm(
+    task: Task,
+    data: DataSummary,
+    audit: AuditSummary,
+    ours: Measures,
+    records: Records,
+    sizes: dict[str, dict[str, int]],
+    constant: dict[str, Estimate],
+) -> Findings:
+    """`assemble` for models that were trained elsewhere, which make up the arm `model`."""
+    measures = filter(None, [task.utilities[0], task.guard])
+    yardsticks = [Yardstick(f"test_{each.name}", each.cost) for each in measures]
+    arms, measured = {OUTSIDE_ARM: ArmResult(Role.CONTROL)}, {OUTSIDE_ARM: ours}
+    return assemble(data, audit, yardsticks, arms, measured, records, sizes, constant)
 
 
 def headline(measured: dict[str, Measures]) -> Headline:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from entangle.data.messages import some
-from entangle.stats.intervals import Estimate
+from entangle.stats.intervals import Estimate, Interval
 
 #: The standard errors by which a sign must be wrong before it is mentioned.
 _CLEARLY = 3.0
@@ -37,6 +37,23 @@ def inverted_membership(auc: Estimate) -> list[str]:
         f"others (the loss attack's AUC is {auc.value:.1%}). Check that True means that the model "
         "trained on the record."
     ]
+
+
+def swapped_sides(auc: Estimate) -> list[str]:
+    """The same for one model, whose members and non-members come from two sources."""
+    return [
+        "The model fits the non-members clearly better than the members (the loss attack's AUC is "
+        f"{auc.value:.1%}). Check that the two were not swapped."
+    ] * len(inverted_membership(auc))
+
+
+def unlike_sides(blind: Interval) -> list[str]:
+    """From the AUC of the blind baseline, which is above a half if the two sides differ."""
+    return [
+        "The members differ from the non-members in more than having been trained on: a classifier "
+        f"that never sees the model tells them apart with an AUC of {blind.value:.1%}. The "
+        "attacks' figures are then no evidence of leakage. Draw both at random from one source."
+    ] * (blind.low > 0.5)
 
 
 def mismatched_columns(name: str, logits: np.ndarray, labels: np.ndarray) -> list[str]:

@@ -18,6 +18,7 @@ from entangle.settings.arms import ArmSettings
 from entangle.store.code_fingerprints import CodeFingerprint
 from entangle.tasks import Task
 from entangle.tasks.prediction import OUTSIDE_PROBES, Prediction
+from entangle.types import Examples
 
 
 def configured(arm: ArmSettings, task: Task) -> "FitEstimator":
@@ -72,11 +73,7 @@ class FitEstimator(OutsideProcedure):
         return f"the estimator {type(self.estimator).__name__}"
 
     def run(self, seeds: list[int], members: np.ndarray, data: Data) -> dict[str, np.ndarray]:
-        pool, reference, test = (_flat(inputs) for inputs, _ in data[:3])
-        # The queries, their copy in each worker, and the draws that they are made from.
-        needed = pool.nbytes * (2 * DRAWS + 2) * (2 + (os.cpu_count() or 1))
-        require_memory(needed, f"Querying {self.users_code()}", "Lower data.pool.")
-        queries = np.concatenate([pool, reference, test, *_nearby(pool, reference)])
+        pool, queries = flattened(data.pool[0]), self._queries(data)
         given = self.estimator, self.code.users_modules, seeds, members, (pool, data.pool[1])
         blank = np.zeros((len(queries), self.task.outputs))
         each = [
@@ -84,6 +81,25 @@ class FitEstimator(OutsideProcedure):
             for found in estimators.fit_each(*given, queries, self.task.outputs)
         ]
         return {name: np.stack([read[name] for read in each]) for name in each[0]}
+
+    def fit_one(self, seed: int, records: Examples) -> Any:
+        """Returns a copy of the estimator, fitted on some records in this process."""
+        with running_users_code(f"In fitting, {self.users_code()}", "Check its settings."):
+            fresh, inputs = copy.deepcopy(self.estimator), flattened(records[0])
+            return estimators.fit(fresh, seed, inputs, records[1], self.task.outputs)
+
+    def read_one(self, fitted: Any, targets: np.ndarray, data: Data) -> dict[str, np.ndarray]:
+        """Gives what `run` does for one model, of an estimator that was fitted on these targets."""
+        queries, seen = self._queries(data), np.unique(targets)
+        read = self._read(estimators.outputs_of(fitted, queries, self.task.outputs, seen), data)
+        return {name: values for name, values in read.items() if name != FAILURE}
+
+    def _queries(self, data: Data) -> np.ndarray:
+        pool, reference, test = (flattened(inputs) for inputs, _ in data[:3])
+        # The queries, their copy in each worker, and the draws that they are made from.
+        needed = pool.nbytes * (2 * DRAWS + 2) * (2 + (os.cpu_count() or 1))
+        require_memory(needed, f"Querying {self.users_code()}", "Lower data.pool.")
+        return np.concatenate([pool, reference, test, *_nearby(pool, reference)])
 
     def _read(self, outputs: np.ndarray, data: Data, failure: str = "") -> dict[str, np.ndarray]:
         targets = {name: getattr(data, name)[1] for name in ("pool", "reference", "test")}
@@ -99,7 +115,8 @@ class FitEstimator(OutsideProcedure):
         return read | {FAILURE: np.frombuffer(failure.encode()[:512].ljust(512, b"\0"), np.uint8)}
 
 
-def _flat(inputs: np.ndarray) -> np.ndarray:
+def flattened(inputs: np.ndarray) -> np.ndarray:
+    """Returns records as an estimator takes them: one row of floats for each."""
     return np.asarray(as_floats(cast(Any, inputs))).reshape(len(inputs), -1)
 
 

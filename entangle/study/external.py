@@ -20,7 +20,7 @@ from entangle.data.outputs.reader import Outputs, Predictions
 from entangle.errors import UsageError
 from entangle.report.findings import Findings, Records
 from entangle.report.progress import say
-from entangle.results import AUC, RECORDS, ArmResult, AuditSummary, DataSummary, Role
+from entangle.results import AUC, RECORDS, AuditSummary, DataSummary
 from entangle.settings.fields import AuditFields
 from entangle.settings.reading import as_json
 from entangle.stats.intervals import Estimate
@@ -33,7 +33,6 @@ from entangle.tasks.base import Found
 from entangle.tasks.prediction import Prediction
 from entangle.tasks.utility import Sample
 
-ARM = "model"
 #: The surrogates raise a logit to at most this far below its record's highest.
 _DEEPEST = 1000
 
@@ -85,12 +84,8 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | No
         )
         no_record, labels = np.zeros(records, bool), task.captions(np.arange(records))
         listed = Records(rows, None, labels, no_record, no_record, outputs.people)
-        measures = filter(None, [task.utilities[0], task.guard])
-        yardsticks = [comparisons.Yardstick(f"test_{each.name}", each.cost) for each in measures]
-        arms, constant = {ARM: ArmResult(Role.CONTROL)}, task.constant(outputs.records.labels, test)
-        found = comparisons.assemble(
-            data, how, yardsticks, arms, {ARM: ours}, listed, auditor.subgroup_sizes(), constant
-        )
+        sizes, constant = auditor.subgroup_sizes(), task.constant(outputs.records.labels, test)
+        found = comparisons.of_one_arm(task, data, how, ours, listed, sizes, constant)
         publish(folder, found, as_json({"outputs": source, "attacks": asked}), "cpu")
     return found
 

@@ -4,6 +4,7 @@ import inspect
 import os
 from typing import Any
 
+from entangle.audit import splits
 from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
 from entangle.data.texts.reader import Texts
@@ -12,6 +13,7 @@ from entangle.settings.fields import AuditFields, DataFields, ModelFields
 from entangle.settings.reading import Settings
 from entangle.tasks import Task, Tokenizing, task_for
 
+Encoding = tuple[dict[str, Any], ...]
 #: The readers' keyword arguments, each with the field that sets it.
 _READER_OPTIONS: dict[str, Any] = {
     "label": DataFields.label,
@@ -28,13 +30,21 @@ _READER_OPTIONS: dict[str, Any] = {
 }
 
 
-def load_task(settings: Settings, given: Any = None, like: Dataset | None = None) -> Task:
+def load_task(settings: Settings, given: Any = None, encoding: Encoding = ()) -> Task:
     """Reads `(inputs, labels[, people])`, a list of texts or a source, by default `data.source`.
 
-    A table's columns are encoded `like` another's, if one is given.
+    A table's columns take another table's `encoding`, if one is given.
     """
-    records = _read(settings, given, like)
+    records = _read(settings, given, encoding)
     return task_for(records, lambda: Tokenizing(settings.data.length, settings.model.pretrained))
+
+
+def split(settings: Settings, task: Task) -> splits.Splits:
+    """Splits the records into a study's sets."""
+    sizes = settings.data.pool, settings.data.reference, settings.data.test
+    strata = task.strata if task.strata is not None and settings.data.stratify else None
+    records, people = len(task.dataset.labels), task.dataset.people
+    return splits.split(settings.seed, records, *sizes, settings.audit.canaries, people, strata)
 
 
 def name_of(settings: Settings, given: Any) -> str:
@@ -50,7 +60,7 @@ def describe(task: Task, source: str) -> str:
     return "\n".join([f"Read {count:,} {task.description} from {source}.", *notes])
 
 
-def _read(settings: Settings, given: Any, like: Dataset | None) -> Dataset | Texts:
+def _read(settings: Settings, given: Any, encoding: Encoding) -> Dataset | Texts:
     if isinstance(given, tuple | list) and all(isinstance(text, str) for text in given):
         return Texts(list(given), list(range(len(given))))
     if isinstance(given, tuple | list) and len(given) in (2, 3):
@@ -67,9 +77,9 @@ def _read(settings: Settings, given: Any, like: Dataset | None) -> Dataset | Tex
         for name, field in _READER_OPTIONS.items()
         if name in accepted and (value := settings.read(field.path)) != field.default
     }
-    if like and "encoding" in accepted:
+    if encoding and "encoding" in accepted:
         options.pop("by", None)  # A further table is not audited.
-        options["encoding"] = like.encoding
+        options["encoding"] = encoding
     if "regression" in accepted:
         options["regression"] = settings.data.task == "regression"
     return reader(**options)

@@ -70,6 +70,11 @@ class Measures:
         return cast(Estimate, self.leakage[RECORDS].worst[AUC])
 
     @property
+    def worst(self) -> dict[str, Rates]:
+        """By group of records, the highest rates over the attacks."""
+        return {group: _rates(found.worst) for group, found in self.leakage.items()}
+
+    @property
     def worst_group_auc(self) -> Estimate | None:
         """The highest AUC of any subgroup or of all records, chosen afresh in each resample."""
         aucs = [cast(Estimate, rates[AUC]) for rates in self.leakage[RECORDS].subgroups.values()]
@@ -92,7 +97,7 @@ class Measures:
                 group: {attack: _rates(rates) for attack, rates in found.attacks.items()}
                 for group, found in self.leakage.items()
             },
-            worst={group: _rates(found.worst) for group, found in self.leakage.items()},
+            worst=self.worst,
             shadow_threshold=self.shadow_threshold,
             learned=self.learned,
             white_box_gain=self.white_box_gain,

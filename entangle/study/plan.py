@@ -1,5 +1,6 @@
 """A checked plan: building one raises on any mistake in the config, and trains nothing."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,7 +10,6 @@ from ml_collections import ConfigDict
 from entangle.attacks import suite
 from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
-from entangle.audit import splits
 from entangle.audit.inspection import Inspect
 from entangle.audit.membership import Assignment, membership_of
 from entangle.data.messages import counted
@@ -20,6 +20,7 @@ from entangle.results import CLEAN, AuditSummary, DataSummary, Role
 from entangle.settings.fields import AuditFields, FinetuneFields
 from entangle.settings.reading import Settings
 from entangle.settings.sweeps import arms_of
+from entangle.store.blocks import Store
 from entangle.study import architecture, loading
 from entangle.study.comparisons import Yardstick
 from entangle.study.methods import Arm
@@ -45,18 +46,11 @@ class Plan:
         self.source = loading.name_of(settings, data)
         self.task = loading.load_task(settings, data)
         self.dataset = self.task.dataset
-        sizes = settings.data.pool, settings.data.reference, settings.data.test
-        records, canaries = len(self.dataset.labels), settings.audit.canaries
-        strata = (
-            self.task.strata if self.task.strata is not None and settings.data.stratify else None
-        )
-        self.splits = splits.split(
-            settings.seed, records, *sizes, canaries, self.dataset.people, strata
-        )
-        self.is_stratified, self.measures = strata is not None, self._measures()
+        self.splits, self.measures = loading.split(settings, self.task), self._measures()
+        self.is_stratified = self.task.strata is not None and settings.data.stratify
         self.budget = settings.frontier.budget if self.task.can_search else None
         self.assignment = Assignment.of(settings.seed, self.splits, settings.data.validation)
-        self.architecture = architecture.build(settings.model, self.task)
+        self.architecture = self._planned = architecture.build(settings.model, self.task)
         self.readings = self.task.readings(self.splits, self.assignment, settings.audit)
         self.data = self.readings.data
         self.models, self.resamples = range(settings.audit.models), settings.audit.resamples
@@ -81,6 +75,18 @@ class Plan:
             for arm in (each for each in arms_of(self.settings) if each.name in self.arms):
                 self.clean_queries[arm.name] = self.readings.utility_stages(clean.arm(arm).model)
         self.inspection = self.inspection_of(self.arms)
+
+    def adopt_earlier_keys(self, store: Store) -> None:
+        """Uses stages keyed by a module's forward pass alone, if the store vouches for them."""
+        identity = dict(self._planned.identity)
+        if gradient := identity.pop("gradient", None):
+            context = {**(self.origin.initial.context or {}), "model": identity}
+            earlier = dataclasses.replace(self.origin.initial, context=context)
+            adopted = store.adopt(earlier, identity["fingerprint"], gradient)
+            self.architecture = self._planned
+            if adopted:
+                self.architecture = dataclasses.replace(self._planned, identity=identity)
+            self.lay_out_stages()
 
     def yardsticks(self) -> list[Yardstick]:
         """Returns `measures` as they are taken on the test set."""

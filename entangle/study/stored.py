@@ -25,7 +25,7 @@ from entangle.store.blocks import Store
 from entangle.tasks import source_order
 from entangle.types import PyTree, Variables
 
-_RUN_AGAIN = "Run the study again in that workdir, which computes only what is missing."
+RUN_AGAIN = "Run the study again in that workdir, which computes only what is missing."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _StoredStage:
         try:
             keys = json.loads((self.folder / "stage.json").read_bytes())["needs"]
         except (OSError, ValueError, KeyError):
-            raise UsageError(f"{self.folder} is missing or damaged. {_RUN_AGAIN}") from None
+            raise UsageError(f"{self.folder} is missing or damaged. {RUN_AGAIN}") from None
         return {name: _StoredStage(self.folder.with_name(key)) for name, key in keys.items()}
 
 
@@ -185,7 +185,7 @@ class StoredStudy:
                 raise DamagedError(stage.folder)
             stacked = self._store.load(stage, models)
         except DamagedError as damage:
-            raise UsageError(f"{damage} is missing or damaged. {_RUN_AGAIN}") from None
+            raise UsageError(f"{damage} is missing or damaged. {RUN_AGAIN}") from None
         return stacked if model is None else trees.take(stacked, 0)
 
 

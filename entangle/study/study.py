@@ -40,7 +40,7 @@ class Study(Plan):
         if self.budget is not None:
             whose, tolerance = self.settings.frontier.goal, self.settings.frontier.tolerance
             self._goal = search.Goal(self.budget / 100, self.yardsticks(), whose, tolerance / 100)
-        self._planned, self._baseline = self.architecture, self.single_with(Role.BASELINE)
+        self._baseline = self.single_with(Role.BASELINE)
         if self.budget is not None and (not self._baseline or len(self.arms) < 2):
             raise UsageError(
                 "A search needs the arm undefended, or another with role='baseline', and at least "
@@ -56,7 +56,7 @@ class Study(Plan):
             say(loading.describe(self.task, self.source))
             say(f"Auditing {self._size()}, on {devices.describe()}.")
             store, fleet = Store(folder / "store"), resources.build_fleet(self, self._layout)
-            self._adopt_earlier_keys(store)
+            self.adopt_earlier_keys(store)
             if pending := self._pending(store, fleet):
                 needed = resources.disk_bytes(self, pending)
                 hosts.by_leader(lambda: resources.require_disk(folder, needed))
@@ -74,7 +74,7 @@ class Study(Plan):
         checkpoints.require_plain_path(folder)
         fleet = resources.build_fleet(self, self._layout)
         store = Store(folder / "store", read_only=True)
-        self._adopt_earlier_keys(store)
+        self.adopt_earlier_keys(store)
         pending = self._pending(store, fleet)
         seconds = resources.seconds(self, fleet, pending) if pending else 0
         return (
@@ -85,18 +85,6 @@ class Study(Plan):
             f"memory  about {resources.in_words(self._layout.memory)}\n"
             f"disk    about {resources.in_words(resources.disk_bytes(self, pending))} more"
         )
-
-    def _adopt_earlier_keys(self, store: Store) -> None:
-        """Uses stages keyed by a module's forward pass alone, if the store vouches for them."""
-        identity = dict(self._planned.identity)
-        if gradient := identity.pop("gradient", None):
-            context = {**(self.origin.initial.context or {}), "model": identity}
-            earlier = dataclasses.replace(self.origin.initial, context=context)
-            adopted = store.adopt(earlier, identity["fingerprint"], gradient)
-            self.architecture = self._planned
-            if adopted:
-                self.architecture = dataclasses.replace(self._planned, identity=identity)
-            self.lay_out_stages()
 
     def _size(self) -> str:
         limit = "" if self.budget is None else "up to "

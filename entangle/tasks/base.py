@@ -183,9 +183,16 @@ class Task(abc.ABC):
             )
         return ModelChoice(name, {})
 
-    def aligned(self, other: Self) -> tuple[Examples, list[str]]:
-        """Returns another source's records, with their targets in our terms, and any notes."""
-        return (other.dataset.inputs, other.dataset.labels), []
+    def in_terms_of(self, answers: Any) -> tuple[Self, list[str]]:
+        """Returns these records with the targets of a model that has other `answers`, and notes."""
+        return self, []
+
+    @abc.abstractmethod
+    def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
+        """Describes records to a learner that never sees a model, as two `[records, n]` tables.
+
+        The first may be wide. The second has a few telling numbers, such as the target.
+        """
 
     def measure(
         self, name: str, sample: Sample, which: Iterable[Utility] = ()

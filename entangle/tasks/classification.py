@@ -1,5 +1,6 @@
 """Classification: one label for each row of features, or for each image."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -28,7 +29,7 @@ from entangle.procedures import Training
 from entangle.results import CLASS_COLUMN
 from entangle.tasks.answers import Classes
 from entangle.tasks.base import AuditOptions, Found
-from entangle.tasks.prediction import Prediction, ProbingReadings
+from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Readings, querying
 from entangle.tasks.utility import ACCURACY, AUROC, BALANCED_ACCURACY, LOG_LOSS, Utility
 from entangle.types import Examples, Variables
@@ -130,8 +131,12 @@ class Classification(Prediction):
     def suits(self, estimator: Any) -> bool:
         return not any(kind.__name__ == "RegressorMixin" for kind in type(estimator).__mro__)
 
-    def aligned(self, other: Self) -> tuple[Examples, list[str]]:
-        ours, theirs = self.dataset.classes, other.dataset
+    def typicality(self, predict: LeaveOneOut, targets: np.ndarray) -> np.ndarray:
+        is_label = targets[:, None] == np.arange(self.outputs)
+        return predict(is_label.astype(np.float32))[is_label]
+
+    def in_terms_of(self, answers: Classes) -> tuple[Self, list[str]]:
+        ours, theirs = answers.names, self.dataset
         loose = {_loosely(name): name for name in ours}
         loose = loose if len(loose) == len(ours) else {}
         names = [name if name in ours else loose.get(_loosely(name)) for name in theirs.classes]
@@ -139,14 +144,14 @@ class Classification(Prediction):
         if (labels < 0).any():
             stray = theirs.classes[theirs.labels[labels.argmin()]]
             raise UsageError(
-                f"The held-out records have the class {stray!r}, "
-                f"and the training records do not: they have {some(ours)}. Name the classes alike."
+                f"Some records have the class {stray!r}, and the model's training records do not: "
+                f"they have {some(ours)}. Name the classes alike."
             )
         respelled = [
             f"{a!r} as {b!r}" for a, b in zip(theirs.classes, names, strict=True) if b and a != b
         ]
         notes = [f"Read the held-out classes {', '.join(respelled)}."] if respelled else []
-        return (theirs.inputs, labels), notes
+        return type(self)(dataclasses.replace(theirs, labels=labels, classes=ours)), notes
 
     def class_weights(self, given: object) -> tuple[float, ...]:
         sizes = np.bincount(self.dataset.labels, minlength=self.outputs)

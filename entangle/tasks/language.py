@@ -28,8 +28,11 @@ from entangle.tasks.answers import Perplexity
 from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task
 from entangle.tasks.readings import Lookup, Read, Readings, querying
 from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
+from entangle.types import Examples
 
 _CAPTION_LENGTH = 40
+#: A text's features count its tokens in this many bins.
+_BINS = 1024
 
 
 class Tokenizing(NamedTuple):
@@ -116,6 +119,13 @@ class LanguageModeling(Task):
     def captions(self, rows: np.ndarray) -> np.ndarray:
         texts = (tokens.text_of(text, self._tokenizer) for text in self.dataset.labels[rows])
         return np.array([text[:_CAPTION_LENGTH] for text in texts])
+
+    def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
+        texts = records[1]
+        counts = np.stack([np.bincount(t[t >= 0] % _BINS, minlength=_BINS) for t in texts])
+        lengths = np.maximum(counts.sum(1), 1)
+        rarity = learning.unigram_surprise(texts, texts, self._tokenizer.size) / lengths
+        return (counts / lengths[:, None]).astype(np.float32), np.c_[lengths, rarity]
 
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
         data, tokenizer, planted = splits.data(self.dataset), self._tokenizer, None

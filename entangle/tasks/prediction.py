@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,7 +23,10 @@ from entangle.stats.intervals import Estimate
 from entangle.tasks.base import AuditOptions, Found, Task
 from entangle.tasks.readings import Read, Readings, querying
 from entangle.tasks.utility import Sample
+from entangle.types import Examples
 
+#: Predicts each row of a `[records, n]` table from the other rows.
+LeaveOneOut = Callable[[np.ndarray], np.ndarray]
 #: How long the white-box attacker refits the masked weights.
 REFIT_EPOCHS = 5
 #: The probes that are read off an outside estimator.
@@ -75,6 +78,17 @@ class Prediction(Task):
     def classes(self, targets: np.ndarray) -> np.ndarray:
         """Returns the classes by which attacks group some records."""
         return np.zeros(len(targets), int)
+
+    def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
+        inputs, targets = records
+        summaries = [targets]
+        if not surrogates.beyond_limits(len(targets), self.outputs):
+            summaries.append(self.typicality(surrogates.Surrogates(*records).ridge, targets))
+        return inputs.reshape(len(inputs), -1), np.stack(summaries, 1)
+
+    @abc.abstractmethod
+    def typicality(self, predict: LeaveOneOut, targets: np.ndarray) -> np.ndarray:
+        """Returns how well each record's target follows from the other records'."""
 
     def further_signals(self, found: Found) -> dict[str, np.ndarray]:
         """Returns the signals beyond φ that need no further query."""

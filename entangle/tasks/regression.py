@@ -20,10 +20,9 @@ from entangle.errors import UsageError
 from entangle.stats.intervals import Estimate
 from entangle.tasks.answers import Quantity
 from entangle.tasks.base import AuditOptions, Found
-from entangle.tasks.prediction import Prediction, ProbingReadings
+from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Lookup, Read, Readings
 from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
-from entangle.types import Examples
 
 #: A canary takes the farthest of so many other records' targets.
 _DRAWN_FOR_A_CANARY = 8
@@ -39,11 +38,13 @@ class Regression(Prediction):
     default_model = "mlp"
     default_defense = "none"
 
-    def __init__(self, dataset: Dataset):
+    def __init__(self, dataset: Dataset, units: Quantity | None = None):
+        """The targets are standardized by their own mean and spread, or else by `units`."""
         self._raw = dataset.labels
         if not len(self._raw) or not np.ptp(self._raw):
             raise UsageError("Every record has the same target. Check data.label.")
-        self._mean, self._scale = float(self._raw.mean()), float(self._raw.std())
+        units = units or Quantity(float(self._raw.mean()), float(self._raw.std()))
+        self._mean, self._scale = units.mean, units.scale
         super().__init__(dataclasses.replace(dataset, labels=self.standardized(self._raw)))
 
     @property
@@ -107,8 +108,11 @@ class Regression(Prediction):
         kinds = {kind.__name__ for kind in type(estimator).__mro__}
         return not (hasattr(estimator, "predict_proba") or "ClassifierMixin" in kinds)
 
-    def aligned(self, other: Self) -> tuple[Examples, list[str]]:
-        return (other.dataset.inputs, self.standardized(other._raw)), []
+    def typicality(self, predict: LeaveOneOut, targets: np.ndarray) -> np.ndarray:
+        return -abs(predict(targets[:, None])[:, 0] - targets)
+
+    def in_terms_of(self, answers: Quantity) -> tuple[Self, list[str]]:
+        return type(self)(dataclasses.replace(self.dataset, labels=self._raw), answers), []
 
     def _suits(self, takes: str | None) -> bool:
         return takes in (None, self.dataset.kind)

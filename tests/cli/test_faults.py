@@ -2,12 +2,13 @@ import collections
 import errno
 import json
 import signal
+import sys
 import time
 
 import numpy as np
 import pytest
 
-from entangle import files
+from entangle import cli, files
 
 
 def results(folder):
@@ -19,14 +20,14 @@ def blocks(folder):
 
 
 @pytest.fixture
-def expected(command, flags, tmp_path, no_report):
-    command("run", f"--workdir={tmp_path / 'whole'}", *flags)
+def expected(command, two_arms, tmp_path, no_report):
+    command("run", f"--workdir={tmp_path / 'whole'}", *two_arms)
     return results(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("writer", ["numpy.savez", "entangle.store.checkpoints.save"])
 def test_a_full_disk_loses_no_finished_work(
-    command, flags, tmp_path, monkeypatch, expected, writer
+    command, two_arms, tmp_path, monkeypatch, expected, writer
 ):
     def fill(path, *_, **__):
         path.write_bytes(b"half")
@@ -34,25 +35,27 @@ def test_a_full_disk_loses_no_finished_work(
 
     with monkeypatch.context() as patch:
         patch.setattr(writer, fill)
-        status, _, errors = command("run", f"--workdir={tmp_path / 'run'}", *flags)
+        status, _, errors = command("run", f"--workdir={tmp_path / 'run'}", *two_arms)
     assert (status, "free some space" in errors) == (1, True)
     assert not any(tmp_path.glob(f"run/**/{files.PARTIAL}*"))
     finished = blocks(tmp_path / "run")
-    command("run", f"--workdir={tmp_path / 'run'}", *flags)
+    command("run", f"--workdir={tmp_path / 'run'}", *two_arms)
     assert finished <= blocks(tmp_path / "run")
     assert results(tmp_path / "run") == expected
 
 
-def test_a_study_too_large_for_the_disk_is_refused(command, flags, tmp_path, monkeypatch, computed):
+def test_a_study_too_large_for_the_disk_is_refused(
+    command, two_arms, tmp_path, monkeypatch, computed
+):
     monkeypatch.setattr("shutil.disk_usage", lambda _: collections.namedtuple("Usage", "free")(10))
-    status, _, errors = command("run", f"--workdir={tmp_path}", *flags)
+    status, _, errors = command("run", f"--workdir={tmp_path}", *two_arms)
     assert (status, "will store about" in errors, computed) == (2, True, [])
 
 
-def test_ctrl_c_and_kills_lose_no_finished_work(command, launch, flags, tmp_path, expected):
+def test_ctrl_c_and_kills_lose_no_finished_work(command, launch, two_arms, tmp_path, expected):
     folder, delays = tmp_path / "run", np.random.RandomState(0).uniform(0, 0.2, 3)
     for stop, delay in zip((signal.SIGINT, signal.SIGKILL, signal.SIGKILL), delays, strict=True):
-        finished, process = blocks(folder), launch("run", f"--workdir={folder}", *flags)
+        finished, process = blocks(folder), launch("run", f"--workdir={folder}", *two_arms)
         while blocks(folder) == finished and process.poll() is None:
             time.sleep(0.01)
         time.sleep(delay)
@@ -60,19 +63,39 @@ def test_ctrl_c_and_kills_lose_no_finished_work(command, launch, flags, tmp_path
         output = process.communicate()[0]
         assert stop != signal.SIGINT or (process.returncode, "Traceback" in output) == (130, False)
         assert finished <= blocks(folder)
-    command("run", f"--workdir={folder}", *flags)
+    command("run", f"--workdir={folder}", *two_arms)
     assert results(folder) == expected
 
 
 def test_a_dry_run_counts_only_what_is_missing_and_writes_nothing(
-    command, flags, tmp_path, expected
+    command, two_arms, tmp_path, expected
 ):
-    status, output, _ = command("run", f"--workdir={tmp_path / 'new'}", "--dry_run", *flags)
+    status, output, _ = command("run", f"--workdir={tmp_path / 'new'}", "--dry_run", *two_arms)
     stages = len(list(tmp_path.glob("whole/store/*")))
     assert (status, f"leaves {stages} stages" in output) == (0, True)
     assert [line.split()[0] for line in output.splitlines()[-3:]] == ["time", "memory", "disk"]
     assert not (tmp_path / "new").exists()
     assert (
         "leaves 0 stages"
-        in command("run", f"--workdir={tmp_path / 'whole'}", "--dry_run", *flags)[1]
+        in command("run", f"--workdir={tmp_path / 'whole'}", "--dry_run", *two_arms)[1]
     )
+
+
+def test_a_ctrl_c_during_a_finalizer_is_not_lost(monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def work(_):
+        Interrupted()
+        for _ in range(500):
+            time.sleep(0.01)
+        return True
+
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr(cli.commands, "named", lambda _: work)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(SystemExit) as stopped:
+        cli.main(["run"])
+    signal.signal(signal.SIGINT, before)
+    assert stopped.value.code == 130

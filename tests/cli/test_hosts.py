@@ -34,9 +34,9 @@ def signals(folder):
 
 
 def test_hosts_share_a_study_and_a_killed_one_loses_only_its_group(
-    command, launch, flags, tmp_path, computed
+    command, launch, two_arms, tmp_path, computed
 ):
-    flags = [*flags, "--config.audit.models=10", "--config.run.models_per_device=2"]
+    flags = [*two_arms, "--config.audit.models=10", "--config.run.models_per_device=2"]
     leader, follower = start(launch, [tmp_path / "killed", tmp_path / "unused"], flags)
     while not any(tmp_path.glob("killed/store/base-*/models-0004*")):
         assert leader.poll() is None, leader.stdout.read()
@@ -64,8 +64,8 @@ def test_hosts_share_a_study_and_a_killed_one_loses_only_its_group(
         )
 
 
-def test_a_mistake_that_only_the_leader_sees_stops_every_host(launch, flags, tmp_path):
+def test_a_mistake_that_only_the_leader_sees_stops_every_host(launch, two_arms, tmp_path):
     (tmp_path / "results.json").write_text('{"format": 999}')
-    for host in start(launch, [tmp_path, tmp_path / "unused"], flags):
+    for host in start(launch, [tmp_path, tmp_path / "unused"], two_arms):
         assert "newer Entangle" in host.communicate(timeout=300)[0]
         assert host.returncode == 2

@@ -90,21 +90,21 @@ def test_a_busy_workdir_is_refused(command, flags, tmp_path):
     assert "Another run is using" in errors
 
 
-def test_a_killed_run_goes_on_to_the_same_results(command, launch, flags, tmp_path, computed):
-    process = launch("run", f"--workdir={tmp_path / 'killed'}", *flags)
+def test_a_killed_run_goes_on_to_the_same_results(command, launch, two_arms, tmp_path, computed):
+    process = launch("run", f"--workdir={tmp_path / 'killed'}", *two_arms)
     while not any(tmp_path.glob("killed/store/defended-*/models-*")):
         assert process.poll() is None, process.stdout.read()
         time.sleep(0.02)
     process.kill()
     process.wait()
-    assert command("run", f"--workdir={tmp_path / 'killed'}", *flags)[0] == 0
+    assert command("run", f"--workdir={tmp_path / 'killed'}", *two_arms)[0] == 0
     assert "base" not in dict(computed)
-    command("run", f"--workdir={tmp_path / 'whole'}", *flags)
+    command("run", f"--workdir={tmp_path / 'whole'}", *two_arms)
     assert results(tmp_path / "killed") == results(tmp_path / "whole")
 
 
-def test_devices_and_grouping_do_not_change_the_models(command, launch, flags, tmp_path):
-    flags = [*flags, "--config.audit.models=10", "--config.run.models_per_device=2"]
+def test_devices_and_grouping_do_not_change_the_models(command, launch, two_arms, tmp_path):
+    flags = [*two_arms, "--config.audit.models=10", "--config.run.models_per_device=2"]
     command("run", f"--workdir={tmp_path / '2'}", *flags)
     for count in (1, 3):
         output = finish(launch("run", f"--workdir={tmp_path / str(count)}", *flags, devices=count))

@@ -7,7 +7,7 @@ from entangle.attacks import suite
 from entangle.attacks.design import Membership
 from entangle.attacks.shadows import Moments, sides_of
 from entangle.attacks.signals import Signals
-from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.membership import OneTarget, in_pairs, membership_of
 from entangle.metrics import auc
 
 rng = np.random.RandomState(0)
@@ -15,6 +15,7 @@ DESIGNS = {
     "pairs": membership_of(in_pairs(0, np.arange(8), 600)),
     "coin flips": membership_of(rng.rand(12, 600) < 0.5),
     "half for each record": membership_of(rng.rand(8, 600).argsort(0) < 4),
+    "one target": OneTarget(np.vstack([rng.rand(600) < 0.5, in_pairs(0, np.arange(8), 600)])),
 }
 every_design = pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
 
@@ -57,6 +58,7 @@ def test_a_part_of_it_is_a_membership_too(design):
     part = design.among(np.arange(4), np.arange(100))
     assert (part.is_member == design.is_member[:4, :100]).all()
     assert part.paired == design.paired
+    assert len(part.targets) == 4
 
 
 @every_design
@@ -66,4 +68,4 @@ def test_an_attack_learns_nothing_from_counting_a_records_shadows(design):
 
     signals = Signals(np.zeros((*design.is_member.shape, 1)), np.zeros(600, int))
     scores = suite.run("count", signals, design, suite.named([count])["count"])
-    assert auc(scores, design.is_member) == pytest.approx(0.5, abs=0.02)
+    assert auc(scores, design.is_member[design.targets]) == pytest.approx(0.5, abs=0.02)

@@ -92,7 +92,9 @@ def test_exactly_the_canaries_are_changed_and_never_in_the_source(task):
 def test_it_tells_its_records_apart_and_aligns_them_with_themselves(task):
     assert not splits.has_twin(task.contents).any()
     assert len(task.captions(np.array([3, 1]))) == 2
-    assert (task.aligned(task)[0][1] == task.dataset.labels).all()
+    assert task.in_terms_of(task.answers)[0].fingerprint == task.fingerprint
+    for table in task.features((task.dataset.inputs, task.dataset.labels)):
+        assert (table.ndim, len(table), np.isfinite(table).all()) == (2, 60, True)
     assert task.doubts(splits.split(0, 60, 0.6, 0.2, None, 0)) == []
 
 

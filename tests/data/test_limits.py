@@ -110,7 +110,7 @@ def test_too_many_classes(read):
     with pytest.raises(UsageError, match=message):
         from_arrays(labels, labels)
     with pytest.raises(UsageError, match=message):
-        check_outputs({"logits": np.ones((2, 10_001)), "labels": [0, 1], "membership": [0, 1]})
+        check_outputs({"logits": np.ones((2, 50_001)), "labels": [0, 1], "membership": [0, 1]})
 
 
 @pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="The system has no such cap.")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from entangle.report import comparison, one_model
+from entangle.report import comparison
 from entangle.report.workdirs import Workdir, mismatches
 from entangle.results import ArmResult, Role
 
@@ -73,7 +73,7 @@ def test_failed_arms_and_audits_of_one_model_are_shown_as_such(make, audit, word
         assert "broken: plain failed" in text
         assert "broken has warnings of its own" in text
         assert "Fewer than two workdirs have a useful arm" in text
-        assert one_model.WEAKER in text
+        assert "finds much less than a full one" in text
         assert "SECRET" not in text
 
 

@@ -276,11 +276,11 @@ def test_a_stored_config_takes_only_the_code_from_the_file_that_is_passed_again(
     (tmp_path / "config.json").write_text(json.dumps({"config": Settings(config).resolved()}))
     stored, expected = workdir.read_config(tmp_path), Study(config).arms["mine"].model.key
     config.train.epochs = 5
-    assert Study(workdir.with_code(stored, config, ())).arms["mine"].model.key == expected
-    assert workdir.with_code(stored, config, ["train.epochs"]).train.epochs == 5
+    assert Study(workdir.amended(stored, config, {})).arms["mine"].model.key == expected
+    assert workdir.amended(stored, config, {"train.epochs": 5}).train.epochs == 5
     config.arms.mine.defense = penalty(2)(0.3)
     with pytest.raises(entangle.UsageError, match="the config that the search ran with"):
-        workdir.with_code(stored, config, ())
+        workdir.amended(stored, config, {})
 
 
 def test_a_static_field_may_steer_python(config):

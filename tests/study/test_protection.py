@@ -67,7 +67,7 @@ def test_without_members_it_rewinds_what_moved_most(tmp_path):
     _, mask = written(tmp_path / "out")
     assert set(np.flatnonzero(mask)) == set(np.argsort(abs(flat(TRAINED) - flat(INITIAL)))[-4:])
     assert summary["records"] == {"reference": 64, "test": 16}
-    assert list(summary["after"]) == ["test_accuracy"]
+    assert {key.partition("_")[0] for key in summary["after"]} == {"test"}
 
 
 def test_private_noise_cannot_be_replayed(tmp_path):

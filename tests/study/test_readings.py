@@ -57,7 +57,7 @@ def test_augmented_images_of_two_classes_face_every_probe(config):
 def test_only_the_queries_that_the_attacks_read_are_made(config, attacks, label_only, expected):
     config.audit.attacks, config.audit.label_only = attacks, label_only
     study = Study(config)
-    assert queries(study) == ["Query", *expected]
+    assert queries(study) == ["Query", *expected, "QueryScores"]
     assert ("label_only" in study.attacks) == ("QueryRelease" in expected)
 
 

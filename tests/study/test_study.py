@@ -82,7 +82,7 @@ def test_only_what_depends_on_a_change_is_computed_again(config, table, tmp_path
 
     config.arms.other = entangle.arm("rewind", rate=0.5)
     assert run(config, tmp_path)["arms"]["cwrf"] == first["arms"]["cwrf"]
-    assert [kind for kind, _ in computed] == ["defended", "signals"]
+    assert [kind for kind, _ in computed] == ["defended", "signals", "signals"]
     del config.arms.other
     computed.clear()
 

@@ -122,8 +122,9 @@ def test_held_out_labels_that_end_in_a_period_match_with_a_note():
         Classification(from_arrays(np.zeros(2), names))
         for names in (["<=50K", ">50K"], [">50K.", "<=50K."], ["low", "high"])
     )
-    (_, labels), notes = ours.aligned(theirs)
+    relabeled, notes = theirs.in_terms_of(ours.answers)
+    labels = relabeled.dataset.labels
     assert labels.tolist() == [1, 0]
     assert "'>50K.' as '>50K'" in notes[0]
     with pytest.raises(entangle.UsageError, match=r"'low'.*they have '<=50K'"):
-        ours.aligned(others)
+        others.in_terms_of(ours.answers)

@@ -2,31 +2,55 @@
 
 import time
 from collections.abc import Sequence
-from typing import cast
+from pathlib import Path
 
-from entangle.cli.common import close, required_path
-from entangle.cli.flags import define, parse
+from entangle.cli.common import close, required_path, use_compilation_cache
+from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
 from entangle.results import Results
+from entangle.settings.config import default_config
 from entangle.study import api
+
+_OF_OUTPUTS = "attacks", "values"
+_OF_A_MODEL = "members", "non_members", "shadows", "arm"
 
 
 def command(arguments: Sequence[str]) -> bool:
     """entangle audit OUTPUTS.npz --workdir=DIR [--attacks=NAME,NAME] [--values=KIND]
+    entangle audit MODEL --workdir=DIR [--members=SOURCE] [--non_members=SOURCE] [--config=FILE]
 
-    Audits models that were trained anywhere. The file holds logits [models, records, classes],
-    labels [records] and membership [models, records], and may hold inputs [records, ...],
-    groups [records] that name people, population_logits and population_labels, and each model's
-    classes. A regression has predictions [models, records] and targets in place of the first two.
-      --values=KIND    whether it holds logits or probabilities, where that is not clear
+    The first form audits models that were trained anywhere. The file holds logits [models,
+    records, classes], labels [records] and membership [models, records], and may hold inputs
+    [records, ...], groups [records] that name people, population_logits and population_labels,
+    and each model's classes. A regression has predictions [models, records] and targets in place
+    of the first two.
+      --values=KIND           whether it holds logits or probabilities, where that is not clear
+    The second audits one model: a folder from ship or protect, or a checkpoint with its config.
+      --members=SOURCE        records that it trained on; a shipped model knows its own
+      --non_members=SOURCE    like records that it never trained on
+      --shadows=WORKDIR       a study of the same recipe, whose models make the attacks stronger
+      --arm=NAME              that study's arm, by default the model's own or the search's choice
     """
-    started, values = time.monotonic(), define(workdir=str, attacks=str, values=str)
-    sources = parse(values, arguments, positional=1)
+    started = time.monotonic()
+    values = define(workdir=str, **dict.fromkeys((*_OF_OUTPUTS, *_OF_A_MODEL), str))
+    sources = parse_with_config(values, arguments, default_config(), positional=1)
     if not sources:
         raise UsageError(
-            "The outputs file is missing. Run: entangle audit OUTPUTS.npz --workdir=DIR"
+            "The outputs file or the model is missing. Run: entangle audit OUTPUTS.npz "
+            "--workdir=DIR"
         )
-    folder = required_path(values, "workdir")
-    kind = cast(str | None, values["values"].value)
-    results = api.audit_outputs(sources[0], attacks=values.attacks, values=kind, workdir=folder)
-    return close(Results.from_json(results), folder, started)
+    folder, given = required_path(values, "workdir"), values.flag_values_dict()
+    config = values.config if peek(arguments, "config") else None
+    fields = flagged(values.config, arguments)
+    is_model = config or fields or any(map(given.get, _OF_A_MODEL))
+    if not (is_model or Path(sources[0]).expanduser().is_dir()):
+        options = {name: given[name] for name in _OF_OUTPUTS}
+        results = api.audit_outputs(sources[0], workdir=folder, **options)
+        return close(Results.from_json(results), folder, started)
+    if stray := next(filter(given.get, _OF_OUTPUTS), None):
+        raise UsageError(f"--{stray} is for a file of outputs, and not for a model. Leave it out.")
+    from entangle.release.audit import ModelAudit  # An audit of outputs needs none of it.
+
+    use_compilation_cache()
+    audit = ModelAudit(sources[0], config, fields, **{name: given[name] for name in _OF_A_MODEL})
+    return close(audit.run(folder).results, folder, started)

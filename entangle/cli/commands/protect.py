@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from entangle.cli.common import required_path, use_compilation_cache
-from entangle.cli.flags import define, overridden, parse_with_config, peek
+from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.release.protect import DEFAULT_ARM, Protection
 from entangle.report import terminal
 from entangle.settings.config import default_config
@@ -17,7 +17,9 @@ def command(arguments: Sequence[str]) -> bool:
     """entangle protect [--config=FILE] --output=DIR [--config.FIELD=VALUE ...]
 
     Defends one model whose training set is data.source, and writes it to a new folder.
-      --checkpoint=PATH    the trained model; without it, one is trained first
+    It reports utility and leakage before and after.
+      --checkpoint=PATH    the trained model, or a folder of steps; PATH#ema_params picks a part.
+                           Without it, one is trained first
       --initial=PATH       the weights that its training started from, or seed:N, or fresh
       --held_out=SOURCE    records that it never trains on, or a share of the data to set aside
       --arm=NAME           the arm to apply, by default the candidate, usually cwrf
@@ -30,8 +32,11 @@ def command(arguments: Sequence[str]) -> bool:
     if choice := peek(arguments, "choice"):
         config, arm = workdir.read_choice(Path(choice).expanduser())
     parse_with_config(values, arguments, config)
-    overrides, from_file = overridden(arguments), peek(arguments, "config")
-    config = workdir.with_code(config, values.config, overrides) if from_file else values.config
+    overrides = flagged(values.config, arguments)
+    if peek(arguments, "config") and workdir.has_code(config):
+        config = workdir.amended(config, values.config, overrides)
+    else:
+        config = values.config
     output = required_path(values, "output")
     use_compilation_cache()
     held_out: Any = values.held_out

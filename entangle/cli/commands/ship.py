@@ -1,0 +1,42 @@
+"""`entangle ship`, which trains the model to ship by a study's recipe."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from entangle.cli.common import required_path, use_compilation_cache
+from entangle.cli.flags import define, flagged, parse_with_config, peek
+from entangle.errors import UsageError
+from entangle.release.ship import DEFAULT_HELD_OUT, Shipment
+from entangle.report import terminal
+from entangle.settings.config import default_config
+from entangle.study.finished import FinishedStudy, config_of
+
+
+def command(arguments: Sequence[str]) -> bool:
+    """entangle ship WORKDIR --output=DIR [--arm=NAME] [--held_out=SHARE]
+
+    Trains one model on a finished study's data, by the recipe that the study audited. It audits
+    that model too, and writes it to a new folder for `entangle predict`.
+      --arm=NAME           the arm, by default the one that the search chose
+      --held_out=SHARE     how much of the study's pool to keep for testing it; 0.2 by default
+      --config=FILE        the study's config, if the arm has code of your own
+      --config.data.source=PATH    the study's data, if it has moved
+    """
+    values = define(output=str, arm=str, held_out=float)
+    folders = parse_with_config(values, arguments, default_config(), positional=1)
+    if not folders:
+        raise UsageError("The workdir is missing. Run: entangle ship WORKDIR --output=DIR")
+    folder, output = Path(folders[0]).expanduser(), required_path(values, "output")
+    code = values.config if peek(arguments, "config") else None
+    config = config_of(folder, code, flagged(values.config, arguments))
+    use_compilation_cache()
+    study = FinishedStudy(folder, config, arm=values.arm)
+    if study.arm.recipe is None:
+        raise UsageError(
+            f"The arm {study.arm.settings.name} is an outside estimator, which only Python can "
+            f"hand back. Use: entangle.ship({str(folder)!r}, {str(output)!r}, config).estimator"
+        )
+    held_out = DEFAULT_HELD_OUT if values.held_out is None else values.held_out
+    print(f"\n{terminal.shipment_text(Shipment(study, held_out).run(output))}\n")
+    print(f"The model is in {output}. Use it with: entangle predict {output} ROWS --output=FILE")
+    return True

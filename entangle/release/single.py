@@ -1,0 +1,99 @@
+"""Trains a single model in memory, and writes it to a new folder."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from entangle import files, procedures
+from entangle.engine.fleet import Fleet
+from entangle.engine.procedure import Data
+from entangle.engine.stages import Stage
+from entangle.errors import UsageError
+from entangle.models import pretrained
+from entangle.numerics import trees
+from entangle.release import serving
+from entangle.report import cautions
+from entangle.store import checkpoints
+from entangle.store.memory import MemoryStore
+from entangle.study import plugins
+from entangle.study.executor import Executor
+from entangle.study.methods import Arm
+from entangle.types import Variables
+
+
+@dataclasses.dataclass(frozen=True)
+class _AllRecords:
+    """The roster of a single model, which uses every record that it is given."""
+
+    seed: int
+    data: Data
+
+    def members(self, models: np.ndarray) -> np.ndarray:
+        return np.ones((len(models), trees.length(self.data.pool)), bool)
+
+    def known(self, models: np.ndarray) -> np.ndarray:
+        return np.ones((len(models), trees.length(self.data.reference)), bool)
+
+
+def sets_scored(arm: Arm) -> set[str]:
+    """Returns which of `"members"` and `"reference"` an arm's score reads."""
+    if not (ranking := arm.ranking):
+        return set()
+    score = cast(procedures.Score, ranking.procedure)
+    return plugins.sets_read(score, ranking.workload, arm.origin.counts)
+
+
+def train(arm: Arm, seed: int, store: MemoryStore, goals: Sequence[Stage]) -> None:
+    """Computes some of an arm's stages on all of its records, as model 0 of the store."""
+    workload = arm.model.workload
+    # Noise that can be replayed from the seed hides nothing.
+    secret = [arm.model.kind] if arm.guarantee else []
+    fleet = Fleet(_AllRecords(seed, workload.data), workload.network, workload.data, 1, 1, secret)
+    executor = Executor(store, fleet, [0])
+    for goal in goals:
+        executor.complete([(arm.settings.name, goal)])
+        if failure := executor.divergence([goal]):
+            raise UsageError(f"In the stage {failure[0].kind}, {failure[0].explain_nan()}")
+
+
+@contextlib.contextmanager
+def new_folder(output: Path) -> Iterator[Path]:
+    """Gives a draft that becomes the folder `output`, whole or not at all."""
+    output = output.resolve()
+    checkpoints.require_plain_path(output)
+    files.sweep(output.parent)  # A killed run's draft can hold the undefended model.
+    if output == Path.cwd():
+        raise UsageError("The output is the working directory. Name a new folder in it.")
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise UsageError(f"{output} already exists. Choose a new --output, or remove it.")
+    with files.staged_folder(output) as draft:
+        yield draft
+
+
+def write_model(folder: Path, arm: Arm, variables: Variables) -> None:
+    """Writes an arm's finished network, with all that it takes to use it."""
+    saved = arm.origin.architecture.network.to_module(variables)
+    checkpoints.save(folder / "model", saved)
+    for marker in (folder / "model").glob("commit_success.txt"):
+        marker.write_text("")  # orbax needs only the file, and puts this machine's path in it.
+    serving.write(folder, arm.origin.task, arm, saved)
+    if arm.origin.architecture.pretrained:
+        source = pretrained.find(cast(str, arm.settings.model.pretrained))
+        source.save(folder / "transformers", saved)
+
+
+def cautions_about(arm: Arm) -> list[str]:
+    """Lists what the user of a model must know about the arm that made it."""
+    notes = [cautions.guarantee(arm.guarantee)] if arm.guarantee else []
+    if arm.trains_on_reference:
+        notes.append("This arm trains on the reference records, and so exposes those.")
+    if arm.recipe and arm.recipe.defense.masks_outputs:
+        notes.append(
+            f"`entangle predict` and exports apply {type(arm.recipe.defense).__name__}'s release "
+            "step. The checkpoint gives raw logits, and these figures are of those."
+        )
+    return notes
