@@ -57,7 +57,11 @@ nav:
       - how-to/outputs.md
       - how-to/language.md
       - how-to/frontier.md
+      - how-to/ship.md
+      - how-to/predict.md
+      - how-to/hand-over.md
       - how-to/protect.md
+      - how-to/one-model.md
       - how-to/training-loop.md
       - how-to/large-studies.md
   - Explanations:
@@ -75,6 +79,7 @@ nav:
       - reference/data.md
       - reference/tables.md
       - reference/outputs.md
+      - reference/checkpoints.md
       - reference/report.md
       - reference/files.md
       - reference/api.md

@@ -56,7 +56,7 @@ def _description_in(folder: Path) -> Path:
     what = f"has no {serving.FILE}" if folder.is_dir() else "is not a folder"
     if (folder / "results.json").is_file():
         what = "is a study's workdir"
-    raise UsageError(f"{folder} {what}. Pass a model's folder, such as `entangle protect` writes.")
+    raise UsageError(f"{folder} {what}. Pass a model's folder, from `entangle ship` or `protect`.")
 
 
 def _variables(folder: Path) -> Variables:

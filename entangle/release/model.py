@@ -173,7 +173,7 @@ def load(
     with code of your own, pass that code again.
 
     Args:
-        folder: A model's folder, such as `entangle.protect` writes.
+        folder: A model's folder, from `entangle.ship` or `entangle.protect`.
         module: Your own Flax module, its class, or `"package:name"`.
         defense: Your own defense, its class, or `"package:name"`, if it overrides `release`.
         estimator: The fitted estimator, if the folder is for an outside estimator.

@@ -7,7 +7,7 @@ from entangle.results import PEOPLE, LeakageChange, OneModel
 #: From experiments/one_model_strength.py. docs/explanation/findings.md has the whole table.
 _WITHOUT_SHADOWS = (
     "Without shadow models, this audit finds much less than a full one, so a low figure proves "
-    "little. On our benchmark it reached an AUC of 85% where the full audit reached 95%, and at 1% "
+    "little. On our benchmark it reached an AUC of 86% where the full audit reached 95%, and at 1% "
     "false alarms it found 4% of the members where that found 46%."
 )
 _OFFLINE = (
