@@ -16,12 +16,13 @@ def tested(results: Results, label: str | int | None) -> list[str]:
     data, audit = results.data, results.audit
     records = counted(data.pool, "record") + (f" of {data.people:,} people" if data.people else "")
     source = plain.quoted(plain.source_name(results))
-    covered = f"The audited data is {records} from {source}."
+    # One model's non-members can come from another file.
+    covered = f"The audited data is {records}{f' from {source}' * (not audit.one_model)}."
     covered += f" The task is to predict the column {plain.quoted(str(label))}." if label else ""
     if given := audit.one_model:
         models = (
             f"The audit examined one given model, which was trained on {given.members:,} of "
-            f"these records and not on the other {given.non_members:,}."
+            f"these records, from {source}, and not on the other {given.non_members:,}."
         )
     elif _was_trained_elsewhere(results):
         attacked = counted(audit.targets, "model")

@@ -16,7 +16,7 @@ import entangle
 from entangle.audit import splits
 from entangle.release.records import ShippingRows
 from entangle.report import terminal
-from entangle.results import Protected
+from entangle.results import Protected, Shipped
 from entangle.store import checkpoints
 from entangle.study.finished import FinishedStudy, config_of
 
@@ -163,6 +163,17 @@ def test_a_search_of_the_first_release_ships_its_choice(unpacked, monkeypatch):
     entangle.ship("run", "out")
     results = json.loads((folder / "run/results.json").read_text())
     assert summary(folder / "out")["settings"] == results["arms"][results["chosen"]]["settings"]
+
+
+def test_a_stored_folder_predicts_as_it_did_and_still_knows_its_members(unpacked, monkeypatch):
+    """Never regenerate the sample."""
+    monkeypatch.chdir(folder := unpacked("shipped-1"))
+    said = pydantic.TypeAdapter(Shipped).validate_python(summary(folder / "shipped"))
+    shares = entangle.load("shipped").predict_proba("data.csv")
+    np.testing.assert_allclose(shares, pd.read_csv("predictions.csv").iloc[:, 1:], atol=1e-5)
+    found = entangle.audit_model("shipped")["arms"]["model"]
+    for key in ("test_accuracy", "test_log_loss"):
+        assert found[key]["value"] == pytest.approx(said.measured.utility[key].value, abs=1e-4)
 
 
 def auc(results, attack):

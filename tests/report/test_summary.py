@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import hypothesis
 import numpy as np
@@ -250,5 +251,5 @@ def test_an_audit_of_one_model_says_so_before_the_advice(make, read, shadows):
     text = read(results)
     for note in one_model.notes(results.audit.one_model):
         assert text.index(note) < text.index("Recommendation")
-    assert "one given model, which was trained on 3 of these records and not on the other 1" in text
+    assert re.search("trained on 3 of these records, from “.*”, and not on the other 1", text)
     assert "models" not in text.replace("shadow models", "")
