@@ -1,4 +1,4 @@
-"""The one exception that means "change your input"."""
+"""The errors that the product foresees, most of which mean "change your input"."""
 
 import contextlib
 import difflib
@@ -14,6 +14,10 @@ class UsageError(ValueError):
 
 class NotApplicableError(UsageError):
     """An arm makes no sense for this kind of data. A search passes over such an arm."""
+
+
+class HostLostError(RuntimeError):
+    """Another host of the same run has stopped."""
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> UsageError:

@@ -16,6 +16,7 @@ import filelock
 import platformdirs
 
 PARTIAL = ".partial-"
+_open_drafts: set[Path] = set()
 
 
 @contextlib.contextmanager
@@ -24,6 +25,7 @@ def staged(destination: Path) -> Iterator[Path]:
     _require_writable(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
     draft = destination.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{destination.suffix}")
+    _open_drafts.add(draft)
     try:
         yield draft
         for path in files_in(draft):
@@ -32,6 +34,16 @@ def staged(destination: Path) -> Iterator[Path]:
         draft.replace(destination)
     finally:
         remove(draft)
+        _open_drafts.discard(draft)
+
+
+def remove_open_drafts() -> None:
+    """Removes what this process is still writing, before it ends with no further cleanup."""
+    for draft in list(_open_drafts):
+        # Renamed first, so that a writer that goes on cannot publish what is left of it.
+        with contextlib.suppress(OSError):
+            remove(draft.rename(draft.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")))
+        remove(_lock_of(draft))
 
 
 def _require_writable(destination: Path) -> None:

@@ -8,12 +8,12 @@ from flax import struct
 
 from entangle import _deprecated, masks, scorers
 from entangle.components.base import settings_of
-from entangle.engine.procedure import Data, Model, Procedure
+from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, in_rounds
 from entangle.engine.stages import describe
-from entangle.engine.train import Recipe, reestimate_statistics, train
+from entangle.engine.train import Recipe, Trainer, reestimate_statistics
 from entangle.models.network import Network
 from entangle.numerics import trees
-from entangle.types import Array, Examples, PyTree, Variables
+from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
 
 class Initialize(Procedure):
@@ -23,7 +23,7 @@ class Initialize(Procedure):
         return {"variables": data.pretrained or network.init(key, data.pool[0][:1])}
 
 
-class Training(Procedure):
+class Training(LoopProcedure):
     """A procedure that ends in a trained model."""
 
     recipe: Recipe
@@ -51,17 +51,20 @@ class Training(Procedure):
 class Train(Training):
     """Trains from θ₀: the base model, a defense from scratch, or early stopping."""
 
-    def __call__(
+    def loop(
         self, key: Array, network: Network, data: Data, initial: Model, teacher: Any = None
-    ) -> Model:
-        records, start = self._training_set(data, teacher), initial["variables"]
-        people = self._people(data)
-        return {
-            "variables": train(key, network, self.recipe, start, records, data.known, None, people)
-        }
+    ) -> Loop:
+        records, people = self._training_set(data, teacher), self._people(data)
+        trainer = Trainer(key, network, self.recipe, records, data.known, None, people)
+        return Loop(
+            trainer.steps,
+            lambda: trainer.begin(initial["variables"]),
+            trainer.advance,
+            lambda state: {"variables": state.variables},
+        )
 
 
-class LabelByFolds(Procedure):
+class LabelByFolds(LoopProcedure):
     """Gives each member the logits of a teacher that trained on the other folds.
 
     Where records belong to people, that teacher saw none of the person's rows.
@@ -70,7 +73,7 @@ class LabelByFolds(Procedure):
     recipe: Recipe
     folds: int = struct.field(pytree_node=False)
 
-    def __call__(self, key: Array, network: Network, data: Data, initial: Model) -> PyTree:
+    def loop(self, key: Array, network: Network, data: Data, initial: Model) -> Loop:
         members = jax.tree.map(jnp.asarray, data.members)
         records = trees.length(members)
         order, size = jax.random.permutation(key, records), -(-records // self.folds)
@@ -81,18 +84,39 @@ class LabelByFolds(Procedure):
             listed, margin = jax.random.permutation(key, people).ravel(), people.shape[1] - 1
             order = listed[jnp.flatnonzero(listed >= 0, size=records)]
 
-        def teach(fold: Array) -> tuple[Array, Array]:
+        def of_fold(fold: Scalar) -> tuple[Trainer, Array]:
             left_out, rows = jnp.split(jnp.roll(order, -fold * size), [size])
-            rows = rows[margin : len(rows) - margin]
-            fold_key, others = jax.random.fold_in(key, fold), trees.take(members, rows)
-            teacher = train(
-                fold_key, network, self.recipe, initial["variables"], others, data.known
+            others = trees.take(members, rows[margin : len(rows) - margin])
+            trainer = Trainer(
+                jax.random.fold_in(key, fold), network, self.recipe, others, data.known
             )
-            return left_out, _logits(network, teacher, members[0][left_out])
+            return trainer, members[0][left_out]
 
-        rows, logits = jax.lax.map(teach, jnp.arange(self.folds))
-        # The last fold wraps around, and the records that it repeats are dropped.
-        return {"logits": jnp.concatenate(logits)[jnp.argsort(rows.ravel()[:records])]}
+        any_trainer, inputs = of_fold(0)
+        length = any_trainer.steps + 1  # A fold's last step labels the records that it left out.
+
+        def begin() -> PyTree:
+            like = jax.eval_shape(lambda: _logits(network, initial["variables"], inputs))
+            logits = jnp.zeros((self.folds, *like.shape), like.dtype)
+            return any_trainer.begin(initial["variables"]), logits
+
+        def teach(fold: Array, start: Array, stop: Array, state: PyTree) -> PyTree:
+            (trainer, inputs), (teacher, logits) = of_fold(fold), state
+            teacher = trainer.advance(teacher, start, jnp.minimum(stop, trainer.steps))
+
+            def label() -> PyTree:
+                found = _logits(network, teacher.variables, inputs)
+                return trainer.begin(initial["variables"]), logits.at[fold].set(found)
+
+            return jax.lax.cond(stop == length, label, lambda: (teacher, logits))
+
+        return Loop(
+            self.folds * length,
+            begin,
+            lambda state, first, last: in_rounds(teach, length, first, last, state),
+            # The last fold wraps around, and the records that it repeats are dropped.
+            lambda state: {"logits": jnp.concatenate(state[1])[jnp.argsort(order)]},
+        )
 
     def passes(self) -> float:
         return (self.folds - 1) * self.recipe.passes()
@@ -171,7 +195,7 @@ class Rewind(Training):
     def has_mask(self) -> bool:
         return self.count > 0
 
-    def __call__(
+    def loop(
         self,
         key: Array,
         network: Network,
@@ -180,23 +204,33 @@ class Rewind(Training):
         base: Model,
         ranking: PyTree,
         teacher: Any = None,
-    ) -> Model:
-        ranking = jax.tree.map(lambda score: jnp.where(self.lowest, -score, score), ranking)
-        mask = masks.top_count(ranking, self.count)
-        origin = jax.tree.map(
-            lambda w: jnp.where(self.to_zero, 0, w), initial["variables"]["params"]
-        )
-        start = {
-            **base["variables"],
-            "params": masks.rewind(base["variables"]["params"], origin, mask),
-        }
-        frozen = masks.frozen_weights(mask, self.train)
-        records = self._training_set(data, teacher)
-        tuned = train(
-            key, network, self.recipe, start, records, data.known, frozen, self._people(data)
-        )
-        tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
-        return {"variables": tuned, "mask": mask}
+    ) -> Loop:
+        records, people = self._training_set(data, teacher), self._people(data)
+
+        def trainer(mask: PyTree) -> Trainer:
+            frozen = None if mask is None else masks.frozen_weights(mask, self.train)
+            return Trainer(key, network, self.recipe, records, data.known, frozen, people)
+
+        def begin() -> PyTree:
+            scores = jax.tree.map(lambda score: jnp.where(self.lowest, -score, score), ranking)
+            mask = masks.top_count(scores, self.count)
+            origin = jax.tree.map(
+                lambda w: jnp.where(self.to_zero, 0, w), initial["variables"]["params"]
+            )
+            params = masks.rewind(base["variables"]["params"], origin, mask)
+            return mask, trainer(mask).begin({**base["variables"], "params": params})
+
+        def advance(state: PyTree, first: Scalar, last: Scalar) -> PyTree:
+            mask, training = state
+            return mask, trainer(mask).advance(training, first, last)
+
+        def end(state: PyTree) -> Model:
+            mask, training = state
+            inputs, batch_size = records[0], self.recipe.batch_size
+            tuned = reestimate_statistics(key, network, training.variables, inputs, batch_size)
+            return {"variables": tuned, "mask": mask}
+
+        return Loop(trainer(None).steps, begin, advance, end)
 
 
 def __getattr__(name: str) -> Any:

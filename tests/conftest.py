@@ -144,9 +144,9 @@ def computed(monkeypatch):
 
     calls, run = [], Fleet.run
 
-    def spy(self, procedure, stream, models, earlier):
+    def spy(self, procedure, stream, models, *rest):
         calls.append((stream, models.tolist()))
-        return run(self, procedure, stream, models, earlier)
+        return run(self, procedure, stream, models, *rest)
 
     monkeypatch.setattr(Fleet, "run", spy)
     return calls

@@ -3,16 +3,15 @@
 import errno
 import io
 import logging
-import signal
 import sys
-import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
-from entangle.cli import commands
-from entangle.errors import UsageError, unknown
+from entangle.cli import commands, interrupts
+from entangle.cli.interrupts import INTERRUPTED
+from entangle.errors import HostLostError, UsageError, unknown
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT = 1, 2
 _BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ENOENT)
 
 
@@ -22,16 +21,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # An ASCII locale must not end a finished run.
     logging.getLogger("absl").setLevel(logging.ERROR)
-    sys.unraisablehook = _keep_ctrl_c
-    sys.exit(status_of(sys.argv[1:] if argv is None else argv))
-
-
-def _keep_ctrl_c(ignored: "sys.UnraisableHookArgs") -> None:
-    """Python drops a Ctrl-C that arrives during a finalizer, so it is sent again just after."""
-    if ignored.exc_type is KeyboardInterrupt:
-        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
-    else:
-        sys.__unraisablehook__(ignored)
+    with interrupts.promptly():
+        status = status_of(sys.argv[1:] if argv is None else argv)
+    sys.exit(status)
 
 
 def status_of(argv: Sequence[str]) -> int:
@@ -50,6 +42,9 @@ def status_of(argv: Sequence[str]) -> int:
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT
+    except HostLostError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        interrupts.exit_at_once(FAILED)  # An orderly exit would wait for that host.
     except OSError as error:
         if error.errno in _BAD_PATH and error.filename:
             print(
@@ -65,5 +60,5 @@ def status_of(argv: Sequence[str]) -> int:
         )
         return FAILED
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from the finished work.", file=sys.stderr)
+        interrupts.say_stopped()
         return INTERRUPTED

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-import psutil
-
+from entangle import memory
 from entangle.errors import UsageError
 
 LIMITS = {
@@ -30,22 +29,12 @@ def require_memory(bytes_needed: int, what: str, remedy: str) -> None:
         what: The step, as the subject of a sentence, such as "Reading the file".
         remedy: A sentence that tells the user what to do about it.
     """
-    available = _available_memory()
+    available = memory.available()
     if bytes_needed > available:
         raise UsageError(
             f"{what} needs about {bytes_needed / 2**20:,.0f} MiB of memory, and "
             f"{available / 2**20:,.0f} MiB are available. {remedy}"
         )
-
-
-def _available_memory() -> int:
-    available = psutil.virtual_memory().available
-    if hasattr(psutil, "RLIMIT_AS"):  # The systems that enforce `ulimit -v`.
-        process = psutil.Process()
-        cap, _ = process.rlimit(psutil.RLIMIT_AS)
-        if cap != psutil.RLIM_INFINITY:
-            return max(0, min(available, cap - process.memory_info().vms))
-    return available
 
 
 def require_unpacked(

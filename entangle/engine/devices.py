@@ -4,7 +4,9 @@ import contextlib
 import os
 
 import jax
-import psutil
+import joblib
+
+from entangle import memory
 
 
 def use_cores() -> None:
@@ -14,8 +16,7 @@ def use_cores() -> None:
     """
     chosen = jax.config.values["jax_num_cpu_devices"] > 0
     if not chosen and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+        cores = joblib.cpu_count()  # It knows a container's share of the host.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", min(cores, 16))
 
@@ -31,4 +32,4 @@ def free_memory() -> int:
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available // jax.local_device_count()
+    return memory.available() // jax.local_device_count()

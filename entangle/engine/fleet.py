@@ -6,14 +6,20 @@ import secrets
 import time
 import zlib
 from collections.abc import Callable, Collection
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-from entangle.engine import hosts
-from entangle.engine.mapper import Mapper
-from entangle.engine.procedure import Data, HostProcedure, OutsideProcedure, Procedure
+from entangle.engine import chunks, hosts
+from entangle.engine.mapper import Mapper, PerModel, Waves
+from entangle.engine.procedure import (
+    Data,
+    HostProcedure,
+    LoopProcedure,
+    OutsideProcedure,
+    Procedure,
+)
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.types import Array, PyTree, Scalar
@@ -44,10 +50,11 @@ def stream_number(name: str) -> np.uint32:
 
 
 @functools.lru_cache(maxsize=8)  # The same function, so that a second study compiles nothing.
-def _one_model(network: Network) -> Callable[[PyTree, PyTree], PyTree]:
-    def run(shared: PyTree, per_model: PyTree) -> PyTree:
+def _one_model(network: Network) -> PerModel:
+    def run(shared: PyTree, per_model: PyTree, *state: PyTree) -> PyTree:
         (procedure, data, seed, stream), (model, rows, earlier) = shared, per_model
-        return procedure(model_key(seed, model, stream), network, data._replace(**rows), **earlier)
+        key = model_key(seed, model, stream)
+        return procedure(key, network, data._replace(**rows), *state, **earlier)
 
     return run
 
@@ -78,6 +85,7 @@ class Fleet:
         self._data = data
         # Shared with the fleets from `on`, so that each set of records is on the devices once.
         self._placed: dict[int, Data] = {}
+        self._paces: dict[Any, chunks.Pace] = {}
         self._siblings = {(network, id(data)): self}
         self.group_size = hosts.count() * devices * per_device
 
@@ -99,13 +107,30 @@ class Fleet:
         self._mapper.width = width
 
     def run(
-        self, procedure: Procedure, stream: str, models: np.ndarray, earlier: dict[str, PyTree]
+        self,
+        procedure: Procedure,
+        stream: str,
+        models: np.ndarray,
+        earlier: dict[str, PyTree],
+        watch: chunks.Watch | None = None,
     ) -> PyTree:
         """The procedure's results for the models with these indices, stacked like `earlier`."""
-        ours = trees.take((models, earlier), hosts.share_of(len(models)))
-        results = self._run_here(procedure, stream, *ours) if len(ours[0]) else None
-        parts = [part for part in hosts.gather(results) if part is not None]
-        return jax.tree.map(lambda *rows: np.concatenate(rows), *parts) if parts[1:] else parts[0]
+        share, watch = hosts.share_of(len(models)), watch or chunks.Watch()
+
+        def ours(stacked: PyTree) -> PyTree:
+            return trees.take(stacked, share)
+
+        def everyones(stacked: PyTree) -> PyTree:
+            first, *others = hosts.gather(stacked)
+            if not others:
+                return first
+            return jax.tree.map(lambda *rows: np.concatenate(rows)[: len(models)], first, *others)
+
+        if resume := watch.resume:
+            watch = watch._replace(resume=resume._replace(arrays=ours(resume.arrays)))
+        if save := watch.save:
+            watch = watch._replace(save=lambda s: save(s._replace(arrays=everyones(s.arrays))))
+        return everyones(self._run_here(procedure, stream, ours(models), ours(earlier), watch))
 
     def tune(self, probe: Callable[[], object]) -> None:
         """Times a probe with a device's models one at a time and all at once; keeps the faster."""
@@ -119,7 +144,12 @@ class Fleet:
         self.width = min(seconds, key=seconds.__getitem__)
 
     def _run_here(
-        self, procedure: Procedure, stream: str, models: np.ndarray, earlier: dict[str, PyTree]
+        self,
+        procedure: Procedure,
+        stream: str,
+        models: np.ndarray,
+        earlier: dict[str, PyTree],
+        watch: chunks.Watch,
     ) -> PyTree:
         if isinstance(procedure, HostProcedure):
             each = [procedure(**trees.take(earlier, row)) for row in range(len(models))]
@@ -137,8 +167,17 @@ class Fleet:
             entropy = secrets.randbits(32), secrets.randbits(32)
         if id(self._data) not in self._placed:
             self._placed[id(self._data)] = self._mapper.place(self._data)
-        shared = procedure, self._placed[id(self._data)], *map(np.uint32, entropy)
-        return self._mapper(shared, (models.astype(np.int32), rows, earlier))
+        common = self._placed[id(self._data)], *map(np.uint32, entropy)
+        inputs = self._mapper.spread((models.astype(np.int32), rows, earlier))
+
+        def apply(part: Procedure, *state: Waves, **options: Any) -> Waves:
+            return self._mapper.apply((part, *common), inputs, *state, **options)
+
+        if not isinstance(procedure, LoopProcedure):
+            return apply(procedure, tell=watch.tell).fetch()
+        program = self._mapper, self.width, jax.tree.structure(procedure)
+        pace = self._paces.setdefault(program, chunks.Pace())
+        return chunks.run(procedure, apply, self._mapper.spread, pace, watch)
 
 
 def _rows(flags: np.ndarray) -> np.ndarray:

@@ -4,16 +4,20 @@ With one host, everything here is a plain call.
 """
 
 import ipaddress
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import serialization
+from jax._src import distributed
+from jax.experimental import multihost_utils
 
-from entangle.errors import UsageError
+from entangle.errors import HostLostError, UsageError
 
 T = TypeVar("T")
+_MOST_BYTES_AT_ONCE = 2**24
 
 
 def join(coordinator: str | None = None, hosts: int | None = None, host: int | None = None) -> None:
@@ -23,6 +27,10 @@ def join(coordinator: str | None = None, hosts: int | None = None, host: int | N
         options["cluster_detection_method"] = "deactivate"
         if _is_loopback(coordinator.rpartition(":")[0]):
             options["coordinator_bind_address"] = coordinator  # Else it binds every interface.
+    if _owns_its_gpus(os.environ):
+        options["local_device_ids"] = []  # With None, JAX gives each task one GPU, by its rank.
+    # That service swallows SIGTERM, and a job that is told to stop would go on.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(coordinator, hosts, host, **options)
     except ValueError as error:
@@ -32,6 +40,15 @@ def join(coordinator: str | None = None, hosts: int | None = None, host: int | N
         ) from None
 
 
+def _owns_its_gpus(environment: Mapping[str, str]) -> bool:
+    """Whether the launcher means this task to use every GPU that it can see."""
+    get = environment.get
+    if get("JAX_LOCAL_DEVICE_IDS"):
+        return False
+    is_alone = get("SLURM_NTASKS") and get("SLURM_NTASKS") == get("SLURM_STEP_NUM_NODES")
+    return bool(is_alone or get("SLURM_GPUS_PER_TASK") or get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1")
+
+
 def count() -> int:
     """How many hosts there are."""
     return jax.process_count()
@@ -39,29 +56,54 @@ def count() -> int:
 
 def is_leader() -> bool:
     """Whether this is the host that reads, writes and speaks for all."""
-    return jax.process_index() == 0
+    # This is the number that the user or the launcher gave. On a TPU pod, `jax.process_index()`
+    # follows the wiring instead, and so can be 0 on a host without the workdir.
+    return distributed.global_state.process_id == 0
 
 
 def share_of(items: int) -> slice:
-    """This host's part of some items."""
+    """This host's part of some items. A host that is left over repeats the last, to keep step."""
     size = -(-items // count())
-    return slice(jax.process_index() * size, (jax.process_index() + 1) * size)
+    return slice(min(jax.process_index() * size, items - 1), (jax.process_index() + 1) * size)
 
 
 def gather(value: T) -> list[T]:
     """Every host's value: dictionaries and lists of arrays, numbers, text and None."""
     if count() == 1:
         return [value]
-    from jax.experimental.multihost_utils import process_allgather
+    return _exchange(value, multihost_utils.process_allgather)
 
+
+def _broadcast(value: T) -> T:
+    """The leader's value. Unlike `gather`, it does not put a copy for each host on each device."""
+
+    def send(array: np.ndarray) -> np.ndarray:
+        return multihost_utils.broadcast_one_to_all(array, is_source=is_leader())[None]
+
+    return _exchange(value, send)[0]
+
+
+def _exchange(value: T, send: Callable[[np.ndarray], np.ndarray]) -> list[T]:
+    """`send` is a collective, which returns the array of each host that is heard."""
     packed = serialization.msgpack_serialize({"value": value})
-    lengths = process_allgather(np.array(divmod(len(packed), 2**30), np.int32))
-    sizes = [int(high) * 2**30 + int(low) for high, low in lengths]
-    padded = packed.ljust(1 << max(sizes).bit_length())  # Few shapes, so few compilations.
-    rows = process_allgather(np.frombuffer(padded, np.uint8))
+    try:
+        lengths = send(np.array(divmod(len(packed), 2**30), np.int32))
+        sizes = [int(high) * 2**30 + int(low) for high, low in lengths]
+        # Few shapes make few compilations, and small pieces leave the devices' memory to training.
+        length = min(1 << max(*sizes, 2**10).bit_length(), _MOST_BYTES_AT_ONCE)
+        received = [bytearray() for _ in sizes]
+        for start in range(0, max(sizes), length):
+            piece = np.frombuffer(packed[start : start + length].ljust(length), np.int32)
+            for so_far, row in zip(received, send(piece), strict=True):
+                so_far += row.tobytes()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise HostLostError(
+            "Lost contact with another host. Its own output should say why it stopped. Start all "
+            f"hosts again, and they go on from the finished work. ({str(error)[:200]})"
+        ) from error
     return [
-        serialization.msgpack_restore(row[:size].tobytes())["value"]
-        for row, size in zip(rows, sizes, strict=True)
+        serialization.msgpack_restore(bytes(so_far[:size]))["value"]
+        for so_far, size in zip(received, sizes, strict=True)
     ]
 
 
@@ -76,7 +118,7 @@ def by_leader(function: Callable[[], T], *expected: type[Exception]) -> T:
             outcome = {"result": function()}
         except kinds as error:
             outcome = {"kind": [isinstance(error, k) for k in kinds].index(True), "why": str(error)}
-    outcome = gather(outcome)[0]
+    outcome = _broadcast(outcome)
     if "kind" in outcome:
         raise kinds[outcome["kind"]](outcome["why"])
     return outcome["result"]

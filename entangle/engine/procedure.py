@@ -1,13 +1,15 @@
 """The unit of work that the engine runs, and the data that it runs on."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
 from entangle.numerics import trees
-from entangle.types import Examples, PyTree, Variables
+from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
 #: `{"variables": ...}`, with a `"mask"` if weights were chosen.
 Model = dict[str, PyTree]
@@ -75,6 +77,54 @@ class Procedure(struct.PyTreeNode):
     def users_code(self) -> str | None:
         """Names the user's own code that it runs, if any, for an error message."""
         return None
+
+
+class Loop(NamedTuple):
+    """One model's long computation, as pure functions that can each be compiled alone.
+
+    Attributes:
+        steps: How many steps it takes. All models must take as many.
+        begin: Returns the state before the first step.
+        advance: `advance(state, first, last)` takes the steps from `first` up to `last`.
+        end: Turns the state after the last step into the result.
+    """
+
+    steps: Scalar
+    begin: Callable[[], PyTree]
+    advance: Callable[[PyTree, Scalar, Scalar], PyTree]
+    end: Callable[[PyTree], PyTree]
+
+
+class LoopProcedure(Procedure):
+    """A procedure that a fleet runs in chunks, so that it can show progress, stop and resume."""
+
+    def loop(self, *args: Any, **earlier: Any) -> Loop:
+        """Takes the arguments of a call."""
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **earlier: Any) -> PyTree:
+        loop = self.loop(*args, **earlier)
+        return loop.end(loop.advance(loop.begin(), 0, loop.steps))
+
+
+def in_rounds(
+    run: Callable[[Array, Array, Array, PyTree], PyTree],
+    length: Scalar,
+    first: Scalar,
+    last: Scalar,
+    state: PyTree,
+) -> PyTree:
+    """Takes the steps from `first` up to `last` of a loop whose rounds have `length` steps.
+
+    For each round that they reach into, it calls `run(round, start, stop, state)`, with the steps
+    counted from that round's beginning.
+    """
+
+    def run_part(index: Array, state: PyTree) -> PyTree:
+        before = index * length
+        return run(index, jnp.maximum(first - before, 0), jnp.minimum(last - before, length), state)
+
+    return jax.lax.fori_loop(first // length, -(-last // length), run_part, state)
 
 
 class HostProcedure(Procedure):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from flax import struct
 from entangle import masks
 from entangle.defenses.base import Defense, Step
 from entangle.engine import augment
+from entangle.engine.procedure import in_rounds
 from entangle.models.network import Network, split_state
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
@@ -74,6 +75,84 @@ class Recipe(struct.PyTreeNode):
         return optax.chain(optax.add_decayed_weights(self.weight_decay), make(schedule, **options))
 
 
+class TrainingState(NamedTuple):
+    """All that one step of training hands to the next."""
+
+    params: PyTree
+    collections: Variables
+    moments: optax.OptState
+
+    @property
+    def variables(self) -> Variables:
+        return {**self.collections, "params": self.params}
+
+
+class Trainer:
+    """One training run, which can stop after any step and go on to the same weights.
+
+    It holds the `frozen` weights still. `people` is as in `Step`.
+
+    Attributes:
+        steps: How many steps the whole run takes.
+    """
+
+    def __init__(
+        self,
+        key: Array,
+        network: Network,
+        recipe: Recipe,
+        members: Examples,
+        reference: Examples,
+        frozen: PyTree = None,
+        people: Array | None = None,
+    ):
+        self._key, self._network, self._recipe, self._people = key, network, recipe, people
+        self._members, self._reference = jax.tree.map(jnp.asarray, (members, reference))
+        records = trees.length(members)
+        self._batch_size = min(recipe.batch_size, records)
+        self._optimizer = recipe.transformation(records // self._batch_size)
+        if frozen is not None:
+            self._optimizer = masks.freeze(self._optimizer, frozen)
+        self._steps_per_epoch = len(jax.eval_shape(self._draw, key))
+        self.steps = recipe.epochs * self._steps_per_epoch
+
+    def begin(self, variables: Variables) -> TrainingState:
+        """Returns the state before the first step."""
+        params, collections = split_state(variables)
+        return TrainingState(params, collections, self._optimizer.init(params))
+
+    def advance(self, state: TrainingState, first: Scalar, last: Scalar) -> TrainingState:
+        """Takes the steps from `first` up to, but not including, `last`."""
+
+        def run_epoch(epoch: Array, start: Array, stop: Array, state: PyTree) -> PyTree:
+            draw_key, steps_key = jax.random.split(jax.random.fold_in(self._key, epoch))
+            batches = self._draw(draw_key)
+            keys = jax.random.split(steps_key, len(batches))
+            return jax.lax.fori_loop(
+                start, stop, lambda i, state: self._step(state, keys[i], epoch, batches[i]), state
+            )
+
+        return in_rounds(run_epoch, self._steps_per_epoch, first, last, state)
+
+    def _draw(self, key: Array) -> Array:
+        return self._recipe.defense.draw(key, trees.length(self._members), self._batch_size)
+
+    def _step(self, state: TrainingState, key: Array, epoch: Array, drawn: Array) -> TrainingState:
+        params, collections, moments = state
+        records, layers = (self._members, self._reference), self._network.vector_layers(params)
+        step = Step(key, epoch, self._batch_size, *records, self._forward, layers)
+        step = step._replace(people=self._people, weighted=self._recipe.weighted)
+        gradient, collections = self._recipe.defense.gradient(step, params, collections, drawn)
+        updates, moments = self._optimizer.update(gradient, moments, params)
+        return TrainingState(optax.apply_updates(params, updates), collections, moments)
+
+    def _forward(self, params: PyTree, collections: Variables, inputs: Array, key: Array) -> Any:
+        if self._recipe.augment:
+            crop_key, key = jax.random.split(key)
+            inputs = augment.crop_and_flip(crop_key, inputs)
+        return self._network.apply_training(params, collections, inputs, key)
+
+
 def train(
     key: Array,
     network: Network,
@@ -84,42 +163,9 @@ def train(
     frozen: PyTree = None,
     people: Array | None = None,
 ) -> Variables:
-    """Trains from `variables` in one compiled loop, holding the `frozen` weights still.
-
-    `people` is as in `Step`.
-    """
-    members, reference = jax.tree.map(jnp.asarray, (members, reference))
-    records = trees.length(members)
-    batch_size = min(recipe.batch_size, records)
-    optimizer = recipe.transformation(records // batch_size)
-    if frozen is not None:
-        optimizer = masks.freeze(optimizer, frozen)
-
-    def forward(params: PyTree, state: Variables, inputs: Array, key: Array) -> Any:
-        if recipe.augment:
-            crop_key, key = jax.random.split(key)
-            inputs = augment.crop_and_flip(crop_key, inputs)
-        return network.apply_training(params, state, inputs, key)
-
-    def run_epoch(epoch: Array, carry: PyTree) -> PyTree:
-        def run_step(carry: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, None]:
-            (params, state, moments), (step_key, drawn) = carry, inputs
-            layers = network.vector_layers(params)
-            step = Step(step_key, epoch, batch_size, members, reference, forward, layers)
-            step = step._replace(people=people, weighted=recipe.weighted)
-            gradient, state = recipe.defense.gradient(step, params, state, drawn)
-            updates, moments = optimizer.update(gradient, moments, params)
-            return (optax.apply_updates(params, updates), state, moments), None
-
-        draw_key, steps_key = jax.random.split(jax.random.fold_in(key, epoch))
-        batches = recipe.defense.draw(draw_key, records, batch_size)
-        step_keys = jax.random.split(steps_key, len(batches))
-        return jax.lax.scan(run_step, carry, (step_keys, batches))[0]
-
-    params, state = split_state(variables)
-    start = params, state, optimizer.init(params)
-    params, state, _ = jax.lax.fori_loop(0, recipe.epochs, run_epoch, start)
-    return {**state, "params": params}
+    """Trains from `variables` to the end, in one compiled loop. See `Trainer`."""
+    trainer = Trainer(key, network, recipe, members, reference, frozen, people)
+    return trainer.advance(trainer.begin(variables), 0, trainer.steps).variables
 
 
 def reestimate_statistics(

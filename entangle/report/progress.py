@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich import progress as bars
 from rich.console import Console
@@ -12,6 +12,8 @@ from rich.console import Console
 from entangle.engine import hosts
 
 SECONDS_BETWEEN_LINES = 5
+_MOST_SECONDS_BETWEEN_LINES = 60
+_SECONDS_TO_SETTLE = 30
 
 
 def say(text: str) -> None:
@@ -52,17 +54,27 @@ class Progress:
         if self._live:
             self._bar.stop()
 
+    def skip(self, work: float) -> None:
+        """Takes out work that turned out to be done already, and so says nothing of the pace."""
+        self._total -= work
+
     @contextlib.contextmanager
-    def step(self, label: str, work: float) -> Iterator[None]:
-        """Shows a step while it runs, and counts its work after."""
-        now, share = time.monotonic(), min(self._done / self._total, 1)
+    def step(self, label: str, work: float) -> Iterator[Callable[[float], None]]:
+        """Shows a step while it runs. It yields a function to tell the share that is done."""
+        self._show(label, self._done)
+        yield lambda share: self._show(label, self._done + share * work)
+        self._done += work
+
+    def _show(self, label: str, done: float) -> None:
+        now, share = time.monotonic(), min(done / self._total, 1)
         elapsed = now - self._start
-        # The first steps are mostly compilation, which says nothing of the pace.
-        left = f", about {clock(elapsed * (1 - share) / share)} left" if share > 0.03 else ""
+        # The first seconds are mostly compilation, which says nothing of the pace.
+        knows = share > 0.03 or (share > 0 and elapsed > _SECONDS_TO_SETTLE)
+        left = f", about {clock(elapsed * (1 - share) / share)} left" if knows else ""
         text = f"{clock(elapsed)} elapsed{left}: {label}"
-        self._bar.update(self._task, description=text, completed=self._done)
-        if not self._live and now - self._last_line >= SECONDS_BETWEEN_LINES:
+        self._bar.update(self._task, description=text, completed=done, total=self._total)
+        # In a long run, a log would otherwise get thousands of lines.
+        pause = min(max(SECONDS_BETWEEN_LINES, elapsed / 20), _MOST_SECONDS_BETWEEN_LINES)
+        if not self._live and now - self._last_line >= pause:
             say(f"[{share:4.0%}] {text}")
             self._last_line = now
-        yield
-        self._done += work

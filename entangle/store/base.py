@@ -1,7 +1,7 @@
 """What the executor needs of a place that keeps the results of stages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from entangle.engine.stages import Stage
 from entangle.types import PyTree
@@ -35,4 +35,10 @@ class Storage(Protocol):
 
     def save(
         self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
+    ) -> None: ...
+
+    def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, Any] | None: ...
+
+    def save_snapshot(
+        self, stage: Stage, models: Sequence[int], snapshot: dict[str, Any]
     ) -> None: ...

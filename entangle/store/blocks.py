@@ -22,7 +22,7 @@ from entangle.engine import hosts
 from entangle.engine.stages import Stage, digest
 from entangle.errors import UsageError
 from entangle.numerics import trees
-from entangle.store import checkpoints
+from entangle.store import checkpoints, snapshots
 from entangle.store.base import Address, DamagedError
 from entangle.types import PyTree
 
@@ -158,6 +158,17 @@ class Store:
             }
             (draft / MANIFEST).write_text(files.to_json(manifest))
         blocks.append(_open(path))
+        snapshots.remove_finished(folder, self._digests(stage))
+
+    @_on_leader
+    def save_snapshot(self, stage: Stage, models: Sequence[int], snapshot: dict[str, Any]) -> None:
+        """Keeps the fields of a `Snapshot` of these models, until they are finished."""
+        snapshots.write(self._root / stage.key, snapshot, self._sources(stage, models))
+
+    @_on_leader
+    def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, Any] | None:
+        """The fields of a `Snapshot` that these models can go on from, if there is one."""
+        return snapshots.read(self._root / stage.key, self._sources(stage, models))
 
     @_on_leader
     def load(self, stage: Address, models: Sequence[int]) -> PyTree:
@@ -183,6 +194,10 @@ class Store:
     def _digests(self, stage: Address) -> dict[int, str | None]:
         pairs = (zip(block.models, block.digests, strict=True) for block in self._find(stage))
         return dict(itertools.chain(*pairs))
+
+    def _sources(self, stage: Stage, models: Sequence[int]) -> snapshots.Sources:
+        known = [self._digests(needed) for needed in stage.needs.values()]
+        return {model: [digests.get(model) for digests in known] for model in models}
 
     def _is_outdated(self, stage: Address, block: Block) -> bool:
         """Whether a result that the block was computed from has since come out differently."""

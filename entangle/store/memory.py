@@ -1,6 +1,7 @@
 """Results that never touch the disk, since `protect` must leave no intermediate model behind."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,3 +44,9 @@ class MemoryStore:
     ) -> None:
         for row, model in enumerate(models):
             self._results[stage.key, model] = trees.take(results, row)
+
+    def snapshot(self, stage: Stage, models: Sequence[int]) -> None:
+        return None
+
+    def save_snapshot(self, stage: Stage, models: Sequence[int], snapshot: dict[str, Any]) -> None:
+        """Keeps nothing, since it would end with the process that it is meant to outlast."""

@@ -1,12 +1,13 @@
 """Computes whatever the store lacks, one group of models at a time."""
 
-import os
 from collections.abc import Sequence
 
+import joblib
 import numpy as np
 
 from entangle.audit.queries import Query
 from entangle.engine import hosts
+from entangle.engine.chunks import Snapshot, Watch
 from entangle.engine.fleet import Fleet
 from entangle.engine.procedure import FAILURE, OutsideProcedure
 from entangle.engine.stages import Stage, in_order
@@ -78,7 +79,7 @@ class Executor:
         outside = [stage for stage in stages if isinstance(stage.procedure, OutsideProcedure)]
         rest = [stage for stage in stages if stage not in outside]
         passes = (
-            (outside, 2 * sum(hosts.gather(os.cpu_count() or 1))),
+            (outside, 2 * sum(hosts.gather(joblib.cpu_count()))),
             (rest, self._fleet.group_size),
         )
         with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
@@ -101,11 +102,10 @@ class Executor:
             return held[stage.key, tuple(models)]
 
         for position, (stage, models) in enumerate(todo):
-            label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
-            with progress.step(label, work(stage) * len(models)):
-                earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
-                results = self._run(stage, models, earlier)
-                self._save(stage, models, results)
+            # Loading comes first, since finding damage can outdate a snapshot.
+            earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
+            results = self._resume(stage, models, earlier, progress)
+            self._save(stage, models, results)
             held[stage.key, tuple(models)] = results
             wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
             for entry in [entry for entry in held if entry[0] not in wanted]:
@@ -127,9 +127,33 @@ class Executor:
                 stage, models, results, restored=self._restores(stage, models, results)
             )
 
-    def _run(self, stage: Stage, models: list[int], earlier: dict[str, PyTree]) -> PyTree:
+    def _resume(
+        self, stage: Stage, models: list[int], earlier: dict[str, PyTree], progress: Progress
+    ) -> PyTree:
+        """Runs a stage from its last snapshot, or else from the start."""
+
+        def save(snapshot: Snapshot) -> None:
+            self._store.save_snapshot(stage, models, snapshot._asdict())
+
+        label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
+        left, snapshot = work(stage) * len(models), None
+        if stored := self._store.snapshot(stage, models):
+            snapshot = Snapshot(**stored)
+            say(f"Resuming {label}, at step {snapshot.step:,} of {snapshot.steps:,}.")
+            progress.skip(done := left * snapshot.step / snapshot.steps)
+            left -= done
+        with progress.step(label, left) as tell:
+            return self._run(stage, models, earlier, Watch(tell, save, snapshot))
+
+    def _run(
+        self,
+        stage: Stage,
+        models: list[int],
+        earlier: dict[str, PyTree],
+        watch: Watch | None = None,
+    ) -> PyTree:
         fleet = self._fleet.on(stage.workload.network, stage.workload.data)
-        return fleet.run(stage.procedure, stage.kind, np.array(models), earlier)
+        return fleet.run(stage.procedure, stage.kind, np.array(models), earlier, watch)
 
     def _restores(self, stage: Stage, models: list[int], results: PyTree) -> bool:
         """Whether these models equal lost ones that had no digest, going by stored outputs."""

@@ -22,8 +22,9 @@ from entangle.numerics import trees
 from entangle.study.executor import work
 from entangle.study.plan import Plan
 
-#: Copies of the weights while one model is fine-tuned: θ₀, θ, scores, gradient, moments, results.
-_COPIES_ON_DEVICE = 10
+#: Copies of the weights while one model is fine-tuned: θ₀, θ, scores, the gradient, the results,
+#: and the weights and the optimizer's moments both before and after a chunk.
+_COPIES_ON_DEVICE = 12
 #: Copies on the host, for a group: the stages that later ones need, and one being written.
 _COPIES_ON_HOST = 7
 #: JAX, the compiler and the plots.

@@ -2,6 +2,7 @@ import collections
 import errno
 import json
 import signal
+import subprocess
 import sys
 import time
 
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 from entangle import cli, files
+from entangle.engine import chunks
+from entangle.store import snapshots
 
 
 def results(folder):
@@ -92,10 +95,74 @@ def test_a_ctrl_c_during_a_finalizer_is_not_lost(monkeypatch):
             time.sleep(0.01)
         return True
 
-    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     monkeypatch.setattr(cli.commands, "named", lambda _: work)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(SystemExit) as stopped:
         cli.main(["run"])
     signal.signal(signal.SIGINT, before)
     assert stopped.value.code == 130
+
+
+@pytest.mark.parametrize("damage", [None, "cut", "flipped"])
+def test_a_study_that_is_stopped_inside_a_block_goes_on_from_there(
+    command, two_arms, tmp_path, monkeypatch, expected, damage
+):
+    folder, write = tmp_path / "run", snapshots.write
+
+    def stop_at_step_three(place, snapshot, sources):
+        write(place, snapshot, sources)
+        if snapshot["step"] == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(chunks, "SECONDS_BETWEEN_SNAPSHOTS", 0)
+        patch.setattr(chunks.Pace, "learn", lambda *_: None)
+        patch.setattr(snapshots, "write", stop_at_step_three)
+        assert command("run", f"--workdir={folder}", *two_arms)[0] == 130
+    (file,) = folder.glob("store/base-*/*")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= damage == "flipped"
+    file.write_bytes(content[: 100 if damage == "cut" else None])
+    assert ("at step 3 of" in command("run", f"--workdir={folder}", *two_arms)[2]) == (not damage)
+    assert (results(folder), file.exists()) == (expected, False)
+
+
+def test_a_snapshot_serves_only_its_own_models_and_sources(tmp_path):
+    arrays = [np.array([40, 50, 70])]
+    snapshots.write(tmp_path, {"step": 1, "steps": 2, "arrays": arrays}, {4: [], 5: [], 7: ["a"]})
+    assert snapshots.read(tmp_path, {5: [], 7: ["a"]})["arrays"][0].tolist() == [50, 70]
+    for other in ({7: ["b"]}, {6: []}, {7: ["a"], 8: []}):
+        assert snapshots.read(tmp_path, other) is None
+    snapshots.remove_finished(tmp_path, {4, 5, 6})
+    assert snapshots.read(tmp_path, {7: ["a"]})
+
+
+ENDLESS = """
+import pathlib, sys
+import jax
+from entangle import cli, files
+
+def work(_):
+    endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x < 2, jax.numpy.cos, x))
+    compiled = endless.lower(0.0).compile()
+    with files.staged_folder(pathlib.Path("model")) as draft:
+        (draft / "base").write_text("the undefended model")
+        print("started", flush=True)
+        compiled(0.0).block_until_ready()
+
+cli.commands.named, cli.interrupts.GRACE_SECONDS = lambda _: work, 0.1
+cli.main(["protect"])
+"""
+
+
+def test_ctrl_c_ends_a_compiled_call_that_never_returns_and_leaves_no_draft(tmp_path):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([sys.executable, "-c", ENDLESS], cwd=tmp_path, **pipes)
+    try:
+        assert process.stdout.readline() == "started\n"
+        time.sleep(0.3)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert (process.returncode, errors.count("Stopped."), [*tmp_path.iterdir()]) == (130, 1, [])
