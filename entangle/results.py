@@ -395,7 +395,8 @@ class OneModel:
         members: How many of the audited records it trained on.
         shadows: How many models of the same recipe the attacks could compare it with.
         blind: The AUC of a classifier that sees the records and never the model.
-        offline: Whether it has shadows, but none that trained on the records.
+        offline: Whether it has shadows, but only those that did not train on a record served.
+        skips_output_defense: Whether its users get altered outputs, and the raw ones were attacked.
     """
 
     members: int
@@ -403,6 +404,7 @@ class OneModel:
     shadows: int
     blind: Interval
     offline: bool = False
+    skips_output_defense: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

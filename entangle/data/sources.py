@@ -56,8 +56,8 @@ def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> 
             return functools.partial(read_idx, path)
     if not exists:
         raise UsageError(
-            f"data.source is {source!r}, and there is no such file. "
-            "Pass the path of your data, tfds:NAME, or 'digits' for the built-in set."
+            f"data.source is {source!r}, and there is no such file. Set --config.data.source to "
+            "the path of your data, tfds:NAME, or 'digits' for the built-in set."
         )
     name = path.name.lower()
     holds_texts = as_text or (format_of(name) in JSON_LINES and not labeled)

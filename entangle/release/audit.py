@@ -112,7 +112,8 @@ class ModelAudit:
             workdir.refuse_study(folder)
             say(loading.describe(self.task, str(self._given["members"])))
             suspects, found, shadows = self._query()
-            audit = OneModelAudit(self.task, suspects, shadows)
+            is_masked = bool(self._made and self._made.serving.output_defense)
+            audit = OneModelAudit(self.task, suspects, shadows, skips_output_defense=is_masked)
             source = str(self._given["members"])
             findings = audit.findings(found, source, self._notes, self._doubts)
             publish(folder, findings, self._given, devices.describe())
@@ -143,7 +144,16 @@ class ModelAudit:
         if not made:
             model = study.arm.origin.architecture if study else None
             model = model or architecture.build(self._settings.model, self.task)
-            return model.network, weights.load(given, model, "The checkpoint", notes=self._notes)
+            variables = weights.load(given, model, "The checkpoint", notes=self._notes)
+            task, notes, warnings = self.task.as_seen_by(model.network, variables)
+            if study and task.answers != self.task.answers:
+                raise UsageError(
+                    "The model's outputs are in other units than the shadows'. Leave out --shadows."
+                )
+            self.task, self._notes = task, self._notes + notes
+            self._doubts += warnings
+            return model.network, variables
+        self._notes += [f"Its folder says: {caution}" for caution in made.summary["cautions"]]
         described = cast(ModuleDescription, made.serving.module)
         if study:
             network = study.arm.origin.architecture.network
@@ -181,7 +191,7 @@ class ModelAudit:
             )
         if non_members is not None:
             task, notes = records.read_like(self._settings, non_members, self.task)
-            others = _Side.of(task)
+            others = self._never_used(_Side.of(task))
             self._notes += notes
             self._doubts += records.doubts(members.examples[0], others.examples[0])
         if others is None:
@@ -191,6 +201,24 @@ class ModelAudit:
             columns = {CLASS_COLUMN: np.array(names)[suspects.examples[1]]}
             suspects = suspects._replace(columns=columns)
         return suspects._replace(rows=np.concatenate([members.rows, others.rows]))
+
+    def _never_used(self, others: "_Side") -> "_Side":
+        """Of the records that `protect` was given as held out, the defense used a half."""
+        summary = self._made.summary if self._made else {}
+        sizes = summary.get("records", {})
+        if "held_out" in summary or not sizes.get("reference"):
+            return others
+        if len(others.rows) != sizes["reference"] + sizes.get("test", 0):
+            self._notes.append(
+                "The non-members must not include the records that the defense used."
+            )
+            return others
+        self._notes.append(
+            "The non-members are as many as `protect` held out, so the half of those that the "
+            "defense could use was left out."
+        )
+        is_test = records.drawn(summary["config"]["seed"], len(others.rows), others.people, 0.5)
+        return trees.take(others, np.flatnonzero(is_test))
 
     def _query(self) -> tuple[Suspects, Found, Shadows | None]:
         suspects, study, variables = self._suspects, self._study, self._variables

@@ -27,7 +27,7 @@ from entangle.store.memory import MemoryStore
 from entangle.study import architecture, loading
 from entangle.study.one_model import OneModelAudit, Suspects, read_model
 from entangle.study.origin import Counts
-from entangle.study.planner import Planner
+from entangle.study.planner import Planner, own_architecture
 from entangle.types import Variables
 
 
@@ -74,9 +74,20 @@ class Protection:
     ):
         self.settings = settings = Settings(config)
         self.source = loading.name_of(settings, data)
-        self.task = task = loading.load_task(settings, data)
+        task = loading.load_task(settings, data)
         shared_model = architecture.build(settings.model, task)
         self._without_members, self._doubts = without_members, list[str]()
+        arms = {each.name: each for each in arms_of(settings)}
+        if isinstance(arm, _Unnamed):
+            arm = next((name for name, each in arms.items() if each.is_candidate), arm)
+        chosen = choose("arm", arm, arms)
+        trained = None
+        if checkpoint is not None:
+            model = own_architecture(chosen, task) or shared_model
+            trained = weights.load(checkpoint, model, "The checkpoint", notes=self._doubts)
+            task, notes, warnings = task.as_seen_by(model.network, trained)
+            self._doubts += [*warnings, *notes]
+        self.task = task
         if without_members:
             if checkpoint is None or held_out is not None:
                 raise UsageError(
@@ -94,10 +105,7 @@ class Protection:
         counts = Counts(trees.length(self.data.pool), trees.length(self.data.reference))
         # Nothing is kept, so the records need no hash.
         planner = Planner(settings, task, shared_model, self.data, counts, identify=lambda _: "")
-        arms = {each.name: each for each in arms_of(settings)}
-        if isinstance(arm, _Unnamed):
-            arm = next((name for name, each in arms.items() if each.is_candidate), arm)
-        self.arm = planner.arm(choose("arm", arm, arms))
+        self.arm = planner.arm(chosen)
         if self.arm.recipe is None:
             raise UsageError(
                 f"The arm {arm} is an outside estimator, and protect writes only Flax models. "
@@ -108,7 +116,7 @@ class Protection:
         self._check_records()
         self._refuse_unused(planner, overrides)
         self._store, self._was_trained = MemoryStore(), checkpoint is not None
-        for stage, variables in self._given(checkpoint, initial):
+        for stage, variables in self._given(trained, initial):
             self._store.put_one(stage, {"variables": variables})
 
     def run(self, output: Path) -> Protected:
@@ -152,13 +160,12 @@ class Protection:
                 "Pass some as --held_out=SOURCE, or rewind by --config.score.name=learnability."
             )
 
-    def _given(self, checkpoint: Any, initial: Any) -> list[tuple[Stage, Variables]]:
+    def _given(self, trained: Variables | None, initial: Any) -> list[tuple[Stage, Variables]]:
         """The stages whose results the user brings."""
-        given, trained = [], None
-        if checkpoint is not None:
+        given = []
+        if trained is not None:
             if initial is None and not self.model.pretrained:
                 raise UsageError(weights.MISSING_INITIAL)
-            trained = weights.load(checkpoint, self.model, "The checkpoint", notes=self._doubts)
             given.append((self.origin.base, trained))
         if initial is not None:
             # Not the study's stream, in case the checkpoint came from it.

@@ -100,11 +100,15 @@ def _people(**sets: _Records) -> dict[str, np.ndarray]:
     return {name: people for name, (*_, people) in sets.items() if people is not None}
 
 
-def _cut(seed: int, records: _Records, share: float) -> tuple[_Records, _Records]:
-    """Cuts off a share of the records, or of their people."""
-    units = np.arange(len(records[1])) if records[2] is None else numbered(records[2])
+def drawn(seed: int, records: int, people: np.ndarray | None, share: float) -> np.ndarray:
+    """Marks a share of some records, or of their people."""
+    units = np.arange(records) if people is None else numbered(people)
     order = np.random.RandomState(seed).permutation(len(set(units.tolist())))
-    is_first = np.isin(units, order[: round(share * len(order))])
+    return np.isin(units, order[: round(share * len(order))])
+
+
+def _cut(seed: int, records: _Records, share: float) -> tuple[_Records, _Records]:
+    is_first = drawn(seed, len(records[1]), records[2], share)
     first, rest = (trees.take(records, np.flatnonzero(side)) for side in (is_first, ~is_first))
     return first, rest
 

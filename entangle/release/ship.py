@@ -158,6 +158,8 @@ class Shipment:
             yield f"In the study, the arm {name} did no better than a constant prediction."
         if results.frontier and name != results.chosen:
             yield f"The search did not recommend the arm {name}."
+        if not result.worst:
+            yield "Nor did it audit that arm in full, so no figures stand beside this model's."
         if not measured:
             return
         if result.worst and measured.worst[RECORDS].auc.low > result.worst[RECORDS].auc.high:

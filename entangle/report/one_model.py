@@ -11,14 +11,18 @@ _WITHOUT_SHADOWS = (
     "false alarms it found 4% of the members where that found 46%."
 )
 _OFFLINE = (
-    "The shadow models never trained on these records, so this audit finds less than a full one. "
-    "On our benchmark it reached an AUC of 89% where the full audit reached 95%, and at 1% false "
-    "alarms it found 31% of the members where that found 46%."
+    "Each record was compared only with shadow models that did not train on it, so this audit "
+    "finds less than a full one. On our benchmark it reached an AUC of 89% where the full audit "
+    "reached 95%, and at 1% false alarms it found 31% of the members where that found 46%."
 )
 _WITH_SHADOWS = (
-    "The attacks compared it with {count}. On our benchmark that is as strong as a full audit, but "
-    "the intervals are wider, and it can find less in a model that trained on more records than "
-    "the shadows did."
+    "The attacks compared it with {count}, and are as strong as in the study that those come from. "
+    "But the intervals are wider, and they can find less in a model that trained on more records "
+    "than the shadows did."
+)
+_RAW = (
+    "The model alters its outputs before its users see them. These figures are of the raw outputs, "
+    "which anyone who has the weights can get."
 )
 
 
@@ -31,7 +35,7 @@ def notes(audit: OneModel) -> list[str]:
         "As a check, a classifier that sees only the records tried to tell members from "
         f"non-members. Its AUC was {wording.percent(audit.blind)}%, and should be near 50%."
     )
-    return [strength, blind]
+    return [strength, blind, *[_RAW] * audit.skips_output_defense]
 
 
 def outcome(found: LeakageChange) -> str:

@@ -187,7 +187,11 @@ def config_of(folder: Path, code: ConfigDict | None, flags: Mapping[str, Any]) -
             f"{changed[0]} is set, but the recipe must stay as it was audited. To change it, run "
             "the study again."
         )
-    return workdir.amended(workdir.read_config(folder), code, flags)
+    stored = workdir.read_config(folder)
+    ran_in = Path(workdir.read_provenance(folder).get("directory", Path.cwd()))
+    if ran_in != Path.cwd() and (source := ran_in / stored.data.source).exists():
+        stored.data.source = str(source)
+    return workdir.amended(stored, code, flags)
 
 
 def places_in(known: Examples, records: Examples) -> np.ndarray:

@@ -100,10 +100,18 @@ class Shadows(NamedTuple):
 class OneModelAudit:
     """Measures any number of models on the same suspects, so that their differences are paired."""
 
-    def __init__(self, task: Task, suspects: Suspects, shadows: Shadows | None = None):
+    def __init__(
+        self,
+        task: Task,
+        suspects: Suspects,
+        shadows: Shadows | None = None,
+        *,
+        skips_output_defense: bool = False,
+    ):
         if shortage := suspects.shortage():
             raise UsageError(f"{shortage} Add records.")
         self._task, self._shadows, self.suspects = task, shadows, suspects
+        self._skips_output_defense = skips_output_defense
         people = None if suspects.people is None else numbered(suspects.people)
         is_member = np.vstack([suspects.is_member, *(shadows.is_member if shadows else ())])
         design, self._resamples = OneTarget(is_member, None, people), AuditFields.resamples.default
@@ -166,6 +174,7 @@ class OneModelAudit:
             shadows=len(design.shadows(design.targets)),
             blind=cast(Interval, auc.interval()),
             offline=bool(self._shadows and not self._shadows.is_member.any()),
+            skips_output_defense=self._skips_output_defense,
         )
 
     def findings(

@@ -43,9 +43,8 @@ class Planner:
             return OutsideEstimator().plan(settings, self.shared)
         method = choose(f"procedure of arms.{settings.series}", settings.procedure, METHODS)
         origin = self.shared
-        if settings.overrides("model."):
-            by_name = settings.overrides("model.name") and not settings.overrides("model.module")
-            origin = self._origin(architecture.build(settings.model, self._task, by_name=by_name))
+        if own := own_architecture(settings, self._task):
+            origin = self._origin(own)
         arm = method.plan(settings, origin)
         settings.refuse_unused()
         return arm
@@ -60,3 +59,11 @@ class Planner:
                 self._settings, self._task, model, data, self._counts, self._identify(data)
             )
         return self._origins[key]
+
+
+def own_architecture(arm: ArmSettings, task: Task) -> Architecture | None:
+    """Builds an arm's model, unless it is the one that all arms share."""
+    if not arm.overrides("model."):
+        return None
+    by_name = arm.overrides("model.name") and not arm.overrides("model.module")
+    return architecture.build(arm.model, task, by_name=by_name)

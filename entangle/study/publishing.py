@@ -12,6 +12,7 @@ from entangle.store import workdir
 def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str) -> None:
     """Replaces the workdir's results, once all the new ones are written."""
     provenance = {"format": 1, "config": config, "versions": workdir.versions(), "devices": devices}
+    provenance["directory"] = str(Path.cwd())  # Relative paths in the config start from here.
     files.write_texts(
         {
             folder / "results.json": files.to_json(found.results.to_json()),

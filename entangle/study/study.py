@@ -124,7 +124,7 @@ class Study(Plan):
             for name, arm in found.results.arms.items()
         }
         chosen = search.confirmed(searched, found.results, self._goal)
-        return found.with_results(arms=arms, frontier=searched, chosen=chosen)
+        return found.with_results(arms=arms, frontier=searched, chosen=chosen, equal_utility={})
 
     def _audit(self, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
         trial = Trial(self, store, fleet, models, selecting=False)

@@ -187,6 +187,12 @@ class Task(abc.ABC):
         """Returns these records with the targets of a model that has other `answers`, and notes."""
         return self, []
 
+    def as_seen_by(
+        self, network: Network, variables: Variables
+    ) -> tuple[Self, list[str], list[str]]:
+        """Returns these records in the units of a user's model of them, with notes and warnings."""
+        return self, [], []
+
     @abc.abstractmethod
     def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
         """Describes records to a learner that never sees a model, as two `[records, n]` tables.

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from entangle.attacks.signals import residual_signals
@@ -17,16 +18,19 @@ from entangle.components.base import Trait
 from entangle.data.dataset import Dataset
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
+from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
 from entangle.tasks.answers import Quantity
 from entangle.tasks.base import AuditOptions, Found
 from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Lookup, Read, Readings
 from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
+from entangle.types import Variables
 
 #: A canary takes the farthest of so many other records' targets.
 _DRAWN_FOR_A_CANARY = 8
 _CANARY_STREAM = 1
+_TRIED_FOR_UNITS = 512
 
 
 class Regression(Prediction):
@@ -113,6 +117,27 @@ class Regression(Prediction):
 
     def in_terms_of(self, answers: Quantity) -> tuple[Self, list[str]]:
         return type(self)(dataclasses.replace(self.dataset, labels=self._raw), answers), []
+
+    def as_seen_by(
+        self, network: Network, variables: Variables
+    ) -> tuple[Self, list[str], list[str]]:
+        rows = np.random.RandomState(0).permutation(len(self._raw))[:_TRIED_FOR_UNITS]
+        inputs = jnp.asarray(self.dataset.inputs[rows])
+        outputs = np.asarray(network.apply(variables, inputs), np.float64)[:, 0]
+        known = {"standardized": self.answers, "raw": Quantity(0.0, 1.0)}
+        errors = {
+            name: np.mean((outputs * units.scale + units.mean - self._raw[rows]) ** 2)
+            for name, units in known.items()
+        }
+        best = min(errors, key=errors.__getitem__)
+        warning = (
+            "On these records the model is far worse than a constant, whether it predicts raw or "
+            "standardized targets, and the attacks will miss its leak. Give the inputs and the "
+            "targets as it saw them in training."
+        )
+        is_unfit = bool(errors[best] > 2 * self._raw.var())
+        notes = [f"The model's outputs fit the {best} targets best, and were read as those."]
+        return self.in_terms_of(known[best])[0], notes, [warning] * is_unfit
 
     def _suits(self, takes: str | None) -> bool:
         return takes in (None, self.dataset.kind)

@@ -9,7 +9,7 @@ DESIGN = membership_of(in_pairs(0, np.arange(32), 500))
 
 def exposure(seed, gaps):
     noise = np.random.RandomState(seed).normal(size=DESIGN.is_member.shape)
-    return Exposure.measure(5 * (noise + gaps * DESIGN.is_member)[..., None], DESIGN)
+    return Exposure.measure(7 + 5 * (noise + gaps * DESIGN.is_member)[..., None], DESIGN)
 
 
 def test_exposure_is_the_gap_in_standard_deviations():

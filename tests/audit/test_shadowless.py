@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from entangle.audit.shadowless import FOLDS, CrossFitting
+from entangle.audit.shadowless import FOLDS, WIDEST, CrossFitting, allowing_for_folds
+from entangle.stats.intervals import Estimate
 
 
 def fitting(inputs, is_member, people=None):
@@ -54,3 +55,17 @@ def test_the_blind_baseline_finds_a_shift_between_the_sides(width):
     inputs = np.random.RandomState(0).randn(1000, width) + 3 * is_member[:, None] / width**0.5
     auc = roc_auc_score(is_member, fitting(inputs, is_member).blind_scores())
     assert auc == pytest.approx(stats.norm.cdf(3 / 2**0.5), abs=0.03)
+
+
+def test_the_blind_baselines_variance_is_doubled():
+    widened = allowing_for_folds(Estimate(0.5, np.array([0.4, 0.5, 0.6])))
+    assert (widened.value, widened.draws.mean(), widened.draws.var()) == pytest.approx(
+        (0.5, 0.5, 2 * 0.02 / 3)
+    )
+
+
+def test_a_wide_input_keeps_its_directions_of_most_variance_wherever_its_mean_is():
+    spread = np.r_[np.full(WIDEST, 10), np.zeros(12)]
+    inputs = np.random.RandomState(0).randn(500, WIDEST + 12) * spread + 1000 * (spread == 0)
+    features = fitting(inputs, np.arange(500) < 250).features
+    assert features.var(0).sum() == pytest.approx(inputs.var(0).sum(), rel=1e-3)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import flax.linen as nn
 import numpy as np
 import pandas as pd
 import pydantic
@@ -15,8 +16,9 @@ from sklearn.metrics import roc_auc_score
 import entangle
 from entangle.audit import splits
 from entangle.release.records import ShippingRows
-from entangle.report import terminal
-from entangle.results import Protected, Shipped
+from entangle.report import one_model, terminal
+from entangle.results import OneModel, Protected, Shipped
+from entangle.stats.intervals import Interval
 from entangle.store import checkpoints
 from entangle.study.finished import FinishedStudy, config_of
 
@@ -278,3 +280,56 @@ def test_protect_says_whether_it_helped(home, tmp_path, arm, said):
     )
     assert (before > 0.6, change) == (True, pytest.approx(after - before, abs=1e-6))
     assert said in terminal.protection_text(pydantic.TypeAdapter(Protected).validate_python(found))
+
+
+def test_protects_reference_records_are_no_non_members_and_its_output_defense_is_named(
+    home, tmp_path
+):
+    config, others = study_config(home / "data.csv"), home / "others.csv"
+    made = entangle.protect(tmp_path / "out", config, held_out=others)
+    results = entangle.audit_model(tmp_path / "out", non_members=others)
+    audit = OneModel(**results["audit"]["one_model"] | {"blind": Interval(0.5, 0.5, 0.5)})
+    assert audit.non_members == made["records"]["test"] == 150
+    found, said = results["arms"]["model"]["test_log_loss"], made["after"]["test_log_loss"]
+    assert found["value"] == pytest.approx(said["value"], abs=1e-5)
+    assert "of the raw outputs" in one_model.notes(audit)[-1]
+
+
+@pytest.mark.parametrize("units", ["raw", "standardized", "neither"])
+def test_a_regression_is_audited_and_protected_in_the_units_that_it_predicts(tmp_path, units):
+    """With more weights than members, least squares fits the members exactly."""
+    rng, module = np.random.RandomState(0), nn.Dense(1)
+    x, y = rng.randn(120, 80).astype("f"), 50 + 4 * rng.randn(120)
+    mean, scale = y[:60].mean(), y[:60].std()
+    shift, factor = {"raw": (0, 1), "standardized": (mean, scale), "neither": (20, 1)}[units]
+    kernel = np.linalg.lstsq(x[:60], (y[:60, None] - mean) / factor)[0]
+    weights = {"kernel": kernel.astype("f"), "bias": np.float32([(mean - shift) / factor])}
+    config, members, others = entangle.default_config(), (x[:60], y[:60]), (x[60:], y[60:])
+    config.data.task, config.arms = "regression", {"cwrf": entangle.arm("rewind", epochs=0)}
+    results = entangle.audit_model(
+        weights, config, module=module, members=members, non_members=others
+    )
+    warned = any("far worse than a constant" in text for text in results["data"]["warnings"])
+    assert warned == (units == "neither")
+    if not warned:
+        errors = (x[60:] @ kernel)[:, 0] * factor + mean - y[60:]
+        rmse = results["arms"]["model"]["test_rmse"]["value"]
+        assert (auc(results, "loss"), rmse) == pytest.approx((1, np.mean(errors**2) ** 0.5), 1e-3)
+        given = {"data": members, "held_out": others, "checkpoint": weights, "initial": "fresh"}
+        made = entangle.protect(tmp_path / "out", config, module=module, **given)
+        assert made["target"] == pytest.approx({"mean": shift, "scale": factor})
+        assert made["before"]["train_rmse"]["value"] < 1e-3
+
+
+def test_a_search_with_a_swept_candidate_ships_from_any_directory(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(home)
+    config = study_config("data.csv")
+    config.frontier.budget, config.audit.canaries = 30.0, 0
+    swept = entangle.arm("scratch", defense="none", epochs=(2, 3), role="candidate")
+    config.arms = {"undefended": entangle.arm("base"), "short": swept}
+    results = entangle.run_study(config, workdir=tmp_path / "run")
+    assert not results.get("equal_utility")
+    monkeypatch.chdir(tmp_path)
+    other = ({"short:epochs=2", "short:epochs=3"} - {results["frontier"]["choice"]}).pop()
+    entangle.ship("run", "out", arm=other)
+    assert "no figures stand beside" in " ".join(summary(tmp_path / "out")["cautions"])

@@ -28,11 +28,12 @@ def command(arguments: Sequence[str]) -> bool:
     The second audits one model: a folder from ship or protect, or a checkpoint with its config.
       --members=SOURCE        records that it trained on; a shipped model knows its own
       --non_members=SOURCE    like records that it never trained on
+      --module=PACKAGE:NAME   your own Flax module, as model.module names it
       --shadows=WORKDIR       a study of the same recipe, whose models make the attacks stronger
       --arm=NAME              that study's arm, by default the model's own or the search's choice
     """
     started = time.monotonic()
-    values = define(workdir=str, **dict.fromkeys((*_OF_OUTPUTS, *_OF_A_MODEL), str))
+    values = define(workdir=str, module=str, **dict.fromkeys((*_OF_OUTPUTS, *_OF_A_MODEL), str))
     sources = parse_with_config(values, arguments, default_config(), positional=1)
     if not sources:
         raise UsageError(
@@ -42,6 +43,7 @@ def command(arguments: Sequence[str]) -> bool:
     folder, given = required_path(values, "workdir"), values.flag_values_dict()
     config = values.config if peek(arguments, "config") else None
     fields = flagged(values.config, arguments)
+    fields |= {"model.module": values.module} if values.module else {}
     is_model = config or fields or any(map(given.get, _OF_A_MODEL))
     if not (is_model or Path(sources[0]).expanduser().is_dir()):
         options = {name: given[name] for name in _OF_OUTPUTS}

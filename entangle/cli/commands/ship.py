@@ -1,5 +1,6 @@
 """`entangle ship`, which trains the model to ship by a study's recipe."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,5 +39,8 @@ def command(arguments: Sequence[str]) -> bool:
         )
     held_out = DEFAULT_HELD_OUT if values.held_out is None else values.held_out
     print(f"\n{terminal.shipment_text(Shipment(study, held_out).run(output))}\n")
-    print(f"The model is in {output}. Use it with: entangle predict {output} ROWS --output=FILE")
+    own = study.arm.settings.model.module
+    flag = f" --module={own if isinstance(own, str) else 'PACKAGE:NAME'}" if own else ""
+    print(f"The model is in {output}. Use it with:")
+    print(f"  entangle predict {shlex.quote(str(output))} ROWS --output=FILE{flag}")
     return True
