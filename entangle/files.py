@@ -15,8 +15,26 @@ from typing import Any
 import filelock
 import platformdirs
 
+from entangle.errors import UsageError
+
 PARTIAL = ".partial-"
 _open_drafts: set[Path] = set()
+
+
+def url_in(given: str | os.PathLike[str]) -> str | None:
+    """Returns the URL that a path stands for, if any. pathlib drops one of a URL's two slashes."""
+    found = re.fullmatch(r"([a-z][a-z0-9]+)://?(.*?)/*", os.fspath(given))
+    return found and f"{found[1]}://{found[2]}"
+
+
+def local_path(given: str | os.PathLike[str]) -> Path:
+    """Returns a user's path. It refuses a URL, which pathlib would take for a local folder."""
+    if url := url_in(given):
+        raise UsageError(
+            f"{url} is not on this machine, and only a workdir can be in a gs:// bucket. Use a "
+            "local path, and copy the files."
+        )
+    return Path(given).expanduser()
 
 
 @contextlib.contextmanager
@@ -63,6 +81,20 @@ def staged_folder(destination: Path) -> Iterator[Path]:
         cleanup.enter_context(filelock.FileLock(_lock_of(draft)))
         draft.mkdir()
         yield draft
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yields a new folder, and removes it afterward. After a kill, the next call here does."""
+    parent.mkdir(parents=True, exist_ok=True)
+    sweep(parent)
+    folder = parent / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(remove, _lock_of(folder))
+        cleanup.enter_context(filelock.FileLock(_lock_of(folder)))
+        cleanup.callback(remove, folder)
+        folder.mkdir(mode=0o700)
+        yield folder
 
 
 def sweep(folder: Path) -> None:

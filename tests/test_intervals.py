@@ -39,6 +39,14 @@ def test_tpr_draws_equal_literal_resampling(fpr):
     np.testing.assert_allclose(Ranking(SIDES, scores).tpr(fpr).draws[:30], expected)
 
 
+def test_the_roc_curve_and_the_tpr_are_those_of_scikit_learn():
+    scores, limits = noisy_scores(0), np.array([0.01, 0.3, 0.7])
+    fprs, tprs, _ = roc_curve(MEMBERSHIP.ravel(), scores.ravel(), drop_intermediate=False)
+    expected, ranking = [tprs[fprs <= limit].max() for limit in limits], Ranking(SIDES, scores)
+    np.testing.assert_allclose(ranking.roc(limits), expected)
+    np.testing.assert_allclose([ranking.tpr(limit).value for limit in limits], expected)
+
+
 def test_auc_draws_are_within_a_tenth_of_their_spread_of_literal_resampling():
     scores = noisy_scores(0)
     expected = [roc_auc_score(*resample) for resample in literal_resamples(scores)]

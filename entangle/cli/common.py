@@ -12,13 +12,19 @@ from entangle.errors import UsageError
 from entangle.report import terminal
 from entangle.report.progress import clock
 from entangle.results import Results
+from entangle.store import buckets
+
+
+def required(values: flags.FlagValues, name: str) -> str:
+    """Returns a path's flag as it was typed, or raises if the flag is missing."""
+    if not values[name].value:
+        raise UsageError(f"--{name} is missing. Pass --{name}=PATH.")
+    return str(values[name].value)
 
 
 def required_path(values: flags.FlagValues, name: str) -> Path:
-    """Returns a flag's path, or raises if the flag is missing."""
-    if not values[name].value:
-        raise UsageError(f"--{name} is missing. Pass --{name}=PATH.")
-    return Path(str(values[name].value)).expanduser()
+    """Returns a flag's local path, or raises if the flag is missing."""
+    return files.local_path(required(values, name))
 
 
 def prepare_jax() -> None:
@@ -43,6 +49,7 @@ def show(text: str) -> None:
 def close(results: Results, folder: Path, started: float) -> bool:
     """Prints an audit's outcome, and returns whether every arm has figures."""
     show(f"\n{terminal.closing_text(results)}\n")
-    show(f"Done in {clock(time.monotonic() - started)}. The report is {folder / 'report.html'}")
-    show(f"A summary to hand over, with no id and no record, is {folder / 'summary.html'}")
+    name = buckets.name_of(folder)
+    show(f"Done in {clock(time.monotonic() - started)}. The report is {name}/report.html")
+    show(f"A summary to hand over, with no id and no record, is {name}/summary.html")
     return not results.failures

@@ -1,17 +1,18 @@
 """`entangle protect`, `entangle ship` and `entangle audit MODEL` as Python functions."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from entangle import files
 from entangle.release.audit import ModelAudit
 from entangle.release.model import LoadedModel
 from entangle.release.protect import DEFAULT_ARM, Protection
 from entangle.release.ship import DEFAULT_HELD_OUT, Shipment
 from entangle.results import as_json
 from entangle.settings.config import with_module
+from entangle.store import buckets
 from entangle.study.api import folder_or_scratch
 from entangle.study.finished import FinishedStudy, config_of
 
@@ -60,7 +61,7 @@ def protect(
         initial=initial,
         without_members=without_members,
     )
-    return as_json(protection.run(Path(output).expanduser()))
+    return as_json(protection.run(files.local_path(output)))
 
 
 def ship(
@@ -95,9 +96,9 @@ def ship(
         model.predict("new-patients.csv")
         ```
     """
-    folder, code = Path(workdir).expanduser(), _code(config, module)
+    folder, code = buckets.workdir(workdir), _code(config, module)
     shipment = Shipment(FinishedStudy(folder, config_of(folder, code, {}), data, arm), held_out)
-    shipment.run(Path(output).expanduser())
+    shipment.run(files.local_path(output))
     return shipment.load(output)
 
 

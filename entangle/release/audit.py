@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from ml_collections import ConfigDict
 
+from entangle import files
 from entangle.engine import devices
 from entangle.errors import UsageError
 from entangle.models.network import Network
@@ -23,7 +24,7 @@ from entangle.report.progress import say
 from entangle.results import CLASS_COLUMN, Json
 from entangle.settings.config import default_config
 from entangle.settings.reading import Settings
-from entangle.store import workdir
+from entangle.store import buckets, workdir
 from entangle.study import architecture, finished, loading
 from entangle.study.finished import FinishedStudy
 from entangle.study.one_model import OneModelAudit, Shadows, Suspects, read_model
@@ -46,7 +47,7 @@ class _Made:
         """Returns None for anything else, which is then a checkpoint."""
         if not isinstance(model, str | os.PathLike):
             return None
-        folder = Path(model).expanduser().absolute()
+        folder = files.local_path(model).absolute()
         file = next((f for n in (ship.FILE, format_one.FILE) if (f := folder / n).is_file()), None)
         if file is None:
             return None
@@ -84,7 +85,7 @@ class ModelAudit:
         self._notes, self._doubts = list[str](), list[str]()
         if shadows:
             arm = arm or (self._made.summary["arm"] if self._made else None)
-            folder = Path(shadows).expanduser()
+            folder = buckets.workdir(shadows)
             self._study = FinishedStudy(
                 folder, finished.config_of(folder, config, flags), data, arm
             )

@@ -7,6 +7,7 @@ from typing import Any
 
 from flax import serialization
 
+from entangle import files
 from entangle.data.arrays import as_array, read_npz
 from entangle.errors import UsageError
 from entangle.release import checkpoint_steps
@@ -20,7 +21,7 @@ _FORMATS = (
 
 def split_choice(given: str | os.PathLike[str]) -> tuple[Path, str]:
     """Splits `PATH#subtree` in two, unless a file or folder has that whole name."""
-    whole = Path(given).expanduser()
+    whole = files.local_path(given)
     path, _, choice = str(whole).rpartition("#")
     return (Path(path), choice) if path and not whole.exists() else (whole, "")
 

@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import numpy as np
 
+from entangle import files
 from entangle.data.forms.base import Chunk, Form, Notes
 from entangle.data.forms.unsized import Unsized
 from entangle.defenses import Defense
@@ -108,7 +109,7 @@ class LoadedModel:
         predictor = self._predictor(self._form(example, Notes()))
         if not isinstance(predictor, NetworkPredictor):
             raise UsageError("Only Flax models can be exported. Use the estimator's own library.")
-        return export.write(Path(output).expanduser(), predictor, self.folder, format)
+        return export.write(files.local_path(output), predictor, self.folder, format)
 
     def values(self, rows: Any) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Yields each chunk of records with its `Answers.values`, and then says what it found."""
@@ -187,7 +188,7 @@ def load(
         labels = model.predict("new-patients.csv")
         ```
     """
-    return LoadedModel(Path(folder).expanduser().absolute(), module, defense, estimator)
+    return LoadedModel(files.local_path(folder).absolute(), module, defense, estimator)
 
 
 def _refuse_unused(what: str, given: Any, described: object) -> None:

@@ -22,7 +22,7 @@ from entangle.engine import hosts
 from entangle.engine.stages import Stage, digest
 from entangle.errors import UsageError
 from entangle.numerics import trees
-from entangle.store import checkpoints, snapshots
+from entangle.store import buckets, checkpoints, snapshots
 from entangle.store.base import Address, DamagedError
 from entangle.types import PyTree
 
@@ -99,6 +99,7 @@ class Store:
         if forward not in recorded and not self._read_only:
             content = {"format": FORMAT, "gradients": {**recorded, forward: gradient}}
             files.write_texts({path: files.to_json(content)})
+            buckets.upload(self._root)
         return recorded.get(forward, gradient) == gradient
 
     @_on_leader
@@ -159,11 +160,13 @@ class Store:
             (draft / MANIFEST).write_text(files.to_json(manifest))
         blocks.append(_open(path))
         snapshots.remove_finished(folder, self._digests(stage))
+        buckets.upload(folder)
 
     @_on_leader
     def save_snapshot(self, stage: Stage, models: Sequence[int], snapshot: dict[str, Any]) -> None:
         """Keeps the fields of a `Snapshot` of these models, until they are finished."""
         snapshots.write(self._root / stage.key, snapshot, self._sources(stage, models))
+        buckets.upload(self._root / stage.key)
 
     @_on_leader
     def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, Any] | None:

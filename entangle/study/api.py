@@ -9,12 +9,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from entangle import _deprecated
+from entangle import _deprecated, files
 from entangle.data.arrays import read_npz
 from entangle.data.messages import errors_naming
 from entangle.data.outputs.reader import check_outputs
 from entangle.settings.config import with_module
 from entangle.settings.fields import ATTACK_LIST
+from entangle.store import buckets
 from entangle.study import external
 from entangle.study.study import Study
 
@@ -80,7 +81,7 @@ def audit_outputs(
     """
     asked = ATTACK_LIST.check("attacks", attacks) if attacks else None
     source = "arrays" if isinstance(outputs, Mapping) else str(outputs)
-    arrays = outputs if isinstance(outputs, Mapping) else read_npz(Path(outputs).expanduser())
+    arrays = outputs if isinstance(outputs, Mapping) else read_npz(files.local_path(outputs))
     with errors_naming(source):
         checked = check_outputs(arrays, values)
     with folder_or_scratch(workdir) as folder:
@@ -91,7 +92,7 @@ def audit_outputs(
 def folder_or_scratch(workdir: PathLike | None) -> Iterator[Path]:
     """Gives the workdir, or without one, a folder that is removed afterward."""
     if workdir is not None:
-        yield Path(workdir).expanduser()
+        yield buckets.workdir(workdir)
         return
     with tempfile.TemporaryDirectory(prefix="entangle-") as scratch:
         yield Path(scratch)

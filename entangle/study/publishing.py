@@ -6,7 +6,7 @@ from typing import Any
 from entangle import files
 from entangle.report import page, records, summary
 from entangle.report.findings import Findings
-from entangle.store import workdir
+from entangle.store import buckets, workdir
 
 
 def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str) -> None:
@@ -22,3 +22,4 @@ def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str)
             folder / "summary.html": summary.render(found.results, provenance),
         }
     )
+    buckets.upload(folder)

@@ -19,7 +19,7 @@ from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.report.records import unescaped
 from entangle.results import ArmResult, Results
-from entangle.store import workdir
+from entangle.store import buckets, workdir
 from entangle.store.base import DamagedError
 from entangle.store.blocks import Store
 from entangle.tasks import source_order
@@ -204,4 +204,4 @@ def open_workdir(path: str | os.PathLike[str]) -> StoredStudy:
         entangle.metrics.auc(stored.signals("cwrf"), stored.membership)
         ```
     """
-    return StoredStudy(Path(path).expanduser())
+    return StoredStudy(buckets.workdir(path))

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from entangle.cli.common import close, required_path, use_compilation_cache
+from entangle import files
+from entangle.cli.common import close, required, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
 from entangle.results import Results
 from entangle.settings.config import default_config
+from entangle.store import buckets
 from entangle.study import api
 
 _OF_OUTPUTS = "attacks", "values"
@@ -40,12 +41,12 @@ def command(arguments: Sequence[str]) -> bool:
             "The outputs file or the model is missing. Run: entangle audit OUTPUTS.npz "
             "--workdir=DIR"
         )
-    folder, given = required_path(values, "workdir"), values.flag_values_dict()
+    folder, given = buckets.workdir(required(values, "workdir")), values.flag_values_dict()
     config = values.config if peek(arguments, "config") else None
     fields = flagged(values.config, arguments)
     fields |= {"model.module": values.module} if values.module else {}
     is_model = config or fields or any(map(given.get, _OF_A_MODEL))
-    if not (is_model or Path(sources[0]).expanduser().is_dir()):
+    if not (is_model or files.local_path(sources[0]).is_dir()):
         options = {name: given[name] for name in _OF_OUTPUTS}
         results = api.audit_outputs(sources[0], workdir=folder, **options)
         return close(Results.from_json(results), folder, started)

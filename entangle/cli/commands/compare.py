@@ -1,11 +1,11 @@
 """`entangle compare`, which puts finished workdirs side by side."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from entangle.cli.common import required_path
 from entangle.cli.flags import define, parse
 from entangle.report import comparison
+from entangle.store import buckets
 from entangle.study.comparing import compare
 
 
@@ -16,7 +16,7 @@ def command(arguments: Sequence[str]) -> bool:
     data or their audits differ. It trains nothing, and changes no workdir.
     """
     values = define(output=str)
-    folders = [Path(each).expanduser() for each in parse(values, arguments, len(arguments))]
+    folders = [buckets.workdir(each) for each in parse(values, arguments, len(arguments))]
     output = required_path(values, "output")
     workdirs = compare(folders, output)
     print(f"{comparison.text(workdirs)}\n\nThe report is {output / 'report.html'}")

@@ -1,8 +1,8 @@
 """`entangle predict`, which uses a finished model on new records."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
+from entangle import files
 from entangle.cli.common import required_path, use_compilation_cache
 from entangle.cli.flags import define, parse
 from entangle.data.messages import counted
@@ -26,6 +26,6 @@ def command(arguments: Sequence[str]) -> bool:
     output = required_path(values, "output")
     use_compilation_cache()
     model = load(paths[0], module=values.module, defense=values.defense)
-    count = predictions.write_csv(model, Path(paths[1]).expanduser(), output)
+    count = predictions.write_csv(model, files.local_path(paths[1]), output)
     print(f"Wrote {counted(count, 'prediction')} to {output}")
     return True

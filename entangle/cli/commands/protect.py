@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from entangle.cli.common import required_path, use_compilation_cache
@@ -10,7 +9,7 @@ from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.release.protect import DEFAULT_ARM, Protection
 from entangle.report import terminal
 from entangle.settings.config import default_config
-from entangle.store import workdir
+from entangle.store import buckets, workdir
 
 
 def command(arguments: Sequence[str]) -> bool:
@@ -30,7 +29,7 @@ def command(arguments: Sequence[str]) -> bool:
     values = define(**texts, without_members=bool)
     config, arm = default_config(), DEFAULT_ARM
     if choice := peek(arguments, "choice"):
-        config, arm = workdir.read_choice(Path(choice).expanduser())
+        config, arm = workdir.read_choice(buckets.workdir(choice))
     parse_with_config(values, arguments, config)
     overrides = flagged(values.config, arguments)
     if peek(arguments, "config") and workdir.has_code(config):

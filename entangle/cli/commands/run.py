@@ -3,9 +3,10 @@
 import time
 from collections.abc import Sequence
 
-from entangle.cli.common import close, prepare_jax, required_path, show
+from entangle.cli.common import close, prepare_jax, required, show
 from entangle.cli.flags import define, parse_with_config
 from entangle.engine import hosts
+from entangle.store import buckets
 from entangle.study.study import Study
 
 
@@ -23,12 +24,12 @@ def command(arguments: Sequence[str]) -> bool:
         workdir=str, dry_run=bool, distributed=bool, coordinator=str, hosts=int, host=int
     )
     parse_with_config(values, arguments, "quickstart")
-    folder = required_path(values, "workdir")
+    place = required(values, "workdir")
     prepare_jax()
     cluster = values.coordinator, values.hosts, values.host
     if values.distributed or cluster != (None, None, None):
         hosts.join(*cluster)
-    study = Study(values.config)
+    study, folder = Study(values.config), buckets.workdir(place)
     if values.dry_run:
         show(study.estimate(folder))
         return True

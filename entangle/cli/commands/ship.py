@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from entangle.cli.common import required_path, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
@@ -10,6 +9,7 @@ from entangle.errors import UsageError
 from entangle.release.ship import DEFAULT_HELD_OUT, Shipment
 from entangle.report import terminal
 from entangle.settings.config import default_config
+from entangle.store import buckets
 from entangle.study.finished import FinishedStudy, config_of
 
 
@@ -27,7 +27,7 @@ def command(arguments: Sequence[str]) -> bool:
     folders = parse_with_config(values, arguments, default_config(), positional=1)
     if not folders:
         raise UsageError("The workdir is missing. Run: entangle ship WORKDIR --output=DIR")
-    folder, output = Path(folders[0]).expanduser(), required_path(values, "output")
+    folder, output = buckets.workdir(folders[0]), required_path(values, "output")
     code = values.config if peek(arguments, "config") else None
     config = config_of(folder, code, flagged(values.config, arguments))
     use_compilation_cache()
