@@ -3,9 +3,9 @@
 import dataclasses
 from unittest import mock
 
+import fleets
 import jax
 import optax
-import training
 from timing import timed
 from workloads import MOMENTUM, Workload
 
@@ -34,8 +34,8 @@ def run(mlp: Workload, cnn: Workload) -> None:
 
 
 def _seconds(work: Workload, width: int) -> float:
-    job = training.entangle_job(work, width)
-    job(0)
+    job = fleets.job(work, width)
+    job(1)
     return timed(job, 2)[0]
 
 

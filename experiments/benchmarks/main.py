@@ -7,7 +7,7 @@ import argparse
 import subprocess
 import sys
 
-ON_CPU = ("mlp", "cnn", "dp", "attacks", "studies", "choices", "growth")
+ON_CPU = ("mlp", "cnn", "dp", "attacks", "studies", "choices", "growth", "location", "fashion")
 ON_ACCELERATORS = ("many_mlps", "resnet")
 
 
@@ -16,6 +16,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(ON_CPU + ON_ACCELERATORS)}")
     parser.add_argument("--location", help="Location30 as a CSV file")
     parser.add_argument("--cifar", help="CIFAR-10, as any data.source")
+    parser.add_argument("--fashion", help="Fashion-MNIST, as any data.source")
+    parser.add_argument("--plots", default="runs", help="the folder for the headline's plots")
+    parser.add_argument("--choose", action="store_true", help="compare the headline's attacks")
     parser.add_argument("--smoke", action="store_true", help="train on very little, as a check")
     options = parser.parse_args()
     if len(options.names) == 1:
@@ -32,6 +35,8 @@ def run(name: str, options: argparse.Namespace) -> None:
     print(f"\n## {name}", flush=True)
     if name in ("attacks", "studies", "growth"):
         return __import__(name).run()
+    if name in ("location", "fashion"):
+        return __import__("headline").run(name, options)
     import choices
     import training
     import workloads

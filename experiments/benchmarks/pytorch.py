@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -17,14 +18,17 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 
 def data_loader(work: Workload, models: Iterable[int]) -> list[float]:
     """The loop that today's audit tools use."""
-    accuracies, (inputs, labels) = [], _tensors(work, "cpu")
+    return [_accuracy(work, model) for model in one_by_one(work, models)]
+
+
+def one_by_one(work: Workload, models: Iterable[int]) -> Iterator[nn.Module]:
+    inputs, labels = _tensors(work, "cpu")
     for index in models:
         model, rows = _model(work), work.members(index)
         members = TensorDataset(inputs[rows].contiguous(), labels[rows])
         loader = DataLoader(members, work.batch_size, shuffle=True, drop_last=True)
         _fit(work, model, _sgd(work, model.parameters(), fused=False), lambda each=loader: each)
-        accuracies.append(_accuracy(work, model))
-    return accuracies
+        yield model
 
 
 def indexed(work: Workload, models: Iterable[int]) -> list[float]:
@@ -101,7 +105,7 @@ def _fit(
     loss: Callable = functional.cross_entropy,
 ) -> None:
     step, total = 0, work.epochs * (work.pool // 2 // work.batch_size)
-    mixed = work.model == "resnet18"
+    mixed = work.dtype == "bfloat16"
     for _ in range(work.epochs):
         for inputs, labels in batches():
             optimizer.param_groups[0]["lr"] = (
@@ -135,10 +139,14 @@ def _tensors(work: Workload, device: str, rows: slice = slice(None)) -> Batch:
 
 
 @torch.no_grad()
+def logits(work: Workload, model: nn.Module, rows: slice = slice(None)) -> np.ndarray:
+    inputs, _ = _tensors(work, DEVICE, rows)
+    return torch.cat([model.eval()(batch) for batch in inputs.split(64)]).cpu().numpy()
+
+
 def _accuracy(work: Workload, model: nn.Module) -> float:
-    inputs, labels = _tensors(work, DEVICE, slice(work.pool, None))
-    logits = torch.cat([model.eval()(batch) for batch in inputs.split(64)])
-    return (logits.argmax(1) == labels).float().mean().item()
+    test = slice(work.pool, None)
+    return float(np.mean(logits(work, model, test).argmax(1) == work.labels[test]))
 
 
 class _Block(nn.Module):
@@ -165,11 +173,12 @@ def _model(work: Workload) -> nn.Module:
         layers = [nn.Linear(work.inputs.shape[1], 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()]
         layers.append(nn.Linear(128, work.classes))
     elif work.model == "cnn":
-        layers = []
-        for inputs, width in ((3, 16), (16, 32)):
+        layers, (rows, columns, channels) = [], work.inputs.shape[1:]
+        for inputs, width in ((channels, 16), (16, 32)):
             layers += [nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.MaxPool2d(2)]
             layers += [nn.GroupNorm(width // 8, width), nn.ReLU()]
-        layers += [nn.Flatten(), nn.Linear(2048, 64), nn.ReLU(), nn.Linear(64, work.classes)]
+        flat = 32 * (rows // 4) * (columns // 4)
+        layers += [nn.Flatten(), nn.Linear(flat, 64), nn.ReLU(), nn.Linear(64, work.classes)]
     else:
         widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
         layers = [_unit(3, 64), nn.ReLU(), *map(_Block, widths, widths[1:])]

@@ -8,6 +8,9 @@ from unittest import mock
 
 from timing import python, timed
 
+#: Its beginning, its steps and its end.
+_PROGRAMS_A_LOOP = 3
+
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +54,7 @@ def _sweep(workdir: Path) -> None:
         return result
 
     traced = mock.patch.object(
-        procedures.Rewind, "__call__", autospec=True, side_effect=procedures.Rewind.__call__
+        procedures.Rewind, "loop", autospec=True, side_effect=procedures.Rewind.loop
     )
     with traced as traces:
         compiling, _ = timed(lambda: trial.executor.complete(trial.goals([first])))
@@ -62,7 +65,7 @@ def _sweep(workdir: Path) -> None:
             audited, _ = timed(lambda: trial.measure(rates))
     alone = seconds["defended"]
     print(
-        f"{len(rates)} rates: {traces.call_count} compilation ({compiling:.1f} s with its arm). "
-        f"Fine-tuning {alone:.2f} s; with checkpoints {stored / alone:.2f}×; "
-        f"with the audit too {(stored + audited) / alone:.2f}×"
+        f"{len(rates)} rates: {traces.call_count // _PROGRAMS_A_LOOP} compilation "
+        f"({compiling:.1f} s with its arm). Fine-tuning {alone:.2f} s; "
+        f"with checkpoints {stored / alone:.2f}×; with the audit too {(stored + audited) / alone:.2f}×"
     )

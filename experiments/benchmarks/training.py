@@ -2,78 +2,36 @@
 
 import dataclasses
 import functools
+import importlib.util
 import multiprocessing
 import os
 from collections.abc import Callable
 
 import numpy as np
-import pytorch
-import torch
 from timing import timed
-from workloads import MOMENTUM, WEIGHT_DECAY, Workload
+from workloads import Workload
 
 REPEATS = 2
 
 
-def entangle_job(work: Workload, width: int | None = None) -> Callable[[], list[float]]:
-    """What a study does for its base models, without the disk."""
-    # Imported here, so that PyTorch's worker processes never start JAX.
-    import jax
-
-    from entangle import procedures
-    from entangle.audit.queries import Query
-    from entangle.audit.splits import Assignment
-    from entangle.defenses import DPSGD, Defense
-    from entangle.engine import devices
-    from entangle.engine.fleet import Fleet
-    from entangle.engine.train import Recipe
-    from entangle.models import MODELS
-    from entangle.models.network import Network
-
-    class Test(procedures.Procedure):
-        def __call__(
-            self, key: jax.Array, network: Network, data: procedures.Data, model: dict
-        ) -> jax.Array:
-            return Query().read(network, model["variables"], data.test)["_correct"].mean()
-
-    devices.use_cores()
-    dtype = "bfloat16" if work.model == "resnet18" else "float32"
-    network, count = (
-        Network(MODELS[work.model](work.classes, dtype=dtype)),
-        jax.local_device_count(),
-    )
-    pool, test = (
-        (work.inputs[s], work.labels[s]) for s in (slice(work.pool), slice(work.pool, None))
-    )
-    roles, data = Assignment(0, work.pool, len(test[1]), 1), procedures.Data(pool, test, test)
-    fleet, models = (
-        Fleet(roles, network, data, count, -(-work.models // count)),
-        np.arange(work.models),
-    )
-    defense = Defense() if work.noise is None else DPSGD(noise=work.noise)
-    recipe = Recipe(
-        defense, work.epochs, work.learning_rate, work.batch_size, "sgd", MOMENTUM, WEIGHT_DECAY
-    )
-
-    def job(epochs: int = work.epochs) -> list[float]:
-        earlier = {"initial": fleet.run(procedures.Initialize(), "initial", models, {})}
-        trained = fleet.run(
-            procedures.Train(recipe.replace(epochs=epochs)), "base", models, earlier
-        )
-        return list(fleet.run(Test(), "signals", models, {"model": trained}))
-
-    if width:
-        fleet.width = width
-    elif jax.default_backend() != "cpu":
-        fleet.tune(functools.partial(job, 1))
-    return job
-
-
 def run(work: Workload) -> None:
-    job = entangle_job(work)
-    first, _ = timed(lambda: job(0))
+    import fleets  # Here, so that PyTorch's worker processes never start JAX.
+
+    job = fleets.job(work)
+    first, _ = timed(lambda: job(1))
     ours, accuracies = timed(job, REPEATS + 1)
-    _print_row("entangle", ours, accuracies, f"after compiling for {first:.1f} s")
+    compiling = first - ours / work.epochs
+    _print_row("entangle", ours, accuracies, f"after compiling for {compiling:.1f} s")
+    if importlib.util.find_spec("torch") is None:
+        print("PyTorch is not installed, so there is no baseline.")
+    else:
+        _compare(work, ours)
+
+
+def _compare(work: Workload, ours: float) -> None:
+    import pytorch
+    import torch
+
     baselines = [pytorch.data_loader, pytorch.indexed, pytorch.ensemble]
     if work.noise is not None:
         baselines = [pytorch.opacus_hooks, pytorch.opacus_ghost]
@@ -109,6 +67,8 @@ def _in_processes(pool: object, cores: int, baseline: Callable, work: Workload) 
 
 def _report_flops(work: Workload, seconds: float) -> None:
     import jax.numpy as jnp
+    import pytorch
+    import torch
 
     first, rest = work.inputs.shape[1] * 256, 256 * 128 + 128 * work.classes
     # Two operations a weight each for the outputs, the weights' gradient and the inputs' gradient,

@@ -3,11 +3,11 @@
 import argparse
 import dataclasses
 import os
+from collections.abc import Sequence
 
 import numpy as np
 
 from entangle.audit.membership import in_pairs
-from entangle.data import sources
 
 MOMENTUM, WEIGHT_DECAY, TEST_RECORDS = 0.9, 5e-4, 1000
 # JAX would otherwise reserve most of a GPU that PyTorch needs too.
@@ -23,6 +23,8 @@ class Workload:
     batch_size: int
     learning_rate: float
     noise: float | None = None
+    dtype: str = "float32"
+    seed: int = 0
     inputs: np.ndarray = None
     labels: np.ndarray = None
 
@@ -30,8 +32,11 @@ class Workload:
     def classes(self) -> int:
         return int(self.labels.max()) + 1
 
+    def membership(self, models: Sequence[int]) -> np.ndarray:
+        return in_pairs(self.seed, np.array(models), self.pool)
+
     def members(self, model: int) -> np.ndarray:
-        return np.flatnonzero(in_pairs(0, np.array([model]), self.pool)[0])
+        return np.flatnonzero(self.membership([model])[0])
 
 
 WORKLOADS = {
@@ -39,17 +44,22 @@ WORKLOADS = {
     "cnn": Workload("cnn", 8, 2000, 2, 50, 0.01),
     "dp": Workload("mlp", 4, 3000, 8, 100, 0.2, noise=0.5),
     "many_mlps": Workload("mlp", 256, 3000, 10, 100, 0.05),
-    "resnet": Workload("resnet18", 8, 40_000, 2, 256, 0.1),
+    "resnet": Workload("resnet18", 8, 40_000, 2, 256, 0.1, dtype="bfloat16"),
+    "location": Workload("mlp", 64, 3000, 30, 100, 0.05),
+    "fashion": Workload("cnn", 64, 3000, 15, 50, 0.02),
 }
 
 
-def build(name: str, options: argparse.Namespace) -> Workload:
-    work = WORKLOADS[name]
+def build(name: str, options: argparse.Namespace, seed: int = 0) -> Workload:
+    work = dataclasses.replace(WORKLOADS[name], seed=seed)
     if options.smoke:
         work = dataclasses.replace(work, models=2, pool=8, epochs=1, batch_size=4)
-    records, rng = work.pool + (8 if options.smoke else TEST_RECORDS), np.random.RandomState(0)
+    records, rng = work.pool + (8 if options.smoke else TEST_RECORDS), np.random.RandomState(seed)
     is_table = work.model == "mlp"
-    if source := options.location if is_table else options.cifar:
+    images = options.fashion if name == "fashion" else options.cifar
+    if source := options.location if is_table else images:
+        from entangle.data import sources  # Slow to import, and some processes are timed.
+
         dataset = sources.reader_for(source)(**({"label": 0} if is_table else {}))
         rows = rng.permutation(len(dataset.labels))[:records]
         return dataclasses.replace(work, inputs=dataset.inputs[rows], labels=dataset.labels[rows])
