@@ -67,5 +67,6 @@ def _sweep(workdir: Path) -> None:
     print(
         f"{len(rates)} rates: {traces.call_count // _PROGRAMS_A_LOOP} compilation "
         f"({compiling:.1f} s with its arm). Fine-tuning {alone:.2f} s; "
-        f"with checkpoints {stored / alone:.2f}×; with the audit too {(stored + audited) / alone:.2f}×"
+        f"with checkpoints {stored / alone:.2f}×; "
+        f"with the audit too {(stored + audited) / alone:.2f}×"
     )
