@@ -87,3 +87,15 @@ def test_stored_digests_and_gradients_keep_their_meaning(root, tmp_path):
         store = Store(tmp_path / "store")
         store.save(first, [0, 1], {"logits": logits + change})
         assert store.missing(second, [0, 1]) == outdated
+
+
+def test_stored_frozen_weights_and_snapshots_open(root, tmp_path):
+    """Two models share their frozen weights. Their training stopped after 3 of its 8 steps."""
+    with tarfile.open(root / "tests/samples/frozen-and-unfinished.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    first, store = Stage("initial", Procedure()), Store(tmp_path / "store")
+    variables = store.load(first, [0, 1])["variables"]
+    assert variables["fixed"]["body"]["kernel"].tolist() == [[1, 2, 3], [1, 2, 3]]
+    assert variables["params"]["head"].tolist() == [4, 5]
+    snapshot = store.snapshot(Stage("base", Procedure(), {"initial": first}), [1])
+    assert (snapshot["step"], snapshot["steps"], snapshot["arrays"][0].tolist()) == (3, 8, [7])

@@ -22,11 +22,13 @@ from entangle.engine import hosts
 from entangle.engine.stages import Stage, digest
 from entangle.errors import UsageError
 from entangle.numerics import trees
-from entangle.store import buckets, checkpoints, snapshots
+from entangle.store import buckets, checkpoints, frozen, snapshots
 from entangle.store.base import Address, DamagedError
 from entangle.types import PyTree
 
 FORMAT = 1
+#: The format of a block whose frozen weights are stored apart.
+WITH_FROZEN = 2
 MANIFEST = "manifest.json"
 GRADIENTS = "gradients.json"
 _NO_GRADIENTS: dict[str, Any] = {"format": FORMAT, "gradients": {}}
@@ -41,6 +43,7 @@ class Block:
     Attributes:
         digests: A hash of each model's results. None stands for results that predate digests.
         sources: By needed stage, the digest of each model's results there when it was computed.
+        frozen: The file of each model's frozen weights, if they are stored apart.
     """
 
     path: Path
@@ -49,6 +52,7 @@ class Block:
     checksums: dict[str, str]
     digests: list[str | None]
     sources: dict[str, list[str | None]]
+    frozen: list[str]
 
 
 def _on_leader(method: Callable[P, T]) -> Callable[P, T]:
@@ -138,10 +142,11 @@ class Store:
             axis=0,
         )
         path = folder / f"models-{models[0]:04}-{models[-1]:04}-{uuid.uuid4().hex[:6]}"
+        own, apart = frozen.set_apart(self._root / frozen.FOLDER, results)
         with files.staged(path) as draft:
             draft.mkdir()
             if stage.holds_weights:
-                checkpoints.save(draft / "checkpoint", results)
+                checkpoints.save(draft / "checkpoint", own)
             else:
                 np.savez(draft / "arrays.npz", **results)
             written = {p.relative_to(draft).as_posix(): p for p in files.files_in(draft)}
@@ -157,6 +162,9 @@ class Store:
                 "sizes": {name: p.stat().st_size for name, p in written.items()},
                 "sha256": {name: files.checksum(p) for name, p in written.items()},
             }
+            if apart:
+                manifest |= {"format": WITH_FROZEN, "frozen": apart}
+                buckets.upload(self._root / frozen.FOLDER)
             (draft / MANIFEST).write_text(files.to_json(manifest))
         blocks.append(_open(path))
         snapshots.remove_finished(folder, self._digests(stage))
@@ -186,11 +194,15 @@ class Store:
         return jax.tree.map(lambda *rows: np.stack(rows), *(found[model] for model in models))
 
     def _read(self, stage: Address, block: Block) -> PyTree:
-        if any(files.checksum(block.path / name) != sha for name, sha in block.checksums.items()):
+        try:
+            if any(files.checksum(block.path / n) != sha for n, sha in block.checksums.items()):
+                raise DamagedError(block.path)
+            if stage.holds_weights:
+                own = checkpoints.load(block.path / "checkpoint")
+                return frozen.put_back(self._root / frozen.FOLDER, own, block.frozen)
+        except DamagedError:
             self._drop(stage, block)
-            raise DamagedError(block.path)
-        if stage.holds_weights:
-            return checkpoints.load(block.path / "checkpoint")
+            raise
         with np.load(block.path / "arrays.npz", allow_pickle=False) as arrays:
             return dict(arrays)
 
@@ -234,12 +246,13 @@ def _open(path: Path) -> Block:
     """Reads a manifest, and checks that no file is gone or cut short."""
     try:
         manifest = json.loads((path / MANIFEST).read_text())
-        if manifest["format"] > FORMAT:
+        if manifest["format"] > WITH_FROZEN:
             raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
         if all((path / name).stat().st_size == size for name, size in manifest["sizes"].items()):
             models = manifest["models"]
             lineage = manifest.get("digests", [None] * len(models)), manifest.get("sources", {})
-            return Block(path, models, manifest["not_finite"], manifest["sha256"], *lineage)
+            checked = manifest["not_finite"], manifest["sha256"]
+            return Block(path, models, *checked, *lineage, manifest.get("frozen", []))
     except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
         raise DamagedError(path) from error
     raise DamagedError(path)

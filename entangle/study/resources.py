@@ -18,6 +18,7 @@ from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
+from entangle.models.network import FIXED
 from entangle.numerics import trees
 from entangle.study.executor import work
 from entangle.study.plan import Plan
@@ -108,12 +109,15 @@ def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
     signals = 24 * sum(map(trees.length, plan.data[:3]))
     logits = 4 * (plan.assignment.pool + plan.assignment.reference) * plan.task.outputs
 
-    def size(stage: Stage) -> int:
-        if stage.holds_weights:
-            return 4 * trees.size(stage.workload.shapes)
-        return logits if isinstance(stage.procedure, QueryLogits) else signals
+    def size(stage: Stage, models: int) -> int:
+        if not stage.holds_weights:
+            return models * (logits if isinstance(stage.procedure, QueryLogits) else signals)
+        shapes, is_shared = stage.workload.shapes, stage.workload.data.pretrained is not None
+        frozen = trees.size(shapes.get(FIXED))
+        copies = 0 if stage.needs else 1 if is_shared else models
+        return 4 * (models * (trees.size(shapes) - frozen) + copies * frozen)
 
-    return sum(models * size(stage) for stage, models in pending)
+    return sum(size(stage, models) for stage, models in pending)
 
 
 def require_disk(folder: Path, needed: int) -> None:

@@ -30,7 +30,7 @@ class Adder:
     def on(self, network, data):
         return self
 
-    def run(self, procedure, stream, models, earlier):
+    def run(self, procedure, stream, models, earlier, watch):
         self.calls.append((stream, *models.tolist()))
         inputs = [results["x"] + 1 for results in earlier.values()]
         return {"x": inputs[0] if inputs else np.full((len(models), 50), float(self.start))}
