@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test bench lint docs wheel-check
+.PHONY: demo quick test bench gpu-check lint docs wheel-check
 
 demo: .venv/.installed
 	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
@@ -19,6 +19,9 @@ test: .venv/.installed-dev .venv/.installed-text
 
 bench: .venv/.installed-bench
 	$(BIN)/python experiments/benchmarks/main.py $(BENCH)
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python experiments/gpu_check.py $(CHECK)
 
 lint: .venv/.installed-dev .venv/.installed-text
 	$(BIN)/ruff check .
