@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from entangle import files
-from entangle.report import page, records, summary
+from entangle.report import records
 from entangle.report.findings import Findings
 from entangle.store import buckets, workdir
 
 
 def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str) -> None:
     """Replaces the workdir's results, once all the new ones are written."""
+    from entangle.report import page, summary  # They import matplotlib, which is slow.
+
     provenance = {"format": 1, "config": config, "versions": workdir.versions(), "devices": devices}
     provenance["directory"] = str(Path.cwd())  # Relative paths in the config start from here.
     files.write_texts(

@@ -17,7 +17,7 @@ from entangle.engine.stages import Stage
 from entangle.errors import UsageError
 from entangle.report.findings import Findings, Records
 from entangle.report.progress import clock, say
-from entangle.results import Role
+from entangle.results import Results, Role
 from entangle.store import checkpoints, workdir
 from entangle.store.blocks import Store
 from entangle.study import claims, comparisons, loading, resources, search
@@ -25,6 +25,7 @@ from entangle.study.executor import Executor
 from entangle.study.mask_stability import StabilityPlan
 from entangle.study.plan import Plan
 from entangle.study.publishing import publish
+from entangle.study.receipt import Receipt
 from entangle.study.trial import Trial
 from entangle.tasks.utility import ACCURACY
 
@@ -48,6 +49,22 @@ class Study(Plan):
             )
         self._layout = resources.Layout.fit(self)
         self.settings.refuse_unused()
+
+    def refresh(self, folder: Path) -> Results:
+        """Like `run`, but it keeps results that are up to date.
+
+        It takes the code on disk to be the code that runs, which holds only in a new process.
+        """
+        receipt = Receipt(self, folder)
+        if hosts.count() == 1 and receipt.holds():
+            with workdir.claim(folder):
+                say(loading.describe(self.task, self.source))
+                say("Nothing has changed since the last run, so its results stand.")
+                return workdir.read_results(folder)
+        results = self.run(folder).results
+        if hosts.count() == 1 and not results.failures:  # What failed may work the next time.
+            receipt.write()
+        return results
 
     def run(self, folder: Path) -> Findings:
         """Computes what the workdir lacks, and publishes the results in it."""

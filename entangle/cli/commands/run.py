@@ -33,4 +33,4 @@ def command(arguments: Sequence[str]) -> bool:
     if values.dry_run:
         show(study.estimate(folder))
         return True
-    return close(study.run(folder).results, folder, started)
+    return close(study.refresh(folder), folder, started)
