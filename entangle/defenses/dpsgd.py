@@ -13,6 +13,7 @@ from entangle.defenses.base import Defense, Step, TrainingRun
 from entangle.errors import UsageError
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
+from entangle.numerics.noise import normal
 from entangle.results import Guarantee
 from entangle.types import Array, PyTree, Variables
 
@@ -115,7 +116,7 @@ class DPSGD(Defense):
             return optax.tree.add(total, each.weighted_sum(scales * (positions < count)))
 
         deviation = cast(float, self.noise) * self.clip
-        noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params))
+        noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params, normal))
         # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
         total = jax.lax.fori_loop(0, (count + size - 1) // size, add_clipped, noise)
         return optax.tree.scale(1 / expected, total), state
