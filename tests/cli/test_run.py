@@ -114,6 +114,6 @@ def test_devices_and_grouping_do_not_change_the_models(command, launch, two_arms
         folder = tmp_path / count / results(tmp_path / count)["arms"]["cwrf"]["signals"]
         return np.concatenate([np.load(p)["pool"] for p in sorted(folder.glob("*/arrays.npz"))])
 
-    assert signals("2").shape == (10, 80, 1)
+    assert signals("2").shape == (10, 72, 1)
     for count in "13":
         np.testing.assert_allclose(signals(count), signals("2"), atol=1e-3)

@@ -279,7 +279,7 @@ def test_a_stored_config_takes_only_the_code_from_the_file_that_is_passed_again(
     assert Study(workdir.amended(stored, config, {})).arms["mine"].model.key == expected
     assert workdir.amended(stored, config, {"train.epochs": 5}).train.epochs == 5
     config.arms.mine.defense = penalty(2)(0.3)
-    with pytest.raises(entangle.UsageError, match="the config that the search ran with"):
+    with pytest.raises(entangle.UsageError, match="the config that the study ran with"):
         workdir.amended(stored, config, {})
 
 

@@ -115,15 +115,15 @@ def test_old_results_survive_until_the_new_ones_are_whole(config, tmp_path, monk
 
 @pytest.mark.usefixtures("no_report")
 def test_a_sweep_compiles_its_fine_tuning_once(config, tmp_path, monkeypatch, computed):
-    traces, call = [], Rewind.__call__
-    monkeypatch.setattr(Rewind, "__call__", lambda *a, **k: traces.append(1) or call(*a, **k))
+    traces, loop = [], Rewind.loop
+    monkeypatch.setattr(Rewind, "loop", lambda *a, **k: traces.append(1) or loop(*a, **k))
     config.finetune.batch_size = 9  # No other test has compiled this.
     config.arms = {
         "tuned": entangle.arm("rewind", rate=(0.01, 0.1, 0.3)),
         "random": entangle.arm("rewind", rate=(0.01, 0.1), score="random", epochs=0),
     }
     run(config, tmp_path)
-    assert len(traces) == 1
+    assert len(traces) == 3  # The loop's beginning, its steps and its end.
     counts = collections.Counter(kind for kind, _ in computed)
     assert (counts["base"], counts["scores"], counts["defended"]) == (1, 3, 5)
 
