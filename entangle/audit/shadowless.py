@@ -68,11 +68,14 @@ class CrossFitting:
 
         If that works, the members differ from the non-members in more than having been trained on.
         """
+        from scipy import stats
         from sklearn.ensemble import HistGradientBoostingClassifier
 
         learner = HistGradientBoostingClassifier(class_weight="balanced", **_TREES)
-        everyone = np.ones_like(self.is_member)
-        return self._predicted(learner, learner.decision_function, self.is_member, everyone)
+        # Given weights, the learner takes far longer to bin its features than to grow its trees.
+        bins = stats.rankdata(self.features, axis=0) * learner.max_bins // (len(self.folds) + 1)
+        binned, everyone = dataclasses.replace(self, features=bins), np.ones_like(self.is_member)
+        return binned._predicted(learner, learner.decision_function, self.is_member, everyone)
 
     def _predicted(
         self,
