@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test bench gpu-check lint docs wheel-check
+.PHONY: demo quick test bench gpu-check lint docs wheel-check lowest-check
 
 demo: .venv/.installed
 	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
@@ -34,6 +34,9 @@ docs: .venv/.installed-dev
 
 wheel-check: .venv/.installed-dev
 	.ci/check-wheel
+
+lowest-check: .venv/.installed-dev
+	.ci/check-lowest
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Entangle needs Python 3.11 or later: make PYTHON=python3.12")'

@@ -18,10 +18,13 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="entangle-tests-")
     os.environ["ENTANGLE_CACHE"] = _scratch.name
     # These models are so small that optimizing their code takes longer than running it.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has.
+        _flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", _flags)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_compilation_cache_dir", os.environ["ENTANGLE_CACHE"] + "/xla")
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_num_cpu_devices", 2)
 
 hypothesis.settings.register_profile(

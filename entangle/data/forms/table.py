@@ -5,10 +5,9 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from entangle.data.arrays import read_inputs
 from entangle.data.dataset import Layout
@@ -22,6 +21,9 @@ from entangle.data.tables.numerals import NO_NUMBER
 from entangle.data.tables.pieces import Expected, Pieces, file_in_pieces, frame_in_pieces
 from entangle.data.tables.units import without_unit
 from entangle.errors import UsageError, running_users_code
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +111,10 @@ class TableForm(Form):
             ]
 
 
-def _as_frame(rows: Any) -> pd.DataFrame:
+def _as_frame(rows: Any) -> "pd.DataFrame":
     """Takes what pandas does, and also one row as a dictionary, a Series or a flat list."""
+    import pandas as pd  # Slow to import, and only predictions need it.
+
     if isinstance(rows, pd.DataFrame):
         return rows
     remedy = "Pass a DataFrame, a path, or one list or dictionary for each row."

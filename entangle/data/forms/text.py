@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import pandas as pd
-
 from entangle.data.dataset import Layout, Tokenizer
 from entangle.data.forms.base import Chunk, Form, Notes, as_path
 from entangle.data.forms.matching import find_features
@@ -84,6 +82,8 @@ class TextForm(Form):
         return tokens.Pretrained(self.files_in(folder)[0], self.vocabulary, self.start)
 
     def _texts(self, rows: Any, notes: Notes) -> _Texts:
+        import pandas as pd  # Slow to import, and only predictions need it.
+
         if isinstance(rows, pd.DataFrame):
             yield from self._column(frame_in_pieces(rows, self.chunk_size), notes)
         elif not (path := as_path(rows)):
@@ -111,6 +111,8 @@ class TextForm(Form):
 
 
 def _as_strings(rows: Any) -> list[str]:
+    import pandas as pd
+
     items = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]
     for item in items:
         if not isinstance(item, str) and pd.isna(item) is not True:

@@ -5,10 +5,9 @@ import dataclasses
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from entangle.data.charsets import charset_of
@@ -21,6 +20,9 @@ from entangle.data.tables.header import Header
 from entangle.data.tables.json_records import json_lines_in_pieces
 from entangle.data.tables.parquet import parquet_in_pieces
 from entangle.errors import UsageError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SHEETS = (".xlsx", ".xlsm")
 #: The formats that have to be parsed whole.
@@ -78,7 +80,7 @@ def file_in_pieces(path: Path, expected: Expected, size: int) -> Pieces:
             yield dataclasses.replace(table, notes=(*notes, *assumed, *table.notes)), share
 
 
-def frame_in_pieces(frame: pd.DataFrame, size: int) -> Pieces:
+def frame_in_pieces(frame: "pd.DataFrame", size: int) -> Pieces:
     """Yields a DataFrame's rows as the cells that its CSV file would have."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(levels)
