@@ -138,7 +138,7 @@ def test_a_snapshot_serves_only_its_own_models_and_sources(tmp_path):
 
 
 ENDLESS = """
-import pathlib, sys
+import pathlib, signal
 import jax
 from entangle import cli, files
 
@@ -150,6 +150,7 @@ def work(_):
         print("started", flush=True)
         compiled(0.0).block_until_ready()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 cli.commands.named, cli.interrupts.GRACE_SECONDS = lambda _: work, 0.1
 cli.main(["protect"])
 """
