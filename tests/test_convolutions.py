@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from entangle.models import layers
 from entangle.numerics.convolutions import fast_in_loops
 
 
@@ -34,3 +35,14 @@ def test_values_and_gradients_match_xla(layout, images, kernel, strides, padding
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
     if jax.default_backend() == "cpu":
         assert ("optimization_barrier" in str(jax.make_jaxpr(ours)(*operands))) == (groups == 1)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_the_cnns_convolution_is_the_plain_one(channels):
+    rng, layout = np.random.RandomState(0), ("NHWC", "HWIO", "NHWC")
+    operands = rng.randn(2, 5, 6, channels), rng.randn(3, 3, channels, 4), (1, 1), "SAME"
+    np.testing.assert_allclose(
+        layers.convolve(*operands, dimension_numbers=layout),
+        jax.lax.conv_general_dilated(*operands, dimension_numbers=layout),
+        atol=1e-5,
+    )

@@ -1,6 +1,6 @@
 """A convolutional network small enough to audit on a laptop."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 
@@ -30,8 +30,9 @@ class CNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
+        options: dict[str, Any] = {"dtype": self.dtype, "conv_general_dilated": layers.convolve}
         for width in self.widths:
-            x = layers.halve(nn.Conv(width, (3, 3), use_bias=False, dtype=self.dtype)(x))
+            x = layers.halve(nn.Conv(width, (3, 3), use_bias=False, **options)(x))
             x = nn.relu(layers.normalize(x, self.norm, self.dtype, train))
         x = nn.relu(nn.Dense(64, dtype=self.dtype)(x.reshape(len(x), -1)))
         return nn.Dense(self.classes, dtype=self.dtype)(x)

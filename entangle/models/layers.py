@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -15,6 +16,17 @@ def normalize(x: Array, kind: str, dtype: str, train: bool) -> Array:
     if kind == "batch":
         return nn.BatchNorm(not train, momentum=0.9, dtype=dtype)(x)
     return nn.GroupNorm(math.gcd(max(x.shape[-1] // 8, 1), 32, x.shape[-1]), dtype=dtype)(x)
+
+
+def convolve(images: Array, kernel: Array, *args: Any, **options: Any) -> Array:
+    """`lax.conv_general_dilated` with the channels last. It pads three channels with a zero one.
+
+    On CPU, XLA's kernel can take three times as long for three channels as for four.
+    """
+    if images.shape[-1] == 3:
+        images = jnp.pad(images, ((0, 0), (0, 0), (0, 0), (0, 1)))
+        kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
+    return jax.lax.conv_general_dilated(images, kernel, *args, **options)
 
 
 def halve(x: Array) -> Array:
