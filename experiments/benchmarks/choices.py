@@ -5,12 +5,15 @@ from unittest import mock
 
 import fleets
 import jax
+import numpy as np
 import optax
 from timing import timed
 from workloads import MOMENTUM, Workload
 
+from entangle import procedures
 from entangle.engine import devices
 from entangle.models import MODELS, network
+from entangle.numerics import convolutions
 
 
 def run(mlp: Workload, cnn: Workload) -> None:
@@ -21,7 +24,15 @@ def run(mlp: Workload, cnn: Workload) -> None:
         print(
             f"  single steps from Python: {_single_steps(work) / chosen:.2f}× as long", flush=True
         )
-        if work.model == "cnn":  # These can be very slow, so they get few records.
+        halved = _seconds(dataclasses.replace(work, dtype="bfloat16"), 1)
+        print(f"  bfloat16: {halved / chosen:.2f}× as long")
+        if work.model == "mlp":
+            print(f"  cross-fit's teachers as one fleet: {_teachers(work):.2f}× as long")
+        else:
+            for other in (_as_matrix_product, _channels_first):
+                with mock.patch.object(convolutions, "_widened", other):
+                    print(f"  {other.__doc__} {_seconds(work, 1) / chosen:.2f}× as long")
+            # The rest can be very slow, so they get few records.
             test = slice(2 * work.batch_size + 8)
             work = dataclasses.replace(
                 work, pool=2 * work.batch_size, inputs=work.inputs[test], labels=work.labels[test]
@@ -33,7 +44,36 @@ def run(mlp: Workload, cnn: Workload) -> None:
         print(f"  vmap over {width} models: {_seconds(work, width) / chosen:.2f}× as long")
 
 
+def _as_matrix_product(
+    images: jax.Array, kernel: jax.Array, strides: tuple, padding: tuple, _: tuple = ()
+) -> jax.Array:
+    """convolutions as matrix products:"""
+    patches = convolutions._patches(images, kernel.shape[:2], strides, padding)
+    return patches @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _channels_first(
+    images: jax.Array, kernel: jax.Array, strides: tuple, padding: tuple, _: tuple = ()
+) -> jax.Array:
+    """convolutions with the channels first:"""
+    operands = images.transpose(0, 3, 1, 2), kernel.transpose(3, 2, 0, 1)
+    return jax.lax.conv_general_dilated(*operands, strides, padding).transpose(0, 2, 3, 1)
+
+
+def _teachers(work: Workload, folds: int = 5) -> float:
+    """The time of as many separate models of the teachers' size, over that of the teachers."""
+    fleet, models = fleets.fleet_for(work), np.arange(4)
+    earlier = {"initial": fleet.run(procedures.Initialize(), "initial", models, {})}
+    label = procedures.LabelByFolds(fleets.recipe(work, work.epochs), folds)
+    in_turn, _ = timed(lambda: fleet.run(label, "teacher", models, earlier), 3)
+    smaller = work.pool // folds * (folds - 1)
+    rows = slice(smaller + work.pool // 2 // folds)
+    each = {"pool": smaller, "inputs": work.inputs[rows], "labels": work.labels[rows]}
+    return _seconds(dataclasses.replace(work, models=len(models) * folds, **each), 1) / in_turn
+
+
 def _seconds(work: Workload, width: int) -> float:
+    jax.clear_caches()  # Or a replaced function would never be traced.
     job = fleets.job(work, width)
     job(1)
     return timed(job, 2)[0]

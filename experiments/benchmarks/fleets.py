@@ -43,15 +43,17 @@ def fleet_for(work: Workload) -> Fleet:
     return Fleet(roles, network, Data(pool, test, test), count, -(-work.models // count))
 
 
+def recipe(work: Workload, epochs: int) -> Recipe:
+    defense = Defense() if work.noise is None else DPSGD(noise=work.noise)
+    settings = work.learning_rate, work.batch_size, "sgd", MOMENTUM, WEIGHT_DECAY
+    return Recipe(defense, epochs, *settings)
+
+
 def train(
     fleet: Fleet, work: Workload, models: np.ndarray, epochs: int, query: Procedure
 ) -> np.ndarray:
-    defense = Defense() if work.noise is None else DPSGD(noise=work.noise)
-    settings = work.learning_rate, work.batch_size, "sgd", MOMENTUM, WEIGHT_DECAY
     earlier = {"initial": fleet.run(procedures.Initialize(), "initial", models, {})}
-    trained = fleet.run(
-        procedures.Train(Recipe(defense, epochs, *settings)), "base", models, earlier
-    )
+    trained = fleet.run(procedures.Train(recipe(work, epochs)), "base", models, earlier)
     return fleet.run(query, "signals", models, {"model": trained})
 
 

@@ -20,10 +20,17 @@ print(f"{time.perf_counter() - started:.1f} s for {jax.jit(jax.numpy.sum)(mask):
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        grown = [{name: value * factor} for name, value in BASE.items() for factor in (10, 100)]
-        for size in (BASE | change for change in ({}, *grown)):
+
+        def seconds(size: dict[str, int]) -> float:
             found = _study(Path(folder), **size)
             print(f"{size}: {found.seconds:.1f} s, {found.gigabytes:.2f} GB", flush=True)
+            return found.seconds
+
+        base = seconds(BASE)
+        for name, value in BASE.items():
+            tenfold, hundredfold = (seconds(BASE | {name: value * each}) for each in (10, 100))
+            ratio = ((hundredfold - tenfold) / 90) / ((tenfold - base) / 9)
+            print(f"  Past 10 times the {name}, each further one costs {ratio:.1f}× as much.")
     found = python("-c", TOP_FRACTION)
     print(f"top 1% of 100 million weights: {found.output.strip()}, {found.gigabytes:.2f} GB")
 
