@@ -8,6 +8,7 @@ import numpy as np
 from timing import python
 
 BASE = {"models": 6, "records": 2000, "width": 400}
+WITHOUT_PROBES = "loss,lira,lira_offline,rmia,rmia_offline,combined"
 TOP_FRACTION = """
 import time, jax, entangle
 scores = jax.random.uniform(jax.random.key(0), (100_000_000,))
@@ -47,6 +48,7 @@ def _study(folder: Path, models: int, records: int, width: int) -> object:
         "    return config\n"
     )
     fields = {"data.source": folder / "data.npz", "audit.models": models, "model.widths": (width,)}
+    fields["audit.attacks"] = WITHOUT_PROBES
     flags = [f"--config.{name}={value}" for name, value in fields.items()]
     workdir = tempfile.mkdtemp(dir=folder)
     config, cache = folder / "two_arms.py", os.fspath(Path(workdir) / "cache")
