@@ -9,6 +9,7 @@ from entangle.attacks.design import Membership
 from entangle.attacks.shadows import OUT, Moments, prepare, require
 from entangle.attacks.signals import Signals
 from entangle.errors import UsageError
+from entangle.stats import ranks
 
 
 class RMIA(Attack):
@@ -111,7 +112,7 @@ def score(
 ) -> np.ndarray:
     """RMIA from one target's `[records, queries]` and `[population, queries]` log ratios."""
     beaten = [
-        np.searchsorted(np.sort(others), ours - np.log(gamma), side="left")
+        ranks.count_below(ours - np.log(gamma), others)
         for ours, others in zip(records.T, population.T, strict=True)
     ]
     wins = np.mean(beaten, axis=0)

@@ -64,9 +64,11 @@ class _View(NamedTuple):
     sides: Sides
     select: Callable[[np.ndarray], np.ndarray]
 
-    def rank(self, scores: np.ndarray) -> tuple[Ranking, Estimates]:
+    def measure(self, scores: np.ndarray, fprs: np.ndarray) -> tuple[Estimates, np.ndarray]:
+        """An attack's estimates, and its ROC curve at `fprs`."""
         ranking = Ranking(self.sides, self.select(scores))
-        return ranking, dict(zip(METRICS, [ranking.auc(), *map(ranking.tpr, FPRS)], strict=True))
+        rates = dict(zip(METRICS, [ranking.auc(), *map(ranking.tpr, FPRS)], strict=True))
+        return rates, ranking.roc(fprs)
 
 
 class Auditor:
@@ -108,18 +110,21 @@ class Auditor:
         }
         parts = self._subgroups if subgroups else {}
 
-        def measure(attack: str) -> tuple[dict[str, tuple[Estimates, np.ndarray]], list[Estimates]]:
-            scores, measured = suite.run(attack, signals, self.design, attacks[attack]), {}
-            for name, view in self._views.items():
-                ranking, rates = view.rank(scores)
-                measured[name] = rates, ranking.roc(found[name].fprs)
-            return measured, [view.rank(scores)[1] for view in parts.values()]
+        def measure(attack: str) -> tuple[list[tuple[Estimates, np.ndarray]], list[Estimates]]:
+            scores = suite.run(attack, signals, self.design, attacks[attack])
+            # The subgroups are small, so they can take a second core at little cost in memory.
+            with ThreadPoolExecutor(1) as pool:
+                within = pool.map(lambda view: view.measure(scores, np.empty(0))[0], parts.values())
+                whole = [self._views[name].measure(scores, found[name].fprs) for name in found]
+                return whole, list(within)
 
-        is_small = self.design.is_member.size <= _SMALL
-        outcomes = _side_by_side(measure, list(attacks)) if is_small else [*map(measure, attacks)]
+        # BLAS's own threads gain little here, and stall a busy machine.
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            is_small = self.design.is_member.size <= _SMALL
+            outcomes = list((_side_by_side if is_small else map)(measure, list(attacks)))
         for attack, (measured, _) in zip(attacks, outcomes, strict=True):
-            for name, (rates, curve) in measured.items():
-                found[name].attacks[attack], found[name].curves[attack] = rates, curve
+            for group, (rates, curve) in zip(found.values(), measured, strict=True):
+                group.attacks[attack], group.curves[attack] = rates, curve
         for group in found.values():
             group.worst.update(worst_of(list(group.attacks.values())))
         for index, part in enumerate(parts):
@@ -195,8 +200,7 @@ class Auditor:
 
 
 def _side_by_side(measure: Callable[[str], T], attacks: Sequence[str]) -> list[T]:
-    """Gives each attack one core. BLAS's own threads gain little here, and stall a busy machine."""
-    workers = min(os.cpu_count() or 1, 4)
-    with threadpoolctl.threadpool_limits(1, "blas"), ThreadPoolExecutor(workers) as pool:
+    """Gives each attack one core."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
         # The slowest attacks come last in the table, and must start first.
         return list(pool.map(measure, attacks[::-1]))[::-1]

@@ -10,6 +10,7 @@ import dataclasses
 import numpy as np
 
 from entangle import metrics
+from entangle.stats import ranks
 from entangle.stats.intervals import BLOCK, MIN_FALSE_POSITIVES, Estimate, Resamples
 
 
@@ -67,14 +68,10 @@ class _Sorted:
         if self.weights is not None:
             self.below = np.r_[0, np.cumsum(self.weights)]
 
-    def share_below(self, values: np.ndarray) -> np.ndarray:
-        """The share of this side's weight that scores below each value. Ties count half."""
-        low, high = (np.searchsorted(self.scores, values, side) for side in ("left", "right"))
-        return (self.below[low] + self.below[high]) / (2 * self.below[-1])
-
-    def mean_in_resamples(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return self.side.total(self.entries, values) / self.side.totals
+    def share_below(self, places: ranks.Places) -> np.ndarray:
+        """The share of this side's weight that scores below each place. Ties count half."""
+        low, high = places if self.weights is None else (self.below[each] for each in places)
+        return (low + high) / (2 * self.below[-1])
 
     def influence(self, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Splits the error of the side's mean by source, given each entry's deviation from it.
@@ -116,9 +113,9 @@ class Ranking:
         serve as each other's shadow models.
         """
         members, others = self._members, self._others
-        wins, losses = others.share_below(members.scores), members.share_below(others.scores)
+        wins, losses = self._wins_and_losses()
         value = float(np.average(wins, weights=members.weights))
-        draws = members.mean_in_resamples(wins) + others.mean_in_resamples(1 - losses) - value
+        draws = self._sum_of_means(wins, 1 - losses) - value
         ours, theirs = members.influence(wins - value), others.influence(1 - losses - value)
         by_record, by_models = map(np.add, ours, theirs)
         if (people := members.side.resamples.people) is not None:  # A person's rows err together.
@@ -143,6 +140,23 @@ class Ranking:
             found += (counts * (places[:, None] >= firsts)).sum(0)
         with np.errstate(invalid="ignore"):
             return Estimate(float(self.roc(np.array([fpr]))[0]), found / side.totals)
+
+    def _wins_and_losses(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each member, and each non-member, the share of the other side that it outscores."""
+        members, others = self._members, self._others
+        places = ranks.places(members.scores, others.scores)
+        wins, places = others.share_below(places), ranks.inverse(places, len(others.scores))
+        return wins, members.share_below(places)
+
+    def _sum_of_means(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """In each resample, the members' mean of `ours` plus the non-members' mean of `theirs`."""
+        members, others = self._members, self._others
+        parts = [(members.side, members.entries, ours), (others.side, others.entries, theirs)]
+        # Paired models give both sides the same total, so that one matrix product serves both.
+        if members.weights is None and np.array_equal(members.side.totals, others.side.totals):
+            parts = [(members.side, np.r_[members.entries, others.entries], np.r_[ours, theirs])]
+        with np.errstate(invalid="ignore"):
+            return np.sum([side.total(*part) / side.totals for side, *part in parts], axis=0)
 
     def _thresholds(self, fpr: float) -> np.ndarray:
         """For each resample, the score that a record must exceed to be flagged at this rate."""

@@ -61,9 +61,10 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | No
         signals = _signals(task, outputs, own, others, attacks)
         test, train = _samples(task, outputs, own, others, auditor)
         utility = task.measure("test", test) | task.measure("train", train, task.basic_utilities)
-        ours = Measures.take(
-            auditor, attacks, signals, utility, _learned(task, outputs, own, auditor)
-        )
+        constant = task.constant(outputs.records.labels, test)
+        learned = _learned(task, outputs, own, auditor)
+        del own, others, test, train  # They are as large as the logits, and the attacks need room.
+        ours = Measures.take(auditor, attacks, signals, utility, learned)
         data = DataSummary(
             source=source,
             pool=records,
@@ -84,7 +85,7 @@ def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | No
         )
         no_record, labels = np.zeros(records, bool), task.captions(np.arange(records))
         listed = Records(rows, None, labels, no_record, no_record, outputs.people)
-        sizes, constant = auditor.subgroup_sizes(), task.constant(outputs.records.labels, test)
+        sizes = auditor.subgroup_sizes()
         found = comparisons.of_one_arm(task, data, how, ours, listed, sizes, constant)
         publish(folder, found, as_json({"outputs": source, "attacks": asked}), "cpu")
     return found
@@ -119,8 +120,13 @@ def _attacks(
 
 def _read(task: Prediction, given: Predictions) -> Found:
     # One model at a time, since the float64 copies of all logits would dominate the memory.
-    each = [task.read_outputs(logits, given.labels) for logits in given.logits]
-    return {suffix: np.stack([found.pop(suffix) for found in each]) for suffix in list(each[0])}
+    found: Found = {}
+    for model, logits in enumerate(given.logits):
+        for suffix, values in task.read_outputs(logits, given.labels).items():
+            if not model:
+                found[suffix] = np.empty((len(given.logits), *values.shape), values.dtype)
+            found[suffix][model] = values
+    return found
 
 
 def _signals(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from entangle.stats import ranks
 from entangle.stats.intervals import Estimate
 
 
@@ -94,15 +95,11 @@ def _auroc(sample: Sample) -> Estimate | None:
 
 def _delong(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
     """One AUROC, plus each record's influence on it (DeLong et al. 1988)."""
-
-    def share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-        ordered = np.sort(others)
-        low, high = (np.searchsorted(ordered, values, side) for side in ("left", "right"))
-        return (low + high) / (2 * len(others))
-
-    positives, negatives, wins = scores[is_positive], scores[~is_positive], np.empty(len(scores))
-    wins[is_positive] = share_below(positives, negatives)
-    wins[~is_positive] = 1 - share_below(negatives, positives)
+    order, wins = np.argsort(scores), np.empty(len(scores))
+    positives, negatives = order[is_positive[order]], order[~is_positive[order]]
+    places = ranks.places(scores[positives], scores[negatives])
+    wins[positives] = np.add(*places) / (2 * len(negatives))
+    wins[negatives] = 1 - np.add(*ranks.inverse(places, len(negatives))) / (2 * len(positives))
     value = wins[is_positive].mean()
     return value + (wins - value) * len(wins) / np.where(
         is_positive, len(positives), len(negatives)
