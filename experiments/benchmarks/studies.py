@@ -39,6 +39,7 @@ def _sweep(workdir: Path) -> None:
 
     devices.use_cores()
     config = quickstart.get_config()
+    config.audit.clean_utility = False  # It would count more fine-tuning as part of the audit.
     config.arms = {
         "first": entangle.arm("rewind", rate=0.5),
         "sweep": entangle.arm("rewind", rate=sweep.RATES),
@@ -62,8 +63,8 @@ def _sweep(workdir: Path) -> None:
             stored, _ = timed(
                 lambda: trial.executor.complete([(n, study.arms[n].model) for n in rates])
             )
+            alone = seconds["defended"]
             audited, _ = timed(lambda: trial.measure(rates))
-    alone = seconds["defended"]
     print(
         f"{len(rates)} rates: {traces.call_count // _PROGRAMS_A_LOOP} compilation "
         f"({compiling:.1f} s with its arm). Fine-tuning {alone:.2f} s; "
