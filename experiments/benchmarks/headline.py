@@ -154,11 +154,14 @@ def _curve(side: str, name: str, folder: str, is_member: np.ndarray) -> list[Poi
 
 
 def _report(name: str, theirs: list[Point], ours: list[Point], folder: Path) -> None:
+    from matplotlib import ticker
     from matplotlib.figure import Figure
     from scipy import stats
 
     goal, figure = theirs[-1], Figure((5.5, 3.4), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="seconds", ylabel="TPR at 1% FPR, %")
+    axes.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+    axes.xaxis.set_minor_formatter("")
     for label, points in {"PyTorch and LiRA": theirs, "Entangle": ours}.items():
         print(f"{label}: shadows, time, TPR, and its paired difference from the goal")
         for point in points:
