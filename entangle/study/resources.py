@@ -1,9 +1,8 @@
-"""What a study takes: memory, disk and time, known before it starts."""
+"""What a study takes: memory and disk, known before it starts."""
 
 import dataclasses
 import math
 import shutil
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,7 +19,6 @@ from entangle.engine.stages import Stage
 from entangle.errors import UsageError
 from entangle.models.network import FIXED
 from entangle.numerics import trees
-from entangle.study.executor import work
 from entangle.study.plan import Plan
 
 #: Copies of the weights while one model is fine-tuned: θ₀, θ, scores, the gradient, the results,
@@ -127,18 +125,6 @@ def require_disk(folder: Path, needed: int) -> None:
             f"The study will store about {in_words(needed)}, and {folder} has {in_words(free)} "
             "free. Free some space, choose another --workdir, or lower audit.models."
         )
-
-
-def seconds(plan: Plan, fleet: Fleet, pending: list[tuple[Stage, int]]) -> float:
-    """Times a compilation and an epoch, and scales them to the pending stages."""
-    train, elapsed = probe(plan, fleet), []
-    for epochs in (0, 0, 1):
-        started = time.perf_counter()
-        train(epochs)
-        elapsed.append(time.perf_counter() - started)
-    epoch = max(elapsed[2] - elapsed[1], elapsed[2] / 2) / fleet.group_size
-    programs = {(jax.tree.structure(stage.procedure), *stage.needs) for stage, _ in pending}
-    return elapsed[0] * len(programs) + epoch * sum(work(s) * models for s, models in pending)
 
 
 def in_words(size: float) -> str:

@@ -20,7 +20,7 @@ from entangle.report.progress import clock, say
 from entangle.results import Results, Role
 from entangle.store import checkpoints, workdir
 from entangle.store.blocks import Store
-from entangle.study import claims, comparisons, loading, resources, search
+from entangle.study import claims, comparisons, duration, loading, resources, search
 from entangle.study.executor import Executor
 from entangle.study.mask_stability import StabilityPlan
 from entangle.study.plan import Plan
@@ -93,15 +93,20 @@ class Study(Plan):
         store = Store(folder / "store", read_only=True)
         self.adopt_earlier_keys(store)
         pending = self._pending(store, fleet)
-        seconds = resources.seconds(self, fleet, pending) if pending else 0
+        seconds = duration.of_stages(self, fleet, pending) + self._seconds_of_attacks()
         return (
             f"{loading.describe(self.task, self.source)}\n"
             f"Auditing {self._size()} leaves {len(pending)} stages to compute on "
             f"{devices.describe()}, {fleet.group_size} models at a time.\n"
-            f"time    about {clock(seconds)}, before the attacks and the report\n"
+            f"time    about {clock(seconds)}\n"
             f"memory  about {resources.in_words(self._layout.memory)}\n"
             f"disk    about {resources.in_words(resources.disk_bytes(self, pending))} more"
         )
+
+    def _seconds_of_attacks(self) -> float:
+        if self.budget is None:
+            return len(self.arms) * duration.of_attacks(self, self.models)
+        return 2 * len(self.arms) * duration.of_attacks(self, self.models[: search.FIRST_MODELS])
 
     def _size(self) -> str:
         limit = "" if self.budget is None else "up to "
