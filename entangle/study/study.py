@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from entangle import procedures
 from entangle.audit import inspection, splits
+from entangle.data.messages import counted
 from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
@@ -110,7 +111,7 @@ class Study(Plan):
 
     def _size(self) -> str:
         limit = "" if self.budget is None else "up to "
-        return f"{len(self.arms)} arms with {limit}{len(self.models)} models each"
+        return f"{counted(len(self.arms), 'arm')} with {limit}{len(self.models)} models each"
 
     def _pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
         goals = [stage for arm in self.arms.values() for stage in self.readings.stages(arm.model)]
