@@ -3,10 +3,13 @@ from types import SimpleNamespace
 import jax
 import pytest
 
+import entangle
 from entangle import procedures
+from entangle.audit.leakage import Auditor
 from entangle.defenses import Defense
 from entangle.engine.train import Recipe
 from entangle.study import duration, resources
+from entangle.study.plan import Plan
 
 
 @pytest.fixture
@@ -37,3 +40,19 @@ def test_a_compilation_counts_once_and_not_once_an_epoch(slow_machine):
     assert duration.of_stages(None, SimpleNamespace(group_size=4), pending) == pytest.approx(
         expected
     )
+
+
+def test_attacks_that_were_timed_on_some_records_are_scaled_to_all(monkeypatch):
+    config, now, shapes, leakage = entangle.default_config(), [0.0], [], Auditor.leakage
+    config.data.pool, config.audit.models, config.audit.resamples = 400, 6, 100
+
+    def a_second_for_each_record(self, signals, attacks):
+        shapes.append(signals.records.shape[:2])
+        now[0] += signals.records.shape[1]
+        return leakage(self, signals, attacks)
+
+    monkeypatch.setattr(Auditor, "leakage", a_second_for_each_record)
+    monkeypatch.setattr(duration, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(duration, "_MOST_SCORES", 6 * 100)
+    assert duration.of_attacks(Plan(config), range(6)) == 400
+    assert shapes == [(6, 100)]
