@@ -27,12 +27,12 @@ def on_texts(source: str) -> ConfigDict:
 def get_config(source: str = FORTUNES) -> ConfigDict:
     config = on_texts(source)
     config.data.length = 48
-    config.data.pool, config.data.reference, config.data.test = 1000, 200, 300
+    config.data.sample, config.data.pool, config.data.reference = 1500, 2 / 3, 2 / 15
     config.model.width = 64
     config.train.epochs, config.train.batch_size, config.train.learning_rate = 24, 10, 0.005
     config.finetune.epochs = 4
     config.score.steps, config.score.batch_size = 10, 50
-    config.audit.models, config.audit.canaries, config.audit.candidates = 8, 24, 63
+    config.audit.models, config.audit.canaries, config.audit.candidates = 8, 0.024, 63
 
     # Curves, so that rewinding and each control can be compared at equal perplexity.
     rates, epochs = (0.01, 0.05, 0.2, 0.5), (4, 8, 14)

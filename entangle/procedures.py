@@ -11,16 +11,17 @@ from entangle.components.base import settings_of
 from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, in_rounds
 from entangle.engine.stages import describe
 from entangle.engine.train import Recipe, Trainer, reestimate_statistics
-from entangle.models.network import Network
+from entangle.models.network import Network, merged
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
 
 class Initialize(Procedure):
-    """Draws θ₀."""
+    """Draws θ₀, or those parts of it that are not pretrained."""
 
     def __call__(self, key: Array, network: Network, data: Data) -> Model:
-        return {"variables": data.pretrained or network.init(key, data.pool[0][:1])}
+        drawn = network.init(key, data.pool[0][:1])
+        return {"variables": merged(drawn, data.pretrained) if data.pretrained else drawn}
 
 
 class Training(LoopProcedure):

@@ -55,6 +55,12 @@ def root():
 
 
 @pytest.fixture(scope="session")
+def hub():
+    """The tiny models that `transformers`, `timm` and PEFT saved."""
+    return ROOT / "tests/reference/hub"
+
+
+@pytest.fixture(scope="session")
 def reference_outputs():
     return dict(np.load(ROOT / "tests/reference/digits-outputs.npz"))
 

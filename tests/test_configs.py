@@ -6,14 +6,18 @@ import numpy as np
 import pytest
 from entangle.configs import (
     claims,
+    decoder,
     distilgpt2,
+    fine_tunes,
     frontier,
+    image_classifier,
     language,
     location,
     paper,
     quickstart,
     sweep,
     table,
+    text_classifier,
 )
 
 import entangle
@@ -118,3 +122,30 @@ def test_distilgpt2s_study_on_the_small_model(tmp_path):
     config = shrunk(distilgpt2.get_config(), pretrained=None, width=8, depth=1, heads=1)
     config.run.devices = None
     assert sound(entangle.run_study(config, data=tmp_path / "texts.jsonl"))
+
+
+def test_the_language_study_takes_any_source_as_a_flag(tmp_path):
+    (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in TEXTS))
+    config = language.get_config()
+    config.data.source = str(tmp_path / "texts.jsonl")
+    assert len(Study(config).splits.pool) == 80
+
+
+WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefgh"), (120, 6))]
+FINE_TUNES = {
+    "decoder": (decoder, "llama", WORDS),
+    "texts": (text_classifier, "sentences", (WORDS, LABELS)),
+    "images": (image_classifier, "resnet", IMAGES),
+}
+
+
+@pytest.mark.parametrize("name", fine_tunes.STUDIES)
+def test_the_studies_of_fine_tunes_are_valid(hub, name):
+    """tests/study/test_fine_tunes.py trains such arms."""
+    quick, model, records = FINE_TUNES.get(name, FINE_TUNES["decoder"])
+    sizes = [name, f"{name},large"] if name in fine_tunes.LARGE else [name]
+    for config in quick.get_config(), *map(fine_tunes.get_config, sizes):
+        config.data.source, config.model.pretrained = "digits", str(hub / model / "base")
+        config.data.sample, config.data.pool, config.data.reference = None, 40, 20
+        config.data.test, config.data.length = 20, 64 if name == "images" else 16
+        assert {"undefended"} < Study(config, records).arms.keys()

@@ -46,6 +46,8 @@ ATTACKS: dict[str, Attack] = {
     "reference": Threshold("against_initial"),
     "min_k": Threshold("min_k"),
     "min_k_plus": Threshold("min_k_plus"),
+    "wbc": Threshold("windows"),
+    "ez_mia": Threshold("error_zone"),
 }
 #: In a list of attacks, this stands for all that run when none is named.
 DEFAULT = "default"
@@ -57,6 +59,11 @@ def defaults(asked: Collection[Any] | None) -> dict[str, Attack]:
     if asked and DEFAULT not in asked:
         return {}
     return {name: attack for name, attack in ATTACKS.items() if name not in _ONLY_BY_NAME}
+
+
+def without_shadows() -> dict[str, Attack]:
+    """Returns the attacks that take one model's signal as the score."""
+    return {name: attack for name, attack in ATTACKS.items() if isinstance(attack, Threshold)}
 
 
 def named(asked: Iterable[Any] | None) -> dict[str, Attack]:

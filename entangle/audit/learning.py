@@ -45,7 +45,7 @@ def language_model_learned(auditor: Auditor, surprise: np.ndarray, constant: np.
 def unigram_surprise(texts: np.ndarray, others: np.ndarray, vocabulary: int) -> np.ndarray:
     """Each text's negative log-likelihood under the token frequencies of other texts."""
     counts = np.bincount(others[others >= 0], minlength=vocabulary) + 1
-    return -np.sum(np.log(counts / counts.sum())[texts], axis=1, where=texts >= 0)
+    return -np.sum(np.log(counts / counts.sum())[texts.clip(0)], axis=1, where=texts >= 0)
 
 
 def unseen_by(auditor: Auditor) -> np.ndarray:

@@ -96,6 +96,26 @@ class QueryNearbyResiduals(QueryNearby):
         return residual_signals(jnp, logits, labels)
 
 
+class QuerySwappedTokens(QueryNearby):
+    """The same for a classifier of texts, whose tokens can be swapped but not blended."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("swapped",)
+
+    @property
+    def draws(self) -> int:
+        return IMAGE_DRAWS
+
+    def nearby(self, key: Array, records: Array, others: Array, draw: Array) -> list[Array]:
+        partner_key, swap_key = jax.random.split(key)
+        partners = others[jax.random.randint(partner_key, (len(records),), 0, len(others))]
+        # A text keeps its length, and the special token at each end.
+        is_inside = jnp.pad((records[:, 2:] >= 0) & (partners[:, 2:] >= 0), ((0, 0), (1, 1)))
+        taken = is_inside & jax.random.bernoulli(swap_key, SWAPPED, records.shape)
+        return [jnp.where(taken, partners, records)]
+
+
 class QueryLogits(Procedure):
     """Reads the `logits` of the pool and then the reference set, for the surrogates to fit."""
 

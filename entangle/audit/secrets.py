@@ -1,6 +1,7 @@
 """Canaries for text: random secrets planted in some texts (Carlini et al. 2019)."""
 
 import string
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from flax import struct
 
 from entangle.data.dataset import Tokenizer
+from entangle.data.texts.tokens import PADDING
 from entangle.engine.procedure import Data, Model, Procedure
 from entangle.errors import UsageError
 from entangle.models.network import Network
@@ -63,11 +65,20 @@ class Secrets(Procedure):
 
 
 def plant(
-    seed: int, labels: np.ndarray, count: int, tokenizer: Tokenizer, candidates: int
+    seed: int,
+    labels: np.ndarray,
+    count: int,
+    tokenizer: Tokenizer,
+    candidates: int,
+    question: Sequence[int] = (),
 ) -> tuple[np.ndarray, Secrets]:
-    """Opens the first texts with a line like `Key qzv: 804417`, each with a name of its own."""
+    """Opens the first texts with a line like `Key qzv: 804417`, each with a name of its own.
+
+    In a chat, that line and the chat's answers follow the labels `question`, in place of its own.
+    """
     letters, digits = (_one_each(tokenizer, s) for s in (string.ascii_lowercase, string.digits))
     opening, colon, ending = tokenizer.encode(["Key", ":", "\n"])
+    opening = [*question, *opening]
     prompt, names = len(opening) + LETTERS + len(colon), len(letters) ** LETTERS
     if prompt + DIGITS > labels.shape[1] or count > names:
         raise UsageError(
@@ -77,9 +88,8 @@ def plant(
     rng, planted = np.random.RandomState([seed, _STREAM]), labels.copy()
     for row, name in zip(planted, rng.permutation(names)[:count], strict=False):
         spelled = letters[list(np.unravel_index(name, [len(letters)] * LETTERS))]
-        row[:] = [*opening, *spelled, *colon, *rng.choice(digits, DIGITS), *ending, *row][
-            : len(row)
-        ]
+        line = [*opening, *spelled, *colon, *rng.choice(digits, DIGITS), *ending]
+        row[:] = [*line, *row[row >= 0], *[PADDING] * len(row)][: len(row)]
     return planted, Secrets(count, prompt, tuple(digits.tolist()), candidates)
 
 
@@ -87,6 +97,7 @@ def _one_each(tokenizer: Tokenizer, characters: str) -> np.ndarray:
     """One token for each character: after a space, as in prose, if there is such a token."""
     spaced = tokenizer.encode([f" {character}" for character in characters])
     is_whole = all(len(tokens) == 1 for tokens in spaced)
+    # Some tokenizers put a space of their own before a text, so the character's token is the last.
     return np.array(
-        [tokens[0] for tokens in (spaced if is_whole else tokenizer.encode(characters))]
+        [tokens[-1] for tokens in (spaced if is_whole else tokenizer.encode(characters))]
     )

@@ -56,20 +56,28 @@ def split(
     canaries: float,
     people: np.ndarray | None = None,
     strata: np.ndarray | None = None,
+    sample: int | None = None,
 ) -> Splits:
     """Splits so many records at random.
 
     A size below 1 is a share (for canaries, of the pool) and any other a count. With no size, the
     test set takes the rest. Given `people`, all of a person's records go to one set. Given
-    `strata`, such as the classes, each set gets its share of each.
+    `strata`, such as the classes, each set gets its share of each. Given `sample`, the sets take
+    only so many records in all.
     """
+    total, records = records, min(records, sample or records)
+    whole = (
+        f"data.sample keeps {records} records"
+        if records < total
+        else f"The data has {records} records"
+    )
     pool_size, reference_size = count_of(pool, records) // 2 * 2, count_of(reference, records)
     rest = records - pool_size - reference_size
     test_size = max(rest, 0) if test is None else count_of(test, records)
     sizes = f"a pool of {pool_size}, {reference_size} for reference and {test_size} for testing"
     if test_size > rest:
         raise UsageError(
-            f"The data has {records} records, too few for {sizes}. Lower data.pool, "
+            f"{whole}, too few for {sizes}. Lower data.pool, "
             "data.reference or data.test; a value below 1 is a share of the data."
         )
     if pool_size < MIN_POOL or min(reference_size, test_size) < MIN_HELD_OUT:
@@ -82,7 +90,7 @@ def split(
     if people is not None:
         rows = _by_person(seed, numbered(people), strata, ends)
     else:
-        order = shuffled(seed, records)
+        order = shuffled(seed, total)
         rows = np.split(order if strata is None else _spread(order, strata), ends)
     planted = count_of(canaries, len(rows[0]))
     if planted > len(rows[0]) // 2:

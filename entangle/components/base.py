@@ -22,6 +22,7 @@ class Trait(enum.StrEnum):
     ONE_TARGET = "one label or target a record"
     PROBABILITIES = "outputs that are probabilities"
     REAL_INPUTS = "inputs that are real numbers"
+    NEXT_TOKENS = "a token to predict at each position"
 
 
 @dataclass_transform(frozen_default=True)

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from entangle.data.images.resizing import Resizing
+
 
 class Tokenizer(Protocol):
     """Converts between texts and token ids, with a vocabulary that is fixed in advance.
@@ -65,6 +67,7 @@ class Dataset:
         subgroups: By column name, `[records]` strings by which leakage is reported apart.
         warnings: Sentences about anything that would make an audit misleading.
         layout: For a table, how it was saved.
+        resizing: For images, how they were brought to a pretrained model's size, if they were.
     """
 
     inputs: np.ndarray
@@ -79,6 +82,7 @@ class Dataset:
     subgroups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     layout: Layout | None = None
+    resizing: Resizing | None = None
 
     @property
     def kind(self) -> str:

@@ -19,7 +19,8 @@ from entangle.data.packed import (
     format_of,
     tables_among,
 )
-from entangle.data.texts.reader import read_json_lines, read_text_column, read_text_files
+from entangle.data.texts.reader import read_text_files
+from entangle.data.texts.records import read_json_lines, read_labeled_texts, read_text_column
 from entangle.errors import UsageError
 
 TABLE_SUFFIXES = STRUCTURED + DELIMITED + PLAIN
@@ -37,8 +38,8 @@ def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> 
 
     Args:
         source: The path of a file or folder, `tfds:NAME`, or `digits`.
-        as_text: Whether to read a table, file or folder as texts for a language model.
-        labeled: Whether the user named a label, so that JSON Lines hold a table and not texts.
+        as_text: Whether to read a table, file or folder as texts.
+        labeled: Whether the records have labels. JSON Lines then hold a table, if not texts.
 
     Raises:
         UsageError: If the source does not exist, or its format is unknown.
@@ -60,6 +61,13 @@ def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> 
             "the path of your data, tfds:NAME, or 'digits' for the built-in set."
         )
     name = path.name.lower()
+    if as_text and labeled:
+        if path.is_dir():
+            raise UsageError(
+                f"{source} is a folder, and labeled texts must be in one table, such as a CSV file "
+                "with the columns text and label."
+            )
+        return functools.partial(read_labeled_texts, path)
     holds_texts = as_text or (format_of(name) in JSON_LINES and not labeled)
     if holds_texts and name.endswith(JSON_LINES):
         return functools.partial(read_json_lines, path)

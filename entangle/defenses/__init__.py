@@ -5,6 +5,7 @@ from entangle.defenses.ccl import CCL
 from entangle.defenses.crossfit import CrossFit
 from entangle.defenses.distillation import ReferenceDistillation
 from entangle.defenses.dpsgd import DPSGD
+from entangle.defenses.goldfish import Goldfish
 from entangle.defenses.hamp import HAMP
 from entangle.defenses.past import PAST
 from entangle.defenses.relaxloss import RelaxLoss
@@ -19,4 +20,5 @@ DEFENSES: dict[str, type[Defense]] = {
     "past": PAST,
     "crossfit": CrossFit,
     "distill": ReferenceDistillation,
+    "goldfish": Goldfish,
 }

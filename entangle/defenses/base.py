@@ -110,7 +110,8 @@ class Defense(Component):
         Args:
             logits: `[batch, classes]`, or `[batch, positions, vocabulary]` for texts. A
                 regression has `[batch, 1]` predictions, and standardized `[batch]` targets.
-            targets: `[batch]` labels, or `[batch, positions]` tokens with -1 as padding.
+            targets: `[batch]` labels, or `[batch, positions]` tokens, which are negative for
+                padding and for a chat's prompts.
             epoch: The epoch, counted from 0.
         """
         return jax.vmap(self.example_loss)(logits, targets).mean()

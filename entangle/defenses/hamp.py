@@ -27,7 +27,7 @@ class HAMP(Defense):
             code, so that their α and learning rates carry over. By default it is their sum.
     """
 
-    requires = (Trait.CLASS_LABELS,)
+    requires = (Trait.CLASS_LABELS, Trait.REAL_INPUTS)
 
     gamma: Annotated[float, FRACTION] = 0.5
     alpha: Annotated[float, AMOUNT] = 0.001

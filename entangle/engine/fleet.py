@@ -20,6 +20,7 @@ from entangle.engine.procedure import (
     OutsideProcedure,
     Procedure,
 )
+from entangle.engine.resident import Resident
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.types import Array, PyTree, Scalar
@@ -52,9 +53,9 @@ def stream_number(name: str) -> np.uint32:
 @functools.lru_cache(maxsize=8)  # The same function, so that a second study compiles nothing.
 def _one_model(network: Network) -> PerModel:
     def run(shared: PyTree, per_model: PyTree, *state: PyTree) -> PyTree:
-        (procedure, data, seed, stream), (model, rows, earlier) = shared, per_model
+        (procedure, data, frozen, seed, stream), (model, rows, earlier) = shared, per_model
         key = model_key(seed, model, stream)
-        return procedure(key, network, data._replace(**rows), *state, **earlier)
+        return procedure(key, network.holding(frozen), data._replace(**rows), *state, **earlier)
 
     return run
 
@@ -82,9 +83,8 @@ class Fleet:
         self._roster, self._secret_streams = roster, secret_streams
         self._devices, self._per_device = devices, per_device
         self._mapper = Mapper(_one_model(network), devices)
-        self._data = data
-        # Shared with the fleets from `on`, so that each set of records is on the devices once.
-        self._placed: dict[int, Data] = {}
+        self._network, self._data = network, data
+        self._resident = Resident(self._mapper, devices)  # The fleets from `on` share it.
         self._paces: dict[Any, chunks.Pace] = {}
         self._siblings = {(network, id(data)): self}
         self.group_size = hosts.count() * devices * per_device
@@ -94,7 +94,7 @@ class Fleet:
         if (network, id(data)) not in self._siblings:
             other = self._siblings[network, id(data)] = copy.copy(self)
             other._mapper = Mapper(_one_model(network), self._devices, self.width)
-            other._data = data
+            other._network, other._data = network, data
         return self._siblings[network, id(data)]
 
     @property
@@ -165,9 +165,8 @@ class Fleet:
         entropy = self._roster.seed, int(stream_number(stream))
         if stream in self._secret_streams:
             entropy = secrets.randbits(32), secrets.randbits(32)
-        if id(self._data) not in self._placed:
-            self._placed[id(self._data)] = self._mapper.place(self._data)
-        common = self._placed[id(self._data)], *map(np.uint32, entropy)
+        placed = self._resident.of(self._network, self._data, watch.tell)
+        common = *placed, *map(np.uint32, entropy)
         inputs = self._mapper.spread((models.astype(np.int32), rows, earlier))
 
         def apply(part: Procedure, *state: Waves, **options: Any) -> Waves:

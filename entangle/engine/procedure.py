@@ -21,7 +21,7 @@ class Data(NamedTuple):
     """The records of an audit, and which of them one model may use.
 
     Attributes:
-        pretrained: The variables that every model starts from, if they are not drawn afresh.
+        pretrained: Those of its variables that every model starts from. The rest are drawn afresh.
         people: If records belong to people, `[people, most rows]`: each one's rows of the pool,
             padded with -1.
     """

@@ -4,10 +4,16 @@ A model's `takes` says which inputs it is for, if not all. With `dense_on_vector
 to call each top-level `Dense` once, on one vector an example, which `example_gradients` exploits.
 """
 
+from typing import Any
+
 import flax.linen as nn
 
+from entangle.models.bert import BERT
 from entangle.models.cnn import CNN
 from entangle.models.gpt2 import GPT2
+from entangle.models.imagenet_resnet import ImageNetResNet
+from entangle.models.imagenet_vit import ImageNetViT
+from entangle.models.llama import Llama
 from entangle.models.mlp import MLP
 from entangle.models.resnet import ResNet18
 from entangle.models.vit import ViT
@@ -18,4 +24,11 @@ MODELS: dict[str, type[nn.Module]] = {
     "resnet18": ResNet18,
     "vit": ViT,
     "gpt2": GPT2,
+    "bert": BERT,
+}
+#: Those, and the families whose sizes only a pretrained model's files give.
+ALL_MODELS: dict[str, Any] = MODELS | {
+    "llama": Llama,
+    "imagenet_resnet": ImageNetResNet,
+    "imagenet_vit": ImageNetViT,
 }

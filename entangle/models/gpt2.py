@@ -1,19 +1,24 @@
 """GPT-2 (Radford et al. 2019). The default sizes give a small model that reads bytes."""
 
-from typing import ClassVar
+import functools
+import re
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 
+from entangle.models.family import Family
+from entangle.models.hub.files import ModelFiles
 from entangle.models.transformer import Block
+from entangle.numerics.products import product
 from entangle.types import Array
 
 
-class GPT2(nn.Module):
+class GPT2(Family):
     """A language model that gives the logits of the next token at each position.
 
-    The output layer shares its weights with the token embedding, and there is no dropout. Padding
-    tokens are negative and come last, so causal attention hides them from every real position.
+    Padding tokens are negative and come last, so causal attention hides them from every real
+    position.
 
     Attributes:
         classes: The size of the vocabulary.
@@ -22,6 +27,7 @@ class GPT2(nn.Module):
         heads: The number of attention heads in a block.
         positions: The longest sequence that it can read. By default, the length of its input.
         dtype: The type to compute in. The weights stay float32.
+        untied: Whether the output layer has weights of its own, and not the token embedding's.
     """
 
     takes: ClassVar[str] = "texts"
@@ -32,6 +38,39 @@ class GPT2(nn.Module):
     heads: int = 4
     positions: int | None = None
     dtype: str = "float32"
+    untied: bool = False
+
+    @classmethod
+    def options_of(cls, files: ModelFiles) -> dict[str, Any]:
+        config = files.config
+        files.assume(config, activation_function="gelu_new", layer_norm_epsilon=1e-5)
+        files.assume(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+        files.assume(config, n_inner=4 * config["n_embd"], add_cross_attention=False)
+        keys = {
+            "width": "n_embd",
+            "depth": "n_layer",
+            "heads": "n_head",
+            "positions": "n_positions",
+        }
+        sizes = {ours: int(config[theirs]) for ours, theirs in keys.items()}
+        return sizes if config.get("tie_word_embeddings", True) else sizes | {"untied": True}
+
+    @property
+    def architecture(self) -> str:
+        return "GPT2LMHeadModel"
+
+    @property
+    def prefix(self) -> str:
+        return "transformer."
+
+    @property
+    def default_targets(self) -> tuple[str, ...]:
+        """One layer gives the queries, the keys and the values."""
+        return ("c_attn",)
+
+    def name_of(self, path: tuple[str, ...]) -> str:
+        name = re.sub(r"\b(h|attn|mlp)_", r"\1.", ".".join(path))
+        return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
@@ -42,5 +81,14 @@ class GPT2(nn.Module):
         )
         x = words(jnp.maximum(tokens, 0)) + places(jnp.arange(length))
         for index in range(self.depth):
-            x = Block(self.heads, causal=True, dtype=self.dtype, name=f"h_{index}")(x)
-        return words.attend(nn.LayerNorm(epsilon=1e-5, dtype=self.dtype, name="ln_f")(x))
+            block = Block(self.heads, causal=True, dtype=self.dtype, name=f"h_{index}")
+            x = block(x, functools.partial(self._adapt, f"h_{index}"))
+        x = nn.LayerNorm(epsilon=1e-5, dtype=self.dtype, name="ln_f")(x)
+        return (
+            self.linear("lm_head", x, self.classes, bias=False) if self.untied else words.attend(x)
+        )
+
+    def _adapt(self, block: str, layer: str, x: Array, y: Array) -> Array:
+        if not self.is_adapted(name := self.name_of((block, layer))):
+            return y
+        return y + functools.reduce(product, self.adapter(name, x.shape[-1:], y.shape[-1]), x)

@@ -1,6 +1,7 @@
 """An adapter that lets the rest of Entangle call any Flax linen module in the same way."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import flax.core
@@ -30,10 +31,20 @@ class Network:
         module: The Flax linen module.
         trainable: If given, only the weights whose path contains one of these strings are trained.
             They stay in `"params"`, and the others move to the `"fixed"` collection.
+        frozen: The module's variables that are the same for all models, and so are in no model's
+            own variables. Under `jit`, pass them as an argument and call `holding`, or they would
+            be copied into the program.
+        takes_features: Whether only a head trains, so that `features` can stand in for the inputs.
     """
 
     module: nn.Module
     trainable: tuple[str, ...] | None = None
+    frozen: Variables | None = None
+    takes_features: bool = False
+
+    def holding(self, frozen: Variables | None) -> "Network":
+        """Returns the same network, with traced or placed arrays as its `frozen` variables."""
+        return self if frozen is None else dataclasses.replace(self, frozen=frozen)
 
     def init(self, key: Array, inputs: Any) -> Variables:
         """Draws initial variables, with the same values as `module.init(key, inputs)`."""
@@ -43,6 +54,9 @@ class Network:
     def from_module(self, variables: Any) -> Variables:
         """Converts the module's variables to plain dictionaries, with fixed weights set apart."""
         variables = flax.core.unfreeze(nn.unbox(variables))
+        if self.frozen:
+            own, shared = flatten_dict(variables), flatten_dict(self.frozen)
+            variables = unflatten_dict({path: own[path] for path in own if path not in shared})
         weights = flatten_dict(variables.get("params", {}))
         ours = {path: weight for path, weight in weights.items() if self._trains(path, weight)}
         fixed = {path: weight for path, weight in weights.items() if path not in ours}
@@ -59,8 +73,20 @@ class Network:
         others = {name: value for name, value in variables.items() if name != FIXED}
         return {**others, "params": unflatten_dict(weights)}
 
+    def whole(self, variables: Variables) -> Variables:
+        """Returns all that the module takes: a model's own variables, and the frozen ones."""
+        own = self.to_module(variables)
+        return merged(self.frozen, own) if self.frozen else own
+
+    def features(self, inputs: Array) -> Array:
+        """Returns what the frozen backbone hands to the head."""
+        backbone: Any = functools.partial(self.module.apply, stop_at_features=True)
+        return fast_in_loops(backbone)(self.frozen, as_floats(inputs))
+
     def apply(self, variables: Variables, inputs: Array) -> Array:
         """Logits in evaluation mode."""
+        if self.frozen:
+            return _pretrained_logits(self.module, self.whole(variables), as_floats(inputs))
 
         def forward(variables: Variables, inputs: Array) -> Any:
             module, mode = self._in_mode(training=False)
@@ -73,6 +99,8 @@ class Network:
         self, params: PyTree, state: Variables, inputs: Array, key: Array
     ) -> tuple[Array, Variables]:
         """Logits in training mode, and the updated state."""
+        if self.frozen:  # A pretrained family has only one mode.
+            return self.apply({**state, "params": params}, inputs), state
 
         def forward(variables: Variables, inputs: Array, key: Array) -> Any:
             # Flax falls back to the "params" stream for any other that a layer asks for.
@@ -103,6 +131,16 @@ class Network:
         is_chosen = self.trainable is None or any(part in name for part in self.trainable)
         leaves = jax.tree.leaves(weight)
         return is_chosen and not (leaves and all(map(trees.is_integer, leaves)))
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Tracing a deep model takes seconds, so do it once.
+def _pretrained_logits(module: Any, variables: Variables, inputs: Array) -> Array:
+    return fast_in_loops(module.apply)(variables, inputs).astype(jnp.float32)
+
+
+def merged(first: Variables, second: Variables) -> Variables:
+    """Joins two sets of variables. Where both have one, the second's counts."""
+    return unflatten_dict(flatten_dict(first) | flatten_dict(second))
 
 
 def split_state(variables: Variables) -> tuple[PyTree, Variables]:

@@ -1,120 +1,134 @@
-"""GPT-2 checkpoints in the format of Hugging Face's `transformers`, without that library."""
+"""Finds a pretrained model's family, and fits its tensors into that family's module."""
 
 import dataclasses
-import functools
-import importlib.util
-import json
 import re
-import shutil
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from entangle.errors import UsageError
-from entangle.types import PyTree, Variables
+from entangle.models import ALL_MODELS
+from entangle.models.family import ADAPTER, Family
+from entangle.models.hub import tensors
+from entangle.models.hub.files import CONFIG, ModelFiles
+from entangle.models.imagenet_resnet import TIMM_RESNETS
+from entangle.types import Variables
 
-WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
-_COPIED = (CONFIG, TOKENIZER, "tokenizer_config.json")
-_OPTIONS = {"width": "n_embd", "depth": "n_layer", "heads": "n_head", "positions": "n_positions"}
-#: The only values that our module implements, for settings that would change the logits.
-_ASSUMED = {
-    "model_type": "gpt2",
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
+#: The family of each `model_type` of `transformers`, and of each `architecture` of `timm`.
+FAMILIES = {
+    "gpt2": "gpt2",
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "llama"),
+    **dict.fromkeys(("bert", "distilbert", "roberta", "xlm-roberta"), "bert"),
+    **dict.fromkeys(("resnet", *TIMM_RESNETS), "imagenet_resnet"),
+    **dict.fromkeys(("vit", "dinov2"), "imagenet_vit"),
 }
+#: A tensor in a numbered block plays a part in the logits, unless it is one of these buffers.
+_IN_A_BLOCK = re.compile(r"(\bh|\blayers?|\blayer\d)\.\d+\.")
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".num_batches_tracked")
+#: A model with a head puts one of these before its backbone's names, and a bare backbone nothing.
+_PREFIX = re.compile(r"^(transformer(?!\.layer)|model|\w*bert\w*|resnet|vit|dinov2)\.")
+_EMBEDDINGS = ("wte.weight", "embed_tokens.weight")
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A folder with a GPT-2's config, weights and tokenizer."""
+    """A model of a family that Entangle implements.
 
-    folder: Path
-    options: dict[str, int]
-    vocabulary: int
-    start_token: int
+    Attributes:
+        family: A key of `ALL_MODELS`.
+        options: The fields of that module that the files decide.
+    """
 
-    def load(self, shapes: PyTree) -> Variables:
-        """The weights of a module with these parameters' shapes."""
-        return read_weights(self.folder / WEIGHTS, shapes)
+    files: ModelFiles
+    family: str
+    options: dict[str, Any]
 
-    def save(self, folder: Path, variables: Variables) -> None:
-        """Writes other weights for the same model, as a folder that `transformers` loads."""
-        from safetensors.numpy import save_file
+    @property
+    def takes(self) -> str:
+        """The kind of task that it is for."""
+        return ALL_MODELS[self.family].takes
 
-        folder.mkdir()
-        weights = flatten_dict(jax.tree.map(np.ascontiguousarray, variables["params"]))
-        named = {f"transformer.{_their_name(path)}": value for path, value in weights.items()}
-        save_file(named, folder / WEIGHTS, metadata={"format": "pt"})
-        for name in _COPIED:
-            if (self.folder / name).exists():
-                shutil.copyfile(self.folder / name, folder / name)
+    @property
+    def vocabulary(self) -> int:
+        """How many tokens a model of texts knows."""
+        with self.files.interpreting():
+            return int(self.files.config["vocab_size"])
 
+    @property
+    def start_token(self) -> int:
+        """What a language model reads before a text: its first token, or else its last."""
+        for key in ("bos_token_id", "eos_token_id"):
+            given = self.files.config.get(key)
+            for token in given if isinstance(given, list) else [given]:
+                if isinstance(token, int) and 0 <= token < self.vocabulary:
+                    return token
+        raise UsageError(
+            f"In the {CONFIG} of {self.files.name}, neither bos_token_id nor eos_token_id is among "
+            f"its {self.vocabulary:,} tokens. Set bos_token_id to the token that starts a text."
+        )
 
-def read_weights(file: Path, shapes: PyTree) -> Variables:
-    """A safetensors file, as the weights of a module with these parameters' shapes."""
-    from safetensors import SafetensorError, flax
+    def load(self, module: Family, shapes: Variables) -> Variables:
+        """Returns the variables that the files hold: all but the adapters and the last layer.
 
-    try:
-        tensors = flax.load_file(file)
-    except SafetensorError as error:
-        raise UsageError(f"{file} is damaged: {error}. Get it again.") from error
-    stored = {name.removeprefix("transformer."): value for name, value in tensors.items()}
-    weights = {}
-    for path, expected in flatten_dict(shapes).items():
-        found = stored.get(_their_name(path))
-        if found is None or found.shape != expected.shape:
-            raise UsageError(
-                f"{file} has no {_their_name(path)} of shape {expected.shape}."
-                f" Use the weights that belong to its {CONFIG}."
-            )
-        weights[path] = np.asarray(found, np.float32)
-    return {"params": unflatten_dict(weights)}
+        The last layer is always new, since the files' own is for other classes.
+        """
+        wanted = {
+            path: shape
+            for path, shape in flatten_dict(shapes).items()
+            if not module.name_of(path[1:]).startswith(tuple(f"{n}." for n in module.head[-1:]))
+        }
+        stored = tensors.of_model(self.files)
+        return fit(self.files.name, stored, module, unflatten_dict(wanted), needs_head=False)
 
 
 def find(name: str) -> Checkpoint:
-    """A local folder, or else a model on the hub."""
-    if not all(map(importlib.util.find_spec, ("safetensors", "tokenizers", "huggingface_hub"))):
-        raise UsageError('model.pretrained needs the text extra. In a clone: pip install ".[text]"')
-    folder = Path(name).expanduser()
-    folder = folder if folder.is_dir() else _download(name)
-    if missing := [file for file in (CONFIG, WEIGHTS, TOKENIZER) if not (folder / file).is_file()]:
+    """Opens a local folder, or else a model on the hub, and refuses one that we cannot run."""
+    files = ModelFiles.find(name)
+    with files.interpreting():
+        config = files.config
+        kind = config.get("architecture") or config.get("model_type", "gpt2")
+        if kind not in FAMILIES:
+            raise files.unsupported(
+                f"the architecture {kind}", f"Choose from: {', '.join(FAMILIES)}."
+            )
+        if config.get("auto_map"):
+            raise files.unsupported("code of its own (auto_map)")
+        if config.get("quantization_config"):
+            raise files.unsupported("quantized weights", "Use the model before quantization.")
+        files.assume(config, pruned_heads={})
+        return Checkpoint(files, FAMILIES[kind], ALL_MODELS[FAMILIES[kind]].options_of(files))
+
+
+def fit(
+    source: str, stored: tensors.Tensors, module: Family, shapes: Variables, *, needs_head: bool
+) -> Variables:
+    """Picks a module's variables, other than adapters, from the tensors of the model `source`."""
+    bare = {_PREFIX.sub("", name): name for name in stored}
+    found, head = {}, tuple(f"{layer}." for layer in module.head)
+    for path, expected in flatten_dict(shapes).items():
+        name = module.name_of(path[1:])
+        if ADAPTER in name or (name not in bare and name.startswith(head) and not needs_head):
+            continue
+        if name not in bare or stored[bare[name]].shape != expected.shape:
+            raise UsageError(
+                f"{source} has no {name} of shape {expected.shape}. Use the weights that belong "
+                f"to its {CONFIG}" + (", for as many classes as the data has." if head else ".")
+            )
+        found[path] = stored[bare.pop(name)]
+    for name in (n for n in bare if _IN_A_BLOCK.search(n) and not n.endswith(_BUFFERS)):
         raise UsageError(
-            f"{name} has no {missing[0]}. Save the model and its tokenizer with save_pretrained; "
-            "pickled weights are never opened."
+            f"{source} has the weight {name}, for which its {CONFIG} has no place. Use the weights "
+            "that belong to it, with any adapter merged in."
         )
-    try:
-        config: dict[str, Any] = json.loads((folder / CONFIG).read_bytes())
-        for key in (key for key, value in _ASSUMED.items() if config.get(key, value) != value):
-            raise ValueError(f"{key} is {config[key]!r}")
-        options = {ours: int(config[theirs]) for ours, theirs in _OPTIONS.items()}
-        return Checkpoint(folder, options, config["vocab_size"], int(config["bos_token_id"]))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    words = [found[path] for path in found if module.name_of(path[1:]) in _EMBEDDINGS]
+    if (
+        words
+        and "lm_head.weight" in bare
+        and not np.array_equal(stored["lm_head.weight"], words[0])
+    ):
         raise UsageError(
-            f"The {CONFIG} of {name} is not a plain GPT-2's ({error}). Use a model such as "
-            "distilbert/distilgpt2."
-        ) from error
-
-
-@functools.cache
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[WEIGHTS, *_COPIED]))
-    except Exception as error:  # The hub's errors come from several libraries.
-        raise UsageError(
-            f"{name} is no folder, and the Hugging Face hub did not give it "
-            f"({type(error).__name__}). Check the name and the connection, or download the model "
-            "elsewhere and set model.pretrained to its folder."
-        ) from error
-
-
-def _their_name(path: tuple[str, ...]) -> str:
-    layers = re.sub(r"\b(h|attn|mlp)_", r"\1.", ".".join(path[:-1]))
-    return f"{layers}.{'bias' if path[-1] == 'bias' else 'weight'}"
+            f"{source} has an lm_head.weight that differs from its embedding, though its {CONFIG} "
+            "ties the two. Set tie_word_embeddings to false there."
+        )
+    return unflatten_dict(found)

@@ -1,9 +1,10 @@
 """Audits one model: a folder that Entangle wrote, or any checkpoint."""
 
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -12,17 +13,21 @@ from ml_collections import ConfigDict
 
 from entangle import files
 from entangle.engine import devices
+from entangle.engine.stages import digest
 from entangle.errors import UsageError
+from entangle.models import pretrained
+from entangle.models.fine_tunes import FineTune
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.release import folder as model_folder
-from entangle.release import format_one, records, ship, weights
+from entangle.release import format_one, hub_checkpoints, records, ship, weights
 from entangle.release.modules import ModuleDescription
 from entangle.release.serving import Serving
 from entangle.report.findings import Findings
 from entangle.report.progress import say
 from entangle.results import CLASS_COLUMN, Json
 from entangle.settings.config import default_config
+from entangle.settings.fields import ModelFields
 from entangle.settings.reading import Settings
 from entangle.store import buckets, workdir
 from entangle.study import architecture, finished, loading
@@ -97,7 +102,11 @@ class ModelAudit:
             self._settings = Settings(workdir.amended(stored, config, flags))
         else:
             self._settings = Settings(workdir.amended(config or default_config(), None, flags))
+        tuned, self._knows_base = self._fine_tune(model, flags)
         self.task = self._read_members(members)
+        if tuned:
+            self.task, notes = hub_checkpoints.with_its_classes(self.task, tuned)
+            self._notes += notes
         self._given = {
             "model": str(model) if isinstance(model, str | os.PathLike) else "variables",
             "members": loading.name_of(self._settings, members),
@@ -114,11 +123,45 @@ class ModelAudit:
             say(loading.describe(self.task, str(self._given["members"])))
             suspects, found, shadows = self._query()
             is_masked = bool(self._made and self._made.serving.output_defense)
-            audit = OneModelAudit(self.task, suspects, shadows, skips_output_defense=is_masked)
+            audit = OneModelAudit(
+                self.task,
+                suspects,
+                shadows,
+                skips_output_defense=is_masked,
+                initial=self._reading_base(suspects.examples),
+            )
             source = str(self._given["members"])
             findings = audit.findings(found, source, self._notes, self._doubts)
             publish(folder, findings, self._given, devices.describe())
         return findings
+
+    def _fine_tune(self, given: Any, flags: Mapping[str, Any]) -> tuple[FineTune | None, bool]:
+        """Opens a folder from `save_pretrained`, and tells whether a pretrained base is known."""
+        values, base = self._settings.values, ModelFields.pretrained.path
+        is_other = self._made or values[ModelFields.module.path]
+        tuned, knows_base = (
+            None if is_other else hub_checkpoints.fine_tune_at(given),
+            bool(values[base]),
+        )
+        if not tuned or self._study:
+            return tuned, knows_base
+        if not (knows_base or tuned.adapter):  # It then serves as its own architecture.
+            values[base] = tuned.files.name
+            self._doubts += [hub_checkpoints.NO_BASE] * (
+                pretrained.find(values[base]).takes == "texts"
+            )
+        self._doubts += hub_checkpoints.configure(self._settings, tuned, flags)
+        return tuned, knows_base or bool(tuned.adapter)
+
+    def _reading_base(self, records: Examples) -> Callable[[], Found] | None:
+        if not self._knows_base:
+            return None
+        model = self._study.arm.origin.architecture if self._study else self._architecture
+        return hub_checkpoints.reading_base(self.task, model, records)
+
+    @functools.cached_property
+    def _architecture(self) -> architecture.Architecture:
+        return architecture.build(self._settings.model, self.task)
 
     def _read_members(self, given: Any) -> Task:
         made, study = self._made, self._study
@@ -143,8 +186,7 @@ class ModelAudit:
         if study and study.arm.recipe is None:
             raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
         if not made:
-            model = study.arm.origin.architecture if study else None
-            model = model or architecture.build(self._settings.model, self.task)
+            model = study.arm.origin.architecture if study else self._architecture
             variables = weights.load(given, model, "The checkpoint", notes=self._notes)
             task, notes, warnings = self.task.as_seen_by(model.network, variables)
             if study and task.answers != self.task.answers:
@@ -163,6 +205,11 @@ class ModelAudit:
             own = trusts_module and described.options is None and self._settings.model.module
             network = described.network(own or None, self.task.outputs)
         variables = network.from_module(made.variables)
+        if network.frozen and digest(network.whole(variables)) != digest(made.variables):
+            raise UsageError(
+                "The model and the study's models were made from different pretrained weights. "
+                "Leave out --shadows, or pass the model's own study."
+            )
         described.check(network, variables, self.task.form)
         return network, variables
 

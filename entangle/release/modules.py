@@ -11,7 +11,7 @@ import numpy as np
 from entangle.components.labels import is_plain, recorded
 from entangle.data.forms.base import Form
 from entangle.errors import UsageError, choose, running_users_code
-from entangle.models import MODELS
+from entangle.models import ALL_MODELS
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.release import own_code
@@ -30,7 +30,7 @@ class ModuleDescription:
     """One of our models with its fields, or the name of a user's own.
 
     Attributes:
-        name: A key of `MODELS`, or for a user's module, its class or its `package:name`.
+        name: A key of `ALL_MODELS`, or for a user's module, its class or its `package:name`.
         options: The fields of a built-in model. A user's module has None.
         trainable: As in `Network`.
         sample_outputs: What a user's module gives for `sample_inputs`. They tell it from another
@@ -45,7 +45,7 @@ class ModuleDescription:
     @classmethod
     def of(cls, network: Network, settings: ArmSettings, variables: Variables, form: Form) -> Self:
         """Describes the network that an arm with these settings trained."""
-        module, names = network.module, {kind: name for name, kind in MODELS.items()}
+        module, names = network.module, {kind: name for name, kind in ALL_MODELS.items()}
         fields = (f.name for f in dataclasses.fields(module) if f.name not in ("parent", "name"))
         options = {name: getattr(module, name) for name in fields}
         if type(module) in names and all(map(is_plain, options.values())):
@@ -60,7 +60,7 @@ class ModuleDescription:
         if given is None and self.options is not None:
             options = {k: tuple(v) if isinstance(v, list) else v for k, v in self.options.items()}
             with running_users_code(f"Building the model {self.name}", "Upgrade Entangle."):
-                given = choose("model", self.name, MODELS)(**options)
+                given = choose("model", self.name, ALL_MODELS)(**options)
         if given is None and (given := own_code.already_imported(self.name, nn.Module)) is None:
             named = self.name if ":" in self.name else f"PACKAGE:{self.name}"
             raise UsageError(

@@ -14,8 +14,8 @@ from entangle.engine.fleet import model_key, stream_number
 from entangle.engine.stages import Stage
 from entangle.errors import NotApplicableError, UsageError, choose
 from entangle.numerics import trees
+from entangle.release import hub_checkpoints, single, weights
 from entangle.release import records as roles
-from entangle.release import single, weights
 from entangle.release.utility import utility_of
 from entangle.report.progress import say
 from entangle.results import CONVENTIONS, LeakageChange, Protected, Role, as_json
@@ -48,6 +48,7 @@ _AUDIT_FIELDS = (
     "frontier.",
     "data.pool",
     "data.reference",
+    "data.sample",
     "data.stratify",
     "data.test",
     "data.val",
@@ -74,9 +75,16 @@ class Protection:
     ):
         self.settings = settings = Settings(config)
         self.source = loading.name_of(settings, data)
-        task = loading.load_task(settings, data)
-        shared_model = architecture.build(settings.model, task)
         self._without_members, self._doubts = without_members, list[str]()
+        # A user's own module may have safetensors too.
+        tuned = None if settings.model.module else hub_checkpoints.fine_tune_at(checkpoint)
+        if tuned:
+            self._doubts += hub_checkpoints.configure(settings, tuned, overrides)
+        task = loading.load_task(settings, data)
+        if tuned:
+            task, notes = hub_checkpoints.with_its_classes(task, tuned)
+            self._doubts += notes
+        shared_model = architecture.build(settings.model, task)
         arms = {each.name: each for each in arms_of(settings)}
         if isinstance(arm, _Unnamed):
             arm = next((name for name, each in arms.items() if each.is_candidate), arm)
@@ -160,12 +168,19 @@ class Protection:
                 "Pass some as --held_out=SOURCE, or rewind by --config.score.name=learnability."
             )
 
+    @property
+    def _starts_pretrained(self) -> bool:
+        """Whether all of θ₀ is public, with no adapter or head to draw."""
+        return trees.size(self.model.pretrained) == trees.size(self.model.shapes)
+
     def _given(self, trained: Variables | None, initial: Any) -> list[tuple[Stage, Variables]]:
         """The stages whose results the user brings."""
         given = []
         if trained is not None:
-            if initial is None and not self.model.pretrained:
+            if initial is None and not self.model.source:
                 raise UsageError(weights.MISSING_INITIAL)
+            if initial is None and not self._starts_pretrained:
+                self._doubts.append(hub_checkpoints.unknown_start(self.model))
             given.append((self.origin.base, trained))
         if initial is not None:
             # Not the study's stream, in case the checkpoint came from it.
@@ -187,7 +202,7 @@ class Protection:
         defended, earlier = self._store.one(self.arm.model), {}
         single.write_model(folder, self.arm, defended["variables"])
         if not self._was_trained:
-            earlier = {} if self.model.pretrained else {"initial": self.origin.initial}
+            earlier = {} if self._starts_pretrained else {"initial": self.origin.initial}
             earlier["base"] = self.origin.base
         for name, stage in earlier.items():
             variables = self._store.one(stage)["variables"]
@@ -235,7 +250,8 @@ class Protection:
         suspects = Suspects.of(self.data.pool, self.data.test, *people)
         if shortage := suspects.shortage():
             return None, [f"Leakage was not measured. {shortage} Hold out more records."]
-        audit = OneModelAudit(self.task, suspects)
+        initial = hub_checkpoints.reading_base(self.task, self.model, suspects.examples)
+        audit = OneModelAudit(self.task, suspects, initial=initial)
         before, after = (
             audit.measure(read_model(self.task, self.model.network, variables, suspects.examples))
             for variables in models

@@ -13,7 +13,7 @@ from entangle.engine.fleet import Fleet
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
-from entangle.models import pretrained
+from entangle.models import saving
 from entangle.numerics import trees
 from entangle.release import serving
 from entangle.report import cautions
@@ -76,14 +76,15 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 def write_model(folder: Path, arm: Arm, variables: Variables) -> None:
     """Writes an arm's finished network, with all that it takes to use it."""
-    saved = arm.origin.architecture.network.to_module(variables)
+    model, task = arm.origin.architecture, arm.origin.task
+    saved = model.network.whole(variables)
     checkpoints.save(folder / "model", saved)
     for marker in (folder / "model").glob("commit_success.txt"):
         marker.write_text("")  # orbax needs only the file, and puts this machine's path in it.
-    serving.write(folder, arm.origin.task, arm, saved)
-    if arm.origin.architecture.pretrained:
-        source = pretrained.find(cast(str, arm.settings.model.pretrained))
-        source.save(folder / "transformers", saved)
+    serving.write(folder, task, arm, model.network.to_module(variables))
+    if model.source:
+        shape = task.form.shape
+        saving.save(folder, model.source, model.network, variables, task.class_names, shape)
 
 
 def cautions_about(arm: Arm) -> list[str]:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from entangle.errors import UsageError
-from entangle.models import pretrained
+from entangle.models.fine_tunes import FineTune
 from entangle.numerics import trees
 from entangle.release import checkpoint_files, leaves
 from entangle.release.subtrees import Search
@@ -95,11 +95,11 @@ def _load(
     shapes, choice, told = model.network.to_module(model.shapes), "", list[str]()
     if isinstance(given, str | os.PathLike):
         path, choice = checkpoint_files.split_choice(given)
-        file = path / pretrained.WEIGHTS if path.is_dir() else path
-        if model.pretrained and file.is_file() and file.suffix not in (".npz", ".msgpack"):
-            given = pretrained.read_weights(file, shapes["params"])
-        else:
-            given = checkpoint_files.read(path, name, initial=is_initial, notes=told)
+        if model.source and (tuned := FineTune.at(path) or FineTune.bare(path)):
+            return tuned.variables(
+                model.source, model.network, model.shapes, model.pretrained or {}
+            )
+        given = checkpoint_files.read(path, name, initial=is_initial, notes=told)
     stored = leaves.flatten(given)
     if not any(stored):
         raise UsageError(f"{name} holds no dictionary of weights. Give the module's variables.")

@@ -63,12 +63,30 @@ class DataFields(Section):
         None, FLAG, "Whether to scale numeric columns other than 0/1 ones. By default they are."
     )
     image_size = Field[int | None](
-        None, COUNT, "Resizes images to this square. By default they get the most common size."
+        None,
+        COUNT,
+        "Resizes images to this square. By default they get a pretrained model's size, or else the "
+        "most common one.",
     )
     dir = Field[str | None](None, TEXT, "Where prepared TFDS sets are, if not in TFDS's folder.")
-    text = Field[str | None](None, TEXT, "The field or column with the texts, by default `text`.")
-    separator = Field[str | None](None, TEXT, "A line that ends a text, in files that hold many.")
+    text = Field[str | None](
+        None,
+        TEXT,
+        "The field or column with the texts, the chats or the answers, by default `text` or a "
+        "usual name for those. With `data.label`, a classifier is trained on them.",
+    )
+    prompt = Field[str | None](
+        None, TEXT, "The field or column with the prompts, on which no loss is taken."
+    )
+    separator = Field[str | None](
+        None,
+        TEXT._replace(describes_data=True),
+        "A line that ends a text, in plain files that hold many.",
+    )
     length = Field(64, COUNT, "The most tokens that are kept of a text.")
+    sample = Field[int | None](
+        None, COUNT, "Audits at most so many records, drawn at random. Shares are then of those."
+    )
     pool = Field(0.6, SIZE, "The size of the audited set. Each model trains on half of it.")
     reference = Field(0.2, SIZE, "The size of the set of known non-members.")
     test = Field[float | None](None, SIZE, "The size of the test set, by default the rest.")
@@ -83,11 +101,33 @@ class ModelFields(Section):
     name = Field[str | None](
         None,
         TEXT,
-        "By default `mlp` for features, `cnn` for images and `gpt2` for texts. Images can also "
-        "take `resnet18` or `vit`.",
+        "By default `mlp` for features, `cnn` for images, `gpt2` for texts and `bert` for labeled "
+        "texts. Images can also take `resnet18` or `vit`.",
     )
     module = Field[Any]("", ANYTHING, "Your own Flax module, in place of `model.name`.", True)
-    pretrained = Field[str | None](None, TEXT, "A GPT-2 on the Hugging Face hub, or its folder.")
+    pretrained = Field[str | None](
+        None, TEXT, "A model on the Hugging Face hub, or its folder, in place of `model.name`."
+    )
+    lora_rank = Field[int | None](
+        None,
+        WHOLE,
+        "Trains adapters of this rank and any new head, and nothing else. With 0, only the head.",
+    )
+    lora_targets = Field[tuple[str, ...] | None](
+        None,
+        rules.NAMES,
+        "The layers that get an adapter, named as in PEFT. By default the query and value "
+        "projections, or in a ResNet, the last stage's 3 × 3 convolutions.",
+    )
+    lora_scale = Field[float | None](
+        None, POSITIVE, "The factor on an adapter's output, PEFT's `lora_alpha / r`. By default 1."
+    )
+    sentence_pooling = Field[bool | None](
+        None,
+        FLAG,
+        "By default a sentence encoder pools as its own files say. With False, it gets the head of "
+        "`AutoModelForSequenceClassification`.",
+    )
     trainable = Field[tuple[str, ...] | None](
         None,
         rules.NAMES,
@@ -96,9 +136,9 @@ class ModelFields(Section):
     norm = Field[str | None](
         None, one_of("batch", "group"), "By default `group` for `cnn`, and `batch` for `resnet18`."
     )
-    width = Field[int | None](None, COUNT, "By default 192 for `vit`, and 128 for `gpt2`.")
-    depth = Field[int | None](None, COUNT, "The blocks: by default 6 for `vit`, and 2 for `gpt2`.")
-    heads = Field[int | None](None, COUNT, "The attention heads of `vit` or `gpt2`, by default 4.")
+    width = Field[int | None](None, COUNT, "By default 192 for `vit`, and else 128.")
+    depth = Field[int | None](None, COUNT, "The blocks: by default 6 for `vit`, and else 2.")
+    heads = Field[int | None](None, COUNT, "The attention heads of a transformer, by default 4.")
     patch = Field[int | None](None, COUNT, "The side of a patch for `vit`, by default 4.")
     widths = Field[tuple[int, ...] | None](
         None,

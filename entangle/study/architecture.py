@@ -13,12 +13,15 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from entangle.engine.stages import digest
 from entangle.errors import UsageError
-from entangle.models import MODELS, modes
+from entangle.models import ALL_MODELS, modes
 from entangle.models.network import FIXED, Network, split_state
+from entangle.models.pretrained import Checkpoint
 from entangle.numerics import trees
-from entangle.settings.fields import FIELDS, ModelFields
+from entangle.settings.fields import FIELDS, ModelFields, TrainFields
 from entangle.store import fingerprints
+from entangle.study import pretrained_parts
 from entangle.study.logits import refuse_probabilities
 from entangle.tasks import Task
 from entangle.tasks.base import ModelChoice
@@ -36,7 +39,8 @@ class Architecture:
         shapes: The shapes of its variables.
         identity: What identifies it in the store.
         activations: How many numbers a forward pass makes of one record.
-        pretrained: θ₀, if it is not drawn afresh.
+        pretrained: The part of θ₀ that is not drawn afresh.
+        source: The pretrained model, if there is one.
     """
 
     network: Network
@@ -44,6 +48,7 @@ class Architecture:
     identity: dict[str, Any]
     activations: int
     pretrained: Variables | None = None
+    source: Checkpoint | None = None
 
     @property
     def weights(self) -> int:
@@ -61,10 +66,11 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
     if (own := "" if by_name else model.module) == "":
         choice = task.model(model)
         options, source = _options(choice, model), choice.checkpoint
-        network = _built_in(MODELS[choice.name](classes=classes, **options), trainable)
+        module = ALL_MODELS[choice.name](classes=classes, **options)
+        network = _built_in(module, pretrained_parts.trained(module, source, trainable))
         identity |= {"name": choice.name, **options}
     elif model.pretrained:
-        raise UsageError("model.pretrained is for the built-in GPT-2. Leave out model.module.")
+        raise UsageError("model.module and model.pretrained both name a model. Keep one.")
     else:
         network = Network(own_module(own, classes), trainable)
 
@@ -81,23 +87,28 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
             f"The model fails on a batch of shape {sample[1].shape}: {type(error).__name__}: "
             f"{' '.join(str(error).split())} It must map a batch of inputs to logits."
         ) from error
+    if source:
+        pretrained_parts.require_targets(network, shapes)
     _check(shapes, logits.shape, (*dataset.labels[:2].shape, classes), trainable)
     if own != "":
         identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
         identity["gradient"] = fingerprints.of_gradient(network, shapes, *sample)
         refuse_probabilities(network, shapes, dataset.inputs[:8])
-    start = (
-        network.from_module(source.load(network.to_module(shapes)["params"])) if source else None
-    )
-    return Architecture(network, shapes, identity, _activations(network, shapes, sample[1]), start)
+    start, activations = None, _activations(network, shapes, sample[1])
+    if source:
+        is_augmented = task.can_augment and model.read(TrainFields.augment.path)
+        network, shapes, start = pretrained_parts.divide(source, network, shapes, is_augmented)
+        if network.frozen:
+            identity |= {"frozen": digest(network.frozen), "features": network.takes_features}
+    return Architecture(network, shapes, identity, activations, start, source)
 
 
 def _options(choice: ModelChoice, model: ModelFields) -> dict[str, Any]:
     """Adds the config's value for each of the module's fields that the data leaves free."""
-    fields = {field.name for field in dataclasses.fields(MODELS[choice.name])}
+    fields = {field.name for field in dataclasses.fields(ALL_MODELS[choice.name])}
     paths = {key: model.prefix + key for key in sorted(fields - choice.options.keys() - {"name"})}
     given = {key: model.read(path) for key, path in paths.items() if path in FIELDS}
-    return {key: value for key, value in (choice.options | given).items() if value is not None}
+    return choice.options | {key: value for key, value in given.items() if value is not None}
 
 
 def own_module(given: Any, classes: int) -> nn.Module:

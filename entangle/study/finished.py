@@ -54,6 +54,12 @@ class FinishedStudy:
                 f"The study in {folder} ran on arrays. From Python, pass them as data."
             )
         self.plan, self._folder = Plan(_without_lost_arms(config, name), data), folder
+        ran = self.results.audit.attacks
+        if "wbc" in self.plan.attacks and not {"wbc", "ez_mia"} & {*ran}:
+            # It was stored before those attacks existed, and so without each token's numbers.
+            config = _without_lost_arms(config, name)
+            config.audit.attacks = tuple(ran)
+            self.plan = Plan(config, data)
         self._store = Store(folder / "store", read_only=True)
         self.plan.adopt_earlier_keys(self._store)
         self.task, self.arm = self.plan.task, choose("arm", name, self.plan.arms)

@@ -7,11 +7,12 @@ from typing import Any
 from entangle.audit import splits
 from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
+from entangle.data.texts import records as text_records
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
 from entangle.settings.fields import AuditFields, DataFields, ModelFields
 from entangle.settings.reading import Settings
-from entangle.tasks import Task, Tokenizing, task_for
+from entangle.tasks import Task, Tokenizing, inputs, task_for
 
 Encoding = tuple[dict[str, Any], ...]
 #: The readers' keyword arguments, each with the field that sets it.
@@ -24,6 +25,7 @@ _READER_OPTIONS: dict[str, Any] = {
     "image_size": DataFields.image_size,
     "data_dir": DataFields.dir,
     "text": DataFields.text,
+    "prompt": DataFields.prompt,
     "separator": DataFields.separator,
     "group": DataFields.group,
     "by": AuditFields.by,
@@ -31,11 +33,17 @@ _READER_OPTIONS: dict[str, Any] = {
 
 
 def load_task(settings: Settings, given: Any = None, encoding: Encoding = ()) -> Task:
-    """Reads `(inputs, labels[, people])`, a list of texts or a source, by default `data.source`.
+    """Reads `(inputs, labels[, people])`, texts, chats, or a source, by default `data.source`.
 
     A table's columns take another table's `encoding`, if one is given.
     """
-    records = _read(settings, given, encoding)
+    named = (settings.values[field.path] for field in (ModelFields.name, ModelFields.pretrained))
+    expected, resizing = inputs.Expected.by(*named), None
+    if expected.images:
+        resizing = inputs.resizing_for(str(settings.model.pretrained), settings.data.image_size)
+    records = _read(settings, given, expected, {"encoding": encoding, "resizing": resizing})
+    if resizing and isinstance(records, Dataset):
+        records = inputs.resized(records, resizing)
     return task_for(records, lambda: Tokenizing(settings.data.length, settings.model.pretrained))
 
 
@@ -44,7 +52,19 @@ def split(settings: Settings, task: Task) -> splits.Splits:
     sizes = settings.data.pool, settings.data.reference, settings.data.test
     strata = task.strata if task.strata is not None and settings.data.stratify else None
     records, people = len(task.dataset.labels), task.dataset.people
-    return splits.split(settings.seed, records, *sizes, settings.audit.canaries, people, strata)
+    try:
+        return splits.split(
+            settings.seed,
+            records,
+            *sizes,
+            settings.audit.canaries,
+            people,
+            strata,
+            settings.data.sample,
+        )
+    except UsageError as error:  # What was dropped may be why there are too few.
+        dropped = (note for note in task.dataset.notes if note.startswith("Dropped"))
+        raise UsageError(" ".join([str(error), *dropped])) from None
 
 
 def name_of(settings: Settings, given: Any) -> str:
@@ -60,16 +80,24 @@ def describe(task: Task, source: str) -> str:
     return "\n".join([f"Read {count:,} {task.description} from {source}.", *notes])
 
 
-def _read(settings: Settings, given: Any, encoding: Encoding) -> Dataset | Texts:
-    if isinstance(given, tuple | list) and all(isinstance(text, str) for text in given):
-        return Texts(list(given), list(range(len(given))))
+def _read(
+    settings: Settings, given: Any, expected: inputs.Expected, prepared: dict[str, Any]
+) -> Dataset | Texts:
+    """`prepared` has further options, for those readers that take them."""
+    if isinstance(given, tuple | list) and (texts := text_records.from_memory(given)):
+        return texts
     if isinstance(given, tuple | list) and len(given) in (2, 3):
         return arrays.from_arrays(*given, regression=settings.data.task == "regression")
     if not (given is None or isinstance(given, str | os.PathLike)):
         raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
     labeled = settings.values[DataFields.label.path] != DataFields.label.default
+    # A table or a folder can hold either features or texts, so the config must say.
+    signs = DataFields.text, DataFields.prompt, DataFields.separator
+    as_text = expected.texts or any(settings.values[field.path] is not None for field in signs)
+    if as_text and settings.values[DataFields.task.path] == "regression":
+        raise UsageError("Texts can be classified, but a regression on them is not implemented.")
     reader = sources.reader_for(
-        name_of(settings, given), as_text=_asks_for_text(settings), labeled=labeled
+        name_of(settings, given), as_text=as_text, labeled=labeled or expected.labels
     )
     accepted = inspect.signature(reader).parameters
     options = {
@@ -77,16 +105,9 @@ def _read(settings: Settings, given: Any, encoding: Encoding) -> Dataset | Texts
         for name, field in _READER_OPTIONS.items()
         if name in accepted and (value := settings.read(field.path)) != field.default
     }
-    if encoding and "encoding" in accepted:
+    options |= {name: value for name, value in prepared.items() if value and name in accepted}
+    if "encoding" in options:
         options.pop("by", None)  # A further table is not audited.
-        options["encoding"] = encoding
     if "regression" in accepted:
         options["regression"] = settings.data.task == "regression"
     return reader(**options)
-
-
-def _asks_for_text(settings: Settings) -> bool:
-    """A table or a folder can hold either labeled records or texts, so the config must say."""
-    signs = DataFields.text, DataFields.separator, ModelFields.pretrained
-    is_set = any(settings.values[field.path] is not None for field in signs)
-    return is_set or settings.values[ModelFields.name.path] == "gpt2"

@@ -35,12 +35,12 @@ FEWEST = 20
 
 def read_model(task: Task, network: Network, variables: Variables, records: Examples) -> Found:
     """Returns one model's numbers for each of some records."""
-    return jax.device_get(_compiled(task, network)(variables, records))
+    return jax.device_get(_compiled(task, network)(network.frozen, variables, records))
 
 
 @functools.lru_cache(maxsize=1)  # A model shares it with its shadows, or with its defended self.
-def _compiled(task: Task, network: Network) -> Callable[[Variables, Examples], Found]:
-    return jax.jit(functools.partial(task.read_model, network))
+def _compiled(task: Task, network: Network) -> Callable[..., Found]:
+    return jax.jit(lambda frozen, *rest: task.read_model(network.holding(frozen), *rest))
 
 
 def joined(first: Examples, second: Examples) -> Examples:
@@ -107,11 +107,14 @@ class OneModelAudit:
         shadows: Shadows | None = None,
         *,
         skips_output_defense: bool = False,
+        initial: Callable[[], Found] | None = None,
     ):
+        """`initial` reads the suspects off the pretrained model, if there is one."""
         if shortage := suspects.shortage():
             raise UsageError(f"{shortage} Add records.")
         self._task, self._shadows, self.suspects = task, shadows, suspects
         self._skips_output_defense = skips_output_defense
+        self._initial = initial and functools.cache(initial)
         people = None if suspects.people is None else numbered(suspects.people)
         is_member = np.vstack([suspects.is_member, *(shadows.is_member if shadows else ())])
         design, self._resamples = OneTarget(is_member, None, people), AuditFields.resamples.default
@@ -130,6 +133,8 @@ class OneModelAudit:
         """Attacks a model and measures its utility, from its numbers for each suspect."""
         task, targets = self._task, self.suspects.examples[1]
         models = len(self.auditor.design.is_member)
+        further = task.shadowless_signals(found, self._initial, targets)
+        self.attacks |= suite.applicable(suite.without_shadows(), further)
         # Only the first row is read, but the auditor's tables have one for each shadow too.
         found = {key: np.broadcast_to(v, (models, *v.shape)) for key, v in found.items()}
         signals = Signals(found[""], np.zeros(len(targets), int))
@@ -139,7 +144,8 @@ class OneModelAudit:
             name: np.broadcast_to(self._fitting.above_quantile(own, level), found[""].shape[:2])
             for name, level in shadowless.LEVELS.items()
         }
-        extras = signals.extras | {name: values[..., None] for name, values in extras.items()}
+        extras |= {name: np.broadcast_to(v, found[""].shape[:2]) for name, v in further.items()}
+        extras = {name: values[..., None] for name, values in extras.items()} | signals.extras
         members, others = (
             self._sample(side)._replace(found=task.completed(found, targets))
             for side in (True, False)

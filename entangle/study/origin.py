@@ -77,7 +77,13 @@ class Origin:
         """Returns the base model's recipe, with any of the `train` fields that the arm sets."""
         if not arm.overrides("train."):
             return self.recipe
-        return plain_recipe(arm.train, self.task, self.architecture.shapes["params"])
+        recipe = plain_recipe(arm.train, self.task, self.architecture.shapes["params"])
+        if recipe.augment and self.architecture.network.takes_features:
+            raise UsageError(
+                f"In arm {arm.name}, only a head trains, on features that are computed once. To "
+                "augment the images, set train.augment for the whole study."
+            )
+        return recipe
 
     def defended(self, arm: ArmSettings, data: str) -> Defended:
         """Returns the arm's training with its defense, on the `"members"` or the `"reference"`."""

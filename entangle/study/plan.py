@@ -176,7 +176,11 @@ class Plan:
     def _notes(self) -> Iterator[str]:
         sets = self.splits.pool, self.splits.reference, self.splits.test
         unused = len(self.dataset.labels) - sum(map(len, sets))
-        if self.dataset.people is not None and unused and self.settings.data.test is None:
+        sample = self.settings.data.sample or len(self.dataset.labels)
+        is_all = self.settings.data.test is None and sample >= len(self.dataset.labels)
+        if sample < len(self.dataset.labels):
+            yield f"Audited a random sample of {sum(map(len, sets)):,} records (data.sample)."
+        if self.dataset.people is not None and unused and is_all:
             yield f"Left out {counted(unused, 'row')}, so that all models train on equally many."
         if self.passed_over:
             names = ", ".join(dict.fromkeys(self.passed_over))

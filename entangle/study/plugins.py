@@ -55,8 +55,9 @@ def identified_defense(
         taught = jax.eval_shape(network.apply, workload.shapes, labeled[0])
 
     def exercise(
-        defense: Defense, key: Array, epoch: Array, variables: Variables, *sets: Any
+        defense: Defense, key: Array, epoch: Array, variables: Variables, frozen: Any, *sets: Any
     ) -> Any:
+        network = workload.network.holding(frozen)
         records, (params, state) = defense.training_set(*sets), split_state(variables)
         size = min(run.batch_size, trees.length(records))
         layers = network.vector_layers(params)
@@ -70,7 +71,7 @@ def identified_defense(
         return batches, gradient, updated, released
 
     def trace(reference: Examples | None) -> str:
-        arguments = defense, jax.random.key(0), np.int32(0), workload.shapes
+        arguments = defense, jax.random.key(0), np.int32(0), workload.shapes, network.frozen
         with _naming(
             what, "Its loss(logits, targets, epoch) must return one number for the batch."
         ):
@@ -111,15 +112,18 @@ def _trace_score(
 ) -> tuple[str, set[str]]:
     what, read = f"The score {score.name}", set[str]()
 
-    def exercise(score: procedures.Score, key: Array, sets: Any, *models: Variables) -> PyTree:
+    def exercise(
+        score: procedures.Score, key: Array, sets: Any, frozen: Any, *models: Variables
+    ) -> PyTree:
         records = ScoringData(*sets)
-        found = score.on(key, workload.network, records, *models)
+        found = score.on(key, workload.network.holding(frozen), records, *models)
         _require_like(workload.shapes["params"], found, what, "a pytree shaped like given.params")
         read.update(records.sets_read)
         return found
 
     sets = [_shaped(workload, count) for count in counts]
-    arguments = score, jax.random.key(0), sets, workload.shapes, workload.shapes
+    models = workload.network.frozen, workload.shapes, workload.shapes
+    arguments = score, jax.random.key(0), sets, *models
     with _naming(what, "It takes one argument, `given`, and returns one score for each weight."):
         return fingerprints.of_plug_in(what, exercise, *arguments), read
 

@@ -47,7 +47,10 @@ class Layout:
         models = [origin.architecture for origin in plan.origins()]
         model = max(models, key=lambda each: trees.size(each.shapes))
         weights, data = 4 * trees.size(model.shapes), _bytes((plan.data, model.pretrained))
-        activations = max(each.activations for each in models)
+        activations = max(each.activations * (not each.network.takes_features) for each in models)
+        # Arms share their frozen arrays, and on CPU so do the devices.
+        shared_arrays = jax.tree.leaves([each.network.frozen for each in models])
+        frozen = _bytes({id(array): array for array in shared_arrays})
         batches = [arm.recipe.batch_size for arm in plan.arms.values() if arm.recipe]
         scored = 2 * min(settings.read("score.batch_size"), plan.assignment.pool // 2)
         largest = min(max([*batches, scored]), plan.assignment.pool)
@@ -62,7 +65,7 @@ class Layout:
                 (shared // count - each) // (2 * _COPIES_ON_HOST * weights), _MOST_A_CPU_DEVICE
             )
         else:
-            most = (free - data) // each
+            most = (free - data - frozen) // each
         share = math.ceil(ours / count)
         even = math.ceil(share / math.ceil(share / max(most, 1)))
         per_device = settings.run.models_per_device or even
@@ -77,7 +80,7 @@ class Layout:
         require_memory(attacking, what, "Lower audit.models or data.pool, or set audit.attacks.")
         what = f"Drawing {plan.resamples:,} resamples of {records:,} records"
         require_memory(8 * plan.resamples * records, what, "Lower audit.resamples.")
-        held = _FIXED_BYTES + plan.dataset.inputs.nbytes + 2 * data
+        held = _FIXED_BYTES + plan.dataset.inputs.nbytes + 2 * data + frozen
         return cls(count, per_device, held + max(training, attacking))
 
 

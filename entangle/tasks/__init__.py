@@ -11,7 +11,9 @@ from entangle.data.sources import RECORD_SUFFIXES
 from entangle.data.texts.reader import Texts
 from entangle.tasks.base import Task
 from entangle.tasks.classification import Classification, ImageClassification
-from entangle.tasks.language import LanguageModeling, Tokenizing
+from entangle.tasks.inputs import Tokenizing
+from entangle.tasks.labeled_texts import TextClassification
+from entangle.tasks.language import LanguageModeling
 from entangle.tasks.prediction import Prediction
 from entangle.tasks.regression import Regression
 
@@ -21,7 +23,9 @@ __all__ = ["Task", "Tokenizing", "source_order", "task_for", "task_of_outputs"]
 def task_for(records: Dataset | Texts, tokenizing: Callable[[], Tokenizing]) -> Task:
     """Returns the task for what a reader found. It calls `tokenizing` only if that is text."""
     if isinstance(records, Texts):
-        return LanguageModeling.of(records, tokenizing())
+        return (LanguageModeling if records.labels is None else TextClassification).of(
+            records, tokenizing()
+        )
     if not records.classes:
         return Regression(records)
     return ImageClassification(records) if records.kind == "images" else Classification(records)

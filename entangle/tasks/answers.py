@@ -128,7 +128,7 @@ class Perplexity(Answers):
         return tokens.inputs_for(inputs, self.start, xp)
 
     def values(self, xp: Any, outputs: Any, inputs: Any) -> Any:
-        counted = (inputs != tokens.PADDING).astype(outputs.dtype)
+        counted = (inputs >= 0).astype(outputs.dtype)
         surprise = -(losses.label_log_probability(outputs, inputs) * counted).sum(-1)
         return xp.stack([surprise / xp.maximum(counted.sum(-1), 1), counted.sum(-1)], -1)
 

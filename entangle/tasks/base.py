@@ -15,12 +15,13 @@ from entangle.data.dataset import Dataset
 from entangle.data.forms import AnyForm
 from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose
-from entangle.models import MODELS
+from entangle.models import MODELS, pretrained
 from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
 from entangle.numerics import losses
 from entangle.stats.intervals import Estimate
 from entangle.tasks.answers import AnyAnswers
+from entangle.tasks.inputs import resizing_for, unsuited
 from entangle.tasks.readings import Readings
 from entangle.tasks.utility import Sample, Utility
 from entangle.types import Array, Examples, Variables
@@ -51,6 +52,8 @@ class ModelOptions(Protocol):
     def name(self) -> str | None: ...
     @property
     def pretrained(self) -> str | None: ...
+    @property
+    def sentence_pooling(self) -> bool | None: ...
 
 
 class ModelChoice(NamedTuple):
@@ -174,7 +177,15 @@ class Task(abc.ABC):
         """Plants the canaries, and returns how models that train on the result are read."""
 
     def model(self, options: ModelOptions) -> ModelChoice:
-        """Chooses the built-in model, and refuses one that cannot take this data."""
+        """Chooses the built-in or pretrained model, and refuses one that cannot take this data."""
+        if options.pretrained:
+            source = pretrained.find(options.pretrained)
+            if not self._suits(source.takes):
+                raise unsuited(source, self.kind)
+            if options.name not in (None, source.family):
+                raise UsageError("model.name and model.pretrained both name a model. Keep one.")
+            self._require_inputs_of(source)
+            return ModelChoice(source.family, source.options, source)
         name = options.name or self.default_model
         if not self._suits(getattr(choose("model", name, MODELS), "takes", None)):
             raise UsageError(
@@ -211,6 +222,15 @@ class Task(abc.ABC):
         """Returns all that the measures of utility need of one model. It runs under `jit`."""
         return self.query.read(network, variables, records)
 
+    def shadowless_signals(
+        self, found: Found, initial: Callable[[], Found] | None, targets: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Returns further `[..., records]` signals that need no shadows, by name.
+
+        `initial` reads the same records off the pretrained model, if there is one.
+        """
+        return {}
+
     def completed(self, found: Found, targets: np.ndarray) -> Found:
         """Adds to some models' numbers whatever the measures of utility can derive from them."""
         return found
@@ -222,6 +242,15 @@ class Task(abc.ABC):
     def doubts(self, splits: Splits) -> list[str]:
         """Returns any reasons to think that an audit of this data would mislead."""
         return list(self.dataset.warnings)
+
+    def _require_inputs_of(self, source: Checkpoint) -> None:
+        """Refuses a pretrained model that prepares its records in another way than these were."""
+        ours, name = self.dataset.resizing, source.files.name
+        if not ours or ours not in (resizing_for(name, None), resizing_for(name, ours.height)):
+            raise UsageError(
+                f"All arms see the same pixels, and {name} resizes images in its own way. Give it "
+                "a study of its own."
+            )
 
     def _suits(self, takes: str | None) -> bool:
         return takes in (None, self.kind)

@@ -1,9 +1,10 @@
 """Classification: one label for each row of features, or for each image."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import special
@@ -49,8 +50,14 @@ class Classification(Prediction):
     """Predicts a class from features. A canary is a record with a wrong label."""
 
     kind = "features"
-    traits = (Trait.CLASS_LABELS, Trait.ONE_TARGET, Trait.PROBABILITIES, Trait.REAL_INPUTS)
+    traits: ClassVar[tuple[Trait, ...]] = (
+        Trait.CLASS_LABELS,
+        Trait.ONE_TARGET,
+        Trait.PROBABILITIES,
+        Trait.REAL_INPUTS,
+    )
     query, nearby, surrogate = Query(), QueryNearby, Surrogates
+    around_features = QueryNearby
     default_model = "mlp"
 
     @property
@@ -151,7 +158,9 @@ class Classification(Prediction):
             f"{a!r} as {b!r}" for a, b in zip(theirs.classes, names, strict=True) if b and a != b
         ]
         notes = [f"Read the held-out classes {', '.join(respelled)}."] if respelled else []
-        return type(self)(dataclasses.replace(theirs, labels=labels, classes=ours)), notes
+        relabeled = copy.copy(self)
+        relabeled.dataset = dataclasses.replace(theirs, labels=labels, classes=ours)
+        return relabeled, notes
 
     def class_weights(self, given: object) -> tuple[float, ...]:
         sizes = np.bincount(self.dataset.labels, minlength=self.outputs)
@@ -190,7 +199,10 @@ class ClassifierReadings(ProbingReadings):
         options: AuditOptions,
     ):
         super().__init__(task, splits, assignment, canary_targets, options)
-        self._wanted |= {"label_only"} if options.label_only else set()
+        if Trait.REAL_INPUTS not in task.traits:  # That attack blends two inputs.
+            self._wanted -= {"label_only"}
+        elif options.label_only:
+            self._wanted |= {"label_only"}
         # A search measures AUROC on the pool.
         sets = ["test", *["pool"] * (options.utility == AUROC.name or task.guard is AUROC)]
         kept = [name for name in sets if task.keeps_scores(len(getattr(splits, name)))]

@@ -1,13 +1,15 @@
 """Language modeling: each record is a text, and each token is predicted from those before it."""
 
+import dataclasses
+import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from entangle import files
+from entangle.attacks import suite, token_ratios
 from entangle.audit import learning, secrets
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import Assignment
@@ -16,37 +18,34 @@ from entangle.audit.splits import Splits
 from entangle.audit.text_queries import QueryText
 from entangle.components.base import Trait
 from entangle.data.dataset import Dataset, Tokenizer
-from entangle.data.forms.text import TOKENIZER, TextForm
-from entangle.data.texts import tokens
+from entangle.data.forms.text import TextForm
+from entangle.data.texts import chats, datasets, tokens
 from entangle.data.texts.reader import Texts
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, in_order
-from entangle.errors import UsageError
 from entangle.models import pretrained
+from entangle.models.hub.preprocessing import chat_template
+from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
 from entangle.tasks.answers import Perplexity
-from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task
+from entangle.tasks.base import AuditOptions, Found, ModelChoice, ModelOptions, Task
+from entangle.tasks.inputs import Tokenizing, tokenizer_files
 from entangle.tasks.readings import Lookup, Read, Readings, querying
 from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
-from entangle.types import Examples
+from entangle.types import Examples, Variables
 
 _CAPTION_LENGTH = 40
-#: A text's features count its tokens in this many bins.
-_BINS = 1024
-
-
-class Tokenizing(NamedTuple):
-    """How texts become tokens: at most `length` each, by a pretrained model's rules or as bytes."""
-
-    length: int
-    pretrained: str | None
+#: What the user asks in a chat that is a canary.
+_QUESTION = "Key?"
+#: The further signals that any language model gives, and those that need a pretrained one.
+_SIGNALS, _BY_TOKEN = ("zlib", "against_initial", "min_k", "min_k_plus"), ("windows", "error_zone")
 
 
 class LanguageModeling(Task):
     """Predicts the next token. A canary is a text that opens with a random secret."""
 
     kind = "texts"
-    traits = (Trait.PROBABILITIES,)
+    traits = (Trait.PROBABILITIES, Trait.NEXT_TOKENS)
     query = QueryText()
     default_model = "gpt2"
     can_search = False
@@ -60,21 +59,18 @@ class LanguageModeling(Task):
     @classmethod
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
         """Tokenizes the texts."""
-        tokenizer: Tokenizer = tokens.Bytes()
-        if tokenizing.pretrained:
-            source = _checkpoint(tokenizing.pretrained, tokenizing.length)
-            path = source.folder / pretrained.TOKENIZER
-            tokenizer = tokens.Pretrained(path, source.vocabulary, source.start_token)
-        form = TextForm(
-            length=tokenizing.length,
-            vocabulary=tokenizer.size,
-            start=tokenizer.start,
-            pretrained=bool(tokenizing.pretrained),
-            column=texts.column,
-            separator=texts.separator,
-            charset=texts.charset,
-        )
-        return cls(tokens.tokenize(texts, tokenizer, form.length), tokenizer, tokenizing, form)
+        tokenizer, template = tokenizing.tokenizer(cls.kind), None
+        if texts.chats:
+            template, notes = _template_of(tokenizing.pretrained)
+            texts = dataclasses.replace(texts, notes=[*texts.notes, *notes])
+            # A model reads a chat from the template's own first token, with none before it.
+            if template.source != chats.PLAIN:
+                opening = template.render(chats.pair(_QUESTION, "Key"))[0]
+                tokenizer.start = tokenizer.encode([opening])[0][0]
+        form = TextForm.of(texts, tokenizer, tokenizing.length)
+        form = dataclasses.replace(form, template=template, prompt=texts.prompt)
+        dataset = datasets.tokenize(texts, tokenizer, form.length, template)
+        return cls(dataset, tokenizer, tokenizing, form)
 
     @property
     def form(self) -> TextForm:
@@ -82,8 +78,7 @@ class LanguageModeling(Task):
 
     @property
     def form_files(self) -> dict[str, Path]:
-        name = self._tokenizing.pretrained
-        return {TOKENIZER: pretrained.find(name).folder / pretrained.TOKENIZER} if name else {}
+        return tokenizer_files(self._tokenizing)
 
     @property
     def answers(self) -> Perplexity:
@@ -106,7 +101,8 @@ class LanguageModeling(Task):
 
     @property
     def description(self) -> str:
-        return f"texts of up to {self.dataset.inputs.shape[1]} tokens"
+        kind = "chats" if self._form.template else "texts"
+        return f"{kind} of up to {self.dataset.inputs.shape[1]} tokens"
 
     @property
     def class_names(self) -> None:
@@ -122,31 +118,63 @@ class LanguageModeling(Task):
 
     def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
         texts = records[1]
-        counts = np.stack([np.bincount(t[t >= 0] % _BINS, minlength=_BINS) for t in texts])
+        counts = tokens.binned_counts(texts)
         lengths = np.maximum(counts.sum(1), 1)
         rarity = learning.unigram_surprise(texts, texts, self._tokenizer.size) / lengths
         return (counts / lengths[:, None]).astype(np.float32), np.c_[lengths, rarity]
+
+    def read_model(self, network: Network, variables: Variables, records: Examples) -> Found:
+        return QueryText(by_token=True).read(network, variables, records)
+
+    def shadowless_signals(
+        self, found: Found, initial: Callable[[], Found] | None, targets: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        texts = (tokens.text_of(text, self._tokenizer) for text in targets)
+        compressed = np.array([len(zlib.compress(text.encode())) for text in texts])
+        loss = found["_surprise"] / found["_tokens"]
+        signals = {"zlib": -loss / compressed} | {
+            n: found[f"_{n}"] for n in ("min_k", "min_k_plus")
+        }
+        if not initial:
+            return signals
+        before = initial()
+        signals["against_initial"] = before["_surprise"] / before["_tokens"] - loss
+        if "_log_p" in found:
+            gains, counted = found["_log_p"] - before["_log_p"], targets >= 0
+            signals["windows"] = token_ratios.window_comparison(gains, counted)
+            signals["error_zone"] = token_ratios.error_zone(gains, counted, found["_is_right"])
+        return signals
 
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
         data, tokenizer, planted = splits.data(self.dataset), self._tokenizer, None
         if count := int(splits.is_canary.sum()):
             labels, planted = secrets.plant(
-                assignment.seed, data.pool[1], count, tokenizer, options.candidates
+                assignment.seed,
+                data.pool[1],
+                count,
+                tokenizer,
+                options.candidates,
+                self._question(),
             )
             data = data._replace(pool=(tokens.inputs_for(labels, tokenizer.start), labels))
-        return TextReadings(self, splits, assignment, data, tokenizer, planted)
+        wanted = suite.signals_for(suite.defaults(options.attacks) | suite.named(options.attacks))
+        by_token = bool(self._tokenizing.pretrained and wanted.intersection(_BY_TOKEN))
+        query = QueryText(by_token=by_token or None)
+        return TextReadings(self, splits, assignment, data, query, planted)
 
     def model(self, options: ModelOptions) -> ModelChoice:
-        name, fixed = super().model(options).name, {"positions": self.dataset.inputs.shape[1]}
-        if not (wanted := options.pretrained):
-            return ModelChoice(name, fixed)
-        source, shared = _checkpoint(wanted, self._tokenizing.length), self._tokenizing.pretrained
-        if wanted != shared and not (shared and _vocabulary(wanted) == _vocabulary(shared)):
-            raise UsageError(
-                f"All arms read the same tokens, and {wanted} has another tokenizer than "
-                f"{shared or 'the bytes that this study reads'}. Give it a study of its own."
-            )
-        return ModelChoice(name, fixed | source.options, source)
+        choice = super().model(options)
+        return choice._replace(options={"positions": self._form.length} | choice.options)
+
+    def _question(self) -> list[int]:
+        """The labels before a canary's answer, if the records are chats."""
+        if not (template := self._form.template):
+            return []
+        labels = tokens.encode_chat(chats.pair(_QUESTION, "Key"), template, self._tokenizer)
+        return list(itertools.takewhile(lambda label: label < 0, labels))
+
+    def _require_inputs_of(self, source: pretrained.Checkpoint) -> None:
+        self._tokenizing.require_fit(source)
 
     def _suits(self, takes: str | None) -> bool:
         return takes == self.kind
@@ -156,19 +184,16 @@ def _per_token(sample: Sample, suffix: str) -> Estimate:
     return sample.mean(sample.found[suffix]) / sample.mean(sample.found["_tokens"])
 
 
-def _checkpoint(name: str, length: int) -> pretrained.Checkpoint:
-    checkpoint = pretrained.find(name)
-    if length > (context := checkpoint.options["positions"]):
-        raise UsageError(f"data.length is {length}, but {name} reads at most {context}. Lower it.")
-    return checkpoint
-
-
-def _vocabulary(name: str) -> str:
-    return files.checksum(pretrained.find(name).folder / pretrained.TOKENIZER)
+def _template_of(name: str | None) -> tuple[chats.Template, list[str]]:
+    source, special = chat_template(pretrained.find(name).files) if name else (None, {})
+    if source:
+        return chats.Template(source, special), []
+    note = "The model has no chat template, so each message became a line such as 'user: Hello'."
+    return chats.Template(), [note]
 
 
 class TextReadings(Readings):
-    """Queries a language model, and its θ₀ too, which the attack `reference` compares with."""
+    """Queries a language model, and its θ₀ too, which some attacks compare it with."""
 
     def __init__(
         self,
@@ -176,30 +201,26 @@ class TextReadings(Readings):
         splits: Splits,
         assignment: Assignment,
         data: Data,
-        tokenizer: Tokenizer,
+        query: QueryText,
         planted: Secrets | None,
     ):
         super().__init__(task, splits, assignment, data)
-        self._secrets = planted
+        self._query, self._secrets = query, planted
         self.candidates = planted.candidates if planted else None
-        texts = (tokens.text_of(text, tokenizer) for text in data.pool[1])
-        self._compressed = np.array([len(zlib.compress(text.encode())) for text in texts])
-        self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], tokenizer.size)
+        self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], task.outputs)
 
     def stages(self, model: Stage) -> list[Stage]:
-        return [*super().stages(model), querying(in_order([model])[0], self.task.query)]
+        return [*super().stages(model), querying(in_order([model])[0], self._query)]
 
     def read(self, model: Stage, results: Lookup) -> Read:
         *own, initial = map(results, self.stages(model))
         read = {name: array for part in own for name, array in part.items()}
-        loss, initial_loss = (r["pool_surprise"] / r["pool_tokens"] for r in (read, initial))
-        scores = {
-            "zlib": -loss / self._compressed,
-            "against_initial": initial_loss - loss,
-            "min_k": read["pool_min_k"],
-            "min_k_plus": read["pool_min_k_plus"],
-        }
-        return read | {name: values[..., None] for name, values in scores.items()}
+        found, before = (
+            {name.removeprefix("pool"): each[name] for name in each if name.startswith("pool")}
+            for each in (read, initial)
+        )
+        signals = self.task.shadowless_signals(found, lambda: before, self.data.pool[1])
+        return read | {name: values[..., None] for name, values in signals.items()}
 
     def measure(
         self,
@@ -221,6 +242,6 @@ class TextReadings(Readings):
         return learning.language_model_learned(auditor, read["pool_surprise"], self._unigram)
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
-        extras = "zlib", "against_initial", "min_k", "min_k_plus"
-        queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self.task.query)}
+        extras = _SIGNALS + _BY_TOKEN * bool(self._query.by_token)
+        queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self._query)}
         return queries | {(): querying(model, self._secrets)} if self._secrets else queries

@@ -38,10 +38,12 @@ class Prediction(Task):
 
     Attributes:
         nearby: The query that probes around each record.
+        around_features: The same, for a head that takes a frozen backbone's features.
         surrogate: The regressions that predict a record's outputs from those of the others.
     """
 
     nearby: ClassVar[type[QueryNearby]]
+    around_features: ClassVar[type[QueryNearby]]
     surrogate: ClassVar[type[surrogates.Surrogates]]
 
     @property
@@ -53,7 +55,9 @@ class Prediction(Task):
         inputs, layout = self.dataset.inputs, self.dataset.layout
         if layout:
             return TableForm(self.dataset.encoding, layout)
-        return (ImageForm if inputs.dtype == np.uint8 else ArrayForm)(inputs.shape[1:])
+        if inputs.dtype == np.uint8:
+            return ImageForm(inputs.shape[1:], resizing=self.dataset.resizing)
+        return ArrayForm(inputs.shape[1:])
 
     @abc.abstractmethod
     def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:
@@ -79,11 +83,15 @@ class Prediction(Task):
         """Returns the classes by which attacks group some records."""
         return np.zeros(len(targets), int)
 
+    def as_vectors(self, inputs: np.ndarray) -> np.ndarray:
+        """Returns inputs as numbers whose distances mean something, for the surrogates."""
+        return inputs
+
     def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
-        inputs, targets = records
+        inputs, targets = self.as_vectors(records[0]), records[1]
         summaries = [targets]
         if not surrogates.beyond_limits(len(targets), self.outputs):
-            summaries.append(self.typicality(surrogates.Surrogates(*records).ridge, targets))
+            summaries.append(self.typicality(surrogates.Surrogates(inputs, targets).ridge, targets))
         return inputs.reshape(len(inputs), -1), np.stack(summaries, 1)
 
     @abc.abstractmethod
@@ -150,14 +158,19 @@ class ProbingReadings(Readings):
         if reason := surrogates.beyond_limits(records, self.task.outputs):
             self.skipped["surrogate"] = f"{reason} Lower data.pool or data.reference."
             return None
-        known = map(np.concatenate, zip(data.pool, data.reference, strict=True))
-        return FitSurrogates(self.task.surrogate(*known), assignment.pool + assignment.audited)
+        inputs, targets = map(np.concatenate, zip(data.pool, data.reference, strict=True))
+        fitted = self.task.surrogate(self.task.as_vectors(inputs), targets)
+        return FitSurrogates(fitted, assignment.pool + assignment.audited)
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         # An outside estimator is not kept, so the stage that fits it has read it already.
         stages, logits = {(*self.further, *OUTSIDE_PROBES): model}, model
         if isinstance(model.procedure, Training):
-            queries = self._network_queries(model.procedure)
+            queries, nearby = self._network_queries(model.procedure), self._nearby
+            if model.workload.network.takes_features:  # The head is probed around those.
+                nearby = self.task.around_features(nearby.audited, nearby.validation, False)
+            if self._wants(nearby.names):
+                queries[nearby.names] = nearby
             stages = {names: querying(model, query) for names, query in queries.items()}
             logits = querying(model, QueryLogits())
         if self._fit:
@@ -174,6 +187,4 @@ class ProbingReadings(Readings):
             queries[WHITE_BOX] = QueryWeights(plain, None if type(query) is Query else query)
         elif self._white_box:  # Or the arms with a mask alone would face the stronger attacker.
             queries["gradient",] = QueryWeights()
-        if self._wants(self._nearby.names):
-            queries[self._nearby.names] = self._nearby
         return queries

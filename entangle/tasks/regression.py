@@ -39,6 +39,7 @@ class Regression(Prediction):
     kind = "regression"
     traits = (Trait.ONE_TARGET, Trait.REAL_INPUTS)
     query, nearby, surrogate = QueryResiduals(), QueryNearbyResiduals, ResidualSurrogates
+    around_features = QueryNearbyResiduals
     default_model = "mlp"
     default_defense = "none"
 

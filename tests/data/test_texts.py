@@ -4,13 +4,14 @@ from hypothesis import strategies
 
 from entangle import UsageError
 from entangle.data import sources
-from entangle.data.texts import tokens
-from entangle.data.texts.reader import Texts, read_text_column, read_text_files
+from entangle.data.texts import datasets, tokens
+from entangle.data.texts.reader import Texts, read_text_files
+from entangle.data.texts.records import read_text_column
 
 
 def read(path, length=8, as_text=False, **options):
     found = sources.reader_for(str(path), as_text=as_text)(**options)
-    dataset = tokens.tokenize(found, tokens.Bytes(), length)
+    dataset = datasets.tokenize(found, tokens.Bytes(), length)
     return [tokens.text_of(row, dataset.tokenizer) for row in dataset.labels], dataset
 
 
@@ -31,8 +32,10 @@ def test_json_lines_count_what_was_dropped_cut_or_replaced(tmp_path):
     assert dataset.notes == (
         "Found damaged characters (U+FFFD) in 2 texts.",
         "Dropped 1 text with nothing in it.",
-        "Dropped 2 texts that repeated an earlier one.",
+        "Dropped 1 text that repeated an earlier one.",
         "Cut 1 text to the first 8 tokens.",
+        "Dropped 1 text that matched an earlier one in the first 8 tokens. Raise data.length to "
+        "keep them.",
     )
 
 
@@ -72,7 +75,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, content, message):
 @hypothesis.given(strategies.lists(strategies.text("ab é", max_size=6), max_size=8))
 def test_records_are_distinct_and_each_input_is_the_token_before(given):
     found = Texts(["z", *given], list(range(len(given) + 1)))
-    dataset = tokens.tokenize(found, tokens.Bytes(), 4)
+    dataset = datasets.tokenize(found, tokens.Bytes(), 4)
     real = dataset.labels >= 0
     assert len({row.tobytes() for row in dataset.labels}) == len(real)
     assert ((dataset.inputs >= 0) == real).all()

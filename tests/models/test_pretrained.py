@@ -67,7 +67,7 @@ def gpt2_in_numpy(weights, tokens):
 def test_the_logits_match_an_independent_implementation_whatever_the_padding(folder):
     checkpoint, tokens = pretrained.find(str(folder)), np.array([[0, 3, 9, 4, -1]])
     module = GPT2(checkpoint.vocabulary, **checkpoint.options)
-    variables = checkpoint.load(jax.eval_shape(module.init, jax.random.key(0), tokens)["params"])
+    variables = checkpoint.load(module, jax.eval_shape(module.init, jax.random.key(0), tokens))
     expected = gpt2_in_numpy(load_file(folder / "model.safetensors"), tokens[0, :4])
     np.testing.assert_allclose(module.apply(variables, tokens)[0, :4], expected, atol=1e-4)
 
@@ -102,7 +102,7 @@ def test_protect_rewinds_to_the_pretrained_weights_and_trains_only_the_chosen_la
     [
         ("model.safetensors", b"cut short", "is damaged"),
         ("model.safetensors", None, "pickled weights are never opened"),
-        ("config.json", b'{"model_type": "llama"}', "not a plain GPT-2"),
+        ("config.json", b'{"model_type": "t5"}', "the architecture t5"),
         ("tokenizer.json", b"{", "Cannot read"),
     ],
 )

@@ -15,6 +15,7 @@ from entangle.data.forms.array import array_of, holds_array
 from entangle.data.forms.base import Chunk, Form, Notes, as_path
 from entangle.data.images.pixels import decode_as
 from entangle.data.images.reader import is_image, printable
+from entangle.data.images.resizing import Resizing
 from entangle.data.listing import ARCHIVE_SUFFIXES, list_files
 from entangle.data.messages import counted, errors_naming, some
 from entangle.errors import UsageError
@@ -25,12 +26,13 @@ Files = list[tuple[str, Path | bytes]]
 
 @dataclasses.dataclass(frozen=True)
 class ImageForm(Form):
-    """Images of one height, width and number of channels."""
+    """Images of one height, width and number of channels, perhaps by a model's own `resizing`."""
 
     dtype: ClassVar[str] = "uint8"
 
     shape: tuple[int, ...]
     kind: Literal["image"] = "image"
+    resizing: Resizing | None = None
 
     def read(self, rows: Any, notes: Notes, folder: Path) -> Iterator[Chunk]:
         if (files := image_files(rows, notes)) is not None:
@@ -42,17 +44,20 @@ class ImageForm(Form):
         for part, share in self.slices(len(pixels)):
             images, changes = as_images(_as_bytes(pixels[part]))
             notes.add(*["Moved the images' channels last, from NCHW to NHWC."] * bool(changes))
-            yield Chunk(
-                images if images.shape[1:] == self.shape else self._fit(images, notes), share
-            )
+            fits = images.shape[1:] == self.shape and not self.resizing
+            yield Chunk(images if fits else self._fit(images, notes), share)
 
     def in_words(self) -> str:
         height, width, channels = self.shape[0], self.shape[1], self.shape[-1]
         colors = {1: "gray (Pillow's mode `L`)", 3: "RGB"}.get(channels, f"{channels} channels")
+        resizing = (
+            f"If it is not {width} pixels wide and {height} high, resize it as Pillow's "
+            f"`resize(({width}, {height}), BICUBIC, reducing_gap=3)` does"
+        )
+        resizing = f"Then {self.resizing.in_words()}" if self.resizing else resizing
         return (
             "Turn each image upright by its EXIF orientation, put any transparency on white, and "
-            f"convert it to 8-bit {colors}. If it is not {width} pixels wide and {height} high, "
-            f"resize it as Pillow's `resize(({width}, {height}), BICUBIC, reducing_gap=3)` does. "
+            f"convert it to 8-bit {colors}. {resizing}. "
             "Give the pixels from 0 to 255, with the channels last. The model scales them itself."
         )
 
@@ -60,7 +65,7 @@ class ImageForm(Form):
         if len(self.shape) != 3 or self.shape[2] not in (1, 3):
             raise UsageError(f"The model takes uint8 arrays of shape {self.shape}. Pass those.")
         distinct = dict(files)
-        pixels, changes = decode_as(distinct, self.shape)
+        pixels, changes = decode_as(distinct, self.shape, self.resizing)
         for template, count in changes.items():
             notes.count(template, "image", count)
         position = {name: index for index, name in enumerate(distinct)}

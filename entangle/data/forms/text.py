@@ -4,18 +4,19 @@ import dataclasses
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from entangle.data.dataset import Layout, Tokenizer
 from entangle.data.forms.base import Chunk, Form, Notes, as_path
 from entangle.data.forms.matching import find_features
 from entangle.data.messages import errors_naming
 from entangle.data.packed import JSON_LINES
-from entangle.data.sources import RECORD_SUFFIXES
+from entangle.data.sources import RECORD_SUFFIXES, reader_for
 from entangle.data.tables.cells import normalize_name, text_array
 from entangle.data.tables.pieces import Expected, Pieces, file_in_pieces, frame_in_pieces
-from entangle.data.texts import tokens
-from entangle.data.texts.reader import read_json_lines, read_text_files
+from entangle.data.texts import records, tokens
+from entangle.data.texts.chats import Template
+from entangle.data.texts.reader import Texts, read_text_files
 from entangle.errors import UsageError
 
 TOKENIZER = "tokenizer.json"
@@ -34,6 +35,9 @@ class TextForm(Form):
         column: The column or field that holds the text.
         separator: The line between the texts of a plain file.
         charset: The character encoding, if the user stated it.
+        ends: For a classifier, the token before each text, and any after it.
+        template: If the records are chats, what turns each into one text.
+        prompt: The column or field that holds the prompt, if `column` holds its answer.
     """
 
     dtype: ClassVar[str] = "int32"
@@ -46,24 +50,46 @@ class TextForm(Form):
     separator: str | None = None
     charset: str | None = None
     kind: Literal["text"] = "text"
+    ends: tuple[int, ...] = ()
+    template: Template | None = None
+    prompt: str | None = None
+
+    @classmethod
+    def of(cls, texts: Texts, tokenizer: Tokenizer, length: int) -> Self:
+        """Returns the form of plain texts that are read as these were."""
+        is_pretrained = isinstance(tokenizer, tokens.Pretrained)
+        reading = texts.column, texts.separator, texts.charset
+        return cls(length, tokenizer.size, tokenizer.start, is_pretrained, *reading)
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return (self.length,)
 
     def read(self, rows: Any, notes: Notes, folder: Path) -> Iterator[Chunk]:
-        tokenizer = self._tokenizer(folder)
-        for texts, share, files in self._texts(rows, notes):
-            encoded = tokens.encode(texts, tokenizer, self.length)
-            cut = sum(len(each) > self.length for each in encoded)
+        empty = f"Gave {'a' if self.ends else 'no'} prediction for {{}} with nothing in it."
+        for encoded, share, files in self._encoded(rows, notes, self._tokenizer(folder)):
+            cut = sum(len(each) + len(self.ends) > self.length for each in encoded)
             notes.count(f"Cut {{}} to the first {self.length} tokens.", "text", cut)
-            notes.count("Gave no prediction for {} with nothing in it.", "text", encoded.count([]))
+            notes.count(empty, "text", encoded.count([]))
+            encoded = tokens.enclosed(encoded, self.ends, self.length)
             yield Chunk(tokens.padded(encoded, self.length), share, files)
 
     def in_words(self) -> str:
         how = "as its bytes in UTF-8"
         if self.pretrained:
             how = f"with `{TOKENIZER}`, without special tokens, padding or truncation"
+        if self.ends:
+            return (
+                f"Trim each text, and encode it {how}. Keep the first "
+                f"{self.length - len(self.ends)} tokens. Put the first token of `ends` before "
+                "them, and any second one after them. "
+                f"Fill up a shorter text with {tokens.PADDING}."
+            )
+        if self.template:
+            how = (
+                f"{how}. A text is a chat as `template` renders it, less a first token that is "
+                "`start`. Write each token t as -2 - t, unless it is in or right after an answer"
+            )
         return (
             f"Trim each text, and encode it {how}. Keep the first {self.length} tokens, and fill "
             f"up a shorter text with {tokens.PADDING}. The model adds the start token itself."
@@ -81,6 +107,28 @@ class TextForm(Form):
             raise UsageError('This model needs the text extra. In a clone: pip install ".[text]"')
         return tokens.Pretrained(self.files_in(folder)[0], self.vocabulary, self.start)
 
+    def _encoded(
+        self, rows: Any, notes: Notes, tokenizer: Tokenizer
+    ) -> Iterator[tuple[list[list[int]], float, Sequence[str]]]:
+        if not (template := self.template):
+            for texts, share, files in self._texts(rows, notes):
+                yield tokens.encode(texts, tokenizer, self.length), share, files
+            return
+        if path := as_path(rows):
+            reader = reader_for(str(path), as_text=True)
+            names = {"text": self.column, "prompt": self.prompt}
+            is_plain = not path.name.lower().endswith(RECORD_SUFFIXES)
+            found = Texts() if is_plain else reader(**names, charset=self.charset)
+        else:
+            found = records.from_python(rows if isinstance(rows, list | tuple) else [rows])
+        if not found.chats:
+            raise UsageError(
+                "The model takes chats. Pass a file like its data, or a list of chats."
+            )
+        notes.add(*found.notes)
+        for part, share in self.slices(len(found.chats)):
+            yield [tokens.encode_chat(c, template, tokenizer) for c in found.chats[part]], share, ()
+
     def _texts(self, rows: Any, notes: Notes) -> _Texts:
         import pandas as pd  # Slow to import, and only predictions need it.
 
@@ -95,9 +143,11 @@ class TextForm(Form):
                 yield from self._column(file_in_pieces(path, expected, self.chunk_size), notes)
         else:
             if path.suffix.lower() in JSON_LINES:
-                found = read_json_lines(path, text=self.column, charset=self.charset)
+                found = records.read_json_lines(path, text=self.column, charset=self.charset)
             else:
                 found = read_text_files(path, separator=self.separator, charset=self.charset)
+            if found.chats:
+                raise UsageError(f"The model takes plain texts, and {path} holds chats.")
             notes.add(*found.notes)
             for part, share in self.slices(len(found.texts)):
                 yield found.texts[part], share, found.ids[part] if path.is_dir() else ()

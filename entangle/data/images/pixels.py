@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from entangle.data.images.resizing import Resizing
 from entangle.data.limits import require_count, require_decoded, require_memory, require_shape
 from entangle.data.messages import counted, errors_naming
 from entangle.errors import UsageError
@@ -30,24 +31,32 @@ class _Header(NamedTuple):
 
 
 def decode_images(
-    files: Mapping[str, Path | bytes], image_size: int | None
+    files: Mapping[str, Path | bytes], image_size: int | None, resizing: Resizing | None = None
 ) -> tuple[np.ndarray, list[str]]:
     """Decodes images into one `[N, H, W, C]` array, with notes on what was converted."""
+    if resizing:
+        pixels, changes = decode_as(files, resizing.shape, resizing)
+        return pixels, _in_words(changes)
     if image_size is not None and image_size < 1:
         raise UsageError(f"data.image_size is {image_size}. Give a side in pixels, such as 32.")
     _refuse_before_decoding(files, (image_size, image_size) if image_size else None)
     headers = [_read_header(name, file) for name, file in files.items()]
     reason = "" if image_size else ", the most common size; data.image_size sets another"
     pixels, changes = _decode(files, headers, _shape_for(headers, image_size), reason)
-    return pixels, [note.format(counted(n, "image")) for note, n in changes.items() if n]
+    return pixels, _in_words(changes)
+
+
+def _in_words(changes: dict[str, int]) -> list[str]:
+    return [note.format(counted(count, "image")) for note, count in changes.items() if count]
 
 
 def decode_as(
-    files: Mapping[str, Path | bytes], shape: tuple[int, ...]
+    files: Mapping[str, Path | bytes], shape: tuple[int, ...], resizing: Resizing | None = None
 ) -> tuple[np.ndarray, dict[str, int]]:
     """Decodes images to one `(H, W, C)`. It also counts the images that each note is about."""
     _refuse_before_decoding(files, (shape[1], shape[0]))
-    return _decode(files, [_read_header(name, file) for name, file in files.items()], shape, "")
+    headers = [_read_header(name, file) for name, file in files.items()]
+    return _decode(files, headers, shape, "", resizing)
 
 
 def usual_shape(files: Mapping[str, Path | bytes], image_size: int | None) -> tuple[int, int, int]:
@@ -63,7 +72,11 @@ def _shape_for(headers: list[_Header], image_size: int | None) -> tuple[int, int
 
 
 def _decode(
-    files: Mapping[str, Path | bytes], headers: list[_Header], shape: tuple[int, ...], reason: str
+    files: Mapping[str, Path | bytes],
+    headers: list[_Header],
+    shape: tuple[int, ...],
+    reason: str,
+    resizing: Resizing | None = None,
 ) -> tuple[np.ndarray, dict[str, int]]:
     height, width, channels = shape
     _require_room((len(files), height, width, channels))
@@ -72,7 +85,9 @@ def _decode(
         with _opened(name, file) as image:
             ImageOps.exif_transpose(image, in_place=True)
             plain = _as_8_bit(image, "L" if gray else "RGB")
-            if plain.size != (width, height):
+            if resizing:
+                plain = resizing.apply(plain)
+            elif plain.size != (width, height):
                 plain = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
             pixels[index] = np.asarray(plain).reshape(shape)
 

@@ -85,7 +85,7 @@ def _find_roles(
     group: str | int | None,
     by: Sequence[str | int],
 ) -> _Roles:
-    label = _default_label(table) if label is None else find_column(table, label, "data.label")
+    label = label_column(table, label)
     named = {"data.id": id_column, "data.group": group}
     found = {o: None if key is None else find_column(table, key, o) for o, key in named.items()}
     for option, index in found.items():
@@ -185,7 +185,10 @@ def _dropped_rows(table: Table, dropped: np.ndarray, reason: str) -> str:
     return f"Dropped {counted(len(rows), 'row')} {reason} ({table.unit} {some(rows)})."
 
 
-def _default_label(table: Table) -> int:
+def label_column(table: Table, label: str | int | None) -> int:
+    """Returns the index of the named column, or else of the one that is called like a label."""
+    if label is not None:
+        return find_column(table, label, "data.label")
     matches = [i for i, name in enumerate(table.names) if normalize_name(name) in LABEL_NAMES]
     if len(matches) != 1:
         raise UsageError(

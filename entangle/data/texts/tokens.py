@@ -1,6 +1,7 @@
-"""Tokenizes texts for a language model, which learns to predict each next token.
+"""Turns texts into tokens. The vocabulary is never learned from them, since it could leak them.
 
-The vocabulary is never learned from the texts, because it could then leak them.
+A language model's labels are the tokens that it must predict. A negative label never counts: -1 is
+padding, and a lower one stands for a token of a prompt, which the model only reads.
 """
 
 import json
@@ -10,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from entangle.data.dataset import Dataset, Tokenizer
-from entangle.data.limits import require_memory
-from entangle.data.messages import counted
-from entangle.data.texts.reader import Texts
+from entangle.data.dataset import Tokenizer
+from entangle.data.texts.chats import Chat, Template, answers_in
 from entangle.errors import UsageError
 
 PADDING = -1
+_BINS = 1024
 
 
 class Bytes:
@@ -49,47 +49,59 @@ class Pretrained:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        return [list(each.ids) for each in encoded]
+        found = [list(each.ids) for each in encoded]
+        if (highest := max((max(each, default=0) for each in found), default=0)) >= self.size:
+            raise UsageError(
+                f"The tokenizer gives the token {highest:,}, and the model has only {self.size:,}. "
+                "Use the tokenizer that belongs to the model."
+            )
+        return found
+
+    def ends(self) -> tuple[int, ...]:
+        """Returns the two tokens between which an encoder reads a text, such as BERT's [CLS]."""
+        (found,) = self._tokenizer.encode_batch([""], add_special_tokens=True)
+        if len(ends := tuple(found.ids)) != 2:
+            raise UsageError(
+                f"The tokenizer puts {len(ends)} special tokens around a text, and an encoder's "
+                "puts two. Use the tokenizer that belongs to the model."
+            )
+        return ends
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens))
-
-
-def tokenize(found: Texts, tokenizer: Tokenizer, length: int) -> Dataset:
-    """Drops empty and repeated texts, and cuts or pads the others to `length` tokens."""
-    require_memory(48 * len(found.texts) * length, "Tokenizing the texts", "Lower data.length.")
-    texts = [text.strip() for text in found.texts]
-    kept: dict[str, tuple[int, list[int]]] = {}
-    for index, tokens in enumerate(encode(texts, tokenizer, length)):
-        # Texts that differ only in spacing, or after the cut, would blur each other's membership.
-        kept.setdefault(" ".join(tokenizer.decode(tokens[:length]).split()), (index, tokens))
-    kept.pop("", None)
-    if not kept:
-        raise UsageError("The source has no text. Check data.source and data.text.")
-    empty = texts.count("")
-    counts = {
-        "Dropped {} with nothing in it.": empty,
-        "Dropped {} that repeated an earlier one.": len(texts) - empty - len(kept),
-        f"Cut {{}} to the first {length} tokens.": sum(len(t) > length for _, t in kept.values()),
-    }
-    notes = [note.format(counted(count, "text")) for note, count in counts.items() if count]
-    labels = padded([tokens for _, tokens in kept.values()], length)
-    chosen = [index for index, _ in kept.values()]
-    return Dataset(
-        inputs=inputs_for(labels, tokenizer.start),
-        labels=labels,
-        classes=tuple(map(str, range(tokenizer.size))),
-        rows=np.array(found.rows, np.int64)[chosen],
-        ids=np.array(found.ids)[chosen] if found.ids else None,
-        notes=(*found.notes, *notes),
-        tokenizer=tokenizer,
-    )
 
 
 def encode(texts: Sequence[str], tokenizer: Tokenizer, length: int) -> list[list[int]]:
     """Returns the tokens of each trimmed text, or at least the first `length` of them."""
     # No token is as long as 64 characters on average, so the rest would be cut anyway.
     return tokenizer.encode([text.strip()[: 64 * length] for text in texts])
+
+
+def encode_chat(chat: Chat, template: Template, tokenizer: Tokenizer) -> list[int]:
+    """Returns a chat's tokens, with all but the answers' turned into `context`.
+
+    The token after an answer counts as part of it, since that is how a model learns to stop.
+    """
+    if not answers_in(chat).strip():
+        return []
+    text, spans = template.render(chat)
+    whole, *beginnings = tokenizer.encode([text, *(text[:end] for span in spans for end in span)])
+    marked = [context(token) for token in whole]
+    for before, through in zip(beginnings[::2], beginnings[1::2], strict=True):
+        # The space before an answer can join its first token.
+        first = next((n for n, token in enumerate(before) if token != whole[n]), len(before))
+        marked[first : len(through) + 1] = whole[first : len(through) + 1]
+    return marked[1:] if whole[0] == tokenizer.start else marked
+
+
+def context(tokens: Any) -> Any:
+    """Turns tokens into labels that a model reads but is not scored on, or those back again."""
+    return PADDING - 1 - tokens
+
+
+def enclosed(encoded: Sequence[list[int]], ends: tuple[int, ...], length: int) -> list[list[int]]:
+    """Cuts texts to fit between an encoder's opening and closing token, and adds those."""
+    return [[*ends[:1], *tokens[: length - len(ends)], *ends[1:]] for tokens in encoded]
 
 
 def padded(encoded: Sequence[list[int]], length: int) -> np.ndarray:
@@ -102,10 +114,16 @@ def padded(encoded: Sequence[list[int]], length: int) -> np.ndarray:
 
 def inputs_for(labels: np.ndarray, start: int, xp: Any = np) -> np.ndarray:
     """Returns a model's inputs: the labels shifted right by one, after the start token."""
-    shifted = xp.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=start)
+    read = xp.where(labels < PADDING, context(labels), labels)
+    shifted = xp.pad(read[:, :-1], ((0, 0), (1, 0)), constant_values=start)
     return xp.where(labels == PADDING, PADDING, shifted)
 
 
+def binned_counts(texts: np.ndarray) -> np.ndarray:
+    """Counts each text's tokens in a fixed number of bins, for learners that take a vector."""
+    return np.stack([np.bincount(text[text >= 0] % _BINS, minlength=_BINS) for text in texts])
+
+
 def text_of(labels: np.ndarray, tokenizer: Tokenizer) -> str:
-    """Decodes one record's tokens back into text."""
-    return tokenizer.decode(labels[labels != PADDING].tolist())
+    """Decodes one record's tokens back into text. Of a chat, it gives the answers."""
+    return tokenizer.decode(labels[labels >= 0].tolist())

@@ -1,0 +1,1 @@
+"""The formats of the Hugging Face hub, read and written without PyTorch or `transformers`."""

@@ -1,0 +1,152 @@
+"""Decoders in the style of Llama (Touvron et al. 2023), which include SmolLM2, Qwen and Mistral."""
+
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entangle.models.family import ACTIVATIONS, Family, activation_of
+from entangle.models.hub.files import ModelFiles
+from entangle.numerics.products import product
+from entangle.types import Array
+
+_ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+
+
+class Llama(Family):
+    """A language model with rotary positions, RMSNorm, grouped queries and a gated MLP.
+
+    Padding tokens are negative and come last, so causal attention hides them.
+
+    Attributes:
+        classes: The size of the vocabulary.
+        variant: Its `model_type`.
+        hidden: The width inside an MLP.
+        key_heads: How many heads of keys and values the `heads` of queries share.
+        frequencies: The angle per position by which each pair of a head's features turns.
+        positions: The longest sequence that it can read.
+        biased: The layers that have a bias.
+        tied: Whether the output layer shares its weights with the embedding.
+        dtype: The type in which large matrices are multiplied.
+    """
+
+    takes: ClassVar[str] = "texts"
+
+    classes: int
+    variant: str
+    width: int
+    depth: int
+    hidden: int
+    heads: int
+    key_heads: int
+    frequencies: tuple[float, ...]
+    positions: int
+    biased: tuple[str, ...]
+    tied: bool
+    epsilon: float
+    activation: str
+    dtype: str = "float32"
+
+    @classmethod
+    def options_of(cls, files: ModelFiles) -> dict[str, Any]:
+        config, variant = files.config, files.config["model_type"]
+        files.assume(config, use_sliding_window=False, rope_interleaved=False)
+        heads, positions = int(config["num_attention_heads"]), config["max_position_embeddings"]
+        if variant == "mistral":  # Within its window, a sliding attention is an ordinary one.
+            positions = min(positions, config.get("sliding_window", 4096) or positions)
+        biased = _ATTENTION * bool(config.get("attention_bias")) + _MLP * bool(
+            config.get("mlp_bias")
+        )
+        return {
+            "variant": variant,
+            "width": int(config["hidden_size"]),
+            "depth": int(config["num_hidden_layers"]),
+            "hidden": int(config["intermediate_size"]),
+            "heads": heads,
+            "key_heads": int(config.get("num_key_value_heads") or heads),
+            "frequencies": _frequencies(
+                files, config.get("head_dim") or config["hidden_size"] // heads
+            ),
+            "positions": int(positions),
+            "biased": _ATTENTION[:3] if variant == "qwen2" else biased,
+            "tied": bool(config.get("tie_word_embeddings")),
+            "epsilon": float(config.get("rms_norm_eps", 1e-6)),
+            "activation": activation_of(files, config.get("hidden_act", "silu")),
+        }
+
+    @property
+    def architecture(self) -> str:
+        return f"{self.variant.capitalize()}ForCausalLM"
+
+    @property
+    def prefix(self) -> str:
+        return "model."
+
+    @property
+    def default_targets(self) -> tuple[str, ...]:
+        return "q_proj", "v_proj"
+
+    @nn.compact
+    def __call__(self, tokens: Array) -> Array:
+        words = self.weight("embed_tokens.weight", self.classes, self.width)
+        x = jnp.take(words, jnp.maximum(tokens, 0), axis=0)
+        for layer in (f"layers.{index}" for index in range(self.depth)):
+            x += self._attend(f"{layer}.self_attn", self._norm(f"{layer}.input_layernorm", x))
+            x += self._mlp(f"{layer}.mlp", self._norm(f"{layer}.post_attention_layernorm", x))
+        x = self._norm("norm", x)
+        if self.tied:
+            return product(x, words, self.dtype)
+        return self.linear("lm_head", x, self.classes, bias=False)
+
+    def _attend(self, name: str, x: Array) -> Array:
+        size = 2 * len(self.frequencies)
+        query, key, value = (
+            self._project(name, part, x, heads * size).reshape(*x.shape[:2], heads, size)
+            for part, heads in zip(
+                _ATTENTION[:3], (self.heads, self.key_heads, self.key_heads), strict=True
+            )
+        )
+        if self.variant == "qwen3":
+            query, key = self._norm(f"{name}.q_norm", query), self._norm(f"{name}.k_norm", key)
+        attended = jax.nn.dot_product_attention(
+            self._rotated(query), self._rotated(key), value, is_causal=True
+        )
+        return self._project(name, "o_proj", attended.reshape(*x.shape[:2], -1), self.width)
+
+    def _mlp(self, name: str, x: Array) -> Array:
+        gate, value = (self._project(name, part, x, self.hidden) for part in _MLP[:2])
+        hidden = ACTIVATIONS[self.activation](gate) * value
+        return self._project(name, "down_proj", hidden, self.width)
+
+    def _project(self, block: str, part: str, x: Array, outputs: int) -> Array:
+        return self.linear(f"{block}.{part}", x, outputs, bias=part in self.biased)
+
+    def _norm(self, name: str, x: Array) -> Array:
+        scale = jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon)
+        return self.affine(name, x * scale, bias=False)
+
+    def _rotated(self, x: Array) -> Array:
+        angles = np.outer(np.arange(x.shape[1]), self.frequencies)[:, None]
+        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def _frequencies(files: ModelFiles, head_size: int) -> tuple[float, ...]:
+    # `transformers` 5 moved all of these settings into `rope_parameters`.
+    config = files.config
+    rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
+    files.assume(rope, partial_rotary_factor=1)
+    plain = float(rope.get("rope_theta", 1e4)) ** -(np.arange(0, head_size, 2) / head_size)
+    match kind := rope.get("rope_type") or rope.get("type") or "default":
+        case "default":
+            return tuple(plain.tolist())
+        case "linear":
+            return tuple((plain / rope["factor"]).tolist())
+        case "llama3":  # Long waves are slowed down, short ones are kept, and the rest blended.
+            turns = rope["original_max_position_embeddings"] * plain / (2 * np.pi)
+            kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+            return tuple((plain * (kept + (1 - kept) / rope["factor"])).tolist())
+    raise files.unsupported(f"rope_type={kind!r}")

@@ -1,0 +1,78 @@
+"""Writes a fine-tuned model as a folder that `peft`, `transformers` or `timm` loads."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from flax.traverse_util import flatten_dict
+
+from entangle.models.family import Family
+from entangle.models.hub import preprocessing, sentences, tensors
+from entangle.models.hub.adapters import Adapter
+from entangle.models.hub.files import CONFIG, INPUT_FILES, PREPROCESSOR
+from entangle.models.network import Network
+from entangle.models.pretrained import Checkpoint
+from entangle.types import Variables
+
+#: The task of PEFT that a class of `transformers` has, by the end of its name.
+_PEFT_TASKS = {
+    "CausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+    "SequenceClassification": "SEQ_CLS",
+}
+
+
+def save(
+    parent: Path,
+    base: Checkpoint,
+    network: Network,
+    variables: Variables,
+    classes: Sequence[str] | None,
+    input_shape: tuple[int, ...],
+) -> None:
+    """Writes the subfolder `adapter`, or if there is none, `transformers` or `timm`."""
+    module = cast(Family, network.module)
+    saved = network.to_module(variables) if module.lora_rank else network.whole(variables)
+    named = {module.full_name(module.name_of(p[1:])): w for p, w in flatten_dict(saved).items()}
+    library = "transformers" if module.architecture else "timm"
+    folder, head = parent / ("adapter" if module.lora_rank else library), list(module.head)
+    folder.mkdir()
+    if getattr(module, "pooling", None):
+        own = {name: named.pop(name) for name in list(named) if name.startswith(head[0])}
+        sentences.write(folder, base.files, own)
+        head = []
+    if module.lora_rank:
+        weights = {module.peft_name(name): weight for name, weight in named.items()}
+        adapter = Adapter(base.files.name, module.lora_rank, module.lora_scale or 1.0, weights)
+        tasks = (
+            task for end, task in _PEFT_TASKS.items() if str(module.architecture).endswith(end)
+        )
+        layers = list(dict.fromkeys(layer.partition(".")[0] for layer in head))
+        adapter.write(folder, next(tasks, None), layers, gpt2=base.family == "gpt2")
+    else:
+        tensors.write(folder / tensors.WEIGHTS, named)
+    for name in filter(base.files.has, INPUT_FILES):
+        shutil.copyfile(base.files.path(name), folder / name)
+    settings = {CONFIG: _config(base, module, classes)}
+    if base.takes == "images":
+        settings = preprocessing.for_size(base.files, settings[CONFIG], input_shape[0])
+    for name in settings.keys() & {CONFIG, PREPROCESSOR}:
+        (folder / name).write_text(json.dumps(settings[name], indent=2), encoding="utf-8")
+
+
+def _config(base: Checkpoint, module: Family, classes: Sequence[str] | None) -> dict[str, Any]:
+    config, names = base.files.config, list(classes or ["value"])
+    if not module.architecture:
+        count = {"num_classes": len(names)}
+        arguments = config.get("model_args", {}) | count
+        return config | count | {"label_names": names, "model_args": arguments}
+    # `transformers` would otherwise round the weights to the base model's type.
+    config = {key: value for key, value in config.items() if "dtype" not in key}
+    config |= {"architectures": [module.architecture], "dtype": "float32"}
+    if not module.head:
+        return config
+    config = {key: value for key, value in config.items() if "num_labels" not in key}
+    numbers = {name: index for index, name in enumerate(names)}
+    return config | {"id2label": dict(enumerate(names)), "label2id": numbers}

@@ -1,0 +1,78 @@
+"""Text classification: one label for each text."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from entangle.audit.probes import QuerySwappedTokens
+from entangle.components.base import Trait
+from entangle.data.dataset import Dataset
+from entangle.data.forms.text import TextForm
+from entangle.data.texts import datasets, tokens
+from entangle.data.texts.reader import Texts
+from entangle.models.pretrained import Checkpoint
+from entangle.tasks.base import ModelChoice, ModelOptions
+from entangle.tasks.classification import Classification
+from entangle.tasks.inputs import Tokenizing, tokenizer_files
+
+
+class TextClassification(Classification):
+    """Predicts a class from a text. A canary is a text with a wrong label."""
+
+    kind = "labeled texts"
+    traits = (Trait.CLASS_LABELS, Trait.ONE_TARGET, Trait.PROBABILITIES)
+    nearby = QuerySwappedTokens
+    default_model = "bert"
+
+    def __init__(self, dataset: Dataset, tokenizing: Tokenizing, form: TextForm):
+        super().__init__(dataset)
+        self._tokenizing, self._form = tokenizing, form
+
+    @classmethod
+    def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
+        """Tokenizes the texts."""
+        tokenizer, length = tokenizing.tokenizer(cls.kind), tokenizing.length
+        ends = tokenizer.ends() if isinstance(tokenizer, tokens.Pretrained) else (tokenizer.start,)
+        form = TextForm.of(texts, tokenizer, length)
+        dataset = datasets.tokenize_labeled(texts, tokenizer, length, ends)
+        return cls(dataset, tokenizing, dataclasses.replace(form, ends=ends))
+
+    @property
+    def form(self) -> TextForm:
+        return self._form
+
+    @property
+    def form_files(self) -> dict[str, Path]:
+        return tokenizer_files(self._tokenizing)
+
+    @property
+    def description(self) -> str:
+        return f"texts of up to {self._form.length} tokens in {self.outputs} classes"
+
+    def as_vectors(self, inputs: np.ndarray) -> np.ndarray:
+        counts = tokens.binned_counts(inputs)
+        return np.sqrt(counts / counts.sum(1, keepdims=True), dtype=np.float32)
+
+    def features(self, records: tuple[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+        wide, summaries = super().features(records)
+        return wide, np.c_[summaries, (records[0] >= 0).sum(1)]
+
+    def suits(self, estimator: Any) -> bool:
+        return False  # It would take the tokens' numbers for quantities.
+
+    def model(self, options: ModelOptions) -> ModelChoice:
+        choice = super().model(options)
+        if not choice.checkpoint:
+            sizes = {"vocabulary": self._form.vocabulary, "positions": self._form.length}
+            return choice._replace(options=sizes)
+        if options.sentence_pooling is False:
+            return choice._replace(options=choice.options | {"pooling": None, "normalized": False})
+        return choice
+
+    def _require_inputs_of(self, source: Checkpoint) -> None:
+        self._tokenizing.require_fit(source)
+
+    def _suits(self, takes: str | None) -> bool:
+        return takes == self.kind

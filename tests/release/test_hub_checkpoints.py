@@ -1,0 +1,94 @@
+"""Adapters and full fine-tunes go in as their libraries saved them, and come out likewise."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from scipy import special
+
+import entangle
+
+rng = np.random.RandomState(0)
+WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefghijkl"), (100, 6))]
+PETS = np.array(["ant", "cat", "dog"])[np.arange(100) % 3]
+PHOTOS = rng.randint(0, 256, (100, 20, 24, 3), np.uint8)
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+def config_for(base, **rewind):
+    config = entangle.default_config()
+    config.model.pretrained = str(base)
+    config.arms = {"cwrf": entangle.arm("rewind", score="magnitude", epochs=0, **rewind)}
+    return config
+
+
+def test_an_adapter_is_rewound_to_the_assumed_start_and_saved_as_an_adapter(hub, tmp_path):
+    config, theirs = config_for(hub / "llama/base", rate=0.5), hub / "llama/adapter"
+    config.data.length = 8
+    summary = entangle.protect(
+        tmp_path / "out", config, data=WORDS[:50], held_out=WORDS[50:], checkpoint=theirs
+    )
+    before, after = (
+        load_file(folder / "adapter_model.safetensors")
+        for folder in (theirs, tmp_path / "out/adapter")
+    )
+    moved = {name: after[name][after[name] != before[name]] for name in before}
+    assert sum(map(len, moved.values())) == summary["masked"] == 80
+    assert not any(values.any() for name, values in moved.items() if "lora_B" in name)
+    assert any("Each B was taken to start at zero" in each for each in summary["cautions"])
+    results = entangle.audit_model(tmp_path / "out", members=WORDS[:50], non_members=WORDS[50:])
+    assert {"wbc", "ez_mia", "reference", "min_k"} <= set(results["audit"]["attacks"])
+
+
+def test_an_adapter_names_its_base_and_the_blind_baseline_sees_unlike_texts(hub, tmp_path, command):
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    for file in (hub / "qwen2/adapter").iterdir():
+        base = json.dumps(str(hub / "qwen2/base")).encode()
+        (adapter / file.name).write_bytes(
+            file.read_bytes().replace(b'path":null', b'path":' + base)
+        )
+    others = [" ".join(letters) for letters in rng.choice(list("mnopqrst"), (60, 6))]
+    for name, texts in ("members", WORDS[:60]), ("others", others):
+        lines = (json.dumps({"prompt": "z", "completion": text}) for text in texts)
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
+    sides = f"--members={tmp_path}/members.jsonl", f"--non_members={tmp_path}/others.jsonl"
+    status, *_ = command(
+        "audit", adapter, *sides, "--config.data.length=16", f"--workdir={tmp_path}/a"
+    )
+    results = json.loads((tmp_path / "a/results.json").read_text())
+    assert (status, "wbc" in results["audit"]["attacks"]) == (0, True)
+    assert results["audit"]["one_model"]["blind"]["value"] > 0.9
+
+
+def test_a_full_fine_tune_without_its_base_is_audited_with_a_warning_but_not_rewound(hub, tmp_path):
+    config, tuned = entangle.default_config(), hub / "gpt2/tuned"
+    with pytest.raises(entangle.UsageError, match=r"full fine-tune\. Set model\.pretrained"):
+        entangle.protect(tmp_path / "out", config, data=WORDS, checkpoint=tuned)
+    (tmp_path / "tuned").mkdir()
+    for file in *(hub / "gpt2/base").glob("tok*"), *tuned.iterdir():
+        (tmp_path / "tuned" / file.name).write_bytes(file.read_bytes())
+    config.data.length = 8
+    sides = {"members": WORDS[:50], "non_members": WORDS[50:]}
+    results = entangle.audit_model(tmp_path / "tuned", config, **sides)
+    assert "wbc" not in results["audit"]["attacks"]
+    assert any("base is unknown" in warning for warning in results["data"]["warnings"])
+
+
+@pytest.mark.parametrize(("name", "records"), [("roberta", np.array(WORDS)), ("timm", PHOTOS)])
+def test_a_classifier_keeps_its_own_order_of_classes_and_serves_its_librarys_answers(
+    hub, tmp_path, name, records
+):
+    config, expected = (
+        config_for(hub / name / "base", rate=0.0),
+        np.load(hub / name / "expected.npz"),
+    )
+    if name == "roberta":
+        config.data.length = 10
+    sides = {"data": (records[:90], PETS[:90]), "held_out": (records[90:], PETS[90:])}
+    entangle.protect(tmp_path / "out", config, checkpoint=hub / name / "tuned", **sides)
+    model = entangle.load(tmp_path / "out")
+    assert model.classes.tolist() == ["dog", "ant", "cat"]
+    found = model.predict_proba(expected["records"])
+    np.testing.assert_allclose(found, special.softmax(expected["tuned"], 1), atol=1e-4)
