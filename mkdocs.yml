@@ -56,6 +56,7 @@ nav:
       - how-to/own-model.md
       - how-to/outputs.md
       - how-to/language.md
+      - how-to/pretrained.md
       - how-to/frontier.md
       - how-to/ship.md
       - how-to/predict.md
@@ -80,6 +81,7 @@ nav:
       - reference/tables.md
       - reference/outputs.md
       - reference/checkpoints.md
+      - reference/pretrained.md
       - reference/report.md
       - reference/files.md
       - reference/api.md

@@ -52,17 +52,22 @@ def of_secrets() -> ConfigDict:
     return config
 
 
-def of_classifier(config: ConfigDict) -> ConfigDict:
+def of_texts() -> ConfigDict:
+    config = text_classifier.get_config()
+    config.model.dtype = "bfloat16"
     rivals(config, tuning=2, stops=(1, 3), ranks=(0, 1))
     return config
 
 
-STUDIES = {
-    "decoder": of_decoder,
-    "secrets": of_secrets,
-    "texts": lambda: of_classifier(text_classifier.get_config()),
-    "images": lambda: of_classifier(image_classifier.get_config()),
-}
+def of_images() -> ConfigDict:
+    config = image_classifier.get_config()
+    # The probes that query further images would double the time.
+    config.audit.attacks = ("loss", "lira", "rmia", "combined", "surrogate", "joint_kernel")
+    rivals(config, tuning=2, stops=(1, 3), ranks=(0, 1))
+    return config
+
+
+STUDIES = {"decoder": of_decoder, "secrets": of_secrets, "texts": of_texts, "images": of_images}
 #: For an accelerator: the model, and its settings.
 LARGE = {
     "decoder": ("HuggingFaceTB/SmolLM2-360M-Instruct", {"length": 128}),
@@ -79,5 +84,5 @@ def get_config(choice: str = "decoder") -> ConfigDict:
         config.model.pretrained, config.model.dtype = model, "bfloat16"
         config.data.update(data, sample=8000, pool=0.6, reference=0.2, test=None)
         config.train.batch_size, config.score.batch_size, config.score.steps = 32, 32, 30
-        config.audit.models = 16
+        config.audit.models, config.audit.attacks = 16, None
     return config

@@ -79,7 +79,7 @@ def unsuited(source: Checkpoint, kind: str) -> UsageError:
 def resizing_for(name: str, side: int | None) -> Resizing:
     """Returns how a pretrained model resizes images, to its own size or to this square."""
     steps = preprocessing.image_steps(pretrained.find(name).files)
-    resizing = Resizing(*steps.size, steps.shorter_side, steps.filter)
+    resizing = Resizing(*steps.size, steps.shorter_side, steps.filter, steps.rounds_to_even)
     return resizing.to_side(side) if side else resizing
 
 

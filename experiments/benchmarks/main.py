@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 ON_CPU = ("mlp", "cnn", "dp", "attacks", "studies", "choices", "growth", "location", "fashion")
+ON_CPU += ("lora",)
 ON_ACCELERATORS = ("many_mlps", "resnet")
 
 
@@ -33,7 +34,7 @@ def main() -> None:
 
 def run(name: str, options: argparse.Namespace) -> None:
     print(f"\n## {name}", flush=True)
-    if name in ("attacks", "studies", "growth"):
+    if name in ("attacks", "studies", "growth", "lora"):
         return __import__(name).run()
     if name in ("location", "fashion"):
         return __import__("headline").run(name, options)

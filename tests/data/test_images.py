@@ -14,6 +14,7 @@ from PIL import Image
 from entangle.data.images import reader as images
 from entangle.data.images.class_folders import find_classes
 from entangle.data.images.pixels import decode_images
+from entangle.data.images.resizing import Resizing
 from entangle.data.limits import LIMITS
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
@@ -263,3 +264,10 @@ def test_damaged_cache_is_rebuilt(pets, cache):
 def test_unwritable_cache_is_ignored(pets, monkeypatch):
     monkeypatch.setenv("ENTANGLE_CACHE", str(pets / "README"))
     assert len(read(pets).labels) == 5
+
+
+@pytest.mark.parametrize(("rounds_to_even", "first"), [(False, 1), (True, 2)])
+def test_a_central_crop_rounds_half_a_pixel_as_the_models_library_does(rounds_to_even, first):
+    columns = np.broadcast_to(np.arange(5, dtype=np.uint8)[:, None], (1, 2, 5, 1))
+    cropped = Resizing(2, 2, 2, "NEAREST", rounds_to_even).apply_to_all(columns)
+    assert cropped[0, 0].tolist() == [[first] * 3, [first + 1] * 3]

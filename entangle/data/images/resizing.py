@@ -17,12 +17,15 @@ class Resizing:
         shorter_side: The image is scaled until its shorter side is this long, and cropped at the
             center. With None, it is stretched.
         filter: The name of Pillow's resampling filter.
+        rounds_to_even: Whether a margin of a half pixel is rounded to an even number, as `timm`
+            does, and not down.
     """
 
     height: int
     width: int
     shorter_side: int | None
     filter: str
+    rounds_to_even: bool = False
 
     def __post_init__(self) -> None:
         if self.filter not in Image.Resampling.__members__:
@@ -36,7 +39,7 @@ class Resizing:
     def to_side(self, side: int) -> "Resizing":
         """Returns the same steps for a square of another size, which shows as much of an image."""
         shorter = self.shorter_side and self.shorter_side * side // min(self.height, self.width)
-        return Resizing(side, side, shorter, self.filter)
+        return dataclasses.replace(self, height=side, width=side, shorter_side=shorter)
 
     def apply(self, image: Image.Image) -> Image.Image:
         """Resizes one image."""
@@ -45,7 +48,8 @@ class Resizing:
             return image.resize((self.width, self.height), resample)
         width, height = (self.shorter_side * side // min(image.size) for side in image.size)
         require_memory(4 * width * height, "Scaling a very narrow image", "Crop or remove it.")
-        left, top = (width - self.width) // 2, (height - self.height) // 2
+        margins = (width - self.width) / 2, (height - self.height) / 2
+        left, top = (round(each) if self.rounds_to_even else int(each) for each in margins)
         scaled = image.resize((width, height), resample)
         return scaled.crop((left, top, left + self.width, top + self.height))
 

@@ -27,6 +27,7 @@ class ImageSteps(NamedTuple):
         filter: The name of Pillow's resampling filter.
         mean: Subtracted from each channel, on a scale from 0 to 1.
         std: Divides each channel.
+        rounds_to_even: How the crop rounds a margin of a half pixel, if not down.
     """
 
     shorter_side: int | None
@@ -34,6 +35,7 @@ class ImageSteps(NamedTuple):
     filter: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    rounds_to_even: bool = False
 
 
 def image_steps(files: ModelFiles) -> ImageSteps:
@@ -44,7 +46,8 @@ def image_steps(files: ModelFiles) -> ImageSteps:
             _, height, width = timm["input_size"]
             shorter = int(min(height, width) / timm.get("crop_pct", 0.875))
             filter_ = Image.Resampling[timm["interpolation"].upper()].name
-            return ImageSteps(shorter, (height, width), filter_, *_channels(timm, "mean", "std"))
+            mean, std = _channels(timm, "mean", "std")
+            return ImageSteps(shorter, (height, width), filter_, mean, std, rounds_to_even=True)
         return _of_processor(files, files.json(PREPROCESSOR))
 
 
@@ -80,7 +83,8 @@ def _of_processor(files: ModelFiles, given: dict[str, Any]) -> ImageSteps:
     filter_ = Image.Resampling(given.get("resample", Image.Resampling.BILINEAR)).name
     if not given.get("do_normalize", True):
         return ImageSteps(shorter, size, filter_, (0.0,) * 3, (1.0,) * 3)
-    return ImageSteps(shorter, size, filter_, *_channels(given, "image_mean", "image_std"))
+    mean, std = _channels(given, "image_mean", "image_std")
+    return ImageSteps(shorter, size, filter_, mean, std)
 
 
 def _sides(size: int | dict[str, int]) -> tuple[int, int]:
