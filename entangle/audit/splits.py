@@ -62,35 +62,33 @@ def split(
 
     A size below 1 is a share (for canaries, of the pool) and any other a count. With no size, the
     test set takes the rest. Given `people`, all of a person's records go to one set. Given
-    `strata`, such as the classes, each set gets its share of each. Given `sample`, the sets take
-    only so many records in all.
+    `strata`, such as the classes, each set gets its share of each. Given `sample`, shares and the
+    rest are those of at most so many records.
     """
-    total, records = records, min(records, sample or records)
-    whole = (
-        f"data.sample keeps {records} records"
-        if records < total
-        else f"The data has {records} records"
-    )
-    pool_size, reference_size = count_of(pool, records) // 2 * 2, count_of(reference, records)
+    sample = min(records, sample or records)
+    pool_size, reference_size = count_of(pool, sample) // 2 * 2, count_of(reference, sample)
     rest = records - pool_size - reference_size
-    test_size = max(rest, 0) if test is None else count_of(test, records)
+    # Counts can use up the sample, and the test set then gets a fifth of its size on top.
+    left = sample - pool_size - reference_size
+    left = max(left, sample // 5) if max(pool, reference) >= 1 else left
+    test_size = max(min(rest, left), 0) if test is None else count_of(test, sample)
     sizes = f"a pool of {pool_size}, {reference_size} for reference and {test_size} for testing"
     if test_size > rest:
         raise UsageError(
-            f"{whole}, too few for {sizes}. Lower data.pool, "
+            f"The data has {records} records, too few for {sizes}. Lower data.pool, "
             "data.reference or data.test; a value below 1 is a share of the data."
         )
     if pool_size < MIN_POOL or min(reference_size, test_size) < MIN_HELD_OUT:
         raise UsageError(
-            f"The data's {records} records give {sizes}, but an audit needs at least {MIN_POOL}, "
-            f"{MIN_HELD_OUT} and {MIN_HELD_OUT}. Add records, or change data.pool, data.reference "
-            "and data.test."
+            f"The data's {sample} records give {sizes}, but an audit needs at least {MIN_POOL}, "
+            f"{MIN_HELD_OUT} and {MIN_HELD_OUT}. Add records, or change data.sample, data.pool, "
+            "data.reference and data.test."
         )
     ends = np.cumsum([pool_size, reference_size, test_size])
     if people is not None:
         rows = _by_person(seed, numbered(people), strata, ends)
     else:
-        order = shuffled(seed, total)
+        order = shuffled(seed, records)
         rows = np.split(order if strata is None else _spread(order, strata), ends)
     planted = count_of(canaries, len(rows[0]))
     if planted > len(rows[0]) // 2:

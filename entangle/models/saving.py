@@ -45,7 +45,7 @@ def save(
         head = []
     if module.lora_rank:
         weights = {module.peft_name(name): weight for name, weight in named.items()}
-        adapter = Adapter(base.files.name, module.lora_rank, module.lora_scale or 1.0, weights)
+        adapter = Adapter(base.files.address, module.lora_rank, module.lora_scale or 1.0, weights)
         tasks = (
             task for end, task in _PEFT_TASKS.items() if str(module.architecture).endswith(end)
         )

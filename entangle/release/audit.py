@@ -102,11 +102,12 @@ class ModelAudit:
             self._settings = Settings(workdir.amended(stored, config, flags))
         else:
             self._settings = Settings(workdir.amended(config or default_config(), None, flags))
-        tuned, self._knows_base = self._fine_tune(model, flags)
+        is_other = self._made or self._settings.values[ModelFields.module.path]
+        self._tuned = None if is_other else hub_checkpoints.fine_tune_at(model)
+        self._knows_base = bool(self._settings.values[ModelFields.pretrained.path])
+        if self._tuned and not self._study:
+            self._configure(self._tuned, flags)
         self.task = self._read_members(members)
-        if tuned:
-            self.task, notes = hub_checkpoints.with_its_classes(self.task, tuned)
-            self._notes += notes
         self._given = {
             "model": str(model) if isinstance(model, str | os.PathLike) else "variables",
             "members": loading.name_of(self._settings, members),
@@ -135,23 +136,13 @@ class ModelAudit:
             publish(folder, findings, self._given, devices.describe())
         return findings
 
-    def _fine_tune(self, given: Any, flags: Mapping[str, Any]) -> tuple[FineTune | None, bool]:
-        """Opens a folder from `save_pretrained`, and tells whether a pretrained base is known."""
-        values, base = self._settings.values, ModelFields.pretrained.path
-        is_other = self._made or values[ModelFields.module.path]
-        tuned, knows_base = (
-            None if is_other else hub_checkpoints.fine_tune_at(given),
-            bool(values[base]),
-        )
-        if not tuned or self._study:
-            return tuned, knows_base
-        if not (knows_base or tuned.adapter):  # It then serves as its own architecture.
-            values[base] = tuned.files.name
-            self._doubts += [hub_checkpoints.NO_BASE] * (
-                pretrained.find(values[base]).takes == "texts"
-            )
+    def _configure(self, tuned: FineTune, flags: Mapping[str, Any]) -> None:
+        self._knows_base |= bool(tuned.adapter)
+        if not self._knows_base:  # The fine-tune then serves as its own architecture.
+            self._settings.values[ModelFields.pretrained.path] = tuned.files.name
+            if pretrained.find(tuned.files.name).takes == "texts":
+                self._doubts.append(hub_checkpoints.NO_BASE)
         self._doubts += hub_checkpoints.configure(self._settings, tuned, flags)
-        return tuned, knows_base or bool(tuned.adapter)
 
     def _reading_base(self, records: Examples) -> Callable[[], Found] | None:
         if not self._knows_base:
@@ -179,6 +170,8 @@ class ModelAudit:
             task, self._notes = task.in_terms_of(made.serving.answers)
         else:
             task = loading.load_task(self._settings, given)
+            if self._tuned:
+                task, self._notes = hub_checkpoints.with_its_classes(task, self._tuned)
         return task
 
     def _model(self, given: Any, trusts_module: bool) -> tuple[Network, Variables]:
@@ -188,6 +181,11 @@ class ModelAudit:
         if not made:
             model = study.arm.origin.architecture if study else self._architecture
             variables = weights.load(given, model, "The checkpoint", notes=self._notes)
+            if tuned := self._tuned:
+                self._doubts += hub_checkpoints.doubts(tuned, model, self.task)
+            if tuned and study and model.source:
+                variables = hub_checkpoints.in_order_of(self.task, tuned, model, variables)
+                self._notes += hub_checkpoints.classes_of(tuned, self.task)[1]
             task, notes, warnings = self.task.as_seen_by(model.network, variables)
             if study and task.answers != self.task.answers:
                 raise UsageError(

@@ -1,9 +1,11 @@
 """Sets a config up for a fine-tune that `save_pretrained` wrote, from what its folder says."""
 
+import contextlib
 import os
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -12,9 +14,10 @@ from entangle.data.messages import some
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
 from entangle.models import pretrained
+from entangle.models.family import Family
 from entangle.models.fine_tunes import FineTune
 from entangle.models.hub import sentences
-from entangle.models.hub.adapters import Adapter
+from entangle.models.hub.files import ModelFiles
 from entangle.settings.fields import ModelFields
 from entangle.settings.reading import Settings
 from entangle.study.architecture import Architecture
@@ -22,8 +25,9 @@ from entangle.study.one_model import read_model
 from entangle.tasks import Task
 from entangle.tasks.answers import Classes
 from entangle.tasks.base import Found
-from entangle.types import Examples
+from entangle.types import Examples, Variables
 
+_BASE = ModelFields.pretrained.path
 NO_BASE = (
     "The model's base is unknown, so the attacks that compare the two did not run, and they are "
     "often the strongest. Set model.pretrained to the model that the fine-tuning started from."
@@ -42,70 +46,105 @@ def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> li
     `flags` names the fields that the user set on the command line.
     """
     values, notes = settings.values, list[str]()
-    base, rank = ModelFields.pretrained.path, ModelFields.lora_rank.path
-    lora: tuple[Any, Any, Any] = None, None, None
+    rank: int | None = None
+    targets, scale = None, None
     if adapter := tuned.adapter:
-        values[base], notes = _base_of(tuned, adapter, values[base], base in flags)
-        lora = adapter.rank, adapter.targets, adapter.scale
-    elif not values[base]:
+        values[_BASE] = _base_of(tuned.files.name, adapter.base, values[_BASE], _BASE in flags)
+        rank, targets, scale = adapter.rank, adapter.targets, adapter.scale
+    elif not values[_BASE]:
         raise UsageError(
             f"{tuned.files.name} is a full fine-tune. Set model.pretrained to the model that it "
             "started from."
         )
-    elif values[rank]:
+    elif values[ModelFields.lora_rank.path] == 0:
+        rank = 0
+    elif values[
+        ModelFields.lora_rank.path
+    ]:  # As in a packaged config, whose base may be wrong too.
         notes.append(
-            "The checkpoint is no adapter, so all of its weights count as trained. A learning "
-            "rate that suits adapters is usually ten times too high for that."
+            f"The checkpoint is no adapter, and was taken as a full fine-tune of {values[_BASE]}. "
+            "If it started from another model, set model.pretrained. A learning rate that suits "
+            "adapters is usually ten times too high for all the weights."
         )
-    else:
-        lora = values[rank], None, None
-    fields: tuple[Any, ...] = (
-        ModelFields.lora_rank,
-        ModelFields.lora_targets,
-        ModelFields.lora_scale,
-    )
-    values |= {field.path: value for field, value in zip(fields, lora, strict=True)}
-    source = pretrained.find(values[base])
+    values[ModelFields.lora_rank.path], values[ModelFields.lora_scale.path] = rank, scale
+    values[ModelFields.lora_targets.path] = targets
+    source = pretrained.find(values[_BASE])
     if source.options.get("pooling") and not tuned.files.has(sentences.MODULES):
         values[ModelFields.sentence_pooling.path] = False
-    return notes + tuned.doubts(source)
+    return notes
 
 
-def _base_of(
-    tuned: FineTune, adapter: Adapter, configured: str | None, is_flag: bool
-) -> tuple[str, list[str]]:
-    recorded = adapter.base
-    is_gone = not recorded or (recorded.startswith(("/", ".")) and not Path(recorded).is_dir())
-    if not configured and is_gone:
-        raise UsageError(
-            f"The base model of {tuned.files.name} is {recorded or 'not recorded'}"
-            f"{', which is not here' * bool(recorded)}. Set model.pretrained to it."
-        )
+def _base_of(name: str, recorded: str | None, configured: str | None, is_flag: bool) -> str:
     # A folder is likely a copy for working offline, and a hub name only a config's default.
-    if not (configured and (is_flag or is_gone or Path(configured).expanduser().is_dir())):
-        return str(recorded), []
-    if not recorded or Path(recorded).name in configured:
-        return configured, []
-    return configured, [
-        f"The adapter was trained on {recorded}, and was put on {configured}. Unless those are the "
-        "same model, these figures mean nothing."
+    if configured and (is_flag or Path(configured).expanduser().is_dir()):
+        return configured
+    if recorded and (Path(recorded).is_dir() or not recorded.startswith(("/", "."))):
+        with contextlib.suppress(UsageError):
+            return ModelFiles.find(recorded).name
+    if not configured:
+        raise UsageError(
+            f"The base model of {name} is {recorded or 'not recorded'}"
+            f"{', which is no folder here and did not come from the hub' * bool(recorded)}. Set "
+            "model.pretrained to it."
+        )
+    return configured
+
+
+def doubts(tuned: FineTune, model: Architecture, task: Task) -> list[str]:
+    """Returns any signs that a fine-tune was made otherwise than it is being read."""
+    if not (base := model.source):
+        return []
+    found, recorded = tuned.doubts(base), tuned.adapter and tuned.adapter.base
+    # The hub's cache keeps a model in a folder such as `models--owner--name`.
+    if recorded and Path(recorded).name not in re.split(r"[/\\]|--", base.files.name):
+        found.append(
+            f"The adapter was trained on {recorded}, and was put on {base.files.name}. Unless "
+            "those are the same model, these figures mean nothing."
+        )
+    if getattr(task.form, "prompt", None):
+        found.append(
+            "Each prompt and its answer were put in the model's chat template. If training joined "
+            "them in another way, leakage is understated. Then give the very strings that it "
+            "trained on, in a field named text."
+        )
+    return found
+
+
+def classes_of(tuned: FineTune, task: Task) -> tuple[tuple[str, ...], list[str]]:
+    """Returns the class of each of a fine-tune's outputs, with a note if that is an assumption."""
+    ours = tuple(task.class_names or ())
+    are_numbers = ours == tuple(map(str, range(len(ours))))
+    if not ours or (are_numbers and not {*ours} <= {*(tuned.classes or ())}):
+        return ours, []
+    if tuned.classes:
+        return tuned.classes, []
+    return ours, [
+        f"The checkpoint does not name its classes, so its outputs were read as {some(ours)}. If "
+        "its order is another, label the records with its own numbers."
     ]
 
 
 def with_its_classes(task: Task, tuned: FineTune) -> tuple[Task, list[str]]:
-    """Numbers a task's classes as the fine-tune does, and says so where that is an assumption."""
-    if not (ours := task.class_names):
-        return task, []
-    if ours == [str(number) for number in range(len(ours))] and not {*ours} <= {
-        *(tuned.classes or ())
-    }:
-        return task, []
-    if tuned.classes:
-        return task.in_terms_of(Classes(tuned.classes))
-    return task, [
-        f"The checkpoint does not name its classes, so its outputs were read as {some(ours)}. If "
-        "its order is another, label the records with its own numbers."
-    ]
+    """Numbers a task's classes as the fine-tune does."""
+    classes, assumed = classes_of(tuned, task)
+    task, notes = task.in_terms_of(Classes(classes)) if classes else (task, [])
+    return task, assumed + notes
+
+
+def in_order_of(
+    task: Task, tuned: FineTune, model: Architecture, variables: Variables
+) -> Variables:
+    """Reorders a fine-tune's outputs to a task's classes, which its shadows have."""
+    theirs, ours = classes_of(tuned, task)[0], task.class_names or []
+    if sorted(theirs) != sorted(ours):
+        raise UsageError(
+            f"The model's classes are {some(theirs)}, and the shadows' {some(ours)}. Name them "
+            "alike, or leave out --shadows."
+        )
+    order, params = [theirs.index(name) for name in ours], dict(variables["params"])
+    for layer in cast(Family, model.network.module).head[-1:]:
+        params |= {name: params[name][order] for name in (f"{layer}.weight", f"{layer}.bias")}
+    return variables | {"params": params}
 
 
 def unknown_start(model: Architecture) -> str:

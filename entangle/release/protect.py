@@ -93,6 +93,7 @@ class Protection:
         if checkpoint is not None:
             model = own_architecture(chosen, task) or shared_model
             trained = weights.load(checkpoint, model, "The checkpoint", notes=self._doubts)
+            self._doubts += hub_checkpoints.doubts(tuned, model, task) if tuned else []
             task, notes, warnings = task.as_seen_by(model.network, trained)
             self._doubts += [*warnings, *notes]
         self.task = task

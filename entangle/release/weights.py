@@ -9,7 +9,7 @@ import numpy as np
 from entangle.errors import UsageError
 from entangle.models.fine_tunes import FineTune
 from entangle.numerics import trees
-from entangle.release import checkpoint_files, leaves
+from entangle.release import checkpoint_files, leaves, serving
 from entangle.release.subtrees import Search
 from entangle.report.progress import say
 from entangle.study.architecture import Architecture
@@ -98,6 +98,12 @@ def _load(
         if model.source and (tuned := FineTune.at(path) or FineTune.bare(path)):
             return tuned.variables(
                 model.source, model.network, model.shapes, model.pretrained or {}
+            )
+        ours = path.parent if path.name == "model" else path
+        if model.network.frozen and (ours / serving.FILE).is_file():
+            raise UsageError(
+                f"{path} has the frozen weights too. Pass the same model's folder adapter, "
+                "transformers or timm instead."
             )
         given = checkpoint_files.read(path, name, initial=is_initial, notes=told)
     stored = leaves.flatten(given)

@@ -85,7 +85,7 @@ class DataFields(Section):
     )
     length = Field(64, COUNT, "The most tokens that are kept of a text.")
     sample = Field[int | None](
-        None, COUNT, "Audits at most so many records, drawn at random. Shares are then of those."
+        None, COUNT, "Audits a random sample: the shares below are of at most so many records."
     )
     pool = Field(0.6, SIZE, "The size of the audited set. Each model trains on half of it.")
     reference = Field(0.2, SIZE, "The size of the set of known non-members.")

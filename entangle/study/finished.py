@@ -58,7 +58,8 @@ class FinishedStudy:
         if "wbc" in self.plan.attacks and not {"wbc", "ez_mia"} & {*ran}:
             # It was stored before those attacks existed, and so without each token's numbers.
             config = _without_lost_arms(config, name)
-            config.audit.attacks = tuple(ran)
+            own = [each for each in config.audit.attacks or () if not isinstance(each, str)]
+            config.audit.attacks = (*(each for each in ran if each in suite.ATTACKS), *own)
             self.plan = Plan(config, data)
         self._store = Store(folder / "store", read_only=True)
         self.plan.adopt_earlier_keys(self._store)

@@ -7,7 +7,7 @@ from typing import Any
 from entangle.audit import splits
 from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
-from entangle.data.texts import records as text_records
+from entangle.data.texts import in_memory
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
 from entangle.settings.fields import AuditFields, DataFields, ModelFields
@@ -84,7 +84,7 @@ def _read(
     settings: Settings, given: Any, expected: inputs.Expected, prepared: dict[str, Any]
 ) -> Dataset | Texts:
     """`prepared` has further options, for those readers that take them."""
-    if isinstance(given, tuple | list) and (texts := text_records.from_memory(given)):
+    if isinstance(given, tuple | list) and (texts := in_memory.as_texts(given)):
         return texts
     if isinstance(given, tuple | list) and len(given) in (2, 3):
         return arrays.from_arrays(*given, regression=settings.data.task == "regression")

@@ -178,7 +178,7 @@ class Plan:
         unused = len(self.dataset.labels) - sum(map(len, sets))
         sample = self.settings.data.sample or len(self.dataset.labels)
         is_all = self.settings.data.test is None and sample >= len(self.dataset.labels)
-        if sample < len(self.dataset.labels):
+        if unused and sample < len(self.dataset.labels):
             yield f"Audited a random sample of {sum(map(len, sets)):,} records (data.sample)."
         if self.dataset.people is not None and unused and is_all:
             yield f"Left out {counted(unused, 'row')}, so that all models train on equally many."

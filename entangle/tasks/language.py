@@ -187,7 +187,8 @@ def _per_token(sample: Sample, suffix: str) -> Estimate:
 def _template_of(name: str | None) -> tuple[chats.Template, list[str]]:
     source, special = chat_template(pretrained.find(name).files) if name else (None, {})
     if source:
-        return chats.Template(source, special), []
+        dated = f"The chat template takes the date to be {chats.TODAY:%B %d, %Y}."
+        return chats.Template(source, special), [dated] * ("strftime_now" in source)
     note = "The model has no chat template, so each message became a line such as 'user: Hello'."
     return chats.Template(), [note]
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,3 +29,13 @@ def test_twins_are_found():
 def test_no_model_knows_the_validation_records_and_half_know_each_audited_one():
     roles = Assignment(seed=0, pool=20, reference=50, validation=10)
     assert roles.known(np.arange(6)).sum(0).tolist() == [3] * 10 + [6] * 30 + [0] * 10
+
+
+@pytest.mark.parametrize(
+    ("records", "pool", "expected"),
+    [(1000, 0.6, [60, 20, 20]), (50, 0.6, [30, 10, 10]), (1000, 500, [500, 20, 20])],
+)
+def test_shares_are_of_the_sample_and_a_count_may_exceed_it(records, pool, expected):
+    found = splits.split(0, records, pool, 0.2, None, 0, sample=100)
+    assert [len(found.pool), len(found.reference), len(found.test)] == expected
+    assert found.pool.max() > records / 2

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from entangle.audit import splits
 from entangle.audit.membership import Assignment
 from entangle.data.arrays import from_arrays
+from entangle.data.texts.in_memory import as_texts
 from entangle.data.texts.reader import Texts
-from entangle.data.texts.records import from_memory
 from entangle.models import MODELS
 from entangle.models.network import Network
 from entangle.report.wording import MEASURES
@@ -29,7 +29,7 @@ SOURCES = {
     "images": from_arrays(rng.randint(0, 256, (60, 8, 8, 1), np.uint8), np.arange(60) % 3),
     "regression": from_arrays(rng.randn(60, 4), rng.randn(60), regression=True),
     "texts": Texts([f"text {number} of sixty" for number in range(60)], list(range(60))),
-    "labeled texts": from_memory(([f"text {n} of sixty" for n in range(60)], np.arange(60) % 3)),
+    "labeled texts": as_texts(([f"text {n} of sixty" for n in range(60)], np.arange(60) % 3)),
 }
 TASKS = {kind: task_for(found, lambda: Tokenizing(16, None)) for kind, found in SOURCES.items()}
 every_task = pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)

@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import entangle
 from entangle.data.texts import chats, tokens
+from entangle.data.texts.records import read_text_column
 from entangle.settings.reading import Settings
 from entangle.study import loading
 
@@ -83,7 +85,10 @@ def test_a_template_can_mark_answers_but_cannot_reach_python_or_rewrite_them():
         ([{"messages": [ASKED]}], "no answer by the role assistant"),
         ([{"messages": ["hello"]}], "line 1: The record holds a list that is no chat"),
         ([{"messages": [{"role": "user", "content": [{"image": "x"}]}]}], "other than text"),
-        ([{"messages": [ASKED, ANSWERED]}, {"messages": "hi"}], "line 2: The records mix"),
+        (
+            [{"messages": [ASKED, ANSWERED]}, {"messages": "hi"}],
+            "mix chats with plain texts, as on line 2",
+        ),
         ([{"prompt": "long " * 20, "completion": "c"}], "no part of an answer.*data.length"),
         ([{"text": f"{'same ' * 20}{n}"} for n in range(50)], "1 of 50.*data.length"),
     ],
@@ -111,3 +116,22 @@ def test_labeled_texts_fit_between_the_encoders_own_tokens(hub, tmp_path):
     assert "Dropped 1 text with no label." in dataset.notes
     with pytest.raises(entangle.UsageError, match="is for texts, and these are labeled texts"):
         task_of(tmp_path / "a.csv", model_pretrained=str(hub / "llama/base"), **fields)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.json", "a.csv"])
+def test_any_table_of_chats_gives_the_same_messages_with_its_system_prompt(tmp_path, name):
+    frame = pd.DataFrame({"system": ["be brief"], "talk": [[ASKED, ANSWERED]]})
+    if name == "a.parquet":
+        frame.to_parquet(tmp_path / name)
+    elif name == "a.json":
+        frame.to_json(tmp_path / name, orient="records")
+    else:
+        frame.assign(talk=frame.talk.map(json.dumps)).to_csv(tmp_path / name, index=False)
+    found = read_text_column(tmp_path / name, text="talk").chats
+    assert found == [(("system", "be brief"), ("user", "a b"), ("assistant", "c"))]
+
+
+def test_a_template_that_drops_the_start_of_two_answers_is_refused():
+    dropping = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    with pytest.raises(entangle.UsageError, match="rewrites an answer"):
+        chats.Template(dropping).render(2 * chats.pair("q", "<think>hm</think>a"))

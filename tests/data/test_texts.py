@@ -60,7 +60,7 @@ def test_a_folders_files_are_split_at_the_separator(tmp_path):
     ("content", "message"),
     [
         ('{"text": "a"}\n{"text": "b', "Line 2 is not a JSON object"),
-        ('{"body": "a"}', "line 1: 'text'. Choose from: body"),
+        ('{"body": "a"}', "line 1: Unknown field 'text'. Choose from: body"),
         ('{"text": ["a"]}', "holds a list"),
         ('{"text": " "}', "has no text"),
         ("", "has no text"),

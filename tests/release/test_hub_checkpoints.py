@@ -1,6 +1,7 @@
 """Adapters and full fine-tunes go in as their libraries saved them, and come out likewise."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file
 from scipy import special
 
 import entangle
+from entangle.release.audit import ModelAudit
 
 rng = np.random.RandomState(0)
 WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefghijkl"), (100, 6))]
@@ -92,3 +94,33 @@ def test_a_classifier_keeps_its_own_order_of_classes_and_serves_its_librarys_ans
     assert model.classes.tolist() == ["dog", "ant", "cat"]
     found = model.predict_proba(expected["records"])
     np.testing.assert_allclose(found, special.softmax(expected["tuned"], 1), atol=1e-4)
+
+
+def test_shadows_read_a_fine_tune_in_their_own_order_of_classes(hub, tmp_path):
+    config, data = entangle.default_config(), (WORDS, PETS)
+    config.model.pretrained, config.data.length = str(hub / "roberta/base"), 10
+    config.audit.models, config.audit.attacks, config.data.pool = 4, ("loss", "lira"), 0.8
+    config.data.reference, config.arms = 0.1, {"undefended": entangle.arm("base", epochs=1)}
+    entangle.run_study(config, data=data, workdir=tmp_path / "study")
+    pool = entangle.open_workdir(tmp_path / "study").rows
+    members, others = ((np.array(WORDS)[rows], PETS[rows]) for rows in (pool[:40], pool[40:]))
+    sides = {"members": members, "non_members": others}
+    alone = entangle.audit_model(hub / "roberta/tuned", config, **sides)
+    helped = entangle.audit_model(
+        hub / "roberta/tuned", shadows=tmp_path / "study", data=data, **sides
+    )
+    assert not helped["audit"]["one_model"].get("offline")
+    losses = (each["arms"]["model"]["test_log_loss"]["value"] for each in (alone, helped))
+    assert next(losses) == pytest.approx(next(losses), abs=1e-5)
+
+
+@pytest.mark.parametrize(("recorded", "warns"), [("owner/base", False), ("owner/bas", True)])
+def test_an_adapter_on_a_base_of_another_name_gets_a_warning(hub, tmp_path, recorded, warns):
+    adapter = shutil.copytree(hub / "llama/adapter", tmp_path / "adapter")
+    file, config = adapter / "adapter_config.json", config_for(hub / "llama/base")
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": recorded})
+    )
+    config.data.length = 8
+    audit = ModelAudit(adapter, config, {}, members=WORDS[:50], non_members=WORDS[50:])
+    assert any("was trained on" in doubt for doubt in audit._doubts) == warns

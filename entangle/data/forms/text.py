@@ -14,7 +14,7 @@ from entangle.data.packed import JSON_LINES
 from entangle.data.sources import RECORD_SUFFIXES, reader_for
 from entangle.data.tables.cells import normalize_name, text_array
 from entangle.data.tables.pieces import Expected, Pieces, file_in_pieces, frame_in_pieces
-from entangle.data.texts import records, tokens
+from entangle.data.texts import in_memory, records, tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts, read_text_files
 from entangle.errors import UsageError
@@ -120,7 +120,8 @@ class TextForm(Form):
             is_plain = not path.name.lower().endswith(RECORD_SUFFIXES)
             found = Texts() if is_plain else reader(**names, charset=self.charset)
         else:
-            found = records.from_python(rows if isinstance(rows, list | tuple) else [rows])
+            is_one = in_memory.is_chat(rows) or not isinstance(rows, list | tuple)
+            found = in_memory.listed([rows] if is_one else rows)
         if not found.chats:
             raise UsageError(
                 "The model takes chats. Pass a file like its data, or a list of chats."

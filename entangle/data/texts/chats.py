@@ -1,6 +1,7 @@
 """Chats: how records spell them, and how a model's template turns them into one text."""
 
 import dataclasses
+import datetime
 import functools
 import json
 import re
@@ -9,21 +10,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from entangle.errors import UsageError
 
-#: The fields that hold a list of messages.
-CHAT_FIELDS = ("messages", "conversations", "conversation")
-#: The fields that hold a prompt and its answer.
-PAIRS = (
-    *(("prompt", answer) for answer in ("completion", "response", "answer")),
-    *(("instruction", answer) for answer in ("output", "response")),
-    ("question", "answer"),
-    ("input", "output"),
-)
 ASSISTANT = "assistant"
 _ROLES = {"human": "user", "gpt": ASSISTANT, "bot": ASSISTANT, "model": ASSISTANT}
 #: For a model that has no template.
 PLAIN = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ '\\n' }}{% endfor %}"
 )
+#: What a template gets as the date. It is fixed, or the same chats would change from day to day.
+TODAY = datetime.datetime(2024, 7, 26)
 #: Two noncharacters, which mark an answer while the template is rendered.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 
@@ -90,24 +84,16 @@ class Template:
 
     def render(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
         """Returns the text that the model reads, and where each answer starts and ends in it."""
-        marked = self._text(
-            [
-                Message(
-                    role, f"{_OPEN}{content}{_CLOSE}" if role == ASSISTANT and content else content
-                )
-                for role, content in chat
-            ]
-        )
-        marks = [
-            found.start() - n for n, found in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", marked))
-        ]
-        text = self._text(list(chat))
-        if len(marks) % 2 or text != re.sub(f"[{_OPEN}{_CLOSE}]", "", marked):
+        marked = self._text([_marked(message) for message in chat])
+        marks, text = list(re.finditer(f"[{_OPEN}{_CLOSE}]", marked)), self._text(list(chat))
+        are_paired = "".join(mark[0] for mark in marks) == (_OPEN + _CLOSE) * (len(marks) // 2)
+        if not are_paired or text != re.sub(f"[{_OPEN}{_CLOSE}]", "", marked):
             raise UsageError(
                 "The model's chat template rewrites an answer, so it is unclear which tokens are "
                 "the answer's. Remove any markup, such as <think>, from the answers."
             )
-        return text, list(zip(marks[::2], marks[1::2], strict=True))
+        places = [mark.start() - before for before, mark in enumerate(marks)]
+        return text, list(zip(places[::2], places[1::2], strict=True))
 
     def _text(self, chat: list[Message]) -> str:
         messages = [message._asdict() for message in chat]
@@ -120,6 +106,11 @@ class Template:
                 f"The model's chat template refuses a chat ({error}). Check its roles and their "
                 "order."
             ) from error
+
+
+def _marked(message: Message) -> Message:
+    is_answer = message.role == ASSISTANT and message.content
+    return message._replace(content=_OPEN + message.content + _CLOSE) if is_answer else message
 
 
 @functools.lru_cache(maxsize=4)
@@ -136,4 +127,6 @@ def _compiled(source: str) -> Any:
     # `transformers` has a tag of its own for marking answers. These blocks trim spaces as it does.
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
     source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
-    return environment.from_string(source, {"raise_exception": raise_exception})
+    return environment.from_string(
+        source, {"raise_exception": raise_exception, "strftime_now": TODAY.strftime}
+    )

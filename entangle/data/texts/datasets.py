@@ -38,6 +38,8 @@ def tokenize(
         # Texts that differ only in spacing would blur each other's membership.
         keys = [" ".join(tokenizer.decode(each[:length]).split()) for each in encoded]
     chosen, notes = _distinct(encoded, keys, wholes, length, length)
+    if template:
+        notes = [note.replace("nothing in it", "no answer by the role assistant") for note in notes]
     labels = tokens.padded([encoded[index] for index in chosen], length)
     inputs, classes = tokens.inputs_for(labels, tokenizer.start), map(str, range(tokenizer.size))
     return _dataset(found, chosen, notes, inputs, labels, tuple(classes), tokenizer)

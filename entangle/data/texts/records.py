@@ -3,19 +3,18 @@
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from entangle.data.arrays import from_arrays
 from entangle.data.charsets import decode, encoding_notes
 from entangle.data.limits import require_memory
 from entangle.data.messages import errors_naming
-from entangle.data.texts import chats
+from entangle.data.texts.fields import USUAL, Fields, Record, value_of
 from entangle.data.texts.reader import SHRINK, Texts, checked
-from entangle.errors import UsageError, unknown
+from entangle.errors import UsageError
 
 
 def read_json_lines(
@@ -44,19 +43,8 @@ def read_json_lines(
         # Not splitlines, which would also split at separators that JSON allows inside a string.
         lines = enumerate(re.split(r"\r\n?|\n", content), start=1)
         records = {number: _parse(line, number) for number, line in lines if line.strip()}
-        prompt, text = _fields(next(iter(records.values()), {}), prompt, text)
-        found = Texts(notes=encoding_notes(assumed), column=text, prompt=prompt, charset=charset)
-        for number, record in records.items():
-            asked = None if prompt is None else _prompt(record, prompt, text, number)
-            _add(found, _field(record, text, number), asked, f"line {number}")
-            found.rows.append(number)
-            if id_column is not None:
-                found.ids.append(str(_field(record, str(id_column), number)))
-        if group is not None:
-            people = {number: _field(records[number], str(group), number) for number in records}
-            for number in (number for number, person in people.items() if person in (None, "")):
-                raise UsageError(f"Line {number} has no {group}. Fill in the person, or drop it.")
-            found.people = np.array([str(person).strip() for person in people.values()])
+        found = _of_records(records, "line", text, prompt, id_column, group)
+    found.notes, found.charset = encoding_notes(assumed), charset
     return checked(found)
 
 
@@ -75,6 +63,8 @@ def read_text_column(
     `header` says whether a text file names its columns. By default, that is detected.
     """
     with errors_naming(path):
+        if records := _nested_records(path, charset):
+            return checked(_of_records(records, "row", text, prompt, id_column, group))
         return checked(_read_table(path, text, prompt, id_column, group, header, charset)[0])
 
 
@@ -110,37 +100,50 @@ def read_labeled_texts(
     return checked(found)
 
 
-def from_memory(given: Sequence[Any]) -> Texts | None:
-    """Takes texts, chats, or `(texts, labels[, people])`. It returns None for other data."""
+def _of_records(
+    records: Mapping[int, Record],
+    unit: str,
+    text: str | None,
+    prompt: str | None,
+    id_column: str | int | None,
+    group: str | int | None,
+) -> Texts:
+    def cells(name: str | int) -> Iterator[tuple[int, Any]]:
+        for row, record in records.items():
+            with errors_naming(f"On {unit} {row}"):
+                yield row, value_of(record, str(name))
 
-    def is_chat(item: Any) -> bool:
-        return isinstance(item, list | tuple) and all(isinstance(each, dict) for each in item)
+    found = Fields.among(next(iter(records.values()), {}), text, prompt).gather(records, unit)
+    if id_column is not None:
+        found.ids = [str(value) for _, value in cells(id_column)]
+    if group is not None:
+        from entangle.data.tables.columns import category_names
 
-    if all(isinstance(item, str) for item in given) or all(map(is_chat, given)):
-        return from_python(given)
-    texts = given[0]
-    is_flat = isinstance(texts, list | tuple) or getattr(texts, "ndim", None) == 1
-    if not (
-        len(given) in (2, 3)
-        and is_flat
-        and {type(text) for text in texts} <= {str, np.str_}
-        and len(texts)
-    ):
-        return None
-    found, labeled = (
-        from_python(list(texts)),
-        from_arrays(np.arange(len(texts))[:, None], *given[1:]),
-    )
-    found.labels, found.classes, found.people = labeled.labels, labeled.classes, labeled.people
+        people = category_names(["" if value is None else str(value) for _, value in cells(group)])
+        if "" in people:
+            place = f"{unit.capitalize()} {found.rows[people.index('')]}"
+            raise UsageError(f"{place} has no {group}. Fill in the person, or drop the record.")
+        found.people = np.array(people)
     return found
 
 
-def from_python(items: Sequence[Any]) -> Texts:
-    """Takes strings, or chats that are each a list of messages."""
-    found = Texts(rows=list(range(len(items))))
-    for index, item in enumerate(items):
-        _add(found, item, None, f"record {index}")
-    return found
+def _nested_records(path: Path, charset: str | None) -> dict[int, Record]:
+    """Reads a Parquet or JSON file whose cells hold lists, as no table's do, or else nothing."""
+    if path.suffix.lower() not in (".parquet", ".json"):
+        return {}
+    require_memory(16 * path.stat().st_size, "Reading the file", SHRINK)
+    # The reader of tables reports a damaged file.
+    with contextlib.suppress(ValueError, OSError, RecursionError, LookupError, AttributeError):
+        if path.suffix.lower() == ".parquet":
+            import pyarrow as pa
+            from pyarrow import parquet
+
+            has_lists = any(map(pa.types.is_nested, parquet.read_schema(path).types))
+            return dict(enumerate(parquet.read_table(path).to_pylist())) if has_lists else {}
+        items = json.loads(decode(path.read_bytes(), charset)[0])
+        if list in {type(value) for item in items for value in item.values()}:
+            return dict(enumerate(items))
+    return {}
 
 
 def _read_table(
@@ -156,28 +159,21 @@ def _read_table(
     from entangle.data.tables.formats import find_column, read_cells
     from entangle.data.tables.people import people_in, repeated_ids
 
-    usual = ["text", *chats.CHAT_FIELDS, *(name for pair in chats.PAIRS for name in pair)]
-    wanted = [*([text] if text else usual), prompt, id_column, group, *others]
+    wanted = [*([text] if text else USUAL), prompt, id_column, group, *others]
     table = read_cells(path, header, wanted, text or "text", charset)
     if not len(table.rows):
         raise UsageError("The table has column names but no records. Export it with its rows.")
-    prompt, text = _fields(table.names, prompt, text)
-    found = Texts(notes=list(table.notes), column=text, prompt=prompt, charset=charset)
 
     def cells(key: str | int, option: str) -> list[str]:
         return table.cells[find_column(table, key, option)].to_pylist()
 
-    columns = {text: cells(text, "data.text")}
-    if prompt is not None:
-        columns[prompt] = cells(prompt, "data.prompt")
-        columns |= {name: cells(name, "") for name in _details(table.names, prompt, text)}
-    for row, values in zip(table.rows.tolist(), zip(*columns.values(), strict=True), strict=True):
-        asked = None if prompt is None else "\n\n".join(values[1:])
-        with _at(place := f"{table.unit} {row}"):
-            is_chat = text.lower() in chats.CHAT_FIELDS and values[0].startswith("[")
-            given = json.loads(values[0]) if is_chat else values[0]
-        _add(found, given, asked, place)
-        found.rows.append(row)
+    fields = Fields.among(table.names, text, prompt)
+    columns = {fields.text: cells(fields.text, "data.text")}
+    for name in filter(None, [fields.prompt, *fields.further(table.names)]):
+        columns[name] = cells(name, "data.prompt")
+    records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    found = fields.gather(dict(zip(table.rows.tolist(), records, strict=True)), table.unit)
+    found.notes, found.charset = list(table.notes), charset
     if id_column is not None:
         found.ids = cells(id_column, "data.id")
     if group is not None:
@@ -186,71 +182,6 @@ def _read_table(
         rest = [n for n, name in enumerate(table.names) if name not in columns]
         found.warnings = repeated_ids([table.column(index) for index in rest])
     return found, table
-
-
-def _fields(names: Collection[str], prompt: str | None, text: str | None) -> tuple[str | None, str]:
-    """Returns the fields of the prompt, if there is one, and of the text."""
-    present = {name.strip().lower() for name in names}
-    if prompt is not None:
-        answers = (answer for _, answer in chats.PAIRS if answer in present - {prompt.lower()})
-        return prompt, text or next(answers, "text")
-    if text is not None or "text" in present:
-        return None, text or "text"
-    usual = [(None, name) for name in chats.CHAT_FIELDS if name in present]
-    return [*usual, *filter(present.issuperset, chats.PAIRS), (None, "text")][0]
-
-
-def _details(names: Collection[str], prompt: str, text: str) -> list[str]:
-    """Data in the style of Alpaca or Dolly has what an instruction is about in a further field."""
-    further = {"input", "context"} - {text.lower()} if prompt.lower() == "instruction" else set()
-    return [name for name in names if name.lower() in further]
-
-
-def _prompt(record: dict[str, Any], prompt: str, text: str, number: int) -> Any:
-    asked = _field(record, prompt, number)
-    if isinstance(asked, list):
-        return asked
-    parts = asked, *(record[name] for name in _details(record, prompt, text))
-    return "\n\n".join(str(part) for part in parts if part is not None)
-
-
-def _add(found: Texts, given: Any, prompt: Any, place: str) -> None:
-    """Appends a text, a list of messages, or either as the answer to a prompt."""
-    chat: chats.Chat | None
-    with _at(place):
-        if isinstance(given, list | tuple):
-            chat = chats.from_messages([*(prompt if isinstance(prompt, list) else []), *given])
-            if isinstance(prompt, str):
-                chat = (chats.Message("user", prompt.strip()), *chat)
-        elif isinstance(prompt, list):
-            chat = chats.from_messages([*prompt, {"role": chats.ASSISTANT, "content": given}])
-        elif prompt is not None and not isinstance(given, dict):
-            chat = chats.pair(prompt, "" if given is None else str(given))
-        elif isinstance(given, str | None):
-            chat = () if found.chats and not given else None
-        else:
-            raise UsageError(
-                f"{found.column!r} holds a {type(given).__name__}. Set data.text to a field that "
-                "holds text."
-            )
-        if chat is not None:
-            found.chats += [()] * (
-                len(found.texts) - len(found.chats) if not any(found.texts) else 0
-            )
-            found.chats.append(chat)
-        found.texts.append((given or "") if chat is None else chats.answers_in(chat))
-        if found.chats and len(found.chats) != len(found.texts):
-            raise UsageError("The records mix chats with plain texts. Keep one kind in a file.")
-
-
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"On {place}: {error}") from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"On {place}, the chat is not JSON. Save the chats as .jsonl.") from error
 
 
 def _parse(line: str, number: int) -> dict[str, Any]:
@@ -264,10 +195,3 @@ def _parse(line: str, number: int) -> dict[str, Any]:
             '{"text": "..."}, and check that the file is not cut short.'
         )
     return record
-
-
-def _field(record: dict[str, Any], name: str, number: int) -> Any:
-    matches = [name] if name in record else [k for k in record if k.lower() == name.lower()]
-    if len(matches) != 1:
-        raise unknown(f"field on line {number}:", name, record)
-    return record[matches[0]]

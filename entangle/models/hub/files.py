@@ -44,6 +44,12 @@ class ModelFiles:
         folder = Path(name).expanduser()
         return cls(name, folder if folder.is_dir() else _download(name))
 
+    @property
+    def address(self) -> str:
+        """Its name, spelled so that a relative path cannot pass for a name on the hub."""
+        is_bare_path = self.folder == Path(self.name) and not self.name.startswith(("/", "."))
+        return f"./{self.name}" if is_bare_path else self.name
+
     def has(self, file: str) -> bool:
         """Whether the folder has a file."""
         return (self.folder / file).is_file()
