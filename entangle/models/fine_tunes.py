@@ -61,6 +61,8 @@ class FineTune:
     def classes(self) -> tuple[str, ...] | None:
         """The name of each of a classifier's outputs, if the user gave them names."""
         with self.files.interpreting():
+            if self.files.has(adapters.CLASSES):
+                return tuple(map(str, self.files.json(adapters.CLASSES)))
             config = self.files.config if self.files.has(CONFIG) else {}
             numbered = sorted((int(k), v) for k, v in (config.get("id2label") or {}).items())
             names = tuple(map(str, config.get("label_names") or [name for _, name in numbered]))

@@ -10,8 +10,8 @@ from flax.traverse_util import flatten_dict
 
 from entangle.models.family import Family
 from entangle.models.hub import preprocessing, sentences, tensors
-from entangle.models.hub.adapters import Adapter
-from entangle.models.hub.files import CONFIG, INPUT_FILES, PREPROCESSOR
+from entangle.models.hub.adapters import CLASSES, Adapter
+from entangle.models.hub.files import CONFIG, INPUT_FILES
 from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
 from entangle.types import Variables
@@ -55,11 +55,14 @@ def save(
         tensors.write(folder / tensors.WEIGHTS, named)
     for name in filter(base.files.has, INPUT_FILES):
         shutil.copyfile(base.files.path(name), folder / name)
-    settings = {CONFIG: _config(base, module, classes)}
+    settings: dict[str, Any] = {CONFIG: _config(base, module, classes)}
     if base.takes == "images":
         settings = preprocessing.for_size(base.files, settings[CONFIG], input_shape[0])
-    for name in settings.keys() & {CONFIG, PREPROCESSOR}:
-        (folder / name).write_text(json.dumps(settings[name], indent=2), encoding="utf-8")
+    if module.lora_rank:  # Beside a config, loaders would look for all the weights.
+        del settings[CONFIG]
+        settings |= {CLASSES: list(classes)} if classes else {}
+    for name, content in settings.items():
+        (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
 def _config(base: Checkpoint, module: Family, classes: Sequence[str] | None) -> dict[str, Any]:

@@ -120,7 +120,7 @@ def classes_of(tuned: FineTune, task: Task) -> tuple[tuple[str, ...], list[str]]
         return tuned.classes, []
     return ours, [
         f"The checkpoint does not name its classes, so its outputs were read as {some(ours)}. If "
-        "its order is another, label the records with its own numbers."
+        "its order is another, list the classes in that order in a classes.json in its folder."
     ]
 
 

@@ -53,6 +53,8 @@ def test_the_logits_and_the_saved_files_are_the_librarys(hub, tmp_path, name, ki
 
     saving.save(tmp_path, model.source, model.network, variables, ["x", "y", "z"], task.form.shape)
     (folder,) = tmp_path.iterdir()
+    assert (folder / "config.json").exists() == (kind == "tuned")
+    assert name in DECODERS or hub_checkpoints.fine_tune_at(folder).classes == ("x", "y", "z")
     (ours,) = folder.glob("*.safetensors")
     written, stored = load_file(ours), load_file(theirs / ours.name)
     unused = {n for n in stored if n.endswith(("mask_token", "num_batches_tracked"))}

@@ -11,6 +11,8 @@ from entangle.models.hub import tensors
 from entangle.models.hub.files import ModelFiles
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+#: The name of each output. PEFT has no place for them, so this file is our own.
+CLASSES = "classes.json"
 _WRAPPER = "base_model.model."
 _DOWN = ".lora_A.weight"
 _MERGE = "Merge it with merge_and_unload, save that model, and pass it as a full fine-tune."
