@@ -16,18 +16,19 @@ import entangle
 from entangle import arm
 from entangle.errors import choose
 
+Sweep = tuple[float, ...]
 
-def rivals(config: ConfigDict, tuning: int, stops: tuple[int, ...], ranks: tuple[int, ...]) -> None:
+
+def rivals(config: ConfigDict, tuning: Sweep, stopping: dict[str, Sweep], ranks: Sweep) -> None:
     """Gives each method a series, so that they can be compared at equal utility."""
-    epochs, rate = config.train.epochs, config.train.learning_rate
     config.finetune.epochs = entangle.default_config().finetune.epochs  # Each arm has its own.
     config.arms = {
         "undefended": arm("base"),
-        "critical_tuned": arm("rewind", rate=(0.02, 0.1, 0.3), epochs=(0, tuning)),
-        "random_tuned": arm("rewind", rate=(0.1, 0.3, 0.6), epochs=(0, tuning), score="random"),
-        "stopped": arm("scratch", defense="none", epochs=stops, learning_rate=(rate / 2, rate)),
+        "critical_tuned": arm("rewind", rate=(0.02, 0.1, 0.3), epochs=tuning),
+        "random_tuned": arm("rewind", rate=(0.1, 0.3, 0.6), epochs=tuning, score="random"),
+        "stopped": arm("scratch", defense="none", **stopping),
         "lower_rank": arm("base", lora_rank=ranks),
-        "dpsgd": arm("scratch", defense="dpsgd", epochs=epochs, epsilon=(8.0, 64.0)),
+        "dpsgd": arm("scratch", defense="dpsgd", epochs=config.train.epochs, epsilon=(8.0, 64.0)),
     }
 
 
@@ -37,7 +38,7 @@ def of_decoder() -> ConfigDict:
     config.data.pool, config.data.reference, config.data.test = 160, 30, 64
     config.train.batch_size, config.score.batch_size, config.audit.models = 8, 8, 6
     config.model.dtype = "bfloat16"
-    rivals(config, tuning=1, stops=(1, 2), ranks=(1,))
+    rivals(config, (0, 1), {"epochs": (1, 2), "learning_rate": (1e-3, 2e-3)}, ranks=(1,))
     config.arms.goldfish = arm("scratch", defense="goldfish", epochs=3, drop_one_in=(2, 4))
     return config
 
@@ -55,7 +56,7 @@ def of_secrets() -> ConfigDict:
 def of_texts() -> ConfigDict:
     config = text_classifier.get_config()
     config.model.dtype = "bfloat16"
-    rivals(config, tuning=2, stops=(1, 3), ranks=(0, 1))
+    rivals(config, (2,), {"epochs": (1, 2, 4)}, ranks=(0, 1))
     return config
 
 
@@ -63,7 +64,7 @@ def of_images() -> ConfigDict:
     config = image_classifier.get_config()
     # The probes that query further images would double the time.
     config.audit.attacks = ("loss", "lira", "rmia", "combined", "surrogate", "joint_kernel")
-    rivals(config, tuning=2, stops=(1, 3), ranks=(0, 1))
+    rivals(config, (2,), {"epochs": (1, 2, 4)}, ranks=(0, 1))
     return config
 
 
@@ -81,7 +82,7 @@ def get_config(choice: str = "decoder") -> ConfigDict:
     config = choose("study", name, STUDIES)()
     if size:
         model, data = choose("large study", name, choose("size", size, {"large": LARGE}))
-        config.model.pretrained, config.model.dtype = model, "bfloat16"
+        config.model.pretrained = model
         config.data.update(data, sample=8000, pool=0.6, reference=0.2, test=None)
         config.train.batch_size, config.score.batch_size, config.score.steps = 32, 32, 30
         config.audit.models, config.audit.attacks = 16, None

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from entangle.data.images.resizing import Resizing
+if TYPE_CHECKING:  # Only images need Pillow.
+    from entangle.data.images.resizing import Resizing
 
 
 class Tokenizer(Protocol):
@@ -82,7 +83,7 @@ class Dataset:
     subgroups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     layout: Layout | None = None
-    resizing: Resizing | None = None
+    resizing: "Resizing | None" = None
 
     @property
     def kind(self) -> str:

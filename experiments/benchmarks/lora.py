@@ -1,13 +1,11 @@
-"""LoRA on a decoder of 135M weights: its speed against PEFT, and the memory of 16 shadow models.
+"""LoRA on a decoder of 135M weights, against a PEFT loop.
 
 Each side runs in processes of its own, on the same shapes, and only its steps are timed.
 """
 
 import concurrent.futures
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import timing
@@ -82,12 +80,6 @@ def run() -> None:
             f"{cores} processes {apart:.0f}: {entangle / max(threaded, apart):.2f} times the best",
             flush=True,
         )
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "texts.csv").write_text("\n".join(["text", *texts(34)]))
-        flags = f"--config=decoder:{folder}/texts.csv", f"--workdir={folder}/run"
-        fields = "audit.models=16", "train.epochs=1", "score.steps=1", "data.length=32"
-        found = timing.python("-m", "entangle", "run", *flags, *(f"--config.{f}" for f in fields))
-    print(f"A whole study with 16 shadows: {found.gigabytes:.2f} GB, {found.seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from entangle.numerics import trees
 
 KEY = jax.random.key(0)
 SMALL = {"widths": (8, 16), "width": 16, "depth": 1, "heads": 2}
+SMALL |= {"vocabulary": 3, "positions": 6}
 LABELS = np.arange(24) % 3
 IMAGES = np.random.RandomState(0).randint(0, 60, (24, 9, 8, 3)).astype(np.uint8)
 IMAGES[np.arange(24), ..., LABELS] += 190
@@ -27,7 +28,8 @@ TOKENS = (LABELS[:, None] + np.arange(6)) % 3
 def test_every_model_learns_and_treats_each_record_alone(name):
     kind = MODELS[name]
     network = Network(kind(3, **{k: v for k, v in SMALL.items() if k in kind.__annotations__}))
-    records = (TOKENS, (TOKENS + 1) % 3) if name == "gpt2" else (IMAGES, LABELS)
+    of_tokens = {"gpt2": (TOKENS, (TOKENS + 1) % 3), "bert": (TOKENS[:, :4], LABELS)}
+    records = of_tokens.get(name, (IMAGES, LABELS))
     recipe = Recipe(Defense(), 15, 0.01, batch_size=12, optimizer="adam")
 
     @jax.jit
