@@ -99,23 +99,3 @@ def test_stored_frozen_weights_and_snapshots_open(root, tmp_path):
     assert variables["params"]["head"].tolist() == [4, 5]
     snapshot = store.snapshot(Stage("base", Procedure(), {"initial": first}), [1])
     assert (snapshot["step"], snapshot["steps"], snapshot["arrays"][0].tolist()) == (3, 8, [7])
-
-
-@pytest.mark.usefixtures("no_report")
-def test_stored_fine_tunes_train_nothing_ship_and_predict(root, tmp_path, monkeypatch, computed):
-    """`layers` was stored without each token's numbers. The three models keep their answers."""
-    with tarfile.open(root / "tests/samples/fine-tunes-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    entangle.ship("layers", "shipped", held_out=0.45)
-    assert json.loads((tmp_path / "shipped/ship.json").read_text())["audit"]["shadows"] == 4
-    for name, stages in ("layers", {"signals"}), ("adapters", set()):
-        before = json.loads((tmp_path / name / "results.json").read_text())["arms"]["undefended"]
-        computed.clear()
-        after = entangle.run_study(workdir.read_config(tmp_path / name), workdir=name)["arms"]
-        assert set(dict(computed)) == stages
-        assert after["undefended"]["test_perplexity"] == pytest.approx(before["test_perplexity"])
-    sources = {"chat": "chats.jsonl", "texts": "labeled.csv", "images": "images.npz"}
-    for name, expected in json.loads((tmp_path / "predicted.json").read_text()).items():
-        found = next(entangle.load(name).values(sources[name]))[1]
-        np.testing.assert_allclose(found[:3], expected, atol=1e-4)

@@ -1,5 +1,8 @@
 """Studies of tiny pretrained models, in which adapters or a head train on one frozen model."""
 
+import json
+import tarfile
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from entangle import arm
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.numerics.products import product
+from entangle.store import workdir
 from entangle.study import resources
 from entangle.study.study import Study
 
@@ -116,3 +120,22 @@ def test_bfloat16_products_give_nearly_the_same_gradients():
     expected = x @ weight.T, cotangent @ weight, cotangent.reshape(6, 5).T @ x.reshape(6, 16)
     for found, exact in zip((value, *backward(cotangent)), expected, strict=True):
         np.testing.assert_allclose(found, exact, atol=0.06)
+
+
+def test_stored_fine_tunes_train_nothing_ship_and_predict(root, tmp_path, monkeypatch, computed):
+    """`layers` was stored without each token's numbers. The three models keep their answers."""
+    with tarfile.open(root / "tests/samples/fine-tunes-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    entangle.ship("layers", "shipped", held_out=0.45)
+    assert json.loads((tmp_path / "shipped/ship.json").read_text())["audit"]["shadows"] == 4
+    for name, stages in ("layers", {"signals"}), ("adapters", set()):
+        before = json.loads((tmp_path / name / "results.json").read_text())["arms"]["undefended"]
+        computed.clear()
+        after = entangle.run_study(workdir.read_config(tmp_path / name), workdir=name)["arms"]
+        assert set(dict(computed)) == stages
+        assert after["undefended"]["test_perplexity"] == pytest.approx(before["test_perplexity"])
+    sources = {"chat": "chats.jsonl", "texts": "labeled.csv", "images": "images.npz"}
+    for name, expected in json.loads((tmp_path / "predicted.json").read_text()).items():
+        found = next(entangle.load(name).values(sources[name]))[1]
+        np.testing.assert_allclose(found[:3], expected, atol=1e-4)
