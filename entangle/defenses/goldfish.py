@@ -14,7 +14,7 @@ _MULTIPLIER = 0x9E3779B1
 
 
 class Goldfish(Defense):
-    """Leaves some tokens out of the loss, so that the model cannot recite a whole text.
+    """Leaves some tokens out of the loss, which makes a text harder for the model to recite.
 
     A hash of the tokens before decides which, so a passage loses the same tokens wherever it
     occurs (Hans et al. 2024, arXiv 2406.10209). Near a text's start, it hashes those there are.
