@@ -50,11 +50,6 @@ class _Tokens(NamedTuple):
     is_right: Array
 
 
-def read_text(logits: Array, labels: Array) -> dict[str, Array]:
-    """One text's numbers, from its `[positions, vocabulary]` logits."""
-    return _summarize(_read_tokens(logits, labels), labels)
-
-
 def _read_tokens(logits: Array, labels: Array) -> _Tokens:
     def read(position: tuple[Array, Array]) -> _Tokens:
         logits, label = position

@@ -46,8 +46,7 @@ def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> li
     `flags` names the fields that the user set on the command line.
     """
     values, notes = settings.values, list[str]()
-    rank: int | None = None
-    targets, scale = None, None
+    rank, targets, scale = values[ModelFields.lora_rank.path], None, None
     if adapter := tuned.adapter:
         values[_BASE] = _base_of(tuned.files.name, adapter.base, values[_BASE], _BASE in flags)
         rank, targets, scale = adapter.rank, adapter.targets, adapter.scale
@@ -56,11 +55,8 @@ def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> li
             f"{tuned.files.name} is a full fine-tune. Set model.pretrained to the model that it "
             "started from."
         )
-    elif values[ModelFields.lora_rank.path] == 0:
-        rank = 0
-    elif values[
-        ModelFields.lora_rank.path
-    ]:  # As in a packaged config, whose base may be wrong too.
+    elif rank:  # As in a packaged config, whose base may be wrong too.
+        rank = None
         notes.append(
             f"The checkpoint is no adapter, and was taken as a full fine-tune of {values[_BASE]}. "
             "If it started from another model, set model.pretrained. A learning rate that suits "

@@ -6,7 +6,7 @@ from scipy.special import logit, softmax
 
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit import probes
-from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
+from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby, QuerySwappedTokens
 from entangle.engine import augment
 from entangle.engine.procedure import Data
 from entangle.models.network import Network
@@ -86,3 +86,14 @@ def test_the_surrogates_fit_the_pool_and_reference_set_and_report_the_probed_rec
     found = FitSurrogates(Surrogates(inputs, np.arange(11) % 3), 9)(queried)
     np.testing.assert_allclose(found["own"], by_hand(inputs[:9], weights, labels), atol=1e-4)
     np.testing.assert_allclose(found["surrogate"], found["own"], atol=0.02)
+
+
+def test_swapping_tokens_spares_both_ends_and_the_padding():
+    records, others = (
+        np.tile([0, 5, 5, 5, 5, 1, -1], (500, 1)),
+        np.array([[9, 7, 7, 9, -1, -1, -1]]),
+    )
+    probe = QuerySwappedTokens(0, 1, False)
+    (swapped,) = probe.nearby(jax.random.key(0), records, jax.numpy.array(others), 0)
+    assert set(np.unique(swapped[:, 1:3])) == {5, 7}
+    assert np.mean(swapped != records, axis=0) == pytest.approx([0, 0.3, 0.3, 0, 0, 0, 0], abs=0.06)

@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import pytest
 from scipy import special
 
 from entangle.audit import secrets
-from entangle.audit.text_queries import read_text
+from entangle.audit.text_queries import QueryText
 from entangle.data.texts import tokens
 from entangle.engine.procedure import Data
 
@@ -27,7 +28,11 @@ def test_a_texts_numbers_follow_their_definitions_and_ignore_padding():
         "_min_k": np.sort(chosen)[:2].mean(),
         "_min_k_plus": np.sort((chosen - center) / deviation)[:2].mean(),
     }
-    found = {name: value.item() for name, value in read_text(logits, labels).items()}
+    network, text = SimpleNamespace(apply=lambda logits, _: logits[None]), labels[None]
+    read = QueryText(by_token=True).read(network, logits, (text, text))
+    np.testing.assert_allclose(read.pop("_log_p")[0, :10], chosen, atol=1e-5)
+    assert read.pop("_is_right")[0, :10].tolist() == (log_p.argmax(1) == labels[:10]).tolist()
+    found = {name: value.item() for name, value in read.items()}
     assert found == pytest.approx(expected, rel=1e-4)
 
 
@@ -57,3 +62,12 @@ def test_a_memorized_secret_has_full_exposure_and_an_unknown_one_that_of_chance(
     assert found["secret_exposure"][0] == 7
     assert found["secret_extracted"].tolist() == [True] + [False] * 29
     assert found["secret_exposure"][1:].mean() == pytest.approx(1 / np.log(2), abs=0.6)
+
+
+def test_in_a_chat_the_secret_follows_the_question_and_only_the_answer_is_kept():
+    chat = np.array([[*tokens.context(np.array([*b"why?"])), *b"so", *[-1] * 14]])
+    question = tokens.context(np.array([*b"q:"])).tolist()
+    (labels,), planted = secrets.plant(0, chat, 1, tokens.Bytes(), 3, question)
+    assert labels[:2].tolist() == question
+    assert re.fullmatch(r"Key[a-z]{3}:\d{6}\nso", tokens.text_of(labels, tokens.Bytes()))
+    assert planted.prompt == len("q:Keyabc:")
