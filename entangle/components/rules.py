@@ -52,6 +52,11 @@ FRACTION = Rule(float, "from 0 to 1 (for 5%, write 0.05)", lambda x: 0 <= x <= 1
 SIZE = Rule(float, "a share below 1, or a whole count", lambda x: 0 <= x < 1 or x % 1 == 0 < x)
 COLUMN = Rule(object, "a column's name or index", lambda x: isinstance(x, str | int))
 NAMES = Rule(tuple, "a tuple of names", lambda xs: all(isinstance(x, str) for x in xs))
+SHARES = Rule(
+    tuple,
+    "a tuple of shares between 0 and 1, such as (0.5, 0.8)",
+    lambda xs: all(isinstance(x, float) and 0 < x < 1 for x in xs),
+)
 WIDTHS = Rule(
     tuple, "a tuple of positive whole numbers", lambda xs: all(type(x) is int and x > 0 for x in xs)
 )

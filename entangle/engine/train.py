@@ -29,6 +29,8 @@ class Recipe(struct.PyTreeNode):
         augment: Whether images are cropped and flipped at random.
         on_reference: Tells a procedure to train on the known non-members in place of the members.
         class_weights: By class, the factor on a record's gradient.
+        cuts: If given, the learning rate stays constant, and falls to a tenth at each of these
+            shares of the run.
     """
 
     defense: Defense
@@ -41,6 +43,7 @@ class Recipe(struct.PyTreeNode):
     augment: bool | None = struct.field(pytree_node=False, default=None)
     on_reference: bool | None = struct.field(pytree_node=False, default=None)
     class_weights: tuple[float, ...] | None = struct.field(pytree_node=False, default=None)
+    cuts: tuple[float, ...] | None = struct.field(pytree_node=False, default=None)
 
     def weighted(self, logits: Array, targets: Array) -> Array:
         """Returns the same logits, with each record's gradient scaled by its class's weight.
@@ -58,10 +61,13 @@ class Recipe(struct.PyTreeNode):
         return self.epochs * self.defense.cost
 
     def transformation(self, steps_per_epoch: int) -> optax.GradientTransformation:
-        """The optimizer, under a cosine schedule that spans the whole run."""
+        """The optimizer, under a schedule that spans the whole run: a cosine, or `cuts`."""
         total = jnp.maximum(self.epochs * steps_per_epoch, 1)
 
         def schedule(step: Array) -> Array:
+            if self.cuts is not None:
+                passed = step >= jnp.round(jnp.array(self.cuts) * total)
+                return self.learning_rate * 0.1 ** passed.sum()
             return self.learning_rate * (1 + jnp.cos(jnp.pi * step / total)) / 2
 
         if callable(self.optimizer):

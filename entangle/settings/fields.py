@@ -159,6 +159,11 @@ class TrainFields(Section):
     epochs = Field(30, WHOLE, "How long the base model trains.")
     batch_size = Field(100, COUNT, "How many records a step takes.")
     learning_rate = Field(0.05, POSITIVE, "The first learning rate of a cosine schedule.")
+    learning_rate_cuts = Field[tuple[float, ...] | None](
+        None,
+        rules.SHARES,
+        "In place of the cosine, divides the learning rate by 10 at these shares of a training.",
+    )
     optimizer = Field[Any]("sgd", ANYTHING, "An optax optimizer's name, or your own.", True)
     momentum = Field(0.9, FRACTION, "The momentum of `sgd`.")
     weight_decay = Field(5e-4, AMOUNT, "The weight decay of a named optimizer.")

@@ -42,6 +42,7 @@ def _optimizer(train: TrainFields, params: PyTree) -> dict[str, Any]:
         return {
             "optimizer": given,
             "learning_rate": train.learning_rate,
+            "cuts": train.learning_rate_cuts,
             "momentum": train.momentum if given == "sgd" else None,
             "weight_decay": train.weight_decay,
         }
@@ -50,4 +51,10 @@ def _optimizer(train: TrainFields, params: PyTree) -> dict[str, Any]:
         own = OwnOptimizer.of((lambda _: given) if finished else given, params)
     except Exception as error:  # The user's program.
         raise UsageError(f"train.optimizer fails: {error}. {_REMEDY}") from error
-    return {"optimizer": own, "learning_rate": None if finished else train.learning_rate}
+    if finished:
+        return {"optimizer": own, "learning_rate": None}
+    return {
+        "optimizer": own,
+        "learning_rate": train.learning_rate,
+        "cuts": train.learning_rate_cuts,
+    }
