@@ -4,7 +4,8 @@
         --config.data.source=location.csv --config.data.label=0 --config.frontier.budget=3
     entangle protect --choice=runs/frontier --output=defended
 
-Up to 25 minutes on 2 cores for Location30. Every arm is a candidate.
+Some minutes on 2 cores for Location30. Every arm is a candidate. If the reference set is as
+private as the members, add `--config.frontier.public_reference=False`.
 """
 
 from ml_collections import ConfigDict
@@ -16,28 +17,36 @@ from entangle import arm
 def get_config() -> ConfigDict:
     config = entangle.default_config()
     config.frontier.budget = 3.0
-    config.data.validation = 0.6
     config.audit.white_box = True
     config.audit.clean_utility = True  # With canaries, the budget is still about the real data.
 
-    # Long and hot training hides a member in its own output, though not in the outputs around it.
-    student = {"defense": "crossfit", "epochs": 60, "temperature": 6.0}
-    longer = {"epochs": 160, "temperature": (2.0, 4.0, 8.0)}
+    public = {"defense": "ensemble", "teacher_epochs": 15, "temperature": 2.0, "epochs": 40}
+    # Teachers that also know the reference set's labels pass on least about any one member.
+    labeled = {**public, "folds": 1, "public_labels": True}
+    synthetic = {"defense": "synthetic", "teacher_epochs": 16, "temperature": 1.5}
+    crossfit = {"defense": "crossfit", "folds": 5, "temperature": 2.0}
     candidates = {
-        "early_stop": arm("scratch", defense="none", epochs=(8, 12, 20)),
+        "early_stop": arm("scratch", defense="none", epochs=(2, 5, 8, 12)),
+        "decay": arm("scratch", defense="none", epochs=30, weight_decay=(0.01, 0.05)),
         "ccl": arm("scratch", defense="ccl", alpha=(0.25, 0.5), epochs=30),
         "relaxloss": arm("scratch", defense="relaxloss", alpha=(0.2, 0.6), epochs=30),
         "hamp": arm("scratch", defense="hamp", gamma=(0.5, 0.8), epochs=30),
         "clipped": arm("scratch", defense="dpsgd", noise=(0.0,), clip=3.0, epochs=30),
         "past": arm("scratch", defense="past", strength=(3e-5, 1e-4), epochs=20),
-        "distill": arm("scratch", defense="distill", temperature=(1.0, 4.0), epochs=60),
-        "crossfit": arm("scratch", **student, folds=20, share=(0.0, 0.02, 0.08)),
-        "crossfit_long": arm("scratch", **{**student, **longer}, folds=20),
+        "logit_sink": arm("scratch", defense="logit_sink", strength=(0.1, 0.3), epochs=20),
+        "tied_dropout": arm("scratch", defense="tied_dropout", shared_units=(0.5,), epochs=30),
+        "crossfit": arm("scratch", **crossfit, epochs=(20, 40)),
+        # The control for the public arms: it never sees a member, and so cannot leak one.
+        "reference_only": arm("scratch", defense="none", data="reference", epochs=40),
+        "distill": arm("scratch", defense="distill", temperature=(4.0,), epochs=60),
+        "ensemble": arm("scratch", **public, share=(0.0, 0.3)),
+        "public_labels": arm("scratch", **labeled, share=(0.0, 0.15, 0.3, 0.4, 0.5, 0.6)),
+        "synthetic": arm("scratch", **synthetic, epochs=(20, 26, 33, 42, 55)),
         "rewind_ccl": arm("rewind", defense="ccl", alpha=0.25, rate=(0.01, 0.1)),
-        "rewind_relaxloss": arm("rewind", defense="relaxloss", alpha=0.6, rate=(0.01, 0.1)),
-        "rewind_past": arm("rewind", defense="past", rate=(0.05,)),
-        "rewind_distill": arm("rewind", defense="distill", epochs=30, rate=(0.05,)),
-        "rewind_crossfit": arm("rewind", **student, folds=20, rate=(0.001, 0.05)),
+        "rewind_sink": arm("rewind", defense="logit_sink", strength=0.3, rate=(0.05,)),
+        "rewind_crossfit": arm("rewind", **crossfit, epochs=60, rate=(0.001, 0.05)),
+        "rewind_public_labels": arm("rewind", **labeled, share=0.3, rate=(0.05, 0.5)),
+        "rewind_synthetic": arm("rewind", **synthetic, epochs=33, rate=(0.05, 0.5)),
         "pruned": arm("prune", defense="none", rate=(0.9,)),
     }
     config.arms = {"undefended": arm("base"), **candidates}

@@ -6,14 +6,18 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from entangle import _deprecated, masks, scorers
+from entangle import _deprecated, ensembles, masks, scorers
 from entangle.components.base import settings_of
+from entangle.defenses.base import Ensemble
 from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, in_rounds
 from entangle.engine.stages import describe
 from entangle.engine.train import Recipe, Trainer, reestimate_statistics
 from entangle.models.network import Network, merged
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
+
+#: Apart from the streams of the epochs, which count from 0.
+_INPUTS_STREAM = 2**31 - 1
 
 
 class Initialize(Procedure):
@@ -44,9 +48,16 @@ class Training(LoopProcedure):
     def _people(self, data: Data) -> Array | None:
         return None if self.recipe.on_reference else data.member_people
 
-    def _training_set(self, data: Data, teacher: dict[str, Array] | None) -> Examples:
-        own = data.known if self.recipe.on_reference else data.members
-        return self.recipe.defense.training_set(own, data.known, teacher and teacher["logits"])
+    def _training_set(
+        self, key: Array, network: Network, data: Data, initial: Model, teacher: Any
+    ) -> Examples:
+        defense, own = self.recipe.defense, data.known if self.recipe.on_reference else data.members
+        if isinstance(defense.teacher(), Ensemble):
+            inputs_key = jax.random.fold_in(key, _INPUTS_STREAM)
+            taught = ensembles.taught_by(inputs_key, network, initial["variables"], teacher)
+        else:
+            taught = teacher and teacher["logits"]
+        return defense.training_set(own, data.known, taught)
 
 
 class Train(Training):
@@ -55,13 +66,13 @@ class Train(Training):
     def loop(
         self, key: Array, network: Network, data: Data, initial: Model, teacher: Any = None
     ) -> Loop:
-        records, people = self._training_set(data, teacher), self._people(data)
-        trainer = Trainer(key, network, self.recipe, records, data.known, None, people)
+        records = self._training_set(key, network, data, initial, teacher)
+        trainer = Trainer(key, network, self.recipe, records, data.known, None, self._people(data))
         return Loop(
             trainer.steps,
             lambda: trainer.begin(initial["variables"]),
             trainer.advance,
-            lambda state: {"variables": state.variables},
+            lambda state: {"variables": trainer.end(state)},
         )
 
 
@@ -206,7 +217,8 @@ class Rewind(Training):
         ranking: PyTree,
         teacher: Any = None,
     ) -> Loop:
-        records, people = self._training_set(data, teacher), self._people(data)
+        records = self._training_set(key, network, data, initial, teacher)
+        people = self._people(data)
 
         def trainer(mask: PyTree) -> Trainer:
             frozen = None if mask is None else masks.frozen_weights(mask, self.train)
@@ -227,8 +239,8 @@ class Rewind(Training):
 
         def end(state: PyTree) -> Model:
             mask, training = state
-            inputs, batch_size = records[0], self.recipe.batch_size
-            tuned = reestimate_statistics(key, network, training.variables, inputs, batch_size)
+            tuned, batch_size = trainer(None).end(training), self.recipe.batch_size
+            tuned = reestimate_statistics(key, network, tuned, records[0], batch_size)
             return {"variables": tuned, "mask": mask}
 
         return Loop(trainer(None).steps, begin, advance, end)

@@ -18,7 +18,17 @@ FORMAT = 1
 #: The prefix of a measure of utility from models that trained without canaries.
 CLEAN = "clean_"
 #: The sets of records whose leakage is reported apart.
-RECORDS, CANARIES, REFERENCE, PEOPLE = GROUPS = "records", "canaries", "reference", "people"
+RECORDS, CANARIES, REFERENCE, PEOPLE = "records", "canaries", "reference", "people"
+#: The ordinary records again, as the server of a federation can attack them.
+SERVER = "server"
+GROUPS = RECORDS, CANARIES, REFERENCE, PEOPLE, SERVER
+#: Figures that only some arms have. These are by their names in `entanglement_statistics`.
+ENTANGLEMENT = {
+    "pearson": "entanglement_pearson",
+    "partial_pearson": "entanglement_partial_pearson",
+    "overlap@0.01": "entanglement_overlap",
+}
+LATEST_TASK_ACCURACY = "latest_task_accuracy"
 #: Stands for the label among the columns by which leakage is reported.
 CLASS_COLUMN = ""
 #: The measures of leakage: the area under the ROC curve, and the TPR at 1% and at 0.1% FPR.
@@ -115,10 +125,11 @@ class OperatingPoint:
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
-    """Differential privacy, as proven for one training. Without noise, `epsilon` is None.
+    """Differential privacy, as proven for one training. Without a proof, `epsilon` is None.
 
     Attributes:
-        unit: Where records belong to people, whether the ε is for one `row` or one `person`.
+        unit: Where records belong to people, whether the ε is for one `row` or one `person`. In
+            a federation it is for a `client`.
     """
 
     epsilon: float | None
@@ -161,7 +172,7 @@ class ArmResult:
         models: In a search, on how many models it was last measured.
         cost: In a search, the utility that it loses against the baseline.
         second_cost: The same for the second measure, if there is one.
-        leak: In a search, its worst-case AUC.
+        leak: In a search, its worst-case AUC, unless it cost too much to be attacked.
     """
 
     role: Role

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Annotated, ClassVar
 
+import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
 from entangle import scores
 from entangle.components.base import FILLED_IN, Component, Trait
 from entangle.components.rules import AMOUNT, COUNT, FRACTION, one_of
+from entangle.numerics import losses, trees
 from entangle.types import ApplyFn, Array, Examples, PyTree
 
 
@@ -159,6 +162,23 @@ class Learnability(_FromGradients):
         )
 
 
+class Fisher(Score):
+    """The mean square of the members' gradients, which is the empirical Fisher information."""
+
+    cost = 10.0
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        def loss(params: PyTree, example: Examples) -> Array:
+            return losses.ordinary(given.apply_fn(params, example[0][None])[0], example[1])
+
+        def add(total: PyTree, example: Examples) -> tuple[PyTree, None]:
+            gradient = jax.grad(loss)(given.params, example)
+            return jax.tree.map(lambda before, each: before + each**2, total, gradient), None
+
+        total, _ = jax.lax.scan(add, optax.tree.zeros_like(given.params), given.data.members)
+        return optax.tree.scale(1 / trees.length(given.data.members), total)
+
+
 class Movement(Score):
     """How far training moved a weight."""
 
@@ -194,6 +214,7 @@ class Random(Score):
 SCORES: dict[str, type[Score]] = {
     "privacy": Privacy,
     "learnability": Learnability,
+    "fisher": Fisher,
     "movement": Movement,
     "magnitude": Magnitude,
     "synflow": SynFlow,

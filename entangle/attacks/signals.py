@@ -10,6 +10,8 @@ from entangle.errors import UsageError
 
 #: The further signals that take a model's weights to read, and not only its outputs.
 WHITE_BOX = ("gradient", "refit")
+#: The further signal that holds all of a model's logits. It comes with `Signals.inputs`.
+LOGITS = "logits"
 #: Keeps the signal of an exact prediction finite. Targets have a standard deviation of 1.
 SMALLEST_ERROR = 1e-3
 
@@ -24,6 +26,7 @@ class Signals:
         population: `[models, population, queries]`, φ on records that no model trained on.
         population_labels: `[population]`.
         extras: Further `[models, records, queries]` signals, by name.
+        inputs: `[records, directions]`, the records' centered inputs, if an attack needs them.
     """
 
     records: np.ndarray
@@ -31,6 +34,7 @@ class Signals:
     population: np.ndarray | None = None
     population_labels: np.ndarray | None = None
     extras: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    inputs: np.ndarray | None = None
 
     def named(self, name: str | None) -> np.ndarray:
         """Returns one of the further signals, or with no name, φ."""

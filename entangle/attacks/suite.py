@@ -9,6 +9,7 @@ import numpy as np
 from entangle.attacks.base import Attack, FunctionAttack, Needs
 from entangle.attacks.combined import Combined
 from entangle.attacks.design import Membership
+from entangle.attacks.influence import Influence
 from entangle.attacks.joint import Joint
 from entangle.attacks.likelihood_ratio import LiRA
 from entangle.attacks.robust_mia import RMIA
@@ -37,6 +38,7 @@ ATTACKS: dict[str, Attack] = {
     "joint": Joint(("own", "surrogate", "kernel", "swapped", "blended", "shifted")),
     "joint_kernel": Joint(("kernel", "own")),
     "combined_probes": Combined(("dent", "misfit", "spread", "shifted")),
+    "influence": Influence(("dent", "misfit", "spread", "shifted")),
     "lira_released": LiRA(signal="released"),
     "label_only": LiRA(signal="label_only"),
     "white_gradient": LiRA(signal="gradient"),

@@ -101,6 +101,11 @@ class Surrogates:
             predicted[rows] = smoother @ targets[rows]
         return predicted
 
+    def along_axes_of(self, rows: slice) -> np.ndarray:
+        """Returns all the inputs along the principal axes of some of them, the least first."""
+        some = self._features[rows] - self._features[rows].mean(0)
+        return (self._features @ np.linalg.eigh(some.T @ some)[1]).astype(np.float32)
+
     @functools.cached_property
     def _features(self) -> np.ndarray:
         """The inputs as centered vectors, whose mean squared length is 1."""

@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+import jax
 import numpy as np
 from flax import struct
 
@@ -11,7 +12,7 @@ from entangle.engine.procedure import HostProcedure, Model
 from entangle.entanglement import entanglement_statistics
 from entangle.models.network import layer_kind
 from entangle.numerics import trees
-from entangle.results import Entanglement, Intervals, Layer
+from entangle.results import ENTANGLEMENT, Entanglement, Intervals, Layer
 from entangle.stats.intervals import Interval
 from entangle.types import PyTree
 
@@ -50,6 +51,20 @@ class Inspect(HostProcedure):
             results[f"weights/{path}"] = mask.size
             results[f"critical/{path}"] = np.asarray(mask).sum()
         return results
+
+
+class MeasureEntanglement(HostProcedure):
+    """Gives the figures in `ENTANGLEMENT` for a finished model, over the weights that it uses."""
+
+    def __call__(self, model: Model, privacy: PyTree, learnability: PyTree) -> dict[str, Any]:
+        *scores, weights = (
+            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+            for tree in (privacy, learnability, model["variables"]["params"])
+        )
+        # A removed weight has both scores at zero, which would pass for agreement.
+        used = weights != 0 if weights.any() else slice(None)
+        found = entanglement_statistics(scores[0][used], scores[1][used], weights[used])
+        return {figure: np.array([found[name]]) for name, figure in ENTANGLEMENT.items()}
 
 
 def summarize(

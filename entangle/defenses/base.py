@@ -50,6 +50,7 @@ class TrainingRun(NamedTuple):
         steps: How many steps the whole training takes.
         has_batch_norm: Whether the model keeps batch statistics.
         people: How many people those records belong to, if that is known.
+        hidden_layers: The paths of each hidden dense layer, and of the one that reads its units.
     """
 
     classes: int
@@ -58,6 +59,7 @@ class TrainingRun(NamedTuple):
     steps: int
     has_batch_norm: bool = False
     people: int | None = None
+    hidden_layers: tuple[tuple[str, str], ...] = ()
 
 
 class Teacher(NamedTuple):
@@ -69,6 +71,32 @@ class Teacher(NamedTuple):
     """
 
     folds: int | None = None
+
+
+class Ensemble(NamedTuple):
+    """Teachers that a defense can ask about any inputs. Its `training_set` gets a `Taught`.
+
+    Attributes:
+        folds: How many there are. Each leaves out one fold of the members, unless it is alone.
+        epochs: How long each trains, by default as long as the base model.
+        with_reference: Whether they train on the reference set too.
+    """
+
+    folds: int = 1
+    epochs: int | None = None
+    with_reference: bool = False
+
+
+class Taught(NamedTuple):
+    """A trained `Ensemble`.
+
+    Attributes:
+        logits: `logits(inputs)` returns the mean of the teachers' logits.
+        key: Randomness that belongs to this model, for making up inputs.
+    """
+
+    logits: Callable[[Array], Array]
+    key: Array
 
 
 class Defense(Component):
@@ -134,8 +162,22 @@ class Defense(Component):
         return jax.random.permutation(key, records)[: steps * batch_size].reshape(steps, -1)
 
     def training_set(self, members: Examples, reference: Examples, taught: Any) -> Examples:
-        """Returns the `(inputs, targets)` to train on. `taught` is the teacher's logits, if any."""
+        """Returns the `(inputs, targets)` to train on.
+
+        `taught` is a `Teacher`'s logits, a `Taught` for an `Ensemble`, and else None.
+        """
         return members
+
+    def with_sinks(self, variables: Variables, outputs: tuple[int, ...]) -> Variables:
+        """Returns the variables to start from, with any state that only training needs.
+
+        `gradient` finds that in its `state`. `outputs` is the shape of the training set's logits.
+        """
+        return variables
+
+    def without_sinks(self, variables: Variables) -> Variables:
+        """Returns the trained variables as they ship, shaped like the plain network's."""
+        return variables
 
     def release(self, logits: Array, random_logits: Array) -> Array:
         """Returns what the model's users see, given also its logits on as many random inputs.
@@ -147,7 +189,7 @@ class Defense(Component):
     def check(self, run: TrainingRun) -> None:
         """Raises a `ValueError` if the settings cannot work. A study calls it before it trains."""
 
-    def teacher(self) -> Teacher | None:
+    def teacher(self) -> Teacher | Ensemble | None:
         """Says which models must label the data first, if any."""
         return None
 

@@ -2,13 +2,10 @@
 
 from typing import Annotated
 
-import jax
-
 from entangle.components.rules import COUNT, FRACTION
 from entangle.defenses.base import Teacher, TrainingRun
 from entangle.defenses.distillation import Distillation
 from entangle.errors import UsageError
-from entangle.numerics import losses
 from entangle.types import Array, Examples
 
 
@@ -34,6 +31,4 @@ class CrossFit(Distillation):
         return Teacher(self.folds)
 
     def training_set(self, members: Examples, reference: Examples, taught: Array) -> Examples:
-        soft = losses.soft_targets(taught, self.temperature)
-        hard = members[1] if soft.ndim == 1 else jax.nn.one_hot(members[1], soft.shape[-1])
-        return members[0], (1 - self.share) * soft + self.share * hard
+        return members[0], self._mixed(taught, members[1], self.share)

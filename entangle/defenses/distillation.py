@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+import jax
+
 from entangle.components.base import Trait
 from entangle.components.rules import POSITIVE
 from entangle.defenses.base import Defense, Teacher
@@ -25,6 +27,12 @@ class Distillation(Defense):
         # Flatter targets give smaller gradients, and the student would stop short of them.
         scale = self.temperature if logits.shape[-1] > 1 else 1
         return scale * super().loss(logits, targets, epoch)
+
+    def _mixed(self, logits: Array, labels: Array, share: float) -> Array:
+        """Returns the teacher's answers, with a share of the true labels mixed in."""
+        soft = losses.soft_targets(logits, self.temperature)
+        hard = labels if soft.ndim == 1 else jax.nn.one_hot(labels, soft.shape[-1])
+        return (1 - share) * soft + share * hard
 
 
 class ReferenceDistillation(Distillation):

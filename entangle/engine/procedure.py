@@ -74,6 +74,10 @@ class Procedure(struct.PyTreeNode):
         """Its cost in epochs of plain training, roughly; for progress and for comparing arms."""
         return 0.0
 
+    def models_kept(self) -> int:
+        """How many networks' weights a result holds, if it is not itself shaped like a model."""
+        return 0
+
     def users_code(self) -> str | None:
         """Names the user's own code that it runs, if any, for an error message."""
         return None

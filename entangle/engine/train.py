@@ -124,8 +124,16 @@ class Trainer:
 
     def begin(self, variables: Variables) -> TrainingState:
         """Returns the state before the first step."""
+        defense = self._recipe.defense
+        if type(defense).with_sinks is not Defense.with_sinks:  # Tracing a deep model is slow.
+            outputs = jax.eval_shape(self._network.apply, variables, self._members[0]).shape
+            variables = defense.with_sinks(variables, outputs)
         params, collections = split_state(variables)
         return TrainingState(params, collections, self._optimizer.init(params))
+
+    def end(self, state: TrainingState) -> Variables:
+        """Returns the trained network."""
+        return self._recipe.defense.without_sinks(state.variables)
 
     def advance(self, state: TrainingState, first: Scalar, last: Scalar) -> TrainingState:
         """Takes the steps from `first` up to, but not including, `last`."""
@@ -171,7 +179,7 @@ def train(
 ) -> Variables:
     """Trains from `variables` to the end, in one compiled loop. See `Trainer`."""
     trainer = Trainer(key, network, recipe, members, reference, frozen, people)
-    return trainer.advance(trainer.begin(variables), 0, trainer.steps).variables
+    return trainer.end(trainer.advance(trainer.begin(variables), 0, trainer.steps))
 
 
 def reestimate_statistics(

@@ -122,6 +122,20 @@ class Network:
             return ()
         return tuple(name for name in params if name.startswith("Dense") and len(params[name]) == 2)
 
+    def hidden_layers(self, params: PyTree) -> tuple[tuple[str, str], ...]:
+        """Pairs the path of each hidden dense layer with that of the layer that reads its units.
+
+        It knows our own models' layers, and lists a pair only if all of its weights train.
+        """
+        trained = set(trees.named_leaves(params))
+        pairs = [(f"{block}/mlp_c_fc", f"{block}/mlp_c_proj") for block in params]
+        if getattr(self.module, "dense_on_vectors", False):
+            pairs += [(f"Dense_{i}", f"Dense_{i + 1}") for i in range(len(params))]
+        whole = (
+            p for p in pairs if {f"{p[0]}/kernel", f"{p[0]}/bias", f"{p[1]}/kernel"} <= trained
+        )
+        return () if self.frozen else tuple(whole)
+
     def _in_mode(self, *, training: bool) -> tuple[nn.Module, dict[str, Any]]:
         module = modes.switched(self.module, training=training)
         return module, modes.arguments(module, training=training)

@@ -74,6 +74,17 @@ class ExampleGradients(NamedTuple):
             parts.append((reach * outputs**2).sum(1))
         return jnp.stack(parts).sum(0)
 
+    def dots(self, direction: PyTree) -> Array:
+        """Each example's inner product with a pytree like the parameters."""
+        others = {name: direction[name] for name in self.whole}
+        parts = jax.tree.leaves(
+            jax.tree.map(lambda each, one: jnp.tensordot(each, one, one.ndim), self.whole, others)
+        )
+        for name, (inputs, outputs) in self.factored.items():
+            moved = inputs @ direction[name]["kernel"] + direction[name]["bias"]
+            parts.append((moved * outputs).sum(1))
+        return jnp.stack(parts).sum(0)
+
     def weighted_sum(self, weights: Array) -> dict[str, PyTree]:
         """Sums the gradients with one weight per example, into a pytree like the parameters."""
         total = jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1), self.whole)

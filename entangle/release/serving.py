@@ -13,7 +13,7 @@ from entangle.data.forms import AnyForm
 from entangle.release import output_defense
 from entangle.release.modules import ModuleDescription
 from entangle.release.output_defense import OutputDefense
-from entangle.study.methods import Arm
+from entangle.study.arm import Arm
 from entangle.tasks import Task
 from entangle.tasks.answers import AnyAnswers
 from entangle.types import Variables

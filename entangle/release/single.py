@@ -20,8 +20,8 @@ from entangle.report import cautions
 from entangle.store import checkpoints
 from entangle.store.memory import MemoryStore
 from entangle.study import plugins
+from entangle.study.arm import Arm
 from entangle.study.executor import Executor
-from entangle.study.methods import Arm
 from entangle.types import Variables
 
 

@@ -10,10 +10,13 @@ FINE_TUNING_ONLY = (
     "After a rewind, ε covers the fine-tuning only. The kept weights and the mask saw the data, so "
     "the model has no end-to-end guarantee."
 )
+PARTIAL_NOISE = (
+    "Noise on only some coordinates gives no finite ε, since the others are sent as they are."
+)
 NOT_COVERED = (
-    "Unless it says that it is for a person, an ε is for adding or removing one record. It does "
-    "not cover the scaling of features, balanced class weights, the choice of settings, or the "
-    "number of members, and it holds only while the noise's seed is secret."
+    "Unless it says that it is for a person or a client, an ε is for adding or removing one "
+    "record. It does not cover the scaling of features, balanced class weights, the choice of "
+    "settings, or the number of members, and it holds only while the noise's seed is secret."
 )
 #: What to know about a defense that an attack ran on. Most attacks need no note.
 _ATTACK_NOTES = {
@@ -56,6 +59,10 @@ def cautions(results: Results) -> list[str]:
         )
     if exposing := {name: arm for name, arm in arms.items() if arm.trains_on_reference}:
         notes.append(_reference(exposing))
+    if any(
+        arm.privacy and arm.privacy.noise and arm.privacy.epsilon is None for arm in arms.values()
+    ):
+        notes.append(PARTIAL_NOISE)
     if any(
         arm.privacy and arm.privacy.epsilon and arm.privacy.unit == "row" for arm in arms.values()
     ):
@@ -111,7 +118,7 @@ def _skipped(reasons: dict[str, str]) -> list[str]:
 def guarantee(guarantee: Guarantee) -> str:
     """States one model's differential privacy, and what its ε does not cover."""
     if guarantee.epsilon is None:
-        return "Clipping without noise gives no guarantee."
+        return PARTIAL_NOISE if guarantee.noise else "Clipping without noise gives no guarantee."
     limits = [FINE_TUNING_ONLY] * (guarantee.covers == "fine-tuning") + [NOT_COVERED]
     unit = f", for one {guarantee.unit}" if guarantee.unit else ""
     return " ".join([f"ε = {guarantee.epsilon:.3g} at δ = {guarantee.delta:g}{unit}.", *limits])
@@ -121,7 +128,8 @@ def _reference(arms: dict[str, ArmResult]) -> str:
     text = "An arm that trains on the reference set exposes those records"
     aucs = {name: arm.worst[REFERENCE].auc for name, arm in arms.items() if REFERENCE in arm.worst}
     if not aucs:
-        return f"{text}, here too few to measure: {wording.listing(list(arms))}."
+        names = wording.listing(list(dict.fromkeys(a.series or n for n, a in arms.items())))
+        return f"{text}, which were not attacked here: {names}."
     worst = max(aucs, key=lambda name: aucs[name].value)
     return (
         f"{text}: on them the attacks reach an AUC of {wording.percent(aucs[worst])}% in {worst}."

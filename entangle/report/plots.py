@@ -29,7 +29,13 @@ class Quantity(NamedTuple):
     @classmethod
     def leakage(cls, group: str, metric: str) -> "Quantity":
         """A measure of leakage under the strongest attack."""
-        return cls(f"{wording.leakage(group, metric)}, %", lambda arm: arm.worst[group][metric])
+        label = f"{wording.leakage(group, metric)}, %"
+        return cls(label, lambda arm: arm.worst[group][metric] if group in arm.worst else None)
+
+    @classmethod
+    def figure(cls, key: str) -> "Quantity":
+        """A share that only some arms have."""
+        return cls(f"{wording.FIGURES[key]}, %", lambda arm: arm.utility.get(key))
 
     @classmethod
     def utility(cls, utility: wording.Utility) -> "Quantity":
@@ -42,7 +48,7 @@ class Quantity(NamedTuple):
 
     def draw_baseline(self, axes: Any, results: Results) -> None:
         """Marks the baseline's value, if the study has a baseline."""
-        if name := results.baseline:
+        if (name := results.baseline) and self.read(results.arms[name]):
             canvas.baseline_level(axes, name, self.of([results.arms[name]])[0, 0])
 
 

@@ -109,7 +109,8 @@ def proven(results: Results) -> list[str]:
         f"{wording.capitalized(plain.method(results, name))} uses differential privacy, a "
         "mathematical limit on leakage, with "
         f"ε = {privacy.epsilon:.3g} at δ = {privacy.delta:g} for one "
-        f"{'person' if privacy.unit == 'person' else 'record'}. Lower is more private."
+        f"{privacy.unit if privacy.unit in ('person', 'client') else 'record'}. "
+        "Lower is more private."
     )
     if privacy.covers == "fine-tuning":
         return [f"{stated} It covers only the last stage of training, and so not the whole model."]

@@ -188,7 +188,7 @@ def candidates(results: Results) -> Table:
         [
             name,
             *(
-                wording.percent(each) if arm.leak else "failed"
+                "failed" if arm.error else wording.percent(each) if arm.leak or each else "dropped"
                 for each in (arm.leak, arm.cost, arm.second_cost)[: 1 + len(measures)]
             ),
             {True: "yes", False: "no", None: ""}[arm.learned],

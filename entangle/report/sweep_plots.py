@@ -6,7 +6,7 @@ from typing import Any
 from entangle.report import canvas, plain, wording
 from entangle.report.canvas import Plot
 from entangle.report.plots import Quantity, sweeps_rewind_rate
-from entangle.results import ArmResult, Results
+from entangle.results import AUC, LATEST_TASK_ACCURACY, SERVER, ArmResult, Results
 
 Lines = dict[str, list[ArmResult]]
 #: Values that span this factor get a logarithmic axis.
@@ -50,13 +50,17 @@ def _against(results: Results, lines: Lines, setting: str) -> Plot:
         if values[0] > 0 and values[-1] >= _WIDE * values[0]:
             axes.set(xscale="log")
             _mark_values(axes, lines, setting, "{:g}".format)
+        elif all(type(value) is int for value in values):
+            axes.xaxis.get_major_locator().set_params(integer=True)
     return plot
 
 
 def _curves(results: Results, lines: Lines, setting: str, leakage: Quantity) -> Plot:
-    plot, styles = Plot(2), canvas.arm_styles(results)
-    utility = Quantity.utility(wording.utility(results))
-    for axes, quantity in zip(plot.axes, (leakage, utility), strict=True):
+    quantities = [leakage, Quantity.utility(wording.utility(results))]
+    further = Quantity.leakage(SERVER, AUC), Quantity.figure(LATEST_TASK_ACCURACY)
+    quantities += [each for each in further if any(each.read(a[0]) for a in lines.values())]
+    plot, styles = Plot(len(quantities)), canvas.arm_styles(results)
+    for axes, quantity in zip(plot.axes, quantities, strict=True):
         for name, unordered in lines.items():
             arms = sorted(unordered, key=lambda arm: arm.point[setting])
             dashes = "--" if all(arm.epochs == 0 for arm in arms) else "-"

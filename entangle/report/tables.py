@@ -5,7 +5,16 @@ from typing import NamedTuple
 from entangle.report import wording
 from entangle.report.outcome import direction
 from entangle.report.verdict import candidate_differences
-from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, TPR_AT_1_PERCENT, Entanglement, Results
+from entangle.results import (
+    AUC,
+    CANARIES,
+    LATEST_TASK_ACCURACY,
+    PEOPLE,
+    RECORDS,
+    TPR_AT_1_PERCENT,
+    Entanglement,
+    Results,
+)
 
 
 class Table(NamedTuple):
@@ -34,7 +43,8 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
     shown = {each.key: each.label for each in wording.utilities(results)}
     if utility.is_clean:
         shown[utility.as_audited.key] = "with canaries" + " %" * utility.measure.is_percentage
-    header = ["arm", *shown.values()] + [
+    figures = [key for key in [LATEST_TASK_ACCURACY] if _any_has(results, key)]
+    header = ["arm", *shown.values(), *(f"{wording.FIGURES[key]} %" for key in figures)] + [
         f"{wording.leakage(group, metric)}{',' * (metric != AUC)} %" for group, metric in columns
     ]
     rows = []
@@ -46,8 +56,13 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
         else:
             utilities = (wording.Utility(key).measure.value(arm.utility[key]) for key in shown)
             leakage = (wording.percent(arm.worst[group][metric]) for group, metric in columns)
-            rows.append([name, *utilities, *leakage])
+            own = (wording.percent(arm.utility[k]) if k in arm.utility else "" for k in figures)
+            rows.append([name, *utilities, *own, *leakage])
     return Table(header, rows)
+
+
+def _any_has(results: Results, figure: str) -> bool:
+    return any(figure in arm.utility for arm in results.measured.values())
 
 
 def comparisons(results: Results) -> Table:

@@ -9,7 +9,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from entangle.report import cautions, one_model, sections, tables, verdict, wording
+from entangle.report import cautions, one_model, scenario_tables, sections, tables, verdict, wording
 from entangle.results import (
     AUC,
     CLEAN,
@@ -38,6 +38,8 @@ def closing_text(results: Results) -> str:
     optional = (
         *[sections.utility] * (not is_plain),
         sections.secrets,
+        scenario_tables.server,
+        scenario_tables.entanglement,
         (sections.equal_utility if results.claims is None else sections.claims),
     )
     further = [table for section in optional if (table := section(results)).rows]

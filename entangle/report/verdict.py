@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from entangle.report import wording
+from entangle.report import series_verdict, wording
 from entangle.report.outcome import (
     Judgment,
     Outcome,
@@ -54,7 +54,9 @@ def verdict(results: Results) -> Verdict:
         return Verdict(doubts, answer, [*_exposed(results), *failures])
     candidate, baseline = judged.arm, judged.baseline
     if candidate is None or baseline is None:
-        return Verdict(doubts, _of_one_arm(results, judged), [*_exposed(results), *failures])
+        answer = " ".join([_of_one_arm(results, judged), *series_verdict.at_equal_utility(results)])
+        details = series_verdict.at_equal_settings(results)
+        return Verdict(doubts, answer, [*details, *_exposed(results), *failures])
     differences = candidate_differences(results)
     if judged.outcome is Outcome.LEARNED_NOTHING:
         model = "The rewound model" if results.arms[candidate].rewinds else f"The arm {candidate}"

@@ -8,9 +8,12 @@ from entangle.results import (
     CANARIES,
     CLASS_COLUMN,
     CLEAN,
+    ENTANGLEMENT,
+    LATEST_TASK_ACCURACY,
     PEOPLE,
     RECORDS,
     REFERENCE,
+    SERVER,
     TPR_AT_01_PERCENT,
     TPR_AT_1_PERCENT,
     ArmResult,
@@ -26,6 +29,13 @@ GROUPS = {
     CANARIES: "canaries",
     REFERENCE: "reference records",
     PEOPLE: "people",
+    SERVER: "the clients' updates",
+}
+FIGURES = {
+    LATEST_TASK_ACCURACY: "accuracy on the latest task",
+    ENTANGLEMENT["pearson"]: "Pearson",
+    ENTANGLEMENT["partial_pearson"]: "|w| partialled out",
+    ENTANGLEMENT["overlap@0.01"]: "overlap of the top 1%",
 }
 #: Stands for a number that is undefined, or that rests on too few false positives.
 UNRESOLVED = "unresolved"
@@ -251,7 +261,8 @@ def share(fraction: float) -> str:
 
 def leakage(group: str, metric: str) -> str:
     """The name of a measure of leakage, such as `canary TPR at 1% FPR`."""
-    return "canary " * (group == CANARIES) + METRICS[metric] + " by person" * (group == PEOPLE)
+    whose = {CANARIES: "canary ", SERVER: "server "}.get(group, "")
+    return whose + METRICS[metric] + " by person" * (group == PEOPLE)
 
 
 def headline(results: Results) -> str:

@@ -24,8 +24,8 @@ _RESERVED = {
 
 
 def keyword(kind: str, setting: str) -> str:
-    """Returns the keyword of `entangle.arm` for a setting of its `"defense"` or `"score"`."""
-    return setting if kind == "defense" and setting not in _RESERVED else f"{kind}_{setting}"
+    """Returns the keyword of `entangle.arm` for a setting of its defense, method or score."""
+    return setting if kind != "score" and setting not in _RESERVED else f"{kind}_{setting}"
 
 
 def defense_of(arm: ArmSettings, default: str | None = None) -> tuple[str, Defense]:
@@ -60,6 +60,11 @@ def score_of(arm: ArmSettings, given: Any) -> tuple[str, Score]:
             "give a function or an entangle.Score."
         )
     return arm.record("score", _apart(label(given), SCORES)), FunctionScore(given)
+
+
+def of_method(arm: ArmSettings, kind: type[C]) -> C:
+    """Returns a method's settings. They are the arm's alone, and no field of the config."""
+    return _configured(arm, "method", kind, lambda _: False)
 
 
 def _class_of(given: Any) -> type:

@@ -13,11 +13,12 @@ def arm(procedure: Any, **settings: Any) -> ConfigDict:
     Args:
         procedure: `"base"` trains with no defense, and `"scratch"` trains with one. `"rewind"`,
             `"remove"` and `"prune"` reset some of the base model's weights, and then fine-tune.
+            `"federated"` trains across clients, and `"continual"` goes on to later tasks.
             Or pass an estimator: any object with `fit`, and `predict_proba` or `predict`.
         **settings: Where the arm departs from the config. That can be any field of `finetune`,
-            `rewind`, `train` or `model` by its last name, a setting of its `defense`, its `score`,
-            `score_` plus a setting of that, or its `role`. For an estimator, they are its
-            own parameters. A tuple makes one arm of each value.
+            `rewind`, `train` or `model` by its last name, a setting of its procedure or its
+            `defense`, its `score`, `score_` plus a setting of that, or its `role`. For an
+            estimator, they are its own parameters. A tuple makes one arm of each value.
 
     Returns:
         An entry for `config.arms`.

@@ -91,7 +91,7 @@ class DataFields(Section):
     reference = Field(0.2, SIZE, "The size of the set of known non-members.")
     test = Field[float | None](None, SIZE, "The size of the test set, by default the rest.")
     validation = Field(
-        0.2, SIZE, "The part of the reference set that nothing trains on. A search chooses by it."
+        0.2, SIZE, "The part of the reference set that nothing trains on, for a search's attacks."
     )
 
 
@@ -192,6 +192,9 @@ class RewindFields(Section):
         one_of("rest", "critical"),
         "Whether the `rest` of the weights are then fine-tuned, or the `critical` ones.",
     )
+    base_defense = Field[Any](
+        None, ANYTHING, "A defense with which the model was trained before it is rewound.", True
+    )
 
 
 class FinetuneFields(Section):
@@ -258,6 +261,9 @@ class AuditFields(Section):
         "Trains every arm a second time with the canaries' true labels, and judges accuracy by "
         "those models. It doubles the training, and does nothing without canaries or for texts.",
     )
+    entanglement = Field(
+        False, FLAG, "Scores every arm's finished models, to tell how entangled each is."
+    )
     claims = Field(False, FLAG, "Judges the paper's claims, and runs its open questions.")
 
 
@@ -276,6 +282,9 @@ class FrontierFields(Section):
         "Whose leakage a search lowers: that of the `average` record, or of the `worst_group` "
         "among the classes and `audit.by`. `auto` takes that if the baseline has a group that is "
         "far worse off.",
+    )
+    public_reference = Field(
+        True, FLAG, "With False, a search passes over the arms that train on the reference set."
     )
     tolerance = Field(
         0.0,

@@ -136,6 +136,8 @@ def _differences(
         rivals = [*results.singles] if name == results.candidate else [results.baseline]
         if any(key.startswith("score") for key in arm.point):  # It varies how the mask is chosen.
             rivals.append(results.candidate)
+        if arm.series and arm.series == results.candidate_series:
+            rivals += [n for n, other in results.measured.items() if other.point == arm.point]
         found[name] = {n: measured[name].minus(measured[n]) for n in rivals if n and n != name}
     return {name: differences for name, differences in found.items() if differences}
 

@@ -48,7 +48,7 @@ def of_attacks(plan: Plan, models: range) -> float:
 
     labels = plan.readings.classes("pool")[rows]
     extras = {name: noise() for name in sorted(suite.signals_for(attacks))}
-    signals = Signals(noise(), labels, noise(), labels, extras)
+    signals = Signals(noise(), labels, noise(), labels, extras, noise()[0])
     columns = {name: values[plan.splits.pool[rows]] for name, values in plan.task.subgroups.items()}
     design, everything = design.among(np.arange(len(models)), rows), np.ones(len(rows), bool)
     auditor = Auditor(design, {RECORDS: everything}, 0, plan.resamples, columns)

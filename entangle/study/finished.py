@@ -114,6 +114,7 @@ class FinishedStudy:
             np.concatenate(cast(list[np.ndarray], [ours.population, theirs.population])),
             theirs.population_labels,
             {n: np.concatenate([ours.extras[n], theirs.extras[n]])[:, rows] for n in names},
+            None if theirs.inputs is None else theirs.inputs[rows],
         )
         is_member = plan.design(self.models).is_member[:, rows]
         return trees.take(found, rows), Shadows(is_member, signals, plan.attacks)

@@ -12,8 +12,8 @@ from entangle.procedures import Score, Train
 from entangle.results import Intervals, MaskStability
 from entangle.stats.intervals import Interval, Resamples
 from entangle.store.blocks import Store
+from entangle.study.arm import Arm
 from entangle.study.executor import Executor
-from entangle.study.methods import Arm
 from entangle.study.origin import Origin
 from entangle.study.plan import Plan
 

@@ -108,7 +108,11 @@ class Measures:
         """Returns the paired differences in utility and in worst-case leakage."""
         mine, theirs = self.worst_group_auc, other.worst_group_auc
         return Difference(
-            {name: (ours - other.utility[name]).interval() for name, ours in self.utility.items()},
+            {
+                name: (ours - other.utility[name]).interval()
+                for name, ours in self.utility.items()
+                if name in other.utility
+            },
             {
                 group: _minus(ours.worst, other.leakage[group].worst)
                 for group, ours in self.leakage.items()

@@ -1,65 +1,21 @@
 """The ways in which an arm turns its members into a model. `entangle.arm` names one first."""
 
-import abc
 import dataclasses
 
 from entangle import procedures
 from entangle.engine.stages import Stage
-from entangle.engine.train import Recipe
-from entangle.results import Guarantee
 from entangle.settings.arms import ArmSettings
 from entangle.study import estimators
+from entangle.study.arm import Arm, Method
 from entangle.study.origin import Origin
-
-
-@dataclasses.dataclass(frozen=True)
-class Arm:
-    """One arm of a study, planned.
-
-    Attributes:
-        model: The stage that makes its models.
-        guarantee: Its differential privacy, if it has any.
-        critical: The stage whose highest scores it takes as the critical weights, if any.
-    """
-
-    settings: ArmSettings
-    origin: Origin
-    model: Stage
-    guarantee: Guarantee | None = None
-    critical: Stage | None = None
-
-    @property
-    def recipe(self) -> Recipe | None:
-        """How its last training goes, unless an outside estimator does that."""
-        procedure = self.model.procedure
-        return procedure.recipe if isinstance(procedure, procedures.Training) else None
-
-    @property
-    def ranking(self) -> Stage | None:
-        """The stage that scores its weights, if any."""
-        return self.model.needs.get("ranking")
-
-    @property
-    def trains_on_reference(self) -> bool:
-        """Whether it exposes the reference set as it does members."""
-        return bool((own := self.recipe) and (own.defense.uses_reference or own.on_reference))
-
-
-class Method(abc.ABC):
-    """Turns an arm's settings into stages, which one executor runs for studies and `protect`."""
-
-    @abc.abstractmethod
-    def plan(self, arm: ArmSettings, origin: Origin) -> Arm:
-        """Reads the settings that apply, and returns the arm. It computes nothing."""
+from entangle.study.scenarios import Continual, Federated
 
 
 class Undefended(Method):
     """Trains with no defense. With no settings of its own, the arm is the base model itself."""
 
     def plan(self, arm: ArmSettings, origin: Origin) -> Arm:
-        recipe = origin.plain(arm)
-        own = ["epochs", "batch_size", *["learning_rate"] * (recipe.learning_rate is not None)]
-        recipe = recipe.replace(**{key: arm.own_or(key, getattr(recipe, key)) for key in own})
+        recipe = origin.with_own_pace(arm, origin.plain(arm))
         return Arm(
             arm, origin, dataclasses.replace(origin.base, procedure=procedures.Train(recipe))
         )
@@ -90,6 +46,7 @@ class Reset(Method):
     score: str | None = None
 
     def plan(self, arm: ArmSettings, origin: Origin) -> Arm:
+        origin = origin.with_base_defense(arm)
         score = arm.own_or("score", self.score) if self.score else arm.score.name
         ranking = origin.scores(score, arm)
         count = round(arm.rewind.rate * origin.architecture.weights)
@@ -119,4 +76,6 @@ METHODS: dict[str, Method] = {
     "rewind": Reset(),
     "remove": Reset(to_zero=True),
     "prune": Reset(to_zero=True, lowest=True, score="learnability"),
+    "federated": Federated(),
+    "continual": Continual(),
 }

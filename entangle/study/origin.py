@@ -1,12 +1,13 @@
 """What arms build on: a network, its initial weights, and the base model that trains from them."""
 
+import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from entangle import procedures
+from entangle import ensembles, procedures
 from entangle.components.base import Component
 from entangle.defenses import DEFENSES, Defense
-from entangle.defenses.base import TrainingRun
+from entangle.defenses.base import Ensemble, TrainingRun
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, Workload
 from entangle.engine.train import Recipe
@@ -85,6 +86,27 @@ class Origin:
             )
         return recipe
 
+    def with_own_pace(self, arm: ArmSettings, recipe: Recipe) -> Recipe:
+        """Returns a recipe with the epochs, batch size and learning rate that the arm sets."""
+        own = ["epochs", "batch_size", *["learning_rate"] * (recipe.learning_rate is not None)]
+        return recipe.replace(**{key: arm.own_or(key, getattr(recipe, key)) for key in own})
+
+    def with_base_defense(self, arm: ArmSettings) -> Self:
+        """Returns this origin, or if the arm asks for it, one whose base model has a defense."""
+        if (given := arm.rewind.base_defense) is None or given == "none":
+            return self
+        pace = {key: getattr(self.recipe, key) for key in ("epochs", "batch_size", "learning_rate")}
+        own = {"procedure": "scratch", "defense": given} | pace
+        recipe, teacher, _ = self.defended(ArmSettings(arm.shared, arm.series, own), "members")
+        other, needs = copy.copy(self), {"initial": self.initial, **teacher}
+        other.base = Stage("defended", procedures.Train(recipe), needs)
+        return other
+
+    def settings_of(self, arm: ArmSettings, kind: type[components.C]) -> components.C:
+        """Returns the settings of an arm's method, and refuses data that it cannot take."""
+        self._require_traits(arm, f"the procedure {arm.procedure}", kind(), {})
+        return components.of_method(arm, kind)
+
     def defended(self, arm: ArmSettings, data: str) -> Defended:
         """Returns the arm's training with its defense, on the `"members"` or the `"reference"`."""
         name, defense = components.defense_of(arm, self.task.default_defense)
@@ -113,6 +135,10 @@ class Origin:
     def _teacher(self, defense: Defense) -> dict[str, Stage]:
         if not (teacher := defense.teacher()):
             return {}
+        if isinstance(teacher, Ensemble):
+            recipe = self.recipe.replace(epochs=teacher.epochs or self.recipe.epochs)
+            together = ensembles.TrainEnsemble(recipe, teacher.folds, teacher.with_reference)
+            return {"teacher": Stage("teacher", together, {"initial": self.initial})}
         if teacher.folds is None:
             return {"teacher": Stage("teacher", procedures.LabelReference(), {"base": self.base})}
         most = 1 if (people := self.workload.data.people) is None else people.shape[1]
@@ -136,6 +162,7 @@ class Origin:
             steps=recipe.epochs * (records // batch_size),
             has_batch_norm="batch_stats" in self.architecture.shapes,
             people=len(people) * records // pool if knows_people else None,
+            hidden_layers=self.workload.network.hidden_layers(self.architecture.shapes["params"]),
         )
 
     def _require_traits(
@@ -143,10 +170,11 @@ class Origin:
     ) -> None:
         offered = set(self.task.traits)
         if lacking := [trait for trait in component.requires if trait not in offered]:
-            usable = (name for name, kind in ours.items() if offered.issuperset(kind.requires))
+            usable = [name for name, kind in ours.items() if offered.issuperset(kind.requires)]
+            remedy = f"Choose from: {', '.join(usable)}." if usable else "Remove the arm."
             raise NotApplicableError(
                 f"In arm {arm.name}, {what} needs {lacking[0]}, and makes no sense for "
-                f"{self.task.kind}. Choose from: {', '.join(usable)}."
+                f"{self.task.kind}. {remedy}"
             )
 
 
@@ -156,4 +184,5 @@ def _in_arm(arm: ArmSettings, defense: str, call: Callable[[], Any]) -> Any:
         try:
             return call()
         except ValueError as error:
-            raise UsageError(f"In arm {arm.name}, {str(error).rstrip('.')}.") from error
+            kind = NotApplicableError if isinstance(error, NotApplicableError) else UsageError
+            raise kind(f"In arm {arm.name}, {str(error).rstrip('.')}.") from error

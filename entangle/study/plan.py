@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from entangle.attacks import suite
 from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
-from entangle.audit.inspection import Inspect
+from entangle.audit.inspection import Inspect, MeasureEntanglement
 from entangle.audit.membership import Assignment, membership_of
 from entangle.data.messages import counted
 from entangle.engine.procedure import Data
@@ -22,8 +22,8 @@ from entangle.settings.reading import Settings
 from entangle.settings.sweeps import arms_of
 from entangle.store.blocks import Store
 from entangle.study import architecture, loading
+from entangle.study.arm import Arm
 from entangle.study.comparisons import Yardstick
-from entangle.study.methods import Arm
 from entangle.study.origin import Counts, Origin
 from entangle.study.planner import Planner
 from entangle.tasks.utility import Utility
@@ -38,6 +38,7 @@ class Plan:
         clean_queries: If utility is measured without canaries, the stages that do so, by arm.
         measures: The measure of utility that verdicts use, and any that they must hold as well.
         passed_over: In a search, the arms that are left out since they make no sense for this data.
+        barred: Those that are left out since they train on a reference set that is not public.
     """
 
     def __init__(self, config: ConfigDict, data: Any = None):
@@ -62,14 +63,20 @@ class Plan:
         """Builds the stages, whose keys follow from the architecture's identity."""
         planner, self.clean_queries = self._planner(self.data), dict[str, list[Stage]]()
         self.origin = planner.shared
-        self.arms, self.passed_over = dict[str, Arm](), list[str]()
+        self.arms, self.passed_over, self.barred = dict[str, Arm](), list[str](), list[str]()
+        is_public = self.budget is None or self.settings.frontier.public_reference
         for arm in arms_of(self.settings):
             try:
-                self.arms[arm.name] = planner.arm(arm)
+                planned = planner.arm(arm)
             except NotApplicableError:
                 if self.budget is None or arm.role == Role.BASELINE:
                     raise
                 self.passed_over.append(arm.series)
+                continue
+            if is_public or arm.role == Role.BASELINE or not planned.trains_on_reference:
+                self.arms[arm.name] = self._with_entanglement(planned)
+            else:
+                self.barred.append(arm.series)
         if self.settings.audit.clean_utility and self.readings.clean_data:
             clean = self._planner(self.readings.clean_data)
             for arm in (each for each in arms_of(self.settings) if each.name in self.arms):
@@ -142,6 +149,12 @@ class Plan:
         """Whether any of these arms is a JAX model, which has weights to inspect."""
         return any(self.arms[name].recipe for name in names)
 
+    def stages_of(self, name: str) -> list[Stage]:
+        """Lists the stages that give an arm's figures, apart from any without canaries."""
+        arm = self.arms[name]
+        observed = [arm.observer.signals] if arm.observer else []
+        return [*self.readings.stages(arm.model), *arm.figures, *observed]
+
     def summary(self, duplicates: int) -> tuple[DataSummary, AuditSummary]:
         """Returns the parts of the results that say what was audited, and how."""
         people = self.assignment.pool_people
@@ -185,11 +198,24 @@ class Plan:
         if self.passed_over:
             names = ", ".join(dict.fromkeys(self.passed_over))
             yield f"The search passed over the arms that do not apply to this data: {names}."
+        if self.barred:
+            names = ", ".join(dict.fromkeys(self.barred))
+            yield f"The reference set is not public, so the search passed over: {names}."
         if self.task.default_defense and not self.settings.is_unused(FinetuneFields.defense.path):
             yield (
                 f"For {self.task.kind}, the default defense is {self.task.default_defense}, since "
                 f"{FinetuneFields.defense.default} does not apply."
             )
+
+    def _with_entanglement(self, arm: Arm) -> Arm:
+        if not (arm.recipe and self.settings.audit.entanglement):
+            return arm
+        needs = {"model": arm.model}
+        for name in ("privacy", "learnability"):
+            of_base = arm.origin.scores(name)
+            needs[name] = dataclasses.replace(of_base, needs=of_base.needs | {"base": arm.model})
+        figures = *arm.figures, Stage("inspection", MeasureEntanglement(), needs)
+        return dataclasses.replace(arm, figures=figures)
 
     def _measures(self) -> list[Utility]:
         offered = {measure.name: measure for measure in self.task.utilities}

@@ -10,7 +10,8 @@ from entangle.settings.arms import ArmSettings
 from entangle.settings.reading import Settings
 from entangle.study import architecture
 from entangle.study.architecture import Architecture
-from entangle.study.methods import METHODS, Arm, OutsideEstimator
+from entangle.study.arm import Arm
+from entangle.study.methods import METHODS, OutsideEstimator
 from entangle.study.origin import Counts, Origin
 from entangle.tasks import Task
 

@@ -5,6 +5,7 @@ it, so an edit trains anew, and a new name or comment does not.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from entangle import procedures
 from entangle.components.base import Component
 from entangle.defenses import DEFENSES, Defense
-from entangle.defenses.base import Step, TrainingRun
+from entangle.defenses.base import Ensemble, Step, Taught, TrainingRun
 from entangle.engine.stages import Workload
 from entangle.errors import UsageError, running_users_code
 from entangle.models.network import split_state
@@ -24,7 +25,7 @@ from entangle.scorers import SCORES, ScoringData
 from entangle.store import fingerprints
 from entangle.types import Array, Examples, PyTree, Variables
 
-_HOOKS = ("loss", "gradient", "draw", "training_set", "release")
+_HOOKS = ("loss", "gradient", "draw", "training_set", "release", "with_sinks", "without_sinks")
 _TRACED = (
     "It runs under jax.jit, where arrays and float fields have no value yet. Use jax.numpy, with "
     "jnp.where in place of if, or declare the field as flax.struct.field(pytree_node=False)."
@@ -49,7 +50,11 @@ def identified_defense(
     members, reference = _shaped(workload, run.records), _shaped(workload, known)
     taught = None
     people = workload.data.people[: run.people].clip(max=0) if run.people else None
-    if teacher := defense.teacher():
+    teacher = defense.teacher()
+    if isinstance(teacher, Ensemble):
+        if teacher.with_reference and not defense.uses_reference:
+            raise _reads_reference(what)
+    elif teacher:
         with _naming(what, "Its teacher() must return None or an entangle.defenses.base.Teacher."):
             labeled = members if teacher.folds else reference
         taught = jax.eval_shape(network.apply, workload.shapes, labeled[0])
@@ -58,7 +63,11 @@ def identified_defense(
         defense: Defense, key: Array, epoch: Array, variables: Variables, frozen: Any, *sets: Any
     ) -> Any:
         network = workload.network.holding(frozen)
-        records, (params, state) = defense.training_set(*sets), split_state(variables)
+        if isinstance(teacher, Ensemble):
+            sets = *sets[:2], Taught(functools.partial(network.apply, variables), key)
+        records = defense.training_set(*sets)
+        outputs = jax.eval_shape(network.apply, variables, records[0]).shape
+        params, state = split_state(defense.with_sinks(variables, outputs))
         size = min(run.batch_size, trees.length(records))
         layers = network.vector_layers(params)
         step = Step(key, epoch, size, records, sets[1], network.apply_training, layers, people)
@@ -68,7 +77,11 @@ def identified_defense(
         logits = network.apply(variables, sets[0][0][:size])
         released = defense.release(logits, logits[::-1])
         _require_like(logits, released, what, "released logits shaped like the logits")
-        return batches, gradient, updated, released
+        if type(defense).without_sinks is Defense.without_sinks:
+            return batches, gradient, updated, released
+        shipped = defense.without_sinks({**updated, "params": params})
+        _require_like(variables, shipped, what, "the plain network's variables from without_sinks")
+        return batches, gradient, updated, released, shipped
 
     def trace(reference: Examples | None) -> str:
         arguments = defense, jax.random.key(0), np.int32(0), workload.shapes, network.frozen
@@ -82,13 +95,17 @@ def identified_defense(
         try:
             trace(None)
         except UsageError:
-            raise UsageError(
-                f"{what} reads the reference set, and so can expose those records. Set "
-                "uses_reference = True on its class, so that they are audited too."
-            ) from None
+            raise _reads_reference(what) from None
     with _naming(what, "It was tried on random logits."):
         _try_on_random_logits(defense, what, workload, run.batch_size)
     return defense.replace(program_hash=program)
+
+
+def _reads_reference(what: str) -> UsageError:
+    return UsageError(
+        f"{what} reads the reference set, and so can expose those records. Set "
+        "uses_reference = True on its class, so that they are audited too."
+    )
 
 
 def identified_score(

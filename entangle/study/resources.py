@@ -112,7 +112,9 @@ def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
 
     def size(stage: Stage, models: int) -> int:
         if not stage.holds_weights:
-            return models * (logits if isinstance(stage.procedure, QueryLogits) else signals)
+            kept = 4 * stage.procedure.models_kept() * trees.size(stage.workload.shapes["params"])
+            own = logits if isinstance(stage.procedure, QueryLogits) else signals
+            return models * (kept or own)
         shapes, is_shared = stage.workload.shapes, stage.workload.data.pretrained is not None
         frozen = trees.size(shapes.get(FIXED))
         copies = 0 if stage.needs else 1 if is_shared else models

@@ -1,11 +1,12 @@
 """Searches a study's arms for the least leaky one within a budget of utility.
 
-The search sees utility only on records that a model never trained on, and never the test set. Its
+The search sees utility only on the pool's records that a model never trained on, and never on the
+test set. Each of its rounds gives more models to fewer arms. Its
 choice is then confirmed on fresh models, since the best of many estimates flatters itself.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -19,11 +20,15 @@ from entangle.study.measures import Measures
 from entangle.study.trial import Trial
 from entangle.tasks.utility import ACCURACY
 
-FIRST_MODELS = 6
+#: How many models show an arm's utility, and how many face the first attacks.
+SCREENING_MODELS, FIRST_MODELS = 2, 6
 FINALISTS = 4
-#: How many standard errors over the budget a candidate may be after the first round, and must be
-#: under it after the last, so that the choice is likely to be confirmed.
-LENIENCY, MARGIN = 1.0, 1.0
+#: How many standard errors over the budget a candidate may be after each of those two rounds. One
+#: pair of models shows nothing of how pairs differ, so the screening's errors are too small.
+HOPELESS, LENIENCY = 3.0, 1.0
+#: How many it must be under the budget in the end. The test set, which must confirm the choice, is
+#: smaller than the pool, and so has about twice the error.
+MARGIN = 2.0
 _JUDGED = RECORDS, CANARIES, PEOPLE
 
 
@@ -41,15 +46,13 @@ class Goal:
     whose: str = "average"
     tolerance: float = 0.0
 
-    def costs(self, ours: Measures, baseline: Measures) -> list[Estimate]:
+    def costs(self, ours: dict[str, Estimate], baseline: dict[str, Estimate]) -> list[Estimate]:
         """Returns what an arm loses in each measure, away from the test set."""
         found = []
         for each in self.yardsticks:
-            key = each.key.replace("test_accuracy", "reference_accuracy").replace(
-                "test_", "unseen_"
-            )
-            if key in baseline.utility:  # A class can be too rare for AUROC.
-                found.append(each.cost(baseline.utility[key], ours.utility[key]))
+            key = each.key.replace("test_", "unseen_")
+            if key in baseline:  # A class can be too rare for AUROC.
+                found.append(each.cost(baseline[key], ours[key]))
         if not found:
             raise UsageError(
                 "A class is too rare to search by AUROC. Choose another audit.utility."
@@ -72,13 +75,16 @@ class Candidate:
         aucs = [ours.leakage[group].worst[AUC] for group in _JUDGED if group in ours.leakage]
         aucs += [ours.worst_group_auc] * (goal.whose == "worst_group")
         leak = max(filter(None, aucs), key=lambda estimate: estimate.value)
-        cost, *further = goal.costs(ours, baseline)
+        cost, *further = goal.costs(ours.utility, baseline.utility)
         return cls(cost, leak, ours.learned, *further)
 
     def fits(self, budget: float, errors: float) -> bool:
         """Whether it learned, and each cost plus so many standard errors is within the budget."""
-        costs = filter(None, [self.cost, self.second_cost])
-        return self.learned and all(c.value + errors * np.nanstd(c.draws) <= budget for c in costs)
+        return self.learned and _within(filter(None, [self.cost, self.second_cost]), budget, errors)
+
+
+def _within(costs: Iterable[Estimate], budget: float, errors: float) -> bool:
+    return all(cost.value + errors * np.nanstd(cost.draws) <= budget for cost in costs)
 
 
 def least_leaky(found: dict[str, Candidate], baseline: str, goal: Goal, errors: float) -> list[str]:
@@ -100,17 +106,34 @@ def finalists(found: dict[str, Candidate], baseline: str, goal: Goal) -> list[st
     return list(dict.fromkeys([*possible[: FINALISTS // 2], *safe, *possible]))[:FINALISTS]
 
 
+def screen(
+    trial: Trial, names: list[str], baseline: str, goal: Goal
+) -> tuple[dict[str, ArmResult], list[str]]:
+    """Returns every arm with its cost, and the names of those that might fit the budget."""
+    say(f"Screening {len(names)} arms by their utility on {SCREENING_MODELS} models.")
+    arms, utility = trial.utility(names)
+    arms = {name: dataclasses.replace(arm, models=SCREENING_MODELS) for name, arm in arms.items()}
+    if baseline not in utility:
+        return arms, [baseline]
+    costs = {name: goal.costs(ours, utility[baseline]) for name, ours in utility.items()}
+    for name, found in costs.items():
+        cost, second, *_ = *(each.interval() for each in found), None
+        arms[name] = dataclasses.replace(arms[name], cost=cost, second_cost=second)
+    return arms, [name for name in costs if _within(costs[name], goal.budget, -HOPELESS)]
+
+
 def search(
     trial_on: Callable[[range], Trial], names: list[str], baseline: str, models: int, goal: Goal
 ) -> Search:
-    """Tries all the arms on a few models, and the most promising ones on all of them."""
-    candidates: dict[str, ArmResult] = {}
+    """Attacks the useful arms on a few models, and the most promising ones on all of them."""
+    candidates, hopeful = screen(trial_on(range(SCREENING_MODELS)), names, baseline, goal)
+    # The leader decides, since hosts can differ in the last bit.
+    names = hosts.gather(hopeful)[0]
     for count in sorted({min(FIRST_MODELS, models), models}):
         say(f"Searching {len(names)} arms on {count} models.")
         arms, measured = trial_on(range(count)).measure(names, subgroups=goal.whose != "average")
         if baseline not in measured:
-            return Search(goal.budget, arms, None)
-        # The leader decides, since hosts can differ in the last bit.
+            return Search(goal.budget, candidates | arms, None)
         if goal.whose == "auto":
             is_uneven = hosts.gather(
                 bool(measured[baseline].added_to(arms[baseline]).most_exposed)

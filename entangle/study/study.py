@@ -114,7 +114,7 @@ class Study(Plan):
         return f"{counted(len(self.arms), 'arm')} with {limit}{len(self.models)} models each"
 
     def _pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
-        goals = [stage for arm in self.arms.values() for stage in self.readings.stages(arm.model)]
+        goals = [stage for name in self.arms for stage in self.stages_of(name)]
         goals += [stage for stages in self.clean_queries.values() for stage in stages]
         if self.budget is not None:  # The first round, and as much again for the later ones.
             return 2 * Executor(store, fleet, self.models[: search.FIRST_MODELS]).pending(goals)

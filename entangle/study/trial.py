@@ -1,6 +1,7 @@
 """Some arms, trained and attacked on one set of models."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,18 +9,19 @@ import numpy as np
 from entangle.attacks import suite
 from entangle.attacks.signals import Signals
 from entangle.audit import epsilon
-from entangle.audit.leakage import Auditor
+from entangle.audit.leakage import Auditor, Leakage
 from entangle.audit.membership import membership_of
 from entangle.audit.people import mean_by_person, numbered
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
 from entangle.results import CANARIES, CLEAN, RECORDS, REFERENCE, ArmResult, EpsilonBound
+from entangle.stats.intervals import Estimate
 from entangle.store.blocks import Store
+from entangle.study.arm import Arm, Observer
 from entangle.study.executor import Executor
 from entangle.study.measures import Measures
-from entangle.study.methods import Arm
 from entangle.study.plan import Plan
-from entangle.tasks.utility import ACCURACY
+from entangle.tasks.readings import Read
 
 
 class Trial:
@@ -30,7 +32,6 @@ class Trial:
         self._plan, self._selecting = plan, selecting
         self.executor = Executor(store, fleet, models)
         seed, is_canary, design = plan.assignment.seed, plan.splits.is_canary, plan.design(models)
-        self._attacks, _ = plan.attacks_for(design)
         groups = {RECORDS: ~is_canary, CANARIES: is_canary}
         columns = {name: values[plan.splits.pool] for name, values in plan.task.subgroups.items()}
         self.auditor = Auditor(design, groups, seed, plan.resamples, columns)
@@ -48,7 +49,7 @@ class Trial:
     def goals(self, names: Iterable[str]) -> list[tuple[str, Stage]]:
         """Lists the stages that these arms need for their figures, each with a label."""
         plan, names = self._plan, list(names)
-        own = [(n, stage) for n in names for stage in plan.readings.stages(plan.arms[n].model)]
+        own = [(n, stage) for n in names for stage in plan.stages_of(n)]
         twins = [(f"{n} without canaries", s) for n in names for s in plan.clean_queries.get(n, ())]
         return own + twins
 
@@ -58,12 +59,36 @@ class Trial:
         """Returns each arm's result without figures, and the measures of those that have any."""
         arms = {name: self._plan.arms[name] for name in names}
         self.executor.complete(self.goals(arms))
-        described = {name: self._describe(arm) for name, arm in arms.items()}
+        described = {
+            name: self._describe(arm, [stage for _, stage in self.goals([name])])
+            for name, arm in arms.items()
+        }
         return described, {
             n: self._measure(arm, subgroups) for n, arm in arms.items() if not described[n].error
         }
 
-    def _describe(self, arm: Arm) -> ArmResult:
+    def utility(
+        self, names: Iterable[str]
+    ) -> tuple[dict[str, ArmResult], dict[str, dict[str, Estimate]]]:
+        """Like `measure`, for utility alone. It attacks nothing, so two models are enough."""
+        plan, described, found = self._plan, {}, {}
+        goals = {
+            name: plan.clean_queries.get(name)
+            or plan.readings.utility_stages(plan.arms[name].model)
+            for name in names
+        }
+        self.executor.complete([(name, stage) for name in goals for stage in goals[name]])
+        for name, stages in goals.items():
+            described[name] = self._describe(plan.arms[name], stages)
+            if not described[name].error:
+                found[name] = self._utility(self._joined(stages), clean=name in plan.clean_queries)
+        return described, found
+
+    @functools.cached_property
+    def _attacks(self) -> suite.Attacks:
+        return self._plan.attacks_for(self.auditor.design)[0]
+
+    def _describe(self, arm: Arm, goals: list[Stage]) -> ArmResult:
         settings = arm.settings
         passes = sum(stage.procedure.passes() for stage in in_order([arm.model]))
         return ArmResult(
@@ -76,12 +101,11 @@ class Trial:
             point=settings.point,
             trains_on_reference=arm.trains_on_reference,
             privacy=arm.guarantee,
-            error=self._failure(arm),
+            error=self._failure(arm, goals),
         )
 
-    def _failure(self, arm: Arm) -> str | None:
+    def _failure(self, arm: Arm, goals: list[Stage]) -> str | None:
         name = arm.settings.name
-        goals = [stage for _, stage in self.goals([name])]
         if cause := self.executor.failure(goals):
             return f"Arm {name} has no figures: {cause} Its finished models are kept."
         if not (failure := self.executor.divergence(goals)):
@@ -97,24 +121,39 @@ class Trial:
         read = readings.read(arm.model, self.executor.results)
         signals = readings.signals(arm.model, read, selecting=self._selecting)
         attacks = suite.applicable(self._attacks, signals.extras)
-        # A search takes accuracy from the reference set, and any other measure from the pool.
-        selecting = [m for m in self._plan.measures if self._selecting and m is not ACCURACY]
-        utility = readings.measure(read, self.auditor, selecting)
+        utility = self._utility(read, clean=False)
         if twins := self._plan.clean_queries.get(arm.settings.name):
-            twin = {k: v for stage in twins for k, v in self.executor.results(stage).items()}
-            clean = readings.measure(twin, self.auditor, selecting, clean=True)
-            utility |= {CLEAN + name: estimate for name, estimate in clean.items()}
+            utility |= self._utility(self._joined(twins), clean=True)
+        utility |= {name: self.auditor.mean(v) for name, v in self._joined(arm.figures).items()}
         learned = readings.learned(read, self.auditor)
         measures = Measures.take(
             self.auditor, attacks, signals, utility, learned, subgroups=subgroups
         )
         leakage = measures.leakage
-        if arm.trains_on_reference and self._reference_auditor:
+        if arm.trains_on_reference and not arm.alters_reference and self._reference_auditor:
             theirs = readings.reference_signals(signals, read)
             if usable := suite.applicable(attacks, theirs.extras):
                 leakage = leakage | self._reference_auditor.leakage(theirs, usable)
+        if arm.observer:
+            leakage = leakage | self._observed(arm.observer, signals)
         bound = self._epsilon_bound(arm, signals)
         return dataclasses.replace(measures, leakage=leakage, epsilon_lower_bound=bound)
+
+    def _joined(self, stages: Iterable[Stage]) -> Read:
+        return {name: v for stage in stages for name, v in self.executor.results(stage).items()}
+
+    def _utility(self, read: Read, *, clean: bool) -> dict[str, Estimate]:
+        selecting = self._plan.measures if self._selecting else []
+        found = self._plan.readings.measure(read, self.auditor, selecting, clean=clean)
+        return {CLEAN * clean + name: estimate for name, estimate in found.items()}
+
+    def _observed(self, observer: Observer, signals: Signals) -> dict[str, Leakage]:
+        plan, design = self._plan, self.auditor.design
+        extras = signals.extras | self.executor.results(observer.signals)
+        attacks, _ = suite.feasible(observer.attacks, design, extras)
+        ordinary = {observer.group: ~plan.splits.is_canary}
+        auditor = Auditor(design, ordinary, plan.assignment.seed, plan.resamples)
+        return auditor.leakage(dataclasses.replace(signals, extras=extras), attacks)
 
     def _epsilon_bound(self, arm: Arm, signals: Signals) -> EpsilonBound | None:
         """It is measured for every arm, if any arm has a guarantee to compare it with."""

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -9,12 +10,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import special
 
-from entangle.attacks.signals import centered_signals, signal
+from entangle.attacks import suite
+from entangle.attacks.signals import LOGITS, Signals, centered_signals, signal
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import Assignment
-from entangle.audit.probes import QueryNearby
+from entangle.audit.probes import QueryLogits, QueryNearby
 from entangle.audit.queries import Query, QueryRelease, QueryScores
 from entangle.audit.splits import Splits
 from entangle.components.base import Trait
@@ -31,7 +33,7 @@ from entangle.results import CLASS_COLUMN
 from entangle.tasks.answers import Classes
 from entangle.tasks.base import AuditOptions, Found
 from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
-from entangle.tasks.readings import Readings, querying
+from entangle.tasks.readings import Read, Readings, querying
 from entangle.tasks.utility import ACCURACY, AUROC, BALANCED_ACCURACY, LOG_LOSS, Utility
 from entangle.types import Examples, Variables
 
@@ -213,6 +215,8 @@ class ClassifierReadings(ProbingReadings):
                 "model. Set data.stratify, or choose another audit.utility."
             )
         self._scores = [QueryScores(sets=tuple(kept))] if kept else []
+        self._logits_by_name = LOGITS in suite.signals_for(suite.named(options.attacks))
+        self._usable = slice(assignment.pool, -assignment.validation)
 
     def stages(self, model: Stage) -> list[Stage]:
         return [*super().stages(model), *self.utility_stages(model)[1:]]
@@ -220,6 +224,24 @@ class ClassifierReadings(ProbingReadings):
     def utility_stages(self, model: Stage) -> list[Stage]:
         scores = self._scores if isinstance(model.procedure, Training) else []
         return [super().stages(model)[0], *(querying(model, query) for query in scores)]
+
+    def signals(self, model: Stage, read: Read, *, selecting: bool) -> Signals:
+        found = super().signals(model, read, selecting=selecting)
+        return dataclasses.replace(found, inputs=self._inputs) if LOGITS in found.extras else found
+
+    @functools.cached_property
+    def _inputs(self) -> np.ndarray | None:
+        """The pool's, along the axes of the reference records that a student can train on."""
+        return self._fit and self._fit.surrogates.along_axes_of(self._usable)[: self._pool]
+
+    def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
+        stages, training = super()._queries(model), model.procedure
+        if not (self._fit and self._wants([LOGITS]) and isinstance(training, Training)):
+            return stages
+        # Unasked, only students face the attack on all logits. On others it gains next to nothing.
+        if self._logits_by_name or training.recipe.defense.teacher():
+            stages[LOGITS,] = querying(model, QueryLogits())
+        return stages
 
     def _network_queries(self, training: Training) -> dict[tuple[str, ...], Procedure]:
         queries, defense = super()._network_queries(training), training.recipe.defense

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from entangle.attacks.signals import Signals
+from entangle.attacks.signals import LOGITS, Signals
 from entangle.audit.leakage import Auditor
 from entangle.audit.learning import unseen_by
 from entangle.audit.membership import Assignment
@@ -78,7 +78,9 @@ class Readings(abc.ABC):
         records = read["reference"][:, self._audited], self.classes("reference")[self._audited]
         # A probe that reads these records has them after the pool.
         rest = {extra: read[extra][:, self._pool :] for extra in pool.extras}
-        extras = {extra: values for extra, values in rest.items() if values.size}
+        extras = {
+            extra: values for extra, values in rest.items() if values.size and extra != LOGITS
+        }
         return Signals(*records, pool.population, pool.population_labels, extras)
 
     @abc.abstractmethod

@@ -1,0 +1,1 @@
+"""Federated learning, simulated: clients, their averaging, and the server as an attacker."""

@@ -1,0 +1,133 @@
+"""Federated averaging (McMahan et al. 2017), with all clients of a round under one `vmap`."""
+
+from typing import Annotated, cast
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from entangle import masks
+from entangle.components.base import Component, Trait
+from entangle.components.rules import AMOUNT, COUNT, POSITIVE, Rule, one_of
+from entangle.defenses import accounting
+from entangle.engine.procedure import Data, Loop, Model
+from entangle.engine.train import train
+from entangle.federated import clients, server
+from entangle.models.network import Network
+from entangle.numerics import trees
+from entangle.numerics.noise import normal
+from entangle.procedures import Training
+from entangle.results import Guarantee
+from entangle.types import Array, PyTree, Variables
+
+_CLIENTS = Rule(int, "a whole number, 3 or more", lambda n: n >= 3)
+
+
+class Federation(Component):
+    """The settings of an arm with the procedure `"federated"`.
+
+    Attributes:
+        clients: How many there are. All take part in every round.
+        rounds: How often they train and are averaged. The arm's `epochs` are those of one round.
+        noise: What each client adds to its update before it sends it, as a multiple of `clip`. If
+            it is not given, nothing is clipped either.
+        clip: The largest norm that the noised part of an update may have.
+        coordinates: Whether `"all"` are clipped and noised, or only the `"chosen"` ones: the arm's
+            `rate` of them, by its `score` of a model that trained on all members in one place.
+        delta: The δ of the guarantee.
+    """
+
+    requires = (Trait.ONE_TARGET,)
+
+    clients: Annotated[int, _CLIENTS] = 10
+    rounds: Annotated[int, COUNT] = 20
+    noise: Annotated[float | None, AMOUNT] = None
+    clip: Annotated[float, POSITIVE] = 1.0
+    coordinates: Annotated[str, one_of("all", "chosen")] = "all"
+    delta: Annotated[float, Rule(float, "between 0 and 1", lambda x: 0 < x < 1)] = 1e-5
+
+    def ignored_settings(self) -> tuple[str, ...]:
+        return ("clip", "coordinates", "delta") if self.noise is None else ()
+
+    def guarantee(self) -> Guarantee | None:
+        """The privacy of one client's data against the server, and so against all others too."""
+        if self.noise is None:
+            return None
+        epsilon = None
+        if self.noise and self.coordinates == "all":
+            # Other data can turn an update around, which moves it by twice the clipping norm.
+            epsilon = accounting.epsilon(self.noise / 2, self.delta, 1.0, self.rounds)
+        return Guarantee(epsilon, self.delta, self.noise, 1.0, self.rounds, "training", "client")
+
+    def sent(self, key: Array, update: PyTree, noised: PyTree) -> PyTree:
+        """Returns one client's update, clipped and noised where `noised` marks it."""
+        if self.noise is None:
+            return update
+        norm = optax.tree.norm(jax.tree.map(jnp.multiply, update, noised))
+        clipped = optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), update)
+        draw = optax.tree.random_like(key, update, normal)
+        private = optax.tree.add_scale(clipped, self.noise * self.clip, draw)
+        return jax.tree.map(jnp.where, noised, private, update)
+
+
+class Federate(Training):
+    """Trains from θ₀ in rounds, and keeps the mean of what the server saw under `"server"`.
+
+    Attributes:
+        recipe: How a client trains in one round. Its learning rate falls over the rounds.
+        count: With a ranking, how many of its highest coordinates are noised.
+    """
+
+    federation: Federation
+    count: int | None = None
+
+    def loop(
+        self, key: Array, network: Network, data: Data, initial: Model, ranking: PyTree = None
+    ) -> Loop:
+        federation, start = self.federation, initial["variables"]
+        homes, records = clients.homes(data, federation.clients), trees.length(data.pool)
+        pool = jax.tree.map(jnp.asarray, data.pool)
+        is_member = jnp.zeros(records, bool).at[data.member_rows].set(True)
+        share = -(-len(data.member_rows) // federation.clients)
+
+        def begin() -> PyTree:
+            noised = optax.tree.ones_like(start["params"], bool)
+            if ranking is not None:
+                noised = masks.top_count(ranking, cast(int, self.count))
+            return start, noised, {name: jnp.zeros(records) for name in server.SIGNALS}
+
+        def run_round(index: Array, state: PyTree) -> PyTree:
+            (variables, noised, seen), recipe = state, self.recipe.replace(cuts=())
+            if recipe.learning_rate is not None:
+                factor = (1 + jnp.cos(jnp.pi * index / federation.rounds)) / 2
+                recipe = recipe.replace(learning_rate=factor * recipe.learning_rate)
+
+            def of_client(key: Array, home: Array) -> tuple[PyTree, Variables]:
+                rows_key, train_key, noise_key = jax.random.split(key, 3)
+                rows = clients.local_rows(rows_key, home, is_member, share)
+                own = trees.take(pool, rows)
+                trained = train(train_key, network, recipe, variables, own, own)
+                trained = optax.tree.where(rows[0] >= 0, trained, variables)
+                update = optax.tree.sub(variables["params"], trained["params"])
+                return federation.sent(noise_key, update, noised), trained.get("batch_stats")
+
+            keys = jax.random.split(jax.random.fold_in(key, index), federation.clients)
+            updates, statistics = jax.vmap(of_client)(keys, homes)
+            trusted = noised if ranking is None else jax.tree.map(jnp.logical_not, noised)
+            found = server.observe(network, variables, updates, trusted, pool, homes)
+            step, statistics = jax.tree.map(lambda leaf: leaf.mean(0), (updates, statistics))
+            averaged = {**variables, "params": optax.tree.sub(variables["params"], step)}
+            averaged |= {"batch_stats": statistics} if statistics else {}
+            return averaged, noised, optax.tree.add_scale(seen, 1 / federation.rounds, found)
+
+        return Loop(
+            federation.rounds,
+            begin,
+            lambda state, first, last: jax.lax.fori_loop(first, last, run_round, state),
+            lambda state: {"variables": state[0], "server": state[2]},
+        )
+
+    def passes(self) -> float:
+        # The server compares each of the pool's records with every client's update.
+        watching = (self.federation.clients + 6) * 2 / 3
+        return self.federation.rounds * (self.recipe.passes() + watching)

@@ -1,0 +1,96 @@
+"""What the server of a federation can read off its clients' updates, and its attacks.
+
+For each record it asks whether one client, the record's home, trained on it.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from entangle.attacks.base import Attack
+from entangle.attacks.combined import Combined
+from entangle.attacks.joint import Joint
+from entangle.attacks.likelihood_ratio import LiRA
+from entangle.attacks.threshold import Threshold
+from entangle.engine.procedure import HostProcedure, Model
+from entangle.models.network import Network
+from entangle.numerics import losses, trees
+from entangle.numerics.example_gradients import ExampleGradients
+from entangle.types import Array, Examples, PyTree, Variables
+
+SIGNALS = ("fedmia", "cosine", "unnoised", "local_gain")
+ATTACKS: dict[str, Attack] = {
+    "fedmia": Threshold("fedmia"),
+    **{f"lira_{name}": LiRA(signal=name) for name in SIGNALS},
+    "server_joint": Joint(SIGNALS),
+    # The server has the final model as well.
+    "server_combined": Combined((*SIGNALS, "dent", "misfit", "spread", "shifted")),
+}
+#: The per-example gradients held at once stay below this many numbers.
+_MOST_HELD = 2**24
+_TINY = 1e-12
+
+
+def observe(
+    network: Network,
+    variables: Variables,
+    updates: PyTree,
+    trusted: PyTree,
+    pool: Examples,
+    homes: Array,
+) -> dict[str, Array]:
+    """Returns one round's signals for each record of the pool.
+
+    - `cosine` is that between the record's gradient and its home's update.
+    - `fedmia` is its normal quantile among the other clients' cosines (Zhu et al. 2025).
+    - `unnoised` is the cosine with the part of that update on the `trusted` coordinates.
+    - `local_gain` is how far that part lowers the logarithm of the record's loss.
+
+    Args:
+        network: The model.
+        variables: The global model before the round.
+        updates: For each client, the global weights less its own, as it sent them.
+        trusted: Booleans like the weights. A server sees which coordinates carry no noise.
+        pool: The audited records.
+        homes: As from `clients.homes`.
+    """
+    apply_fn, params = network.apply_fn(variables), variables["params"]
+    layers, sizes = network.vector_layers(params), jax.vmap(optax.tree.norm)(updates) + _TINY
+    held = trees.size([layer for name, layer in params.items() if name not in layers])
+    pool = jax.tree.map(jnp.asarray, pool)
+
+    def loss(params: PyTree, example: Examples) -> Array:
+        return losses.ordinary(apply_fn(params, example[0][None])[0], example[1])
+
+    def at_home(client: Array) -> dict[str, Array]:
+        is_other = jnp.arange(len(homes)) != client
+        part = jax.tree.map(jnp.multiply, trees.take(updates, client), trusted)
+        local = optax.tree.sub(params, part)
+
+        def read(rows: Array) -> dict[str, Array]:
+            batch = trees.take(pool, rows)
+            each = ExampleGradients.of(loss, params, batch, layers)
+            lengths = jnp.sqrt(each.squared_norms()) + _TINY
+            cosines = jax.lax.map(each.dots, updates).T / sizes / lengths[:, None]
+            gap = cosines[:, client] - cosines.mean(1, where=is_other)
+            before, after = (jax.vmap(loss, (None, 0))(each, batch) for each in (params, local))
+            return {
+                "fedmia": jax.scipy.special.ndtr(gap / (cosines.std(1, where=is_other) + _TINY)),
+                "cosine": cosines[:, client],
+                "unnoised": each.dots(part) / (optax.tree.norm(part) + _TINY) / lengths,
+                "local_gain": jnp.log(before + _TINY) - jnp.log(after + _TINY),
+            }
+
+        return trees.in_batches(read, homes[client], min(max(_MOST_HELD // (held + 1), 1), 512))
+
+    found, records = jax.lax.map(at_home, jnp.arange(len(homes))), trees.length(pool)
+    # The padding goes to a place past the end, and is dropped.
+    places = jnp.where(homes >= 0, homes, records)
+    return {name: jnp.zeros(records).at[places].set(found[name], mode="drop") for name in SIGNALS}
+
+
+class ReadServer(HostProcedure):
+    """Takes the server's signals from a federation's result, so that an audit loads no weights."""
+
+    def __call__(self, model: Model) -> PyTree:
+        return {name: values[:, None] for name, values in model["server"].items()}
