@@ -68,9 +68,11 @@ class Teacher(NamedTuple):
     Attributes:
         folds: If given, the members are cut into this many folds, and each is labeled by a model
             that trained on the others. If not, the base model labels the reference set.
+        epochs: How long each fold's model trains, by default as long as the base model.
     """
 
     folds: int | None = None
+    epochs: int | None = None
 
 
 class Ensemble(NamedTuple):

@@ -94,7 +94,9 @@ class Federate(Training):
             noised = optax.tree.ones_like(start["params"], bool)
             if ranking is not None:
                 noised = masks.top_count(ranking, cast(int, self.count))
-            return start, noised, {name: jnp.zeros(records) for name in server.SIGNALS}
+            idle = jax.tree.map(lambda w: jnp.zeros((len(homes), *w.shape)), start["params"])
+            seen = {name: jnp.zeros(records) for name in server.BY_ROUND}
+            return start, noised, (seen, server.scatter(network, idle, noised, pool[0]))
 
         def run_round(index: Array, state: PyTree) -> PyTree:
             (variables, noised, seen), recipe = state, self.recipe.replace(cuts=())
@@ -114,17 +116,25 @@ class Federate(Training):
             keys = jax.random.split(jax.random.fold_in(key, index), federation.clients)
             updates, statistics = jax.vmap(of_client)(keys, homes)
             trusted = noised if ranking is None else jax.tree.map(jnp.logical_not, noised)
-            found = server.observe(network, variables, updates, trusted, pool, homes)
+            found = (
+                server.observe(network, variables, updates, trusted, pool, homes),
+                server.scatter(network, updates, trusted, pool[0]),
+            )
             step, statistics = jax.tree.map(lambda leaf: leaf.mean(0), (updates, statistics))
             averaged = {**variables, "params": optax.tree.sub(variables["params"], step)}
             averaged |= {"batch_stats": statistics} if statistics else {}
             return averaged, noised, optax.tree.add_scale(seen, 1 / federation.rounds, found)
 
+        def end(state: PyTree) -> Model:
+            variables, _, (seen, scatters) = state
+            span = server.span(scatters, pool[0], homes)
+            return {"variables": variables, "server": seen | {"span": span}}
+
         return Loop(
             federation.rounds,
             begin,
             lambda state, first, last: jax.lax.fori_loop(first, last, run_round, state),
-            lambda state: {"variables": state[0], "server": state[2]},
+            end,
         )
 
     def passes(self) -> float:

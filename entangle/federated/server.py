@@ -13,14 +13,17 @@ from entangle.attacks.joint import Joint
 from entangle.attacks.likelihood_ratio import LiRA
 from entangle.attacks.threshold import Threshold
 from entangle.engine.procedure import HostProcedure, Model
-from entangle.models.network import Network
+from entangle.models.network import Network, as_floats
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
 from entangle.types import Array, Examples, PyTree, Variables
 
-SIGNALS = ("fedmia", "cosine", "unnoised", "local_gain")
+#: The signals that are averaged over the rounds, and then the one from all rounds together.
+BY_ROUND = ("fedmia", "cosine", "unnoised", "local_gain")
+SIGNALS = (*BY_ROUND, "span")
 ATTACKS: dict[str, Attack] = {
     "fedmia": Threshold("fedmia"),
+    "span": Threshold("span"),
     **{f"lira_{name}": LiRA(signal=name) for name in SIGNALS},
     "server_joint": Joint(SIGNALS),
     # The server has the final model as well.
@@ -29,6 +32,10 @@ ATTACKS: dict[str, Attack] = {
 #: The per-example gradients held at once stay below this many numbers.
 _MOST_HELD = 2**24
 _TINY = 1e-12
+#: `span` holds a square matrix of the features for each client, and is zero beyond so many.
+MOST_FEATURES = 2048
+#: Its ridge, as a share of the mean eigenvalue. float32 resolves no less.
+_RIDGE = 1e-4
 
 
 def observe(
@@ -83,10 +90,41 @@ def observe(
 
         return trees.in_batches(read, homes[client], min(max(_MOST_HELD // (held + 1), 1), 512))
 
-    found, records = jax.lax.map(at_home, jnp.arange(len(homes))), trees.length(pool)
+    found = jax.lax.map(at_home, jnp.arange(len(homes)))
+    return {name: _by_record(found[name], homes, trees.length(pool)) for name in BY_ROUND}
+
+
+def scatter(network: Network, updates: PyTree, trusted: PyTree, inputs: Array) -> Array | None:
+    """Returns `[clients, features, features]`: U Uᵀ for each update U of a dense first layer."""
+    features = inputs[0].size
+    if "Dense_0" not in network.vector_layers(trusted) or features > MOST_FEATURES:
+        return None
+    first = updates["Dense_0"]["kernel"] * trusted["Dense_0"]["kernel"]
+    return first @ first.swapaxes(1, 2) if first.shape[1] == features else None
+
+
+def span(scatters: Array | None, inputs: Array, homes: Array) -> Array:
+    """Returns how fully each record lies in the span of its home's updates.
+
+    A dense first layer's update is a weighted sum of the client's inputs. With fewer records than
+    features, they span a subspace that holds the members, and as a rule no other record.
+    """
+    if scatters is None:
+        return jnp.zeros(len(inputs))
+    flat = as_floats(jnp.asarray(inputs)).reshape(len(inputs), -1)
+
+    def at_home(total: Array, rows: Array) -> Array:
+        scaled = total / (jnp.diagonal(total).mean() + _TINY) + _RIDGE * jnp.eye(len(total))
+        solved = jnp.linalg.solve(scaled, flat[rows].T)
+        return -jnp.log(jnp.abs((flat[rows].T * solved).sum(0)) + _TINY)
+
+    found = jax.lax.map(lambda each: at_home(*each), (scatters, homes))
+    return _by_record(found, homes, len(inputs))
+
+
+def _by_record(values: Array, homes: Array, records: int) -> Array:
     # The padding goes to a place past the end, and is dropped.
-    places = jnp.where(homes >= 0, homes, records)
-    return {name: jnp.zeros(records).at[places].set(found[name], mode="drop") for name in SIGNALS}
+    return jnp.zeros(records).at[jnp.where(homes >= 0, homes, records)].set(values, mode="drop")
 
 
 class ReadServer(HostProcedure):

@@ -135,8 +135,8 @@ class Origin:
     def _teacher(self, defense: Defense) -> dict[str, Stage]:
         if not (teacher := defense.teacher()):
             return {}
+        recipe = self.recipe.replace(epochs=teacher.epochs or self.recipe.epochs)
         if isinstance(teacher, Ensemble):
-            recipe = self.recipe.replace(epochs=teacher.epochs or self.recipe.epochs)
             together = ensembles.TrainEnsemble(recipe, teacher.folds, teacher.with_reference)
             return {"teacher": Stage("teacher", together, {"initial": self.initial})}
         if teacher.folds is None:
@@ -147,7 +147,7 @@ class Origin:
                 f"One person has {most:,} rows, too many of a model's {self.counts.members:,} to "
                 "keep out of a teacher's folds. Keep fewer rows of each person."
             )
-        by_folds = procedures.LabelByFolds(self.recipe, teacher.folds)
+        by_folds = procedures.LabelByFolds(recipe, teacher.folds)
         return {"teacher": Stage("teacher", by_folds, {"initial": self.initial})}
 
     def _run(self, recipe: Recipe) -> TrainingRun:

@@ -1,8 +1,8 @@
 """Searches a study's arms for the least leaky one within a budget of utility.
 
 The search sees utility only on the pool's records that a model never trained on, and never on the
-test set. Each of its rounds gives more models to fewer arms. Its
-choice is then confirmed on fresh models, since the best of many estimates flatters itself.
+test set. Each of its rounds gives more models to fewer arms. Its choice is then confirmed on fresh
+models, since the best of many estimates flatters itself.
 """
 
 import dataclasses
@@ -23,12 +23,11 @@ from entangle.tasks.utility import ACCURACY
 #: How many models show an arm's utility, and how many face the first attacks.
 SCREENING_MODELS, FIRST_MODELS = 2, 6
 FINALISTS = 4
-#: How many standard errors over the budget a candidate may be after each of those two rounds. One
-#: pair of models shows nothing of how pairs differ, so the screening's errors are too small.
+#: How many standard errors under the budget the choice must be. The test set, which must confirm
+#: it, is smaller than the pool, and so has the larger error.
+MARGIN = 1.5
+#: By how many an arm may miss that mark after the screening, and after the first attacks.
 HOPELESS, LENIENCY = 3.0, 1.0
-#: How many it must be under the budget in the end. The test set, which must confirm the choice, is
-#: smaller than the pool, and so has about twice the error.
-MARGIN = 2.0
 _JUDGED = RECORDS, CANARIES, PEOPLE
 
 
@@ -102,7 +101,7 @@ def least_leaky(found: dict[str, Candidate], baseline: str, goal: Goal, errors: 
 
 def finalists(found: dict[str, Candidate], baseline: str, goal: Goal) -> list[str]:
     """Lists the best that might fit, and the best that surely do in case those turn out not to."""
-    possible, safe = (least_leaky(found, baseline, goal, e) for e in (-LENIENCY, MARGIN))
+    possible, safe = (least_leaky(found, baseline, goal, e) for e in (MARGIN - LENIENCY, MARGIN))
     return list(dict.fromkeys([*possible[: FINALISTS // 2], *safe, *possible]))[:FINALISTS]
 
 
@@ -119,7 +118,7 @@ def screen(
     for name, found in costs.items():
         cost, second, *_ = *(each.interval() for each in found), None
         arms[name] = dataclasses.replace(arms[name], cost=cost, second_cost=second)
-    return arms, [name for name in costs if _within(costs[name], goal.budget, -HOPELESS)]
+    return arms, [name for name in costs if _within(costs[name], goal.budget, MARGIN - HOPELESS)]
 
 
 def search(
