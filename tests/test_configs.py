@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from entangle.configs import (
     claims,
+    continual,
     decoder,
     distilgpt2,
+    fair_trial,
+    federated,
     fine_tunes,
     frontier,
     image_classifier,
@@ -15,6 +18,7 @@ from entangle.configs import (
     location,
     paper,
     quickstart,
+    sinks,
     sweep,
     table,
     text_classifier,
@@ -63,6 +67,62 @@ def test_the_studies_of_tables(module):
     if module is table:  # Each of its arms has its own.
         config.finetune.epochs = entangle.default_config().finetune.epochs
     assert sound(entangle.run_study(config, data=FEATURES))
+
+
+def test_the_federated_study_reports_the_server_and_what_noise_proves(tmp_path):
+    config = shrunk(federated.get_config(), widths=(8,))
+    config.finetune.epochs = entangle.default_config().finetune.epochs
+    results = entangle.run_study(config, data=FEATURES, workdir=tmp_path)
+    arms = {name.partition(":")[0]: arm for name, arm in results["arms"].items()}
+    assert [name for name, arm in arms.items() if "server" not in arm["worst"]] == ["central"]
+    assert {"fedmia", "span", "lira_unnoised"} < arms["critical"]["server"].keys()
+    assert arms["critical"]["privacy"]["epsilon"] is arms["random"]["privacy"]["epsilon"] is None
+    assert arms["everywhere"]["privacy"]["epsilon"] > 1000
+    gap = results["comparisons"]["critical:noise=0.003"]["random:noise=0.003"]["server"]["auc"]
+    ours, theirs = (arms[n]["worst"]["server"]["auc"]["value"] for n in ("critical", "random"))
+    assert gap["value"] == pytest.approx(ours - theirs)
+    page = (tmp_path / "report.html").read_text()
+    assert "gives no finite ε" in page
+    assert "What does the server learn?" in page
+
+
+def test_the_continual_study_plots_both_accuracies_and_the_leak(tmp_path):
+    config = shrunk(continual.get_config(), widths=(8,))
+    config.finetune.epochs, config.arms.privacy.later_tasks = 10, (1, 2)
+    results = entangle.run_study(config, data=FEATURES, workdir=tmp_path)
+    later = results["arms"]["privacy:later_tasks=2"]
+    assert later["trains_on_reference"]
+    assert "reference" not in later["worst"]
+    rivals = results["comparisons"]["privacy:later_tasks=1"]
+    assert [name for name in rivals if "latest_task_accuracy" not in rivals[name]] == ["undefended"]
+    assert len(rivals) == 5
+    section = (tmp_path / "report.html").read_text().partition("What does later_tasks change?")[2]
+    assert section.partition("<h2>")[0].count("<img") == 3
+
+
+def test_the_study_of_sinks_measures_each_arms_entanglement(tmp_path):
+    config = shrunk(sinks.get_config(), widths=(8,))
+    config.audit.clean_utility = False
+    del config.arms.narrow, config.arms.ccl
+    results = entangle.run_study(config, data=FEATURES, workdir=tmp_path)
+    figures = {name: arm["entanglement_pearson"] for name, arm in results["arms"].items()}
+    assert figures["undefended"] == pytest.approx(results["entanglement"]["pearson"])
+    assert figures["tied_dropout"] != figures["undefended"]
+    assert "Does entanglement fall?" in (tmp_path / "report.html").read_text()
+    texts = shrunk(sinks.get_config("texts"), width=8, depth=1, heads=1)
+    texts.data.length = 16
+    assert Study(texts, TEXTS).arms["memsinks"].recipe.defense.hidden_layers
+
+
+@pytest.mark.parametrize("model", ["cnn", "resnet18"])
+def test_the_fair_trial_gives_every_series_as_many_trials(model):
+    config = fair_trial.get_config(model)
+    config.data.pool, config.data.reference, config.data.test = 40, 20, 20
+    config.model.widths = (4,)
+    arms = Study(config, IMAGES).arms.values()
+    series = [arm.settings.series for arm in arms if arm.settings.point]
+    assert {series.count(name) for name in series} == {4}
+    assert {(arm.recipe.cuts, arm.recipe.augment) for arm in arms} == {((0.5, 0.8), None)}
 
 
 def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):

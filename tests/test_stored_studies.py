@@ -13,12 +13,13 @@ import entangle
 from entangle.results import Results
 from entangle.store import workdir
 
-STUDIES = ["claims", "language", "images"]
+#: Each study's archive.
+STUDIES = dict.fromkeys(["claims", "language", "images"], "studies") | {"scenarios": "scenarios"}
 
 
-@pytest.fixture(params=STUDIES)
+@pytest.fixture(params=list(STUDIES))
 def study(request, root, tmp_path, monkeypatch):
-    with tarfile.open(root / "tests/samples/format-1-studies.tar.xz") as archive:
+    with tarfile.open(root / f"tests/samples/format-1-{STUDIES[request.param]}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path / request.param

@@ -30,6 +30,15 @@ def test_the_engine_is_sgd_with_momentum_decay_and_a_cosine_schedule():
     np.testing.assert_allclose(np.vstack([layer["kernel"], layer["bias"]]), weights, atol=1e-5)
 
 
+def test_each_cut_divides_the_learning_rate_by_ten():
+    optimizer = Recipe(Defense(), 5, 2.0, batch_size=1, cuts=(0.5, 0.8)).transformation(2)
+    state, rates = optimizer.init(np.zeros(())), []
+    for _ in range(10):
+        update, state = optimizer.update(np.ones(()), state)
+        rates.append(-float(update))
+    assert rates == pytest.approx([2] * 5 + [0.2] * 3 + [0.02] * 2)
+
+
 @pytest.mark.parametrize("name", DEFENSES)
 def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
     network, traces = Network(MLP(10, widths=(32,))), []
@@ -41,12 +50,15 @@ def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
         traces.append(1)
         return train(KEY, network, recipe, start, (X[:90], Y[:90]), (X[90:], Y[90:]), frozen)
 
-    defense = DEFENSES[name]().calibrated(TrainingRun(10, 90, 30, 90))
+    hidden = network.hidden_layers(start["params"])
+    defense = DEFENSES[name]().calibrated(TrainingRun(10, 90, 30, 90, hidden_layers=hidden))
     recipe = Recipe(defense, 30, 0.05, batch_size=30, momentum=0.9, weight_decay=1e-3)
     trained = run(recipe)
     assert np.mean(network.apply(trained, X).argmax(1) == Y) > 0.6  # Chance is 0.1.
-    for before, after, held in zip(*map(jax.tree.leaves, (start, trained, frozen)), strict=True):
-        assert ((before == after) == held).all()
+    ships = defense.without_sinks(jax.tree.map(np.ones_like, start))
+    leaves = map(jax.tree.leaves, (start, trained, frozen, ships))
+    for before, after, held, kept in zip(*leaves, strict=True):
+        assert ((before == after) == held)[kept > 0].all()
     run(recipe.replace(epochs=1, defense=jax.tree.map(lambda x: type(x)(x / 2), recipe.defense)))
     assert len(traces) == 1
 

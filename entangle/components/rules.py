@@ -33,7 +33,7 @@ class Rule(NamedTuple):
             parts = (re.split(r"\s*,\s*", i) if isinstance(i, str) else [i] for i in items)
             value = tuple(itertools.chain(*parts))
         broad = {int: numbers.Integral, float: numbers.Real}.get(self.kind, self.kind)
-        fits = isinstance(value, broad) and (self.kind is bool or not isinstance(value, bool))
+        fits = isinstance(value, broad) and (self.kind in (bool, object) or type(value) is not bool)
         if not (fits and self.accepts(value)):
             raise UsageError(f"{name} is {value!r}, but must be {self.demand}.")
         return value if self.kind is object else self.kind(value)
@@ -50,7 +50,7 @@ POSITIVE = Rule(float, "a positive number", lambda x: 0 < x < math.inf)
 AMOUNT = Rule(float, "a number, 0 or more", lambda x: 0 <= x < math.inf)
 FRACTION = Rule(float, "from 0 to 1 (for 5%, write 0.05)", lambda x: 0 <= x <= 1)
 SIZE = Rule(float, "a share below 1, or a whole count", lambda x: 0 <= x < 1 or x % 1 == 0 < x)
-COLUMN = Rule(object, "a column's name or index", lambda x: isinstance(x, str | int))
+COLUMN = Rule(object, "a column's name or index", lambda x: isinstance(x, str) or type(x) is int)
 NAMES = Rule(tuple, "a tuple of names", lambda xs: all(isinstance(x, str) for x in xs))
 SHARES = Rule(
     tuple,

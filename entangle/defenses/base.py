@@ -171,9 +171,10 @@ class Defense(Component):
         return members
 
     def with_sinks(self, variables: Variables, outputs: tuple[int, ...]) -> Variables:
-        """Returns the variables to start from, with any state that only training needs.
+        """Returns the variables to start from, with any collection that only training needs.
 
-        `gradient` finds that in its `state`. `outputs` is the shape of the training set's logits.
+        That is a dictionary of arrays, which `gradient` finds in its `state`. `outputs` is the
+        shape of the training set's logits.
         """
         return variables
 

@@ -11,7 +11,7 @@ from entangle.defenses.base import Defense, Step
 from entangle.numerics import trees
 from entangle.types import Array, PyTree, Variables
 
-_OFFSETS = "logit_sinks"
+_SINKS = "logit_sinks"
 
 
 class LogitSink(Defense):
@@ -33,18 +33,18 @@ class LogitSink(Defense):
     focus: Annotated[float, AMOUNT] = 0.0
 
     def with_sinks(self, variables: Variables, outputs: tuple[int, ...]) -> Variables:
-        return {**variables, _OFFSETS: jnp.zeros(outputs)}
+        return {**variables, _SINKS: {"offsets": jnp.zeros(outputs)}}
 
     def without_sinks(self, variables: Variables) -> Variables:
-        return {name: value for name, value in variables.items() if name != _OFFSETS}
+        return {name: value for name, value in variables.items() if name != _SINKS}
 
     def gradient(
         self, step: Step, params: PyTree, state: Variables, drawn: Array
     ) -> tuple[PyTree, Variables]:
-        (inputs, targets), offsets = trees.take(step.members, drawn), state[_OFFSETS]
+        (inputs, targets), offsets = trees.take(step.members, drawn), state[_SINKS]["offsets"]
 
         def objective(params: PyTree, own: Array) -> tuple[Array, PyTree]:
-            logits, updated = step.forward(params, self.without_sinks(state), inputs, step.key)
+            logits, updated = step.forward(params, state, inputs, step.key)
             loss = self.loss(step.weighted(logits, targets) + own, targets, step.epoch)
             return loss, (jax.vmap(self.example_loss)(logits, targets), updated)
 
@@ -53,4 +53,4 @@ class LogitSink(Defense):
         rates = self.strength * (bare / (bare.mean() + 1e-12)) ** self.focus
         # The loss is a mean over the batch, and an offset's step must not depend on its size.
         moved = offsets.at[drawn].add(-rates[:, None] * len(drawn) * slopes)
-        return gradient, {**updated, _OFFSETS: moved}
+        return gradient, {**updated, _SINKS: {"offsets": moved}}

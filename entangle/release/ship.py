@@ -100,6 +100,8 @@ class Shipment:
         suspects = study.pool_suspects(~np.isin(splits.pool, self._rows.held_out), rows)
         if shortage := suspects.shortage():
             return None, None, [f"This model was not itself tested. {shortage} Raise --held_out."]
+        if study.lack_of_shadows:
+            return None, None, [f"This model was not itself tested. {study.lack_of_shadows}"]
         say("Auditing it, with the study's models as shadows.")
         found, shadows = study.on_pool(model, rows)
         audit = OneModelAudit(study.task, suspects, shadows)

@@ -52,6 +52,7 @@ class ArmSettings(Sections):
         values = ",".join(f"{key}={value}" for key, value in self.point.items())
         self.name = f"{series}:{values}" if point else series
         self._own = dict(given or {})
+        self._checked: set[str] = set()
         self.procedure = self._own.pop("procedure", None)
         self.used: dict[str, Any] = {"procedure": recorded(self.procedure)}
 
@@ -74,6 +75,7 @@ class ArmSettings(Sections):
 
     def own(self, key: str, rule: Rule) -> Any:
         """Returns the arm's own value for a keyword, checked. It does not count as used yet."""
+        self._checked.add(key)
         return rule.check(f"arms.{self.series}.{key}", self._own[key])
 
     def own_or(self, key: str, default: Any) -> Any:
@@ -89,7 +91,7 @@ class ArmSettings(Sections):
     def refuse_unused(self) -> None:
         """Raises if the arm has a setting that its procedure, score and defense do not use."""
         for key in sorted(self._own.keys() - self.used.keys()):
-            if key not in ARM_FIELDS:
+            if key not in ARM_FIELDS and key not in self._checked:
                 known = {**self.used, **ARM_FIELDS, "role": None}
                 raise unknown(f"setting of arms.{self.series}", key, known)
             raise UsageError(

@@ -71,6 +71,16 @@ class FinishedStudy:
         self.pool = self.plan.splits.data(self.task.dataset).pool
         self._require_same()
 
+    @property
+    def lack_of_shadows(self) -> str | None:
+        """Says why the arm's models cannot serve as shadows, if they cannot."""
+        if self.result.worst or self.result.leak or not self.results.frontier:
+            return None
+        return (
+            f"The search dropped the arm {self.arm.settings.name} for its cost, before it had "
+            "enough models to serve as shadows. Run it in a study without frontier.budget."
+        )
+
     def pool_suspects(self, is_member: np.ndarray, rows: np.ndarray) -> Suspects:
         """Returns some rows of the pool, given which of the pool's rows are members."""
         records = self.plan.splits.pool[rows]
@@ -156,6 +166,8 @@ class FinishedStudy:
         return readings.signals(stage, read, selecting=False)
 
     def _load(self, stage: Stage, models: Collection[int] | None = None) -> PyTree:
+        if self.lack_of_shadows:
+            raise UsageError(self.lack_of_shadows)
         wanted = list(models or self.models)
         try:
             if self._store.missing(stage, wanted):

@@ -1,8 +1,10 @@
+import dataclasses
+
 import pytest
 
 from entangle.report.cautions import cautions, guarantee
 from entangle.report.verdict import verdict
-from entangle.results import ArmResult, Guarantee, Role, Search
+from entangle.results import ArmResult, EqualUtility, Guarantee, Role, Search
 
 SMOOTH = {"procedure": "scratch", "defense": "Smooth", "spread": 0.3, "epochs": 2}
 
@@ -31,6 +33,30 @@ def answer(make, arms, **fields):
 def test_the_verdict_follows_the_interval_not_the_value(make, auc, accuracy, expected):
     arms = {"undefended": make.baseline(), "cwrf": make.rewinding(auc=auc, utility=accuracy)}
     assert expected in answer(make, arms)
+
+
+def test_a_candidate_series_is_judged_at_equal_utility_and_at_equal_settings(make):
+    ours = make.series("ours", "noise", (1, 2), "candidate")
+    theirs = dict(zip(("a", "b"), make.series("theirs", "noise", (2, 1)).values(), strict=True))
+    results = dataclasses.replace(
+        make.results({"undefended": make.baseline(), **ours, **theirs}),
+        comparisons={
+            name: {rival: make.difference(arm, other) for rival, other in theirs.items()}
+            for name, arm in ours.items()
+        },
+        equal_utility={
+            name: EqualUtility(None, gap and make.interval(gap))
+            for name, gap in {"ours": None, "theirs": 0.005, "better": 0.1}.items()
+        },
+    )
+    said = verdict(results)
+    assert said.answer.endswith(
+        "ours cannot be told apart from theirs; it leaked more than better."
+    )
+    assert said.details == [
+        "Of 2 points shared with theirs, its test accuracy was never clearly different; its AUC "
+        "was lower at 1 and higher at 1."
+    ]
 
 
 def test_a_loss_to_a_control_is_stated_as_plainly_as_a_win(make):

@@ -46,7 +46,7 @@ def confirmed(lost, records, canaries, learned=True, utility="test_accuracy"):
 
 def test_the_first_round_is_lenient_and_the_last_is_cautious():
     found = candidates(
-        wild=(0.1, 0.5), near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.01, 0.8), worse=(0, 0.95)
+        wild=(0.03, 0.5), near=(0.027, 0.6), edge=(0.024, 0.65), safe=(0.01, 0.8), worse=(0, 0.95)
     )
     assert frontier.finalists(found, "undefended", Goal(0.03)) == ["near", "edge", "safe"]
     assert frontier.least_leaky(found, "undefended", Goal(0.03), frontier.MARGIN) == ["safe"]
@@ -97,7 +97,7 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
     search, command, tmp_path, computed
 ):
     results = entangle.run_study(search, workdir=tmp_path / "run")
-    assert {"swapped", "joint", "white_combined"} < set(results["audit"]["attacks"])
+    assert {"swapped", "joint", "white_combined", "influence"} < set(results["audit"]["attacks"])
     chosen, tried = results["chosen"], results["frontier"]["candidates"]
     assert tried[chosen]["leak"]["value"] == min(arm["leak"]["value"] for arm in tried.values())
     assert list(results["arms"]) == ["undefended", chosen]
@@ -116,9 +116,15 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
 
     # The cost that the search went by is that of the same models on the data as it is.
     search.frontier.budget, search.audit.canaries, search.audit.attacks = None, 0, ("loss",)
-    plain = entangle.run_study(search, workdir=tmp_path / "run")["comparisons"]
-    change = plain[chosen]["undefended"]["reference_accuracy"]["value"]
-    assert tried[chosen]["cost"]["value"] == pytest.approx(-change)
+    entangle.run_study(search, workdir=tmp_path / "run")
+    stored = entangle.open_workdir(tmp_path / "run")
+    before, after = (
+        stored._load(stored._stage(stored._arm(name).signals))["pool_correct"][
+            ~stored.membership
+        ].mean()
+        for name in ("undefended", chosen)
+    )
+    assert tried[chosen]["cost"]["value"] == pytest.approx(before - after)
 
 
 @pytest.mark.usefixtures("no_report")
@@ -144,21 +150,46 @@ def test_when_nothing_fits_it_says_so(search, command, tmp_path):
     assert "Nothing fits the budget of 0 points" in (tmp_path / "report.html").read_text()
     status, _, errors = command("protect", f"--choice={tmp_path}", f"--output={tmp_path / 'out'}")
     assert (status, "confirmed no arm" in errors) == (2, True)
+    # The screening dropped it, so the study has no shadows to audit it with.
+    status, said, _ = command("ship", tmp_path, "--arm=blank", f"--output={tmp_path / 'out'}")
+    assert (status, "dropped the arm blank" in " ".join(said.split())) == (0, True)
 
 
-def test_the_last_round_passes_over_an_arm_within_a_standard_error_of_the_budget(monkeypatch):
-    found = candidates(near=(0.033, 0.6), edge=(0.028, 0.65), safe=(0.024, 0.8))
+def test_each_round_keeps_fewer_arms_and_the_last_keeps_a_margin(monkeypatch):
+    found = candidates(wild=(0.04, 0.5), near=(0.036, 0.6), edge=(0.025, 0.65), safe=(0.02, 0.8))
+    attacked = []
+
+    def utility(names):
+        zero = Estimate(0.0, np.zeros(2))
+        accuracy = {name: {"unseen_accuracy": zero - found[name].cost} for name in names}
+        accuracy["undefended"] = {"unseen_accuracy": zero}
+        return {name: ArmResult(Role.CONTROL) for name in names}, accuracy
 
     def measure(names, subgroups):
+        attacked.append(names[1:])
         measured = {name: SimpleNamespace(name=name, added_to=lambda arm: arm) for name in names}
         return {name: ArmResult(Role.CONTROL) for name in names}, measured
 
     monkeypatch.setattr(frontier.Candidate, "of", lambda ours, *_: found[ours.name])
-    trial = SimpleNamespace(measure=measure)
-    assert (
-        frontier.search(lambda models: trial, list(found), "undefended", 8, Goal(0.03)).choice
-        == "safe"
-    )
+    trial = SimpleNamespace(measure=measure, utility=utility)
+    searched = frontier.search(lambda models: trial, list(found), "undefended", 8, Goal(0.03))
+    assert attacked == [["near", "edge", "safe"], ["edge", "safe"]]
+    assert searched.choice == "safe"
+    dropped = searched.candidates["wild"]
+    assert (dropped.models, dropped.cost.value, dropped.leak) == (2, pytest.approx(0.04), None)
+
+
+def test_a_private_reference_set_bars_the_arms_that_train_on_it(search):
+    search.arms.only = entangle.arm("scratch", data="reference")
+    search.arms.synthetic = entangle.arm("scratch", defense="synthetic")
+    assert len(Study(search).arms) == 6
+    search.frontier.public_reference = False
+    study = Study(search)
+    assert list(study.arms) == ["undefended", "cwrf", "synthetic"]
+    assert study.summary(0)[0].notes[-1].endswith("passed over: only, soft.")
+    search.frontier.budget = None
+    with pytest.raises(entangle.UsageError, match="public_reference is set"):
+        Study(search)
 
 
 @pytest.mark.parametrize(("high", "chosen"), [(-0.001, "a"), (0.001, None)])
