@@ -58,6 +58,8 @@ nav:
       - how-to/language.md
       - how-to/pretrained.md
       - how-to/frontier.md
+      - how-to/federated.md
+      - how-to/continual.md
       - how-to/ship.md
       - how-to/predict.md
       - how-to/hand-over.md

@@ -1,6 +1,6 @@
 """Distillation: the model learns from a teacher's probabilities, and not from the true labels."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import jax
 
@@ -19,7 +19,7 @@ class Distillation(Defense):
             nothing to flatten, and ignores it.
     """
 
-    requires = (Trait.ONE_TARGET,)
+    requires: ClassVar[tuple[Trait, ...]] = (Trait.ONE_TARGET,)
 
     temperature: Annotated[float, POSITIVE] = 1.0
 

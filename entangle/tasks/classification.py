@@ -232,7 +232,7 @@ class ClassifierReadings(ProbingReadings):
     @functools.cached_property
     def _inputs(self) -> np.ndarray | None:
         """The pool's, along the axes of the reference records that a student can train on."""
-        return self._fit and self._fit.surrogates.along_axes_of(self._usable)[: self._pool]
+        return self._fit.surrogates.along_axes_of(self._usable)[: self._pool] if self._fit else None
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         stages, training = super()._queries(model), model.procedure
