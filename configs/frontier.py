@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     synthetic = {"defense": "synthetic", "teacher_epochs": 16, "temperature": 1.5}
     # A student that trains for long fits its labels closely, and shows each member as a dent.
     crossfit = {"defense": "crossfit", "folds": 20, "teacher_epochs": 16, "temperature": 2.0}
-    sink = {"defense": "logit_sink", "strength": (0.1, 0.5), "focus": 2.0}
+    sink = {"defense": "logit_sink", "strength": (0.1, 0.5), "focus": 4.0}
     candidates = {
         "early_stop": arm("scratch", defense="none", epochs=(2, 5, 8, 12)),
         "decay": arm("scratch", defense="none", epochs=30, weight_decay=(0.01, 0.05)),

@@ -24,7 +24,7 @@ def get_config(data: str = "digits") -> ConfigDict:
 
 def on_digits() -> ConfigDict:
     config = quickstart.get_config()
-    sink, tied = LogitSink(strength=0.1, focus=4.0), TiedDropout()
+    sink, tied = LogitSink(strength=0.3, focus=16.0), TiedDropout()
     whole, rates = {"epochs": config.train.epochs}, (0.0, 0.02, 0.2)
     config.arms = {
         "undefended": arm("base"),

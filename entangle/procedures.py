@@ -8,7 +8,6 @@ from flax import struct
 
 from entangle import _deprecated, ensembles, masks, scorers
 from entangle.components.base import settings_of
-from entangle.defenses.base import Ensemble
 from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, in_rounds
 from entangle.engine.stages import describe
 from entangle.engine.train import Recipe, Trainer, reestimate_statistics
@@ -52,7 +51,7 @@ class Training(LoopProcedure):
         self, key: Array, network: Network, data: Data, initial: Model, teacher: Any
     ) -> Examples:
         defense, own = self.recipe.defense, data.known if self.recipe.on_reference else data.members
-        if isinstance(defense.teacher(), Ensemble):
+        if teacher and "logits" not in teacher:  # An ensemble is kept as weights.
             inputs_key = jax.random.fold_in(key, _INPUTS_STREAM)
             taught = ensembles.taught_by(inputs_key, network, initial["variables"], teacher)
         else:

@@ -87,6 +87,19 @@ def test_the_servers_signals_match_a_calculation_by_hand(one_round):
             np.testing.assert_allclose(found["server"][name][own], values, atol=1e-3)
 
 
+def test_the_rounds_follow_the_learning_rates_cuts():
+    network, data = Network(MLP(3, widths=())), Data((X, Y), None, None, None, np.arange(24))
+    start = {"variables": network.init(KEY, X)}
+
+    @jax.jit
+    def kernel(rate, rounds):
+        recipe = Recipe(Defense(), 1, rate, batch_size=8, cuts=(0.5,))
+        loop = Federate(recipe, Federation(3, rounds=2)).loop(KEY, network, data, start)
+        return loop.advance(loop.begin(), *rounds)[0]["params"]["Dense_0"]["kernel"]
+
+    np.testing.assert_allclose(kernel(1.0, (1, 2)), kernel(0.1, (0, 1)), atol=1e-6)
+
+
 def test_with_fewer_records_than_features_the_span_gives_every_member_away():
     network, data = Network(MLP(3, widths=(32,))), Data((X, Y), None, None, None, np.arange(12))
     procedure = Federate(Recipe(Defense(), 1, 0.1, batch_size=4), Federation(3, rounds=4))

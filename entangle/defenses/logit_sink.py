@@ -12,6 +12,8 @@ from entangle.numerics import trees
 from entangle.types import Array, PyTree, Variables
 
 _SINKS = "logit_sinks"
+#: One step at this rate takes up any error, and a higher power could overflow.
+_FASTEST = 100.0
 
 
 class LogitSink(Defense):
@@ -23,7 +25,7 @@ class LogitSink(Defense):
     Attributes:
         strength: The learning rate of the offsets, each on its own record's loss. More defends
             more, and much more stops the network from learning at all.
-        focus: Multiplies a record's rate by its loss without the offset, over the batch's mean, to
+        focus: Multiplies a record's rate by its loss without the offset, over that of guessing, to
             this power. Outliers then sink fast, and the network keeps learning from the others.
     """
 
@@ -50,7 +52,7 @@ class LogitSink(Defense):
 
         differentiate = jax.grad(objective, (0, 1), has_aux=True)
         (gradient, slopes), (bare, updated) = differentiate(params, offsets[drawn])
-        rates = self.strength * (bare / (bare.mean() + 1e-12)) ** self.focus
+        rates = self.strength * (bare / jnp.log(offsets.shape[-1])) ** self.focus
         # The loss is a mean over the batch, and an offset's step must not depend on its size.
-        moved = offsets.at[drawn].add(-rates[:, None] * len(drawn) * slopes)
+        moved = offsets.at[drawn].add(-jnp.minimum(rates, _FASTEST)[:, None] * len(drawn) * slopes)
         return gradient, {**updated, _SINKS: {"offsets": moved}}

@@ -60,15 +60,18 @@ class Recipe(struct.PyTreeNode):
         """Its cost in epochs of plain training, roughly."""
         return self.epochs * self.defense.cost
 
+    def rate_at(self, step: Array, total: Scalar) -> Array:
+        """The learning rate at one of so many steps: on a cosine, or by the `cuts`."""
+        if self.cuts is None:
+            return self.learning_rate * (1 + jnp.cos(jnp.pi * step / total)) / 2
+        return self.learning_rate * 0.1 ** (step >= jnp.round(jnp.array(self.cuts) * total)).sum()
+
     def transformation(self, steps_per_epoch: int) -> optax.GradientTransformation:
-        """The optimizer, under a schedule that spans the whole run: a cosine, or `cuts`."""
+        """The optimizer, under a schedule that spans the whole run."""
         total = jnp.maximum(self.epochs * steps_per_epoch, 1)
 
         def schedule(step: Array) -> Array:
-            if self.cuts is not None:
-                passed = step >= jnp.round(jnp.array(self.cuts) * total)
-                return self.learning_rate * 0.1 ** passed.sum()
-            return self.learning_rate * (1 + jnp.cos(jnp.pi * step / total)) / 2
+            return self.rate_at(step, total)
 
         if callable(self.optimizer):
             return self.optimizer(schedule)

@@ -96,13 +96,12 @@ class Federate(Training):
                 noised = masks.top_count(ranking, cast(int, self.count))
             idle = jax.tree.map(lambda w: jnp.zeros((len(homes), *w.shape)), start["params"])
             seen = {name: jnp.zeros(records) for name in server.BY_ROUND}
-            return start, noised, (seen, server.scatter(network, idle, noised, pool[0]))
+            return start, noised, (seen, server.scatters(network, idle, noised, pool[0]))
 
         def run_round(index: Array, state: PyTree) -> PyTree:
             (variables, noised, seen), recipe = state, self.recipe.replace(cuts=())
             if recipe.learning_rate is not None:
-                factor = (1 + jnp.cos(jnp.pi * index / federation.rounds)) / 2
-                recipe = recipe.replace(learning_rate=factor * recipe.learning_rate)
+                recipe = recipe.replace(learning_rate=self.recipe.rate_at(index, federation.rounds))
 
             def of_client(key: Array, home: Array) -> tuple[PyTree, Variables]:
                 rows_key, train_key, noise_key = jax.random.split(key, 3)
@@ -118,7 +117,7 @@ class Federate(Training):
             trusted = noised if ranking is None else jax.tree.map(jnp.logical_not, noised)
             found = (
                 server.observe(network, variables, updates, trusted, pool, homes),
-                server.scatter(network, updates, trusted, pool[0]),
+                server.scatters(network, updates, trusted, pool[0]),
             )
             step, statistics = jax.tree.map(lambda leaf: leaf.mean(0), (updates, statistics))
             averaged = {**variables, "params": optax.tree.sub(variables["params"], step)}
@@ -127,8 +126,8 @@ class Federate(Training):
 
         def end(state: PyTree) -> Model:
             variables, _, (seen, scatters) = state
-            span = server.span(scatters, pool[0], homes)
-            return {"variables": variables, "server": seen | {"span": span}}
+            spans = {name: server.span(each, pool[0], homes) for name, each in scatters.items()}
+            return {"variables": variables, "server": seen | spans}
 
         return Loop(
             federation.rounds,

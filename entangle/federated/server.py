@@ -18,9 +18,9 @@ from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
 from entangle.types import Array, Examples, PyTree, Variables
 
-#: The signals that are averaged over the rounds, and then the one from all rounds together.
+#: The signals that are averaged over the rounds, and then those from all rounds together.
 BY_ROUND = ("fedmia", "cosine", "unnoised", "local_gain")
-SIGNALS = (*BY_ROUND, "span")
+SIGNALS = (*BY_ROUND, "span", "unnoised_span")
 ATTACKS: dict[str, Attack] = {
     "fedmia": Threshold("fedmia"),
     "span": Threshold("span"),
@@ -32,7 +32,7 @@ ATTACKS: dict[str, Attack] = {
 #: The per-example gradients held at once stay below this many numbers.
 _MOST_HELD = 2**24
 _TINY = 1e-12
-#: `span` holds a square matrix of the features for each client, and is zero beyond so many.
+#: `span` holds a square matrix of the features for each client, and is skipped beyond so many.
 MOST_FEATURES = 2048
 #: Its ridge, as a share of the mean eigenvalue. float32 resolves no less.
 _RIDGE = 1e-4
@@ -94,23 +94,25 @@ def observe(
     return {name: _by_record(found[name], homes, trees.length(pool)) for name in BY_ROUND}
 
 
-def scatter(network: Network, updates: PyTree, trusted: PyTree, inputs: Array) -> Array | None:
-    """Returns `[clients, features, features]`: U Uᵀ for each update U of a dense first layer."""
+def scatters(network: Network, updates: PyTree, trusted: PyTree, inputs: Array) -> dict[str, Array]:
+    """Returns U Uᵀ for each client's update U of a dense first layer, if the model has one.
+
+    It does so for the whole update, which slight noise hardly blurs, and for its `trusted` part.
+    """
     features = inputs[0].size
     if "Dense_0" not in network.vector_layers(trusted) or features > MOST_FEATURES:
-        return None
-    first = updates["Dense_0"]["kernel"] * trusted["Dense_0"]["kernel"]
-    return first @ first.swapaxes(1, 2) if first.shape[1] == features else None
+        return {}
+    whole = updates["Dense_0"]["kernel"]
+    parts = {"span": whole, "unnoised_span": whole * trusted["Dense_0"]["kernel"]}
+    return {name: u @ u.swapaxes(1, 2) for name, u in parts.items() if u.shape[1] == features}
 
 
-def span(scatters: Array | None, inputs: Array, homes: Array) -> Array:
+def span(scatters: Array, inputs: Array, homes: Array) -> Array:
     """Returns how fully each record lies in the span of its home's updates.
 
     A dense first layer's update is a weighted sum of the client's inputs. With fewer records than
     features, they span a subspace that holds the members, and as a rule no other record.
     """
-    if scatters is None:
-        return jnp.zeros(len(inputs))
     flat = as_floats(jnp.asarray(inputs)).reshape(len(inputs), -1)
 
     def at_home(total: Array, rows: Array) -> Array:

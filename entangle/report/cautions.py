@@ -1,7 +1,7 @@
 """What a reader must know before quoting a figure."""
 
 from entangle.report import one_model, wording
-from entangle.results import CLEAN, RECORDS, REFERENCE, ArmResult, Guarantee, Results
+from entangle.results import CLEAN, RECORDS, REFERENCE, SERVER, ArmResult, Guarantee, Results
 from entangle.stats.intervals import Interval
 
 #: Fewer target models than this say too little about the variation between training runs.
@@ -13,10 +13,15 @@ FINE_TUNING_ONLY = (
 PARTIAL_NOISE = (
     "Noise on only some coordinates gives no finite ε, since the others are sent as they are."
 )
+_NO_SPAN = (
+    "The server's span attack, often its strongest, runs only on the built-in mlp with at most "
+    "2,048 features. Its figures here may be far too low."
+)
 NOT_COVERED = (
     "Unless it says that it is for a person or a client, an ε is for adding or removing one "
     "record. It does not cover the scaling of features, balanced class weights, the choice of "
-    "settings, or the number of members, and it holds only while the noise's seed is secret."
+    "settings, which client holds which record, or the number of members, and it holds only while "
+    "the noise's seed is secret."
 )
 #: What to know about a defense that an attack ran on. Most attacks need no note.
 _ATTACK_NOTES = {
@@ -63,6 +68,8 @@ def cautions(results: Results) -> list[str]:
         arm.privacy and arm.privacy.noise and arm.privacy.epsilon is None for arm in arms.values()
     ):
         notes.append(PARTIAL_NOISE)
+    if any("span" not in arm.leakage.get(SERVER, ["span"]) for arm in arms.values()):
+        notes.append(_NO_SPAN)
     if any(
         arm.privacy and arm.privacy.epsilon and arm.privacy.unit == "row" for arm in arms.values()
     ):

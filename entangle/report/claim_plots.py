@@ -10,6 +10,7 @@ from entangle.report.plots import Quantity
 from entangle.results import AUC, RECORDS, Results, Role
 
 _SIDES = {"scratch": ("from scratch", "#0072B2"), "rewind": ("after rewinding", "#D55E00")}
+_PRIVATE = _SIDES | {"federated": ("federated", "#009E73")}
 
 
 def draw(results: Results) -> dict[str, Plot | None]:
@@ -30,7 +31,7 @@ def noise(results: Results) -> Plot | None:
     private.sort(key=lambda pair: pair[0])
     plot = _leakage_and_utility(results)
     for axes, quantity in zip(plot.axes, _quantities(results), strict=True):
-        for procedure, (label, color) in _SIDES.items():
+        for procedure, (label, color) in _PRIVATE.items():
             if line := [pair for pair in private if pair[1].procedure == procedure]:
                 label += " (no end-to-end guarantee)" * (procedure == "rewind")
                 epsilons, arms = zip(*line, strict=True)

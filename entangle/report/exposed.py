@@ -8,6 +8,7 @@ from entangle.results import (
     CLASS_COLUMN,
     RECORDS,
     REFERENCE,
+    SERVER,
     ArmResult,
     DataSummary,
     Results,
@@ -23,7 +24,13 @@ def most_exposed(results: Results) -> list[str]:
     if not arms:
         return []
     parts = _groups(results, arms), _planted(results, arms), _set_aside(results, arms)
-    return [" ".join(sentences) for sentences in parts if sentences]
+    return [" ".join(each) for each in (*parts, _to_the_server(results, arms)) if each]
+
+
+def _to_the_server(results: Results, arms: Arms) -> list[str]:
+    aucs = {name: arm.worst[SERVER].auc for name, arm in arms.items() if SERVER in arm.worst}
+    opening = "Whoever collects the parties' updates sees more than the finished model."
+    return [opening, _picks(results, aucs)] if aucs else []
 
 
 def _groups(results: Results, arms: Arms) -> list[str]:

@@ -43,6 +43,10 @@ def _does(arm: ArmResult) -> str:
     """What an arm does, as far as its settings tell."""
     if arm.procedure == "estimator":
         return "is a model from another library"
+    if arm.procedure == "federated":
+        return "trains the model across several parties, who keep their records"
+    if arm.procedure == "continual":
+        return "goes on to train the model on other tasks"
     if arm.rate:
         change = "resets" if arm.rewinds else "removes"
         return f"{change} {wording.share(arm.rate)} of the numbers that the model has learned"

@@ -17,6 +17,8 @@ from entangle.results import (
     CONVENTIONS,
     PEOPLE,
     RECORDS,
+    REFERENCE,
+    SERVER,
     ArmResult,
     Difference,
     Entanglement,
@@ -139,7 +141,7 @@ def _cost(results: Results, difference: Difference) -> str:
 
 
 def _exposed(results: Results) -> list[str]:
-    """Sentences on people, and on any subgroup that is far worse off than the average."""
+    """Sentences on people, a server, the reference set, and any subgroup that is far worse off."""
     ours = results.frontier.choice if results.frontier else results.candidate
     named = [name for name in (results.baseline, ours) if name in results.measured]
     arms = {name: results.arms[name] for name in filter(None, named)} or dict(
@@ -155,6 +157,10 @@ def _exposed(results: Results) -> list[str]:
     sentences = []
     if by_person := listed({name: arm.worst.get(PEOPLE) for name, arm in arms.items()}):
         sentences.append(f"With all of a person's records taken together, the AUC is {by_person}.")
+    if by_server := listed({name: arm.worst.get(SERVER) for name, arm in arms.items()}):
+        sentences.append(f"The server, which sees every update, reaches an AUC of {by_server}.")
+    if set_aside := listed({name: arm.worst.get(REFERENCE) for name, arm in arms.items()}):
+        sentences.append(f"The reference records must be public: their AUC is {set_aside}.")
     for subgroup in dict.fromkeys(filter(None, (arm.most_exposed for arm in arms.values()))):
         aucs = listed({name: arm.subgroups.get(subgroup) for name, arm in arms.items()})
         uneven = [name for name, arm in arms.items() if arm.most_exposed == subgroup]

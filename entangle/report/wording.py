@@ -37,6 +37,7 @@ FIGURES = {
     ENTANGLEMENT["partial_pearson"]: "|w| partialled out",
     ENTANGLEMENT["overlap@0.01"]: "overlap of the top 1%",
 }
+_SETUP = "model.", "train.", "rewind.base_defense"
 #: Stands for a number that is undefined, or that rests on too few false positives.
 UNRESOLVED = "unresolved"
 
@@ -185,11 +186,9 @@ def subgroup(results: Results, column: str, value: str) -> str:
 
 
 def own_setup(arm: ArmResult) -> dict[str, object]:
-    """The fields of `model` and `train` in which an arm departs from the config."""
+    """The fields of `model` and `train` in which an arm departs from the config, or its base."""
     paths = {key: ARM_FIELDS.get(key, "") for key in arm.settings}
-    return {
-        k: arm.settings[k] for k, path in paths.items() if path.startswith(("model.", "train."))
-    }
+    return {k: arm.settings[k] for k, path in paths.items() if path.startswith(_SETUP)}
 
 
 def treatment(results: Results, name: str) -> str:

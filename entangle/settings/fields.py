@@ -193,7 +193,11 @@ class RewindFields(Section):
         "Whether the `rest` of the weights are then fine-tuned, or the `critical` ones.",
     )
     base_defense = Field[Any](
-        None, ANYTHING, "A defense with which the model was trained before it is rewound.", True
+        None,
+        ANYTHING,
+        "A defense with which the model trains before it is rewound. In `protect`, that model is "
+        "the one from before, and a checkpoint is taken to have had this defense.",
+        True,
     )
 
 

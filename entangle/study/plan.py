@@ -110,7 +110,9 @@ class Plan:
 
         Without a candidate, the other arms decide if they agree, and else the config does.
         """
-        resetting = [arm for name in names if (arm := self.arms[name]).critical]
+        # The report describes the undefended model, so one with a defended base has no say.
+        arms = (self.arms[name] for name in names)
+        resetting = [arm for arm in arms if arm.critical and arm.origin.base.kind == "base"]
         deciding = [arm for arm in resetting if arm.settings.is_main] or resetting
         choices = {(a.settings.rewind.rate, c.key): (a, c) for a in deciding if (c := a.critical)}
         origin, rate, own = self.origin, self.settings.rewind.rate, {}

@@ -13,7 +13,7 @@ import numpy as np
 from entangle.engine import hosts
 from entangle.errors import UsageError
 from entangle.report.progress import say
-from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, ArmResult, Results, Search
+from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, SERVER, ArmResult, Results, Search
 from entangle.stats.intervals import Estimate
 from entangle.study.comparisons import Yardstick
 from entangle.study.measures import Measures
@@ -28,7 +28,7 @@ FINALISTS = 4
 MARGIN = 1.5
 #: By how many an arm may miss that mark after the screening, and after the first attacks.
 HOPELESS, LENIENCY = 3.0, 1.0
-_JUDGED = RECORDS, CANARIES, PEOPLE
+_JUDGED = RECORDS, CANARIES, PEOPLE, SERVER
 
 
 @dataclasses.dataclass(frozen=True)

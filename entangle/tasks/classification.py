@@ -25,7 +25,7 @@ from entangle.data.dataset import Dataset
 from entangle.data.messages import some
 from entangle.defenses import Defense
 from entangle.engine.procedure import Procedure
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError, choose
 from entangle.models.network import Network
 from entangle.procedures import Training
@@ -235,11 +235,13 @@ class ClassifierReadings(ProbingReadings):
         return self._fit.surrogates.along_axes_of(self._usable)[: self._pool] if self._fit else None
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
-        stages, training = super()._queries(model), model.procedure
-        if not (self._fit and self._wants([LOGITS]) and isinstance(training, Training)):
+        stages = super()._queries(model)
+        if not (self._fit and self._wants([LOGITS]) and isinstance(model.procedure, Training)):
             return stages
         # Unasked, only students face the attack on all logits. On others it gains next to nothing.
-        if self._logits_by_name or training.recipe.defense.teacher():
+        steps = (stage.procedure for stage in in_order([model]))
+        is_student = any(s.recipe.defense.teacher() for s in steps if isinstance(s, Training))
+        if self._logits_by_name or is_student:
             stages[LOGITS,] = querying(model, QueryLogits())
         return stages
 

@@ -7,8 +7,8 @@ from scipy.special import softmax
 
 import entangle
 from entangle import ensembles
-from entangle.defenses import Defense, EnsembleToReference, EnsembleToSynthetic
-from entangle.defenses.base import Ensemble, Taught
+from entangle.defenses import CrossFit, Defense, EnsembleToReference, EnsembleToSynthetic
+from entangle.defenses.base import Ensemble, Taught, Teacher
 from entangle.defenses.ensemble import crossed
 from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe
@@ -74,6 +74,16 @@ def test_students_share_their_teachers(config):
     keys = [needs[n]["teacher"].key for n in ("public:share=0.0", "public:share=0.5", "private")]
     assert len(set(keys)) == 1
     assert needs["brief"]["teacher"].procedure.recipe.epochs == 2
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_users_teacher_may_depend_on_a_traced_setting(config):
+    class Either(CrossFit):
+        def teacher(self):
+            return Teacher(3 if self.share > 0.2 else 2)
+
+    config.arms = {"own": entangle.arm("scratch", defense=Either(share=0.5), epochs=1)}
+    assert entangle.run_study(config)["arms"]["own"]["cost_epochs"] == 2 * 30 + 1
 
 
 def test_a_users_ensemble_must_own_up_to_the_reference_set(config):

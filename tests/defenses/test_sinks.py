@@ -27,7 +27,7 @@ def test_the_logit_sink_matches_a_calculation_by_hand(focus):
     for _ in range(3):
         bare = -log_softmax(inputs @ weights, axis=1)[np.arange(12), Y]
         errors = np.exp(log_softmax(inputs @ weights + offsets, axis=1)) - np.eye(3)[Y]
-        offsets = offsets - 0.7 * ((bare / bare.mean()) ** focus)[:, None] * errors
+        offsets = offsets - 0.7 * ((bare / np.log(3)) ** focus)[:, None] * errors
         weights = weights - 0.1 * inputs.T @ errors / 12
     recipe = Recipe(LogitSink(0.7, focus), 3, 0.1, batch_size=12, cuts=())
     trained = train(KEY, network, recipe, start, (X, Y), (X, Y))

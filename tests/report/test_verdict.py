@@ -59,6 +59,21 @@ def test_a_candidate_series_is_judged_at_equal_utility_and_at_equal_settings(mak
     ]
 
 
+def test_the_verdict_does_not_hide_what_the_server_or_the_reference_set_gives_away(make):
+    further = {"server": make.rates(0.98), "reference": make.rates(0.9)}
+    results = make.results({"undefended": make.baseline(), "cwrf": make.rewinding(worst=further)})
+    assert verdict(results).details == [
+        "The server, which sees every update, reaches an AUC of 98.0 [97.0, 99.0]% in cwrf.",
+        "The reference records must be public: their AUC is 90.0 [89.0, 91.0]% in cwrf.",
+    ]
+    assert any("span attack" in note for note in cautions(results))
+
+
+def test_rewinding_gets_no_credit_for_the_defense_of_its_base(make):
+    ours = make.rewinding(settings={"base_defense": "logit_sink"})
+    assert answer(make, {"undefended": make.baseline(), "cwrf": ours}).startswith("The arm cwrf")
+
+
 def test_a_loss_to_a_control_is_stated_as_plainly_as_a_win(make):
     aucs = {"no_rewind": 0.8, "random_mask": 0.705, "early_stop": 0.6}
     controls = {name: make.arm(auc=auc) for name, auc in aucs.items()}
