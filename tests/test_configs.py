@@ -118,7 +118,7 @@ def test_the_study_of_sinks_measures_each_arms_entanglement(tmp_path):
 def test_the_fair_trial_gives_every_series_as_many_trials(model):
     config = fair_trial.get_config(model)
     config.data.pool, config.data.reference, config.data.test = 40, 20, 20
-    config.model.widths = (4,)
+    config.data.source, config.model.widths = "digits", (4,)
     arms = Study(config, IMAGES).arms.values()
     series = [arm.settings.series for arm in arms if arm.settings.point]
     assert {series.count(name) for name in series} == {4}

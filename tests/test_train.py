@@ -32,9 +32,9 @@ def test_the_engine_is_sgd_with_momentum_decay_and_a_cosine_schedule():
 
 def test_each_cut_divides_the_learning_rate_by_ten():
     optimizer = Recipe(Defense(), 5, 2.0, batch_size=1, cuts=(0.5, 0.8)).transformation(2)
-    state, rates = optimizer.init(np.zeros(())), []
+    state, rates = optimizer.init(np.float32(0)), []
     for _ in range(10):
-        update, state = optimizer.update(np.ones(()), state)
+        update, state = optimizer.update(np.float32(1), state)
         rates.append(-float(update))
     assert rates == pytest.approx([2] * 5 + [0.2] * 3 + [0.02] * 2)
 

@@ -23,6 +23,8 @@ _NEIGHBORS = 15
 _PENALTY = 0.01
 #: The gains are few, and this bounds the time that each target takes.
 _MOST_SHADOWS = 30
+#: Keeps a match finite where the shadows all agree.
+_TINY = 1e-8
 
 
 class Influence(Attack):
@@ -78,9 +80,9 @@ def matches(
     """
     theirs, signs = changes[-len(is_in) :], (is_in - is_in.mean(0)).astype(np.float32)
     pushes = inputs.T @ (signs[..., None] * errors)
-    gains = (pushes * theirs).sum((0, 2)) / (np.square(pushes).sum((0, 2)) + 1e-30)
+    gains = (pushes * theirs).sum((0, 2)) / (np.square(pushes).sum((0, 2)) + _TINY)
     gains = ndimage.uniform_filter1d(gains, _NEIGHBORS, mode="nearest")
-    weights = gains / (np.square(theirs).mean((0, 2)) + 1e-30)
+    weights = gains / (np.square(theirs).mean((0, 2)) + _TINY)
     return np.stack([(inputs @ (weights[:, None] * each) * errors).sum(-1) for each in changes])
 
 

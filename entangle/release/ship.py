@@ -96,12 +96,12 @@ class Shipment:
 
     def _audit(self, model: PyTree) -> tuple[Figures | None, OneModel | None, list[str]]:
         study, splits = self._study, self._study.plan.splits
+        if study.lack_of_shadows:
+            return None, None, [f"This model was not itself tested. {study.lack_of_shadows}"]
         rows = np.flatnonzero(~splits.is_canary)
         suspects = study.pool_suspects(~np.isin(splits.pool, self._rows.held_out), rows)
         if shortage := suspects.shortage():
             return None, None, [f"This model was not itself tested. {shortage} Raise --held_out."]
-        if study.lack_of_shadows:
-            return None, None, [f"This model was not itself tested. {study.lack_of_shadows}"]
         say("Auditing it, with the study's models as shadows.")
         found, shadows = study.on_pool(model, rows)
         audit = OneModelAudit(study.task, suspects, shadows)

@@ -59,8 +59,9 @@ class Trial:
         """Returns each arm's result without figures, and the measures of those that have any."""
         arms = {name: self._plan.arms[name] for name in names}
         self.executor.complete(self.goals(arms))
+        # A further figure can be undefined, as a correlation is, and the arm still sound.
         described = {
-            name: self._describe(arm, [stage for _, stage in self.goals([name])])
+            name: self._describe(arm, [s for _, s in self.goals([name]) if s not in arm.figures])
             for name, arm in arms.items()
         }
         return described, {

@@ -1,5 +1,7 @@
 """The contract that every row of the attack table keeps."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -32,8 +34,10 @@ def simulate(membership, leak, scale=1.0):
     extras = {
         name: records + 0.3 * scale * rng.normal(size=(8, 300, 1 + (name in PROBES)))
         for name in EXTRAS
+        if name != "logits"
     }
-    return Signals(records, labels, population, labels[:100], extras)
+    extras["logits"] = records * np.eye(3)[labels] / 3
+    return Signals(records, labels, population, labels[:100], extras, np.eye(300))
 
 
 def tables(signals):
@@ -133,6 +137,7 @@ def test_an_attack_runs_on_the_one_signal_that_it_needs_and_is_refused_without_i
         suite.ATTACKS[name].needs.signals[0],
     )
     only = Signals(0 * signals.records, signals.labels, extras={extra: signals.extras[extra]})
+    only = dataclasses.replace(only, inputs=signals.inputs)
     assert name in suite.select(None, design, has_population=False, extras=[extra])[0]
     assert metrics.auc(suite.run(name, only, design), PAIRED) > 0.8
     with pytest.raises(UsageError, match="needs inputs or queries"):

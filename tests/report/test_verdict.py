@@ -193,7 +193,9 @@ def test_a_guarantee_says_what_it_covers():
 
     assert text(2.0, "training").startswith("ε = 2 at δ = 1e-05. Unless it says")
     assert "no end-to-end guarantee" in text(2.0, "fine-tuning")
-    assert text(None, "training") == "Clipping without noise gives no guarantee."
+    assert "only some coordinates gives no finite ε" in text(None, "training")
+    clipped = Guarantee(None, 1e-5, 0.0, 0.1, 10, "training")
+    assert guarantee(clipped) == "Clipping without noise gives no guarantee."
 
 
 @pytest.mark.parametrize(

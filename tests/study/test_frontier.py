@@ -118,10 +118,9 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
     search.frontier.budget, search.audit.canaries, search.audit.attacks = None, 0, ("loss",)
     entangle.run_study(search, workdir=tmp_path / "run")
     stored = entangle.open_workdir(tmp_path / "run")
+    unseen = ~stored.membership & (np.arange(60) >= 16)  # The canaries' places are left out.
     before, after = (
-        stored._load(stored._stage(stored._arm(name).signals))["pool_correct"][
-            ~stored.membership
-        ].mean()
+        stored._load(stored._stage(stored._arm(name).signals))["pool_correct"][unseen].mean()
         for name in ("undefended", chosen)
     )
     assert tried[chosen]["cost"]["value"] == pytest.approx(before - after)
@@ -145,8 +144,9 @@ def test_when_nothing_fits_it_says_so(search, command, tmp_path):
         "undefended": entangle.arm("base"),
         "blank": entangle.arm("rewind", rate=1.0, epochs=0),
     }
-    search.data.validation = 0.5
-    assert entangle.run_study(search, workdir=tmp_path)["chosen"] is None
+    search.data.reference, search.data.pool, search.audit.canaries = 0.2, 0.7, 0
+    results = entangle.run_study(search, workdir=tmp_path)
+    assert (results["chosen"], results["frontier"]["candidates"]["blank"]["models"]) == (None, 2)
     assert "Nothing fits the budget of 0 points" in (tmp_path / "report.html").read_text()
     status, _, errors = command("protect", f"--choice={tmp_path}", f"--output={tmp_path / 'out'}")
     assert (status, "confirmed no arm" in errors) == (2, True)
