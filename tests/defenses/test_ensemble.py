@@ -76,6 +76,20 @@ def test_students_share_their_teachers(config):
     assert needs["brief"]["teacher"].procedure.recipe.epochs == 2
 
 
+def test_every_student_faces_the_influence_attack_and_others_only_if_asked(config):
+    config.audit.attacks = None
+    config.arms.student = entangle.arm("scratch", defense="distill")
+    config.arms.rewound_student = entangle.arm("rewind", base_defense="synthetic")
+
+    def attacked():
+        study = Study(config)
+        return [n for n, arm in study.arms.items() if "logits" in study.readings.extras(arm.model)]
+
+    assert attacked() == ["rewound_student", "student"]
+    config.audit.models, config.audit.attacks = 6, ("default", "influence")
+    assert attacked() == ["undefended", "cwrf", "rewound_student", "student"]
+
+
 @pytest.mark.usefixtures("no_report")
 def test_a_users_teacher_may_depend_on_a_traced_setting(config):
     class Either(CrossFit):
