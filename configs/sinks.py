@@ -26,12 +26,12 @@ def on_digits() -> ConfigDict:
     config = quickstart.get_config()
     sink, tied = LogitSink(strength=0.3, focus=16.0), TiedDropout()
     whole, rates = {"epochs": config.train.epochs}, (0.0, 0.02, 0.2)
+    # Less of an outlier then gets into the network before its sink takes over, and that fades.
+    gentle = {**whole, "learning_rate": 0.015, "weight_decay": 0.03}
     config.arms = {
         "undefended": arm("base"),
-        # With a lower rate, less of an outlier gets into the network before its sink takes over.
-        "focused_sink": arm(
-            "scratch", defense=sink, **whole, learning_rate=0.015, role="candidate"
-        ),
+        "focused_sink": arm("scratch", defense=sink, focus=10.0, **gentle, role="candidate"),
+        "decay": arm("scratch", defense="none", **gentle),
         "logit_sink": arm("scratch", defense=LogitSink(strength=4.0), **whole),
         "tied_dropout": arm("scratch", defense=tied, **whole),
         "narrow": arm("base", widths=(51, 26)),  # As many units as tied dropout ships.

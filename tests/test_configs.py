@@ -103,7 +103,7 @@ def test_the_continual_study_plots_both_accuracies_and_the_leak(tmp_path):
 def test_the_study_of_sinks_measures_each_arms_entanglement(tmp_path):
     config = shrunk(sinks.get_config(), widths=(8,))
     config.audit.clean_utility = False
-    del config.arms.narrow, config.arms.ccl
+    del config.arms.narrow, config.arms.ccl, config.arms.decay
     results = entangle.run_study(config, data=FEATURES, workdir=tmp_path)
     figures = {name: arm["entanglement_pearson"] for name, arm in results["arms"].items()}
     assert figures["undefended"] == pytest.approx(results["entanglement"]["pearson"])
