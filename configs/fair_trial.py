@@ -3,7 +3,7 @@
     python experiments/main.py --config=configs/fair_trial.py --workdir=runs/fair \\
         --config.data.source=cifar10.tar.xz
 
-About an hour on 2 cores, with a small CNN, half of the paper's members and a fifth of its epochs.
+An hour or so on 2 cores, with a small CNN, half of the paper's members and a fifth of its epochs.
 `--config=configs/fair_trial.py:resnet18` follows the whole protocol, and needs an accelerator.
 """
 
