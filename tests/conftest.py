@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -26,6 +27,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 jax.config.update("jax_compilation_cache_dir", os.environ["ENTANGLE_CACHE"] + "/xla")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_num_cpu_devices", 2)
+gc.set_threshold(100_000, 20, 100)  # JAX's caches grow large, and each full collection walks them.
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=30, database=None

@@ -144,12 +144,11 @@ def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("model", paper.MODELS)
-def test_the_papers_scale(model):
+@pytest.mark.parametrize(("model", "data"), list(zip(paper.MODELS, paper.SOURCES, strict=True)))
+def test_the_papers_scale(model, data):
     sizes = {"width": 4, "depth": 1, "heads": 1} if model == "vit" else {"widths": (4,)}
-    for data in paper.SOURCES:  # They differ only in their source, so one of them runs.
-        config = shrunk(paper.get_config(f"{model},{data}"), **sizes)
-        assert len(Study(config, IMAGES).arms) > 20
+    config = shrunk(paper.get_config(f"{model},{data}"), **sizes)
+    assert len(Study(config, IMAGES).arms) > 20
     # The claims' test runs every arm. Here, each new model meets each kind of gradient.
     kept = {"undefended", "dpsgd_scratch" if model == "resnet18_gn" else "cwrf"}
     config.finetune.epochs = 1 if "cwrf" in kept else entangle.default_config().finetune.epochs

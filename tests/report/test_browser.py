@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import os
 import shutil
 
 import numpy as np
@@ -22,7 +23,9 @@ NAME, LABEL = "_hidden_$x$_" + "W" * 200, "癌症"
 @pytest.fixture(scope="module")
 def tab():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        # Chromium has an allocator of its own, so it must not get the one that CI preloads.
+        environment = {**os.environ, "LD_PRELOAD": ""}
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, env=environment)
         yield browser.new_page(viewport={"width": 360, "height": 740}, offline=True)
         browser.close()
 
