@@ -27,7 +27,9 @@ def on_digits() -> ConfigDict:
     sink, tied = LogitSink(strength=0.3, focus=16.0), TiedDropout()
     whole, rates = {"epochs": config.train.epochs}, (0.0, 0.02, 0.2)
     # Less of an outlier then gets into the network before its sink takes over, and that fades.
-    gentle = {**whole, "learning_rate": 0.015, "weight_decay": 0.03}
+    gentle = {"epochs": 120, "learning_rate": 0.015, "weight_decay": 0.04}
+    # Tied dropout leaves a tenth of the weights, so a larger rate would rewind them all.
+    after_tied = {"base_defense": tied, "defense": sink, "rate": rates[:2]}
     config.arms = {
         "undefended": arm("base"),
         "focused_sink": arm("scratch", defense=sink, focus=10.0, **gentle, role="candidate"),
@@ -42,8 +44,9 @@ def on_digits() -> ConfigDict:
         ),
         "random_sink": arm("rewind", base_defense=sink, defense=sink, rate=rates, score="random"),
         "rewound_plain": arm("rewind", defense=sink, rate=rates),
-        # Tied dropout leaves a tenth of the weights, so a larger rate would rewind them all.
-        "rewound_tied": arm("rewind", base_defense=tied, defense=sink, rate=rates[:2]),
+        "rewound_tied": arm("rewind", **after_tied),
+        # The control is by size, since a random mask would fall mostly on removed weights.
+        "largest_tied": arm("rewind", **after_tied, score="magnitude"),
     }
     return config
 
