@@ -157,6 +157,17 @@ def test_a_setting_that_cannot_work_is_refused(config, given, message):
         Study(config)
 
 
+def test_clients_that_would_not_fit_in_memory_are_refused(config, monkeypatch):
+    # One model takes about 12 copies of its 640 kB, so that 3 clients fit in 64 MB and 18 do not.
+    monkeypatch.setattr("entangle.memory.available", lambda: 64 * 2**20)
+    config.model.widths, config.score.batch_size = (10_000,), 12
+    config.arms.federated = entangle.arm("federated", clients=3)
+    assert "federated" in Study(config).arms
+    config.arms.federated.clients = 18
+    with pytest.raises(entangle.UsageError, match="Lower the number of clients"):
+        Study(config)
+
+
 def test_noise_cannot_cover_batch_statistics(config):
     config.data.source, config.data.label, config.model.norm = "digits", "", "batch"
     config.arms.federated = entangle.arm("federated", noise=1.0, clients=3)

@@ -78,6 +78,10 @@ class Procedure(struct.PyTreeNode):
         """How many networks' weights a result holds, if it is not itself shaped like a model."""
         return 0
 
+    def models_at_once(self) -> int:
+        """How many networks it trains side by side for each result."""
+        return 1
+
     def users_code(self) -> str | None:
         """Names the user's own code that it runs, if any, for an error message."""
         return None

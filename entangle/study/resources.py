@@ -15,7 +15,7 @@ from entangle.audit.probes import QueryLogits
 from entangle.data.limits import require_memory
 from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError
 from entangle.models.network import FIXED
 from entangle.numerics import trees
@@ -53,17 +53,18 @@ class Layout:
         frozen = _bytes({id(array): array for array in shared_arrays})
         batches = [arm.recipe.batch_size for arm in plan.arms.values() if arm.recipe]
         scored = 2 * min(settings.read("score.batch_size"), plan.assignment.pool // 2)
-        largest = min(max([*batches, scored]), plan.assignment.pool)
-        each = _COPIES_ON_DEVICE * weights + data + 4 * activations * largest
+        stages = in_order(stage for name in plan.arms for stage in plan.stages_of(name))
+        at_once = max(stage.procedure.models_at_once() for stage in stages)
+        largest = min(max(at_once * max(batches, default=0), scored), plan.assignment.pool)
+        each = at_once * _COPIES_ON_DEVICE * weights + data + 4 * activations * largest
+        on_host = (_COPIES_ON_HOST + max(s.procedure.models_kept() for s in stages)) * weights
         ours = math.ceil(len(plan.models) / hosts.count())
         count = min(settings.run.devices or ours, jax.local_device_count(), ours)
         free = devices.free_memory()
         if on_cpu:
             shared = free * jax.local_device_count()
-            count = max(min(count, shared // (each + _COPIES_ON_HOST * weights)), 1)
-            most = min(
-                (shared // count - each) // (2 * _COPIES_ON_HOST * weights), _MOST_A_CPU_DEVICE
-            )
+            count = max(min(count, shared // (each + on_host)), 1)
+            most = min((shared // count - each) // (2 * on_host), _MOST_A_CPU_DEVICE)
         else:
             most = (free - data - frozen) // each
         share = math.ceil(ours / count)
@@ -71,10 +72,11 @@ class Layout:
         per_device = settings.run.models_per_device or even
         # Hosts must agree on the groups, though their free memory differs.
         count, per_device = np.min(hosts.gather([count, per_device]), axis=0).tolist()
-        training = count * (on_cpu * each + hosts.count() * per_device * _COPIES_ON_HOST * weights)
+        training = count * (on_cpu * each + hosts.count() * per_device * on_host)
         records = sum(map(trees.length, plan.data[:3]))
         attacking = attack_bytes(len(plan.models), records, plan.attacks)
-        remedy = "Lower the batch sizes, the model's size or run.models_per_device."
+        crowd = "the number of clients, " * (at_once > 1)
+        remedy = f"Lower {crowd}the batch sizes, the model's size or run.models_per_device."
         require_memory(training, f"Training {model.weights:,} weights", remedy)
         what = f"Attacking {len(plan.models):,} models on {records:,} records"
         require_memory(attacking, what, "Lower audit.models or data.pool, or set audit.attacks.")
