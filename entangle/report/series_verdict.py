@@ -40,9 +40,9 @@ def at_equal_settings(results: Results) -> list[str]:
         for label in points[0]:
             signs = [direction(point[label]) for point in points]
             counts = {"lower": signs.count(-1), "higher": signs.count(1)}
-            found = [f"{way} at {count}" for way, count in counts.items() if count]
+            found = [f"{way} in {n} of {len(points)}" for way, n in counts.items() if n]
             parts.append(f"its {label} was {wording.listing(found) or 'never clearly different'}")
-        sentences.append(f"Of {len(points)} points shared with {series}, {'; '.join(parts)}.")
+        sentences.append(f"In comparisons with {series} at equal settings, {'; '.join(parts)}.")
     return sentences
 
 

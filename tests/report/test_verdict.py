@@ -54,8 +54,8 @@ def test_a_candidate_series_is_judged_at_equal_utility_and_at_equal_settings(mak
         "ours cannot be told apart from theirs; it leaked more than better."
     )
     assert said.details == [
-        "Of 2 points shared with theirs, its test accuracy was never clearly different; its AUC "
-        "was lower at 1 and higher at 1."
+        "In comparisons with theirs at equal settings, its test accuracy was never clearly "
+        "different; its AUC was lower in 1 of 2 and higher in 1 of 2."
     ]
 
 
