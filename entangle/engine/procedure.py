@@ -82,6 +82,10 @@ class Procedure(struct.PyTreeNode):
         """How many networks it trains side by side for each result."""
         return 1
 
+    def memory_settings(self) -> tuple[str, ...]:
+        """Its own settings that a user can lower to save memory, in an error message's words."""
+        return ()
+
     def users_code(self) -> str | None:
         """Names the user's own code that it runs, if any, for an error message."""
         return None

@@ -139,6 +139,9 @@ class Federate(Training):
     def models_at_once(self) -> int:
         return self.federation.clients
 
+    def memory_settings(self) -> tuple[str, ...]:
+        return ("the number of clients",)
+
     def passes(self) -> float:
         # The server compares each of the pool's records with every client's update.
         watching = (self.federation.clients + 6) * 2 / 3

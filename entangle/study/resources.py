@@ -75,8 +75,9 @@ class Layout:
         training = count * (on_cpu * each + hosts.count() * per_device * on_host)
         records = sum(map(trees.length, plan.data[:3]))
         attacking = attack_bytes(len(plan.models), records, plan.attacks)
-        crowd = "the number of clients, " * (at_once > 1)
-        remedy = f"Lower {crowd}the batch sizes, the model's size or run.models_per_device."
+        own = sorted({name for stage in stages for name in stage.procedure.memory_settings()})
+        lower = ", ".join([*own, "the batch sizes", "the model's size"])
+        remedy = f"Lower {lower} or run.models_per_device."
         require_memory(training, f"Training {model.weights:,} weights", remedy)
         what = f"Attacking {len(plan.models):,} models on {records:,} records"
         require_memory(attacking, what, "Lower audit.models or data.pool, or set audit.attacks.")
