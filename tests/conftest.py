@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import hypothesis
 import jax
 import numpy as np
+import psutil
 import pytest
 
 import entangle
@@ -85,6 +87,15 @@ def table(tmp_path, separation):
     path = tmp_path / "blobs.csv"
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+@pytest.fixture
+def limit_memory(monkeypatch):
+    def limit(available):
+        memory = types.SimpleNamespace(available=available)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+
+    return limit
 
 
 @pytest.fixture

@@ -157,9 +157,9 @@ def test_a_setting_that_cannot_work_is_refused(config, given, message):
         Study(config)
 
 
-def test_clients_that_would_not_fit_in_memory_are_refused(config, monkeypatch):
+def test_clients_that_would_not_fit_in_memory_are_refused(config, limit_memory):
     # One model takes about 12 copies of its 640 kB, so that 3 clients fit in 64 MB and 18 do not.
-    monkeypatch.setattr("entangle.memory.available", lambda: 64 * 2**20)
+    limit_memory(64 * 2**20)
     config.model.widths, config.score.batch_size = (10_000,), 12
     config.arms.federated = entangle.arm("federated", clients=3)
     assert "federated" in Study(config).arms

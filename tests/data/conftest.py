@@ -1,6 +1,3 @@
-import types
-
-import psutil
 import pytest
 
 from entangle.data.tables import read_table
@@ -12,15 +9,6 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("ENTANGLE_CACHE", str(folder))
     return folder / "data"
-
-
-@pytest.fixture
-def limit_memory(monkeypatch):
-    def limit(available):
-        memory = types.SimpleNamespace(available=available)
-        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-
-    return limit
 
 
 @pytest.fixture

@@ -76,6 +76,18 @@ def test_students_share_their_teachers(config):
     assert needs["brief"]["teacher"].procedure.recipe.epochs == 2
 
 
+def test_teachers_that_would_not_fit_in_memory_are_refused(config, limit_memory):
+    # A model takes 12 + 7 copies of its 640 kB and one for each teacher. With 2 teachers that is
+    # 13 MB and with 30 it is 31 MB, beside about 3 MB of activations.
+    limit_memory(26 * 2**20)
+    config.model.widths, config.score.batch_size = (10_000,), 12
+    config.arms.student = entangle.arm("scratch", defense="ensemble", folds=2)
+    assert "student" in Study(config).arms
+    config.arms.student.folds = 30
+    with pytest.raises(entangle.UsageError, match=r"Training .* weights needs about"):
+        Study(config)
+
+
 def test_every_student_faces_the_influence_attack_and_others_only_if_asked(config):
     config.audit.attacks = None
     config.arms.student = entangle.arm("scratch", defense="distill")
