@@ -60,7 +60,7 @@ def _read_tokens(logits: Array, labels: Array) -> _Tokens:
 
     size, flat = logits.shape[-1], jnp.ravel(labels)
     together = max(_LOGITS_IN_CACHE // size, 1) if jax.default_backend() == "cpu" else len(flat)
-    found = jax.lax.map(read, (logits.reshape(-1, size), flat), batch_size=together)
+    found = jax.lax.map(read, (jnp.asarray(logits).reshape(-1, size), flat), batch_size=together)
     return jax.tree.map(lambda values: values.reshape(labels.shape), found)
 
 

@@ -8,6 +8,7 @@ import flax.core
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from entangle.models import modes
@@ -180,6 +181,6 @@ LAYER_KINDS = {
 }
 
 
-def as_floats(inputs: Array) -> Array:
+def as_floats(inputs: Array | np.ndarray) -> Any:
     """Scales uint8 images to floats from 0 to 1, and leaves other inputs as they are."""
     return inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs

@@ -81,7 +81,7 @@ def released(defense: Defense, logits: Array, record: Array, draws: np.ndarray) 
     count = len(draws)
     steps = jnp.floor(jnp.clip(record.astype(jnp.float32).ravel() / _STEP, -_STEPS, _STEPS))
     # Integers give the same checksum on every device, and in every exported form.
-    weights = np.random.RandomState(0).randint(1, _DRAWS, record.size, np.int32)
+    weights = np.random.RandomState(0).randint(1, _DRAWS, record.size).astype(np.int32)
 
     def wrapped(values: Array) -> Array:  # Not %, which ONNX's converter fails on.
         return values - jax.lax.div(values, np.int32(count)) * count

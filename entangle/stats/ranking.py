@@ -30,7 +30,7 @@ class Side:
         self.effective_size = float(counts.sum())
         if self.weights is not None:
             resamples = dataclasses.replace(resamples, models=resamples.models * self.weights)
-            self.effective_size = (counts @ self.weights) ** 2 / (counts @ self.weights**2)
+            self.effective_size = float((counts @ self.weights) ** 2 / (counts @ self.weights**2))
         self.resamples, self.totals = resamples, resamples.total(marked)
         self.shape = marked.shape
 
@@ -135,7 +135,7 @@ class Ranking:
         # Members above every threshold are counted at once; only those in between need a look.
         found = side.total(entries[firsts.max() :], np.True_)
         for start in range(firsts.min(), firsts.max(), BLOCK):
-            places = np.arange(start, min(start + BLOCK, firsts.max()))
+            places = np.arange(start, min(start + BLOCK, int(firsts.max())))
             counts = side.resamples.occurrences(entries[places])
             found += (counts * (places[:, None] >= firsts)).sum(0)
         with np.errstate(invalid="ignore"):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import math
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -171,6 +170,6 @@ def _activations(network: Network, shapes: PyTree, inputs: np.ndarray) -> int:
     def made_from(records: int) -> int:
         batch = jax.ShapeDtypeStruct((records, *inputs.shape[1:]), inputs.dtype)
         equations = jax.make_jaxpr(network.apply)(shapes, batch).eqns
-        return sum(math.prod(made.aval.shape) for step in equations for made in step.outvars)
+        return trees.size([made.aval for step in equations for made in step.outvars])
 
     return made_from(3) - made_from(2)

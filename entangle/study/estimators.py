@@ -2,7 +2,7 @@
 
 import copy
 import os
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from flax import struct
@@ -117,7 +117,7 @@ class FitEstimator(OutsideProcedure):
 
 def flattened(inputs: np.ndarray) -> np.ndarray:
     """Returns records as an estimator takes them: one row of floats for each."""
-    return np.asarray(as_floats(cast(Any, inputs))).reshape(len(inputs), -1)
+    return np.asarray(as_floats(inputs)).reshape(len(inputs), -1)
 
 
 def _nearby(records: np.ndarray, others: np.ndarray) -> list[np.ndarray]:

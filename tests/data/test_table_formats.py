@@ -249,7 +249,7 @@ ARFF = "@relation r\n@attribute x real\n@attribute class {a,b}\n@data\n1,a\n"
         ("t.json", '{"x": [1], "label": [0, 1]}', "'x' has 1 and 'label' has 2"),
         ("t.json", '[{"x": 1, "x": 2}]', "'x' twice"),
         ("t.json", "[1, 2]", "no table"),
-        ("t.json", "[" * 5000, "nested too deeply"),
+        pytest.param("t.json", "[" * 200_000, "nested too deeply", id="deep"),
         ("t.jsonl", '{"x": 1}\n\n[2]', "Line 3 is not a JSON object"),
         ("t.arff", ARFF + "2,c\n", "Line 6 is not valid ARFF"),
         ("t.arff", ARFF + "5%\n", "Line 6 is not valid ARFF"),
