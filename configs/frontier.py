@@ -2,10 +2,11 @@
 
     python experiments/main.py --config=configs/frontier.py --workdir=runs/frontier \\
         --config.data.source=location.csv --config.data.label=0 --config.frontier.budget=3
-    entangle protect --choice=runs/frontier --output=defended
+    entangle ship runs/frontier --output=model
 
-Some minutes on 2 cores for Location30. Every arm is a candidate. If the reference set is as
-private as the members, add `--config.frontier.public_reference=False`.
+Some minutes on 2 cores for Location30. Every arm is a candidate, but for those that train on the
+reference set and so expose it. If those records are public, add
+`--config.frontier.public_reference=True`.
 """
 
 from ml_collections import ConfigDict

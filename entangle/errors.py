@@ -2,10 +2,13 @@
 
 import contextlib
 import difflib
+import errno
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
+#: The system's errors for a write that finds no room.
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class UsageError(ValueError):
@@ -44,5 +47,7 @@ def running_users_code(what: str, remedy: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise
         cause = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
         raise UsageError(f"{what} fails: {type(error).__name__}: {cause}. {remedy}") from error

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and that never loosen a permission."""
 
 import contextlib
 import errno
@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,9 @@ import platformdirs
 from entangle.errors import UsageError
 
 PARTIAL = ".partial-"
+_DRAFT = re.compile(rf"{re.escape(PARTIAL)}[0-9a-f]{{8}}(\..*)?")
+_LOCK = ".lock"
+_FOLDERS = re.compile(r"""(?<![^\s'"=(])(~|\.\.|[A-Za-z]:)?[/\\]([^/\\'"]+[/\\])+(?=[^/\\])""")
 _open_drafts: set[Path] = set()
 
 
@@ -37,22 +41,76 @@ def local_path(given: str | os.PathLike[str]) -> Path:
     return Path(given).expanduser()
 
 
+def without_folders(text: str) -> str:
+    """Cuts each path that leads out of the working directory down to its last name.
+
+    >>> without_folders("/home/me/our data/a.csv"), without_folders("data/a.csv and lr=1/10")
+    ('a.csv', 'data/a.csv and lr=1/10')
+    """
+    return _FOLDERS.sub("", text)
+
+
 @contextlib.contextmanager
-def staged(destination: Path) -> Iterator[Path]:
-    """Yields a fresh path for a file or folder, and renames it to `destination` once whole."""
+def staged(destination: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yields a fresh path for a file or folder, and renames it to `destination` once whole.
+
+    Nobody else can read the draft. It then gets the permissions of what it replaces, and with
+    `private`, only those of the owner.
+    """
     _require_writable(destination)
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    draft = destination.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{destination.suffix}")
-    _open_drafts.add(draft)
-    try:
+    destination.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
+    with scratch_folder(destination.parent) as scratch:
+        draft = scratch / destination.name
         yield draft
         for path in files_in(draft):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+        if destination.exists():
+            _copy_permissions(destination, draft)
+        if private:
+            for path in (draft, *draft.rglob("*")):
+                make_private(path)
         draft.replace(destination)
-    finally:
-        remove(draft)
-        _open_drafts.discard(draft)
+
+
+@contextlib.contextmanager
+def new_folder(destination: Path, flag: str, *, private: bool = False) -> Iterator[Path]:
+    """`staged` for a folder that a user names with `flag`. It replaces only an empty one."""
+    destination = destination.resolve()
+    if destination == Path.cwd():
+        raise UsageError(f"{flag} is the working directory. Name a new folder in it.")
+    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+        raise UsageError(f"{destination} already exists. Choose a new {flag}, or remove it.")
+    with staged(destination, private=private) as draft:
+        draft.mkdir()
+        yield draft
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yields a new private folder, and removes it afterward. After a kill, the next call does."""
+    parent.mkdir(parents=True, exist_ok=True)
+    sweep(parent)
+    folder = _new_draft(parent)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(remove, _lock_of(folder))
+        cleanup.enter_context(filelock.FileLock(_lock_of(folder)))
+        _open_drafts.add(folder)
+        cleanup.callback(_open_drafts.discard, folder)
+        cleanup.callback(remove, folder)
+        folder.mkdir(mode=0o700)
+        yield folder
+
+
+def sweep(folder: Path) -> None:
+    """Removes the drafts of killed processes, whose locks the system has dropped."""
+    names = {path.name.removeprefix(_LOCK) for path in folder.glob(f"*{PARTIAL}*")}
+    for draft in (folder / name for name in names if _DRAFT.fullmatch(name)):
+        # Another user's draft is not ours to remove.
+        with contextlib.suppress(filelock.Timeout, PermissionError):
+            with filelock.FileLock(_lock_of(draft), blocking=False):
+                remove(draft)
+            remove(_lock_of(draft))
 
 
 def remove_open_drafts() -> None:
@@ -60,8 +118,22 @@ def remove_open_drafts() -> None:
     for draft in list(_open_drafts):
         # Renamed first, so that a writer that goes on cannot publish what is left of it.
         with contextlib.suppress(OSError):
-            remove(draft.rename(draft.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")))
+            remove(draft.rename(_new_draft(draft.parent)))
         remove(_lock_of(draft))
+
+
+def make_private(path: Path) -> None:
+    """Takes away every permission but the owner's."""
+    path.chmod(path.stat().st_mode & stat.S_IRWXU)
+
+
+def _copy_permissions(source: Path, draft: Path) -> None:
+    shutil.copymode(source, draft)
+    if draft.stat().st_gid != source.stat().st_gid:
+        try:
+            os.chown(draft, -1, source.stat().st_gid)
+        except PermissionError:  # The same mode would let another group in.
+            make_private(draft)
 
 
 def _require_writable(destination: Path) -> None:
@@ -73,50 +145,20 @@ def _require_writable(destination: Path) -> None:
         raise PermissionError(errno.EACCES, "The folder is read-only", str(folder))
 
 
-@contextlib.contextmanager
-def staged_folder(destination: Path) -> Iterator[Path]:
-    """`staged` for a new folder among others' work. Its lock tells `sweep` that it is in use."""
-    with contextlib.ExitStack() as cleanup, staged(destination) as draft:
-        cleanup.callback(remove, _lock_of(draft))
-        cleanup.enter_context(filelock.FileLock(_lock_of(draft)))
-        draft.mkdir()
-        yield draft
-
-
-@contextlib.contextmanager
-def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yields a new folder, and removes it afterward. After a kill, the next call here does."""
-    parent.mkdir(parents=True, exist_ok=True)
-    sweep(parent)
-    folder = parent / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(remove, _lock_of(folder))
-        cleanup.enter_context(filelock.FileLock(_lock_of(folder)))
-        cleanup.callback(remove, folder)
-        folder.mkdir(mode=0o700)
-        yield folder
-
-
-def sweep(folder: Path) -> None:
-    """Removes the draft folders of killed processes, whose locks the system has dropped."""
-    for draft in folder.glob(f"{PARTIAL}*"):
-        if draft.is_dir() and re.fullmatch(r"[0-9a-f]{8}(\..*)?", draft.name.removeprefix(PARTIAL)):
-            # Another user's draft is not ours to remove.
-            with contextlib.suppress(filelock.Timeout, PermissionError):
-                with filelock.FileLock(_lock_of(draft), blocking=False):
-                    remove(draft)
-                remove(_lock_of(draft))
+def _new_draft(parent: Path) -> Path:
+    return parent / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
 
 
 def _lock_of(draft: Path) -> Path:
-    return draft.with_name(f".lock{draft.name}")
+    return draft.with_name(f"{_LOCK}{draft.name}")
 
 
-def write_texts(texts: dict[Path, str]) -> None:
+def write_texts(texts: dict[Path, str], *, private: bool = False) -> None:
     """Writes several files; none is replaced until all are written."""
     with contextlib.ExitStack() as stack:
         for path, text in texts.items():
-            stack.enter_context(staged(path)).write_text(text, encoding="utf-8", newline="")
+            draft = stack.enter_context(staged(path, private=private))
+            draft.write_text(text, encoding="utf-8", newline="")
 
 
 def to_json(value: Any) -> str:

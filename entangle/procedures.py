@@ -11,7 +11,7 @@ from entangle.components.base import settings_of
 from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, in_rounds
 from entangle.engine.stages import describe
 from entangle.engine.train import Recipe, Trainer, reestimate_statistics
-from entangle.models.network import Network, merged
+from entangle.models.network import Network, merged, sample_inputs
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
@@ -23,7 +23,9 @@ class Initialize(Procedure):
     """Draws θ₀, or those parts of it that are not pretrained."""
 
     def __call__(self, key: Array, network: Network, data: Data) -> Model:
-        drawn = network.init(key, data.pool[0][:1])
+        # A module can initialize from its input, and θ₀ must not hold a record.
+        records = data.pool[0]
+        drawn = network.init(key, sample_inputs(records.shape[1:], str(records.dtype)))
         return {"variables": merged(drawn, data.pretrained) if data.pretrained else drawn}
 
 

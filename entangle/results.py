@@ -21,7 +21,10 @@ CLEAN = "clean_"
 RECORDS, CANARIES, REFERENCE, PEOPLE = "records", "canaries", "reference", "people"
 #: The ordinary records again, as the server of a federation can attack them.
 SERVER = "server"
-GROUPS = RECORDS, CANARIES, REFERENCE, PEOPLE, SERVER
+#: The same, for an attacker who has the initial weights. Where no secret seed can hide those, its
+#: attacks count in the other groups too, so no verdict needs this one.
+KNOWN_START = "known_start"
+GROUPS = RECORDS, CANARIES, REFERENCE, PEOPLE, SERVER, KNOWN_START
 #: Figures that only some arms have. These are by their names in `entanglement_statistics`.
 ENTANGLEMENT = {
     "pearson": "entanglement_pearson",
@@ -130,6 +133,7 @@ class Guarantee:
     Attributes:
         unit: Where records belong to people, whether the ε is for one `row` or one `person`. In
             a federation it is for a `client`.
+        preprocessing_noise: If the ε covers a model's preprocessing too, its noise multiplier.
     """
 
     epsilon: float | None
@@ -139,6 +143,7 @@ class Guarantee:
     steps: int
     covers: Literal["training", "fine-tuning"]
     unit: str | None = None
+    preprocessing_noise: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,6 +220,11 @@ class ArmResult:
             if rates.auc.low > average.high and rates.auc.value >= average.value + FAR_WORSE
         }
         return max(aucs, key=aucs.__getitem__, default=None)
+
+    @property
+    def hides_start(self) -> bool:
+        """Whether the attacks that need its initial weights count only under `KNOWN_START`."""
+        return self.leakage.get(KNOWN_START, {}).keys() > self.leakage[RECORDS].keys()
 
     @property
     def procedure(self) -> str | None:
@@ -599,7 +609,7 @@ class Figures:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shipped:
-    """What `ship.json` says about a model that was trained by a study's recipe.
+    """All that is known of a model that was trained by a study's recipe, as in `ship.json`.
 
     Attributes:
         differences: How it differs from the audited models, as sentences.
@@ -609,6 +619,8 @@ class Shipped:
         audited: The study's figures for the arm.
         measured: Its own, if enough records were held out.
         audit: How its own were measured.
+        inputs_fingerprint: That of the same data, as this model reads it.
+        held_out_rows: The held-out records' indices in the data, unless the seed gives them.
     """
 
     format: int
@@ -623,6 +635,8 @@ class Shipped:
     audited: Figures
     measured: Figures | None = None
     audit: OneModel | None = None
+    inputs_fingerprint: str | None = None
+    held_out_rows: list[int] | None = None
     config: Json
     versions: dict[str, str]
 

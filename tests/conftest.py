@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import random
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -36,6 +38,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
+_SECRETS = random.Random(0)
+secrets.randbits = _SECRETS.getrandbits
+
 ROOT = Path(__file__).parent.parent
 # A background job inherits an ignored SIGINT, so Ctrl-C is first restored.
 COMMAND = """
@@ -51,6 +56,12 @@ def get_config():
     config.audit.resamples = 100
     return config
 """
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_secrets():
+    """Each test gets the same series of secret seeds, so that none passes or fails by luck."""
+    _SECRETS.seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -119,9 +119,10 @@ def test_an_update_is_clipped_and_noised_only_where_it_is_marked():
 def test_only_noise_on_every_coordinate_has_an_epsilon():
     found = Federation(rounds=25, noise=20.0).guarantee()
     # 25 rounds at a sensitivity of 2 are one Gaussian mechanism with μ = 2 × 5 / 20.
-    orders = np.linspace(1.1, 64, 2000)
-    renyi = orders * 0.5**2 / 2 + np.log1p(-1 / orders) - np.log(1e-5 * orders) / (orders - 1)
-    assert (found.epsilon, found.unit) == (pytest.approx(renyi.min(), rel=0.001), "client")
+    mu, epsilon = 0.5, found.epsilon  # Its exact δ is from Balle and Wang (2018).
+    delta = stats.norm.cdf(mu / 2 - epsilon / mu)
+    delta -= np.exp(epsilon) * stats.norm.cdf(-mu / 2 - epsilon / mu)
+    assert (delta, found.unit) == (pytest.approx(1e-5, rel=0.01), "client")
     assert Federation(noise=20.0, coordinates="chosen").guarantee().epsilon is None
     assert Federation(noise=0.0).guarantee().epsilon is None
     assert Federation().guarantee() is None

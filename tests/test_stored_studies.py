@@ -38,11 +38,15 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
     # AUROC beyond two classes is newer than the samples, and would query the weights they lack.
     monkeypatch.setattr("entangle.tasks.classification.MOST_SCORES", 0)
     stored = leaves(json.loads((study / "results.json").read_text()))
+    monkeypatch.setattr("entangle.audit.span.first_layer", lambda _: None)  # So is this attack.
     found = leaves(entangle.run_study(workdir.read_config(study), workdir=study))
     assert computed == []
     assert found.keys() >= stored.keys()
     # The fitted attacks work in float32, so another CPU can swap two near ties among few records.
     for path, value in stored.items():
+        if path[-2:] == ("privacy", "epsilon") and value:  # It came from a looser accountant.
+            assert 0.75 * value < found[path] < value
+            continue
         exact = "lira" in path or not isinstance(value, float)
         assert found[path] == (value if exact else pytest.approx(value, abs=0.02)), path
 

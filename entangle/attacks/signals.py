@@ -10,6 +10,8 @@ from entangle.errors import UsageError
 
 #: The further signals that take a model's weights to read, and not only its outputs.
 WHITE_BOX = ("gradient", "refit")
+#: The further signal that takes the initial weights too.
+SPAN = "span"
 #: The further signal that holds all of a model's logits. It comes with `Signals.inputs`.
 LOGITS = "logits"
 #: Keeps the signal of an exact prediction finite. Targets have a standard deviation of 1.

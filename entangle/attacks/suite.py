@@ -13,7 +13,7 @@ from entangle.attacks.influence import Influence
 from entangle.attacks.joint import Joint
 from entangle.attacks.likelihood_ratio import LiRA
 from entangle.attacks.robust_mia import RMIA
-from entangle.attacks.signals import Signals
+from entangle.attacks.signals import SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.components.labels import distinct_labels
 from entangle.errors import UsageError, choose, running_users_code
@@ -44,6 +44,8 @@ ATTACKS: dict[str, Attack] = {
     "white_gradient": LiRA(signal="gradient"),
     "white_refit": LiRA(signal="refit"),
     "white_combined": Combined(("gradient", "refit")),
+    "white_span": LiRA(signal=SPAN),
+    "white_span_combined": Combined((SPAN, "dent", "misfit", "spread", "shifted")),
     "zlib": Threshold("zlib"),
     "reference": Threshold("against_initial"),
     "min_k": Threshold("min_k"),

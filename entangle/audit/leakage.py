@@ -1,5 +1,6 @@
 """Turns one arm's signals into estimates of its leakage."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -130,6 +131,12 @@ class Auditor:
         for index, part in enumerate(parts):
             found[self._first].subgroups[part] = worst_of([each[index] for _, each in outcomes])
         return found
+
+    def on_ordinary(self, signals: Signals, attacks: suite.Attacks) -> Leakage:
+        """Like `leakage`, for the first group alone."""
+        narrowed = copy.copy(self)
+        narrowed._views = {self._first: self._views[self._first]}
+        return narrowed.leakage(signals, attacks, subgroups=False)[self._first]
 
     def subgroup_sizes(self) -> dict[str, dict[str, int]]:
         """Counts each subgroup's ordinary records, by column."""

@@ -20,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # An ASCII locale must not end a finished run.
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    for library in ("absl", "asyncio"):  # orbax logs tracebacks of errors that it also raises.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     with interrupts.promptly():
         status = status_of(sys.argv[1:] if argv is None else argv)
     sys.exit(status)

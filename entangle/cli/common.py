@@ -1,6 +1,7 @@
 """What several commands do before and after their work."""
 
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -35,6 +36,7 @@ def prepare_jax() -> None:
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless the user has chosen a cache."""
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # A full disk.
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -80,5 +80,6 @@ def _keep_ctrl_c(ignored: "sys.UnraisableHookArgs") -> None:
     """Python drops a Ctrl-C that arrives during a finalizer, so it is sent again just after."""
     if ignored.exc_type is KeyboardInterrupt:
         threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
-    else:
+    # After a failed write, the rest of a checkpoint's writes report to a loop that has ended.
+    elif str(ignored.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(ignored)

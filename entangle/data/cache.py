@@ -1,9 +1,10 @@
 """Caches data sets that are slow to decode, such as folders of images."""
 
 import contextlib
+import contextvars
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ FORMAT_VERSION = 1
 
 _ARRAYS = ("inputs", "labels", "rows", "ids")
 _TUPLES = ("classes", "notes", "encoding")
+_may_store = contextvars.ContextVar("may_store", default=True)
 
 
 def cached(identity: object, read: Callable[[], Dataset]) -> Dataset:
@@ -32,9 +34,20 @@ def cached(identity: object, read: Callable[[], Dataset]) -> Dataset:
     with contextlib.suppress(ValueError, KeyError):
         return _load(path)
     dataset = read()
-    with contextlib.suppress(OSError):
-        _save(dataset, path)
+    if _may_store.get():
+        with contextlib.suppress(OSError):
+            _save(dataset, path)
     return dataset
+
+
+@contextlib.contextmanager
+def read_only() -> Iterator[None]:
+    """Within this, no copy of a data set is added to the cache."""
+    token = _may_store.set(False)
+    try:
+        yield
+    finally:
+        _may_store.reset(token)
 
 
 def _load(path: Path) -> Dataset:
@@ -52,5 +65,5 @@ def _save(dataset: Dataset, path: Path) -> None:
     described = {name: getattr(dataset, name) for name in _TUPLES}
     text = json.dumps({**described, "has_ids": dataset.ids is not None})
     arrays = {name: value for name in _ARRAYS if (value := getattr(dataset, name)) is not None}
-    with files.staged(path) as draft:
+    with files.staged(path, private=True) as draft:
         np.savez(draft, described=np.frombuffer(text.encode(), np.uint8), **arrays)

@@ -69,6 +69,7 @@ class Dataset:
         warnings: Sentences about anything that would make an audit misleading.
         layout: For a table, how it was saved.
         resizing: For images, how they were brought to a pretrained model's size, if they were.
+        rare: For a table that was read for publishing, by column, the texts that few people hold.
     """
 
     inputs: np.ndarray
@@ -84,6 +85,7 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     layout: Layout | None = None
     resizing: "Resizing | None" = None
+    rare: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def kind(self) -> str:
@@ -91,3 +93,8 @@ class Dataset:
         if self.tokenizer:
             return "texts"
         return "images" if self.inputs.ndim == 4 else "features"
+
+    @property
+    def persons(self) -> np.ndarray | None:
+        """Like `people`, with a number in place of each name."""
+        return None if self.people is None else np.unique_inverse(self.people).inverse_indices

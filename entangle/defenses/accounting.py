@@ -1,48 +1,104 @@
-"""ε for Poisson-sampled Gaussian steps, when one record is added or removed (Rényi accounting)."""
+"""ε for Poisson-sampled Gaussian steps, when one unit is added or removed.
+
+It uses the accountant of privacy loss distributions, which is nearly exact, and errs upward.
+"""
 
 import functools
 import math
-from typing import Any
 
+import numpy as np
+from scipy import special
+
+from entangle.data.statistics import Noise
 from entangle.errors import UsageError
+from entangle.numerics.noise import REACH
+
+_LEAST_NOISE, _MOST_NOISE = 0.05, 1000.0
+#: The shares of a budget, in squared inverse noise, that all columns and that each total get.
+_FOR_COLUMNS, _FOR_A_TOTAL = 0.16, 0.015
+#: The share of δ that goes to the histograms' thresholds.
+_FOR_THRESHOLDS = 0.25
+#: At most so many totals have a threshold: two for a regression's targets, and one for the rows.
+_THRESHOLDED_TOTALS = 3
+
+
+def preprocessing_noise(budget: float, delta: float, histograms: int) -> Noise:
+    """Returns the noise with which preprocessing takes about a fifth of an ε of `budget`."""
+    import dp_accounting  # Slow to import, and most studies never need it.
+
+    whole = dp_accounting.get_sigma_gaussian(budget, delta)
+    # One person can lift one bin of each histogram to where it could show.
+    chance = _FOR_THRESHOLDS * delta / (histograms + _THRESHOLDED_TOTALS)
+    return Noise(
+        on_columns=whole * math.sqrt(histograms / _FOR_COLUMNS),
+        histograms=histograms,
+        on_totals=whole / math.sqrt(_FOR_A_TOTAL),
+        deviations=float(-special.ndtri(chance)),
+    )
 
 
 @functools.cache
-def epsilon(noise: float, delta: float, rate: float, steps: int) -> float:
-    """The ε that a noise multiplier gives; infinite without noise."""
-    from dp_accounting import rdp  # Slow to import, and most studies never need it.
+def epsilon(
+    noise: float,
+    delta: float,
+    rate: float,
+    steps: int,
+    preprocessing: float | None = None,
+    reach: float = REACH,
+) -> float:
+    """The ε that a noise multiplier gives. It is infinite if nothing can be proven.
 
-    if not steps:
-        return 0.0
-    return float(rdp.RdpAccountant().compose(_event(noise, rate, steps)).get_epsilon(delta))
-
-
-@functools.cache
-def noise_for(target: float, delta: float, rate: float, steps: int) -> float:
-    """The least noise multiplier whose ε is within the target, rounded up to three decimals."""
+    `preprocessing` is the noise multiplier of any `Noisy` statistics that came before the steps.
+    `reach` is how many deviations the noise can be drawn out to.
+    """
     import dp_accounting
 
+    events, least = [], math.inf
+    if preprocessing:
+        events.append(dp_accounting.GaussianDpEvent(preprocessing))
+        delta *= 1 - _FOR_THRESHOLDS
+        least = preprocessing
+    if steps:
+        if not noise:
+            return math.inf
+        step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
+        events.append(dp_accounting.SelfComposedDpEvent(step, steps))
+        # A unit's gradient can carry an output past where the noise alone ends.
+        delta -= steps * rate * special.ndtr(1 / noise - reach)
+        least = min(least, noise)
+    if not events or delta <= 0:
+        return math.inf if events else 0.0
+    # The range of one step's privacy loss is cut into so many parts that rounding costs little.
+    parts = 10_000 * max(math.sqrt(steps / 3000), 1)
+    accountant = dp_accounting.pld.PLDAccountant(
+        value_discretization_interval=(1 / least**2 + 10 / least) / parts
+    )
+    return float(accountant.compose(dp_accounting.ComposedDpEvent(events)).get_epsilon(delta))
+
+
+@functools.cache
+def noise_for(
+    target: float, delta: float, rate: float, steps: int, preprocessing: float | None = None
+) -> float:
+    """The least noise multiplier whose ε is within the target, rounded up to three decimals."""
+    from scipy import optimize
+
     if not steps:
         return 0.0
+
+    def excess(noise: float) -> float:
+        spent = epsilon(noise, delta, rate, steps, preprocessing)
+        return math.log(np.clip(spent / target, 1e-6, 1e6))
+
     try:
-        noise = dp_accounting.calibrate_dp_mechanism(
-            dp_accounting.rdp.RdpAccountant,
-            lambda noise: _event(noise, rate, steps),
-            target,
-            delta,
-            dp_accounting.ExplicitBracketInterval(0.05, 1000),
-            tol=1e-4,
-        )
+        ends = math.log(_LEAST_NOISE), math.log(_MOST_NOISE)
+        log_noise = optimize.brentq(lambda each: excess(math.exp(each)), *ends, xtol=1e-5)
     except ValueError:
         raise UsageError(
             f"No noise multiplier from 0.05 to 1,000 gives ε = {target} in {steps} steps. "
             "Choose a less extreme epsilon, or set noise instead."
         ) from None
-    return math.ceil(noise * 1000) / 1000
-
-
-def _event(noise: float, rate: float, steps: int) -> Any:
-    import dp_accounting
-
-    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
-    return dp_accounting.SelfComposedDpEvent(step, steps)
+    thousandths = math.ceil(1000 * math.exp(log_noise))
+    while excess(thousandths / 1000) > 0:
+        thousandths += 1
+    return thousandths / 1000

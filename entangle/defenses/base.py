@@ -27,6 +27,7 @@ class Step(NamedTuple):
         vector_layers: The dense layers whose gradient for one example is an outer product.
         people: With `data.group`, `[people, most rows]`: each member's rows, padded with -1.
         weighted: `weighted(logits, targets)` applies any class weights to the logits' gradient.
+        sizes: The numbers of records and of people to assume, if the true ones must not show.
     """
 
     key: Array
@@ -38,6 +39,7 @@ class Step(NamedTuple):
     vector_layers: tuple[str, ...] = ()
     people: Array | None = None
     weighted: Callable[[Array, Array], Array] = lambda logits, _: logits
+    sizes: tuple[int, int] | None = None
 
 
 class TrainingRun(NamedTuple):
@@ -51,6 +53,8 @@ class TrainingRun(NamedTuple):
         has_batch_norm: Whether the model keeps batch statistics.
         people: How many people those records belong to, if that is known.
         hidden_layers: The paths of each hidden dense layer, and of the one that reads its units.
+        preprocessing_noise: For a model that is published with an ε, the noise multiplier of the
+            Gaussian mechanism that gave its preprocessing, and also `records` and `people`.
     """
 
     classes: int
@@ -60,6 +64,7 @@ class TrainingRun(NamedTuple):
     has_batch_norm: bool = False
     people: int | None = None
     hidden_layers: tuple[tuple[str, str], ...] = ()
+    preprocessing_noise: float | None = None
 
 
 class Teacher(NamedTuple):

@@ -33,8 +33,8 @@ class DPSGD(Defense):
         epsilon: Sets the noise to the least that reaches this ε. Without either, ε is 8.
         delta: The δ of the guarantee.
         microbatch: How many examples to take at once. It changes neither the update nor ε.
-        unit: What is sampled and clipped, and so what the ε protects: a `"row"` by default, or
-            with `data.group`, a `"person"`, whose gradient is the mean over their rows.
+        unit: What is sampled and clipped, and so what the ε protects: a `"row"`, or a `"person"`,
+            whose gradient is the mean over their rows. With `data.group` it is a person by default.
     """
 
     cost = 2.0
@@ -66,11 +66,12 @@ class DPSGD(Defense):
             )
 
     def calibrated(self, run: TrainingRun) -> Self:
+        filled = self.replace(unit=self.unit or "person") if run.people else self
         if self.noise is not None:
-            return self
+            return filled
         rate, target = run.batch_size / run.records, self.epsilon or DEFAULT_EPSILON
-        noise = accounting.noise_for(target, self.delta, rate, run.steps)
-        return self.replace(noise=noise, epsilon=None)
+        noise = accounting.noise_for(target, self.delta, rate, run.steps, run.preprocessing_noise)
+        return filled.replace(noise=noise, epsilon=None)
 
     def guarantee(self, run: TrainingRun) -> Guarantee:
         kind, proven = type(self), ("loss", "gradient", "draw", "training_set")
@@ -81,10 +82,17 @@ class DPSGD(Defense):
                 "it. Also override guarantee, and return None if it has no proof."
             )
         rate, noise = run.batch_size / run.records, cast(float, self.noise)
-        spent = accounting.epsilon(noise, self.delta, rate, run.steps)
-        epsilon = spent if math.isfinite(spent) else None
-        unit = (self.unit or "row") if run.people else None
-        return Guarantee(epsilon, self.delta, noise, rate, run.steps, "training", unit)
+        spent = accounting.epsilon(noise, self.delta, rate, run.steps, run.preprocessing_noise)
+        return Guarantee(
+            epsilon=spent if math.isfinite(spent) else None,
+            delta=self.delta,
+            noise=noise,
+            sampling_rate=rate,
+            steps=run.steps,
+            covers="training",
+            unit=(self.unit or "row") if run.people else None,
+            preprocessing_noise=run.preprocessing_noise,
+        )
 
     def draw(self, key: Array, records: int, batch_size: int) -> Array:
         return jax.random.split(key, records // batch_size)  # `sample` turns each into a batch.
@@ -93,9 +101,10 @@ class DPSGD(Defense):
         self, step: Step, params: PyTree, state: Variables, drawn: Array
     ) -> tuple[PyTree, Variables]:
         example_key, noise_key = jax.random.split(step.key)
-        records, people = trees.length(step.members), step.people if self.unit == "person" else None
-        units = records if people is None else len(people)
-        batch_size, expected = step.batch_size, step.batch_size * units / records
+        people = step.people if self.unit == "person" else None
+        units = trees.length(step.members) if people is None else len(people)
+        records, assumed_units = step.sizes or (trees.length(step.members), units)
+        batch_size, expected = step.batch_size, step.batch_size * assumed_units / records
         if people is not None:  # With several rows, a layer's gradient is no outer product.
             step = step._replace(vector_layers=(), batch_size=math.ceil(expected))
         size = self.microbatch or _microbatch(step, params)
@@ -112,8 +121,11 @@ class DPSGD(Defense):
         def add_clipped(index: Array, total: PyTree) -> PyTree:
             positions = index * size + jnp.arange(size)
             each = ExampleGradients.of(example_loss, params, rows[positions], step.vector_layers)
-            scales = self.clip / jnp.maximum(jnp.sqrt(each.squared_norms()), self.clip)
-            return optax.tree.add(total, each.weighted_sum(scales * (positions < count)))
+            norms = jnp.sqrt(each.squared_norms())
+            # A gradient that overflows counts as zero, or its NaN would give the record away.
+            counts = jnp.isfinite(norms) & (positions < count)
+            scales = jnp.where(counts, self.clip / jnp.maximum(norms, self.clip), 0)
+            return optax.tree.add(total, each.only(counts).weighted_sum(scales))
 
         deviation = cast(float, self.noise) * self.clip
         noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params, normal))

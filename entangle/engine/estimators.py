@@ -3,10 +3,14 @@
 An estimator is sent to the workers in memory. Only its outputs come back, and nothing else is kept.
 """
 
+import copy
 import importlib.machinery
+import os
 import random
 import sys
-from collections.abc import Collection, Iterator
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import cloudpickle
@@ -39,7 +43,15 @@ def fit_each(
             joblib.delayed(_fit)(packed, seed, pool[0][rows], pool[1][rows], queries, outputs)
             for seed, rows in zip(seeds, members, strict=True)
         )
-        for found in joblib.Parallel(-1, return_as="generator", batch_size=1)(jobs):
+        # With one job, joblib would fit in this process, and reseed the caller's generators.
+        workers = joblib.Parallel(
+            max(joblib.cpu_count(), 2),
+            return_as="generator",
+            batch_size=1,
+            initializer=_end_with,
+            initargs=(os.getpid(),),
+        )
+        for found in workers(jobs):
             done += 1
             yield found
     except Exception as error:  # It cannot be sent, or it took its worker down.
@@ -47,6 +59,17 @@ def fit_each(
     finally:
         for module in local:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _end_with(parent: int) -> None:
+    """Makes a worker end once its parent has, even if that was killed with no time to say so."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _is_importable(module: str) -> bool:
@@ -62,15 +85,14 @@ def _fit(
     outputs: int,
 ) -> np.ndarray | str:
     try:
-        fitted = fit(cloudpickle.loads(packed), seed, inputs, targets, outputs)
+        fitted = fit(_seeded(cloudpickle.loads(packed), seed), inputs, targets, outputs)
         return outputs_of(fitted, queries, outputs, np.unique(targets))
     except Exception as error:  # The user's program.
         return _cause(error)
 
 
-def fit(estimator: Any, seed: int, inputs: np.ndarray, targets: np.ndarray, outputs: int) -> Any:
-    """Returns the estimator, or a clone of it, fitted in this process."""
-    estimator = _fresh(estimator, seed)
+def fit(estimator: Any, inputs: np.ndarray, targets: np.ndarray, outputs: int) -> Any:
+    """Fits the estimator in this process, and returns it."""
     # XGBoost takes only labels with no gaps, and these members may lack a class.
     answers = np.array(targets) if outputs == 1 else np.unique_inverse(targets).inverse_indices
     estimator.fit(np.array(inputs), answers)
@@ -87,21 +109,30 @@ def outputs_of(fitted: Any, inputs: np.ndarray, outputs: int, seen: np.ndarray) 
     return logits
 
 
-def _fresh(estimator: Any, seed: int) -> Any:
-    """Forgets any earlier fit, and seeds whatever the user left unseeded."""
+def unseeded(estimator: Any) -> Any:
+    """Returns a new copy with no `random_state`, since a known seed gives its noise away."""
+    return _cloned(estimator, lambda _: None)
+
+
+def _seeded(estimator: Any, seed: int) -> Any:
+    """Returns a new copy, and seeds whatever the user left unseeded."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
+    return _cloned(estimator, lambda own: seed if own is None else own)
+
+
+def _cloned(estimator: Any, new_state: Callable[[Any], Any]) -> Any:
+    """Forgets any earlier fit, and passes each `random_state` through a function."""
     if not hasattr(estimator, "get_params"):
-        return estimator
+        return copy.deepcopy(estimator)
     from sklearn.base import clone  # Slow to import.
 
     estimator = clone(estimator)
-    unseeded = [
-        k for k, v in estimator.get_params().items() if k.endswith("random_state") and v is None
-    ]
-    return estimator.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else estimator
+    settings = estimator.get_params()
+    states = {key: new_state(settings[key]) for key in settings if key.endswith("random_state")}
+    return estimator.set_params(**states) if states else estimator
 
 
 def _logits(estimator: Any, inputs: np.ndarray, classes: int) -> np.ndarray:

@@ -2,10 +2,9 @@
 
 import copy
 import functools
-import secrets
 import time
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -22,15 +21,18 @@ from entangle.engine.procedure import (
 )
 from entangle.engine.resident import Resident
 from entangle.models.network import Network
-from entangle.numerics import trees
+from entangle.numerics import secret_keys, trees
 from entangle.types import Array, PyTree, Scalar
+
+#: A number, or the words of a `secret_seed`.
+Seed = Scalar | np.ndarray
 
 
 class Roster(Protocol):
     """Which records each model may use."""
 
     @property
-    def seed(self) -> int:
+    def seed(self) -> int | np.ndarray:
         """Decides, with a model's index, all that is random about it."""
 
     def members(self, models: np.ndarray) -> np.ndarray:
@@ -40,9 +42,10 @@ class Roster(Protocol):
         """`[models, reference]`: the non-members that each model's score and defense get."""
 
 
-def model_key(seed: Scalar, model: Scalar, stream: Scalar) -> Array:
+def model_key(seed: Seed, model: Scalar, stream: Scalar) -> Array:
     """A model's key: the same whatever the devices, the grouping and the arm."""
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), model), stream)
+    root = secret_keys.key_of(seed) if np.ndim(seed) else jax.random.key(seed)
+    return jax.random.fold_in(jax.random.fold_in(root, model), stream)
 
 
 def stream_number(name: str) -> np.uint32:
@@ -67,20 +70,9 @@ class Fleet:
         group_size: How many models to pass to `run` at once.
     """
 
-    def __init__(
-        self,
-        roster: Roster,
-        network: Network,
-        data: Data,
-        devices: int,
-        per_device: int,
-        secret_streams: Collection[str] = (),
-    ):
-        """Uses `devices` of each host's devices, and gives each `per_device` models a group.
-
-        The `secret_streams` take their randomness from the system, so that nobody can replay it.
-        """
-        self._roster, self._secret_streams = roster, secret_streams
+    def __init__(self, roster: Roster, network: Network, data: Data, devices: int, per_device: int):
+        """Uses `devices` of each host's devices, and gives each `per_device` models a group."""
+        self._roster = roster
         self._devices, self._per_device = devices, per_device
         self._mapper = Mapper(_one_model(network), devices)
         self._network, self._data = network, data
@@ -155,18 +147,15 @@ class Fleet:
             each = [procedure(**trees.take(earlier, row)) for row in range(len(models))]
             return jax.tree.map(lambda *rows: np.stack(rows), *each)
         if isinstance(procedure, OutsideProcedure):
-            draws = (np.random.RandomState([self._roster.seed, model]) for model in models)
+            draws = (np.random.RandomState(np.append(self._roster.seed, model)) for model in models)
             seeds = [rng.randint(2**31) for rng in draws]
             return procedure.run(seeds, self._roster.members(models), self._data)
         rows = {
             "member_rows": _rows(self._roster.members(models)),
             "reference_rows": _rows(self._roster.known(models)),
         }
-        entropy = self._roster.seed, int(stream_number(stream))
-        if stream in self._secret_streams:
-            entropy = secrets.randbits(32), secrets.randbits(32)
         placed = self._resident.of(self._network, self._data, watch.tell)
-        common = *placed, *map(np.uint32, entropy)
+        common = *placed, np.asarray(self._roster.seed, np.uint32), stream_number(stream)
         inputs = self._mapper.spread((models.astype(np.int32), rows, earlier))
 
         def apply(part: Procedure, *state: Waves, **options: Any) -> Waves:

@@ -31,6 +31,7 @@ class Recipe(struct.PyTreeNode):
         class_weights: By class, the factor on a record's gradient.
         cuts: If given, the learning rate stays constant, and falls to a tenth at each of these
             shares of the run.
+        sizes: As in `Step`. The steps, the schedule and the sampling then follow from these.
     """
 
     defense: Defense
@@ -44,6 +45,7 @@ class Recipe(struct.PyTreeNode):
     on_reference: bool | None = struct.field(pytree_node=False, default=None)
     class_weights: tuple[float, ...] | None = struct.field(pytree_node=False, default=None)
     cuts: tuple[float, ...] | None = struct.field(pytree_node=False, default=None)
+    sizes: tuple[int, int] | None = struct.field(pytree_node=False, default=None)
 
     def weighted(self, logits: Array, targets: Array) -> Array:
         """Returns the same logits, with each record's gradient scaled by its class's weight.
@@ -117,9 +119,9 @@ class Trainer:
     ):
         self._key, self._network, self._recipe, self._people = key, network, recipe, people
         self._members, self._reference = jax.tree.map(jnp.asarray, (members, reference))
-        records = trees.length(members)
-        self._batch_size = min(recipe.batch_size, records)
-        self._optimizer = recipe.transformation(records // self._batch_size)
+        self._records = recipe.sizes[0] if recipe.sizes else trees.length(members)
+        self._batch_size = min(recipe.batch_size, self._records)
+        self._optimizer = recipe.transformation(self._records // self._batch_size)
         if frozen is not None:
             self._optimizer = masks.freeze(self._optimizer, frozen)
         self._steps_per_epoch = len(jax.eval_shape(self._draw, key))
@@ -152,13 +154,15 @@ class Trainer:
         return in_rounds(run_epoch, self._steps_per_epoch, first, last, state)
 
     def _draw(self, key: Array) -> Array:
-        return self._recipe.defense.draw(key, trees.length(self._members), self._batch_size)
+        return self._recipe.defense.draw(key, self._records, self._batch_size)
 
     def _step(self, state: TrainingState, key: Array, epoch: Array, drawn: Array) -> TrainingState:
         params, collections, moments = state
         records, layers = (self._members, self._reference), self._network.vector_layers(params)
         step = Step(key, epoch, self._batch_size, *records, self._forward, layers)
-        step = step._replace(people=self._people, weighted=self._recipe.weighted)
+        step = step._replace(
+            people=self._people, weighted=self._recipe.weighted, sizes=self._recipe.sizes
+        )
         gradient, collections = self._recipe.defense.gradient(step, params, collections, drawn)
         updates, moments = self._optimizer.update(gradient, moments, params)
         return TrainingState(optax.apply_updates(params, updates), collections, moments)

@@ -1,5 +1,6 @@
 """Federated averaging (McMahan et al. 2017), with all clients of a round under one `vmap`."""
 
+import math
 from typing import Annotated, cast
 
 import jax
@@ -56,7 +57,10 @@ class Federation(Component):
         epsilon = None
         if self.noise and self.coordinates == "all":
             # Other data can turn an update around, which moves it by twice the clipping norm.
-            epsilon = accounting.epsilon(self.noise / 2, self.delta, 1.0, self.rounds)
+            # The ε is that of the protocol, with ideal noise, which this only simulates.
+            epsilon = accounting.epsilon(
+                self.noise / 2, self.delta, 1.0, self.rounds, reach=math.inf
+            )
         return Guarantee(epsilon, self.delta, self.noise, 1.0, self.rounds, "training", "client")
 
     def sent(self, key: Array, update: PyTree, noised: PyTree) -> PyTree:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import flax.core
@@ -96,6 +97,11 @@ class Network:
         logits = fast_in_loops(forward)(self.to_module(variables), as_floats(inputs))
         return logits.astype(jnp.float32)
 
+    def run_module(self, variables: Variables, inputs: Array) -> Any:
+        """Calls the module in evaluation mode with nothing around it, for watching its layers."""
+        module, mode = self._in_mode(training=False)
+        return module.apply(self.whole(variables), as_floats(inputs), **mode)
+
     def apply_training(
         self, params: PyTree, state: Variables, inputs: Array, key: Array
     ) -> tuple[Array, Variables]:
@@ -179,6 +185,13 @@ LAYER_KINDS = {
     "conv": ("conv",),
     "mlp": ("mlp",),
 }
+
+
+def sample_inputs(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Returns three made-up records, which are always the same."""
+    values = np.arange(3 * math.prod(shape)).reshape(-1, *shape) * 37 % 251
+    # Pixels take any byte, and every vocabulary has the tokens 0 and 1.
+    return {"uint8": values, "int32": values % 2}.get(dtype, values / 125 - 1).astype(dtype)
 
 
 def as_floats(inputs: Array | np.ndarray) -> Any:

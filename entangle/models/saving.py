@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from flax.traverse_util import flatten_dict
 
+from entangle import files
 from entangle.models.family import Family
 from entangle.models.hub import preprocessing, sentences, tensors
 from entangle.models.hub.adapters import CLASSES, Adapter
@@ -45,7 +46,7 @@ def save(
         head = []
     if module.lora_rank:
         weights = {module.peft_name(name): weight for name, weight in named.items()}
-        adapter = Adapter(base.files.address, module.lora_rank, module.lora_scale or 1.0, weights)
+        adapter = Adapter(_address(base), module.lora_rank, module.lora_scale or 1.0, weights)
         tasks = (
             task for end, task in _PEFT_TASKS.items() if str(module.architecture).endswith(end)
         )
@@ -65,8 +66,15 @@ def save(
         (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
+def _address(base: Checkpoint) -> str:
+    """Names the base, but not where it is on this machine."""
+    address = base.files.address
+    return address if files.without_folders(address) == address else f"./{Path(address).name}"
+
+
 def _config(base: Checkpoint, module: Family, classes: Sequence[str] | None) -> dict[str, Any]:
-    config, names = base.files.config, list(classes or ["value"])
+    config = {key: value for key, value in base.files.config.items() if key != "_name_or_path"}
+    names = list(classes or ["value"])
     if not module.architecture:
         count = {"num_classes": len(names)}
         arguments = config.get("model_args", {}) | count

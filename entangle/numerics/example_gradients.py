@@ -85,6 +85,12 @@ class ExampleGradients(NamedTuple):
             parts.append((moved * outputs).sum(1))
         return jnp.stack(parts).sum(0)
 
+    def only(self, kept: Array) -> "ExampleGradients":
+        """Returns the gradients with zeros for the examples that are not `kept`, even if NaN."""
+        return jax.tree.map(
+            lambda leaf: jnp.where(kept.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, 0), self
+        )
+
     def weighted_sum(self, weights: Array) -> dict[str, PyTree]:
         """Sums the gradients with one weight per example, into a pytree like the parameters."""
         total = jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1), self.whole)

@@ -28,11 +28,13 @@ def protect(
     initial: Any = None,
     arm: str = DEFAULT_ARM,
     without_members: bool = False,
+    keep: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Defends one model and writes it to a new folder, as `entangle protect` does.
 
     Args:
-        output: The folder. The defended variables are the orbax checkpoint `output/model`.
+        output: The folder, all of which can be published. The defended variables are the orbax
+            checkpoint `output/model`.
         config: From `default_config()`, which is also the default.
         data: The model's training set, as `(inputs, labels)` or a source.
         held_out: Records that it never trains on, likewise, or a share of `data` to set aside.
@@ -42,9 +44,11 @@ def protect(
         initial: The variables that training started from, their path, `"seed:N"` or `"fresh"`.
         arm: Which of the config's arms to apply. By default, its candidate.
         without_members: `data` holds only non-members, and the training set is not at hand.
+        keep: A second new folder, which must stay private. It gets the mask, and the undefended
+            model and its initial weights if those were made here. By default they are not kept.
 
     Returns:
-        The content of `protect.json`.
+        The content of `protect.json`, with the paths, and any figures that an ε keeps out of it.
 
     Example:
         ```python
@@ -61,7 +65,8 @@ def protect(
         initial=initial,
         without_members=without_members,
     )
-    return as_json(protection.run(files.local_path(output)))
+    kept = None if keep is None else files.local_path(keep)
+    return as_json(protection.run(files.local_path(output), kept))
 
 
 def ship(
@@ -78,7 +83,8 @@ def ship(
 
     Args:
         workdir: The finished study.
-        output: The new folder. Its `ship.json` has the model's own audit.
+        output: The new folder, all of which can be published. Its `ship.json` has the model's own
+            audit, unless the model has an ε. The workdir then gets that.
         config: The study's config, if the arm has code of your own, such as an estimator. Only
             that code is taken from it.
         arm: The arm's name. By default, the one that the search chose.

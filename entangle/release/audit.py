@@ -12,15 +12,17 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from entangle import files
+from entangle.data.statistics import Statistics
 from entangle.engine import devices
-from entangle.engine.stages import digest
+from entangle.engine.procedure import Data
+from entangle.engine.stages import Workload, digest
 from entangle.errors import UsageError
 from entangle.models import pretrained
 from entangle.models.fine_tunes import FineTune
 from entangle.models.network import Network
 from entangle.numerics import trees
+from entangle.release import disclosure, format_one, hub_checkpoints, records, ship, weights
 from entangle.release import folder as model_folder
-from entangle.release import format_one, hub_checkpoints, records, ship, weights
 from entangle.release.modules import ModuleDescription
 from entangle.release.serving import Serving
 from entangle.report.findings import Findings
@@ -29,10 +31,10 @@ from entangle.results import CLASS_COLUMN, Json
 from entangle.settings.config import default_config
 from entangle.settings.fields import ModelFields
 from entangle.settings.reading import Settings
-from entangle.store import buckets, workdir
+from entangle.store import buckets, ownership, workdir
 from entangle.study import architecture, finished, loading
 from entangle.study.finished import FinishedStudy
-from entangle.study.one_model import OneModelAudit, Shadows, Suspects, read_model
+from entangle.study.one_model import OneModelAudit, Shadows, Suspects, joined, read_model, read_span
 from entangle.study.publishing import publish
 from entangle.tasks import Task
 from entangle.tasks.base import Found
@@ -48,8 +50,8 @@ class _Made:
     summary: Json
 
     @classmethod
-    def open(cls, model: Any) -> "_Made | None":
-        """Returns None for anything else, which is then a checkpoint."""
+    def open(cls, model: Any, study: Path | None) -> "_Made | None":
+        """Returns None for anything else, which is then a checkpoint. `study` is its workdir."""
         if not isinstance(model, str | os.PathLike):
             return None
         folder = files.local_path(model).absolute()
@@ -63,9 +65,16 @@ class _Made:
                 f"{ship.FILE}. For another, save its outputs and run: entangle audit OUTPUTS.npz"
             )
         try:
-            return cls(serving, variables, json.loads(file.read_bytes()))
+            summary = json.loads(file.read_bytes())
         except ValueError:
             raise UsageError(f"{file} is damaged. Copy the whole folder again.") from None
+        if serving.format > 1:
+            summary = disclosure.recalled(folder, summary, study and study / ownership.SHIPPED)
+        return cls(serving, variables, summary)
+
+    @property
+    def encoding(self) -> loading.Encoding:
+        return getattr(self.serving.inputs, "columns", ())
 
 
 class ModelAudit:
@@ -86,11 +95,11 @@ class ModelAudit:
         arm: str | None = None,
         data: Any = None,
     ):
-        self._made, self._study = _Made.open(model), None
+        folder = buckets.workdir(shadows) if shadows else None
+        self._made, self._study = _Made.open(model, folder), None
         self._notes, self._doubts = list[str](), list[str]()
-        if shadows:
+        if folder:
             arm = arm or (self._made.summary["arm"] if self._made else None)
-            folder = buckets.workdir(shadows)
             self._study = FinishedStudy(
                 folder, finished.config_of(folder, config, flags), data, arm
             )
@@ -107,6 +116,7 @@ class ModelAudit:
         self._knows_base = bool(self._settings.values[ModelFields.pretrained.path])
         if self._tuned and not self._study:
             self._configure(self._tuned, flags)
+        self._reading = self._study and self._study.reading_of(self._studys_records(self._study))
         self.task = self._read_members(members)
         self._given = {
             "model": str(model) if isinstance(model, str | os.PathLike) else "variables",
@@ -115,7 +125,7 @@ class ModelAudit:
             "shadows": shadows and str(shadows),
         }
         self._network, self._variables = self._model(model, "model.module" in flags or bool(config))
-        self._suspects = self._gather(non_members)
+        self._suspects = self._gather(members, non_members)
 
     def run(self, folder: Path) -> Findings:
         """Attacks the model, and publishes the results in a workdir."""
@@ -132,7 +142,8 @@ class ModelAudit:
                 initial=self._reading_base(suspects.examples),
             )
             source = str(self._given["members"])
-            findings = audit.findings(found, source, self._notes, self._doubts)
+            ours = audit.measure(found, None if self._study else self._span(suspects.examples))
+            findings = audit.findings(ours, source, self._notes, self._doubts)
             publish(folder, findings, self._given, devices.describe())
         return findings
 
@@ -150,26 +161,54 @@ class ModelAudit:
         model = self._study.arm.origin.architecture if self._study else self._architecture
         return hub_checkpoints.reading_base(self.task, model, records)
 
+    def _span(self, records: Examples) -> np.ndarray | None:
+        """Of a model that was trained elsewhere, only a pretrained base is a known start."""
+        if not (self._knows_base and self._architecture.source):
+            return None
+        data = Data(records, records, records, self._architecture.pretrained)
+        workload = Workload(self._network, self._variables, data)
+        return read_span(workload, None, self._variables, records)
+
     @functools.cached_property
     def _architecture(self) -> architecture.Architecture:
         return architecture.build(self._settings.model, self.task)
 
+    def _studys_records(self, study: FinishedStudy) -> Task:
+        """Returns the records of the shadows' study, as the model encodes them."""
+        task, made = study.task, self._made
+        if not made:
+            return task
+        if bool(made.encoding) != bool(task.dataset.encoding) or _kinds_differ(made, task):
+            raise UsageError(
+                "The model and the study's models read their records differently, since they were "
+                "made from different data. Leave out --shadows, or pass the model's own study."
+            )
+        if made.encoding != task.dataset.encoding:
+            task = loading.load_task(self._settings, study.data, made.encoding)
+        return task.in_terms_of(made.serving.answers)[0]
+
     def _read_members(self, given: Any) -> Task:
-        made, study = self._made, self._study
-        if study and given is None and not (made and "held_out" in made.summary):
+        made, reading = self._made, self._reading
+        is_shipped = made and "held_out" in made.summary
+        if given is None and made and "records" not in made.summary:
+            raise UsageError(
+                "A model with an ε does not say which records it trained on. Pass those as "
+                "--members, or the workdir that it was shipped from as --shadows."
+            )
+        if reading and given is None and not is_shipped:
             raise UsageError("The model's training records are missing. Pass them as --members.")
-        if study:
+        if reading:
             if given is None:
-                return study.task
-            task, self._notes = records.read_like(self._settings, given, study.task)
+                return reading.readings.task
+            task, self._notes = records.read_like(self._settings, given, reading.readings.task)
         elif made:
-            encoding = getattr(made.serving.inputs, "columns", ())
-            task = loading.load_task(self._settings, given, encoding)
+            task = loading.load_task(self._settings, given, made.encoding)
             if task.answers.kind != made.serving.answers.kind:
                 raise UsageError(f"The members are {task.description}, unlike the model's data.")
             task, self._notes = task.in_terms_of(made.serving.answers)
         else:
-            task = loading.load_task(self._settings, given)
+            # A checkpoint has an input for every category.
+            task = loading.load_task(self._settings, given, statistics=Statistics())
             if self._tuned:
                 task, self._notes = hub_checkpoints.with_its_classes(task, self._tuned)
         return task
@@ -196,8 +235,8 @@ class ModelAudit:
             return model.network, variables
         self._notes += [f"Its folder says: {caution}" for caution in made.summary["cautions"]]
         described = cast(ModuleDescription, made.serving.module)
-        if study:
-            network = study.arm.origin.architecture.network
+        if study and self._reading:
+            network = self._reading.arm.origin.architecture.network
             self._compare_recipes(made, study)
         else:
             own = trusts_module and described.options is None and self._settings.model.module
@@ -212,22 +251,17 @@ class ModelAudit:
         return network, variables
 
     def _compare_recipes(self, made: _Made, study: FinishedStudy) -> None:
-        encodings = getattr(made.serving.inputs, "columns", ()), study.task.dataset.encoding
-        if made.serving.answers != study.task.answers or encodings[0] != encodings[1]:
-            raise UsageError(
-                "The model and the study's models read their records differently, since they were "
-                "made from different data. Leave out --shadows, or pass the model's own study."
-            )
         if made.summary["settings"] != study.result.settings:
             self._doubts.append(
                 f"The shadows' arm, {study.arm.settings.name}, has other settings than the model "
                 "was made with. The attacks are then weaker than they could be."
             )
 
-    def _gather(self, non_members: Any) -> Suspects:
-        members, others = _Side.of(self.task), None
+    def _gather(self, given: Any, non_members: Any) -> Suspects:
+        members, others = _Side.of(self.task, self._as_in_study(given, self.task)), None
         summary = self._made.summary if self._made else {}
-        if summary.get("fingerprint") == self.task.fingerprint:  # The whole table of its study.
+        whole = summary.get("inputs_fingerprint", summary.get("fingerprint"))
+        if whole == self.task.fingerprint:  # The whole table of its study.
             rows = ship.rows_of(summary, self.task)
             members, others = trees.take(members, rows.members), trees.take(members, rows.held_out)
         elif len(members.rows) > (trained := summary.get("records", {}).get("train", np.inf)):
@@ -237,16 +271,29 @@ class ModelAudit:
             )
         if non_members is not None:
             task, notes = records.read_like(self._settings, non_members, self.task)
-            others = self._never_used(_Side.of(task))
+            others = self._never_used(_Side.of(task, self._as_in_study(non_members, task)))
             self._notes += notes
             self._doubts += records.doubts(members.examples[0], others.examples[0])
         if others is None:
             raise UsageError("Pass some records that the model never trained on, as --non_members.")
         suspects = Suspects.of(members.examples, others.examples, members.people, others.people)
+        self._in_study = suspects._replace(examples=joined(members.in_study, others.in_study))
         if names := self.task.class_names:
             columns = {CLASS_COLUMN: np.array(names)[suspects.examples[1]]}
             suspects = suspects._replace(columns=columns)
         return suspects._replace(rows=np.concatenate([members.rows, others.rows]))
+
+    def _as_in_study(self, given: Any, task: Task) -> Task:
+        """Returns the records of `task`, which are from `given`, as the shadows encode them."""
+        study = self._study
+        if not study or (task.dataset.encoding, task.answers) == (
+            study.task.dataset.encoding,
+            study.task.answers,
+        ):
+            return task
+        if given is None:
+            return study.task
+        return records.read_like(self._settings, given, study.task)[0]
 
     def _never_used(self, others: "_Side") -> "_Side":
         """Of the records that `protect` was given as held out, the defense used a half."""
@@ -267,28 +314,53 @@ class ModelAudit:
         return trees.take(others, np.flatnonzero(is_test))
 
     def _query(self) -> tuple[Suspects, Found, Shadows | None]:
-        suspects, study, variables = self._suspects, self._study, self._variables
-        if study and (shared := study.in_pool(suspects)):
+        suspects, variables = self._suspects, self._variables
+        study, reading = self._study, self._reading
+        if study and reading and (shared := study.in_pool(reading.readings.task, self._in_study)):
             on_pool, rows = shared
             self._notes.append(
                 f"Only the {len(rows):,} records that are in the study's pool were audited, since "
                 "some shadows trained on each of those."
             )
-            return on_pool, *study.on_pool({"variables": variables}, rows)
+            model, from_seed = {"variables": variables}, self._started_from_seed()
+            return on_pool, *study.on_pool(reading, model, rows, from_seed=from_seed)
         found = read_model(self.task, self._network, variables, suspects.examples)
-        if not study:
+        if not (study and reading):
             return suspects, found, None
-        return suspects, found, study.shadows_elsewhere(variables, suspects.examples)
+        both = suspects.examples, self._in_study.examples
+        return suspects, found, study.shadows_elsewhere(reading, variables, *both)
+
+    def _started_from_seed(self) -> bool:
+        """Whether anyone can draw the model's θ₀, as for every folder of format 1."""
+        made = self._made
+        return bool(
+            made
+            and made.serving.format == 1
+            and made.summary["config"]["seed"] == self._settings.seed
+        )
+
+
+def _kinds_differ(made: _Made, task: Task) -> bool:
+    """Whether a model predicts something else than a task's models. Their units may differ."""
+    ours, theirs = made.serving.answers, task.answers
+    return ours.kind != theirs.kind or (not ours.target_scaling and ours != theirs)
 
 
 class _Side(NamedTuple):
-    """The members or the non-members, with each one's place in its source."""
+    """The members or the non-members, with each one's place in its source.
+
+    Attributes:
+        in_study: The same examples, as the shadows encode them.
+    """
 
     examples: Examples
+    in_study: Examples
     people: np.ndarray | None
     rows: np.ndarray
 
     @classmethod
-    def of(cls, task: Task) -> "_Side":
-        dataset = task.dataset
-        return cls((dataset.inputs, dataset.labels), dataset.people, dataset.rows)
+    def of(cls, task: Task, in_study: Task) -> "_Side":
+        ours, theirs = task.dataset, in_study.dataset
+        return cls(
+            (ours.inputs, ours.labels), (theirs.inputs, theirs.labels), ours.people, ours.rows
+        )

@@ -11,12 +11,12 @@ import numpy as np
 
 from entangle import files
 from entangle.errors import UsageError, choose, running_users_code
+from entangle.models.network import sample_inputs
 from entangle.release import portable
-from entangle.release.modules import sample_inputs
 from entangle.release.predictors import NetworkPredictor
 from entangle.report.progress import say
 
-FORMAT = 1
+FORMAT = 2
 #: How far the exported outputs may be from ours, as a share of the largest. GPUs round coarsely.
 _TOLERANCE = 0.02
 _README = """\
@@ -58,12 +58,8 @@ def write(output: Path, predictor: NetworkPredictor, source: Path, name: str | N
     form = predictor.form
     if name is not None:
         choose("format", name, portable.FORMATS)
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise UsageError(f"{output} already exists. Choose a new folder for the export.")
-    if output.resolve() == Path.cwd():
-        raise UsageError("The output is the working directory. Name a new folder in it.")
     parts: dict[str, Any] = {"inputs": form, "answers": predictor.answers}
-    with files.staged_folder(output.resolve()) as draft:
+    with files.new_folder(output, "--output") as draft:
         chosen = _save(draft, predictor, name) if name else _save_as_it_can(draft, predictor)
         described = {
             "format": FORMAT,

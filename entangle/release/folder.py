@@ -2,38 +2,67 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydantic
 
+from entangle import files
 from entangle.data.arrays import read_npz
+from entangle.data.messages import some
 from entangle.errors import UsageError
 from entangle.release import format_one, output_defense, serving
 from entangle.release.serving import Serving
+from entangle.report.progress import say
 from entangle.store import checkpoints
 from entangle.types import Variables
 
-WEIGHTS = "model"
 _COPY_AGAIN = "Copy the whole folder again."
 
 
 def read(folder: Path) -> tuple[Serving, Variables | None]:
     """Returns how the model is used, and its module's variables unless it is an estimator."""
     file = _description_in(folder)
+    variables: Variables | None
     try:
         stored = json.loads(file.read_bytes())
-        if stored["format"] > serving.FORMAT and file.name == serving.FILE:
-            raise UsageError(f"{file} is from a later release of Entangle. Upgrade, to use it.")
         if file.name == format_one.FILE:
+            if stored["format"] != 1:
+                raise UsageError(f"{folder / serving.FILE} is missing. {_COPY_AGAIN}")
             variables = _variables(folder)
-            return format_one.describe(folder, stored, variables), variables
-        described = pydantic.TypeAdapter(Serving).validate_python(stored)
+            described = format_one.describe(folder, stored, variables)
+        else:
+            described = _checked(folder, stored)
+            variables = None if described.estimator else _variables(folder)
     except UsageError:
         raise
     except (ValueError, LookupError, TypeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UsageError(f"{file} is damaged ({cause}). {_COPY_AGAIN}") from error
-    return described, None if described.estimator else _variables(folder)
+    if columns := format_one.unpooled(described):
+        say(
+            f"Warning: {folder} was written before rare categories were pooled. It names every "
+            f"value of {some(list(columns))}, however few people hold it. Do not publish it "
+            "unchecked. To get a folder without rare values, make the model again."
+        )
+    return described, variables
+
+
+def _checked(folder: Path, stored: dict[str, Any]) -> Serving:
+    """Returns the content of `serving.json`, if that and the files that it lists are whole."""
+    if stored["format"] > serving.FORMAT:
+        raise UsageError(
+            f"{folder / serving.FILE} is from a later release of Entangle, or is damaged. "
+            "Upgrade, to use it."
+        )
+    has_checksums = stored["format"] != 1 or {"checksum", "checksums"} & stored.keys()
+    if has_checksums and stored.get("checksum") != serving.checksum_of(stored):
+        raise ValueError("it has changed since it was written")
+    described = pydantic.TypeAdapter(Serving).validate_python(stored)
+    for name, expected in described.checksums.items():
+        if not (folder / name).is_file() or files.checksum(folder / name) != expected:
+            raise UsageError(f"{folder / name} is missing or damaged. {_COPY_AGAIN}")
+    return described
 
 
 def random_logits(folder: Path) -> np.ndarray | None:
@@ -41,9 +70,7 @@ def random_logits(folder: Path) -> np.ndarray | None:
     if not (folder / serving.FILE).is_file():
         return None
     if not (file := folder / output_defense.FILE).is_file():
-        raise UsageError(
-            f"The model's output defense needs {file}, which is missing. {_COPY_AGAIN}"
-        )
+        raise UsageError(f"{file} is missing, and the output defense needs it. {_COPY_AGAIN}")
     return read_npz(file)["logits"]
 
 
@@ -62,9 +89,9 @@ def _description_in(folder: Path) -> Path:
 def _variables(folder: Path) -> Variables:
     checkpoints.require_plain_path(folder)
     try:
-        return checkpoints.load(folder / WEIGHTS)
+        return checkpoints.load(folder / serving.WEIGHTS)
     except Exception as error:  # orbax has many errors for a damaged checkpoint.
         raise UsageError(
-            f"The weights in {folder / WEIGHTS} are missing or damaged ({type(error).__name__}). "
-            f"{_COPY_AGAIN}"
+            f"The weights in {folder / serving.WEIGHTS} are missing or damaged "
+            f"({type(error).__name__}). {_COPY_AGAIN}"
         ) from error

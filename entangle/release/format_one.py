@@ -1,20 +1,26 @@
-"""Works out from `protect.json` how to use a protected model that has no `serving.json`."""
+"""Reads what the folders of format 1 lack: a `serving.json`, or the pooling of rare values."""
 
+import contextlib
 import dataclasses
+import json
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 from entangle.data.dataset import Layout
 from entangle.data.forms import TableForm, TextForm
-from entangle.data.forms.numbers import ANY_SYMBOL
 from entangle.data.forms.unsized import Unsized
+from entangle.data.messages import some
+from entangle.data.statistics import ANY_SYMBOL
 from entangle.data.texts.tokens import Bytes
 from entangle.defenses import DEFENSES
+from entangle.errors import UsageError
 from entangle.models import MODELS, pretrained
 from entangle.release.modules import ModuleDescription
 from entangle.release.output_defense import OutputDefense
 from entangle.release.serving import Serving
+from entangle.settings.fields import DataFields
 from entangle.tasks.answers import AnyAnswers, Classes, Perplexity, Quantity
 from entangle.types import Variables
 
@@ -40,7 +46,27 @@ def describe(folder: Path, summary: dict[str, Any], variables: Variables) -> Ser
         model["name"] = model["name"] or ("cnn" if "Conv_0" in variables["params"] else "mlp")
         inputs = _table(summary["encoding"], data) or _unsized(model, data, variables["params"])
     module, defense = _module(model, answers.outputs), _defense(summary)
-    return Serving(inputs=inputs, answers=answers, module=module, output_defense=defense)
+    return Serving(format=1, inputs=inputs, answers=answers, module=module, output_defense=defense)
+
+
+def unpooled(described: Serving) -> dict[str, int]:
+    """By column, how many categories a folder lists however few people hold them."""
+    columns = getattr(described.inputs, "columns", ()) if described.format == 1 else ()
+    return {each["name"]: len(each["categories"]) for each in columns if "categories" in each}
+
+
+def refuse_rare(folder: Path, described: Serving) -> None:
+    """Raises if a column has so many categories for the model's records that some must be rare."""
+    records = math.inf
+    for name in ("ship.json", FILE):
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            records = sum(json.loads((folder / name).read_bytes())["records"].values())
+    most = records / DataFields.min_people.default
+    if crowded := [name for name, count in unpooled(described).items() if count > most]:
+        raise UsageError(
+            f"An export would publish values of {some(crowded)} that few people hold. Make the "
+            "model again, with `entangle ship` or `protect`, and export that."
+        )
 
 
 def _module(model: dict[str, Any], outputs: int) -> ModuleDescription:

@@ -14,7 +14,7 @@ from entangle.data.forms.unsized import Unsized
 from entangle.defenses import Defense
 from entangle.errors import UsageError
 from entangle.release import folder as stored
-from entangle.release import output_defense
+from entangle.release import format_one, output_defense
 from entangle.release.predictors import EstimatorPredictor, NetworkPredictor
 from entangle.report.progress import Progress, say
 from entangle.tasks.answers import PREDICTION
@@ -106,6 +106,7 @@ class LoadedModel:
         """
         from entangle.release import export
 
+        format_one.refuse_rare(self.folder, self.serving)
         predictor = self._predictor(self._form(example, Notes()))
         if not isinstance(predictor, NetworkPredictor):
             raise UsageError("Only Flax models can be exported. Use the estimator's own library.")

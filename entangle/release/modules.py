@@ -1,7 +1,6 @@
 """Describes a model's Flax module as data, and builds it again."""
 
 import dataclasses
-import math
 from typing import Any, Self
 
 import flax.linen as nn
@@ -12,7 +11,7 @@ from entangle.components.labels import is_plain, recorded
 from entangle.data.forms.base import Form
 from entangle.errors import UsageError, choose, running_users_code
 from entangle.models import ALL_MODELS
-from entangle.models.network import Network
+from entangle.models.network import Network, sample_inputs
 from entangle.numerics import trees
 from entangle.release import own_code
 from entangle.settings.arms import ArmSettings
@@ -20,7 +19,7 @@ from entangle.settings.fields import ModelFields
 from entangle.study.architecture import own_module
 from entangle.types import Variables
 
-_SAMPLE_RECORDS, _SAMPLE_OUTPUTS = 3, 16
+_SAMPLE_OUTPUTS = 16
 #: How far those outputs may move, as a share of the largest. Devices round differently.
 _TOLERANCE = 0.05
 
@@ -89,13 +88,6 @@ class ModuleDescription:
             )
             if not np.allclose(found, self.sample_outputs, rtol=0, atol=_TOLERANCE * scale):
                 raise UsageError(f"{what} gives other outputs than {self.name} did. {remedy}")
-
-
-def sample_inputs(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Returns a few made-up records, which are always the same."""
-    values = np.arange(_SAMPLE_RECORDS * math.prod(shape)).reshape(-1, *shape) * 37 % 251
-    # Pixels take any byte, and every vocabulary has the tokens 0 and 1.
-    return {"uint8": values, "int32": values % 2}.get(dtype, values / 125 - 1).astype(dtype)
 
 
 def _sample_outputs(network: Network, variables: Variables, form: Form) -> np.ndarray:

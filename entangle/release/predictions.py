@@ -10,17 +10,17 @@ from entangle import files
 from entangle.errors import UsageError
 from entangle.release.model import LoadedModel
 from entangle.report.records import as_cell
-from entangle.tasks.answers import PREDICTION
-
-#: How the columns of a file of predictions begin.
-_COLUMNS = (PREDICTION, "probability:", "loss", "file")
+from entangle.store import ownership
 
 
 def write_csv(model: LoadedModel, rows: Path, output: Path) -> int:
     """Writes one line for each record, and returns how many there are."""
     _refuse_to_replace_other_files(rows, output)
     count = 0
-    with files.staged(output) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with (
+        files.staged(output.resolve()) as draft,
+        draft.open("w", encoding="utf-8", newline="") as file,
+    ):
         for chunk, values in model.values(rows):
             columns = model.serving.answers.columns(values)
             if chunk.files:
@@ -41,14 +41,9 @@ def _safe(column: np.ndarray) -> Any:
 def _refuse_to_replace_other_files(rows: Path, output: Path) -> None:
     if output.is_dir() or output.suffix.lower() not in (".csv", ".txt", ""):
         raise UsageError(f"The predictions are a CSV file, and cannot be {output}. Name a .csv.")
-    if not output.exists():
-        return
-    if output.is_file() and not (rows.exists() and output.samefile(rows)):
-        with output.open("rb") as file:
-            header = file.readline(2**16).decode(errors="replace").strip().split(",")
-        is_ours = all(name.strip('"').startswith(_COLUMNS) for name in header[:2])
-        if header == [""] or (header[0] == PREDICTION and is_ours):
-            return
-    raise UsageError(
-        f"{output} exists, and is not an earlier file of predictions. Choose another --output."
-    )
+    if output.exists() and rows.exists() and output.samefile(rows):
+        raise UsageError(
+            f"{output} holds the records to predict, and is not an earlier file of predictions. "
+            "Choose another --output."
+        )
+    ownership.require_predictions(output)

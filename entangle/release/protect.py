@@ -10,23 +10,27 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from entangle import files
-from entangle.engine.fleet import model_key, stream_number
+from entangle.data.statistics import Unpooled
 from entangle.engine.stages import Stage
 from entangle.errors import NotApplicableError, UsageError, choose
-from entangle.numerics import trees
-from entangle.release import hub_checkpoints, single, weights
+from entangle.models.network import sample_inputs
+from entangle.numerics import secret_keys, trees
+from entangle.release import disclosure, hub_checkpoints, preprocessing, single, weights
 from entangle.release import records as roles
+from entangle.release.preprocessing import Preprocessed
 from entangle.release.utility import utility_of
 from entangle.report.progress import say
 from entangle.results import CONVENTIONS, LeakageChange, Protected, Role, as_json
+from entangle.settings.arms import ArmSettings
 from entangle.settings.fields import FinetuneFields, ScoreFields
 from entangle.settings.reading import Settings
 from entangle.settings.sweeps import arms_of
 from entangle.store import checkpoints, workdir
 from entangle.store.memory import MemoryStore
 from entangle.study import architecture, loading
-from entangle.study.one_model import OneModelAudit, Suspects, read_model
-from entangle.study.origin import Counts
+from entangle.study.architecture import Architecture
+from entangle.study.measures import Measures
+from entangle.study.one_model import OneModelAudit, Suspects, read_model, read_span
 from entangle.study.planner import Planner, own_architecture
 from entangle.types import Variables
 
@@ -40,7 +44,10 @@ DEFAULT_ARM: str = _Unnamed(
     next(n for n, custom in CONVENTIONS.items() if custom.role == Role.CANDIDATE)
 )
 #: The version of `protect.json` and of the folder that it is in.
-FORMAT = 1
+FORMAT = 2
+FILE = "protect.json"
+#: The whole summary, in the folder that stays private.
+KEPT = "figures.json"
 #: A study's config serves as it is, so the fields that only size an audit are passed over.
 _AUDIT_FIELDS = (
     "audit.",
@@ -80,7 +87,9 @@ class Protection:
         tuned = None if settings.model.module else hub_checkpoints.fine_tune_at(checkpoint)
         if tuned:
             self._doubts += hub_checkpoints.configure(settings, tuned, overrides)
-        task = loading.load_task(settings, data)
+        # A checkpoint has an input for every category, and was trained on their exact scales.
+        own = None if checkpoint is None else Unpooled(settings.data.min_people)
+        task = loading.load_task(settings, data, statistics=own)
         if tuned:
             task, notes = hub_checkpoints.with_its_classes(task, tuned)
             self._doubts += notes
@@ -96,7 +105,6 @@ class Protection:
             self._doubts += hub_checkpoints.doubts(tuned, model, task) if tuned else []
             task, notes, warnings = task.as_seen_by(model.network, trained)
             self._doubts += [*warnings, *notes]
-        self.task = task
         if without_members:
             if checkpoint is None or held_out is not None:
                 raise UsageError(
@@ -106,15 +114,16 @@ class Protection:
             settings.values[FinetuneFields.data.path] = "reference"
             if settings.score.name == "privacy":
                 settings.values[ScoreFields.name.path] = "movement"
-            self.data, self._people, _ = roles.without_members(settings, task.dataset)
-        else:
-            found = roles.with_members(settings, task, held_out, checkpoint is not None)
-            self.data, self._people = found.data, found.people
-            self._doubts += [*task.dataset.warnings, *found.notes]
-        counts = Counts(trees.length(self.data.pool), trees.length(self.data.reference))
-        # Nothing is kept, so the records need no hash.
-        planner = Planner(settings, task, shared_model, self.data, counts, identify=lambda _: "")
-        self.arm = planner.arm(chosen)
+        self._was_trained = checkpoint is not None
+        planner, notes = self._plan(Preprocessed(task), shared_model, chosen, held_out)
+        if self._was_trained and (task.dataset.encoding or task.target_scaling):
+            preprocessing.require_common(task, settings.data.min_people)
+        else:  # Only a planned arm can say whether it has an ε, which its preprocessing must keep.
+            published = preprocessing.for_publishing(settings, data, task, self.arm)
+            if task.dataset.encoding:
+                shared_model = architecture.build(settings.model, published.task)
+            planner, notes = self._plan(published, shared_model, chosen, held_out)
+        self._doubts += notes
         if self.arm.recipe is None:
             raise UsageError(
                 f"The arm {arm} is an outside estimator, and protect writes only Flax models. "
@@ -124,21 +133,48 @@ class Protection:
         self.origin, self.model = self.arm.origin, self.arm.origin.architecture
         self._check_records()
         self._refuse_unused(planner, overrides)
-        self._store, self._was_trained = MemoryStore(), checkpoint is not None
+        self._store = MemoryStore()
+        self._has_own_start = initial is not None and str(initial) != "fresh"
         for stage, variables in self._given(trained, initial):
             self._store.put_one(stage, {"variables": variables})
 
-    def run(self, output: Path) -> Protected:
-        """Writes the folder, whole or not at all, and returns its summary."""
-        with single.new_folder(output) as draft:
+    def run(self, output: Path, keep: Path | None = None) -> Protected:
+        """Writes the folder, and any folder to `keep`, whole or not at all. Returns the summary."""
+        with contextlib.ExitStack() as stack:
+            if keep:
+                _require_apart(output, keep)
+            draft = stack.enter_context(single.new_folder(output))
+            kept = keep and stack.enter_context(single.new_folder(keep, "--keep", private=True))
             say(loading.describe(self.task, self.source))
-            single.train(
-                self.arm, self.settings.seed, self._store, [self.origin.base, self.arm.model]
-            )
-            self._write(draft)
+            single.train(self.arm, self._store, [self.origin.base, self.arm.model])
+            single.write_model(draft, self.arm, self._store.one(self.arm.model)["variables"])
             summary = self._summary()
-            (draft / "protect.json").write_text(files.to_json(as_json(summary)), encoding="utf-8")
+            content = files.to_json(disclosure.published(summary))
+            (draft / FILE).write_text(content, encoding="utf-8")
+            disclosure.require_nothing_rare(draft, self.task)
+            if kept:
+                self._keep(kept, summary)
+            disclosure.remember(draft, summary)
         return summary
+
+    def _plan(
+        self, published: Preprocessed, model: Architecture, arm: ArmSettings, held_out: Any
+    ) -> tuple[Planner, list[str]]:
+        """Sorts the records and plans the arm on them. Returns the planner, and any doubts."""
+        self.task, settings, notes = published.task, self.settings, list[str]()
+        if self._without_members:
+            self.data, self._people, _ = roles.without_members(settings, self.task.dataset)
+        else:
+            self.data, self._people, notes = roles.with_members(
+                settings, self.task, held_out, self._was_trained, privately=bool(published.noisy)
+            )
+            notes = [*self.task.dataset.warnings, *notes]
+        members, known = trees.length(self.data.pool), trees.length(self.data.reference)
+        counts = published.counts(members, self._people.get("train"), known)
+        # Nothing is kept, so the records need no hash.
+        planner = Planner(settings, self.task, model, self.data, counts, identify=lambda _: "")
+        self.arm = planner.arm(arm)
+        return planner, notes
 
     def _refuse_unused(self, planner: Planner, overrides: Collection[str]) -> None:
         for path in filter(self.settings.is_unused, overrides):
@@ -184,9 +220,8 @@ class Protection:
                 self._doubts.append(hub_checkpoints.unknown_start(self.model))
             given.append((self.origin.base, trained))
         if initial is not None:
-            # Not the study's stream, in case the checkpoint came from it.
-            key = model_key(self.settings.seed, 0, stream_number("fresh"))
-            fresh = self.model.network.init(key, self.data.pool[0][:1])
+            key, form = secret_keys.key_of(secret_keys.secret_seed()), self.task.form
+            fresh = self.model.network.init(key, sample_inputs(form.shape, form.dtype))
             start = weights.initial(
                 initial, self.model, self.data.pool[0], fresh, notes=self._doubts
             )
@@ -199,16 +234,17 @@ class Protection:
                 self._doubts += weights.doubts(start, trained)
         return given
 
-    def _write(self, folder: Path) -> None:
-        defended, earlier = self._store.one(self.arm.model), {}
-        single.write_model(folder, self.arm, defended["variables"])
+    def _keep(self, folder: Path, summary: Protected) -> None:
+        """Writes all that would help an attacker."""
+        (folder / KEPT).write_text(files.to_json(as_json(summary)), encoding="utf-8")
+        earlier = {}
         if not self._was_trained:
             earlier = {} if self._starts_pretrained else {"initial": self.origin.initial}
             earlier["base"] = self.origin.base
         for name, stage in earlier.items():
             variables = self._store.one(stage)["variables"]
             checkpoints.save(folder / name, self.model.network.to_module(variables))
-        if mask := defended.get("mask"):
+        if mask := self._store.one(self.arm.model).get("mask"):
             checkpoints.save(folder / "mask", mask)
 
     def _summary(self) -> Protected:
@@ -223,11 +259,13 @@ class Protection:
         )
         leakage, doubts = self._leakage(base["variables"], defended["variables"])
         sizes = {name: trees.length(records) for name, records in sets.items()}
+        config = self.settings.resolved()
+        config["data"]["source"] = self.source
         return Protected(
             format=FORMAT,
             arm=self.arm.settings.name,
             settings=self.arm.settings.used,
-            privacy=self.arm.guarantee,
+            privacy=preprocessing.stated_guarantee(self.arm),
             records={"reference": trees.length(self.data.reference), **sizes},
             weights=self.model.weights,
             masked=int(sum(map(np.sum, jax.tree.leaves(defended.get("mask"))))),
@@ -237,7 +275,7 @@ class Protection:
             cautions=[*doubts, *self._doubts, *single.cautions_about(self.arm)],
             classes=self.task.class_names,
             encoding=list(self.task.dataset.encoding),
-            config=self.settings.resolved(),
+            config=config,
             versions=workdir.versions(),
             target=self.task.target_scaling,
             leakage=leakage,
@@ -253,11 +291,24 @@ class Protection:
             return None, [f"Leakage was not measured. {shortage} Hold out more records."]
         initial = hub_checkpoints.reading_base(self.task, self.model, suspects.examples)
         audit = OneModelAudit(self.task, suspects, initial=initial)
-        before, after = (
-            audit.measure(read_model(self.task, self.model.network, variables, suspects.examples))
-            for variables in models
-        )
+        start = self._store.one(self.origin.initial)["variables"] if self._has_own_start else None
+
+        def measure(variables: Variables) -> Measures:
+            found = read_model(self.task, self.model.network, variables, suspects.examples)
+            in_span = read_span(self.origin.workload, start, variables, suspects.examples)
+            return audit.measure(found, in_span)
+
+        before, after = map(measure, models)
         found = LeakageChange(
             audit.description, before.worst, after.worst, after.minus(before).leakage
         )
         return found, audit.doubts(before)
+
+
+def _require_apart(output: Path, keep: Path) -> None:
+    first, second = output.resolve(), keep.resolve()
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise UsageError(
+            "--output is for publishing and --keep must stay private, so neither can be in the "
+            "other. Name two separate folders."
+        )

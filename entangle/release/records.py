@@ -1,6 +1,7 @@
 """Sorts the records for making one model: its members, known non-members, and a test set."""
 
 import numbers
+import secrets
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +36,13 @@ class Roles(NamedTuple):
     notes: list[str]
 
 
-def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool) -> Roles:
-    """`held_out` is a source, `(inputs, labels)`, a share of the data set, or None."""
+def with_members(
+    settings: Settings, task: Task, held_out: Any, is_trained: bool, *, privately: bool = False
+) -> Roles:
+    """`held_out` is a source, `(inputs, labels)`, a share of the data set, or None.
+
+    With `privately`, a share is drawn as `by_coin` does.
+    """
     records: _Records = task.dataset.inputs, task.dataset.labels, task.dataset.people
     notes: list[str] = []
     if held_out is None:
@@ -59,6 +65,8 @@ def with_members(settings: Settings, task: Task, held_out: Any, is_trained: bool
             f"Cannot hold out {held_out} of the data. Give records that the model never trained "
             "on; a share below 1 serves only when there is no checkpoint yet."
         )
+    elif privately:
+        others, records = _parted(records, by_coin(len(records[1]), records[2], float(held_out)))
     else:
         others, records = _cut(settings.seed, records, float(held_out))
     test, reference = _cut(settings.seed, others, 0.5)
@@ -107,8 +115,20 @@ def drawn(seed: int, records: int, people: np.ndarray | None, share: float) -> n
     return np.isin(units, order[: round(share * len(order))])
 
 
+def by_coin(records: int, people: np.ndarray | None, share: float) -> np.ndarray:
+    """Marks each record, or each person, by a secret toss of its own.
+
+    In any other draw, adding one person would change who else is marked, which no ε allows for.
+    """
+    units = np.arange(records) if people is None else numbered(people)
+    return np.random.default_rng(secrets.randbits(128)).random(records)[units] < share
+
+
 def _cut(seed: int, records: _Records, share: float) -> tuple[_Records, _Records]:
-    is_first = drawn(seed, len(records[1]), records[2], share)
+    return _parted(records, drawn(seed, len(records[1]), records[2], share))
+
+
+def _parted(records: _Records, is_first: np.ndarray) -> tuple[_Records, _Records]:
     first, rest = (trees.take(records, np.flatnonzero(side)) for side in (is_first, ~is_first))
     return first, rest
 
@@ -127,7 +147,7 @@ class ShippingRows(NamedTuple):
 
     Attributes:
         reference: The study's reference set, if the recipe needs it. Otherwise those are members.
-        held_out: Records of the study's pool, whose shadow models can then audit the model.
+        held_out: Those that are in the study's pool let its shadow models audit the model.
     """
 
     members: np.ndarray
@@ -139,8 +159,6 @@ class ShippingRows(NamedTuple):
         cls, seed: int, records: int, splits: Splits, share: float, keeps_reference: bool
     ) -> "ShippingRows":
         """Holds out a share of the pool's records, or of its people, but none with a canary."""
-        if not (isinstance(share, numbers.Real) and 0 <= share < 1):
-            raise UsageError(f"Cannot hold out {share!r} of the pool. Give a share below 1, or 0.")
         units = np.arange(records) if splits.people is None else numbered(splits.people)
         ordinary = np.setdiff1d(units[splits.pool], units[splits.pool[splits.is_canary]])
         drawn = np.random.RandomState([seed, _SHIPPING_STREAM]).permutation(ordinary)
@@ -148,3 +166,8 @@ class ShippingRows(NamedTuple):
         # By person, since a study leaves out a few rows of some people to even out its models.
         reference = np.isin(units, units[splits.reference]) & keeps_reference
         return cls(*map(np.flatnonzero, (~held_out & ~reference, reference, held_out)))
+
+    @classmethod
+    def all_but(cls, is_held_out: np.ndarray) -> "ShippingRows":
+        """Makes members of all records that are not held out."""
+        return cls(np.flatnonzero(~is_held_out), np.empty(0, int), np.flatnonzero(is_held_out))

@@ -1,9 +1,11 @@
 """`serving.json`: all that it takes to use the model beside it, and nothing about any record."""
 
 import dataclasses
+import hashlib
+import json
 import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -18,8 +20,9 @@ from entangle.tasks import Task
 from entangle.tasks.answers import AnyAnswers
 from entangle.types import Variables
 
-FORMAT = 1
+FORMAT = 2
 FILE = "serving.json"
+WEIGHTS = "model"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +40,11 @@ class EstimatorDescription:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Serving:
-    """The content of `serving.json`. It has either a module or an estimator."""
+    """The content of `serving.json`. It has either a module or an estimator.
+
+    Attributes:
+        checksums: The SHA-256 of each file that the model needs, by its path in the folder.
+    """
 
     format: int = FORMAT
     inputs: Annotated[AnyForm, pydantic.Field(discriminator="kind")]
@@ -45,6 +52,7 @@ class Serving:
     module: ModuleDescription | None = None
     estimator: EstimatorDescription | None = None
     output_defense: OutputDefense | None = None
+    checksums: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if (self.module is None) == (self.estimator is None):
@@ -74,11 +82,27 @@ def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> No
             np.savez(folder / output_defense.FILE, logits=logits)
     for name, source in task.form_files.items():
         shutil.copyfile(source, folder / name)
+    needed = (folder / name for name in (WEIGHTS, output_defense.FILE, *task.form_files))
+    paths = (path for each in needed for path in files.files_in(each))
     serving = Serving(
         inputs=task.form,
         answers=task.answers,
         module=module,
         estimator=estimator,
         output_defense=masking,
+        checksums={path.relative_to(folder).as_posix(): files.checksum(path) for path in paths},
     )
-    (folder / FILE).write_text(files.to_json(dataclasses.asdict(serving)), encoding="utf-8")
+    content = dataclasses.asdict(serving)
+    content["checksum"] = checksum_of(content)
+    (folder / FILE).write_text(files.to_json(content), encoding="utf-8")
+
+
+def checksum_of(content: dict[str, Any]) -> str:
+    """Hashes all of `serving.json` but its own `checksum`, whatever its spacing and line ends."""
+    others = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()
+
+
+def name_of(folder: Path) -> str:
+    """Returns a name for the model in a folder, which no other model has."""
+    return checksum_of(json.loads((folder / FILE).read_bytes()))[:16]

@@ -1,5 +1,7 @@
 """Trains the model to ship by the recipe that a study audited, and audits that model too."""
 
+import dataclasses
+import numbers
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,36 +11,36 @@ import numpy as np
 from entangle import files
 from entangle.audit.people import numbered, rows_of_each
 from entangle.engine.procedure import Data
-from entangle.release import serving, single
+from entangle.errors import UsageError
+from entangle.release import disclosure, preprocessing, serving, single
 from entangle.release.model import LoadedModel, load
-from entangle.release.records import ShippingRows
+from entangle.release.records import ShippingRows, by_coin
 from entangle.report import cautions, terminal
 from entangle.report.progress import say
 from entangle.results import RECORDS, Figures, Json, OneModel, Shipped, as_json
 from entangle.settings.reading import Settings
-from entangle.settings.sweeps import arms_of
-from entangle.store import workdir
+from entangle.store import buckets, ownership, workdir
 from entangle.store.memory import MemoryStore
 from entangle.study import loading
 from entangle.study.estimators import FitEstimator
-from entangle.study.finished import FinishedStudy
+from entangle.study.finished import FinishedStudy, Reading
 from entangle.study.one_model import OneModelAudit
-from entangle.study.origin import Counts
-from entangle.study.planner import Planner
 from entangle.tasks import Task
 from entangle.types import PyTree
 
 #: The version of `ship.json` and of the folder that it is in.
-FORMAT = 1
+FORMAT = 2
 FILE = "ship.json"
 DEFAULT_HELD_OUT = 0.2
 
 
 def rows_of(summary: Json, task: Task) -> ShippingRows:
-    """Finds again which of its study's records a shipped model trained on, from its `ship.json`."""
+    """Finds again which of its study's records a shipped model trained on, from its summary."""
+    count = len(task.dataset.labels)
+    if "held_out_rows" in summary:
+        return ShippingRows.all_but(np.isin(np.arange(count), summary["held_out_rows"]))
     settings = Settings(workdir.as_config(summary["config"]))
     splits, has_reference = loading.split(settings, task), bool(summary["records"]["reference"])
-    count = len(task.dataset.labels)
     return ShippingRows.of(settings.seed, count, splits, summary["held_out"], has_reference)
 
 
@@ -46,32 +48,31 @@ class Shipment:
     """A checked plan for the model to ship."""
 
     def __init__(self, study: FinishedStudy, held_out: float = DEFAULT_HELD_OUT):
-        plan, dataset = study.plan, study.task.dataset
+        _require_share(held_out)
         self._study, self._held_out, self._estimator = study, held_out, None
-        needs_others = study.arm.trains_on_reference or "reference" in single.sets_scored(study.arm)
-        self._rows = ShippingRows.of(
-            plan.settings.seed, len(dataset.labels), plan.splits, held_out, needs_others
-        )
+        settings = study.plan.settings
+        published = preprocessing.for_publishing(settings, study.data, study.task, study.arm)
+        self._task, self._is_noisy = published.task, bool(published.noisy)
+        self._rows = self._draw_rows()
+        dataset = self._task.dataset
         members, reference, test = ((dataset.inputs[r], dataset.labels[r]) for r in self._rows)
-        people = None
-        if dataset.people is not None:
-            people = rows_of_each(numbered(dataset.people[self._rows.members]))
-        data = Data(members, reference, test, people=people)
-        counts = Counts(len(self._rows.members), len(self._rows.reference))
-        # Nothing is kept, so the records need no hash.
-        planner = Planner(
-            plan.settings, study.task, plan.architecture, data, counts, identify=lambda _: ""
-        )
-        name = study.arm.settings.name
-        self._arm = planner.arm(next(arm for arm in arms_of(plan.settings) if arm.name == name))
+        people = None if dataset.people is None else numbered(dataset.people[self._rows.members])
+        table = None if people is None else rows_of_each(people)
+        counts = published.counts(len(self._rows.members), people, len(self._rows.reference))
+        self._arm = study.arm_for(self._task, Data(members, reference, test, people=table), counts)
 
     def run(self, output: Path) -> Shipped:
-        """Writes the folder, whole or not at all, and returns its summary."""
+        """Writes the folder, whole or not at all, and returns the whole summary."""
         with single.new_folder(output) as draft:
-            say(loading.describe(self._study.task, self._study.plan.source))
-            summary = self._summary(*self._audit(self._train(draft)))
-            (draft / FILE).write_text(files.to_json(as_json(summary)), encoding="utf-8")
-            (draft / "README.txt").write_text(f"{terminal.shipment_text(summary)}\n", "utf-8")
+            say(loading.describe(self._task, self._study.plan.source))
+            summary = self._summary(*self._audit(*self._train(draft)))
+            content = disclosure.published(summary)
+            (draft / FILE).write_text(files.to_json(content), encoding="utf-8")
+            (draft / "README.txt").write_text(f"{_readme(summary, content)}\n", "utf-8")
+            disclosure.require_nothing_rare(draft, self._task)
+            if self._is_noisy:
+                self._keep_in_workdir(serving.name_of(draft), summary)
+            disclosure.remember(draft, summary)
         return summary
 
     def load(self, folder: str | os.PathLike[str]) -> LoadedModel:
@@ -81,34 +82,51 @@ class Shipment:
         defense = recipe.defense if recipe.defense.masks_outputs else None
         return load(folder, module=self._arm.model.workload.network.module, defense=defense)
 
-    def _train(self, folder: Path) -> PyTree:
-        """Writes the model, and returns it as the study's stage would have."""
-        arm, plan = self._arm, self._study.plan
+    def _draw_rows(self) -> ShippingRows:
+        plan, arm, dataset = self._study.plan, self._study.arm, self._task.dataset
+        count = len(dataset.labels)
+        if self._is_noisy:
+            return ShippingRows.all_but(by_coin(count, dataset.people, self._held_out))
+        needs_others = arm.trains_on_reference or "reference" in single.sets_scored(arm)
+        return ShippingRows.of(plan.settings.seed, count, plan.splits, self._held_out, needs_others)
+
+    def _train(self, folder: Path) -> tuple[Reading, PyTree]:
+        """Writes the model. Returns how the study reads it, and it as the study's stage would."""
+        arm, reading = self._arm, self._study.reading_of(self._task)
         if isinstance(fitting := arm.model.procedure, FitEstimator):
             members = arm.model.workload.data.pool
-            self._estimator = fitting.fit_one(plan.settings.seed % 2**31, members)
-            serving.write(folder, plan.task, arm, None)
-            return fitting.read_one(self._estimator, members[1], plan.data)
+            self._estimator = fitting.fit_one(members)
+            serving.write(folder, self._task, arm, None)
+            return reading, fitting.read_one(self._estimator, members[1], reading.readings.data)
         store = MemoryStore()
-        single.train(arm, plan.settings.seed, store, [arm.model])
+        single.train(arm, store, [arm.model])
         single.write_model(folder, arm, store.one(arm.model)["variables"])
-        return store.one(arm.model)
+        return reading, store.one(arm.model)
 
-    def _audit(self, model: PyTree) -> tuple[Figures | None, OneModel | None, list[str]]:
+    def _audit(
+        self, reading: Reading, model: PyTree
+    ) -> tuple[Figures | None, OneModel | None, list[str]]:
         study, splits = self._study, self._study.plan.splits
         if study.lack_of_shadows:
             return None, None, [f"This model was not itself tested. {study.lack_of_shadows}"]
         rows = np.flatnonzero(~splits.is_canary)
-        suspects = study.pool_suspects(~np.isin(splits.pool, self._rows.held_out), rows)
+        suspects = study.pool_suspects(self._task, ~np.isin(splits.pool, self._rows.held_out), rows)
         if shortage := suspects.shortage():
             return None, None, [f"This model was not itself tested. {shortage} Raise --held_out."]
         say("Auditing it, with the study's models as shadows.")
-        found, shadows = study.on_pool(model, rows)
-        audit = OneModelAudit(study.task, suspects, shadows)
+        found, shadows = study.on_pool(reading, model, rows)
+        audit = OneModelAudit(self._task, suspects, shadows)
         ours = audit.measure(found)
         utility = {name: estimate.interval() for name, estimate in ours.utility.items()}
         figures = Figures(len(self._rows.members), utility, ours.worst)
         return figures, audit.description, audit.doubts(ours)
+
+    def _keep_in_workdir(self, name: str, summary: Shipped) -> None:
+        path = self._study.folder / ownership.SHIPPED / f"{name}.json"
+        files.write_texts({path: files.to_json(as_json(summary))}, private=True)
+        buckets.upload(path.parent)
+        where = Path(buckets.name_of(self._study.folder), ownership.SHIPPED, path.name)
+        say(f"The ε does not cover the model's exact sizes and figures, so they are in {where}")
 
     def _summary(
         self, measured: Figures | None, audit: OneModel | None, doubts: list[str]
@@ -119,7 +137,7 @@ class Shipment:
             format=FORMAT,
             arm=arm.settings.name,
             settings=arm.settings.used,
-            privacy=arm.guarantee,
+            privacy=preprocessing.stated_guarantee(arm),
             differences=list(self._differences()),
             cautions=[*doubts, *self._cautions(measured), *single.cautions_about(arm)],
             fingerprint=study.task.fingerprint,
@@ -128,6 +146,8 @@ class Shipment:
             audited=audited,
             measured=measured,
             audit=audit,
+            inputs_fingerprint=self._task.fingerprint,
+            held_out_rows=self._rows.held_out.tolist() if self._is_noisy else None,
             config=study.plan.settings.resolved(),
             versions=workdir.versions(),
         )
@@ -143,10 +163,13 @@ class Shipment:
             yield f"Its recipe used {now.known:,} reference records, and theirs {then.known:,}."
         if canaries := study.results.data.canaries:
             yield f"The study made {canaries:,} records into canaries. It saw them unchanged."
-        if (ours := self._arm.guarantee) and (theirs := study.arm.guarantee) and ours.epsilon:
+        yield "Its initial weights and the randomness of its training came from a secret seed."
+        ours, theirs = preprocessing.stated_guarantee(self._arm), study.arm.guarantee
+        if ours and theirs:
             yield (
                 f"Its ε is {ours.epsilon:.3g} with a noise of {ours.noise:.3g}, and theirs was "
-                f"{theirs.epsilon:.3g} with {theirs.noise:.3g}. Its noise came from a secret seed."
+                f"{theirs.epsilon:.3g} with {theirs.noise:.3g}. Its own also pays for noisy "
+                "preprocessing, which can lose categories and detail that theirs had."
             )
         now_has = workdir.versions()
         if changed := [n for n, v in study.versions.items() if now_has.get(n) != v]:
@@ -171,3 +194,16 @@ class Shipment:
                 "It nearly always gives the same class. Use its probabilities, with a threshold of "
                 "your own."
             )
+
+
+def _require_share(held_out: object) -> None:
+    if not (isinstance(held_out, numbers.Real) and 0 <= float(held_out) < 1):
+        raise UsageError(f"Cannot hold out {held_out!r} of the pool. Give a share below 1, or 0.")
+
+
+def _readme(summary: Shipped, content: Json) -> str:
+    """Puts what `ship.json` holds into words."""
+    if summary.privacy:
+        return terminal.private_shipment_text(content["arm"], content["cautions"])
+    said = dataclasses.replace(summary, arm=content["arm"], cautions=content["cautions"])
+    return terminal.shipment_text(said)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
@@ -14,8 +14,8 @@ from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
 from entangle.models import saving
-from entangle.numerics import trees
-from entangle.release import serving
+from entangle.numerics import secret_keys, trees
+from entangle.release import preprocessing, serving
 from entangle.report import cautions
 from entangle.store import checkpoints
 from entangle.store.memory import MemoryStore
@@ -27,10 +27,13 @@ from entangle.types import Variables
 
 @dataclasses.dataclass(frozen=True)
 class _AllRecords:
-    """The roster of a single model, which uses every record that it is given."""
+    """The roster of a single model, which uses every record that it is given.
 
-    seed: int
+    Its seed is never kept. Whoever could draw θ₀ again would see what training added to it.
+    """
+
     data: Data
+    seed: np.ndarray = dataclasses.field(default_factory=secret_keys.secret_seed, repr=False)
 
     def members(self, models: np.ndarray) -> np.ndarray:
         return np.ones((len(models), trees.length(self.data.pool)), bool)
@@ -44,15 +47,13 @@ def sets_scored(arm: Arm) -> set[str]:
     if not (ranking := arm.ranking):
         return set()
     score = cast(procedures.Score, ranking.procedure)
-    return plugins.sets_read(score, ranking.workload, arm.origin.counts)
+    return plugins.sets_read(score, ranking.workload, arm.origin.counts[:2])
 
 
-def train(arm: Arm, seed: int, store: MemoryStore, goals: Sequence[Stage]) -> None:
+def train(arm: Arm, store: MemoryStore, goals: Sequence[Stage]) -> None:
     """Computes some of an arm's stages on all of its records, as model 0 of the store."""
     workload = arm.model.workload
-    # Noise that can be replayed from the seed hides nothing.
-    secret = [arm.model.kind] if arm.guarantee else []
-    fleet = Fleet(_AllRecords(seed, workload.data), workload.network, workload.data, 1, 1, secret)
+    fleet = Fleet(_AllRecords(workload.data), workload.network, workload.data, 1, 1)
     executor = Executor(store, fleet, [0])
     for goal in goals:
         executor.complete([(arm.settings.name, goal)])
@@ -60,27 +61,19 @@ def train(arm: Arm, seed: int, store: MemoryStore, goals: Sequence[Stage]) -> No
             raise UsageError(f"In the stage {failure[0].kind}, {failure[0].explain_nan()}")
 
 
-@contextlib.contextmanager
-def new_folder(output: Path) -> Iterator[Path]:
-    """Gives a draft that becomes the folder `output`, whole or not at all."""
-    output = output.resolve()
+def new_folder(
+    output: Path, flag: str = "--output", *, private: bool = False
+) -> contextlib.AbstractContextManager[Path]:
+    """`files.new_folder` for one that is to hold checkpoints."""
     checkpoints.require_plain_path(output)
-    files.sweep(output.parent)  # A killed run's draft can hold the undefended model.
-    if output == Path.cwd():
-        raise UsageError("The output is the working directory. Name a new folder in it.")
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise UsageError(f"{output} already exists. Choose a new --output, or remove it.")
-    with files.staged_folder(output) as draft:
-        yield draft
+    return files.new_folder(output, flag, private=private)
 
 
 def write_model(folder: Path, arm: Arm, variables: Variables) -> None:
     """Writes an arm's finished network, with all that it takes to use it."""
     model, task = arm.origin.architecture, arm.origin.task
     saved = model.network.whole(variables)
-    checkpoints.save(folder / "model", saved)
-    for marker in (folder / "model").glob("commit_success.txt"):
-        marker.write_text("")  # orbax needs only the file, and puts this machine's path in it.
+    checkpoints.save(folder / serving.WEIGHTS, saved)
     serving.write(folder, task, arm, model.network.to_module(variables))
     if model.source:
         shape = task.form.shape
@@ -89,7 +82,11 @@ def write_model(folder: Path, arm: Arm, variables: Variables) -> None:
 
 def cautions_about(arm: Arm) -> list[str]:
     """Lists what the user of a model must know about the arm that made it."""
-    notes = [cautions.guarantee(arm.guarantee)] if arm.guarantee else []
+    notes = []
+    if guarantee := preprocessing.stated_guarantee(arm):
+        notes.append(cautions.guarantee(guarantee))
+    elif arm.guarantee:
+        notes.append(cautions.no_guarantee(arm.guarantee))
     if arm.trains_on_reference:
         notes.append("This arm trains on the reference records, and so exposes those.")
     if arm.recipe and arm.recipe.defense.masks_outputs:

@@ -1,7 +1,18 @@
 """What a reader must know before quoting a figure."""
 
+from collections.abc import Iterable
+
 from entangle.report import one_model, wording
-from entangle.results import CLEAN, RECORDS, REFERENCE, SERVER, ArmResult, Guarantee, Results
+from entangle.results import (
+    CLEAN,
+    KNOWN_START,
+    RECORDS,
+    REFERENCE,
+    SERVER,
+    ArmResult,
+    Guarantee,
+    Results,
+)
 from entangle.stats.intervals import Interval
 
 #: Fewer target models than this say too little about the variation between training runs.
@@ -19,9 +30,14 @@ _NO_SPAN = (
 )
 NOT_COVERED = (
     "Unless it says that it is for a person or a client, an ε is for adding or removing one "
-    "record. It does not cover the scaling of features, balanced class weights, the choice of "
-    "settings, which client holds which record, or the number of members, and it holds only while "
-    "the noise's seed is secret."
+    "record. It does not cover the choice of settings, by you or by a search, or which client "
+    "holds which record. A study's own models are not for release, since their noise follows from "
+    "the seed. The ε of a model from `entangle ship` covers its preprocessing too."
+)
+_COVERS_THE_FOLDER = (
+    "It covers every file of the model's folder, preprocessing included. It does not cover the "
+    "choice of settings, by you or by a search, nor the data's layout: its classes, its columns, "
+    "and which of those hold numbers."
 )
 #: What to know about a defense that an attack ran on. Most attacks need no note.
 _ATTACK_NOTES = {
@@ -65,7 +81,7 @@ def cautions(results: Results) -> list[str]:
     if exposing := {name: arm for name, arm in arms.items() if arm.trains_on_reference}:
         notes.append(_reference(exposing))
     if any(
-        arm.privacy and arm.privacy.noise and arm.privacy.epsilon is None for arm in arms.values()
+        arm.has(coordinates="chosen") and arm.privacy and arm.privacy.noise for arm in arms.values()
     ):
         notes.append(PARTIAL_NOISE)
     if any("span" not in arm.leakage.get(SERVER, ["span"]) for arm in arms.values()):
@@ -74,12 +90,22 @@ def cautions(results: Results) -> list[str]:
         arm.privacy and arm.privacy.epsilon and arm.privacy.unit == "row" for arm in arms.values()
     ):
         notes.append(
-            "An ε for one row promises much less to a person with several. For an ε that is for a "
-            "person, give DP-SGD unit='person'."
+            "An ε for one row promises much less to a person with several, so a shipped model "
+            "states none. Train on the members, and leave DP-SGD's unit at its default."
         )
     if any(arm.privacy and arm.privacy.covers == "fine-tuning" for arm in arms.values()):
         notes.append(FINE_TUNING_ONLY)
     return notes + _attack_notes(arms) + _skipped(audit.skipped)
+
+
+def about_the_start(arms: Iterable[ArmResult]) -> str:
+    """Says what follows from the figures for an attacker who has the initial weights."""
+    if all(arm.hides_start for arm in arms if KNOWN_START in arm.worst):
+        return (
+            "So a released model must start from a seed that stays secret, as one from "
+            "Entangle's ship command does."
+        )
+    return "No secret seed hides public starting weights, so for those the other figures count it."
 
 
 def gives_one_answer(results: Results, name: str) -> bool:
@@ -123,12 +149,24 @@ def _skipped(reasons: dict[str, str]) -> list[str]:
 
 
 def guarantee(guarantee: Guarantee) -> str:
-    """States one model's differential privacy, and what its ε does not cover."""
-    if guarantee.epsilon is None:
-        return PARTIAL_NOISE if guarantee.noise else "Clipping without noise gives no guarantee."
-    limits = [FINE_TUNING_ONLY] * (guarantee.covers == "fine-tuning") + [NOT_COVERED]
-    unit = f", for one {guarantee.unit}" if guarantee.unit else ""
-    return " ".join([f"ε = {guarantee.epsilon:.3g} at δ = {guarantee.delta:g}{unit}.", *limits])
+    """States the differential privacy of a model's folder, and what its ε does not cover."""
+    stated = f"ε = {guarantee.epsilon:.3g} at δ = {guarantee.delta:g}"
+    return f"{stated}, for one {guarantee.unit or 'record'}. {_COVERS_THE_FOLDER}"
+
+
+def no_guarantee(partial: Guarantee) -> str:
+    """Says why a model has no ε, though a part of its making used a private method."""
+    if not partial.noise:
+        return "Clipping without noise gives no guarantee."
+    if partial.covers == "fine-tuning":
+        return (
+            "Only the fine-tuning was private. The kept weights and the mask saw the data, so the "
+            "model has no end-to-end guarantee."
+        )
+    return (
+        "This model has no end-to-end guarantee, and so no ε. That takes DP-SGD from scratch, with "
+        "enough noise, on the members, by whole people, and with preprocessing that Entangle fits."
+    )
 
 
 def _reference(arms: dict[str, ArmResult]) -> str:

@@ -7,6 +7,7 @@ from entangle.report.outcome import judge
 from entangle.results import (
     AUC,
     CLASS_COLUMN,
+    KNOWN_START,
     PEOPLE,
     RECORDS,
     TPR_AT_1_PERCENT,
@@ -55,8 +56,9 @@ def row(label: str, share: Interval, color: str, *, continued: bool = False) -> 
 
 
 def leakage(results: Results) -> list[Chart]:
-    """The single arms by the headline figure, and by the AUC on ordinary records and people."""
+    """The single arms by the headline figure, and by their other main AUCs."""
     views = [(results.headline.group, results.headline.metric), (RECORDS, AUC), (PEOPLE, AUC)]
+    views.append((KNOWN_START, AUC))
     charts, styles = [], canvas.arm_styles(results)
     for group, metric in dict.fromkeys(views):
         shares = {

@@ -1,11 +1,12 @@
 """Who is most exposed, in words that name no person and no record."""
 
 from entangle.data.messages import counted
-from entangle.report import plain, wording
+from entangle.report import cautions, plain, wording
 from entangle.report.outcome import judge
 from entangle.results import (
     CANARIES,
     CLASS_COLUMN,
+    KNOWN_START,
     RECORDS,
     REFERENCE,
     SERVER,
@@ -24,7 +25,16 @@ def most_exposed(results: Results) -> list[str]:
     if not arms:
         return []
     parts = _groups(results, arms), _planted(results, arms), _set_aside(results, arms)
-    return [" ".join(each) for each in (*parts, _to_the_server(results, arms)) if each]
+    stronger = _to_the_server(results, arms), _with_the_start(results, arms)
+    return [" ".join(each) for each in (*parts, *stronger) if each]
+
+
+def _with_the_start(results: Results, arms: Arms) -> list[str]:
+    aucs = {n: arm.worst[KNOWN_START].auc for n, arm in arms.items() if KNOWN_START in arm.worst}
+    if not aucs:
+        return []
+    opening = "Someone may also know the initial weights, from which training started."
+    return [opening, _picks(results, aucs), cautions.about_the_start(arms.values())]
 
 
 def _to_the_server(results: Results, arms: Arms) -> list[str]:

@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from entangle.report import wording
-from entangle.results import RECORDS, Results, Role, Search, first_with_role
+from entangle.results import KNOWN_START, RECORDS, Results, Role, Search, first_with_role
 from entangle.stats.intervals import Interval
 
 
@@ -74,7 +74,8 @@ def leakage_against(results: Results, arm: str, other: str) -> int:
 def leaks_somewhere(results: Results, name: str) -> bool:
     """Whether the attacks clearly beat guessing on any set of records, or on people."""
     arm = results.arms[name]
-    return any(rates.auc.low > 0.5 for rates in (*arm.worst.values(), *arm.subgroups.values()))
+    groups = (rates for group, rates in arm.worst.items() if group != KNOWN_START)
+    return any(rates.auc.low > 0.5 for rates in (*groups, *arm.subgroups.values()))
 
 
 def may_exceed_budget(results: Results, choice: str, baseline: str, budget: float) -> bool:

@@ -109,6 +109,11 @@ def proven(results: Results) -> list[str]:
     privacy = results.arms[name].privacy if name else None
     if not (name and privacy and privacy.epsilon is not None):
         return []
+    if privacy.covers == "fine-tuning":
+        return [
+            f"{wording.capitalized(plain.method(results, name))} uses differential privacy only in "
+            "the last stage of training, and so gives no mathematical limit on leakage."
+        ]
     stated = (
         f"{wording.capitalized(plain.method(results, name))} uses differential privacy, a "
         "mathematical limit on leakage, with "
@@ -116,8 +121,6 @@ def proven(results: Results) -> list[str]:
         f"{privacy.unit if privacy.unit in ('person', 'client') else 'record'}. "
         "Lower is more private."
     )
-    if privacy.covers == "fine-tuning":
-        return [f"{stated} It covers only the last stage of training, and so not the whole model."]
     return [f"{stated} The full report lists what that limit does not cover."]
 
 

@@ -8,6 +8,7 @@ from entangle.report.verdict import candidate_differences
 from entangle.results import (
     AUC,
     CANARIES,
+    KNOWN_START,
     LATEST_TASK_ACCURACY,
     PEOPLE,
     RECORDS,
@@ -39,6 +40,8 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
         columns = [columns[0], columns[-1 if results.headline.group == CANARIES else 1]]
     if any(PEOPLE in arm.worst for arm in results.measured.values()):
         columns.append((PEOPLE, AUC))
+    if not brief and any(KNOWN_START in arm.worst for arm in results.measured.values()):
+        columns.append((KNOWN_START, AUC))
     utility = wording.utility(results)
     shown = {each.key: each.label for each in wording.utilities(results)}
     if utility.is_clean:
@@ -55,7 +58,10 @@ def summary(results: Results, *, brief: bool = False, series: bool | None = None
             rows.append([name] + ["failed"] * (len(header) - 1))
         else:
             utilities = (wording.Utility(key).measure.value(arm.utility[key]) for key in shown)
-            leakage = (wording.percent(arm.worst[group][metric]) for group, metric in columns)
+            leakage = (
+                wording.percent(arm.worst[group][metric]) if group in arm.worst else ""
+                for group, metric in columns
+            )
             own = (wording.percent(arm.utility[k]) if k in arm.utility else "" for k in figures)
             rows.append([name, *utilities, *own, *leakage])
     return Table(header, rows)

@@ -102,6 +102,16 @@ def shipment_text(summary: Shipped) -> str:
     return _blocks([tables.Table(["", *shown], rows)] * bool(shown), paragraphs)
 
 
+def private_shipment_text(arm: str, notes: list[str]) -> str:
+    """What the folder of a model with an ε may say about it, as plain text."""
+    opening = (
+        f"This model was trained by the recipe of the arm {arm}, with differential privacy. Its "
+        "exact sizes and measured figures would give away more than that allows, so they stay in "
+        "the workdir of its study."
+    )
+    return _blocks([], [opening, *notes])
+
+
 def _leakage_rows(worst: dict[str, Rates]) -> list[tuple[str, str, str]]:
     """The label, group and metric of each figure of leakage that one model's table shows."""
     rows = [

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from entangle.report import series_verdict, wording
+from entangle.report import cautions, series_verdict, wording
 from entangle.report.outcome import (
     Judgment,
     Outcome,
@@ -15,6 +15,7 @@ from entangle.report.outcome import (
 from entangle.results import (
     CANARIES,
     CONVENTIONS,
+    KNOWN_START,
     PEOPLE,
     RECORDS,
     REFERENCE,
@@ -159,6 +160,9 @@ def _exposed(results: Results) -> list[str]:
         sentences.append(f"With all of a person's records taken together, the AUC is {by_person}.")
     if by_server := listed({name: arm.worst.get(SERVER) for name, arm in arms.items()}):
         sentences.append(f"The server, which sees every update, reaches an AUC of {by_server}.")
+    if known := listed({name: arm.worst.get(KNOWN_START) for name, arm in arms.items()}):
+        secrecy = cautions.about_the_start(arms.values())
+        sentences.append(f"With the initial weights known, the AUC is {known}. {secrecy}")
     if set_aside := listed({name: arm.worst.get(REFERENCE) for name, arm in arms.items()}):
         sentences.append(f"The reference records must be public: their AUC is {set_aside}.")
     for subgroup in dict.fromkeys(filter(None, (arm.most_exposed for arm in arms.values()))):

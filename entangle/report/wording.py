@@ -9,6 +9,7 @@ from entangle.results import (
     CLASS_COLUMN,
     CLEAN,
     ENTANGLEMENT,
+    KNOWN_START,
     LATEST_TASK_ACCURACY,
     PEOPLE,
     RECORDS,
@@ -30,6 +31,7 @@ GROUPS = {
     REFERENCE: "reference records",
     PEOPLE: "people",
     SERVER: "the clients' updates",
+    KNOWN_START: "ordinary records, with the initial weights known",
 }
 FIGURES = {
     LATEST_TASK_ACCURACY: "accuracy on the latest task",
@@ -260,7 +262,7 @@ def share(fraction: float) -> str:
 
 def leakage(group: str, metric: str) -> str:
     """The name of a measure of leakage, such as `canary TPR at 1% FPR`."""
-    whose = {CANARIES: "canary ", SERVER: "server "}.get(group, "")
+    whose = {CANARIES: "canary ", SERVER: "server ", KNOWN_START: "known-start "}.get(group, "")
     return whose + METRICS[metric] + " by person" * (group == PEOPLE)
 
 

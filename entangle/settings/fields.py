@@ -28,6 +28,7 @@ ATTACK_LIST = Rule(
     "a tuple of attacks, or of their names",
     lambda items: all(isinstance(item, str) or callable(item) for item in items),
 )
+_COLUMNS = Rule(tuple, "a tuple of columns", lambda items: all(map(COLUMN.accepts, items)))
 _MODEL_COUNT = Rule(
     int,
     "at most 10,000, and an even number of at least 4: models come in pairs, and with one pair, "
@@ -49,6 +50,13 @@ class DataFields(Section):
     )
     group = Field[str | int](
         "", COLUMN, "The column that says whose record this is. A person's records stay together."
+    )
+    drop = Field[tuple[Any, ...] | None](None, _COLUMNS, "Columns of a table to leave out.")
+    min_people = Field(
+        10,
+        COUNT._replace(describes_data=True),
+        "A category or class is published only if so many people hold it, or without `data.group`, "
+        "so many rows. Rarer categories are pooled.",
     )
     stratify = Field(
         False, FLAG, "Gives each set its share of each class, or of each tenth of the targets."
@@ -236,7 +244,7 @@ class AuditFields(Section):
     )
     by = Field[tuple[Any, ...] | None](
         None,
-        Rule(tuple, "a tuple of columns", lambda items: all(map(COLUMN.accepts, items))),
+        _COLUMNS,
         "Columns of a table by whose values leakage is reported, as it always is by class.",
     )
     utility = Field[str | None](
@@ -288,7 +296,10 @@ class FrontierFields(Section):
         "far worse off.",
     )
     public_reference = Field(
-        True, FLAG, "With False, a search passes over the arms that train on the reference set."
+        False,
+        FLAG,
+        "Set it if the reference records are public. Only then does a search try the arms that "
+        "train on those, and so expose them.",
     )
     tolerance = Field(
         0.0,
@@ -311,9 +322,7 @@ class RunFields(Section):
 class Sections(Section):
     """All the fields, as in `settings.train.epochs`."""
 
-    seed = Field(
-        0, WHOLE, "Decides the splits, and with a model's index, all that is random about it."
-    )
+    seed = Field(0, WHOLE, "Decides the splits, and all that is random about a study's models.")
 
     def __init__(self, read: Callable[[str], Any]):
         super().__init__(read)

@@ -69,10 +69,10 @@ class Store:
         self._root, self._read_only = root.absolute(), read_only
         self._blocks: dict[str, list[Block]] = {}
         self._dropped = 0
-        if hosts.is_leader():
-            for pattern in (f"{files.PARTIAL}*", f"*/{files.PARTIAL}*"):
-                for draft in root.glob(pattern):
-                    self._discard(draft)
+        if hosts.is_leader() and not read_only:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (root, *root.iterdir()):
+                files.sweep(folder)
 
     @_on_leader
     def missing(self, stage: Address, models: Sequence[int]) -> list[int]:
@@ -102,7 +102,7 @@ class Store:
             raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
         if forward not in recorded and not self._read_only:
             content = {"format": FORMAT, "gradients": {**recorded, forward: gradient}}
-            files.write_texts({path: files.to_json(content)})
+            files.write_texts({path: files.to_json(content)}, private=True)
             buckets.upload(self._root)
         return recorded.get(forward, gradient) == gradient
 
@@ -133,7 +133,8 @@ class Store:
         blocks, folder = self._find(stage), self._root / stage.key
         sources = {name: self._digests(needed) for name, needed in stage.needs.items()}
         if not (folder / "stage.json").exists():
-            files.write_texts({folder / "stage.json": files.to_json(stage.description)})
+            described = files.to_json(stage.description)
+            files.write_texts({folder / "stage.json": described}, private=True)
         finite = np.all(
             [
                 np.isfinite(leaf).reshape(len(models), -1).all(1)
@@ -143,7 +144,7 @@ class Store:
         )
         path = folder / f"models-{models[0]:04}-{models[-1]:04}-{uuid.uuid4().hex[:6]}"
         own, apart = frozen.set_apart(self._root / frozen.FOLDER, results)
-        with files.staged(path) as draft:
+        with files.staged(path, private=True) as draft:
             draft.mkdir()
             if stage.holds_weights:
                 checkpoints.save(draft / "checkpoint", own)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import signal
 import threading
@@ -36,9 +37,18 @@ def require_plain_path(path: Path) -> None:
 
 def save(path: Path, tree: PyTree) -> None:
     """Writes a checkpoint to a new folder, and returns once it is whole."""
-    with _uninterrupted():
-        _checkpointer().save(path.resolve(), jax.tree.map(np.asarray, tree))
-        _checkpointer().wait_until_finished()
+    try:
+        with _uninterrupted():
+            _checkpointer().save(path.resolve(), jax.tree.map(np.asarray, tree))
+            _checkpointer().wait_until_finished()
+    except ValueError as error:
+        _checkpointer.cache_clear()  # It would raise the same error in every later call.
+        # TensorStore, which writes the arrays, gives the system's error only in its message.
+        if found := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise
+    for marker in path.glob("commit_success.txt"):
+        marker.write_text("")  # orbax needs only the file, and puts this machine's path in it.
 
 
 def load(path: Path) -> PyTree:

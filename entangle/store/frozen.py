@@ -30,7 +30,7 @@ def set_apart(folder: Path, results: PyTree) -> tuple[PyTree, list[str]]:
         content = serialization.msgpack_serialize(trees.named_leaves(trees.take(stacked, row)))
         name = _name(content)
         if name not in names and not _is_whole(folder / name):
-            with files.staged(folder / name) as draft:
+            with files.staged(folder / name, private=True) as draft:
                 draft.write_bytes(content)
         names.append(name)
     return _with(results, jax.tree.map(lambda _: np.zeros(len(names), bool), stacked)), names

@@ -24,7 +24,8 @@ def write(folder: Path, snapshot: dict[str, Any], sources: Sources) -> None:
     models = list(sources)
     lineage = {"models": models, "sources": list(sources.values())}
     content = {"format": FORMAT, "digest": digest(snapshot["arrays"]), **lineage, **snapshot}
-    with files.staged(folder / f"unfinished-{models[0]:04}-{models[-1]:04}.msgpack") as draft:
+    path = folder / f"unfinished-{models[0]:04}-{models[-1]:04}.msgpack"
+    with files.staged(path, private=True) as draft:
         draft.write_bytes(serialization.msgpack_serialize(content))
 
 

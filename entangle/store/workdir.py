@@ -14,10 +14,11 @@ from ml_collections import ConfigDict
 
 from entangle import files
 from entangle.engine import hosts
-from entangle.errors import UsageError
+from entangle.errors import NO_ROOM, UsageError
 from entangle.results import FORMAT, Results
 from entangle.settings.config import default_config
 from entangle.settings.reading import as_json, names_code
+from entangle.store import ownership
 
 _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -25,7 +26,7 @@ _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "
 @contextlib.contextmanager
 def claim(workdir: Path) -> Iterator[None]:
     """Holds the workdir for one run. The system drops the lock even after `kill -9`."""
-    lock = filelock.FileLock(workdir / ".lock")
+    lock = filelock.FileLock(workdir / ".lock", mode=0o600)
     try:
         hosts.by_leader(lambda: _enter(workdir, lock))
         yield
@@ -34,21 +35,33 @@ def claim(workdir: Path) -> Iterator[None]:
 
 
 def _enter(workdir: Path, lock: filelock.BaseFileLock) -> None:
+    refuse_newer(workdir / "results.json")
+    ownership.require_workdir(workdir)
     try:
-        workdir.mkdir(parents=True, exist_ok=True)
+        workdir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock.acquire(blocking=False)
+        files.sweep(workdir)
+        _make_private(workdir)
     except filelock.Timeout:
         raise UsageError(
             f"Another run is using {workdir}. Wait for it, or choose another --workdir."
         ) from None
     except OSError as error:
+        if error.errno in NO_ROOM:
+            raise
         raise UsageError(
             f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
         ) from None
-    refuse_newer(workdir / "results.json")
-    files.sweep(workdir)
-    for draft in filter(Path.is_file, workdir.glob(f"{files.PARTIAL}*")):
-        files.remove(draft)
+
+
+def _make_private(workdir: Path) -> None:
+    """Closes our files to others, and the folder too unless it holds files of the user's."""
+    entries = list(workdir.iterdir())
+    ours = [path for path in entries if path.name in (*ownership.WORKDIR, ownership.SHIPPED)]
+    for path in [workdir, *ours] if ours == entries else ours:
+        # Only its owner can change it. What we add is private even so.
+        with contextlib.suppress(PermissionError):
+            files.make_private(path)
 
 
 def refuse_study(workdir: Path) -> None:
@@ -109,6 +122,9 @@ def as_config(resolved: dict[str, Any]) -> ConfigDict:
         section = config[path[0]] if path[1:] else config
         if value is not None:
             section[path[-1]] = tuple(value) if isinstance(value, list) else value
+    # Before version 0.2.0, a search took the reference set as public unless it was told not to.
+    was_public = stored.get("frontier", {}).get("public_reference", True)
+    config.frontier.public_reference = was_public and config.frontier.budget is not None
     return config
 
 
@@ -148,7 +164,7 @@ def refuse_newer(results: Path) -> None:
     """Raises if a `results.json` has a format that this release does not know."""
     try:
         newer = json.loads(results.read_bytes())["format"] > FORMAT
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        return  # Results are rebuilt from the store, so unreadable ones are no loss.
+    except (OSError, ValueError, KeyError, TypeError):
+        return
     if newer:
         raise UsageError(f"{results} was written by a newer Entangle. Upgrade to open it.")

@@ -10,6 +10,7 @@ from entangle.errors import UsageError
 from entangle.report import comparison
 from entangle.report.workdirs import Workdir
 from entangle.results import Results
+from entangle.store import ownership
 from entangle.store.workdir import refuse_newer
 
 #: A folder with any of these holds an audit, or one that is under way.
@@ -29,6 +30,7 @@ def compare(folders: Sequence[Path], output: Path) -> list[Workdir]:
         raise UsageError(
             f"{output} is a workdir, whose own report would be replaced. Choose another --output."
         )
+    ownership.require_page(output / "report.html")
     files.write_texts({output / "report.html": comparison.render(workdirs)})
     return workdirs
 

@@ -82,11 +82,11 @@ class FitEstimator(OutsideProcedure):
         ]
         return {name: np.stack([read[name] for read in each]) for name in each[0]}
 
-    def fit_one(self, seed: int, records: Examples) -> Any:
-        """Returns a copy of the estimator, fitted on some records in this process."""
+    def fit_one(self, records: Examples) -> Any:
+        """Returns a copy of the estimator, fitted on some records in this process with no seed."""
         with running_users_code(f"In fitting, {self.users_code()}", "Check its settings."):
-            fresh, inputs = copy.deepcopy(self.estimator), flattened(records[0])
-            return estimators.fit(fresh, seed, inputs, records[1], self.task.outputs)
+            fresh = estimators.unseeded(self.estimator)
+            return estimators.fit(fresh, flattened(records[0]), records[1], self.task.outputs)
 
     def read_one(self, fitted: Any, targets: np.ndarray, data: Data) -> dict[str, np.ndarray]:
         """Gives what `run` does for one model, of an estimator that was fitted on these targets."""

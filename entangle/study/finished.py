@@ -2,39 +2,60 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from entangle import procedures
 from entangle.attacks import suite
-from entangle.attacks.signals import WHITE_BOX, Signals
+from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
 from entangle.engine.fleet import Fleet
+from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError, choose
 from entangle.numerics import trees
 from entangle.results import Results
 from entangle.settings.reading import names_code
+from entangle.settings.sweeps import arms_of
 from entangle.store import workdir
 from entangle.store.base import DamagedError
 from entangle.store.blocks import Store
 from entangle.store.memory import MemoryStore
+from entangle.study import architecture
+from entangle.study.arm import Arm
 from entangle.study.executor import Executor
 from entangle.study.one_model import Shadows, Suspects, joined, read_model
+from entangle.study.origin import Counts
 from entangle.study.plan import Plan
+from entangle.study.planner import Planner
 from entangle.study.stored import RUN_AGAIN
+from entangle.tasks import Task
 from entangle.tasks.base import Found
+from entangle.tasks.readings import Readings
 from entangle.types import Examples, PyTree, Variables
 
 #: A stored config may be given anew only where its data is.
 _PLACES = ("data.source", "data.dir")
+_UNPOOLED_VERSION = "0.1.0"
+_SINCE_THEN = (
+    "If nothing of yours has changed, the cause is that Entangle now pools rare categories, and "
+    "corrects DP-SGD's noise and unit. Such a study must train anew, so run it again."
+)
+
+
+class Reading(NamedTuple):
+    """A study's queries and one of its arms, on its records as some model encodes them."""
+
+    readings: Readings
+    arm: Arm
 
 
 class FinishedStudy:
     """One arm of a finished study, checked to have the data and the code that it ran with.
 
     Attributes:
+        data: What the caller gave in place of `data.source`, if anything.
         result: What the study found for the arm.
         models: The models whose figures those are.
         pool: The pool's records, before any became a canary.
@@ -53,7 +74,8 @@ class FinishedStudy:
             raise UsageError(
                 f"The study in {folder} ran on arrays. From Python, pass them as data."
             )
-        self.plan, self._folder = Plan(_without_lost_arms(config, name), data), folder
+        self.folder, self.data = folder, data
+        self.plan = Plan(_without_lost_arms(config, name), data)
         ran = self.results.audit.attacks
         if "wbc" in self.plan.attacks and not {"wbc", "ez_mia"} & {*ran}:
             # It was stored before those attacks existed, and so without each token's numbers.
@@ -69,7 +91,12 @@ class FinishedStudy:
         self.models = range(count, 2 * count) if is_confirmed else range(count)
         self.versions: dict[str, str] = workdir.read_provenance(folder)["versions"]
         self.pool = self.plan.splits.data(self.task.dataset).pool
-        self._require_same()
+        try:
+            self._require_same()
+        except UsageError as error:
+            if self.versions.get("entangle") != _UNPOOLED_VERSION:
+                raise
+            raise UsageError(f"{error} {_SINCE_THEN}") from None
 
     @property
     def lack_of_shadows(self) -> str | None:
@@ -81,43 +108,68 @@ class FinishedStudy:
             "enough models to serve as shadows. Run it in a study without frontier.budget."
         )
 
-    def pool_suspects(self, is_member: np.ndarray, rows: np.ndarray) -> Suspects:
-        """Returns some rows of the pool, given which of the pool's rows are members."""
-        records = self.plan.splits.pool[rows]
-        people, columns = trees.take((self.task.dataset.people, self.task.subgroups), records)
-        examples = trees.take(self.pool, rows)
-        return Suspects(examples, is_member[rows], people, columns, self.task.dataset.rows[records])
+    def arm_for(self, task: Task, data: Data, counts: Counts) -> Arm:
+        """Plans the arm again, on other records or another encoding of them."""
+        settings, model = self.plan.settings, self.plan.architecture
+        if task.dataset.inputs.shape != self.task.dataset.inputs.shape:
+            model = architecture.build(settings.model, task)
+        # Nothing is kept, so the records need no hash.
+        planner = Planner(settings, task, model, data, counts, identify=lambda _: "")
+        name = self.arm.settings.name
+        return planner.arm(next(arm for arm in arms_of(settings) if arm.name == name))
 
-    def in_pool(self, suspects: Suspects) -> tuple[Suspects, np.ndarray] | None:
+    def reading_of(self, task: Task) -> Reading:
+        """`task` has the study's records, in the encoding of the model that is to be queried."""
+        plan = self.plan
+        if task.fingerprint == self.task.fingerprint:
+            return Reading(plan.readings, self.arm)
+        readings = task.readings(plan.splits, plan.assignment, plan.settings.audit)
+        return Reading(readings, self.arm_for(task, readings.data, self.arm.origin.counts))
+
+    def pool_suspects(self, task: Task, is_member: np.ndarray, rows: np.ndarray) -> Suspects:
+        """Returns some rows of the pool as `task` encodes them, given which are members."""
+        records, dataset = self.plan.splits.pool[rows], task.dataset
+        people, columns = trees.take((dataset.people, self.task.subgroups), records)
+        examples = trees.take((dataset.inputs, dataset.labels), records)
+        return Suspects(examples, is_member[rows], people, columns, dataset.rows[records])
+
+    def in_pool(self, task: Task, suspects: Suspects) -> tuple[Suspects, np.ndarray] | None:
         """Returns the suspects that are in the pool with their rows there, unless they are too few.
 
-        They are found by content, so a record with a twin on the other side is left out.
+        They are found by content, so a record with a twin on the other side is left out. They
+        come in the study's encoding, and are returned in that of `task`.
         """
         is_member, is_other = (
             places_in(trees.take(suspects.examples, side), self.pool) >= 0
             for side in (suspects.is_member, ~suspects.is_member)
         )
         rows = np.flatnonzero((is_member != is_other) & ~self.plan.splits.is_canary)
-        found = self.pool_suspects(is_member, rows)
+        found = self.pool_suspects(task, is_member, rows)
         return None if found.shortage() else (found, rows)
 
-    def on_pool(self, model: PyTree, rows: np.ndarray) -> tuple[Found, Shadows]:
+    def on_pool(
+        self, reading: Reading, model: PyTree, rows: np.ndarray, *, from_seed: bool = False
+    ) -> tuple[Found, Shadows]:
         """Queries a model as the study did its own, and sets it beside them on some pool rows.
 
-        `model` is what the arm's last stage gives for one model.
+        `model` is what the arm's last stage gives for one model. `from_seed` says that it started
+        from the θ₀ of the study's model 0, which anyone with the seed can draw.
         """
         plan, stage = self.plan, self.arm.model
         theirs = plan.readings.signals(
-            stage, plan.readings.read(stage, self._load), selecting=False
+            stage, plan.readings.read(stage, self._queried), selecting=False
         )
-        ours = self._signals(model)
+        ours = self._signals(reading, model)
         if self.arm.recipe:
-            network = self.arm.origin.architecture.network
-            found = read_model(self.task, network, model["variables"], plan.data.pool)
+            network, records = reading.arm.origin.architecture.network, reading.readings.data.pool
+            found = read_model(reading.readings.task, network, model["variables"], records)
         else:
             found = {k.removeprefix("pool"): v for k, v in model.items() if k.startswith("pool")}
         # A mask is never shipped, so what the study read through one has no counterpart.
-        names = [name for name in ours.extras if not (self.arm.ranking and name in WHITE_BOX)]
+        unknown = {*WHITE_BOX} if self.arm.ranking else set()
+        if not (from_seed or plan.readings.start_is_public(stage)):
+            unknown.add(SPAN)
+        names = [name for name in theirs.extras if name not in unknown]
         signals = Signals(
             np.concatenate([ours.records, theirs.records])[:, rows],
             theirs.labels[rows],
@@ -129,18 +181,24 @@ class FinishedStudy:
         is_member = plan.design(self.models).is_member[:, rows]
         return trees.take(found, rows), Shadows(is_member, signals, plan.attacks)
 
-    def shadows_elsewhere(self, variables: Variables, records: Examples) -> Shadows:
+    def shadows_elsewhere(
+        self, reading: Reading, variables: Variables, own: Examples, records: Examples
+    ) -> Shadows:
         """Queries a model and the study's own on any records, for the offline attacks.
 
-        Of each pair of shadows, a record gets the one that did not train on it. Every record then
-        has as many, so their number cannot tell who is in the pool.
+        `own` has the same records in the model's encoding. Of each pair of shadows, a record gets
+        the one that did not train on it. Every record then has as many, so their number cannot tell
+        who is in the pool.
         """
         count, network = len(records[1]), self.arm.origin.architecture.network
         both = joined(records, self.plan.data.test)
         stored = (self.variables(model) for model in self.models)
-        ours, *theirs = (
-            read_model(self.task, network, each, both)[""] for each in (variables, *stored)
+        theirs = [read_model(self.task, network, each, both)[""] for each in stored]
+        own_network, own = (
+            reading.arm.origin.architecture.network,
+            joined(own, reading.readings.data.test),
         )
+        ours = read_model(reading.readings.task, own_network, variables, own)[""]
         places = places_in(self.pool, both)
         first_saw = self.plan.design(self.models).is_member[::2, places] & (places >= 0)
         unseen = np.where(first_saw[..., None], theirs[1::2], theirs[::2])
@@ -154,16 +212,24 @@ class FinishedStudy:
         """Returns those of one of the arm's stored models."""
         return trees.take(self._load(self.arm.model, [model])["variables"], 0)
 
-    def _signals(self, model: PyTree) -> Signals:
-        stage, readings = self.arm.model, self.plan.readings
-        if recipe := self.arm.recipe:
-            needs = {"initial": self.arm.origin.initial}
-            stage = Stage(stage.kind, procedures.Train(recipe), needs)
+    def _signals(self, reading: Reading, model: PyTree) -> Signals:
+        readings, arm = reading
+        stage = arm.model
+        if recipe := arm.recipe:
+            stage = Stage(stage.kind, procedures.Train(recipe), {"initial": arm.origin.initial})
         store, workload = MemoryStore(), stage.workload
         store.put_one(stage, model)
         fleet = Fleet(self.plan.assignment, workload.network, workload.data, 1, 1)
         read = readings.read(stage, Executor(store, fleet, [0]).results)
         return readings.signals(stage, read, selecting=False)
+
+    def _queried(self, stage: Stage) -> PyTree:
+        """Loads a query's results. A study has none for an attack that came after it."""
+        readings, model, ran = self.plan.readings, self.arm.model, self.results.audit.attacks
+        read = suite.signals_for({name: suite.ATTACKS[name] for name in ran & suite.ATTACKS.keys()})
+        gives = readings.signals_of(model, stage)
+        is_unread = gives and read.isdisjoint(gives) and stage.key != readings.stages(model)[0].key
+        return {} if is_unread and self._store.missing(stage, self.models) else self._load(stage)
 
     def _load(self, stage: Stage, models: Collection[int] | None = None) -> PyTree:
         if self.lack_of_shadows:
@@ -171,7 +237,7 @@ class FinishedStudy:
         wanted = list(models or self.models)
         try:
             if self._store.missing(stage, wanted):
-                raise DamagedError(self._folder / "store" / stage.key)
+                raise DamagedError(self.folder / "store" / stage.key)
             return self._store.load(stage, wanted)
         except DamagedError as damage:
             raise UsageError(f"{damage} is missing or damaged. {RUN_AGAIN}") from None
@@ -179,13 +245,13 @@ class FinishedStudy:
     def _require_same(self) -> None:
         if self.results.data.fingerprint not in (None, self.task.fingerprint):
             raise UsageError(
-                f"{self.plan.source} no longer holds the records that the study in {self._folder} "
+                f"{self.plan.source} no longer holds the records that the study in {self.folder} "
                 "ran on. Give the place of those as --config.data.source, or run the study again."
             )
         if self.result.signals != f"store/{self.plan.readings.stages(self.arm.model)[0].key}":
             raise UsageError(
                 f"The data, or your code in the arm {self.arm.settings.name}, has changed since "
-                f"the study in {self._folder} ran. Restore it, or run the study again."
+                f"the study in {self.folder} ran. Restore it, or run the study again."
             )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from entangle.audit import splits
 from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
+from entangle.data.statistics import Statistics
 from entangle.data.texts import in_memory
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
@@ -29,19 +30,28 @@ _READER_OPTIONS: dict[str, Any] = {
     "separator": DataFields.separator,
     "group": DataFields.group,
     "by": AuditFields.by,
+    "drop": DataFields.drop,
 }
 
 
-def load_task(settings: Settings, given: Any = None, encoding: Encoding = ()) -> Task:
+def load_task(
+    settings: Settings,
+    given: Any = None,
+    encoding: Encoding = (),
+    statistics: Statistics | None = None,
+) -> Task:
     """Reads `(inputs, labels[, people])`, texts, chats, or a source, by default `data.source`.
 
-    A table's columns take another table's `encoding`, if one is given.
+    A table's columns take another table's `encoding`, if one is given. Otherwise they are fitted
+    with `statistics`, by default as in a study.
     """
     named = (settings.values[field.path] for field in (ModelFields.name, ModelFields.pretrained))
     expected, resizing = inputs.Expected.by(*named), None
     if expected.images:
         resizing = inputs.resizing_for(str(settings.model.pretrained), settings.data.image_size)
-    records = _read(settings, given, expected, {"encoding": encoding, "resizing": resizing})
+    statistics = statistics or Statistics(settings.data.min_people)
+    prepared = {"encoding": encoding, "resizing": resizing, "statistics": statistics}
+    records = _read(settings, given, expected, prepared)
     if resizing and isinstance(records, Dataset):
         records = inputs.resized(records, resizing)
     return task_for(records, lambda: Tokenizing(settings.data.length, settings.model.pretrained))
@@ -107,7 +117,9 @@ def _read(
     }
     options |= {name: value for name, value in prepared.items() if value and name in accepted}
     if "encoding" in options:
-        options.pop("by", None)  # A further table is not audited.
+        # A further table needs only the columns that the model reads.
+        options.pop("by", None)
+        options.pop("drop", None)
     if "regression" in accepted:
         options["regression"] = settings.data.task == "regression"
     return reader(**options)

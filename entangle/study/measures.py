@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from entangle.attacks import suite
-from entangle.attacks.signals import WHITE_BOX, Signals
+from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
 from entangle.audit import thresholds
 from entangle.audit.exposure import Exposure
 from entangle.audit.leakage import Auditor, Estimates, Leakage, worst_of
@@ -53,7 +53,7 @@ class Measures:
     ) -> "Measures":
         """Runs the attacks."""
         leakage = auditor.leakage(signals, attacks, subgroups=subgroups)
-        white = {n for n, attack in attacks.items() if set(attack.needs.signals) & set(WHITE_BOX)}
+        white = {n for n, attack in attacks.items() if {*attack.needs.signals} & {*WHITE_BOX, SPAN}}
         has_both = 0 < len(white) < len(attacks)
         return cls(
             utility,

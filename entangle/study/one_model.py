@@ -8,13 +8,16 @@ from typing import NamedTuple, cast
 import jax
 import numpy as np
 
+from entangle import procedures
 from entangle.attacks import suite
-from entangle.attacks.signals import Signals
+from entangle.attacks.signals import SPAN, Signals
 from entangle.attacks.threshold import Threshold
-from entangle.audit import shadowless
+from entangle.audit import shadowless, span
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import OneTarget
 from entangle.audit.people import numbered
+from entangle.engine.procedure import Data
+from entangle.engine.stages import Workload
 from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.report.findings import Findings, Records
@@ -27,7 +30,7 @@ from entangle.tasks import Task
 from entangle.tasks.base import Found
 from entangle.tasks.prediction import Prediction
 from entangle.tasks.utility import Sample
-from entangle.types import Examples, Variables
+from entangle.types import Array, Examples, Variables
 
 #: Each side needs this many records, or people.
 FEWEST = 20
@@ -41,6 +44,27 @@ def read_model(task: Task, network: Network, variables: Variables, records: Exam
 @functools.lru_cache(maxsize=1)  # A model shares it with its shadows, or with its defended self.
 def _compiled(task: Task, network: Network) -> Callable[..., Found]:
     return jax.jit(lambda frozen, *rest: task.read_model(network.holding(frozen), *rest))
+
+
+def read_span(
+    workload: Workload, initial: Variables | None, trained: Variables, records: Examples
+) -> np.ndarray | None:
+    """Returns a model's `span` for some records, if it has a layer whose θ₀ an attacker can have.
+
+    `initial` is θ₀ if that is no secret. Without it, only weights that no seed affects are known.
+    """
+    layer = span.first_layer(workload)
+    if not layer or not (initial or layer.is_public):
+        return None
+
+    @jax.jit
+    def read(frozen: Variables, data: Data, initial: Variables | None, trained: Variables) -> Array:
+        network = workload.network.holding(frozen)
+        initial = initial or procedures.Initialize()(jax.random.key(0), network, data)["variables"]
+        return span.QuerySpan(layer.path).read(network, initial, trained, data.pool[0])
+
+    data = Data(records, records, records, workload.data.pretrained)
+    return np.asarray(read(workload.network.frozen, data, initial, trained), np.float64)
 
 
 def joined(first: Examples, second: Examples) -> Examples:
@@ -129,12 +153,18 @@ class OneModelAudit:
             usable, self.skipped = suite.feasible(shadows.asked, design, shadows.signals.extras)
             self.attacks |= usable
 
-    def measure(self, found: Found) -> Measures:
-        """Attacks a model and measures its utility, from its numbers for each suspect."""
+    def measure(self, found: Found, in_span: np.ndarray | None = None) -> Measures:
+        """Attacks a model and measures its utility, from its numbers for each suspect.
+
+        `in_span` is from `read_span`, if an attacker can have θ₀ and there are no shadows.
+        """
         task, targets = self._task, self.suspects.examples[1]
         models = len(self.auditor.design.is_member)
         further = task.shadowless_signals(found, self._initial, targets)
         self.attacks |= suite.applicable(suite.without_shadows(), further)
+        if in_span is not None:
+            further[SPAN] = self._fitting.above_quantile(in_span, 0.5)
+            self.attacks["white_span"] = Threshold(SPAN)
         # Only the first row is read, but the auditor's tables have one for each shadow too.
         found = {key: np.broadcast_to(v, (models, *v.shape)) for key, v in found.items()}
         signals = Signals(found[""], np.zeros(len(targets), int))
@@ -184,10 +214,10 @@ class OneModelAudit:
         )
 
     def findings(
-        self, found: Found, source: str, notes: list[str], warnings: list[str]
+        self, ours: Measures, source: str, notes: list[str], warnings: list[str]
     ) -> Findings:
-        """Measures a model, and returns all that a report on it needs."""
-        task, suspects, ours = self._task, self.suspects, self.measure(found)
+        """Returns all that a report on a model needs."""
+        task, suspects = self._task, self.suspects
         targets, people = suspects.examples[1], self.auditor.design.people
         data = DataSummary(
             source=source,

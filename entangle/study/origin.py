@@ -1,6 +1,7 @@
 """What arms build on: a network, its initial weights, and the base model that trains from them."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -24,11 +25,24 @@ from entangle.study.recipes import plain_recipe
 from entangle.tasks import Task
 
 
+class NoisySizes(NamedTuple):
+    """Estimates of a training set's size, and the noise multiplier of all its preprocessing."""
+
+    records: int
+    people: int
+    noise: float
+
+
 class Counts(NamedTuple):
-    """How many members, and how many known non-members, each model gets."""
+    """How many members, and how many known non-members, each model gets.
+
+    Attributes:
+        noisy: For a model that is published with an ε, what its training takes for the members.
+    """
 
     members: int
     known: int
+    noisy: NoisySizes | None = None
 
 
 class Defended(NamedTuple):
@@ -70,7 +84,7 @@ class Origin:
         name, score = components.score_of(arm or self._shared, given)
         self._require_traits(arm or self._shared, f"the score {name}", score, SCORES)
         procedure = plugins.identified_score(
-            procedures.Score(name, score), self.workload, self.counts
+            procedures.Score(name, score), self.workload, self.counts[:2]
         )
         return Stage("scores", procedure, {"initial": self.initial, "base": self.base})
 
@@ -125,10 +139,14 @@ class Origin:
             raise UsageError(
                 f"In arm {arm.name}, the defense {name} needs members, not data='reference'."
             )
+        if self.counts.noisy:
+            recipe = recipe.replace(sizes=self.counts.noisy[:2])
         run = self._run(recipe)
         _in_arm(arm, name, lambda: defense.check(run))
         defense = _in_arm(arm, name, lambda: defense.calibrated(run))
         guarantee = _in_arm(arm, name, lambda: defense.guarantee(run))
+        if guarantee and not guarantee.unit and self.workload.data.people is not None:
+            guarantee = dataclasses.replace(guarantee, unit="row")
         defense = plugins.identified_defense(defense, self.workload, run, self.counts.known)
         return Defended(recipe.replace(defense=defense), self._teacher(defense), guarantee)
 
@@ -152,16 +170,19 @@ class Origin:
 
     def _run(self, recipe: Recipe) -> TrainingRun:
         records = max(self.counts.known if recipe.on_reference else self.counts.members, 1)
+        table, pool = self.workload.data.people, trees.length(self.workload.data.pool)
+        people = None if table is None or recipe.on_reference else len(table) * records // pool
+        if noisy := self.counts.noisy:
+            records, people = noisy.records, people and noisy.people
         batch_size = min(recipe.batch_size, records)
-        people, pool = self.workload.data.people, trees.length(self.workload.data.pool)
-        knows_people = people is not None and not recipe.on_reference
         return TrainingRun(
             classes=self.task.outputs,
             records=records,
             batch_size=batch_size,
             steps=recipe.epochs * (records // batch_size),
             has_batch_norm="batch_stats" in self.architecture.shapes,
-            people=len(people) * records // pool if knows_people else None,
+            people=people,
+            preprocessing_noise=noisy.noise if noisy else None,
             hidden_layers=self.workload.network.hidden_layers(self.architecture.shapes["params"]),
         )
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from entangle.attacks import suite
 from entangle.attacks.design import Membership
-from entangle.attacks.signals import Signals
+from entangle.attacks.signals import SPAN, Signals
 from entangle.audit.inspection import Inspect, MeasureEntanglement
 from entangle.audit.membership import Assignment, membership_of
 from entangle.data.messages import counted
@@ -143,7 +143,7 @@ class Plan:
         offered = set().union(*extras.values())
         chosen, skipped = suite.select(asked, design, has_population=True, extras=offered)
         for name, signals in extras.items():
-            if not suite.applicable(chosen, signals):
+            if not suite.applicable(chosen, set(signals) - {SPAN}):
                 raise UsageError(f"None of audit.attacks applies to the arm {name}. Add 'lira'.")
         return chosen, skipped | self.readings.skipped
 

@@ -6,7 +6,7 @@ from typing import Any
 from entangle import files
 from entangle.report import records
 from entangle.report.findings import Findings
-from entangle.store import buckets, workdir
+from entangle.store import buckets, ownership, workdir
 
 
 def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str) -> None:
@@ -15,6 +15,7 @@ def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str)
 
     provenance = {"format": 1, "config": config, "versions": workdir.versions(), "devices": devices}
     provenance["directory"] = str(Path.cwd())  # Relative paths in the config start from here.
+    ownership.require_workdir(folder)  # A long run leaves time to save a file there.
     files.write_texts(
         {
             folder / "results.json": files.to_json(found.results.to_json()),
@@ -22,6 +23,7 @@ def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str)
             folder / "records.csv": records.to_csv(found),
             folder / "report.html": page.render(found, provenance),
             folder / "summary.html": summary.render(found.results, provenance),
-        }
+        },
+        private=True,
     )
     buckets.upload(folder)

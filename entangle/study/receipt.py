@@ -12,7 +12,7 @@ import joblib
 
 from entangle import files
 from entangle.settings.reading import names_code
-from entangle.store import workdir
+from entangle.store import ownership, workdir
 from entangle.study.plan import Plan
 
 NAME = ".receipt"
@@ -44,9 +44,10 @@ class Receipt:
 
     def write(self) -> None:
         """Vouches for the workdir as it is now."""
-        files.write_texts({self._folder / NAME: self._hash()})
+        files.write_texts({self._folder / NAME: self._hash()}, private=True)
 
     def _hash(self) -> str:
-        found = (path for path in files.files_in(self._folder) if not path.name.startswith("."))
+        ours = (self._folder / name for name in ownership.WORKDIR if not name.startswith("."))
+        found = (path for each in ours for path in files.files_in(each))
         stamps = [(str(path), (now := path.stat()).st_size, now.st_mtime_ns) for path in found]
         return joblib.hash((self._origin, stamps), "sha1")

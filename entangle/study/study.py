@@ -19,7 +19,7 @@ from entangle.errors import UsageError
 from entangle.report.findings import Findings, Records
 from entangle.report.progress import clock, say
 from entangle.results import Results, Role
-from entangle.store import checkpoints, workdir
+from entangle.store import checkpoints, ownership, workdir
 from entangle.store.blocks import Store
 from entangle.study import claims, comparisons, duration, loading, resources, search
 from entangle.study.executor import Executor
@@ -90,6 +90,7 @@ class Study(Plan):
     def estimate(self, folder: Path) -> str:
         """What running would take, in words. It changes nothing in the workdir."""
         checkpoints.require_plain_path(folder)
+        ownership.require_workdir(folder)
         fleet = resources.build_fleet(self, self._layout)
         store = Store(folder / "store", read_only=True)
         self.adopt_earlier_keys(store)

@@ -13,6 +13,7 @@ from entangle.audit.splits import Splits
 from entangle.components.base import Trait
 from entangle.data.dataset import Dataset
 from entangle.data.forms import AnyForm
+from entangle.data.statistics import Statistics
 from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose
 from entangle.models import MODELS, pretrained
@@ -197,6 +198,10 @@ class Task(abc.ABC):
     def in_terms_of(self, answers: Any) -> tuple[Self, list[str]]:
         """Returns these records with the targets of a model that has other `answers`, and notes."""
         return self, []
+
+    def fitted_with(self, statistics: Statistics) -> Self:
+        """Returns these records, with their targets' scale or class sizes from `statistics`."""
+        return self
 
     def as_seen_by(
         self, network: Network, variables: Variables

@@ -23,6 +23,7 @@ from entangle.components.base import Trait
 from entangle.components.rules import POSITIVE
 from entangle.data.dataset import Dataset
 from entangle.data.messages import some
+from entangle.data.statistics import Statistics
 from entangle.defenses import Defense
 from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage, in_order
@@ -61,6 +62,8 @@ class Classification(Prediction):
     query, nearby, surrogate = Query(), QueryNearby, Surrogates
     around_features = QueryNearby
     default_model = "mlp"
+    #: What the classes' weights follow from, if not from their true sizes.
+    _sizes: np.ndarray | None = None
 
     @property
     def utilities(self) -> tuple[Utility, ...]:
@@ -164,8 +167,15 @@ class Classification(Prediction):
         relabeled.dataset = dataclasses.replace(theirs, labels=labels, classes=ours)
         return relabeled, notes
 
+    def fitted_with(self, statistics: Statistics) -> Self:
+        fitted, dataset = copy.copy(self), self.dataset
+        fitted._sizes = statistics.class_sizes(dataset.labels, dataset.persons, self.outputs)
+        return fitted
+
     def class_weights(self, given: object) -> tuple[float, ...]:
-        sizes = np.bincount(self.dataset.labels, minlength=self.outputs)
+        sizes = self._sizes
+        if sizes is None:
+            sizes = np.bincount(self.dataset.labels, minlength=self.outputs)
         weights = 1 / np.maximum(sizes, 1) if given == "balanced" else np.ones(self.outputs)
         positions = {name: index for index, name in enumerate(self.dataset.classes)}
         for name, weight in ({} if given == "balanced" else _named_weights(given)).items():

@@ -160,7 +160,7 @@ class LanguageModeling(Task):
         wanted = suite.signals_for(suite.defaults(options.attacks) | suite.named(options.attacks))
         by_token = bool(self._tokenizing.pretrained and wanted.intersection(_BY_TOKEN))
         query = QueryText(by_token=by_token or None)
-        return TextReadings(self, splits, assignment, data, query, planted)
+        return TextReadings(self, splits, assignment, data, wanted, query, planted)
 
     def model(self, options: ModelOptions) -> ModelChoice:
         choice = super().model(options)
@@ -202,10 +202,11 @@ class TextReadings(Readings):
         splits: Splits,
         assignment: Assignment,
         data: Data,
+        wanted: set[str],
         query: QueryText,
         planted: Secrets | None,
     ):
-        super().__init__(task, splits, assignment, data)
+        super().__init__(task, splits, assignment, data, wanted)
         self._query, self._secrets = query, planted
         self.candidates = planted.candidates if planted else None
         self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], task.outputs)

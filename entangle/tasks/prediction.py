@@ -128,11 +128,11 @@ class ProbingReadings(Readings):
         """`canary_targets` are the pool's targets, with those of the canaries changed."""
         clean = splits.data(task.dataset)
         data = clean._replace(pool=(clean.pool[0], canary_targets))
-        super().__init__(task, splits, assignment, data)
-        self.clean_data = clean if splits.is_canary.any() else None
         # Unless outputs are masked, the label-only attack is too weak and slow to run unasked.
-        self._wanted = suite.signals_for(suite.defaults(options.attacks)) - {"label_only"}
-        self._wanted |= suite.signals_for(suite.named(options.attacks))
+        wanted = suite.signals_for(suite.defaults(options.attacks)) - {"label_only"}
+        wanted |= suite.signals_for(suite.named(options.attacks))
+        super().__init__(task, splits, assignment, data, wanted)
+        self.clean_data = clean if splits.is_canary.any() else None
         self._white_box = options.white_box
         self._nearby = task.nearby(assignment.audited, assignment.validation, task.can_augment)
         self._fit = self._surrogates(data, assignment) if self._wants(surrogates.SIGNALS) else None

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from entangle.attacks.signals import LOGITS, Signals
+from entangle.attacks.signals import LOGITS, SPAN, Signals
+from entangle.audit import span
 from entangle.audit.leakage import Auditor
 from entangle.audit.learning import unseen_by
 from entangle.audit.membership import Assignment
@@ -38,7 +39,12 @@ class Readings(abc.ABC):
         skipped: The default attacks that this data is too large for, each with the reason.
     """
 
-    def __init__(self, task: "Task", splits: Splits, assignment: Assignment, data: Data):
+    def __init__(
+        self, task: "Task", splits: Splits, assignment: Assignment, data: Data, wanted: set[str]
+    ):
+        """`wanted` names the further signals that some attack reads."""
+        self._wanted = wanted
+        self._first_layer = functools.cache(span.first_layer)
         self.task, self.data, self._pool = task, data, assignment.pool
         self._validation = slice(assignment.reference - assignment.validation, None)
         self._audited = slice(assignment.audited)
@@ -54,11 +60,21 @@ class Readings(abc.ABC):
 
     def stages(self, model: Stage) -> list[Stage]:
         """Lists the stages that query an arm, the main one first."""
-        return list(self._queries(model).values())
+        return list(self._all_queries(model).values())
 
     def extras(self, model: Stage) -> list[str]:
         """Names an arm's further signals."""
-        return [name for names in self._queries(model) for name in names]
+        return [name for names in self._all_queries(model) for name in names]
+
+    def signals_of(self, model: Stage, query: Stage) -> tuple[str, ...]:
+        """Names the further signals that one of an arm's queries gives."""
+        found = (names for names, each in self._all_queries(model).items() if each.key == query.key)
+        return next(found, ())
+
+    def start_is_public(self, model: Stage) -> bool:
+        """Whether the layer that `span` reads starts from weights that no secret seed can hide."""
+        layer = self._span_layer(model)
+        return bool(layer and layer.is_public)
 
     def read(self, model: Stage, results: Lookup) -> Read:
         """Joins the results of an arm's stages."""
@@ -69,7 +85,7 @@ class Readings(abc.ABC):
     def signals(self, model: Stage, read: Read, *, selecting: bool) -> Signals:
         """The pool's signals. A search, which must not see the test set, has another population."""
         name, rows = ("reference", self._validation) if selecting else ("test", slice(None))
-        extras = {extra: read[extra][:, : self._pool] for extra in self.extras(model)}
+        extras = {key: read[key][:, : self._pool] for key in self.extras(model) if key in read}
         population = read[name][:, rows], self.classes(name)[rows]
         return Signals(read["pool"], self.classes("pool"), *population, extras)
 
@@ -132,6 +148,17 @@ class Readings(abc.ABC):
     def classes(self, name: str) -> np.ndarray:
         """Returns the classes by which attacks group the pool, the reference or the test set."""
         return np.zeros(len(getattr(self.data, name)[1]), int)
+
+    def _span_layer(self, model: Stage) -> span.Layer | None:
+        is_wanted = SPAN in self._wanted and "initial" in model.needs
+        return self._first_layer(model.workload) if is_wanted else None
+
+    def _all_queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
+        queries = self._queries(model)
+        if layer := self._span_layer(model):
+            needs = {"model": model, "initial": model.needs["initial"]}
+            queries[SPAN,] = Stage("signals", span.QuerySpan(layer.path), needs)
+        return queries
 
     @abc.abstractmethod
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:

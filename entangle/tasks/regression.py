@@ -16,6 +16,7 @@ from entangle.audit.queries import QueryResiduals
 from entangle.audit.splits import Splits
 from entangle.components.base import Trait
 from entangle.data.dataset import Dataset
+from entangle.data.statistics import Statistics
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
 from entangle.models.network import Network
@@ -48,7 +49,7 @@ class Regression(Prediction):
         self._raw = dataset.labels
         if not len(self._raw) or not np.ptp(self._raw):
             raise UsageError("Every record has the same target. Check data.label.")
-        units = units or Quantity(float(self._raw.mean()), float(self._raw.std()))
+        units = units or Quantity(*Statistics().target(self._raw, None))
         self._mean, self._scale = units.mean, units.scale
         super().__init__(dataclasses.replace(dataset, labels=self.standardized(self._raw)))
 
@@ -118,6 +119,9 @@ class Regression(Prediction):
 
     def in_terms_of(self, answers: Quantity) -> tuple[Self, list[str]]:
         return type(self)(dataclasses.replace(self.dataset, labels=self._raw), answers), []
+
+    def fitted_with(self, statistics: Statistics) -> Self:
+        return self.in_terms_of(Quantity(*statistics.target(self._raw, self.dataset.persons)))[0]
 
     def as_seen_by(
         self, network: Network, variables: Variables

@@ -145,7 +145,7 @@ from entangle import cli, files
 def work(_):
     endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x < 2, jax.numpy.cos, x))
     compiled = endless.lower(0.0).compile()
-    with files.staged_folder(pathlib.Path("model")) as draft:
+    with files.new_folder(pathlib.Path("model"), "--output") as draft:
         (draft / "base").write_text("the undefended model")
         print("started", flush=True)
         compiled(0.0).block_until_ready()

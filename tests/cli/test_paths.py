@@ -14,7 +14,7 @@ from entangle.store import checkpoints
 #: Holds a draft as `protect` does, until it is killed.
 HOLDER = """
 import pathlib, runpy, sys
-with runpy.run_path(sys.argv[1])["staged_folder"](pathlib.Path(sys.argv[2])) as draft:
+with runpy.run_path(sys.argv[1])["new_folder"](pathlib.Path(sys.argv[2]), "--output") as draft:
     (draft / "base").write_text("the undefended model")
     print(draft, flush=True)
     sys.stdin.read()

@@ -10,7 +10,9 @@ from sklearn.datasets import load_digits
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
 
-TABLE_OPTIONS = "label id_column header standardize encoding charset regression group by"
+TABLE_OPTIONS = (
+    "label id_column header standardize encoding charset regression group by drop statistics"
+)
 
 
 def test_digits_are_those_of_scikit_learn():

@@ -1,4 +1,5 @@
 import dp_accounting
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +10,13 @@ from entangle.defenses import DPSGD, accounting
 from entangle.defenses import dpsgd as private
 from entangle.defenses.base import Step, TrainingRun
 from entangle.engine.fleet import model_key
+from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe, train
 from entangle.models import CNN, MLP, ViT
 from entangle.models.network import Network
 from entangle.numerics import losses
 from entangle.numerics.example_gradients import ExampleGradients
+from entangle.procedures import Initialize
 
 KEY = jax.random.key(0)
 X, Y = np.random.RandomState(0).randn(64, 4, 4, 2).astype("f"), np.arange(64) % 3
@@ -100,7 +103,61 @@ def test_microbatches_change_neither_the_update_nor_epsilon():
 
 def test_epsilon_bounds_the_exact_one_of_a_gaussian():
     exact = dp_accounting.get_epsilon_gaussian(10 / np.sqrt(25), 1e-5)
-    assert exact < accounting.epsilon(10.0, 1e-5, 1.0, 25) < 1.12 * exact
+    assert exact <= accounting.epsilon(10.0, 1e-5, 1.0, 25) < 1.002 * exact
+
+
+def test_preprocessing_is_composed_with_the_steps_and_its_thresholds_take_a_quarter_of_delta():
+    exact = dp_accounting.get_epsilon_gaussian((25 / 10**2 + 1 / 4**2) ** -0.5, 0.75e-5)
+    assert exact <= accounting.epsilon(10.0, 1e-5, 1.0, 25, 4.0) < 1.002 * exact
+
+
+def test_noise_that_a_gradient_can_outreach_proves_nothing():
+    """A shift of 5 deviations passes 8.5 with a chance of 2e-4, which is more than δ."""
+    assert DPSGD(noise=0.2).guarantee(TrainingRun(3, 100, 100, 1)).epsilon is None
+    assert DPSGD(noise=0.3).guarantee(TrainingRun(3, 100, 100, 1)).epsilon < 25
+
+
+def test_the_unit_is_a_person_wherever_people_are_known():
+    run = TrainingRun(3, 1000, 100, 300, people=250)
+    assert DPSGD().calibrated(run).guarantee(run).unit == "person"
+    assert DPSGD(unit="row").calibrated(run).guarantee(run).unit == "row"
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+def test_a_gradient_that_overflows_counts_as_zero_and_so_does_the_padding(name):
+    network = Network(NETWORKS[name])
+    params, one = jax.jit(network.init)(KEY, X)["params"], jax.jit(jax.grad(example_loss(network)))
+    inputs = X.copy()
+    inputs[0] = np.inf
+    records = jax.tree.map(jnp.asarray, (inputs, Y))
+    step = Step(KEY, 0, 64, records, records, network.apply_training, network.vector_layers(params))
+    found, _ = jax.jit(lambda: DPSGD(1e6, noise=0.0).gradient(step, params, {}, KEY))()
+    expected = sum(flat(one(params, (X[row], Y[row]))) for row in range(1, 64)) / 64
+    np.testing.assert_allclose(flat(found), expected, atol=1e-5)
+
+
+def test_with_assumed_sizes_the_true_one_sets_neither_the_steps_nor_the_noise():
+    class Blind(Network):
+        def apply_training(self, params, state, inputs, key):
+            return jnp.zeros((len(inputs), 3)), state
+
+    start = {"params": {"w": jnp.zeros(50)}}
+    recipe = Recipe(DPSGD(noise=1.0), 2, 1.0, 10, sizes=(40, 40))
+    sets = [(np.zeros((size, 1), "f"), np.zeros(size, int)) for size in (9, 39, 60)]
+    first, *others = (flat(train(KEY, Blind(None), recipe, start, each, each)) for each in sets)
+    assert first.any()
+    np.testing.assert_allclose(others, [first, first], rtol=1e-6)
+
+
+def test_a_module_that_initializes_from_its_input_gets_a_made_up_one():
+    class Centered(nn.Module):
+        @nn.compact
+        def __call__(self, inputs):
+            return nn.Dense(3)(inputs - self.param("center", lambda _: inputs.mean(0)))
+
+    network, tables = Network(Centered()), (X[:, 0, 0], X[:, 1, 1])
+    first, second = (Initialize()(KEY, network, Data((x, Y), (x, Y), (x, Y))) for x in tables)
+    np.testing.assert_array_equal(flat(first), flat(second))
 
 
 def test_the_noise_is_the_least_that_reaches_the_target():

@@ -27,6 +27,7 @@ def untrained(tmp_path_factory):
 
     def write(data, arm=None, module=None, old=False, **fields):
         config = with_module(entangle.default_config(), module)
+        config.data.min_people = 1
         config.update_from_flattened_dict({k.replace("_", ".", 1): v for k, v in fields.items()})
         config.arms = {"only": arm or entangle.arm("base")}
         settings = Settings(config)

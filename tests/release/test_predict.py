@@ -152,7 +152,7 @@ def test_hamp_keeps_the_label_and_hides_the_confidence(on_visits, visits, mlp_ou
         draws = special.softmax(np.load(folder / "random_logits.npz")["logits"], 1).max(1)
         assert abs(found.max(1)[:, None] - draws).min(1).max() < 1e-6
         (folder / "random_logits.npz").unlink()
-        with pytest.raises(entangle.UsageError, match="output defense needs"):
+        with pytest.raises(entangle.UsageError, match=r"logits\.npz is missing"):
             entangle.load(folder)
 
 
@@ -224,7 +224,7 @@ def test_the_description_is_safe_to_publish_and_checked(classifier, tmp_path):
         (text[:99], "is damaged"),
         (text.replace('"scale"', '"other"'), "is damaged"),
         (json.dumps(json.loads(text) | {"module": None}), "is damaged"),
-        (json.dumps(json.loads(text) | {"format": 2}), "later release"),
+        (json.dumps(json.loads(text) | {"format": 3}), "later release"),
     ]:
         (folder / "serving.json").write_text(content)
         with pytest.raises(entangle.UsageError, match=message):

@@ -226,8 +226,8 @@ def test_planted_secrets_are_counted_and_the_cost_is_in_perplexity(make, read):
 def test_an_epsilon_is_given_with_what_it_covers(make, read, covers):
     privacy = Guarantee(2.0, 1e-5, 1.0, 0.1, 10, covers, "row")
     text = read(changed(make.visits(), "mine", privacy=privacy))
-    assert "ε = 2 at δ = 1e-05 for one record" in text
-    assert ("not the whole model" in text) == (covers == "fine-tuning")
+    assert ("ε = 2 at δ = 1e-05 for one record" in text) == (covers == "training")
+    assert ("gives no mathematical limit" in text) == ("ε =" not in text)
 
 
 def test_only_what_was_left_out_is_listed_as_not_tested(make, read):

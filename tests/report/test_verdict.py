@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from entangle.report.cautions import cautions, guarantee
+from entangle.report.cautions import cautions, guarantee, no_guarantee
 from entangle.report.verdict import verdict
 from entangle.results import ArmResult, EqualUtility, Guarantee, Role, Search
 
@@ -188,14 +188,13 @@ def test_the_note_on_a_release_step_names_its_defense_once(make, defense, called
 
 
 def test_a_guarantee_says_what_it_covers():
-    def text(epsilon, covers):
-        return guarantee(Guarantee(epsilon, 1e-5, 1.0, 0.1, 10, covers))
-
-    assert text(2.0, "training").startswith("ε = 2 at δ = 1e-05. Unless it says")
-    assert "no end-to-end guarantee" in text(2.0, "fine-tuning")
-    assert "only some coordinates gives no finite ε" in text(None, "training")
+    whole = Guarantee(2.0, 1e-5, 1.0, 0.1, 10, "training", "person", 8.0)
+    assert guarantee(whole).startswith("ε = 2 at δ = 1e-05, for one person. It covers every file")
+    assert "by a search" in guarantee(whole)
+    after_a_rewind = no_guarantee(Guarantee(2.0, 1e-5, 1.0, 0.1, 10, "fine-tuning"))
+    assert "no end-to-end guarantee" in after_a_rewind and "ε" not in after_a_rewind
     clipped = Guarantee(None, 1e-5, 0.0, 0.1, 10, "training")
-    assert guarantee(clipped) == "Clipping without noise gives no guarantee."
+    assert no_guarantee(clipped) == "Clipping without noise gives no guarantee."
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,7 @@ def search(config):
     config.frontier.budget, config.audit.white_box, config.audit.models = 100.0, True, 8
     config.data.reference, config.data.pool, config.data.validation = 0.4, 0.5, 4
     config.arms.soft = entangle.arm("scratch", defense="distill", temperature=(1.0, 2.0))
+    config.frontier.public_reference = True
     return config
 
 
@@ -183,11 +184,11 @@ def test_a_private_reference_set_bars_the_arms_that_train_on_it(search):
     search.arms.only = entangle.arm("scratch", data="reference")
     search.arms.synthetic = entangle.arm("scratch", defense="synthetic")
     assert len(Study(search).arms) == 6
-    search.frontier.public_reference = False
+    search.frontier.public_reference = entangle.default_config().frontier.public_reference
     study = Study(search)
     assert list(study.arms) == ["undefended", "cwrf", "synthetic"]
     assert study.summary(0)[0].notes[-1].endswith("passed over: only, soft.")
-    search.frontier.budget = None
+    search.frontier.budget, search.frontier.public_reference = None, True
     with pytest.raises(entangle.UsageError, match="public_reference is set"):
         Study(search)
 

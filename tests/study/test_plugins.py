@@ -340,8 +340,8 @@ def test_protect_applies_a_users_defense_and_score(config, tmp_path):
 
     config.score.steps = 30
     config.arms.mine = arm("rewind", defense=penalty(2), score=size, role="candidate")
-    entangle.protect(tmp_path / "out", config)
-    base, mask = (flat(checkpoints.load(tmp_path / "out" / name)) for name in ("base", "mask"))
+    entangle.protect(tmp_path / "out", config, keep=tmp_path / "kept")
+    base, mask = (flat(checkpoints.load(tmp_path / "kept" / name)) for name in ("base", "mask"))
     assert abs(base[mask]).min() >= abs(base[~mask]).max()
     settings = json.loads((tmp_path / "out/protect.json").read_text())["settings"]
     assert {"defense": "Mine", "weight": 0.1, "score": "size"}.items() < settings.items()

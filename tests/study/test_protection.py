@@ -26,12 +26,12 @@ def flat(tree):
 
 
 def written(folder):
-    return (flat(checkpoints.load(folder / name)) for name in ("model", "mask"))
+    return (flat(checkpoints.load(folder / name)) for name in ("out/model", "kept/mask"))
 
 
 def test_the_written_model_is_rewound_and_its_accuracy_is_as_reported(tmp_path):
-    summary = entangle.protect(tmp_path / "out", **GIVEN)
-    weights, mask = written(tmp_path / "out")
+    summary = entangle.protect(tmp_path / "out", **GIVEN, keep=tmp_path / "kept")
+    weights, mask = written(tmp_path)
     assert mask.sum() == summary["masked"] == round(0.05 * 75)
     assert ((weights == flat(INITIAL)) == mask).all()
     for when, variables in {
@@ -57,14 +57,21 @@ def test_every_form_of_checkpoint_is_read_exactly(tmp_path, form):
         checkpoints.save(path, state if form == "state" else TRAINED)
     config = entangle.default_config()
     config.finetune.epochs, config.score.name = 0, "movement"
-    entangle.protect(tmp_path / "out", config, **GIVEN | {"checkpoint": path, "initial": "seed:7"})
-    weights, mask = written(tmp_path / "out")
+    entangle.protect(
+        tmp_path / "out",
+        config,
+        **GIVEN | {"checkpoint": path, "initial": "seed:7"},
+        keep=tmp_path / "kept",
+    )
+    weights, mask = written(tmp_path)
     assert (weights == np.where(mask, flat(INITIAL), flat(TRAINED))).all()
 
 
 def test_without_members_it_rewinds_what_moved_most(tmp_path):
-    summary = entangle.protect(tmp_path / "out", **GIVEN | {"held_out": None}, without_members=True)
-    _, mask = written(tmp_path / "out")
+    summary = entangle.protect(
+        tmp_path / "out", **GIVEN | {"held_out": None}, without_members=True, keep=tmp_path / "kept"
+    )
+    _, mask = written(tmp_path)
     assert set(np.flatnonzero(mask)) == set(np.argsort(abs(flat(TRAINED) - flat(INITIAL)))[-4:])
     assert summary["records"] == {"reference": 64, "test": 16}
     assert {key.partition("_")[0] for key in summary["after"]} == {"test"}
@@ -75,7 +82,10 @@ def test_private_noise_cannot_be_replayed(tmp_path):
     config.finetune.defense, config.finetune.noise = "dpsgd", 1.0
     for name in "ab":
         summary = entangle.protect(tmp_path / name, config, **GIVEN)
-    assert (next(written(tmp_path / "a")) != next(written(tmp_path / "b"))).any()
+    first, second = (flat(checkpoints.load(tmp_path / name / "model")) for name in "ab")
+    assert (first != second).any()
+    assert summary["privacy"] is None
+    assert "ε =" not in (tmp_path / "a/protect.json").read_text()
     assert "no end-to-end guarantee" in " ".join(summary["cautions"])
 
 
@@ -109,6 +119,7 @@ def test_the_command_trains_first_and_encodes_held_out_rows_alike(command, table
         "--config.data.label=kind",
         "--config.train.batch_size=12",
         f"--output={tmp_path}/out",
+        f"--keep={tmp_path}/kept",
     ]
     status, output, _ = command("protect", *flags, f"--held_out={tmp_path / 'others.csv'}")
     summary = json.loads((tmp_path / "out/protect.json").read_text())
@@ -116,7 +127,9 @@ def test_the_command_trains_first_and_encodes_held_out_rows_alike(command, table
     # They are all but copies of members, from the second and third classes only.
     assert summary["before"]["test_accuracy"]["value"] == 1
     assert "test accuracy %" in output
-    assert {p.name for p in (tmp_path / "out").iterdir()} >= {"initial", "base", "model", "mask"}
+    listed = ({path.name for path in (tmp_path / name).iterdir()} for name in ("out", "kept"))
+    assert next(listed) == {"model", "serving.json", "protect.json"}
+    assert next(listed) == {"initial", "base", "mask", "figures.json"}
 
 
 @pytest.mark.parametrize(

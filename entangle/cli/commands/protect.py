@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from entangle import files
 from entangle.cli.common import required_path, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.release.protect import DEFAULT_ARM, Protection
@@ -15,17 +16,20 @@ from entangle.store import buckets, workdir
 def command(arguments: Sequence[str]) -> bool:
     """entangle protect [--config=FILE] --output=DIR [--config.FIELD=VALUE ...]
 
-    Defends one model whose training set is data.source, and writes it to a new folder.
+    Defends one model whose training set is data.source, and writes it to a new folder to publish.
     It reports utility and leakage before and after.
       --checkpoint=PATH    the trained model, or a folder of steps; PATH#ema_params picks a part.
                            Without it, one is trained first
       --initial=PATH       the weights that its training started from, or seed:N, or fresh
       --held_out=SOURCE    records that it never trains on, or a share of the data to set aside
+      --keep=DIR           a private folder for the undefended model, its start and the mask
       --arm=NAME           the arm to apply, by default the candidate, usually cwrf
       --choice=WORKDIR     the config and the arm that a frontier search chose
       --without_members    data.source holds only non-members
     """
-    texts = dict.fromkeys(("output", "checkpoint", "initial", "held_out", "arm", "choice"), str)
+    texts = dict.fromkeys(
+        ("output", "checkpoint", "initial", "held_out", "arm", "choice", "keep"), str
+    )
     values = define(**texts, without_members=bool)
     config, arm = default_config(), DEFAULT_ARM
     if choice := peek(arguments, "choice"):
@@ -49,6 +53,6 @@ def command(arguments: Sequence[str]) -> bool:
         initial=values.initial,
         without_members=values.without_members,
         overrides=overrides,
-    ).run(output)
+    ).run(output, files.local_path(values.keep) if values.keep else None)
     print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
     return True

@@ -1,10 +1,12 @@
 """`entangle run`, which runs a study."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 
 from entangle.cli.common import close, prepare_jax, required, show
 from entangle.cli.flags import define, parse_with_config
+from entangle.data import cache
 from entangle.engine import hosts
 from entangle.store import buckets
 from entangle.study.study import Study
@@ -29,7 +31,9 @@ def command(arguments: Sequence[str]) -> bool:
     cluster = values.coordinator, values.hosts, values.host
     if values.distributed or cluster != (None, None, None):
         hosts.join(*cluster)
-    study, folder = Study(values.config), buckets.workdir(place)
+    with cache.read_only() if values.dry_run else contextlib.nullcontext():
+        study = Study(values.config)
+    folder = buckets.workdir(place)
     if values.dry_run:
         show(study.estimate(folder))
         return True

@@ -1,24 +1,17 @@
 """Encodes the columns of new rows, and counts the cells that are empty or were never seen."""
 
-import collections
 from typing import Any, cast
 
 import numpy as np
 
 from entangle.data.forms.base import Notes
 from entangle.data.tables.cells import Column
-from entangle.data.tables.columns import (
-    Numeric,
-    apply_feature,
-    category_names,
-    loosely,
-    positions_in,
-)
+from entangle.data.tables.columns import Categorical, Numeric, apply_feature, positions_in
 from entangle.errors import UsageError
 
 _FILLED = "Filled {} with the training data's median, in {where}."
 _EMPTY = "Read {} as the training data's category for those, in {where}."
-_NEVER_EMPTY = "Read {} as no category, since the training data had none empty, in {where}."
+_NEVER_EMPTY = "Read {} as no category, since the model has none for those, in {where}."
 _RESPELLED = "Read {} as the training data's category with nearly that spelling, in {where}."
 _UNSEEN = "Read {} with an unseen category as no category, in {where}."
 
@@ -35,27 +28,15 @@ def scaled(column: Column, values: np.ndarray, fitted: dict[str, Any], notes: No
 
 
 def one_hot(column: Column, categories: list[str], notes: Notes) -> np.ndarray:
-    """Returns the `[rows, categories]` inputs. They are all zero for a category that is new."""
-    names = category_names(column.texts)
-    positions = positions_in(names, categories)
-    if (inexact := positions < 0).any():
-        by_value = collections.defaultdict(list)
-        for position, category in enumerate(categories):
-            by_value[_value(category)].append(position)
-        for index in np.flatnonzero(inexact):
-            if len(alike := by_value[_value(names[index])]) == 1:
-                positions[index] = alike[0]
-    empty, unseen = np.array([not name for name in names]), positions < 0
+    """Returns the `[rows, categories]` inputs. They are all zero for an unlisted category."""
+    feature = Categorical(column, categories)
+    inputs = np.zeros((len(column.codes), feature.width), bool)
+    feature.write(inputs)
+    empty = np.array([not name for name in feature.names])
+    unlisted = feature.positions < 0
+    respelled = (positions_in(feature.names, categories) < 0) & ~unlisted
     about_empty = _EMPTY if "" in categories else _NEVER_EMPTY
     notes.count(about_empty, "missing cell", column.counts[empty].sum(), column.name)
-    notes.count(_RESPELLED, "cell", column.counts[inexact & ~unseen].sum(), column.name)
-    notes.count(_UNSEEN, "cell", column.counts[unseen & ~empty].sum(), column.name)
-    return positions[column.codes, None] == np.arange(len(categories))
-
-
-def _value(name: str) -> float | str:
-    """What is left of a category when it is typed or saved anew: 2 may be 2.0, and TRUE True."""
-    try:
-        return loosely(name) if "_" in name else float(name)
-    except ValueError:
-        return loosely(name)
+    notes.count(_RESPELLED, "cell", column.counts[respelled].sum(), column.name)
+    notes.count(_UNSEEN, "cell", column.counts[unlisted & ~empty].sum(), column.name)
+    return inputs

@@ -36,8 +36,7 @@ class TableForm(Form):
 
     def __post_init__(self) -> None:
         for column, index in zip(self.columns, self.layout.features, strict=True):
-            is_whole = "categories" in column or {"fill", "mean", "scale"} <= column.keys()
-            if not is_whole or index >= len(self.layout.names):
+            if not _is_whole(column) or not 0 <= index < len(self.layout.names):
                 raise ValueError(f"the column {column.get('name')!r} is incomplete")
 
     @property
@@ -70,7 +69,8 @@ class TableForm(Form):
             "spaces as one space.\n"
             "- Any other entry gives one number, `(value - mean) / scale`. The value is the cell's "
             "number without its `unit` or `symbol`, so `7%` is 7. `true` is 1 and `false` is 0. "
-            f"It is `fill` if the cell is missing or one of {_listed(NO_NUMBER - MISSING)}.\n\n"
+            f"It is `fill` if the cell is missing or one of {_listed(NO_NUMBER - MISSING)}. If "
+            "the entry has a `limit`, cut the result off at that and at its negative.\n\n"
             "Compute in 64 bits. These numbers, in that order, are one row of the input."
         )
 
@@ -109,6 +109,16 @@ class TableForm(Form):
                 for fitted, index in zip(self.columns, indices, strict=True)
                 if "categories" not in fitted
             ]
+
+
+def _is_whole(column: dict[str, Any]) -> bool:
+    if not isinstance(column.get("name"), str):
+        return False
+    if "categories" in column:
+        names = column["categories"]
+        return isinstance(names, list) and all(isinstance(name, str) for name in names)
+    numbers = [column.get(key) for key in ("fill", "mean", "scale")]
+    return all(isinstance(number, int | float) for number in numbers) and bool(column["scale"])
 
 
 def _as_frame(rows: Any) -> "pd.DataFrame":

@@ -2,30 +2,33 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from entangle.data.statistics import People, Scaling, Statistics, holders
 from entangle.data.tables.cells import MISSING, Column
 from entangle.data.tables.numerals import NO_NUMBER, SYMBOL, is_number
 from entangle.errors import UsageError
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
+_TOO_RARE = "whose values too few people hold (data.min_people)"
 
 
 @dataclasses.dataclass(frozen=True)
 class Numeric:
-    """A column of numbers, encoded as `(value - mean) / scale`. A missing value is `fill`."""
+    """A column of numbers, with the value of each of its texts."""
 
     column: Column
     values: np.ndarray
-    fill: float
-    mean: float
-    scale: float
+    scaling: Scaling
     unit: str | None = None
+    symbol: str | None = None
     width = 1
 
     @property
@@ -33,30 +36,59 @@ class Numeric:
         return int(self.column.counts[np.isnan(self.values)].sum())
 
     def write(self, out: np.ndarray) -> None:
-        encoded = (np.nan_to_num(self.values, nan=self.fill) - self.mean) / self.scale
+        fill, mean, scale, limit = self.scaling
+        encoded = (np.nan_to_num(self.values, nan=fill) - mean) / scale
+        if limit:
+            encoded = encoded.clip(-limit, limit)
         out[:, 0] = encoded[self.column.codes]
 
     def describe(self) -> dict[str, Any]:
-        scaling = {"fill": self.fill, "mean": self.mean, "scale": self.scale}
-        symbol = SYMBOL.search("".join(self.column.texts))
-        written = {"unit": self.unit, "symbol": symbol and symbol[0]}
-        return {"name": self.column.name, **scaling, **{k: v for k, v in written.items() if v}}
+        described = {**self.scaling._asdict(), "unit": self.unit, "symbol": self.symbol}
+        return {"name": self.column.name} | {k: v for k, v in described.items() if v is not None}
 
 
 @dataclasses.dataclass(frozen=True)
 class Categorical:
-    """A column of categories, one-hot encoded. Missing cells are the category ""."""
+    """A column of categories, one-hot encoded. Missing cells are the category "".
+
+    All that are not among the `categories` are pooled, in that they share the inputs of all zeros.
+    """
 
     column: Column
     categories: list[str]
-    positions: np.ndarray
 
     @property
     def width(self) -> int:
         return len(self.categories)
 
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The category of each of the column's texts."""
+        return category_names(self.column.texts)
+
+    @functools.cached_property
+    def positions(self) -> np.ndarray:
+        """Each text's input, or -1. A text can be another spelling of one category."""
+        positions = positions_in(self.names, self.categories)
+        if (positions < 0).any():
+            by_value = collections.defaultdict(list)
+            for position, category in enumerate(self.categories):
+                by_value[_value(category)].append(position)
+            for index in np.flatnonzero(positions < 0):
+                alike = by_value[_value(self.names[index])]
+                if len(alike) == 1:
+                    positions[index] = alike[0]
+        return positions
+
+    @property
+    def pooled(self) -> set[str]:
+        """The column's categories that have no input of their own."""
+        return {self.names[index] for index in np.flatnonzero(self.positions < 0)}
+
     def write(self, out: np.ndarray) -> None:
-        out[np.arange(len(out)), self.positions[self.column.codes]] = 1
+        positions = self.positions[self.column.codes]
+        rows = np.flatnonzero(positions >= 0)
+        out[rows, positions[rows]] = 1
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.column.name, "categories": self.categories}
@@ -70,8 +102,16 @@ class Dropped:
     reason: str
 
 
+class Fitting(NamedTuple):
+    """How a table's features are fitted. `people` has a number for each row's person."""
+
+    statistics: Statistics
+    people: People
+    standardize: bool
+
+
 def fit_feature(
-    column: Column, values: np.ndarray, unit: str | None, standardize: bool
+    column: Column, values: np.ndarray, unit: str | None, fitting: Fitting
 ) -> Numeric | Categorical | Dropped:
     """Chooses how to encode a column, given the numeric value of each of its texts."""
     words = flag_words(column, values)
@@ -79,56 +119,66 @@ def fit_feature(
         values = np.where(words, _as_booleans(column), values)
     elif words.any():
         _refuse_stray_words(column, values, words)
-        return _fit_categories(column)
+        return _fit_categories(column, fitting)
     if np.isnan(values).all():
         return Dropped(column, "with no values")
-    return dataclasses.replace(_fit_numbers(column, values, standardize), unit=unit)
+    refuse_infinite(column, values)
+    scaling = fitting.statistics.scaling(values[column.codes], fitting.people, fitting.standardize)
+    if scaling is None:
+        return Dropped(column, _TOO_RARE)
+    symbol = SYMBOL.search("".join(column.texts))
+    return Numeric(column, values, scaling, unit, fitting.statistics.symbol(symbol and symbol[0]))
 
 
 def apply_feature(
     column: Column, values: np.ndarray, fitted: dict[str, Any]
 ) -> Numeric | Categorical:
     """Encodes a column the way it was in the training table. `fitted` is from `describe()`."""
-    encoded: Numeric | Categorical
     if "categories" in fitted:
-        positions = positions_in(category_names(column.texts), fitted["categories"])
-        new, encoded = positions < 0, Categorical(column, fitted["categories"], positions)
-    else:
-        values = np.where(np.isnan(values), _as_booleans(column), values)
-        refuse_infinite(column, values)
-        new = flag_words(column, values)
-        scaling = fitted["fill"], fitted["mean"], fitted["scale"]
-        encoded = Numeric(column, values, *scaling, fitted.get("unit"))
-    if new.any():
+        return Categorical(column, fitted["categories"])
+    values = np.where(np.isnan(values), _as_booleans(column), values)
+    refuse_infinite(column, values)
+    if (words := flag_words(column, values)).any():
         raise UsageError(
-            f"{column.locate(new)}, unlike anything in the training data. Correct or drop the row."
+            f"{column.locate(words)}, unlike anything in the training data. Correct or drop the "
+            "row."
         )
-    return encoded
+    scaling = Scaling(*map(fitted.get, Scaling._fields))  # type: ignore[arg-type]
+    return Numeric(column, values, scaling, fitted.get("unit"), fitted.get("symbol"))
+
+
+def rare_values(column: Column, people: People, min_people: int) -> frozenset[str]:
+    """Returns the column's texts that fewer than so many people hold."""
+    names, codes = _distinct(category_names(column.texts), column)
+    is_rare = holders(codes, people, len(names)) < min_people
+    return frozenset(itertools.compress(names, is_rare)) - {""}
 
 
 def _as_booleans(column: Column) -> list[float]:
     return [_BOOLEANS.get(text.lower(), np.nan) for text in column.texts]
 
 
-def _fit_numbers(column: Column, values: np.ndarray, standardize: bool) -> Numeric:
-    refuse_infinite(column, values)
-    known = ~np.isnan(values)
-    fill = float(np.median(np.repeat(values[known], column.counts[known])))
-    if not standardize or set(values[known]) <= {0, 1}:
-        return Numeric(column, values, fill, mean=0.0, scale=1.0)
-    if np.ptp(values[known]) == 0:  # Rounding can leave a constant with a tiny deviation.
-        return Numeric(column, values, fill, mean=fill, scale=1.0)
-    filled = np.where(known, values, fill)[column.codes]
-    return Numeric(column, values, fill, float(filled.mean()), float(filled.std()) or 1.0)
-
-
-def _fit_categories(column: Column) -> Categorical | Dropped:
+def _fit_categories(column: Column, fitting: Fitting) -> Categorical | Dropped:
     names = category_names(column.texts)
     present = np.array([bool(name) for name in names])
     if nearly_unique(int(present.sum()), int(column.counts[present].sum())):
         return Dropped(column, "of free text or identifiers")
-    categories = alphabetical(set(names))
-    return Categorical(column, categories, positions_in(names, categories))
+    categories = fitting.statistics.categories(*_distinct(names, column), fitting.people)
+    return Categorical(column, categories) if any(categories) else Dropped(column, _TOO_RARE)
+
+
+def _distinct(names: list[str], column: Column) -> tuple[list[str], np.ndarray]:
+    """Sorts the names of a column's texts, and returns each row's index among them too."""
+    ordered = alphabetical(set(names))
+    return ordered, positions_in(names, ordered)[column.codes]
+
+
+def _value(name: str) -> float | str:
+    """What is left of a category when it is typed or saved anew: 2 may be 2.0, and TRUE True."""
+    try:
+        return loosely(name) if "_" in name else float(name)
+    except ValueError:
+        return loosely(name)
 
 
 def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -> None:

@@ -9,15 +9,18 @@ import numpy as np
 from entangle.data.dataset import Dataset, Layout
 from entangle.data.limits import require_memory, require_shape
 from entangle.data.messages import counted, errors_naming, some
+from entangle.data.statistics import Statistics
 from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
 from entangle.data.tables.classes import fit_classes, fit_targets
 from entangle.data.tables.columns import (
     Categorical,
     Dropped,
+    Fitting,
     Numeric,
     apply_feature,
     fit_feature,
     look_alikes,
+    rare_values,
 )
 from entangle.data.tables.formats import find_column, read_cells
 from entangle.data.tables.identifiers import is_counter, is_identifier
@@ -42,6 +45,8 @@ def read_table(
     regression: bool = False,
     group: str | int | None = None,
     by: Sequence[str | int] = (),
+    drop: Sequence[str | int] = (),
+    statistics: Statistics | None = None,
 ) -> Dataset:
     """Reads a table with one record per row. The rules are in docs/reference/tables.md.
 
@@ -57,16 +62,19 @@ def read_table(
         regression: Whether the label is a quantity, and not a class.
         group: The column that says whose record a row is. It is not a feature.
         by: The columns by whose values leakage is to be reported. They stay features.
+        drop: The columns to leave out.
+        statistics: How categories and scales are fitted. By default exactly, with none pooled.
 
     Raises:
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
     """
     with errors_naming(path):
-        table = read_cells(path, header, [label, id_column, group, *by], charset=charset)
+        table = read_cells(path, header, [label, id_column, group, *by, *drop], charset=charset)
         if not len(table.rows):
             raise UsageError("The table has column names but no records. Export it with its rows.")
-        roles = _find_roles(table, label, id_column, group, by)
-        return _to_dataset(table, roles, standardize, encoding, regression, charset)
+        roles = _find_roles(table, label, id_column, group, by, drop)
+        fitting = Fitting(statistics or Statistics(), None, standardize)
+        return _to_dataset(table, roles, fitting, encoding, regression, charset)
 
 
 class _Roles(NamedTuple):
@@ -76,6 +84,7 @@ class _Roles(NamedTuple):
     id: int | None
     group: int | None
     by: list[int]
+    drop: list[int]
 
 
 def _find_roles(
@@ -84,6 +93,7 @@ def _find_roles(
     id_column: str | int | None,
     group: str | int | None,
     by: Sequence[str | int],
+    drop: Sequence[str | int],
 ) -> _Roles:
     label = label_column(table, label)
     named = {"data.id": id_column, "data.group": group}
@@ -92,13 +102,16 @@ def _find_roles(
         if index == label:
             raise UsageError(f"data.label and {option} are the same column. Change one of them.")
     subgroups = [find_column(table, key, "audit.by") for key in by]
-    return _Roles(label, found["data.id"], found["data.group"], subgroups)
+    dropped = [find_column(table, key, "data.drop") for key in drop]
+    if label in dropped:
+        raise UsageError("data.drop names the column of data.label. Change one of them.")
+    return _Roles(label, found["data.id"], found["data.group"], subgroups, dropped)
 
 
 def _to_dataset(
     table: Table,
     roles: _Roles,
-    standardize: bool,
+    fitting: Fitting,
     encoding: Sequence[dict[str, Any]],
     regression: bool,
     charset: str | None,
@@ -123,6 +136,9 @@ def _to_dataset(
         notes.append(_dropped_rows(table, unlabeled, "with no label"))
         table, labels = table.keep(~unlabeled), labels[~unlabeled]
     notes += doubts
+    people = None if roles.group is None else people_in(table.column(roles.group))
+    if people is not None:
+        fitting = fitting._replace(people=np.unique_inverse(people).inverse_indices)
 
     def encode(index: int, known: dict[str, Any] | None) -> Numeric | Categorical | Dropped:
         column = table.column(index)
@@ -131,12 +147,14 @@ def _to_dataset(
             return apply_feature(column, values, known)
         if known:
             return apply_feature(column, read_numbers(column, mark, table.delimiter), known)
+        if index in roles.drop:
+            return Dropped(column, "named in data.drop")
         if is_identifier(column):
             return Dropped(column, _IDENTIFIERS)
         values, unit = read_quantities(column, mark, table.delimiter)
         if not unit and is_counter(column, values):
             return Dropped(column, _IDENTIFIERS)
-        return fit_feature(column, values, unit, standardize)
+        return fit_feature(column, values, unit, fitting)
 
     def subgroups(index: int) -> np.ndarray:
         column = table.column(index)
@@ -165,7 +183,8 @@ def _to_dataset(
         ids=None if roles.id is None else np.array(table.cells[roles.id].to_pylist(), str),
         notes=tuple(notes),
         encoding=tuple(feature.describe() for feature in features),
-        people=None if roles.group is None else people_in(table.column(roles.group)),
+        people=people,
+        rare=_rare(fitted, fitting) if fitting.statistics.is_published else {},
         subgroups={table.names[index]: subgroups(index) for index in roles.by},
         warnings=tuple(repeated_ids(suspects) if roles.group is None else ()),
         layout=Layout(
@@ -178,6 +197,15 @@ def _to_dataset(
             charset=charset,
         ),
     )
+
+
+def _rare(
+    fitted: Sequence[Numeric | Categorical | Dropped], fitting: Fitting
+) -> dict[str, frozenset[str]]:
+    """Lists the rare values of the columns that are not read as numbers."""
+    columns = [item.column for item in fitted if not isinstance(item, Numeric)]
+    fewest = fitting.statistics.min_people
+    return {column.name: rare_values(column, fitting.people, fewest) for column in columns}
 
 
 def _dropped_rows(table: Table, dropped: np.ndarray, reason: str) -> str:
@@ -238,6 +266,9 @@ def _summarize(fitted: Sequence[Numeric | Categorical | Dropped]) -> Iterator[st
     if one_hot := [item for item in fitted if isinstance(item, Categorical)]:
         inputs = counted(sum(item.width for item in one_hot), "input")
         yield f"One-hot encoded {counted(len(one_hot), 'column')} as {inputs}: {_names(one_hot)}."
+    if pooling := [item for item in one_hot if item.pooled]:
+        count = sum(len(item.pooled) for item in pooling)
+        yield f"Pooled {counted(count, 'rare value')} as no category, in {_names(pooling)}."
     if alike := [name for item in one_hot for name in look_alikes(item.categories)]:
         yield f"Some categories differ only in case or punctuation, so check: {some(alike)}."
     if gaps := [item for item in one_hot if "" in item.categories]:

@@ -1,0 +1,279 @@
+"""What preprocessing learns from the records: categories, centers, scales and sizes.
+
+Those are part of a model, and they come from people. So each use has its own way to take them.
+"""
+
+import math
+import secrets
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from entangle.errors import UsageError
+
+#: For each row, a number for its person. None makes each row a person.
+People = np.ndarray | None
+#: The `symbol` of a column for which none is recorded.
+ANY_SYMBOL = "any"
+#: A noisy scale can be far too small, so inputs are cut off at so many scales from the center.
+LIMIT = 5.0
+#: The resolutions at which numbers are counted, in bins for each doubling.
+_BINS_AN_OCTAVE = 1, 16
+#: The finer bins serve if they find this share of the people that the coarser ones do.
+_ENOUGH = 0.7
+
+
+class Scaling(NamedTuple):
+    """A number becomes `(value - mean) / scale`, within any `limit`. A missing one is `fill`."""
+
+    fill: float
+    mean: float
+    scale: float
+    limit: float | None = None
+
+
+def holders(codes: np.ndarray, people: People, values: int) -> np.ndarray:
+    """Counts the people who hold each of so many values. `codes` has each row's value."""
+    if people is not None:
+        codes = np.unique(people.astype(np.int64) * values + codes) % values
+    return np.bincount(codes, minlength=values)
+
+
+def coarsely(size: float) -> float:
+    """Rounds a positive number to a power of √2, with two digits.
+
+    >>> coarsely(7.3), coarsely(11.27), coarsely(0.031)
+    (8.0, 11.0, 0.031)
+    """
+    return float(f"{2 ** (round(2 * math.log2(size)) / 2):.2g}")
+
+
+class Statistics:
+    """Takes them as a study does: exactly, but without the categories that few people hold.
+
+    Attributes:
+        is_published: Whether they go into a model's folder.
+    """
+
+    is_published: ClassVar[bool] = False
+
+    def __init__(self, min_people: int = 1):
+        self.min_people = min_people
+
+    def categories(self, names: Sequence[str], codes: np.ndarray, people: People) -> list[str]:
+        """Returns the names that get an input of their own. `codes` has each row's name."""
+        counts = holders(codes, people, len(names))
+        return [name for name, count in zip(names, counts, strict=True) if count >= self.min_people]
+
+    def scaling(self, values: np.ndarray, people: People, standardize: bool) -> Scaling | None:
+        """Scales a column with NaN for its missing cells. None leaves the column out."""
+        known = values[~np.isnan(values)]
+        fill = float(np.median(known))
+        if not standardize or np.isin(known, (0, 1)).all():
+            return Scaling(fill, 0.0, 1.0)
+        if np.ptp(known) == 0:  # Rounding can leave a constant with a tiny deviation.
+            return Scaling(fill, fill, 1.0)
+        filled = np.nan_to_num(values, nan=fill)
+        return Scaling(fill, float(filled.mean()), float(filled.std()) or 1.0)
+
+    def target(self, values: np.ndarray, people: People) -> tuple[float, float]:
+        """Returns the center and the scale of a regression's targets."""
+        return float(values.mean()), float(values.std())
+
+    def class_sizes(self, labels: np.ndarray, people: People, classes: int) -> np.ndarray:
+        """Returns numbers in proportion to the sizes of the classes."""
+        return np.bincount(labels, minlength=classes)
+
+    def symbol(self, found: str | None) -> str | None:
+        """Returns what to record of the currency or percent sign that a column's cells carry."""
+        return found
+
+
+class Unpooled(Statistics):
+    """Takes them as they are, for a checkpoint that was trained on them elsewhere."""
+
+    is_published = True
+
+    def categories(self, names: Sequence[str], codes: np.ndarray, people: People) -> list[str]:
+        return list(names)
+
+
+class Coarse(Statistics):
+    """Rounds them, since an exact mean and everyone else's values give the last person's."""
+
+    is_published = True
+
+    def scaling(self, values: np.ndarray, people: People, standardize: bool) -> Scaling | None:
+        is_known = ~np.isnan(values)
+        exact = super().scaling(values, people, standardize)
+        if exact is None or holders(is_known.astype(int), people, 2)[1] < self.min_people:
+            return None
+        if not np.ptp(values[is_known]):
+            return exact
+        spread = float(values[is_known].std())
+        return Scaling(
+            _rounded(exact.fill, spread), _rounded(exact.mean, spread), coarsely(exact.scale)
+        )
+
+    def target(self, values: np.ndarray, people: People) -> tuple[float, float]:
+        mean, scale = super().target(values, people)
+        return _rounded(mean, scale), coarsely(scale)
+
+
+class Noise(NamedTuple):
+    """The Gaussian noise on the counts that `Noisy` takes.
+
+    Attributes:
+        on_columns: Its deviation in each histogram of a table's column.
+        histograms: How many of those there may be.
+        on_totals: Its deviation in each count about the data as a whole.
+        deviations: By how many deviations a count must pass `min_people` for its bin to show.
+    """
+
+    on_columns: float
+    histograms: int
+    on_totals: float
+    deviations: float
+
+
+class Noisy(Statistics):
+    """Takes them with differential privacy, from histograms to which a person adds one value.
+
+    Each count gets Gaussian noise, and a bin shows only if its count then passes a threshold that a
+    bin with too few people nearly never does (the Gaussian sparse histogram mechanism).
+    """
+
+    is_published = True
+
+    def __init__(self, min_people: int, noise: Noise):
+        super().__init__(min_people)
+        self._noise = noise
+        self._histograms_left = noise.histograms
+        self._totals_taken = 0
+        self._rng = np.random.default_rng(secrets.randbits(128))
+
+    @property
+    def noise_multiplier(self) -> float:
+        """That of one Gaussian mechanism which costs as much privacy as all that was taken."""
+        noise = self._noise
+        precision = self._totals_taken / noise.on_totals**2
+        if noise.histograms:  # All count, since the data can decide how many were needed.
+            precision += noise.histograms / noise.on_columns**2
+        return 1 / math.sqrt(precision)
+
+    def categories(self, names: Sequence[str], codes: np.ndarray, people: People) -> list[str]:
+        shown, _ = self._histogram(self._one_each(codes, people), self._on_a_column())
+        return [names[code] for code in shown]
+
+    def scaling(self, values: np.ndarray, people: People, standardize: bool) -> Scaling | None:
+        bins = self._bins(self._one_each(values, people), [self._on_a_column() for _ in range(2)])
+        if not len(bins.counts):
+            return Scaling(0.0, 0.0, 1.0, LIMIT if standardize else None)
+        is_flag = np.isin(bins.outer, (0, 1)).all()
+        # The outer edges are round numbers, which a flag's and a count's values are too.
+        fill = float(bins.outer[bins.counts.argmax()]) if is_flag else bins.center()
+        if not standardize:
+            return Scaling(fill, 0.0, 1.0)
+        if is_flag:
+            return Scaling(fill, 0.0, 1.0, LIMIT)
+        return Scaling(fill, fill, coarsely(bins.spread()), LIMIT)
+
+    def target(self, values: np.ndarray, people: People) -> tuple[float, float]:
+        bins = self._bins(self._one_each(values, people), [self._on_a_total() for _ in range(2)])
+        if not len(bins.counts):
+            raise UsageError(
+                "At this ε, there are too few people to tell the size of the targets through the "
+                "noise. Add records, or raise epsilon."
+            )
+        return bins.center(), coarsely(bins.spread() or 1.0)
+
+    def class_sizes(self, labels: np.ndarray, people: People, classes: int) -> np.ndarray:
+        counts = np.bincount(self._one_each(labels, people), minlength=classes)
+        return np.maximum(self._rng.normal(counts, self._on_a_total()), self.min_people)
+
+    def symbol(self, found: str | None) -> str | None:
+        return found if found == "%" else ANY_SYMBOL  # One cell can bring a currency.
+
+    def sizes(self, records: int, people: People) -> tuple[int, int]:
+        """Estimates how many records there are, and how many people."""
+        rows = np.ones(records, int) if people is None else np.unique_counts(people).counts
+        count = max(round(self._rng.normal(len(rows), self._on_a_total())), self.min_people)
+        if people is None:
+            return count, count
+        bins = self._bins(rows.astype(float), [self._on_a_total()])
+        # A bin up to 4 holds the numbers 3 and 4, so its middle is half a row above its center.
+        middles = np.floor(bins.inner) / 2 + bins.outer / 2 + 0.5
+        each = np.average(middles, weights=bins.counts) if len(middles) else 1
+        return round(count * each), count
+
+    def _on_a_column(self) -> float:
+        self._histograms_left -= 1
+        assert self._histograms_left >= 0, "The ε would not cover another histogram."
+        return self._noise.on_columns
+
+    def _on_a_total(self) -> float:
+        self._totals_taken += 1
+        return self._noise.on_totals
+
+    def _one_each(self, values: np.ndarray, people: People) -> np.ndarray:
+        """Draws one row of each person."""
+        if people is None:
+            return values
+        order = self._rng.permutation(len(people))
+        return values[order[np.unique(people[order], return_index=True)[1]]]
+
+    def _histogram(self, keys: np.ndarray, deviation: float) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the keys that show, in order, and their noisy counts."""
+        distinct, counts = np.unique_counts(keys)
+        noisy = self._rng.normal(counts, deviation)
+        threshold = self.min_people + self._noise.deviations * deviation
+        shown = (counts >= self.min_people) & (noisy >= threshold)
+        order = np.argsort(distinct[shown])
+        return distinct[shown][order], noisy[shown][order]
+
+    def _bins(self, values: np.ndarray, deviations: list[float]) -> "_Bins":
+        """Counts numbers in logarithmic bins, once for each deviation and each time more finely."""
+        known = values[~np.isnan(values)]
+        found = []
+        for resolution, deviation in zip(_BINS_AN_OCTAVE, deviations, strict=False):
+            with np.errstate(divide="ignore"):
+                steps = np.ceil(resolution * np.log2(abs(known)))
+            # Adding zero turns -0.0, which one cell could bring, into 0.0.
+            edges = np.sign(known) * 2 ** (steps / resolution) + 0.0
+            outer, counts = self._histogram(edges, deviation)
+            found.append(_Bins(outer / 2 ** (1 / resolution), outer, counts))
+        enough = _ENOUGH * found[0].counts.sum()
+        return [bins for bins in found if bins.counts.sum() >= enough][-1]
+
+
+class _Bins(NamedTuple):
+    """The bins that show. Each reaches from beyond `inner` to `outer`, away from zero."""
+
+    inner: np.ndarray
+    outer: np.ndarray
+    counts: np.ndarray
+
+    def center(self) -> float:
+        return _rounded(self._mean(), self.spread())
+
+    def spread(self) -> float:
+        """The standard deviation, if values lie evenly within each bin."""
+        between = ((self.inner + self.outer) / 2 - self._mean()) ** 2
+        within = (self.outer - self.inner) ** 2 / 12
+        return math.sqrt(np.average(between + within, weights=self.counts))
+
+    def _mean(self) -> float:
+        return float(np.average((self.inner + self.outer) / 2, weights=self.counts))
+
+
+def _rounded(value: float, spread: float) -> float:
+    """Rounds to a step of between a quarter and a half of the spread.
+
+    >>> _rounded(43.71, 11.2), _rounded(1.0, 0.4)
+    (44.0, 1.0)
+    """
+    if not spread:
+        return value
+    step = 2.0 ** math.floor(math.log2(spread / 2))
+    return round(value / step) * step
