@@ -14,7 +14,7 @@ import numpy as np
 
 from entangle.results import RECORDS
 from entangle.study.finished import FinishedStudy, config_of
-from entangle.study.one_model import OneModelAudit
+from entangle.study.one_model import OneModelAudit, read_weights
 
 MODELS = 4
 
@@ -22,10 +22,12 @@ MODELS = 4
 def rates(study: FinishedStudy, position: int) -> dict[str, list[float]]:
     """One model's AUC and TPR at 1% FPR, under each attack without shadows and each audit."""
     rows = np.flatnonzero(~study.plan.splits.is_canary)
-    suspects = study.pool_suspects(study.plan.design(study.models).is_member[position], rows)
-    variables = study.variables(study.models[position])
-    found, shadows = study.on_pool({"variables": variables}, rows)
-    offline = study.shadows_elsewhere(variables, suspects.examples)
+    is_member, reading = study.plan.design(study.models).is_member, study.reading_of(study.task)
+    suspects = study.pool_suspects(study.task, is_member[position], rows)
+    variables, examples = study.variables(study.models[position]), suspects.examples
+    found, shadows = study.on_pool(reading, {"variables": variables}, rows)
+    offline = study.shadows_elsewhere(reading, variables, examples, examples)
+    of_weights = read_weights(study.arm.model.workload, None, variables, examples)
     # The first row of the signals is the target's, and the target is in one of the pairs too.
     others = np.delete(np.arange(len(offline.is_member) + 1), position // 2 + 1)
     offline = offline._replace(
@@ -39,7 +41,7 @@ def rates(study: FinishedStudy, position: int) -> dict[str, list[float]]:
     measured = {}
     for name, given in {"no shadows": None, "offline": offline, "shadows": shadows}.items():
         audit = OneModelAudit(study.task, suspects, given)
-        leakage = audit.measure(found).leakage[RECORDS]
+        leakage = audit.measure(found, None if given is shadows else of_weights).leakage[RECORDS]
         measured |= leakage.attacks if given is None else {}
         measured[name] = leakage.worst
     blind = {"blind": [audit.description.blind.value, np.nan]}

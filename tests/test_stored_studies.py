@@ -38,7 +38,7 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
     # AUROC beyond two classes is newer than the samples, and would query the weights they lack.
     monkeypatch.setattr("entangle.tasks.classification.MOST_SCORES", 0)
     stored = leaves(json.loads((study / "results.json").read_text()))
-    monkeypatch.setattr("entangle.audit.span.first_layer", lambda _: None)  # So is this attack.
+    monkeypatch.setattr("entangle.tasks.readings.dense_layers", lambda _: [])  # So are these.
     found = leaves(entangle.run_study(workdir.read_config(study), workdir=study))
     assert computed == []
     assert found.keys() >= stored.keys()

@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from entangle.errors import UsageError
 
-#: The further signals that take a model's weights to read, and not only its outputs.
+#: The further signals that take a model's weights and any mask, which `audit.white_box` adds.
 WHITE_BOX = ("gradient", "refit")
+#: Those that take the weights but no mask, and so are read by default.
+KKT = ("kkt", "kkt_early", "kkt_first")
 #: The further signal that takes the initial weights too.
 SPAN = "span"
 #: The further signal that holds all of a model's logits. It comes with `Signals.inputs`.

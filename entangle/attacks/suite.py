@@ -13,7 +13,7 @@ from entangle.attacks.influence import Influence
 from entangle.attacks.joint import Joint
 from entangle.attacks.likelihood_ratio import LiRA
 from entangle.attacks.robust_mia import RMIA
-from entangle.attacks.signals import SPAN, Signals
+from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.components.labels import distinct_labels
 from entangle.errors import UsageError, choose, running_users_code
@@ -21,6 +21,7 @@ from entangle.errors import UsageError, choose, running_users_code
 #: Attacks by the names under which they are reported.
 Attacks = Mapping[str, Attack]
 
+_PROBES = "dent", "misfit", "spread", "shifted"
 #: The names by which a config or a flag can choose ours. An attack needs no entry here to be used.
 ATTACKS: dict[str, Attack] = {
     "loss": Threshold(),
@@ -37,15 +38,17 @@ ATTACKS: dict[str, Attack] = {
     "surrogate": LiRA(signal="surrogate"),
     "joint": Joint(("own", "surrogate", "kernel", "swapped", "blended", "shifted")),
     "joint_kernel": Joint(("kernel", "own")),
-    "combined_probes": Combined(("dent", "misfit", "spread", "shifted")),
-    "influence": Influence(("dent", "misfit", "spread", "shifted")),
+    "combined_probes": Combined(_PROBES),
+    "influence": Influence(_PROBES),
     "lira_released": LiRA(signal="released"),
     "label_only": LiRA(signal="label_only"),
     "white_gradient": LiRA(signal="gradient"),
     "white_refit": LiRA(signal="refit"),
     "white_combined": Combined(("gradient", "refit")),
+    "white_kkt": LiRA(signal=KKT[0]),
+    "white_kkt_combined": Combined(KKT),
     "white_span": LiRA(signal=SPAN),
-    "white_span_combined": Combined((SPAN, "dent", "misfit", "spread", "shifted")),
+    "white_span_combined": Combined((SPAN, KKT[1])),
     "zlib": Threshold("zlib"),
     "reference": Threshold("against_initial"),
     "min_k": Threshold("min_k"),

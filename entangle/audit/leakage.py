@@ -1,6 +1,5 @@
 """Turns one arm's signals into estimates of its leakage."""
 
-import copy
 import dataclasses
 import functools
 import os
@@ -15,7 +14,7 @@ from entangle.attacks import suite
 from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
 from entangle.audit.people import mean_by_person, numbered
-from entangle.results import METRICS, PEOPLE, RECORDS
+from entangle.results import KNOWN_START, METRICS, PEOPLE, RECORDS
 from entangle.stats import intervals
 from entangle.stats.intervals import Estimate, Resamples
 from entangle.stats.ranking import Ranking, Sides
@@ -102,41 +101,51 @@ class Auditor:
             self._views[PEOPLE] = self._by_person(cast(np.ndarray, design.people))
 
     def leakage(
-        self, signals: Signals, attacks: suite.Attacks, *, subgroups: bool = True
+        self,
+        signals: Signals,
+        attacks: suite.Attacks,
+        *,
+        subgroups: bool = True,
+        with_start: suite.Attacks | None = None,
     ) -> dict[str, Leakage]:
-        """Runs the attacks, and measures each group, and unless told not to, each subgroup."""
+        """Runs the attacks, and measures each group, and unless told not to, each subgroup.
+
+        `with_start` has all of those and any that need θ₀. They give the group `KNOWN_START`, which
+        has the records of the first.
+        """
         found = {
             name: Leakage({}, {}, {}, np.geomspace(1 / len(view.sides.others.entries), 1, 60))
             for name, view in self._views.items()
         }
-        parts = self._subgroups if subgroups else {}
+        views, parts = self._views, self._subgroups if subgroups else {}
+        everything = with_start or attacks
 
-        def measure(attack: str) -> tuple[list[tuple[Estimates, np.ndarray]], list[Estimates]]:
-            scores = suite.run(attack, signals, self.design, attacks[attack])
+        def measure(attack: str) -> tuple[dict[str, tuple[Estimates, np.ndarray]], list[Estimates]]:
+            scores = suite.run(attack, signals, self.design, everything[attack])
+            groups = views if attack in attacks else [self._first]
+            own_parts = parts.values() if attack in attacks else ()
             # The subgroups are small, so they can take a second core at little cost in memory.
             with ThreadPoolExecutor(1) as pool:
-                within = pool.map(lambda view: view.measure(scores, np.empty(0))[0], parts.values())
-                whole = [self._views[name].measure(scores, found[name].fprs) for name in found]
+                within = pool.map(lambda view: view.measure(scores, np.empty(0))[0], own_parts)
+                whole = {name: views[name].measure(scores, found[name].fprs) for name in groups}
                 return whole, list(within)
 
         # BLAS's own threads gain little here, and stall a busy machine.
         with threadpoolctl.threadpool_limits(1, "blas"):
-            is_small = self.design.is_member.size <= _SMALL
-            outcomes = list((_side_by_side if is_small else map)(measure, list(attacks)))
-        for attack, (measured, _) in zip(attacks, outcomes, strict=True):
-            for group, (rates, curve) in zip(found.values(), measured, strict=True):
-                group.attacks[attack], group.curves[attack] = rates, curve
-        for group in found.values():
+            run = _side_by_side if self.design.is_member.size <= _SMALL else map
+            outcomes = dict(zip(everything, run(measure, list(everything)), strict=True))
+        sources = {name: (name, attacks) for name in views}
+        if with_start:
+            found[KNOWN_START] = Leakage({}, {}, {}, found[self._first].fprs)
+            sources[KNOWN_START] = self._first, with_start
+        for name, (view, counted) in sources.items():
+            group = found[name]
+            for attack in counted:
+                group.attacks[attack], group.curves[attack] = outcomes[attack][0][view]
             group.worst.update(worst_of(list(group.attacks.values())))
         for index, part in enumerate(parts):
-            found[self._first].subgroups[part] = worst_of([each[index] for _, each in outcomes])
+            found[self._first].subgroups[part] = worst_of([outcomes[a][1][index] for a in attacks])
         return found
-
-    def on_ordinary(self, signals: Signals, attacks: suite.Attacks) -> Leakage:
-        """Like `leakage`, for the first group alone."""
-        narrowed = copy.copy(self)
-        narrowed._views = {self._first: self._views[self._first]}
-        return narrowed.leakage(signals, attacks, subgroups=False)[self._first]
 
     def subgroup_sizes(self) -> dict[str, dict[str, int]]:
         """Counts each subgroup's ordinary records, by column."""

@@ -12,6 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from entangle import files
+from entangle.attacks.signals import KKT
 from entangle.data.statistics import Statistics
 from entangle.engine import devices
 from entangle.engine.procedure import Data
@@ -34,7 +35,14 @@ from entangle.settings.reading import Settings
 from entangle.store import buckets, ownership, workdir
 from entangle.study import architecture, finished, loading
 from entangle.study.finished import FinishedStudy
-from entangle.study.one_model import OneModelAudit, Shadows, Suspects, joined, read_model, read_span
+from entangle.study.one_model import (
+    OneModelAudit,
+    Shadows,
+    Suspects,
+    joined,
+    read_model,
+    read_weights,
+)
 from entangle.study.publishing import publish
 from entangle.tasks import Task
 from entangle.tasks.base import Found
@@ -142,7 +150,9 @@ class ModelAudit:
                 initial=self._reading_base(suspects.examples),
             )
             source = str(self._given["members"])
-            ours = audit.measure(found, None if self._study else self._span(suspects.examples))
+            is_calibrated = shadows and KKT[0] in shadows.signals.extras
+            of_weights = None if is_calibrated else self._read_weights(suspects.examples)
+            ours = audit.measure(found, of_weights)
             findings = audit.findings(ours, source, self._notes, self._doubts)
             publish(folder, findings, self._given, devices.describe())
         return findings
@@ -161,13 +171,12 @@ class ModelAudit:
         model = self._study.arm.origin.architecture if self._study else self._architecture
         return hub_checkpoints.reading_base(self.task, model, records)
 
-    def _span(self, records: Examples) -> np.ndarray | None:
+    def _read_weights(self, records: Examples) -> Found:
         """Of a model that was trained elsewhere, only a pretrained base is a known start."""
-        if not (self._knows_base and self._architecture.source):
-            return None
-        data = Data(records, records, records, self._architecture.pretrained)
+        pretrained = self._architecture.pretrained if self._knows_base else None
+        data = Data(records, records, records, pretrained)
         workload = Workload(self._network, self._variables, data)
-        return read_span(workload, None, self._variables, records)
+        return read_weights(workload, None, self._variables, records)
 
     @functools.cached_property
     def _architecture(self) -> architecture.Architecture:

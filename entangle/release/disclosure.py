@@ -33,6 +33,8 @@ _PLACES = ("data", "source"), ("data", "dir"), ("model", "pretrained")
 def published(summary: Shipped | Protected) -> Json:
     """Returns the part of a summary that goes into the model's folder."""
     content = as_json(summary)
+    series, arms = summary.arm.partition(":")[0], content["config"]["arms"]
+    content["config"]["arms"] = {name: arms[name] for name in arms if name == series}
     if summary.privacy:
         content = {key: content[key] for key in _COVERED if key in content}
         content["cautions"] = [cautions.guarantee(summary.privacy)]

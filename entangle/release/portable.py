@@ -1,8 +1,9 @@
 """The portable forms of a compiled function: ONNX and StableHLO."""
 
+import contextlib
 import importlib.util
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,8 +64,21 @@ def _save_stablehlo(
 ) -> Run:
     batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *record.shape), record.dtype)
     exporting = jax.export.export(jax.jit(jax.vmap(of_record)), platforms=("cpu", "cuda", "tpu"))
-    path.write_bytes(exporting(batch).serialize())
+    with _without_source_locations():
+        path.write_bytes(exporting(batch).serialize())
     return jax.export.deserialize(bytearray(path.read_bytes())).call
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """Keeps JAX from noting each operation's stack of calls, which has this machine's paths."""
+    option = "jax_traceback_in_locations_limit"
+    before = jax.config.values[option]
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 FORMATS = {

@@ -30,7 +30,7 @@ from entangle.store.memory import MemoryStore
 from entangle.study import architecture, loading
 from entangle.study.architecture import Architecture
 from entangle.study.measures import Measures
-from entangle.study.one_model import OneModelAudit, Suspects, read_model, read_span
+from entangle.study.one_model import OneModelAudit, Suspects, read_model, read_weights
 from entangle.study.planner import Planner, own_architecture
 from entangle.types import Variables
 
@@ -295,8 +295,8 @@ class Protection:
 
         def measure(variables: Variables) -> Measures:
             found = read_model(self.task, self.model.network, variables, suspects.examples)
-            in_span = read_span(self.origin.workload, start, variables, suspects.examples)
-            return audit.measure(found, in_span)
+            of_weights = read_weights(self.origin.workload, start, variables, suspects.examples)
+            return audit.measure(found, of_weights)
 
         before, after = map(measure, models)
         found = LeakageChange(

@@ -6,13 +6,14 @@ from typing import cast
 import numpy as np
 
 from entangle.attacks import suite
-from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
+from entangle.attacks.signals import KKT, SPAN, WHITE_BOX, Signals
 from entangle.audit import thresholds
 from entangle.audit.exposure import Exposure
 from entangle.audit.leakage import Auditor, Estimates, Leakage, worst_of
 from entangle.results import (
     AUC,
     CLASS_COLUMN,
+    KNOWN_START,
     METRICS,
     RECORDS,
     ArmResult,
@@ -50,18 +51,20 @@ class Measures:
         learned: bool,
         *,
         subgroups: bool = True,
+        with_start: suite.Attacks | None = None,
     ) -> "Measures":
-        """Runs the attacks."""
-        leakage = auditor.leakage(signals, attacks, subgroups=subgroups)
-        white = {n for n, attack in attacks.items() if {*attack.needs.signals} & {*WHITE_BOX, SPAN}}
-        has_both = 0 < len(white) < len(attacks)
+        """Runs the attacks, as `Auditor.leakage` does."""
+        leakage = auditor.leakage(signals, attacks, subgroups=subgroups, with_start=with_start)
+        of_weights = {*WHITE_BOX, *KKT, SPAN}
+        white = {name for name, attack in attacks.items() if of_weights & {*attack.needs.signals}}
+        compared = leakage.keys() - {KNOWN_START} if 0 < len(white) < len(attacks) else ()
         return cls(
             utility,
             leakage,
             Exposure.measure(signals.records, auditor.design),
             learned,
             thresholds.from_shadows(auditor, signals, list(attacks)),
-            {group: _gain(found, white) for group, found in leakage.items() if has_both},
+            {group: _gain(found, white) for group, found in leakage.items() if group in compared},
         )
 
     @property

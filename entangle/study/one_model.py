@@ -10,9 +10,11 @@ import numpy as np
 
 from entangle import procedures
 from entangle.attacks import suite
-from entangle.attacks.signals import SPAN, Signals
+from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.audit import shadowless, span
+from entangle.audit.dense_layers import dense_layers
+from entangle.audit.kkt import QueryKKT
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import OneTarget
 from entangle.audit.people import numbered
@@ -30,7 +32,7 @@ from entangle.tasks import Task
 from entangle.tasks.base import Found
 from entangle.tasks.prediction import Prediction
 from entangle.tasks.utility import Sample
-from entangle.types import Array, Examples, Variables
+from entangle.types import Examples, Variables
 
 #: Each side needs this many records, or people.
 FEWEST = 20
@@ -46,25 +48,30 @@ def _compiled(task: Task, network: Network) -> Callable[..., Found]:
     return jax.jit(lambda frozen, *rest: task.read_model(network.holding(frozen), *rest))
 
 
-def read_span(
+def read_weights(
     workload: Workload, initial: Variables | None, trained: Variables, records: Examples
-) -> np.ndarray | None:
-    """Returns a model's `span` for some records, if it has a layer whose θ₀ an attacker can have.
+) -> dict[str, np.ndarray]:
+    """Returns the `[records]` signals that a model's weights give without shadows.
 
     `initial` is θ₀ if that is no secret. Without it, only weights that no seed affects are known.
     """
-    layer = span.first_layer(workload)
-    if not layer or not (initial or layer.is_public):
-        return None
+    layers = dense_layers(workload)
+    regression, layer = QueryKKT.on(layers, len(records[1])), span.target(layers)
 
     @jax.jit
-    def read(frozen: Variables, data: Data, initial: Variables | None, trained: Variables) -> Array:
-        network = workload.network.holding(frozen)
-        initial = initial or procedures.Initialize()(jax.random.key(0), network, data)["variables"]
-        return span.QuerySpan(layer.path).read(network, initial, trained, data.pool[0])
+    def read(frozen: Variables, data: Data, initial: Variables | None, trained: Variables) -> Found:
+        network, found = workload.network.holding(frozen), {}
+        if regression:
+            found[KKT[0]] = regression.read(network, trained, data.pool)[KKT[0]]
+        if layer and (initial or layer.is_public):
+            drawn = (
+                initial or procedures.Initialize()(jax.random.key(0), network, data)["variables"]
+            )
+            found[SPAN] = span.QuerySpan(layer.path).read(network, drawn, trained, data.pool[0])
+        return found
 
     data = Data(records, records, records, workload.data.pretrained)
-    return np.asarray(read(workload.network.frozen, data, initial, trained), np.float64)
+    return jax.device_get(read(workload.network.frozen, data, initial, trained))
 
 
 def joined(first: Examples, second: Examples) -> Examples:
@@ -153,18 +160,18 @@ class OneModelAudit:
             usable, self.skipped = suite.feasible(shadows.asked, design, shadows.signals.extras)
             self.attacks |= usable
 
-    def measure(self, found: Found, in_span: np.ndarray | None = None) -> Measures:
+    def measure(self, found: Found, of_weights: Found | None = None) -> Measures:
         """Attacks a model and measures its utility, from its numbers for each suspect.
 
-        `in_span` is from `read_span`, if an attacker can have θ₀ and there are no shadows.
+        `of_weights` is from `read_weights`. Shadows bring those signals, calibrated, by themselves.
         """
         task, targets = self._task, self.suspects.examples[1]
         models = len(self.auditor.design.is_member)
         further = task.shadowless_signals(found, self._initial, targets)
         self.attacks |= suite.applicable(suite.without_shadows(), further)
-        if in_span is not None:
-            further[SPAN] = self._fitting.above_quantile(in_span, 0.5)
-            self.attacks["white_span"] = Threshold(SPAN)
+        for name, values in (of_weights or {}).items():
+            further[name] = self._fitting.above_quantile(values, 0.5) if name == SPAN else values
+            self.attacks[f"white_{name}"] = Threshold(name)
         # Only the first row is read, but the auditor's tables have one for each shadow too.
         found = {key: np.broadcast_to(v, (models, *v.shape)) for key, v in found.items()}
         signals = Signals(found[""], np.zeros(len(targets), int))

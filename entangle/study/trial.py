@@ -9,20 +9,12 @@ import numpy as np
 from entangle.attacks import suite
 from entangle.attacks.signals import SPAN, Signals
 from entangle.audit import epsilon
-from entangle.audit.leakage import Auditor, Leakage, worst_of
+from entangle.audit.leakage import Auditor, Leakage
 from entangle.audit.membership import membership_of
 from entangle.audit.people import mean_by_person, numbered
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
-from entangle.results import (
-    CANARIES,
-    CLEAN,
-    KNOWN_START,
-    RECORDS,
-    REFERENCE,
-    ArmResult,
-    EpsilonBound,
-)
+from entangle.results import CANARIES, CLEAN, RECORDS, REFERENCE, ArmResult, EpsilonBound
 from entangle.stats.intervals import Estimate
 from entangle.store.blocks import Store
 from entangle.study.arm import Arm, Observer
@@ -132,18 +124,22 @@ class Trial:
         usable = suite.applicable(self._attacks, signals.extras)
         hidden = set() if readings.start_is_public(arm.model) else {SPAN}
         attacks = suite.applicable(usable, signals.extras.keys() - hidden)
+        with_start = usable if SPAN in suite.signals_for(usable) and not self._selecting else None
         utility = self._utility(read, clean=False)
         if twins := self._plan.clean_queries.get(arm.settings.name):
             utility |= self._utility(self._joined(twins), clean=True)
         utility |= {name: self.auditor.mean(v) for name, v in self._joined(arm.figures).items()}
         learned = readings.learned(read, self.auditor)
         measures = Measures.take(
-            self.auditor, attacks, signals, utility, learned, subgroups=subgroups
+            self.auditor,
+            attacks,
+            signals,
+            utility,
+            learned,
+            subgroups=subgroups,
+            with_start=with_start,
         )
         leakage = measures.leakage
-        if SPAN in signals.extras and not self._selecting:
-            further = {name: attack for name, attack in usable.items() if name not in attacks}
-            leakage = leakage | {KNOWN_START: self._with(further, signals, leakage[RECORDS])}
         if arm.trains_on_reference and not arm.alters_reference and self._reference_auditor:
             theirs = readings.reference_signals(signals, read)
             if on_theirs := suite.applicable(attacks, theirs.extras):
@@ -162,19 +158,12 @@ class Trial:
         return {CLEAN * clean + name: estimate for name, estimate in found.items()}
 
     def _observed(self, observer: Observer, signals: Signals) -> dict[str, Leakage]:
+        plan, design = self._plan, self.auditor.design
         extras = signals.extras | self.executor.results(observer.signals)
-        attacks, _ = suite.feasible(observer.attacks, self.auditor.design, extras)
-        seen = dataclasses.replace(signals, extras=extras)
-        return {observer.group: self.auditor.on_ordinary(seen, attacks)}
-
-    def _with(self, further: suite.Attacks, signals: Signals, found: Leakage) -> Leakage:
-        """Adds some attacks to what the others found on the ordinary records."""
-        if not further:
-            return found
-        more = self.auditor.on_ordinary(signals, further)
-        attacks = found.attacks | more.attacks
-        worst = worst_of(list(attacks.values()))
-        return Leakage(attacks, worst, found.curves | more.curves, found.fprs)
+        attacks, _ = suite.feasible(observer.attacks, design, extras)
+        ordinary = {observer.group: ~plan.splits.is_canary}
+        auditor = Auditor(design, ordinary, plan.assignment.seed, plan.resamples)
+        return auditor.leakage(dataclasses.replace(signals, extras=extras), attacks)
 
     def _epsilon_bound(self, arm: Arm, signals: Signals) -> EpsilonBound | None:
         """It is measured for every arm, if any arm has a guarantee to compare it with."""

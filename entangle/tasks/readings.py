@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from entangle.attacks.signals import LOGITS, SPAN, Signals
+from entangle.attacks.signals import KKT, LOGITS, SPAN, Signals
 from entangle.audit import span
+from entangle.audit.dense_layers import DenseLayer, dense_layers
+from entangle.audit.kkt import QueryKKT
 from entangle.audit.leakage import Auditor
 from entangle.audit.learning import unseen_by
 from entangle.audit.membership import Assignment
@@ -44,7 +46,7 @@ class Readings(abc.ABC):
     ):
         """`wanted` names the further signals that some attack reads."""
         self._wanted = wanted
-        self._first_layer = functools.cache(span.first_layer)
+        self._dense_layers = functools.cache(dense_layers)
         self.task, self.data, self._pool = task, data, assignment.pool
         self._validation = slice(assignment.reference - assignment.validation, None)
         self._audited = slice(assignment.audited)
@@ -73,7 +75,7 @@ class Readings(abc.ABC):
 
     def start_is_public(self, model: Stage) -> bool:
         """Whether the layer that `span` reads starts from weights that no secret seed can hide."""
-        layer = self._span_layer(model)
+        layer = span.target(self._layers(model, SPAN))
         return bool(layer and layer.is_public)
 
     def read(self, model: Stage, results: Lookup) -> Read:
@@ -149,13 +151,16 @@ class Readings(abc.ABC):
         """Returns the classes by which attacks group the pool, the reference or the test set."""
         return np.zeros(len(getattr(self.data, name)[1]), int)
 
-    def _span_layer(self, model: Stage) -> span.Layer | None:
-        is_wanted = SPAN in self._wanted and "initial" in model.needs
-        return self._first_layer(model.workload) if is_wanted else None
+    def _layers(self, model: Stage, signal: str) -> list[DenseLayer]:
+        """Lists a network's dense layers, if some attack wants a signal that is read from those."""
+        is_wanted = signal in self._wanted and "initial" in model.needs
+        return self._dense_layers(model.workload) if is_wanted else []
 
     def _all_queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         queries = self._queries(model)
-        if layer := self._span_layer(model):
+        if query := QueryKKT.on(self._layers(model, KKT[0]), self._pool):
+            queries[KKT] = querying(model, query)
+        if layer := span.target(self._layers(model, SPAN)):
             needs = {"model": model, "initial": model.needs["initial"]}
             queries[SPAN,] = Stage("signals", span.QuerySpan(layer.path), needs)
         return queries
