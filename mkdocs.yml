@@ -86,6 +86,7 @@ nav:
       - reference/pretrained.md
       - reference/report.md
       - reference/files.md
+      - reference/publishing.md
       - reference/api.md
       - reference/glossary.md
   - Development: development.md

@@ -142,7 +142,7 @@ def test_pretrained_weights_that_train_in_place_are_a_public_start_and_adapters_
     config = entangle.default_config()
     config.model.pretrained, config.data.length = str(hub / "llama/base"), 8
     config.arms = {"whole": entangle.arm("base"), "lora": entangle.arm("base", lora_rank=2)}
-    study = Study(config, [f"{n} is here" for n in range(60)])
+    study = Study(config, [" ".join(each) for each in RNG.choice(list("abcdefghijkl"), (60, 6))])
     assert [study.readings.start_is_public(study.arms[n].model) for n in ("whole", "lora")] == [
         True,
         False,
