@@ -21,7 +21,9 @@ from entangle.errors import UsageError
 PARTIAL = ".partial-"
 _DRAFT = re.compile(rf"{re.escape(PARTIAL)}[0-9a-f]{{8}}(\..*)?")
 _LOCK = ".lock"
-_FOLDERS = re.compile(r"""(?<![^\s'"=(])(~|\.\.|[A-Za-z]:)?[/\\]([^/\\'"]+[/\\])+(?=[^/\\])""")
+_FOLDERS = re.compile(
+    r"""(?<![^\s'"=(])(~|\.\.|[A-Za-z]:)?[/\\](([^/\\'"]|\b'\b)+[/\\])+(?=[^/\\])"""
+)
 _open_drafts: set[Path] = set()
 
 
@@ -128,7 +130,8 @@ def make_private(path: Path) -> None:
 
 
 def _copy_permissions(source: Path, draft: Path) -> None:
-    shutil.copymode(source, draft)
+    shutil.copystat(source, draft)  # The mode alone would give an access list's rights to a group.
+    os.utime(draft)
     if draft.stat().st_gid != source.stat().st_gid:
         try:
             os.chown(draft, -1, source.stat().st_gid)

@@ -572,6 +572,8 @@ class Protected:
         encoding: How a table's columns became the model's inputs.
         target: For a regression, a prediction is the model's output times `scale`, plus `mean`.
         leakage: What an audit of this one model found, if there were the records for one.
+        inputs_fingerprint: As in `Shipped`, if it has `held_out_rows`.
+        held_out_rows: As in `Shipped`, if coin tosses held them out.
     """
 
     format: int
@@ -591,6 +593,8 @@ class Protected:
     versions: dict[str, str]
     target: dict[str, float] | None = None
     leakage: LeakageChange | None = None
+    inputs_fingerprint: str | None = None
+    held_out_rows: list[int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

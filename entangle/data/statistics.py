@@ -5,7 +5,7 @@ Those are part of a model, and they come from people. So each use has its own wa
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -14,12 +14,10 @@ from entangle.errors import UsageError
 
 #: For each row, a number for its person. None makes each row a person.
 People = np.ndarray | None
-#: The `symbol` of a column for which none is recorded.
-ANY_SYMBOL = "any"
 #: A noisy scale can be far too small, so inputs are cut off at so many scales from the center.
 LIMIT = 5.0
 #: The resolutions at which numbers are counted, in bins for each doubling.
-_BINS_AN_OCTAVE = 1, 16
+_COARSE, _FINE = 1, 16
 #: The finer bins serve if they find this share of the people that the coarser ones do.
 _ENOUGH = 0.7
 
@@ -54,9 +52,13 @@ class Statistics:
 
     Attributes:
         is_published: Whether they go into a model's folder.
+        hides_spelling: Whether to leave out how numbers were written, which one cell can change.
+        too_rare: Says why a column was dropped that had nothing left.
     """
 
     is_published: ClassVar[bool] = False
+    hides_spelling: ClassVar[bool] = False
+    too_rare: ClassVar[str] = "whose values too few people hold (data.min_people)"
 
     def __init__(self, min_people: int = 1):
         self.min_people = min_people
@@ -84,10 +86,6 @@ class Statistics:
     def class_sizes(self, labels: np.ndarray, people: People, classes: int) -> np.ndarray:
         """Returns numbers in proportion to the sizes of the classes."""
         return np.bincount(labels, minlength=classes)
-
-    def symbol(self, found: str | None) -> str | None:
-        """Returns what to record of the currency or percent sign that a column's cells carry."""
-        return found
 
 
 class Unpooled(Statistics):
@@ -145,6 +143,8 @@ class Noisy(Statistics):
     """
 
     is_published = True
+    hides_spelling = True
+    too_rare = "whose values too few people hold to show through the noise at this epsilon"
 
     def __init__(self, min_people: int, noise: Noise):
         super().__init__(min_people)
@@ -167,9 +167,13 @@ class Noisy(Statistics):
         return [names[code] for code in shown]
 
     def scaling(self, values: np.ndarray, people: People, standardize: bool) -> Scaling | None:
-        bins = self._bins(self._one_each(values, people), [self._on_a_column() for _ in range(2)])
-        if not len(bins.counts):
-            return Scaling(0.0, 0.0, 1.0, LIMIT if standardize else None)
+        values = self._one_each(values, people)
+        bins = self._bins(values, self._on_a_column)
+        if not len(bins.counts):  # The numbers may be spread thin, or nearly all be missing.
+            is_filled, _ = self._histogram(np.zeros(np.sum(~np.isnan(values))), self._on_a_column())
+            return (
+                Scaling(0.0, 0.0, 1.0, LIMIT if standardize else None) if len(is_filled) else None
+            )
         is_flag = np.isin(bins.outer, (0, 1)).all()
         # The outer edges are round numbers, which a flag's and a count's values are too.
         fill = float(bins.outer[bins.counts.argmax()]) if is_flag else bins.center()
@@ -180,7 +184,7 @@ class Noisy(Statistics):
         return Scaling(fill, fill, coarsely(bins.spread()), LIMIT)
 
     def target(self, values: np.ndarray, people: People) -> tuple[float, float]:
-        bins = self._bins(self._one_each(values, people), [self._on_a_total() for _ in range(2)])
+        bins = self._bins(self._one_each(values, people), self._on_a_total)
         if not len(bins.counts):
             raise UsageError(
                 "At this ε, there are too few people to tell the size of the targets through the "
@@ -192,16 +196,13 @@ class Noisy(Statistics):
         counts = np.bincount(self._one_each(labels, people), minlength=classes)
         return np.maximum(self._rng.normal(counts, self._on_a_total()), self.min_people)
 
-    def symbol(self, found: str | None) -> str | None:
-        return found if found == "%" else ANY_SYMBOL  # One cell can bring a currency.
-
     def sizes(self, records: int, people: People) -> tuple[int, int]:
         """Estimates how many records there are, and how many people."""
         rows = np.ones(records, int) if people is None else np.unique_counts(people).counts
         count = max(round(self._rng.normal(len(rows), self._on_a_total())), self.min_people)
         if people is None:
             return count, count
-        bins = self._bins(rows.astype(float), [self._on_a_total()])
+        bins = self._bins_at(rows.astype(float), _COARSE, self._on_a_total())
         # A bin up to 4 holds the numbers 3 and 4, so its middle is half a row above its center.
         middles = np.floor(bins.inner) / 2 + bins.outer / 2 + 0.5
         each = np.average(middles, weights=bins.counts) if len(middles) else 1
@@ -232,19 +233,22 @@ class Noisy(Statistics):
         order = np.argsort(distinct[shown])
         return distinct[shown][order], noisy[shown][order]
 
-    def _bins(self, values: np.ndarray, deviations: list[float]) -> "_Bins":
-        """Counts numbers in logarithmic bins, once for each deviation and each time more finely."""
+    def _bins(self, values: np.ndarray, deviation: Callable[[], float]) -> "_Bins":
+        """Counts numbers in coarse bins, and if any shows, a second time in fine ones."""
+        coarse = self._bins_at(values, _COARSE, deviation())
+        if not len(coarse.counts):
+            return coarse
+        fine = self._bins_at(values, _FINE, deviation())
+        return fine if fine.counts.sum() >= _ENOUGH * coarse.counts.sum() else coarse
+
+    def _bins_at(self, values: np.ndarray, resolution: int, deviation: float) -> "_Bins":
         known = values[~np.isnan(values)]
-        found = []
-        for resolution, deviation in zip(_BINS_AN_OCTAVE, deviations, strict=False):
-            with np.errstate(divide="ignore"):
-                steps = np.ceil(resolution * np.log2(abs(known)))
-            # Adding zero turns -0.0, which one cell could bring, into 0.0.
-            edges = np.sign(known) * 2 ** (steps / resolution) + 0.0
-            outer, counts = self._histogram(edges, deviation)
-            found.append(_Bins(outer / 2 ** (1 / resolution), outer, counts))
-        enough = _ENOUGH * found[0].counts.sum()
-        return [bins for bins in found if bins.counts.sum() >= enough][-1]
+        with np.errstate(divide="ignore"):
+            steps = np.ceil(resolution * np.log2(abs(known)))
+        # Adding zero turns -0.0, which one cell could bring, into 0.0.
+        edges = np.sign(known) * 2 ** (steps / resolution) + 0.0
+        outer, counts = self._histogram(edges, deviation)
+        return _Bins(outer / 2 ** (1 / resolution), outer, counts)
 
 
 class _Bins(NamedTuple):

@@ -118,6 +118,7 @@ def audit_model(
     shadows: str | os.PathLike[str] | None = None,
     arm: str | None = None,
     data: Any = None,
+    initial: Any = None,
     workdir: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Audits one model, as `entangle audit MODEL` does.
@@ -135,6 +136,8 @@ def audit_model(
         shadows: The workdir of a study of the same recipe, whose models the attacks then use.
         arm: That study's arm. By default, the folder's own, or the search's choice.
         data: That study's data, if it was given as arrays or has moved.
+        initial: A checkpoint's initial variables, their path, or `"seed:N"`, if an attacker could
+            have those too.
         workdir: Keeps the report. By default, nothing is kept.
 
     Returns:
@@ -149,7 +152,7 @@ def audit_model(
     sources = {"members": members, "non_members": non_members, "shadows": shadows, "data": data}
     flags = {"model.module": module} if module is not None and not shadows else {}
     code = config if flags else _code(config, module)
-    audit = ModelAudit(model, code, flags, arm=arm, **sources)
+    audit = ModelAudit(model, code, flags, arm=arm, initial=initial, **sources)
     with folder_or_scratch(workdir) as folder:
         return audit.run(folder).results.to_json()
 

@@ -12,15 +12,16 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from entangle import files
-from entangle.attacks.signals import KKT
+from entangle.attacks.signals import KKT, SPAN
 from entangle.data.statistics import Statistics
 from entangle.engine import devices
+from entangle.engine.fleet import model_key, stream_number
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Workload, digest
 from entangle.errors import UsageError
 from entangle.models import pretrained
 from entangle.models.fine_tunes import FineTune
-from entangle.models.network import Network
+from entangle.models.network import Network, sample_inputs
 from entangle.numerics import trees
 from entangle.release import disclosure, format_one, hub_checkpoints, records, ship, weights
 from entangle.release import folder as model_folder
@@ -102,6 +103,7 @@ class ModelAudit:
         shadows: str | os.PathLike[str] | None = None,
         arm: str | None = None,
         data: Any = None,
+        initial: Any = None,
     ):
         folder = buckets.workdir(shadows) if shadows else None
         self._made, self._study = _Made.open(model, folder), None
@@ -133,6 +135,7 @@ class ModelAudit:
             "shadows": shadows and str(shadows),
         }
         self._network, self._variables = self._model(model, "model.module" in flags or bool(config))
+        self._initial = self._known_start(initial)
         self._suspects = self._gather(members, non_members)
 
     def run(self, folder: Path) -> Findings:
@@ -150,9 +153,7 @@ class ModelAudit:
                 initial=self._reading_base(suspects.examples),
             )
             source = str(self._given["members"])
-            is_calibrated = shadows and KKT[0] in shadows.signals.extras
-            of_weights = None if is_calibrated else self._read_weights(suspects.examples)
-            ours = audit.measure(found, of_weights)
+            ours = audit.measure(found, self._read_weights(suspects.examples, shadows))
             findings = audit.findings(ours, source, self._notes, self._doubts)
             publish(folder, findings, self._given, devices.describe())
         return findings
@@ -171,12 +172,31 @@ class ModelAudit:
         model = self._study.arm.origin.architecture if self._study else self._architecture
         return hub_checkpoints.reading_base(self.task, model, records)
 
-    def _read_weights(self, records: Examples) -> Found:
-        """Of a model that was trained elsewhere, only a pretrained base is a known start."""
+    def _known_start(self, given: Any) -> Variables | None:
+        """Returns θ₀, if the user has it or if anyone can draw it from the folder's seed."""
+        form, made = self.task.form, self._made
+        inputs = sample_inputs(form.shape, form.dtype)
+        if made and given is not None:
+            raise UsageError("--initial is for a checkpoint, and not for a folder. Leave it out.")
+        if made and made.serving.format == 1 and not self._knows_base:
+            key = model_key(made.summary["config"]["seed"], 0, stream_number("initial"))
+            return self._network.init(key, inputs)
+        if given is None or str(given) == "fresh":
+            return None
+        model = self._study.arm.origin.architecture if self._study else self._architecture
+        records = self.task.dataset.inputs
+        return weights.initial(given, model, records, self._variables, notes=self._notes)
+
+    def _read_weights(self, records: Examples, shadows: Shadows | None) -> Found:
+        """Returns the signals from the model's weights that the shadows do not bring."""
+        brought = shadows.signals.extras.keys() if shadows else set[str]()
+        if KKT[0] in brought and (SPAN in brought or not self._initial):
+            return {}
         pretrained = self._architecture.pretrained if self._knows_base else None
         data = Data(records, records, records, pretrained)
         workload = Workload(self._network, self._variables, data)
-        return read_weights(workload, None, self._variables, records)
+        found = read_weights(workload, self._initial, self._variables, records)
+        return {name: values for name, values in found.items() if name not in brought}
 
     @functools.cached_property
     def _architecture(self) -> architecture.Architecture:

@@ -20,8 +20,8 @@ _COVERED = (
     *("format", "arm", "settings", "privacy", "held_out", "config", "versions"),
     *("weights", "classes", "encoding", "target"),
 )
-#: The entries that can hold a path.
-_WITH_PATHS = "arm", "settings", "config", "cautions"
+#: The entries beside the config that can hold a path.
+_WITH_PATHS = "arm", "settings", "cautions"
 #: Under these keys are our own words and the user's settings, which a cell can equal by chance.
 _NOT_FROM_DATA = frozenset(
     {"kind", "config", "settings", "versions", "privacy", "module", "estimator", "output_defense"}
@@ -33,8 +33,10 @@ _PLACES = ("data", "source"), ("data", "dir"), ("model", "pretrained")
 def published(summary: Shipped | Protected) -> Json:
     """Returns the part of a summary that goes into the model's folder."""
     content = as_json(summary)
-    series, arms = summary.arm.partition(":")[0], content["config"]["arms"]
-    content["config"]["arms"] = {name: arms[name] for name in arms if name == series}
+    config, series = content["config"], summary.arm.partition(":")[0]
+    config["arms"] = _without_folders({n: arm for n, arm in config["arms"].items() if n == series})
+    for section, name in _PLACES:
+        config[section][name] = _without_folders(config[section][name])
     if summary.privacy:
         content = {key: content[key] for key in _COVERED if key in content}
         content["cautions"] = [cautions.guarantee(summary.privacy)]

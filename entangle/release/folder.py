@@ -9,7 +9,6 @@ import pydantic
 
 from entangle import files
 from entangle.data.arrays import read_npz
-from entangle.data.messages import some
 from entangle.errors import UsageError
 from entangle.release import format_one, output_defense, serving
 from entangle.release.serving import Serving
@@ -39,12 +38,8 @@ def read(folder: Path) -> tuple[Serving, Variables | None]:
     except (ValueError, LookupError, TypeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UsageError(f"{file} is damaged ({cause}). {_COPY_AGAIN}") from error
-    if columns := format_one.unpooled(described):
-        say(
-            f"Warning: {folder} was written before rare categories were pooled. It names every "
-            f"value of {some(list(columns))}, however few people hold it. Do not publish it "
-            "unchecked. To get a folder without rare values, make the model again."
-        )
+    if warning := format_one.warning(folder, described):
+        say(warning)
     return described, variables
 
 

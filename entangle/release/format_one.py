@@ -12,7 +12,7 @@ from entangle.data.dataset import Layout
 from entangle.data.forms import TableForm, TextForm
 from entangle.data.forms.unsized import Unsized
 from entangle.data.messages import some
-from entangle.data.statistics import ANY_SYMBOL
+from entangle.data.tables.numerals import ANY_SYMBOL
 from entangle.data.texts.tokens import Bytes
 from entangle.defenses import DEFENSES
 from entangle.errors import UsageError
@@ -25,6 +25,7 @@ from entangle.tasks.answers import AnyAnswers, Classes, Perplexity, Quantity
 from entangle.types import Variables
 
 FILE = "protect.json"
+_CLASSES = "the label"
 
 
 def describe(folder: Path, summary: dict[str, Any], variables: Variables) -> Serving:
@@ -49,24 +50,45 @@ def describe(folder: Path, summary: dict[str, Any], variables: Variables) -> Ser
     return Serving(format=1, inputs=inputs, answers=answers, module=module, output_defense=defense)
 
 
-def unpooled(described: Serving) -> dict[str, int]:
-    """By column, how many categories a folder lists however few people hold them."""
-    columns = getattr(described.inputs, "columns", ()) if described.format == 1 else ()
-    return {each["name"]: len(each["categories"]) for each in columns if "categories" in each}
+def warning(folder: Path, described: Serving) -> str | None:
+    """Says which values a folder lists however few people hold them, if any."""
+    listed = [name for name in _listed(described) if name != _CLASSES]
+    if names := list(dict.fromkeys([*listed, *_crowded(folder, described)])):
+        return (
+            f"Warning: {folder} was written before rare categories were pooled. It names every "
+            f"value of {some(names)}, however few people hold it. Do not publish it unchecked. To "
+            "get a folder without rare values, make the model again."
+        )
+    return None
 
 
 def refuse_rare(folder: Path, described: Serving) -> None:
-    """Raises if a column has so many categories for the model's records that some must be rare."""
+    """Raises if the folder surely lists a value that few people hold."""
+    if crowded := _crowded(folder, described):
+        raise UsageError(
+            f"An export would publish values of {some(crowded)} that few people hold. Make the "
+            "model again, with `entangle ship` or `protect`, and export that."
+        )
+
+
+def _listed(described: Serving) -> dict[str, int]:
+    """By column, how many values a folder lists that were never checked for being rare."""
+    if described.format > 1:
+        return {}
+    columns = getattr(described.inputs, "columns", ())
+    counts = {each["name"]: len(each["categories"]) for each in columns if "categories" in each}
+    has_names = described.answers.classes is not None and described.answers.classes.dtype == object
+    return counts | {_CLASSES: described.answers.outputs} if has_names else counts
+
+
+def _crowded(folder: Path, described: Serving) -> list[str]:
+    """Names the columns with so many values for the model's records that some must be rare."""
     records = math.inf
     for name in ("ship.json", FILE):
         with contextlib.suppress(OSError, ValueError, LookupError):
             records = sum(json.loads((folder / name).read_bytes())["records"].values())
     most = records / DataFields.min_people.default
-    if crowded := [name for name, count in unpooled(described).items() if count > most]:
-        raise UsageError(
-            f"An export would publish values of {some(crowded)} that few people hold. Make the "
-            "model again, with `entangle ship` or `protect`, and export that."
-        )
+    return [name for name, count in _listed(described).items() if count > most]
 
 
 def _module(model: dict[str, Any], outputs: int) -> ModuleDescription:

@@ -6,8 +6,9 @@ import numpy as np
 
 from entangle.data.dataset import Dataset
 from entangle.data.messages import counted, some
-from entangle.data.statistics import Coarse, Noisy, coarsely, holders
+from entangle.data.statistics import Coarse, Noisy, holders
 from entangle.defenses import accounting
+from entangle.defenses.dpsgd import DEFAULT_EPSILON
 from entangle.errors import UsageError
 from entangle.results import Guarantee
 from entangle.settings.reading import Settings
@@ -35,13 +36,16 @@ class Preprocessed(NamedTuple):
         return Counts(members, known, NoisySizes(*sizes, self.noisy.noise_multiplier))
 
 
-def for_publishing(settings: Settings, data: Any, task: Task, arm: Arm) -> Preprocessed:
-    """Reads `task` again from `data`, with rounded statistics, or noisy ones if `arm` has an ε."""
+def for_publishing(
+    settings: Settings, data: Any, task: Task, arm: Arm, *, has_own_start: bool = False
+) -> Preprocessed:
+    """Reads `task` again from `data`, with rounded statistics, or noisy ones if `arm` has an ε.
+
+    A model that starts from its user's own weights has none, since those may have seen the data.
+    """
     fewest, noisy = settings.data.min_people, None
-    if guarantee := _end_to_end(arm):
-        assert guarantee.epsilon
-        # An ε that follows from a given noise depends on the table's exact size, so it is rounded.
-        budget = coarsely(guarantee.epsilon)
+    if (guarantee := _end_to_end(arm)) and not has_own_start:
+        budget = _budget(arm.settings.used)
         noise = accounting.preprocessing_noise(budget, guarantee.delta, _histograms(task.dataset))
         # With a class of one, a table with that person could not be told to be like one without.
         fewest = max(fewest, 2)
@@ -91,6 +95,13 @@ def _end_to_end(arm: Arm) -> Guarantee | None:
     if not (guarantee and guarantee.epsilon and guarantee.covers == "training"):
         return None
     return guarantee if guarantee.unit in (None, "person") and not arm.trains_on_reference else None
+
+
+def _budget(used: dict[str, Any]) -> float:
+    """Returns about an arm's ε. That of a given noise would give away the table's exact size."""
+    if used.get("noise"):
+        return min(2 / used["noise"], DEFAULT_EPSILON)
+    return used.get("epsilon") or DEFAULT_EPSILON
 
 
 def _histograms(dataset: Dataset) -> int:

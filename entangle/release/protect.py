@@ -115,11 +115,14 @@ class Protection:
             if settings.score.name == "privacy":
                 settings.values[ScoreFields.name.path] = "movement"
         self._was_trained = checkpoint is not None
+        self._has_own_start = initial is not None and str(initial) != "fresh"
         planner, notes = self._plan(Preprocessed(task), shared_model, chosen, held_out)
         if self._was_trained and (task.dataset.encoding or task.target_scaling):
             preprocessing.require_common(task, settings.data.min_people)
         else:  # Only a planned arm can say whether it has an ε, which its preprocessing must keep.
-            published = preprocessing.for_publishing(settings, data, task, self.arm)
+            published = preprocessing.for_publishing(
+                settings, data, task, self.arm, has_own_start=self._has_own_start
+            )
             if task.dataset.encoding:
                 shared_model = architecture.build(settings.model, published.task)
             planner, notes = self._plan(published, shared_model, chosen, held_out)
@@ -134,7 +137,6 @@ class Protection:
         self._check_records()
         self._refuse_unused(planner, overrides)
         self._store = MemoryStore()
-        self._has_own_start = initial is not None and str(initial) != "fresh"
         for stage, variables in self._given(trained, initial):
             self._store.put_one(stage, {"variables": variables})
 
@@ -161,14 +163,15 @@ class Protection:
         self, published: Preprocessed, model: Architecture, arm: ArmSettings, held_out: Any
     ) -> tuple[Planner, list[str]]:
         """Sorts the records and plans the arm on them. Returns the planner, and any doubts."""
-        self.task, settings, notes = published.task, self.settings, list[str]()
+        self.task, settings = published.task, self.settings
         if self._without_members:
-            self.data, self._people, _ = roles.without_members(settings, self.task.dataset)
+            found, notes = roles.without_members(settings, self.task.dataset), []
         else:
-            self.data, self._people, notes = roles.with_members(
+            found = roles.with_members(
                 settings, self.task, held_out, self._was_trained, privately=bool(published.noisy)
             )
-            notes = [*self.task.dataset.warnings, *notes]
+            notes = [*self.task.dataset.warnings, *found.notes]
+        self.data, self._people, self._tossed = found.data, found.people, found.tossed
         members, known = trees.length(self.data.pool), trees.length(self.data.reference)
         counts = published.counts(members, self._people.get("train"), known)
         # Nothing is kept, so the records need no hash.
@@ -279,6 +282,8 @@ class Protection:
             versions=workdir.versions(),
             target=self.task.target_scaling,
             leakage=leakage,
+            inputs_fingerprint=self.task.fingerprint if self._tossed else None,
+            held_out_rows=self._tossed,
         )
 
     def _leakage(self, *models: Variables) -> tuple[LeakageChange | None, list[str]]:

@@ -165,7 +165,8 @@ def no_guarantee(partial: Guarantee) -> str:
         )
     return (
         "This model has no end-to-end guarantee, and so no ε. That takes DP-SGD from scratch, with "
-        "enough noise, on the members, by whole people, and with preprocessing that Entangle fits."
+        "enough noise, on the members, by whole people, and with preprocessing and initial weights "
+        "that Entangle makes."
     )
 
 

@@ -87,6 +87,8 @@ def not_tested(results: Results) -> list[str]:
         )
     if arms and not any(name.startswith("white_") for name in arms[-1].leakage[RECORDS]):
         found.append("Attacks on the model's inner workings, by someone who has a copy of it.")
+    elif audit.one_model and "white_span" not in audit.attacks:
+        found.append("An attacker who knows the initial weights, or the seed that they came from.")
     if arms and PEOPLE not in arms[-1].worst:
         found.append("People with several records. Each record was attacked by itself.")
     if arms and arms[-1].learned is None:

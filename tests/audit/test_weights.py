@@ -163,3 +163,6 @@ def test_protect_counts_a_start_that_the_user_knows(tmp_path):
     )
     aucs = [each["leakage"]["before"]["records"]["auc"]["value"] for each in (known, unknown)]
     assert aucs[0] > 0.9 > 0.7 > aucs[1]
+    sides = {"members": given["data"], "non_members": given["held_out"], "initial": initial}
+    audited = entangle.audit_model(given["checkpoint"], module=module, **sides)["arms"]["model"]
+    assert audited["records"]["white_span"]["auc"]["value"] > 0.9

@@ -121,6 +121,12 @@ def test_noisy_scaling_finds_the_center_and_the_scale(center, spread):
     assert 0.6 < scale / spread < 1.6
 
 
+def test_with_no_bin_a_column_stays_only_if_enough_people_have_filled_it_in():
+    noisy, thin = Noisy(10, Noise(1, 4, 1, 5)), 2.0 ** np.arange(40)
+    assert noisy.scaling(thin, None, True) == (0, 0, 1, 5)
+    assert noisy.scaling(np.r_[thin[:3], np.full(40, np.nan)], None, True) is None
+
+
 def test_one_persons_extreme_number_leaves_no_trace_and_cannot_swamp_the_input(tmp_path):
     table = pd.DataFrame({"flag": [0, 1] * 500 + ["$1000000"], "label": [0, 1] * 500 + [0]})
     table.to_csv(tmp_path / "t.csv", index=False)

@@ -141,6 +141,20 @@ def test_protect_publishes_no_rare_value_of_a_checkpoints_encoding_and_keeps_its
     assert (age["mean"], age["scale"]) == pytest.approx((table.age.mean(), table.age.std(ddof=0)))
 
 
+def test_a_private_arm_has_an_epsilon_only_from_a_secret_start_and_can_then_be_audited(tmp_path):
+    patients(300).to_csv(tmp_path / "data.csv", index=False)
+    config = study_config(tmp_path / "data.csv")
+    own = entangle.protect(tmp_path / "own", config, arm="private", initial="seed:0")
+    secret = entangle.protect(tmp_path / "secret", config, arm="private", held_out=0.2)
+    assert (own["privacy"], secret["privacy"]["unit"]) == (None, "person")
+    assert "records" not in read(tmp_path / "secret/protect.json")
+    audit = entangle.audit_model(tmp_path / "secret")["audit"]["one_model"]
+    assert (audit["members"], audit["non_members"]) == (
+        secret["records"]["train"],
+        600 - secret["records"]["train"],
+    )
+
+
 def test_protects_private_folder_cannot_be_in_the_published_one(tmp_path):
     with pytest.raises(entangle.UsageError, match="two separate folders"):
         entangle.protect(tmp_path / "out", keep=tmp_path / "out/kept")
@@ -184,9 +198,10 @@ def test_two_tables_that_differ_in_one_person_give_the_same_files_but_for_the_we
     monkeypatch.setattr(np.random, "default_rng", Noiseless)
     monkeypatch.setattr(secrets, "randbits", lambda _: 1)
     table = patients(2000).assign(cost=lambda t: 3 * t.age)
-    extra = table[:9].assign(patient="Q", job="spy", age=1e6, cost=-1e9, ill="yes")
+    table["dose"] = ""
+    extra = table[:9].assign(patient="Q", job="spy", age=1e6, cost=-1e9, ill="yes", dose="40 mg")
     config, found = study_config("data.csv"), []
-    config.arms = {"private": entangle.arm("scratch", defense="dpsgd", epsilon=4.0, epochs=1)}
+    config.arms = {"private": entangle.arm("scratch", defense="dpsgd", noise=0.7, epochs=1)}
     config.train.epochs = 0  # The undefended model would not survive that person's target.
     if task == "regression":
         config.data.task, config.data.label = task, "cost"
@@ -254,7 +269,7 @@ def test_a_stored_study_with_rare_values_opens_and_must_train_anew_to_ship(
     assert (status, "names every value of 'name'" in errors) == (0, True)
     pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("then.csv"), atol=1e-5)
     assert "would publish values of 'name'" in command("export", "shipped", "--output=export")[2]
-    assert entangle.audit_model("shipped")["audit"]["one_model"]["non_members"] > 0
+    assert "white_span" in entangle.audit_model("shipped")["audit"]["attacks"]
     entangle.run_study(workdir.read_config(Path("run")), workdir="run")
     assert "base" in dict(computed)
     assert command("ship", "run", "--output=again")[0] == 0

@@ -13,7 +13,7 @@ from entangle.store import buckets
 from entangle.study import api
 
 _OF_OUTPUTS = "attacks", "values"
-_OF_A_MODEL = "members", "non_members", "shadows", "arm"
+_OF_A_MODEL = "members", "non_members", "shadows", "arm", "initial"
 
 
 def command(arguments: Sequence[str]) -> bool:
@@ -29,6 +29,7 @@ def command(arguments: Sequence[str]) -> bool:
     The second audits one model: a folder from ship or protect, or a checkpoint with its config.
       --members=SOURCE        records that it trained on; a shipped model knows its own
       --non_members=SOURCE    like records that it never trained on
+      --initial=PATH          a checkpoint's initial weights, or seed:N, unless those stay secret
       --module=PACKAGE:NAME   your own Flax module, as model.module names it
       --shadows=WORKDIR       a study of the same recipe, whose models make the attacks stronger
       --arm=NAME              that study's arm, by default the model's own or the search's choice

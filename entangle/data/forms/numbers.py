@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 
 from entangle.data.dataset import Layout
-from entangle.data.statistics import ANY_SYMBOL
 from entangle.data.tables.cells import Column
-from entangle.data.tables.numerals import DECIMAL_COMMA_DELIMITERS, SYMBOL, decimal_mark, parse_all
+from entangle.data.tables.numerals import (
+    ANY_SYMBOL,
+    DECIMAL_COMMA_DELIMITERS,
+    SYMBOL,
+    decimal_mark,
+    parse_all,
+)
 from entangle.data.tables.units import without_unit
 from entangle.errors import UsageError
 

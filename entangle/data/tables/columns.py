@@ -13,11 +13,10 @@ import numpy as np
 
 from entangle.data.statistics import People, Scaling, Statistics, holders
 from entangle.data.tables.cells import MISSING, Column
-from entangle.data.tables.numerals import NO_NUMBER, SYMBOL, is_number
+from entangle.data.tables.numerals import ANY_SYMBOL, NO_NUMBER, SYMBOL, is_number
 from entangle.errors import UsageError
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
-_TOO_RARE = "whose values too few people hold (data.min_people)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,9 +124,13 @@ def fit_feature(
     refuse_infinite(column, values)
     scaling = fitting.statistics.scaling(values[column.codes], fitting.people, fitting.standardize)
     if scaling is None:
-        return Dropped(column, _TOO_RARE)
-    symbol = SYMBOL.search("".join(column.texts))
-    return Numeric(column, values, scaling, unit, fitting.statistics.symbol(symbol and symbol[0]))
+        return Dropped(column, fitting.statistics.too_rare)
+    found = SYMBOL.search("".join(column.texts))
+    symbol = found[0] if found else None
+    # A percent sign is on all of a column's numbers or on none.
+    if fitting.statistics.hides_spelling and symbol != "%":
+        symbol = ANY_SYMBOL
+    return Numeric(column, values, scaling, unit, symbol)
 
 
 def apply_feature(
@@ -164,7 +167,11 @@ def _fit_categories(column: Column, fitting: Fitting) -> Categorical | Dropped:
     if nearly_unique(int(present.sum()), int(column.counts[present].sum())):
         return Dropped(column, "of free text or identifiers")
     categories = fitting.statistics.categories(*_distinct(names, column), fitting.people)
-    return Categorical(column, categories) if any(categories) else Dropped(column, _TOO_RARE)
+    return (
+        Categorical(column, categories)
+        if any(categories)
+        else Dropped(column, fitting.statistics.too_rare)
+    )
 
 
 def _distinct(names: list[str], column: Column) -> tuple[list[str], np.ndarray]:

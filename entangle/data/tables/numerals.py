@@ -15,6 +15,8 @@ NO_NUMBER = MISSING | {"none", "-", "--", "–", "—", "."}
 #: The delimiters of the regions whose commas are decimal marks.
 DECIMAL_COMMA_DELIMITERS = (";", "\t", "|")
 SYMBOL = re.compile("[$€£¥%]")
+#: The `symbol` of a column for which none is recorded.
+ANY_SYMBOL = "any"
 
 _SPELLING = str.maketrans("−’\u00a0\u202f．－", "-'  .-", "$€£¥%")
 _ACCOUNTING_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")

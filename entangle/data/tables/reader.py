@@ -193,7 +193,7 @@ def _to_dataset(
             label=roles.label,
             has_header=table.has_header,
             delimiter=table.delimiter,
-            decimal_mark=mark,
+            decimal_mark=None if fitting.statistics.hides_spelling else mark,
             charset=charset,
         ),
     )
