@@ -573,7 +573,7 @@ class Protected:
         target: For a regression, a prediction is the model's output times `scale`, plus `mean`.
         leakage: What an audit of this one model found, if there were the records for one.
         inputs_fingerprint: As in `Shipped`, if it has `held_out_rows`.
-        held_out_rows: As in `Shipped`, if coin tosses held them out.
+        held_out_rows: As in `Shipped`, if a share of the data was held out.
     """
 
     format: int

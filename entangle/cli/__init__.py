@@ -55,8 +55,8 @@ def status_of(argv: Sequence[str]) -> int:
             )
             return BAD_INPUT
         print(
-            f"Error: {error}. If the disk is full, free some space. The same command goes on "
-            "from the finished work.",
+            f"Error: {error}. If the disk is full, free some space, and run the command again. "
+            "A study goes on from its finished work.",
             file=sys.stderr,
         )
         return FAILED

@@ -12,7 +12,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from entangle import files
-from entangle.attacks.signals import KKT, SPAN
 from entangle.data.statistics import Statistics
 from entangle.engine import devices
 from entangle.engine.fleet import model_key, stream_number
@@ -188,15 +187,10 @@ class ModelAudit:
         return weights.initial(given, model, records, self._variables, notes=self._notes)
 
     def _read_weights(self, records: Examples, shadows: Shadows | None) -> Found:
-        """Returns the signals from the model's weights that the shadows do not bring."""
-        brought = shadows.signals.extras.keys() if shadows else set[str]()
-        if KKT[0] in brought and (SPAN in brought or not self._initial):
-            return {}
         pretrained = self._architecture.pretrained if self._knows_base else None
         data = Data(records, records, records, pretrained)
         workload = Workload(self._network, self._variables, data)
-        found = read_weights(workload, self._initial, self._variables, records)
-        return {name: values for name, values in found.items() if name not in brought}
+        return read_weights(workload, self._initial, self._variables, records, shadows)
 
     @functools.cached_property
     def _architecture(self) -> architecture.Architecture:
@@ -290,9 +284,11 @@ class ModelAudit:
         members, others = _Side.of(self.task, self._as_in_study(given, self.task)), None
         summary = self._made.summary if self._made else {}
         whole = summary.get("inputs_fingerprint", summary.get("fingerprint"))
-        if whole == self.task.fingerprint:  # The whole table of its study.
+        is_sorted = "held_out" in summary or "held_out_rows" in summary
+        if whole == self.task.fingerprint and is_sorted:  # The whole table that it was made from.
             rows = ship.rows_of(summary, self.task)
             members, others = trees.take(members, rows.members), trees.take(members, rows.held_out)
+            others = self._never_used(others)
         elif len(members.rows) > (trained := summary.get("records", {}).get("train", np.inf)):
             raise UsageError(
                 f"There are {len(members.rows):,} members, but the model trained on {trained:,} "

@@ -37,6 +37,7 @@ def published(summary: Shipped | Protected) -> Json:
     config["arms"] = _without_folders({n: arm for n, arm in config["arms"].items() if n == series})
     for section, name in _PLACES:
         config[section][name] = _without_folders(config[section][name])
+    content.pop("held_out_rows", None)
     if summary.privacy:
         content = {key: content[key] for key in _COVERED if key in content}
         content["cautions"] = [cautions.guarantee(summary.privacy)]

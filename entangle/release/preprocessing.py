@@ -73,7 +73,8 @@ def require_common(task: Task, fewest: int) -> None:
             raise UsageError(
                 f"A model's folder names its classes, and fewer than {whom} have {some(rare)}. "
                 "Merge such classes or drop their rows, or if they are no secret, lower "
-                "data.min_people. After a change, run any study of this data again."
+                "data.min_people, which holds for categories too. After a change, "
+                "run any study of this data again."
             )
     for column in dataset.encoding:
         rare_here = dataset.rare.get(column["name"], frozenset())

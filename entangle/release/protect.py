@@ -119,13 +119,16 @@ class Protection:
         planner, notes = self._plan(Preprocessed(task), shared_model, chosen, held_out)
         if self._was_trained and (task.dataset.encoding or task.target_scaling):
             preprocessing.require_common(task, settings.data.min_people)
+            notes.append(
+                "The folder has the data's exact medians and scales, as the checkpoint needs."
+            )
         else:  # Only a planned arm can say whether it has an ε, which its preprocessing must keep.
             published = preprocessing.for_publishing(
                 settings, data, task, self.arm, has_own_start=self._has_own_start
             )
             if task.dataset.encoding:
                 shared_model = architecture.build(settings.model, published.task)
-            planner, notes = self._plan(published, shared_model, chosen, held_out)
+            _, notes = self._plan(published, shared_model, chosen, held_out)
         self._doubts += notes
         if self.arm.recipe is None:
             raise UsageError(
@@ -171,7 +174,7 @@ class Protection:
                 settings, self.task, held_out, self._was_trained, privately=bool(published.noisy)
             )
             notes = [*self.task.dataset.warnings, *found.notes]
-        self.data, self._people, self._tossed = found.data, found.people, found.tossed
+        self.data, self._people, self._held_out = found.data, found.people, found.held_out
         members, known = trees.length(self.data.pool), trees.length(self.data.reference)
         counts = published.counts(members, self._people.get("train"), known)
         # Nothing is kept, so the records need no hash.
@@ -282,8 +285,8 @@ class Protection:
             versions=workdir.versions(),
             target=self.task.target_scaling,
             leakage=leakage,
-            inputs_fingerprint=self.task.fingerprint if self._tossed else None,
-            held_out_rows=self._tossed,
+            inputs_fingerprint=self.task.fingerprint if self._held_out else None,
+            held_out_rows=self._held_out,
         )
 
     def _leakage(self, *models: Variables) -> tuple[LeakageChange | None, list[str]]:

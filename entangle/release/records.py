@@ -1,5 +1,6 @@
 """Sorts the records for making one model: its members, known non-members, and a test set."""
 
+import functools
 import numbers
 import secrets
 from typing import Any, NamedTuple
@@ -29,13 +30,13 @@ class Roles(NamedTuple):
 
     Attributes:
         people: For the sets `train` and `test`, whose record each is, where that is known.
-        tossed: The indices of the records that `by_coin` held out, if any.
+        held_out: The indices of the data set's records that were held out, if any were.
     """
 
     data: Data
     people: dict[str, np.ndarray]
     notes: list[str]
-    tossed: list[int] | None = None
+    held_out: list[int] | None = None
 
 
 def with_members(
@@ -47,7 +48,7 @@ def with_members(
     """
     records: _Records = task.dataset.inputs, task.dataset.labels, task.dataset.people
     notes: list[str] = []
-    tossed = None
+    rows = None
     if held_out is None:
         held_out = 0 if is_trained else DEFAULT_HELD_OUT
     if not isinstance(held_out, numbers.Real):
@@ -68,16 +69,15 @@ def with_members(
             f"Cannot hold out {held_out} of the data. Give records that the model never trained "
             "on; a share below 1 serves only when there is no checkpoint yet."
         )
-    elif privately:
-        is_held_out = by_coin(len(records[1]), records[2], float(held_out))
-        others, records = _parted(records, is_held_out)
-        tossed = np.flatnonzero(is_held_out).tolist() or None
     else:
-        others, records = _cut(settings.seed, records, float(held_out))
+        draw = by_coin if privately else functools.partial(drawn, settings.seed)
+        is_held_out = draw(len(records[1]), records[2], float(held_out))
+        others, records = _parted(records, is_held_out)
+        rows = np.flatnonzero(is_held_out).tolist() or None
     test, reference = _cut(settings.seed, others, 0.5)
     table = None if records[2] is None else rows_of_each(numbered(records[2]))
     data = Data(records[:2], reference[:2], test[:2], people=table)
-    return Roles(data, _people(train=records, test=test), notes, tossed)
+    return Roles(data, _people(train=records, test=test), notes, rows)
 
 
 def read_like(settings: Settings, given: Any, ours: Task) -> tuple[Task, list[str]]:

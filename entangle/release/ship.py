@@ -15,7 +15,7 @@ from entangle.errors import UsageError
 from entangle.release import disclosure, preprocessing, serving, single
 from entangle.release.model import LoadedModel, load
 from entangle.release.records import ShippingRows, by_coin
-from entangle.report import cautions, terminal
+from entangle.report import cautions, terminal, wording
 from entangle.report.progress import say
 from entangle.results import RECORDS, Figures, Json, OneModel, Shipped, as_json
 from entangle.settings.reading import Settings
@@ -24,7 +24,7 @@ from entangle.store.memory import MemoryStore
 from entangle.study import loading
 from entangle.study.estimators import FitEstimator
 from entangle.study.finished import FinishedStudy, Reading
-from entangle.study.one_model import OneModelAudit
+from entangle.study.one_model import OneModelAudit, read_weights
 from entangle.tasks import Task
 from entangle.types import PyTree
 
@@ -116,7 +116,11 @@ class Shipment:
         say("Auditing it, with the study's models as shadows.")
         found, shadows = study.on_pool(reading, model, rows)
         audit = OneModelAudit(self._task, suspects, shadows)
-        ours = audit.measure(found)
+        of_weights = None
+        if self._arm.recipe:
+            workload, variables = self._arm.model.workload, model["variables"]
+            of_weights = read_weights(workload, None, variables, suspects.examples, shadows)
+        ours = audit.measure(found, of_weights)
         utility = {name: estimate.interval() for name, estimate in ours.utility.items()}
         figures = Figures(len(self._rows.members), utility, ours.worst)
         return figures, audit.description, audit.doubts(ours)
@@ -189,6 +193,10 @@ class Shipment:
             return
         if result.worst and measured.worst[RECORDS].auc.low > result.worst[RECORDS].auc.high:
             yield "This model leaks clearly more than the audited ones did."
+        for key in ("test_log_loss", "test_rmse"):
+            ours, constant = measured.utility.get(key), results.constant.get(key)
+            if ours and constant and ours.low > constant.high:
+                yield f"Its {wording.Utility(key).name} is clearly worse than a constant's."
         if cautions.is_at_chance(results, measured.utility.get("test_balanced_accuracy")):
             yield (
                 "It nearly always gives the same class. Use its probabilities, with a threshold of "

@@ -102,7 +102,7 @@ def about_the_start(arms: Iterable[ArmResult]) -> str:
     """Says what follows from the figures for an attacker who has the initial weights."""
     if all(arm.hides_start for arm in arms if KNOWN_START in arm.worst):
         return (
-            "So a released model must start from a seed that stays secret, as one from "
+            "A released model must start from a seed that stays secret, as one from "
             "Entangle's ship command does."
         )
     return "No secret seed hides public starting weights, so for those the other figures count it."

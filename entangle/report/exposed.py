@@ -33,8 +33,11 @@ def _with_the_start(results: Results, arms: Arms) -> list[str]:
     aucs = {n: arm.worst[KNOWN_START].auc for n, arm in arms.items() if KNOWN_START in arm.worst}
     if not aucs:
         return []
-    opening = "Someone may also know the initial weights, from which training started."
-    return [opening, _picks(results, aucs), cautions.about_the_start(arms.values())]
+    return [
+        "Over all records, an attacker who also knows the initial weights, from which training "
+        f"started, picks the right one of two {_times(results, aucs)}.",
+        cautions.about_the_start(arms.values()),
+    ]
 
 
 def _to_the_server(results: Results, arms: Arms) -> list[str]:

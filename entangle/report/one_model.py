@@ -7,13 +7,13 @@ from entangle.results import PEOPLE, LeakageChange, OneModel
 #: From experiments/one_model_strength.py. docs/explanation/findings.md has the whole table.
 _WITHOUT_SHADOWS = (
     "Without shadow models, this audit finds much less than a full one, so a low figure proves "
-    "little. On our benchmark it reached an AUC of 86% where the full audit reached 95%, and at 1% "
-    "false alarms it found 4% of the members where that found 46%."
+    "little. On our benchmark it reached an AUC of 88% where the full audit reached 96%, and at 1% "
+    "false alarms it found 25% of the members where that found 57%."
 )
 _OFFLINE = (
     "Each record was compared only with shadow models that did not train on it, so this audit "
-    "finds less than a full one. On our benchmark it reached an AUC of 89% where the full audit "
-    "reached 95%, and at 1% false alarms it found 31% of the members where that found 46%."
+    "finds less than a full one. On our benchmark it reached an AUC of 88% where the full audit "
+    "reached 96%, and at 1% false alarms it found 33% of the members where that found 57%."
 )
 _WITH_SHADOWS = (
     "The attacks compared it with {count}, and are as strong as in the study that those come from. "

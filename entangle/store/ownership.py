@@ -3,15 +3,19 @@
 import csv
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from entangle.errors import UsageError
 
+Row = list[str]
 #: How the header of `records.csv` and that of a file of predictions go, with one name a line.
 _RECORDS = re.compile(
     r"row\n(id\n)?label\ncanary\nhas_twin(\n(exposure|worse):.*)*(\nperson)?(\nposition)?"
 )
 _PREDICTIONS = re.compile(r"prediction((\nprobability:.*){2,}|\nloss\ntokens)?(\nfile)?")
+_PROBABILITY = "probability:"
+_NUMBER = re.compile(r"-?(\d+\.?\d*(e[-+]\d+)?|inf)")
 _PAGE = re.compile(
     rb"<!doctype html>.*<title>((Membership|Privacy) audit of .*|Comparison of \d+ membership "
     rb"audits)</title>\s*<style>",
@@ -48,10 +52,11 @@ def require_page(path: Path) -> None:
 
 
 def require_predictions(path: Path) -> None:
-    """Raises if a file is there, and holds anything but our predictions."""
-    if path.exists() and not (path.is_file() and _has_header(path, _PREDICTIONS)):
+    """Raises if a file is there, and holds anything but our predictions as they were written."""
+    if path.exists() and not (path.is_file() and _is_table(path, _PREDICTIONS, _is_prediction)):
         raise UsageError(
-            f"{path} exists, and is not an earlier file of predictions. Choose another --output."
+            f"{path} exists, and is not an earlier file of predictions, or was edited since. "
+            "Choose another --output."
         )
 
 
@@ -68,14 +73,14 @@ def _is_ours(path: Path) -> bool:
     if not path.is_file():
         return False
     if path.suffix == ".csv":
-        return _has_header(path, _RECORDS)
+        return _is_table(path, _RECORDS, lambda _, row: row[0].isdecimal())
     if path.suffix == ".json":
         return _has_keys(path)
-    with path.open("rb") as file:
-        start = file.read(2**12)
+    content = path.read_bytes()
     if path.suffix == ".html":
-        return not start or bool(_PAGE.match(start))
-    return bool(re.fullmatch(rb"[0-9a-f]*\s*", start))
+        is_whole = _PAGE.match(content[: 2**12]) and content.rstrip().endswith(b"</html>")
+        return not content or bool(is_whole)
+    return bool(re.fullmatch(rb"[0-9a-f]*\s*", content))
 
 
 def _has_keys(path: Path) -> bool:
@@ -88,15 +93,27 @@ def _has_keys(path: Path) -> bool:
         return bool(re.match(rb'\Z|\{\s+"format": \d+,\s+"(data|config)": \{', content))
 
 
-def _has_header(path: Path, pattern: re.Pattern[str]) -> bool:
-    """Whether a table is empty, or has such a header and no cell beyond it."""
+def _is_table(path: Path, pattern: re.Pattern[str], fits: Callable[[Row, Row], bool]) -> bool:
+    """Whether a file is empty, or has such a header, and only rows that `fits(header, row)`."""
     with path.open(encoding="utf-8", errors="replace", newline="") as file:
         rows = csv.reader(file)
         try:
             header = next(rows, None)
             if header is None:
                 return True
-            names = "\n".join(name.replace("\n", " ") for name in header)
-            return bool(pattern.fullmatch(names)) and all(len(row) <= len(header) for row in rows)
-        except csv.Error:
+            if not pattern.fullmatch("\n".join(name.replace("\n", " ") for name in header)):
+                return False
+            return all(len(row) == len(header) and fits(header, row) for row in rows)
+        except (csv.Error, ValueError):
             return False
+
+
+def _is_prediction(header: Row, row: Row) -> bool:
+    """Whether a row has the label of its highest probability, or else a number."""
+    cells = zip(header, row, strict=True)
+    shares = {name: float(cell) for name, cell in cells if name.startswith(_PROBABILITY)}
+    if not shares:
+        return not row[0] or _NUMBER.fullmatch(row[0]) is not None
+    # A label that a spreadsheet would run has a leading quote.
+    names = (_PROBABILITY + label for label in (row[0], row[0].removeprefix("'")))
+    return any(shares.get(name) == max(shares.values()) for name in names)

@@ -39,8 +39,8 @@ from entangle.types import Examples, PyTree, Variables
 _PLACES = ("data.source", "data.dir")
 _UNPOOLED_VERSION = "0.1.0"
 _SINCE_THEN = (
-    "If nothing of yours has changed, the cause is that Entangle now pools rare categories, and "
-    "corrects DP-SGD's noise and unit. Such a study must train anew, so run it again."
+    "This study is from an earlier Entangle. Today's pools rare categories, and corrects DP-SGD's "
+    "noise and unit. A study that either affects must train anew, so run it again."
 )
 
 
@@ -96,7 +96,7 @@ class FinishedStudy:
         except UsageError as error:
             if self.versions.get("entangle") != _UNPOOLED_VERSION:
                 raise
-            raise UsageError(f"{error} {_SINCE_THEN}") from None
+            raise UsageError(f"{_SINCE_THEN} If that is not the cause: {error}") from None
 
     @property
     def lack_of_shadows(self) -> str | None:

@@ -49,14 +49,20 @@ def _compiled(task: Task, network: Network) -> Callable[..., Found]:
 
 
 def read_weights(
-    workload: Workload, initial: Variables | None, trained: Variables, records: Examples
+    workload: Workload,
+    initial: Variables | None,
+    trained: Variables,
+    records: Examples,
+    shadows: "Shadows | None" = None,
 ) -> dict[str, np.ndarray]:
-    """Returns the `[records]` signals that a model's weights give without shadows.
+    """Returns the `[records]` signals of a model's weights that any shadows do not bring.
 
     `initial` is θ₀ if that is no secret. Without it, only weights that no seed affects are known.
     """
     layers = dense_layers(workload)
-    regression, layer = QueryKKT.on(layers, len(records[1])), span.target(layers)
+    brought = shadows.signals.extras if shadows else {}
+    regression = None if KKT[0] in brought else QueryKKT.on(layers, len(records[1]))
+    layer = None if SPAN in brought else span.target(layers)
 
     @jax.jit
     def read(frozen: Variables, data: Data, initial: Variables | None, trained: Variables) -> Found:
@@ -163,7 +169,7 @@ class OneModelAudit:
     def measure(self, found: Found, of_weights: Found | None = None) -> Measures:
         """Attacks a model and measures its utility, from its numbers for each suspect.
 
-        `of_weights` is from `read_weights`. Shadows bring those signals, calibrated, by themselves.
+        `of_weights` is from `read_weights`.
         """
         task, targets = self._task, self.suspects.examples[1]
         models = len(self.auditor.design.is_member)

@@ -90,6 +90,10 @@ def test_our_files_are_replaced_even_if_cut_short_but_not_once_a_user_has_added_
     (folder / "results.json").write_text(whole[:200])
     assert command(*outputs, f"--workdir={folder}")[0] == 0
     assert (folder / "results.json").read_text() == whole
+    page = (folder / "summary.html").read_text()
+    (folder / "summary.html").write_text(f"{page}My note")
+    assert command(*outputs, f"--workdir={folder}")[0] == 2
+    (folder / "summary.html").write_text(page)
     header, rest = (folder / "records.csv").read_text().split("\n", 1)
     (folder / "records.csv").write_text(f"{header},my notes\n{rest}")
     assert command(*outputs, f"--workdir={folder}")[0] == 2
@@ -146,6 +150,9 @@ def test_what_is_replaced_keeps_its_permissions(command, untrained, table, tmp_p
         ("\nage,label\n40,yes\n", False),
         ("prediction,probability:a,probability:b,checked\na,0.6,0.4,yes\n", False),
         ("prediction,probability:a,probability:b\na,0.6,0.4,call them\n", False),
+        ("prediction,probability:a,probability:=b\n'=b,0.4,0.6\n", True),
+        ("prediction,probability:a,probability:b\nb,0.6,0.4\n", False),
+        ("prediction\n1.5\nchecked by me\n", False),
         ("prediction,loss_of_income\n1,2\n", False),
     ],
 )

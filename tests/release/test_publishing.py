@@ -144,6 +144,7 @@ def test_protect_publishes_no_rare_value_of_a_checkpoints_encoding_and_keeps_its
 def test_a_private_arm_has_an_epsilon_only_from_a_secret_start_and_can_then_be_audited(tmp_path):
     patients(300).to_csv(tmp_path / "data.csv", index=False)
     config = study_config(tmp_path / "data.csv")
+    config.arms.stricter = entangle.arm("scratch", defense="dpsgd", epsilon=0.5, epochs=1)
     own = entangle.protect(tmp_path / "own", config, arm="private", initial="seed:0")
     secret = entangle.protect(tmp_path / "secret", config, arm="private", held_out=0.2)
     assert (own["privacy"], secret["privacy"]["unit"]) == (None, "person")
@@ -151,8 +152,17 @@ def test_a_private_arm_has_an_epsilon_only_from_a_secret_start_and_can_then_be_a
     audit = entangle.audit_model(tmp_path / "secret")["audit"]["one_model"]
     assert (audit["members"], audit["non_members"]) == (
         secret["records"]["train"],
-        600 - secret["records"]["train"],
+        secret["records"]["test"],
     )
+
+
+def test_the_audit_of_a_protected_model_finds_the_share_that_was_held_out(tmp_path):
+    patients(200).to_csv(tmp_path / "data.csv", index=False)
+    config = study_config(tmp_path / "data.csv")
+    made = entangle.protect(tmp_path / "out", config, arm="undefended", held_out=0.3)
+    found = entangle.audit_model(tmp_path / "out")["arms"]["model"]["test_log_loss"]
+    assert found["value"] == pytest.approx(made["after"]["test_log_loss"]["value"], abs=1e-5)
+    assert "held_out_rows" not in read(tmp_path / "out/protect.json")
 
 
 def test_protects_private_folder_cannot_be_in_the_published_one(tmp_path):
