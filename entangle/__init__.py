@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from entangle import _deprecated, attacks, metrics
+from entangle import attacks, metrics
 from entangle.entanglement import entanglement_statistics
 from entangle.errors import UsageError
 from entangle.masks import freeze, rewind, rewind_finetune, top_fraction
@@ -17,13 +17,12 @@ from entangle.scores import (
 )
 
 if TYPE_CHECKING:
+    from entangle.api import audit_model, audit_outputs, protect, run_study, ship
     from entangle.attacks.base import Attack
     from entangle.defenses import Defense
-    from entangle.release.api import audit_model, protect, ship
     from entangle.release.model import load
     from entangle.scorers import Score
     from entangle.settings.config import arm, default_config
-    from entangle.study.api import audit_outputs, run_study
     from entangle.study.stored import open_workdir
 
 #: Loaded on first use, so that someone who wants one scorer does not import the framework.
@@ -32,14 +31,14 @@ _LAZY = {
     "Defense": "defenses",
     "Score": "scorers",
     "arm": "settings.config",
-    "audit_model": "release.api",
-    "audit_outputs": "study.api",
+    "audit_model": "api",
+    "audit_outputs": "api",
     "default_config": "settings.config",
     "load": "release.model",
     "open_workdir": "study.stored",
-    "protect": "release.api",
-    "run_study": "study.api",
-    "ship": "release.api",
+    "protect": "api",
+    "run_study": "api",
+    "ship": "api",
 }
 
 __all__ = [
@@ -70,8 +69,6 @@ __all__ = [
     "synflow_scores",
     "top_fraction",
 ]
-
-_deprecated.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from entangle import _deprecated, ensembles, masks, scorers
-from entangle.components.base import settings_of
+from entangle import ensembles, masks, scorers
+from entangle.components import settings_of
 from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, in_rounds
 from entangle.engine.stages import describe
 from entangle.engine.train import Recipe, Trainer, reestimate_statistics
@@ -245,9 +245,3 @@ class Rewind(Training):
             return {"variables": tuned, "mask": mask}
 
         return Loop(trainer(None).steps, begin, advance, end)
-
-
-def __getattr__(name: str) -> Any:
-    return (
-        _deprecated.score_functions() if name == "SCORERS" else _deprecated.forward(__name__, name)
-    )

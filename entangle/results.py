@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
 
+from entangle.messages import Notice
 from entangle.stats.intervals import Interval
 
 #: The version of `results.json`.
@@ -384,6 +385,7 @@ class DataSummary:
     Attributes:
         notes: What was dropped, filled or converted in reading.
         warnings: Every doubt about the input.
+        notices: Both of those, each with its code.
         people: How many people the pool's records belong to, if that is known.
         class_sizes: How many ordinary records of the pool each class has.
         subgroup_sizes: The same for the values of the columns in `audit.by`.
@@ -402,6 +404,7 @@ class DataSummary:
     duplicates: int | None = None
     notes: list[str]
     warnings: list[str]
+    notices: list[Notice] = dataclasses.field(default_factory=list)
     people: int | None = None
     class_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     subgroup_sizes: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
@@ -418,6 +421,7 @@ class OneModel:
         blind: The AUC of a classifier that sees the records and never the model.
         offline: Whether it has shadows, but only those that did not train on a record served.
         skips_output_defense: Whether its users get altered outputs, and the raw ones were attacked.
+        name: The name of its folder or file, if it was given as one.
     """
 
     members: int
@@ -426,6 +430,7 @@ class OneModel:
     blind: Interval
     offline: bool = False
     skips_output_defense: bool = False
+    name: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

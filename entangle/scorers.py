@@ -10,8 +10,7 @@ import optax
 from flax import struct
 
 from entangle import scores
-from entangle.components.base import FILLED_IN, Component, Trait
-from entangle.components.rules import AMOUNT, COUNT, FRACTION, one_of
+from entangle.components import AMOUNT, COUNT, FILLED_IN, FRACTION, Component, Trait, one_of
 from entangle.numerics import losses, trees
 from entangle.types import ApplyFn, Array, Examples, PyTree
 

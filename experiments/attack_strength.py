@@ -16,12 +16,12 @@ from entangle.attacks import suite
 from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import worst_of
+from entangle.measure.trial import Trial
 from entangle.report import wording
 from entangle.store import workdir
 from entangle.store.blocks import Store
 from entangle.study import resources
-from entangle.study.study import Study
-from entangle.study.trial import Trial
+from entangle.study.run import Study
 
 SINGLE = ("loss", "lira", "lira_offline", "lira_record", "lira_global", "rmia", "rmia_offline")
 

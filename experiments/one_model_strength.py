@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from entangle.measure.one_model import OneModelAudit, read_weights
 from entangle.results import RECORDS
 from entangle.study.finished import FinishedStudy, config_of
-from entangle.study.one_model import OneModelAudit, read_weights
 
 MODELS = 4
 

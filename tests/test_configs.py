@@ -25,7 +25,7 @@ from entangle.configs import (
 )
 
 import entangle
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 rng = np.random.RandomState(0)
 LABELS = np.arange(120) % 10

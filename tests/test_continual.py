@@ -4,13 +4,14 @@ import pytest
 from scipy.special import softmax
 
 import entangle
-from entangle import continual, procedures, scorers
+from entangle import procedures, scorers
 from entangle.defenses import Defense
 from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe
-from entangle.models.mlp import MLP
+from entangle.models.classifiers import MLP
 from entangle.models.network import Network
-from entangle.study.study import Study
+from entangle.scenarios import continual
+from entangle.study.run import Study
 
 KEY = jax.random.key(0)
 X, Y = np.random.RandomState(0).randn(20, 6).astype(np.float32), np.arange(20) % 3
@@ -49,10 +50,12 @@ def test_a_later_task_matches_a_calculation_by_hand(anchor):
     ranking = jax.tree.map(abs, model(2)["variables"]["params"])
     learning = continual.LearnTask(Recipe(Defense(), 1, 0.1, batch_size=10), 2, **anchor)
     found = learning(KEY, NETWORK, DATA, None, base, previous, ranking)["variables"]["params"]
-    origin, start = (matrix(each["variables"]["params"]) for each in (base, previous))
+    base_model, start = (matrix(each["variables"]["params"]) for each in (base, previous))
     scores = matrix(ranking)
     step = gradients(start, continual.permuted(X[10:], 2), Y[10:]).mean(0)
-    step += np.minimum(anchor.get("stiffness", 0) * scores / scores.mean(), 10) * (start - origin)
+    step += np.minimum(anchor.get("stiffness", 0) * scores / scores.mean(), 10) * (
+        start - base_model
+    )
     if "count" in anchor:
         step[scores >= np.sort(scores.ravel())[-5]] = 0
     np.testing.assert_allclose(matrix(found), start - 0.1 * step, atol=1e-6)

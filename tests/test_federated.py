@@ -10,17 +10,17 @@ from entangle.audit.people import rows_of_each
 from entangle.defenses import Defense
 from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe
-from entangle.federated import clients
-from entangle.federated.averaging import Federate, Federation
-from entangle.models.mlp import MLP
+from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 from entangle.numerics.example_gradients import ExampleGradients
-from entangle.study.study import Study
+from entangle.scenarios import federated
+from entangle.scenarios.federated import Federate, Federation
+from entangle.study.run import Study
 
 KEY = jax.random.key(0)
 X, Y = np.random.RandomState(0).randn(24, 10).astype(np.float32), np.arange(24) % 3
 INPUTS = np.c_[X, np.ones(24)]
-homes = jax.jit(clients.homes, static_argnums=1)
+homes = jax.jit(federated.assign_clients, static_argnums=1)
 
 
 @settings(max_examples=5)
@@ -46,8 +46,8 @@ def test_by_person_nobody_is_split_or_lost(sizes, count):
 
 def test_a_client_draws_only_its_own_members():
     home, is_member = np.array([4, 1, 3, -1]), jax.numpy.array([1, 1, 1, 0, 1], bool)
-    assert sorted(clients.local_rows(KEY, home, is_member, 4).tolist()) == [1, 1, 4, 4]
-    assert clients.local_rows(KEY, home[2:], is_member, 2).tolist() == [-1, -1]
+    assert sorted(federated.local_rows(KEY, home, is_member, 4).tolist()) == [1, 1, 4, 4]
+    assert federated.local_rows(KEY, home[2:], is_member, 2).tolist() == [-1, -1]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from entangle.audit.queries import QueryWeights
 from entangle.defenses import CCL, Defense
 from entangle.engine.fleet import Fleet, model_key, stream_number
 from entangle.engine.train import Recipe
-from entangle.models.mlp import MLP
+from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 from entangle.scorers import SCORES
 

@@ -15,7 +15,7 @@ import griffe
 import pytest
 
 import entangle
-from entangle import _deprecated, configs, procedures
+from entangle import configs
 from entangle.attacks.suite import ATTACKS
 from entangle.cli import commands
 from entangle.defenses import DEFENSES
@@ -103,41 +103,6 @@ def test_every_released_flag_field_and_name_is_still_there(release):
 @pytest.mark.parametrize("now", ["def g(a, b=1): ...", "def f(a, c=1): ...", "def f(a, b=2): ..."])
 def test_the_check_notices_a_break(now):
     assert breakages(["def f(a, b=1): ..."], [now])
-
-
-@pytest.mark.parametrize(("old", "new"), _deprecated.MOVED_MODULES.items())
-def test_an_old_module_forwards_to_the_new_one_with_a_warning(old, new):
-    before, after = (importlib.import_module(f"entangle.{name}") for name in (old, new))
-    name = next(name for name, value in vars(after).items() if callable(value) and name[0] != "_")
-    with pytest.warns(DeprecationWarning, match=f"is now entangle.{new}.{name}") as warned:
-        assert getattr(before, name) is getattr(after, name)
-    assert warned[0].filename == __file__
-    assert not hasattr(before, "never_there")
-
-
-@pytest.mark.parametrize(("old", "new"), _deprecated.MOVED_NAMES.items())
-def test_an_old_name_forwards_too(old, new):
-    before, after = (":".join(f"entangle.{name}".rsplit(".", 1)) for name in (old, new))
-    with pytest.warns(DeprecationWarning, match="is now"):
-        assert pkgutil.resolve_name(before) is pkgutil.resolve_name(after)
-
-
-def test_the_old_table_of_scores_still_gives_their_functions():
-    with pytest.warns(DeprecationWarning, match="no longer used"):
-        assert procedures.SCORERS["movement"] is entangle.movement_scores
-
-
-def test_a_defense_in_the_old_style_can_still_object(config, monkeypatch):
-    with pytest.warns(DeprecationWarning, match="is deprecated"):
-
-        class Old(entangle.Defense):
-            def objection(self, setting):
-                return f"{setting.classes} classes are too few"
-
-    monkeypatch.setitem(DEFENSES, "old", Old)
-    config.finetune.defense = "old"
-    with pytest.raises(entangle.UsageError, match="In arm cwrf, 3 classes are too few"):
-        entangle.run_study(config)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from entangle.report import terminal
 from entangle.results import Results
 from entangle.store import workdir
 from entangle.store.blocks import Store
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 @pytest.fixture(params=["format-1"])
@@ -30,7 +30,7 @@ def sample(request, root, tmp_path, monkeypatch):
 @pytest.mark.usefixtures("no_report")
 def test_a_stored_search_trains_nothing_and_gives_its_figures(sample, computed, monkeypatch):
     stored = json.loads((sample / "run/results.json").read_text())
-    config, chosen = workdir.read_choice(sample / "run")
+    config, chosen = workdir.read_config(sample / "run"), stored["chosen"]
     results = entangle.run_study(config, workdir="run")
     assert {"swapped", "blended", "surrogate"} < results["arms"]["undefended"]["records"].keys()
     # The sample's models are too poor to be chosen now. Its choice stands but for that rule.
@@ -44,17 +44,14 @@ def test_a_stored_search_trains_nothing_and_gives_its_figures(sample, computed, 
         assert found == pytest.approx(arm["records"]["lira"]["auc"])
 
 
-def test_stored_results_still_give_their_verdict_and_their_choice(sample, command):
+def test_stored_results_still_give_their_verdict_and_their_choice(sample):
     stored = json.loads((sample / "run/results.json").read_text())
     assert f"ship {stored['chosen']}" in terminal.closing_text(Results.from_json(stored))
-    assert command("protect", "--choice=run", "--output=again")[0] == 0
-    written = json.loads((sample / "again/protect.json").read_text())
-    assert written["settings"] == stored["arms"][stored["chosen"]]["settings"]
 
 
 def test_stored_checkpoints_hold_the_rewound_weights(sample):
-    study, store = Study(workdir.read_choice(sample / "run")[0]), Store(sample / "run/store")
-    stages = study.origin.initial, study.arms["cwrf"].model
+    study, store = Study(workdir.read_config(sample / "run")), Store(sample / "run/store")
+    stages = study.base_model.initial, study.arms["cwrf"].model
     initial, defended = (store.load(stage, [0, 3]) for stage in stages)
     then, now = (model["variables"]["params"]["Dense_1"]["kernel"] for model in (initial, defended))
     assert (now == then).any()

@@ -6,7 +6,7 @@ from scipy.special import softmax
 from entangle.defenses import DEFENSES, Defense, RelaxLoss
 from entangle.defenses.base import TrainingRun
 from entangle.engine.train import Recipe, train
-from entangle.models.mlp import MLP
+from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 
 KEY = jax.random.key(0)

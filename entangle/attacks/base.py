@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from entangle.attacks.design import Membership
-from entangle.attacks.shadows import sides_of
+from entangle.attacks.design import Membership, sides_of
 from entangle.attacks.signals import Signals
-from entangle.components.base import Component
+from entangle.components import Component
 
 #: Groups of targets, each with its `[targets, records]` scores.
 Scored = Iterator[tuple[np.ndarray, np.ndarray]]

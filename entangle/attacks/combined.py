@@ -13,8 +13,7 @@ from scipy import special
 
 from entangle.attacks import likelihood_ratio
 from entangle.attacks.base import Attack, Needs, Scored
-from entangle.attacks.design import Membership
-from entangle.attacks.shadows import IN, OUT, Moments
+from entangle.attacks.design import IN, OUT, Membership, Moments
 from entangle.attacks.signals import Signals
 
 #: The regression has few weights, and gains little from more examples.

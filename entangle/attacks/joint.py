@@ -10,8 +10,7 @@ import math
 import numpy as np
 
 from entangle.attacks.base import Attack, Needs, Scored
-from entangle.attacks.design import Membership
-from entangle.attacks.shadows import IN, OUT
+from entangle.attacks.design import IN, OUT, Membership
 from entangle.attacks.signals import Signals
 
 #: How far each record's gap between IN and OUT is pulled toward what like records show.

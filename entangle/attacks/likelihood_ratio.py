@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from entangle.attacks.base import Attack, Needs, Scored
-from entangle.attacks.design import Membership
-from entangle.attacks.shadows import IN, OUT, Moments, prepare, require
+from entangle.attacks.design import IN, OUT, Membership, Moments, prepare, require
 from entangle.attacks.signals import Signals
 from entangle.errors import unknown
 

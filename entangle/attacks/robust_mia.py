@@ -5,11 +5,10 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from entangle.attacks.base import Attack, Needs, Scored
-from entangle.attacks.design import Membership
-from entangle.attacks.shadows import OUT, Moments, prepare, require
+from entangle.attacks.design import OUT, Membership, Moments, prepare, require
 from entangle.attacks.signals import Signals
 from entangle.errors import UsageError
-from entangle.stats import ranks
+from entangle.stats import ranking
 
 
 class RMIA(Attack):
@@ -112,7 +111,7 @@ def score(
 ) -> np.ndarray:
     """RMIA from one target's `[records, queries]` and `[population, queries]` log ratios."""
     beaten = [
-        ranks.count_below(ours - np.log(gamma), others)
+        ranking.count_below(ours - np.log(gamma), others)
         for ours, others in zip(records.T, population.T, strict=True)
     ]
     wins = np.mean(beaten, axis=0)

@@ -15,7 +15,7 @@ from entangle.attacks.likelihood_ratio import LiRA
 from entangle.attacks.robust_mia import RMIA
 from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
-from entangle.components.labels import distinct_labels
+from entangle.components import distinct_labels
 from entangle.errors import UsageError, choose, running_users_code
 
 #: Attacks by the names under which they are reported.

@@ -1,4 +1,8 @@
-"""The threshold attack of Yeom et al. (2018), which needs no shadow models."""
+"""Attacks that need no shadow models: a threshold on one signal, or on a text's tokens.
+
+Each takes `gains`, how much fine-tuning raised each token's log-probability, as `[..., positions]`,
+and `counted`, which marks the positions that are neither padding nor prompt.
+"""
 
 import numpy as np
 
@@ -22,3 +26,48 @@ class Threshold(Attack):
 
     def score_all(self, signals: Signals, design: Membership) -> Scored:
         yield design.targets, signals.named(self.signal)[design.targets].mean(-1, np.float64)
+
+
+WINDOWS = (2, 3, 4, 6, 9, 13, 18, 25, 32, 40)
+#: The mean gain, squashed to less than this, only orders texts with the same share of windows.
+_TIE_BREAK = 1e-9
+
+
+def window_comparison(gains: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """WBC (arXiv 2601.02751): the share of sliding windows that gained, averaged over their sizes.
+
+    Sizes longer than the text are left out. A text of one token is its own window.
+
+    >>> gains = np.array([3.0, -1.0, -1.0])  # One of two pairs gains, and so do all three tokens.
+    >>> float(window_comparison(gains, np.ones(3, bool)).round(6))
+    0.75
+    """
+    counted = np.broadcast_to(counted, gains.shape)
+    # The counted positions come first, so that a window passes over a chat's prompts.
+    order = np.argsort(~counted, axis=-1, stable=True)
+    packed = np.take_along_axis(np.where(counted, gains, 0).astype(float), order, -1)
+    sums = np.cumulative_sum(packed, axis=-1, include_initial=True)
+    lengths, shares, sizes = counted.sum(-1), np.zeros(gains.shape[:-1]), np.zeros(gains.shape[:-1])
+    for size in (size for size in WINDOWS if size <= gains.shape[-1]):
+        windows = np.maximum(lengths - size + 1, 0)
+        gained = sums[..., size:] > sums[..., :-size]
+        fits = np.arange(gained.shape[-1]) < windows[..., None]
+        shares += (gained & fits).sum(-1) / np.maximum(windows, 1)
+        sizes += windows > 0
+    mean = sums[..., -1] / np.maximum(lengths, 1)
+    return np.where(sizes, shares / np.maximum(sizes, 1), mean > 0) + _TIE_BREAK * np.arctan(mean)
+
+
+def error_zone(gains: np.ndarray, counted: np.ndarray, is_right: np.ndarray) -> np.ndarray:
+    """EZ-MIA (arXiv 2601.12104): gains against losses, where the model's first choice is wrong.
+
+    With P the sum of the gains there and N that of the losses, it returns P / (P + N). That ranks
+    texts as the paper's P / N does, and is 1, the highest, where nothing was lost.
+
+    >>> gains, is_right = np.array([3.0, -1.0, 9.0]), np.array([False, False, True])
+    >>> float(error_zone(gains, np.ones(3, bool), is_right))
+    0.75
+    """
+    wrong = np.where(counted & ~is_right, gains, 0).astype(float)
+    up, down = np.maximum(wrong, 0).sum(-1), np.maximum(-wrong, 0).sum(-1)
+    return np.divide(up, up + down, out=np.ones_like(up), where=down > 0)

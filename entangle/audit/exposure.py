@@ -5,9 +5,8 @@ import dataclasses
 import numpy as np
 from scipy import special
 
-from entangle.attacks.design import Membership
+from entangle.attacks.design import IN, OUT, Membership, Moments
 from entangle.attacks.likelihood_ratio import variances
-from entangle.attacks.shadows import IN, OUT, Moments
 
 FALSE_DISCOVERY_RATE = 0.05
 

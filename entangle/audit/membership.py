@@ -10,8 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from entangle.attacks.design import Membership
-from entangle.attacks.shadows import Moments
+from entangle.attacks.design import Membership, Moments
 from entangle.audit.splits import Splits, count_of
 from entangle.errors import UsageError
 

@@ -8,7 +8,7 @@ from flax import struct
 from entangle.attacks.signals import centered_signals, residual_signals
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit.queries import BATCH_SIZE
-from entangle.engine import augment
+from entangle.engine import train
 from entangle.engine.procedure import Data, HostProcedure, Model, Procedure
 from entangle.models.network import Network, as_floats
 from entangle.numerics import trees
@@ -82,7 +82,7 @@ class QueryNearby(Procedure):
         else:  # A draw for each record would take as long as the queries.
             taken = jax.random.bernoulli(swap_key, SWAPPED, records.shape[1:])
         nearby = [jnp.where(taken, partners, records), (records + partners) / 2]
-        return [*nearby, augment.shift(records, 1 - 2 * (draw % 2))] if self.images else nearby
+        return [*nearby, train.shift(records, 1 - 2 * (draw % 2))] if self.images else nearby
 
     def passes(self) -> float:
         # The pool is twice a model's members, and a query is about a third of a training step.

@@ -7,9 +7,8 @@ from flax import struct
 from entangle import masks
 from entangle.attacks.signals import log_odds, residual_signals
 from entangle.defenses import Defense
-from entangle.engine import augment
 from entangle.engine.procedure import Data, Model, Procedure
-from entangle.engine.train import Recipe, train
+from entangle.engine.train import Recipe, mirror, train
 from entangle.models.network import Network, as_floats
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
@@ -43,7 +42,7 @@ class Query(Procedure):
 
         def read_batch(batch: Examples) -> dict[str, Array]:
             inputs, labels = batch
-            views = [inputs, augment.mirror(inputs)] if self.mirrored else [inputs]
+            views = [inputs, mirror(inputs)] if self.mirrored else [inputs]
             logits = jnp.stack([network.apply(variables, view) for view in views])
             return {"": log_odds(jnp, logits, labels).T, "_correct": logits[0].argmax(-1) == labels}
 

@@ -10,8 +10,8 @@ from absl import flags
 from entangle import files
 from entangle.engine import devices, hosts
 from entangle.errors import UsageError
+from entangle.progress import clock
 from entangle.report import terminal
-from entangle.report.progress import clock
 from entangle.results import Results
 from entangle.store import buckets
 

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 from entangle.data.dataset import Dataset
 from entangle.data.labels import as_targets, encode_labels
 from entangle.data.limits import require_memory, require_shape
-from entangle.data.messages import errors_naming, some
 from entangle.errors import UsageError, choose
+from entangle.messages import errors_naming, some
 
 _KEYS = (("inputs", "labels"), ("x", "y"), ("data", "target"), ("images", "labels"))
 _SPLITS = ("_train", "_val", "_valid", "_validation", "_test")

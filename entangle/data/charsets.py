@@ -7,8 +7,8 @@ from typing import IO, NamedTuple
 
 import charset_normalizer
 
-from entangle.data.messages import some
 from entangle.errors import UsageError
+from entangle.messages import some
 
 # Offered more code pages, the library often picks a wrong one for a table that is mostly digits.
 _CANDIDATES = ["utf_8", "utf_16", "utf_32", "cp1252"]

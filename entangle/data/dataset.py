@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from entangle.messages import Notice, note, warning
+
 if TYPE_CHECKING:  # Only images need Pillow.
-    from entangle.data.images.resizing import Resizing
+    from entangle.data.images.pixels import Resizing
 
 
 class Tokenizer(Protocol):
@@ -86,6 +88,12 @@ class Dataset:
     layout: Layout | None = None
     resizing: "Resizing | None" = None
     rare: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        """All that the user should know of how the records were read."""
+        notes = (note("reading", text) for text in self.notes)
+        return *notes, *(warning("reading", text) for text in self.warnings)
 
     @property
     def kind(self) -> str:

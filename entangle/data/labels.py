@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from entangle.data.limits import require_count
-from entangle.data.messages import some
 from entangle.errors import UsageError
+from entangle.messages import some
 
 
 class Labels(NamedTuple):

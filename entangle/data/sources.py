@@ -1,27 +1,51 @@
 """Picks the reader for a `data.source`, and imports only the libraries that it needs."""
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from entangle.data.arrays import read_arrays
-from entangle.data.digits import read_digits
-from entangle.data.images.idx import is_idx, read_idx
-from entangle.data.listing import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, is_hidden, names_in
-from entangle.data.messages import errors_naming
-from entangle.data.packed import (
+import numpy as np
+
+from entangle.data.archives import (
+    ARCHIVE_SUFFIXES,
     DECOMPRESSORS,
     DELIMITED,
+    IMAGE_SUFFIXES,
     JSON_LINES,
     PLAIN,
     STRUCTURED,
     format_of,
+    is_hidden,
+    names_in,
     tables_among,
 )
+from entangle.data.arrays import read_arrays
+from entangle.data.dataset import Dataset
+from entangle.data.images.idx import is_idx, read_idx
 from entangle.data.texts.reader import read_text_files
 from entangle.data.texts.records import read_json_lines, read_labeled_texts, read_text_column
 from entangle.errors import UsageError
+from entangle.messages import errors_naming
+
+
+def read_digits() -> Dataset:
+    """Reads scikit-learn's 1,797 handwritten digits, with each pixel standardized."""
+    # Importing scikit-learn takes a second, and finding its file does not.
+    package = importlib.util.find_spec("sklearn")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("The digits come with scikit-learn. Install it.", name="sklearn")
+    table = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
+    inputs, labels = table[:, :-1], table[:, -1]
+    scale = np.where(inputs.std(0) > 0, inputs.std(0), 1)
+    return Dataset(
+        inputs=((inputs - inputs.mean(0)) / scale).astype(np.float32),
+        labels=labels.astype(np.int32),
+        classes=tuple("0123456789"),
+        rows=np.arange(len(labels)),
+    )
+
 
 TABLE_SUFFIXES = STRUCTURED + DELIMITED + PLAIN
 #: The files in which each line or row is one text. Any other holds plain text.

@@ -16,9 +16,9 @@ from entangle.data.cache import cached
 from entangle.data.dataset import Dataset
 from entangle.data.images.pixels import decode_images
 from entangle.data.limits import require_memory
-from entangle.data.messages import counted, errors_naming, some
 from entangle.errors import UsageError, unknown
 from entangle.files import checksum, files_in
+from entangle.messages import counted, errors_naming, some
 
 _NAME = re.compile(r"[A-Za-z]\w*(/\w[\w.+-]*)?(:(\d+|\*)(\.(\d+|\*)){2})?")
 _INSTALL = 'pip install ".[tfds]"'

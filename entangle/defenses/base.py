@@ -6,8 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
-from entangle import _deprecated
-from entangle.components.base import FILLED_IN, Component, Trait
+from entangle.components import FILLED_IN, Component
 from entangle.numerics import losses, trees
 from entangle.results import Guarantee
 from entangle.types import Array, Examples, PyTree, Variables
@@ -135,10 +134,6 @@ class Defense(Component):
         default=losses.ordinary, kw_only=True, repr=False, metadata=FILLED_IN
     )
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        _deprecated.adapt_defense(cls, Trait.CLASS_LABELS)
-
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         """Returns the loss of a batch, as one number.
 
@@ -213,7 +208,3 @@ class Defense(Component):
     def masks_outputs(self) -> bool:
         """Whether `release` is overridden. The audit then attacks the released outputs too."""
         return type(self).release is not Defense.release
-
-
-def __getattr__(name: str) -> Any:
-    return _deprecated.forward(__name__, name)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from entangle.components.rules import AMOUNT, COUNT, POSITIVE, Rule, one_of
+from entangle.components import AMOUNT, COUNT, POSITIVE, Rule, one_of
 from entangle.defenses import accounting
 from entangle.defenses.base import Defense, Step, TrainingRun
 from entangle.errors import UsageError

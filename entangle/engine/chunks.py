@@ -14,7 +14,7 @@ import numpy as np
 from flax import struct
 
 from entangle.engine import hosts
-from entangle.engine.mapper import Waves
+from entangle.engine.devices import Waves
 from entangle.engine.procedure import LoopProcedure, Procedure
 from entangle.types import Array, PyTree, Scalar
 

@@ -1,12 +1,21 @@
-"""Devices and hosts. Nothing else in the package knows about `pmap` or processes."""
+"""Finds the devices, and maps a function over them."""
 
 import contextlib
+import dataclasses
+import functools
+import math
 import os
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import joblib
+import numpy as np
 
 from entangle import memory
+from entangle.errors import UsageError
+from entangle.numerics import trees
+from entangle.types import PyTree
 
 
 def use_cores() -> None:
@@ -33,3 +42,107 @@ def free_memory() -> int:
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return memory.available() // jax.local_device_count()
+
+
+#: `function(shared, *per_model)`
+PerModel = Callable[..., PyTree]
+
+
+@functools.lru_cache(maxsize=16)
+def _across(function: PerModel, devices: tuple[Any, ...], vectorized: bool) -> Any:
+    def one(shared: PyTree, per_model: tuple[PyTree, ...]) -> PyTree:
+        return function(shared, *per_model)
+
+    on_device = jax.vmap(one, in_axes=(None, 0)) if vectorized else one
+    return jax.pmap(on_device, in_axes=(None, 0), devices=devices)
+
+
+@dataclasses.dataclass
+class Waves:
+    """Some models' values on the devices, in parts that each fill all devices once.
+
+    Attributes:
+        shape: The leading axes of each part's arrays.
+    """
+
+    parts: list[PyTree]
+    shape: tuple[int, ...]
+    models: int
+
+    def fetch(self) -> PyTree:
+        """Returns the values in NumPy, stacked by model."""
+        size, axes = math.prod(self.shape), len(self.shape)
+
+        def join(*parts: Any) -> np.ndarray:
+            flat = [np.asarray(part).reshape(size, *part.shape[axes:]) for part in parts]
+            return (np.concatenate(flat) if flat[1:] else flat[0])[: self.models]
+
+        return jax.tree.map(join, *self.parts)
+
+
+class Mapper:
+    """Runs `function(shared, *per_model)` for any number of models, with one compilation.
+
+    Attributes:
+        width: How many models a device takes at once, under `vmap`. The others wait their turn.
+    """
+
+    def __init__(self, function: PerModel, devices: int, width: int = 1):
+        self._devices = tuple(jax.local_devices()[:devices])
+        self._mesh = jax.sharding.Mesh(np.array(self._devices), ("devices",))
+        self.width = width
+        # A sweep over many networks would push its own programs out of the shared cache.
+        self._programs = functools.cache(functools.partial(_across, function, self._devices))
+
+    def __call__(self, shared: PyTree, stacked: PyTree) -> PyTree:
+        """Returns NumPy results, stacked like the input."""
+        return self.apply(shared, self.spread(stacked)).fetch()
+
+    def place(self, shared: PyTree) -> PyTree:
+        """Copies data to every device, once for all calls."""
+        return jax.device_put(shared, jax.NamedSharding(self._mesh, jax.P()))
+
+    def spread(self, stacked: PyTree) -> Waves:
+        """Deals stacked values out to the devices."""
+        models, shape = trees.length(stacked), self._shape
+        # Repeating the last model fills a short wave, so that it needs no compilation of its own.
+        rows = np.minimum(np.arange(models + -models % math.prod(shape)), models - 1)
+        sharding = jax.NamedSharding(self._mesh, jax.P("devices"))
+        waves = (trees.take(stacked, wave) for wave in rows.reshape(-1, *shape))
+        return Waves([jax.device_put(wave, sharding) for wave in waves], shape, models)
+
+    def apply(
+        self, shared: PyTree, *per_model: Waves, tell: Callable[[float], None] = lambda _: None
+    ) -> Waves:
+        """Leaves the results on the devices. If memory runs out, it halves the width.
+
+        After each wave, `tell` gets the share of them that is done.
+        """
+        while True:
+            try:
+                return self._in_waves(shared, per_model, tell)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                if self.width == 1:
+                    raise UsageError(
+                        "Even one model at a time does not fit in the device's memory. Lower the "
+                        "batch sizes (train, finetune, score), or choose a smaller model."
+                    ) from error
+                self.width //= 2
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (len(self._devices), self.width) if self.width > 1 else (len(self._devices),)
+
+    def _in_waves(
+        self, shared: PyTree, per_model: tuple[Waves, ...], tell: Callable[[float], None]
+    ) -> Waves:
+        for waves in (waves for waves in per_model if waves.shape != self._shape):
+            stacked, waves.parts = waves.fetch(), []  # Frees the devices' memory first.
+            waves.parts, waves.shape = self.spread(stacked).parts, self._shape
+        mapped, parts = self._programs(self.width > 1), []
+        for wave in zip(*(waves.parts for waves in per_model), strict=True):
+            parts.append(jax.block_until_ready(mapped(shared, wave)))
+            tell(len(parts) / len(per_model[0].parts))
+        return Waves(parts, self._shape, per_model[0].models)

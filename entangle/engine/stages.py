@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from entangle.components.base import Component, setting_fields
+from entangle.components import Component, setting_fields
 from entangle.engine.procedure import Data, Procedure
 from entangle.models.network import Network
 from entangle.types import PyTree

@@ -9,14 +9,11 @@ from typing import Any
 import flax.linen as nn
 
 from entangle.models.bert import BERT
-from entangle.models.cnn import CNN
+from entangle.models.classifiers import CNN, MLP, ResNet18, ViT
 from entangle.models.gpt2 import GPT2
 from entangle.models.imagenet_resnet import ImageNetResNet
 from entangle.models.imagenet_vit import ImageNetViT
 from entangle.models.llama import Llama
-from entangle.models.mlp import MLP
-from entangle.models.resnet import ResNet18
-from entangle.models.vit import ViT
 
 MODELS: dict[str, type[nn.Module]] = {
     "mlp": MLP,

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from entangle.models.family import ACTIVATIONS, Classifier, activation_of
-from entangle.models.hub import sentences, tensors
-from entangle.models.hub.files import ModelFiles
+from entangle.models.hub import preprocessing
+from entangle.models.hub.files import ModelFiles, of_model
 from entangle.types import Array
 
 
@@ -96,7 +96,7 @@ class BERT(Classifier):
         files.assume(
             config, position_embedding_type="absolute", is_decoder=False, add_cross_attention=False
         )
-        variant, (pooling, normalized) = config["model_type"], sentences.pooling_of(files)
+        variant, (pooling, normalized) = config["model_type"], preprocessing.pooling_of(files)
         first = config.get("pad_token_id", 1) + 1 if "roberta" in variant else 0
         return {
             "variant": variant,
@@ -112,7 +112,7 @@ class BERT(Classifier):
             "activation": activation_of(files, config.get("hidden_act", "gelu")),
             "pooling": pooling,
             "normalized": normalized,
-            "has_pooler": any(n.endswith("pooler.dense.weight") for n in tensors.of_model(files)),
+            "has_pooler": any(n.endswith("pooler.dense.weight") for n in of_model(files)),
         }
 
     @property

@@ -12,9 +12,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from entangle.errors import UsageError
 from entangle.models import ALL_MODELS, pretrained
 from entangle.models.family import Family
-from entangle.models.hub import adapters, preprocessing, sentences, tensors
+from entangle.models.hub import adapters, preprocessing
 from entangle.models.hub.adapters import Adapter
-from entangle.models.hub.files import CONFIG, ModelFiles
+from entangle.models.hub.files import CONFIG, WEIGHTS, ModelFiles, Tensors, of_model, read
 from entangle.models.network import Network
 from entangle.types import Variables
 
@@ -33,7 +33,7 @@ class FineTune:
     @classmethod
     def at(cls, path: Path) -> "FineTune | None":
         """Returns None for any other kind of checkpoint."""
-        folder = path.parent if path.name in (adapters.WEIGHTS, tensors.WEIGHTS) else path
+        folder = path.parent if path.name in (adapters.WEIGHTS, WEIGHTS) else path
         files = ModelFiles(str(folder), folder)
         if files.has(adapters.CONFIG):
             return cls(ModelFiles.find(str(folder)))
@@ -46,7 +46,7 @@ class FineTune:
     @classmethod
     def bare(cls, path: Path) -> "FineTune | None":
         """Takes a safetensors file by itself, which then must have all the weights."""
-        file = path / tensors.WEIGHTS if path.is_dir() else path
+        file = path / WEIGHTS if path.is_dir() else path
         is_tensors = file.is_file() and file.suffix not in (".npz", ".msgpack")
         return cls(ModelFiles(str(file), file.parent), file) if is_tensors else None
 
@@ -84,13 +84,13 @@ class FineTune:
         self, base: pretrained.Checkpoint, network: Network, shapes: Variables, start: Variables
     ) -> Variables:
         """Returns its variables, for a network of `base` with these shapes and initial values."""
-        module, head = cast(Family, network.module), sentences.read_head(self.files)
+        module, head = cast(Family, network.module), preprocessing.read_head(self.files)
         if self.adapter:
             return self._of_adapter(self.adapter, network, shapes, start, head)
         if module.lora_rank:
             raise UsageError(f"{self.files.name} is no adapter. Leave model.lora_rank out.")
         self._require_settings_of(base)
-        stored = tensors.read(self.file) if self.file else tensors.of_model(self.files)
+        stored = read(self.file) if self.file else of_model(self.files)
         whole, name = network.whole(shapes), self.files.name
         found = pretrained.fit(name, {**stored, **head}, module, whole, needs_head=True)
         theirs = flatten_dict(found)
@@ -108,7 +108,7 @@ class FineTune:
         network: Network,
         shapes: Variables,
         start: Variables,
-        head: tensors.Tensors,
+        head: Tensors,
     ) -> Variables:
         module, source = cast(Family, network.module), self.files.name
         ours = module.lora_rank, module.lora_scale or 1.0

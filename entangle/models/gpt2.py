@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from entangle.models.family import Family
 from entangle.models.hub.files import ModelFiles
-from entangle.models.transformer import Block
+from entangle.models.layers import Block
 from entangle.numerics.products import product
 from entangle.types import Array
 

@@ -10,8 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from entangle.errors import UsageError
 from entangle.models import ALL_MODELS
 from entangle.models.family import ADAPTER, Family
-from entangle.models.hub import tensors
-from entangle.models.hub.files import CONFIG, ModelFiles
+from entangle.models.hub.files import CONFIG, ModelFiles, Tensors, of_model
 from entangle.models.imagenet_resnet import TIMM_RESNETS
 from entangle.types import Variables
 
@@ -78,7 +77,7 @@ class Checkpoint:
             for path, shape in flatten_dict(shapes).items()
             if not module.name_of(path[1:]).startswith(tuple(f"{n}." for n in module.head[-1:]))
         }
-        stored = tensors.of_model(self.files)
+        stored = of_model(self.files)
         return fit(self.files.name, stored, module, unflatten_dict(wanted), needs_head=False)
 
 
@@ -101,7 +100,7 @@ def find(name: str) -> Checkpoint:
 
 
 def fit(
-    source: str, stored: tensors.Tensors, module: Family, shapes: Variables, *, needs_head: bool
+    source: str, stored: Tensors, module: Family, shapes: Variables, *, needs_head: bool
 ) -> Variables:
     """Picks a module's variables, other than adapters, from the tensors of the model `source`."""
     bare = {_PREFIX.sub("", name): name for name in stored}

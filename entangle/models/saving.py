@@ -10,9 +10,9 @@ from flax.traverse_util import flatten_dict
 
 from entangle import files
 from entangle.models.family import Family
-from entangle.models.hub import preprocessing, sentences, tensors
+from entangle.models.hub import preprocessing
 from entangle.models.hub.adapters import CLASSES, Adapter
-from entangle.models.hub.files import CONFIG, INPUT_FILES
+from entangle.models.hub.files import CONFIG, INPUT_FILES, WEIGHTS, write
 from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
 from entangle.types import Variables
@@ -42,7 +42,7 @@ def save(
     folder.mkdir()
     if getattr(module, "pooling", None):
         own = {name: named.pop(name) for name in list(named) if name.startswith(head[0])}
-        sentences.write(folder, base.files, own)
+        preprocessing.write(folder, base.files, own)
         head = []
     if module.lora_rank:
         weights = {module.peft_name(name): weight for name, weight in named.items()}
@@ -53,7 +53,7 @@ def save(
         layers = list(dict.fromkeys(layer.partition(".")[0] for layer in head))
         adapter.write(folder, next(tasks, None), layers, gpt2=base.family == "gpt2")
     else:
-        tensors.write(folder / tensors.WEIGHTS, named)
+        write(folder / WEIGHTS, named)
     for name in filter(base.files.has, INPUT_FILES):
         shutil.copyfile(base.files.path(name), folder / name)
     settings: dict[str, Any] = {CONFIG: _config(base, module, classes)}

@@ -18,35 +18,36 @@ from entangle.engine.fleet import model_key, stream_number
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Workload, digest
 from entangle.errors import UsageError
-from entangle.models import pretrained
-from entangle.models.fine_tunes import FineTune
-from entangle.models.network import Network, sample_inputs
-from entangle.numerics import trees
-from entangle.release import disclosure, format_one, hub_checkpoints, records, ship, weights
-from entangle.release import folder as model_folder
-from entangle.release.modules import ModuleDescription
-from entangle.release.serving import Serving
-from entangle.report.findings import Findings
-from entangle.report.progress import say
-from entangle.results import CLASS_COLUMN, Json
-from entangle.settings.config import default_config
-from entangle.settings.fields import ModelFields
-from entangle.settings.reading import Settings
-from entangle.store import buckets, ownership, workdir
-from entangle.study import architecture, finished, loading
-from entangle.study.finished import FinishedStudy
-from entangle.study.one_model import (
+from entangle.measure.findings import Findings
+from entangle.measure.one_model import (
+    AuditedRecords,
     OneModelAudit,
     Shadows,
-    Suspects,
     joined,
     read_model,
     read_weights,
 )
+from entangle.models import pretrained
+from entangle.models.fine_tunes import FineTune
+from entangle.models.network import Network, sample_inputs
+from entangle.numerics import trees
+from entangle.plan import architecture, loading
+from entangle.progress import say
+from entangle.release import disclosure, legacy, records, ship
+from entangle.release import folder as model_folder
+from entangle.release.descriptions import ModuleDescription
+from entangle.release.serving import Serving
+from entangle.results import CLASS_COLUMN, Json
+from entangle.settings.config import Settings, default_config
+from entangle.settings.fields import ModelFields
+from entangle.store import buckets, ownership, workdir
+from entangle.study import finished
+from entangle.study.finished import FinishedStudy
 from entangle.study.publishing import publish
 from entangle.tasks import Task
 from entangle.tasks.base import Found
 from entangle.types import Examples, Variables
+from entangle.weights import hub, reader
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ class _Made:
         if not isinstance(model, str | os.PathLike):
             return None
         folder = files.local_path(model).absolute()
-        file = next((f for n in (ship.FILE, format_one.FILE) if (f := folder / n).is_file()), None)
+        file = next((f for n in (ship.FILE, legacy.FILE) if (f := folder / n).is_file()), None)
         if file is None:
             return None
         serving, variables = model_folder.read(folder)
@@ -121,7 +122,7 @@ class ModelAudit:
         else:
             self._settings = Settings(workdir.amended(config or default_config(), None, flags))
         is_other = self._made or self._settings.values[ModelFields.module.path]
-        self._tuned = None if is_other else hub_checkpoints.fine_tune_at(model)
+        self._tuned = None if is_other else hub.fine_tune_at(model)
         self._knows_base = bool(self._settings.values[ModelFields.pretrained.path])
         if self._tuned and not self._study:
             self._configure(self._tuned, flags)
@@ -162,19 +163,19 @@ class ModelAudit:
         if not self._knows_base:  # The fine-tune then serves as its own architecture.
             self._settings.values[ModelFields.pretrained.path] = tuned.files.name
             if pretrained.find(tuned.files.name).takes == "texts":
-                self._doubts.append(hub_checkpoints.NO_BASE)
-        self._doubts += hub_checkpoints.configure(self._settings, tuned, flags)
+                self._doubts.append(hub.NO_BASE)
+        self._doubts += hub.configure(self._settings, tuned, flags)
 
     def _reading_base(self, records: Examples) -> Callable[[], Found] | None:
         if not self._knows_base:
             return None
-        model = self._study.arm.origin.architecture if self._study else self._architecture
-        return hub_checkpoints.reading_base(self.task, model, records)
+        model = self._study.arm.base_model.architecture if self._study else self._architecture
+        return hub.reading_base(self.task, model, records)
 
     def _known_start(self, given: Any) -> Variables | None:
         """Returns θ₀, if the user has it or if anyone can draw it from the folder's seed."""
-        form, made = self.task.form, self._made
-        inputs = sample_inputs(form.shape, form.dtype)
+        encoder, made = self.task.encoder, self._made
+        inputs = sample_inputs(encoder.shape, encoder.dtype)
         if made and given is not None:
             raise UsageError("--initial is for a checkpoint, and not for a folder. Leave it out.")
         if made and made.serving.format == 1 and not self._knows_base:
@@ -182,9 +183,9 @@ class ModelAudit:
             return self._network.init(key, inputs)
         if given is None or str(given) == "fresh":
             return None
-        model = self._study.arm.origin.architecture if self._study else self._architecture
+        model = self._study.arm.base_model.architecture if self._study else self._architecture
         records = self.task.dataset.inputs
-        return weights.initial(given, model, records, self._variables, notes=self._notes)
+        return reader.initial(given, model, records, self._variables, notes=self._notes)
 
     def _read_weights(self, records: Examples, shadows: Shadows | None) -> Found:
         pretrained = self._architecture.pretrained if self._knows_base else None
@@ -233,7 +234,7 @@ class ModelAudit:
             # A checkpoint has an input for every category.
             task = loading.load_task(self._settings, given, statistics=Statistics())
             if self._tuned:
-                task, self._notes = hub_checkpoints.with_its_classes(task, self._tuned)
+                task, self._notes = hub.with_its_classes(task, self._tuned)
         return task
 
     def _model(self, given: Any, trusts_module: bool) -> tuple[Network, Variables]:
@@ -241,13 +242,13 @@ class ModelAudit:
         if study and study.arm.recipe is None:
             raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
         if not made:
-            model = study.arm.origin.architecture if study else self._architecture
-            variables = weights.load(given, model, "The checkpoint", notes=self._notes)
+            model = study.arm.base_model.architecture if study else self._architecture
+            variables = reader.load(given, model, "The checkpoint", notes=self._notes)
             if tuned := self._tuned:
-                self._doubts += hub_checkpoints.doubts(tuned, model, self.task)
+                self._doubts += hub.doubts(tuned, model, self.task)
             if tuned and study and model.source:
-                variables = hub_checkpoints.in_order_of(self.task, tuned, model, variables)
-                self._notes += hub_checkpoints.classes_of(tuned, self.task)[1]
+                variables = hub.in_order_of(self.task, tuned, model, variables)
+                self._notes += hub.classes_of(tuned, self.task)[1]
             task, notes, warnings = self.task.as_seen_by(model.network, variables)
             if study and task.answers != self.task.answers:
                 raise UsageError(
@@ -259,7 +260,7 @@ class ModelAudit:
         self._notes += [f"Its folder says: {caution}" for caution in made.summary["cautions"]]
         described = cast(ModuleDescription, made.serving.module)
         if study and self._reading:
-            network = self._reading.arm.origin.architecture.network
+            network = self._reading.arm.base_model.architecture.network
             self._compare_recipes(made, study)
         else:
             own = trusts_module and described.options is None and self._settings.model.module
@@ -270,7 +271,7 @@ class ModelAudit:
                 "The model and the study's models were made from different pretrained weights. "
                 "Leave out --shadows, or pass the model's own study."
             )
-        described.check(network, variables, self.task.form)
+        described.check(network, variables, self.task.encoder)
         return network, variables
 
     def _compare_recipes(self, made: _Made, study: FinishedStudy) -> None:
@@ -280,7 +281,7 @@ class ModelAudit:
                 "was made with. The attacks are then weaker than they could be."
             )
 
-    def _gather(self, given: Any, non_members: Any) -> Suspects:
+    def _gather(self, given: Any, non_members: Any) -> AuditedRecords:
         members, others = _Side.of(self.task, self._as_in_study(given, self.task)), None
         summary = self._made.summary if self._made else {}
         whole = summary.get("inputs_fingerprint", summary.get("fingerprint"))
@@ -301,7 +302,9 @@ class ModelAudit:
             self._doubts += records.doubts(members.examples[0], others.examples[0])
         if others is None:
             raise UsageError("Pass some records that the model never trained on, as --non_members.")
-        suspects = Suspects.of(members.examples, others.examples, members.people, others.people)
+        suspects = AuditedRecords.of(
+            members.examples, others.examples, members.people, others.people
+        )
         self._in_study = suspects._replace(examples=joined(members.in_study, others.in_study))
         if names := self.task.class_names:
             columns = {CLASS_COLUMN: np.array(names)[suspects.examples[1]]}
@@ -338,7 +341,7 @@ class ModelAudit:
         is_test = records.drawn(summary["config"]["seed"], len(others.rows), others.people, 0.5)
         return trees.take(others, np.flatnonzero(is_test))
 
-    def _query(self) -> tuple[Suspects, Found, Shadows | None]:
+    def _query(self) -> tuple[AuditedRecords, Found, Shadows | None]:
         suspects, variables = self._suspects, self._variables
         study, reading = self._study, self._reading
         if study and reading and (shared := study.in_pool(reading.readings.task, self._in_study)):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from entangle import files
-from entangle.data.messages import some
 from entangle.errors import UsageError
+from entangle.messages import some
 from entangle.models.hub.files import INPUT_FILES
 from entangle.release import serving
 from entangle.report import cautions

@@ -10,9 +10,9 @@ import pydantic
 from entangle import files
 from entangle.data.arrays import read_npz
 from entangle.errors import UsageError
-from entangle.release import format_one, output_defense, serving
+from entangle.progress import say
+from entangle.release import descriptions, legacy, serving
 from entangle.release.serving import Serving
-from entangle.report.progress import say
 from entangle.store import checkpoints
 from entangle.types import Variables
 
@@ -25,11 +25,11 @@ def read(folder: Path) -> tuple[Serving, Variables | None]:
     variables: Variables | None
     try:
         stored = json.loads(file.read_bytes())
-        if file.name == format_one.FILE:
+        if file.name == legacy.FILE:
             if stored["format"] != 1:
                 raise UsageError(f"{folder / serving.FILE} is missing. {_COPY_AGAIN}")
             variables = _variables(folder)
-            described = format_one.describe(folder, stored, variables)
+            described = legacy.describe(folder, stored, variables)
         else:
             described = _checked(folder, stored)
             variables = None if described.estimator else _variables(folder)
@@ -38,7 +38,7 @@ def read(folder: Path) -> tuple[Serving, Variables | None]:
     except (ValueError, LookupError, TypeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UsageError(f"{file} is damaged ({cause}). {_COPY_AGAIN}") from error
-    if warning := format_one.warning(folder, described):
+    if warning := legacy.warning(folder, described):
         say(warning)
     return described, variables
 
@@ -64,13 +64,13 @@ def random_logits(folder: Path) -> np.ndarray | None:
     """Returns the logits that an output defense draws from, if the folder's format has them."""
     if not (folder / serving.FILE).is_file():
         return None
-    if not (file := folder / output_defense.FILE).is_file():
+    if not (file := folder / descriptions.LOGITS_FILE).is_file():
         raise UsageError(f"{file} is missing, and the output defense needs it. {_COPY_AGAIN}")
     return read_npz(file)["logits"]
 
 
 def _description_in(folder: Path) -> Path:
-    names = serving.FILE, format_one.FILE
+    names = serving.FILE, legacy.FILE
     for file in (folder / name for name in names if (folder / name).is_file()):
         return file
     if any((folder.parent / name).is_file() for name in names):

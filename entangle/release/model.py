@@ -1,23 +1,118 @@
 """A finished model in use: raw records in, and predictions out."""
 
+import dataclasses
+import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from entangle import files
-from entangle.data.forms.base import Chunk, Form, Notes
-from entangle.data.forms.unsized import Unsized
+from entangle.data.answers import PREDICTION, Answers
+from entangle.data.encoder import Chunk, Encoder, Notes
 from entangle.defenses import Defense
-from entangle.errors import UsageError
+from entangle.engine.estimators import outputs_of
+from entangle.errors import UsageError, running_users_code
+from entangle.models.network import Network
+from entangle.plan.estimators import flattened
+from entangle.progress import Progress, say
+from entangle.release import descriptions, legacy
 from entangle.release import folder as stored
-from entangle.release import format_one, output_defense
-from entangle.release.predictors import EstimatorPredictor, NetworkPredictor
-from entangle.report.progress import Progress, say
-from entangle.tasks.answers import PREDICTION
+from entangle.release.descriptions import released
+from entangle.release.legacy import Unsized
+from entangle.release.serving import EstimatorDescription
+from entangle.types import Array, Variables
+
+_LARGEST_BATCH = 512
+_INPUTS_IN_A_BATCH, _OUTPUTS_IN_A_BATCH = 2**16, 2**23
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NetworkPredictor:
+    """A network with its variables, and the output defense that it is used through, if any."""
+
+    network: Network
+    variables: Variables
+    encoder: Encoder
+    answers: Answers
+    defense: Defense | None = None
+    random_logits: np.ndarray | None = None
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        # With one batch size, there is one program, and a record is always rounded alike.
+        size, (run, weights) = self._batch_size, self._compiled
+        filled = np.concatenate(
+            [inputs, np.zeros((-len(inputs) % size, *inputs.shape[1:]), inputs.dtype)]
+        )
+        batches = [run(weights, batch) for batch in filled.reshape(-1, size, *inputs.shape[1:])]
+        return np.concatenate(jax.device_get(batches))[: len(inputs)]
+
+    def of_record(self, variables: Variables, record: Array) -> Array:
+        """Returns one record's values. Mapped over a batch, it keeps the records apart."""
+        inputs = record[None]
+        outputs = self.network.apply(variables, self.answers.network_inputs(jnp, inputs))
+        if self.defense is not None and self.random_logits is not None:
+            outputs = released(self.defense, outputs, record, self.random_logits)
+        return self.answers.values(jnp, outputs, inputs)[0]
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[Any, Variables]:
+        return jax.jit(jax.vmap(self.of_record, (None, 0))), jax.device_put(self.variables)
+
+    @functools.cached_property
+    def _batch_size(self) -> int:
+        record = jax.ShapeDtypeStruct((1, *self.encoder.shape), self.encoder.dtype)
+        outputs = jax.eval_shape(self.network.apply, self.variables, record).size
+        fitting = (
+            _INPUTS_IN_A_BATCH // math.prod(self.encoder.shape),
+            _OUTPUTS_IN_A_BATCH // outputs,
+        )
+        return max(min(_LARGEST_BATCH, *fitting), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class EstimatorPredictor:
+    """An estimator that was fitted as in a study: on flat floats, and on indices of classes."""
+
+    estimator: Any
+    described: EstimatorDescription
+    answers: Answers
+
+    def __post_init__(self) -> None:
+        if type(self.estimator).__name__ != self.described.name:
+            given = "none" if self.estimator is None else f"a {type(self.estimator).__name__}"
+            raise UsageError(
+                f"This folder has only the preprocessing for a {self.described.name}, and {given} "
+                "was given. In Python, call entangle.load(folder, estimator=fitted)."
+            )
+        labels = np.asarray(getattr(self.estimator, "classes_", [])).tolist()
+        if labels and labels not in (
+            list(range(len(self.described.seen))),
+            list(self.described.seen),
+        ):
+            raise UsageError(
+                "The estimator was fitted on other labels than this folder's. Pass the one that "
+                "was made with the folder."
+            )
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        flat, seen = flattened(inputs), np.array(self.described.seen, int)
+        remedy = "Pass the fitted estimator that was made with this folder."
+        with running_users_code(f"The estimator {self.described.name}", remedy):
+            if not hasattr(self.estimator, "predict_proba"):
+                outputs = outputs_of(self.estimator, flat, self.answers.outputs, seen)
+                return self.answers.values(np, outputs, flat)
+            # An audit raises a probability of zero a little, which a user must not see.
+            shares = np.zeros((len(flat), self.answers.outputs))
+            shares[:, seen] = self.estimator.predict_proba(np.array(flat))
+            return shares
+
 
 _Predictor = Callable[[np.ndarray], np.ndarray]
 
@@ -106,8 +201,8 @@ class LoadedModel:
         """
         from entangle.release import export
 
-        format_one.refuse_rare(self.folder, self.serving)
-        predictor = self._predictor(self._form(example, Notes()))
+        legacy.refuse_rare(self.folder, self.serving)
+        predictor = self._predictor(self._encoder(example, Notes()))
         if not isinstance(predictor, NetworkPredictor):
             raise UsageError("Only Flax models can be exported. Use the estimator's own library.")
         return export.write(files.local_path(output), predictor, self.folder, format)
@@ -115,10 +210,10 @@ class LoadedModel:
     def values(self, rows: Any) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Yields each chunk of records with its `Answers.values`, and then says what it found."""
         notes = Notes()
-        form, done, count = self._form(rows, notes), 0.0, 0
-        predictor = self._predictor(form)
+        encoder, done, count = self._encoder(rows, notes), 0.0, 0
+        predictor = self._predictor(encoder)
         with Progress(1) as progress:
-            for chunk in form.read(rows, notes, self.folder):
+            for chunk in encoder.read(rows, notes, self.folder):
                 if count:  # What fits in one chunk is done too soon to need a bar.
                     with progress.step(f"{count:,} records predicted", chunk.share - done):
                         done = chunk.share
@@ -138,28 +233,28 @@ class LoadedModel:
     def _all_values(self, rows: Any) -> np.ndarray:
         return np.concatenate([values for _, values in self.values(rows)])
 
-    def _form(self, rows: Any, notes: Notes) -> Form:
-        inputs: Form | Unsized = self.serving.inputs
-        return inputs.form_for(rows, notes) if isinstance(inputs, Unsized) else inputs
+    def _encoder(self, rows: Any, notes: Notes) -> Encoder:
+        inputs: Encoder | Unsized = self.serving.inputs
+        return inputs.encoder_for(rows, notes) if isinstance(inputs, Unsized) else inputs
 
-    def _predictor(self, form: Form) -> _Predictor:
-        if (key := (form.shape, form.dtype)) not in self._predictors:
-            self._predictors[key] = self._new_predictor(form)
+    def _predictor(self, encoder: Encoder) -> _Predictor:
+        if (key := (encoder.shape, encoder.dtype)) not in self._predictors:
+            self._predictors[key] = self._new_predictor(encoder)
         return self._predictors[key]
 
-    def _new_predictor(self, form: Form) -> _Predictor:
+    def _new_predictor(self, encoder: Encoder) -> _Predictor:
         serving, network, variables = self.serving, self.network, self.variables
         if serving.estimator:
             return EstimatorPredictor(self.estimator, serving.estimator, serving.answers)
         assert serving.module and network and variables
-        serving.module.check(network, variables, form)
+        serving.module.check(network, variables, encoder)
         if not self._defense:
-            return NetworkPredictor(network, variables, form, serving.answers)
+            return NetworkPredictor(network, variables, encoder, serving.answers)
         if (logits := stored.random_logits(self.folder)) is None:
-            logits = output_defense.random_logits(
-                network, variables, output_defense.usual_range(form)
+            logits = descriptions.random_logits(
+                network, variables, descriptions.usual_range(encoder)
             )
-        return NetworkPredictor(network, variables, form, serving.answers, self._defense, logits)
+        return NetworkPredictor(network, variables, encoder, serving.answers, self._defense, logits)
 
 
 def load(

@@ -13,36 +13,27 @@ from entangle import files
 from entangle.data.statistics import Unpooled
 from entangle.engine.stages import Stage
 from entangle.errors import NotApplicableError, UsageError, choose
+from entangle.measure.measures import Measures
+from entangle.measure.one_model import AuditedRecords, OneModelAudit, read_model, read_weights
 from entangle.models.network import sample_inputs
 from entangle.numerics import secret_keys, trees
-from entangle.release import disclosure, hub_checkpoints, preprocessing, single, weights
+from entangle.plan import architecture, loading
+from entangle.plan.architecture import Architecture
+from entangle.plan.planner import Planner, own_architecture
+from entangle.progress import say
+from entangle.release import disclosure, training
 from entangle.release import records as roles
-from entangle.release.preprocessing import Preprocessed
-from entangle.release.utility import utility_of
-from entangle.report.progress import say
-from entangle.results import CONVENTIONS, LeakageChange, Protected, Role, as_json
+from entangle.release.training import Preprocessed, utility_of
+from entangle.results import LeakageChange, Protected, as_json
 from entangle.settings.arms import ArmSettings
+from entangle.settings.config import Settings
 from entangle.settings.fields import FinetuneFields, ScoreFields
-from entangle.settings.reading import Settings
 from entangle.settings.sweeps import arms_of
 from entangle.store import checkpoints, workdir
-from entangle.store.memory import MemoryStore
-from entangle.study import architecture, loading
-from entangle.study.architecture import Architecture
-from entangle.study.measures import Measures
-from entangle.study.one_model import OneModelAudit, Suspects, read_model, read_weights
-from entangle.study.planner import Planner, own_architecture
+from entangle.store.base import MemoryStore
 from entangle.types import Variables
+from entangle.weights import hub, reader
 
-
-class _Unnamed(str):
-    """Tells the default apart from the same name when a user gives it."""
-
-
-#: Stands for the config's candidate, and in a config without one, for the customary name.
-DEFAULT_ARM: str = _Unnamed(
-    next(n for n, custom in CONVENTIONS.items() if custom.role == Role.CANDIDATE)
-)
 #: The version of `protect.json` and of the folder that it is in.
 FORMAT = 2
 FILE = "protect.json"
@@ -72,7 +63,7 @@ class Protection:
         self,
         config: ConfigDict,
         *,
-        arm: str,
+        arm: str | None,
         data: Any = None,
         held_out: Any = None,
         checkpoint: Any = None,
@@ -84,25 +75,24 @@ class Protection:
         self.source = loading.name_of(settings, data)
         self._without_members, self._doubts = without_members, list[str]()
         # A user's own module may have safetensors too.
-        tuned = None if settings.model.module else hub_checkpoints.fine_tune_at(checkpoint)
+        tuned = None if settings.model.module else hub.fine_tune_at(checkpoint)
         if tuned:
-            self._doubts += hub_checkpoints.configure(settings, tuned, overrides)
+            self._doubts += hub.configure(settings, tuned, overrides)
         # A checkpoint has an input for every category, and was trained on their exact scales.
         own = None if checkpoint is None else Unpooled(settings.data.min_people)
         task = loading.load_task(settings, data, statistics=own)
         if tuned:
-            task, notes = hub_checkpoints.with_its_classes(task, tuned)
+            task, notes = hub.with_its_classes(task, tuned)
             self._doubts += notes
         shared_model = architecture.build(settings.model, task)
         arms = {each.name: each for each in arms_of(settings)}
-        if isinstance(arm, _Unnamed):
-            arm = next((name for name, each in arms.items() if each.is_candidate), arm)
+        arm = arm or next((name for name, each in arms.items() if each.is_candidate), "cwrf")
         chosen = choose("arm", arm, arms)
         trained = None
         if checkpoint is not None:
             model = own_architecture(chosen, task) or shared_model
-            trained = weights.load(checkpoint, model, "The checkpoint", notes=self._doubts)
-            self._doubts += hub_checkpoints.doubts(tuned, model, task) if tuned else []
+            trained = reader.load(checkpoint, model, "The checkpoint", notes=self._doubts)
+            self._doubts += hub.doubts(tuned, model, task) if tuned else []
             task, notes, warnings = task.as_seen_by(model.network, trained)
             self._doubts += [*warnings, *notes]
         if without_members:
@@ -118,12 +108,12 @@ class Protection:
         self._has_own_start = initial is not None and str(initial) != "fresh"
         planner, notes = self._plan(Preprocessed(task), shared_model, chosen, held_out)
         if self._was_trained and (task.dataset.encoding or task.target_scaling):
-            preprocessing.require_common(task, settings.data.min_people)
+            training.require_common(task, settings.data.min_people)
             notes.append(
                 "The folder has the data's exact medians and scales, as the checkpoint needs."
             )
         else:  # Only a planned arm can say whether it has an ε, which its preprocessing must keep.
-            published = preprocessing.for_publishing(
+            published = training.for_publishing(
                 settings, data, task, self.arm, has_own_start=self._has_own_start
             )
             if task.dataset.encoding:
@@ -136,7 +126,7 @@ class Protection:
                 "Audit it in a study, and then entangle.ship returns it fitted."
             )
         self._recipe = self.arm.recipe
-        self.origin, self.model = self.arm.origin, self.arm.origin.architecture
+        self.base_model, self.model = self.arm.base_model, self.arm.base_model.architecture
         self._check_records()
         self._refuse_unused(planner, overrides)
         self._store = MemoryStore()
@@ -148,11 +138,11 @@ class Protection:
         with contextlib.ExitStack() as stack:
             if keep:
                 _require_apart(output, keep)
-            draft = stack.enter_context(single.new_folder(output))
-            kept = keep and stack.enter_context(single.new_folder(keep, "--keep", private=True))
+            draft = stack.enter_context(training.new_folder(output))
+            kept = keep and stack.enter_context(training.new_folder(keep, "--keep", private=True))
             say(loading.describe(self.task, self.source))
-            single.train(self.arm, self._store, [self.origin.base, self.arm.model])
-            single.write_model(draft, self.arm, self._store.one(self.arm.model)["variables"])
+            training.train(self.arm, self._store, [self.base_model.trained, self.arm.model])
+            training.write_model(draft, self.arm, self._store.one(self.arm.model)["variables"])
             summary = self._summary()
             content = files.to_json(disclosure.published(summary))
             (draft / FILE).write_text(content, encoding="utf-8")
@@ -198,7 +188,7 @@ class Protection:
         self.settings.refuse_unused((*_AUDIT_FIELDS, "score.", "rewind."))
 
     def _check_records(self) -> None:
-        read = single.sets_scored(self.arm)
+        read = training.sets_scored(self.arm)
         if self._without_members and ("members" in read or not self._recipe.on_reference):
             raise UsageError(
                 f"The arm {self.arm.settings.name} needs the training data. Without it, choose a "
@@ -221,23 +211,23 @@ class Protection:
         given = []
         if trained is not None:
             if initial is None and not self.model.source:
-                raise UsageError(weights.MISSING_INITIAL)
+                raise UsageError(reader.MISSING_INITIAL)
             if initial is None and not self._starts_pretrained:
-                self._doubts.append(hub_checkpoints.unknown_start(self.model))
-            given.append((self.origin.base, trained))
+                self._doubts.append(hub.unknown_start(self.model))
+            given.append((self.base_model.trained, trained))
         if initial is not None:
-            key, form = secret_keys.key_of(secret_keys.secret_seed()), self.task.form
-            fresh = self.model.network.init(key, sample_inputs(form.shape, form.dtype))
-            start = weights.initial(
+            key, encoder = secret_keys.key_of(secret_keys.secret_seed()), self.task.encoder
+            fresh = self.model.network.init(key, sample_inputs(encoder.shape, encoder.dtype))
+            start = reader.initial(
                 initial, self.model, self.data.pool[0], fresh, notes=self._doubts
             )
-            given.append((self.origin.initial, jax.device_get(start)))
+            given.append((self.base_model.initial, jax.device_get(start)))
             if str(initial) == "fresh":
                 self._doubts.append(
                     "The initial weights are a fresh draw, not those that training began with."
                 )
             elif trained:
-                self._doubts += weights.doubts(start, trained)
+                self._doubts += reader.doubts(start, trained)
         return given
 
     def _keep(self, folder: Path, summary: Protected) -> None:
@@ -245,8 +235,8 @@ class Protection:
         (folder / KEPT).write_text(files.to_json(as_json(summary)), encoding="utf-8")
         earlier = {}
         if not self._was_trained:
-            earlier = {} if self._starts_pretrained else {"initial": self.origin.initial}
-            earlier["base"] = self.origin.base
+            earlier = {} if self._starts_pretrained else {"initial": self.base_model.initial}
+            earlier["base"] = self.base_model.trained
         for name, stage in earlier.items():
             variables = self._store.one(stage)["variables"]
             checkpoints.save(folder / name, self.model.network.to_module(variables))
@@ -258,7 +248,7 @@ class Protection:
             {} if self._without_members else {"train": self.data.pool}
         )
         sets = {name: records for name, records in sets.items() if trees.length(records)}
-        base, defended = map(self._store.one, (self.origin.base, self.arm.model))
+        base, defended = map(self._store.one, (self.base_model.trained, self.arm.model))
         before, after = (
             utility_of(self.task, self.model.network, model["variables"], sets, self._people)
             for model in (base, defended)
@@ -271,14 +261,14 @@ class Protection:
             format=FORMAT,
             arm=self.arm.settings.name,
             settings=self.arm.settings.used,
-            privacy=preprocessing.stated_guarantee(self.arm),
+            privacy=training.stated_guarantee(self.arm),
             records={"reference": trees.length(self.data.reference), **sizes},
             weights=self.model.weights,
             masked=int(sum(map(np.sum, jax.tree.leaves(defended.get("mask"))))),
             before={name: estimate.interval() for name, estimate in before.items()},
             after={name: estimate.interval() for name, estimate in after.items()},
             change={name: (after[name] - before[name]).interval() for name in before},
-            cautions=[*doubts, *self._doubts, *single.cautions_about(self.arm)],
+            cautions=[*doubts, *self._doubts, *training.cautions_about(self.arm)],
             classes=self.task.class_names,
             encoding=list(self.task.dataset.encoding),
             config=config,
@@ -294,16 +284,18 @@ class Protection:
         if self._without_members:
             return None, ["Leakage was not measured, since that takes the training data."]
         people = self._people.get("train"), self._people.get("test")
-        suspects = Suspects.of(self.data.pool, self.data.test, *people)
+        suspects = AuditedRecords.of(self.data.pool, self.data.test, *people)
         if shortage := suspects.shortage():
             return None, [f"Leakage was not measured. {shortage} Hold out more records."]
-        initial = hub_checkpoints.reading_base(self.task, self.model, suspects.examples)
+        initial = hub.reading_base(self.task, self.model, suspects.examples)
         audit = OneModelAudit(self.task, suspects, initial=initial)
-        start = self._store.one(self.origin.initial)["variables"] if self._has_own_start else None
+        start = (
+            self._store.one(self.base_model.initial)["variables"] if self._has_own_start else None
+        )
 
         def measure(variables: Variables) -> Measures:
             found = read_model(self.task, self.model.network, variables, suspects.examples)
-            of_weights = read_weights(self.origin.workload, start, variables, suspects.examples)
+            of_weights = read_weights(self.base_model.workload, start, variables, suspects.examples)
             return audit.measure(found, of_weights)
 
         before, after = map(measure, models)

@@ -13,8 +13,8 @@ from entangle.data.dataset import Dataset
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
 from entangle.numerics import trees
-from entangle.settings.reading import Settings
-from entangle.study import loading
+from entangle.plan import loading
+from entangle.settings.config import Settings
 from entangle.tasks import Task
 
 DEFAULT_HELD_OUT = 0.1

@@ -11,13 +11,15 @@ import numpy as np
 import pydantic
 
 from entangle import files
-from entangle.data.forms import AnyForm
-from entangle.release import output_defense
-from entangle.release.modules import ModuleDescription
-from entangle.release.output_defense import OutputDefense
-from entangle.study.arm import Arm
+from entangle.data.answers import AnyAnswers
+from entangle.data.array_encoder import ArrayEncoder
+from entangle.data.images.encoder import ImageEncoder
+from entangle.data.tables.encoder import TableEncoder
+from entangle.data.texts.encoder import TextEncoder
+from entangle.plan.arm import Arm
+from entangle.release import descriptions
+from entangle.release.descriptions import ModuleDescription, OutputDefense
 from entangle.tasks import Task
-from entangle.tasks.answers import AnyAnswers
 from entangle.types import Variables
 
 FORMAT = 2
@@ -47,7 +49,10 @@ class Serving:
     """
 
     format: int = FORMAT
-    inputs: Annotated[AnyForm, pydantic.Field(discriminator="kind")]
+    inputs: Annotated[
+        TableEncoder | ArrayEncoder | ImageEncoder | TextEncoder,
+        pydantic.Field(discriminator="kind"),
+    ]
     answers: Annotated[AnyAnswers, pydantic.Field(discriminator="kind")]
     module: ModuleDescription | None = None
     estimator: EstimatorDescription | None = None
@@ -68,24 +73,24 @@ def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> No
         arm: The arm that made the model.
         variables: The model's variables, or None for an outside estimator.
     """
-    data, module, estimator, masking = arm.origin.workload.data, None, None, None
+    data, module, estimator, masking = arm.base_model.workload.data, None, None, None
     if variables is None or arm.recipe is None:
         seen = np.unique(data.pool[1]).tolist() if task.class_names else []
         estimator = EstimatorDescription(type(arm.settings.procedure).__name__, tuple(seen))
     else:
-        network, defense = arm.origin.architecture.network, arm.recipe.defense
-        module = ModuleDescription.of(network, arm.settings, variables, task.form)
+        network, defense = arm.base_model.architecture.network, arm.recipe.defense
+        module = ModuleDescription.of(network, arm.settings, variables, task.encoder)
         if defense.masks_outputs:
             masking = OutputDefense.of(defense)
             records = data.reference[0] if len(data.reference[0]) else data.pool[0]
-            logits = output_defense.random_logits(network, variables, records)
-            np.savez(folder / output_defense.FILE, logits=logits)
-    for name, source in task.form_files.items():
+            logits = descriptions.random_logits(network, variables, records)
+            np.savez(folder / descriptions.LOGITS_FILE, logits=logits)
+    for name, source in task.encoder_files.items():
         shutil.copyfile(source, folder / name)
-    needed = (folder / name for name in (WEIGHTS, output_defense.FILE, *task.form_files))
+    needed = (folder / name for name in (WEIGHTS, descriptions.LOGITS_FILE, *task.encoder_files))
     paths = (path for each in needed for path in files.files_in(each))
     serving = Serving(
-        inputs=task.form,
+        inputs=task.encoder,
         answers=task.answers,
         module=module,
         estimator=estimator,

@@ -12,19 +12,19 @@ from entangle import files
 from entangle.audit.people import numbered, rows_of_each
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
-from entangle.release import disclosure, preprocessing, serving, single
+from entangle.measure.one_model import OneModelAudit, read_weights
+from entangle.plan import loading
+from entangle.plan.estimators import FitEstimator
+from entangle.progress import say
+from entangle.release import disclosure, serving, training
 from entangle.release.model import LoadedModel, load
 from entangle.release.records import ShippingRows, by_coin
 from entangle.report import cautions, terminal, wording
-from entangle.report.progress import say
 from entangle.results import RECORDS, Figures, Json, OneModel, Shipped, as_json
-from entangle.settings.reading import Settings
+from entangle.settings.config import Settings
 from entangle.store import buckets, ownership, workdir
-from entangle.store.memory import MemoryStore
-from entangle.study import loading
-from entangle.study.estimators import FitEstimator
+from entangle.store.base import MemoryStore
 from entangle.study.finished import FinishedStudy, Reading
-from entangle.study.one_model import OneModelAudit, read_weights
 from entangle.tasks import Task
 from entangle.types import PyTree
 
@@ -51,7 +51,7 @@ class Shipment:
         _require_share(held_out)
         self._study, self._held_out, self._estimator = study, held_out, None
         settings = study.plan.settings
-        published = preprocessing.for_publishing(settings, study.data, study.task, study.arm)
+        published = training.for_publishing(settings, study.data, study.task, study.arm)
         self._task, self._is_noisy = published.task, bool(published.noisy)
         self._rows = self._draw_rows()
         dataset = self._task.dataset
@@ -63,7 +63,7 @@ class Shipment:
 
     def run(self, output: Path) -> Shipped:
         """Writes the folder, whole or not at all, and returns the whole summary."""
-        with single.new_folder(output) as draft:
+        with training.new_folder(output) as draft:
             say(loading.describe(self._task, self._study.plan.source))
             summary = self._summary(*self._audit(*self._train(draft)))
             content = disclosure.published(summary)
@@ -87,7 +87,7 @@ class Shipment:
         count = len(dataset.labels)
         if self._is_noisy:
             return ShippingRows.all_but(by_coin(count, dataset.people, self._held_out))
-        needs_others = arm.trains_on_reference or "reference" in single.sets_scored(arm)
+        needs_others = arm.trains_on_reference or "reference" in training.sets_scored(arm)
         return ShippingRows.of(plan.settings.seed, count, plan.splits, self._held_out, needs_others)
 
     def _train(self, folder: Path) -> tuple[Reading, PyTree]:
@@ -99,8 +99,8 @@ class Shipment:
             serving.write(folder, self._task, arm, None)
             return reading, fitting.read_one(self._estimator, members[1], reading.readings.data)
         store = MemoryStore()
-        single.train(arm, store, [arm.model])
-        single.write_model(folder, arm, store.one(arm.model)["variables"])
+        training.train(arm, store, [arm.model])
+        training.write_model(folder, arm, store.one(arm.model)["variables"])
         return reading, store.one(arm.model)
 
     def _audit(
@@ -136,14 +136,16 @@ class Shipment:
         self, measured: Figures | None, audit: OneModel | None, doubts: list[str]
     ) -> Shipped:
         study, arm = self._study, self._arm
-        audited = Figures(study.arm.origin.counts.members, study.result.utility, study.result.worst)
+        audited = Figures(
+            study.arm.base_model.counts.members, study.result.utility, study.result.worst
+        )
         return Shipped(
             format=FORMAT,
             arm=arm.settings.name,
             settings=arm.settings.used,
-            privacy=preprocessing.stated_guarantee(arm),
+            privacy=training.stated_guarantee(arm),
             differences=list(self._differences()),
-            cautions=[*doubts, *self._cautions(measured), *single.cautions_about(arm)],
+            cautions=[*doubts, *self._cautions(measured), *training.cautions_about(arm)],
             fingerprint=study.task.fingerprint,
             held_out=self._held_out,
             records=dict(zip(("train", "reference", "test"), map(len, self._rows), strict=True)),
@@ -157,7 +159,11 @@ class Shipment:
         )
 
     def _differences(self) -> Iterator[str]:
-        study, then, now = self._study, self._study.arm.origin.counts, self._arm.origin.counts
+        study, then, now = (
+            self._study,
+            self._study.arm.base_model.counts,
+            self._arm.base_model.counts,
+        )
         epochs = " With as many epochs, it took more steps." * bool(self._arm.recipe)
         yield (
             f"It trained on {now.members:,} records, and each audited model on {then.members:,}."
@@ -168,7 +174,7 @@ class Shipment:
         if canaries := study.results.data.canaries:
             yield f"The study made {canaries:,} records into canaries. It saw them unchanged."
         yield "Its initial weights and the randomness of its training came from a secret seed."
-        ours, theirs = preprocessing.stated_guarantee(self._arm), study.arm.guarantee
+        ours, theirs = training.stated_guarantee(self._arm), study.arm.guarantee
         if ours and theirs:
             yield (
                 f"Its ε is {ours.epsilon:.3g} with a noise of {ours.noise:.3g}, and theirs was "

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from entangle.data.messages import counted
-from entangle.report import cautions, plain, plain_warnings, wording
-from entangle.report.outcome import (
+from entangle.measure.assessment import (
     Judgment,
     Outcome,
     direction,
@@ -13,6 +11,8 @@ from entangle.report.outcome import (
     leaks_somewhere,
     may_exceed_budget,
 )
+from entangle.messages import counted
+from entangle.report import cautions, plain, plain_warnings, wording
 from entangle.results import CANARIES, RECORDS, Results
 
 #: For each outcome, what to do and why.

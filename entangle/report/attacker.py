@@ -6,8 +6,8 @@ follows from the attack's rates and from the crowd's share of members, by Bayes'
 
 from typing import NamedTuple
 
+from entangle.measure.assessment import direction, judge
 from entangle.report import plain
-from entangle.report.outcome import direction, judge
 from entangle.report.tables import Table
 from entangle.results import PEOPLE, RECORDS, Results
 from entangle.stats.intervals import Interval

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from entangle.measure.assessment import judge
 from entangle.report import canvas, verdict, wording
-from entangle.report.outcome import judge
 from entangle.results import (
     AUC,
     CLASS_COLUMN,

@@ -6,7 +6,8 @@ Their figures come from separate resamples, so differences between them have no 
 import textwrap
 from typing import NamedTuple
 
-from entangle.data.messages import counted
+from entangle.measure.assessment import judge
+from entangle.messages import counted
 from entangle.report import (
     canvas,
     charts,
@@ -18,7 +19,6 @@ from entangle.report import (
     wording,
 )
 from entangle.report.advice import advice
-from entangle.report.outcome import judge
 from entangle.report.plots import Quantity
 from entangle.report.tables import Table
 from entangle.report.workdirs import ASPECTS, Workdir, mismatches

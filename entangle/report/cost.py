@@ -1,7 +1,7 @@
 """What a defense cost in the quality of predictions, for a reader who is no specialist."""
 
+from entangle.measure.assessment import direction, judge
 from entangle.report import plain, wording
-from entangle.report.outcome import direction, judge
 from entangle.report.tables import Table
 from entangle.results import Results
 from entangle.stats.intervals import Interval

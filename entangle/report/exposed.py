@@ -1,8 +1,8 @@
 """Who is most exposed, in words that name no person and no record."""
 
-from entangle.data.messages import counted
+from entangle.measure.assessment import judge
+from entangle.messages import counted
 from entangle.report import cautions, plain, wording
-from entangle.report.outcome import judge
 from entangle.results import (
     CANARIES,
     CLASS_COLUMN,

@@ -1,6 +1,6 @@
 """What must be said wherever the audit of a single model is shown."""
 
-from entangle.data.messages import counted
+from entangle.messages import counted
 from entangle.report import wording
 from entangle.results import PEOPLE, LeakageChange, OneModel
 

@@ -3,13 +3,14 @@
 from typing import Any
 
 from entangle import files
+from entangle.measure.assessment import judge
+from entangle.measure.findings import Findings
 from entangle.report import (
     advice,
     attacker,
     canvas,
     cautions,
     charts,
-    claim_plots,
     plots,
     records,
     scenario_tables,
@@ -20,8 +21,7 @@ from entangle.report import (
     verdict,
     wording,
 )
-from entangle.report.findings import Findings
-from entangle.report.outcome import judge
+from entangle.scenarios import claim_plots
 
 
 def render(found: Findings, provenance: dict[str, Any]) -> str:

@@ -2,8 +2,8 @@
 
 import re
 
+from entangle.measure.assessment import judge
 from entangle.report import wording
-from entangle.report.outcome import judge
 from entangle.results import Results
 from entangle.stats.intervals import Interval
 

@@ -3,7 +3,7 @@
 A warning can hold a cell or an id, so none of its own words are ever passed on.
 """
 
-from entangle.data.messages import counted
+from entangle.messages import counted
 from entangle.results import Results
 
 #: A phrase by which a warning is known, and what that warning means.

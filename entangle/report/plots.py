@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from entangle.measure.findings import Findings
 from entangle.report import canvas, plain, wording
 from entangle.report.canvas import Plot
-from entangle.report.findings import Findings
 from entangle.results import (
     AUC,
     CANARIES,

@@ -5,8 +5,8 @@ import io
 
 import numpy as np
 
-from entangle.report.findings import Findings
-from entangle.report.outcome import judge
+from entangle.measure.assessment import judge
+from entangle.measure.findings import Findings
 from entangle.report.tables import Table
 
 SHOWN = 10

@@ -1,8 +1,8 @@
 """What an audit did and did not test, for a reader who is no specialist."""
 
-from entangle.data.messages import counted
+from entangle.measure.assessment import judge
+from entangle.messages import counted
 from entangle.report import cautions, plain, wording
-from entangle.report.outcome import judge
 from entangle.results import PEOPLE, RECORDS, ArmResult, Results
 
 _QUESTION = (

@@ -2,8 +2,8 @@
 
 import math
 
+from entangle.measure.assessment import direction
 from entangle.report import wording
-from entangle.report.outcome import direction
 from entangle.report.tables import Table
 from entangle.results import CLEAN, RECORDS, Claim, Results, Role
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from entangle.measure.assessment import direction
 from entangle.report import wording
-from entangle.report.outcome import direction
 from entangle.results import AUC, LATEST_TASK_ACCURACY, SERVER, Difference, Results
 from entangle.stats.intervals import Interval
 

@@ -6,8 +6,8 @@ data, so none of them is printed.
 
 from typing import Any
 
+from entangle.measure.assessment import judge
 from entangle.report import advice, attacker, cost, exposed, plain_warnings, scope, templating
-from entangle.report.outcome import judge
 from entangle.results import Results
 
 

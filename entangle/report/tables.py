@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from entangle.measure.assessment import direction
 from entangle.report import wording
-from entangle.report.outcome import direction
 from entangle.report.verdict import candidate_differences
 from entangle.results import (
     AUC,

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from entangle.data.messages import counted
+from entangle.messages import counted
 from entangle.report import one_model, plain, wording
 from entangle.report.terms import Glossary
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from entangle.report import cautions, series_verdict, wording
-from entangle.report.outcome import (
+from entangle.measure.assessment import (
     Judgment,
     Outcome,
     direction,
@@ -12,6 +11,7 @@ from entangle.report.outcome import (
     leaks_somewhere,
     may_exceed_budget,
 )
+from entangle.report import cautions, series_verdict, wording
 from entangle.results import (
     CANARIES,
     CONVENTIONS,

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from entangle.components.labels import recorded
-from entangle.components.rules import Rule
+from entangle.components import Rule, recorded
 from entangle.errors import UsageError, unknown
 from entangle.results import Role
+from entangle.settings.config import Settings
 from entangle.settings.fields import FIELDS, Sections
-from entangle.settings.reading import Settings
 
 
 def _by_last_name(*prefixes: str) -> dict[str, str]:

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from entangle.components.base import Component, rule_of, setting_fields
-from entangle.components.labels import label
+from entangle.components import Component, label, rule_of, setting_fields
 from entangle.defenses import DEFENSES, Defense
 from entangle.errors import UsageError, choose, running_users_code
 from entangle.scorers import SCORES, FunctionScore, Score

@@ -1,10 +1,14 @@
-"""What a user's config file calls."""
+"""Builds a config, and reads one, checking each value and noticing any that nothing uses."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict, config_dict
 
-from entangle.settings.fields import FIELDS
+from entangle.components import is_plain, label
+from entangle.errors import UsageError, unknown
+from entangle.settings.fields import FIELDS, Sections
 
 
 def arm(procedure: Any, **settings: Any) -> ConfigDict:
@@ -66,3 +70,89 @@ def with_module(config: ConfigDict | None, module: Any) -> ConfigDict:
         return config
     fields = config.to_dict()
     return ConfigDict({**fields, "model": {**fields["model"], "module": module}}, type_safe=False)
+
+
+class Settings(Sections):
+    """A config's values, such as `settings.train.epochs`.
+
+    Attributes:
+        values: By path. Looking a value up here does not count as using it.
+        arms: `config.arms`, unchecked.
+    """
+
+    def __init__(self, config: ConfigDict):
+        if not isinstance(config, ConfigDict):
+            raise UsageError("A config must be a ConfigDict. Start from entangle.default_config().")
+        super().__init__(self._use)
+        given = config.to_dict()
+        self.arms = given.pop("arms", None) or {}
+        self.values = {path: field.default for path, field in FIELDS.items()}
+        self._used: set[str] = set()
+        for path, value in _flatten(given):
+            if path not in FIELDS:
+                raise unknown("config field", path, FIELDS)
+            if value is not None:
+                self.values[path] = FIELDS[path].rule.check(path, value)
+
+    def is_unused(self, path: str) -> bool:
+        """Whether nothing has used a field so far."""
+        return path not in self._used
+
+    def refuse_unused(self, ignored: tuple[str, ...] = ()) -> None:
+        """Raises if a field was changed and yet plays no part, unless it starts as `ignored` do."""
+        for path, value in self.values.items():
+            field = FIELDS[path]
+            excused = field.rule.describes_data or path.startswith(ignored)
+            if self.is_unused(path) and not excused and value != field.default:
+                raise UsageError(
+                    f"{path} is set to {value!r}, but the chosen data source, model, optimizer "
+                    "and defenses do not use it. Leave it at its default."
+                )
+
+    def resolved(self) -> dict[str, Any]:
+        """Returns the whole config, defaults included, for `config.json`."""
+        tree: dict[str, Any] = {}
+        for path, value in self.values.items():
+            section, _, name = path.rpartition(".")
+            (tree.setdefault(section, {}) if section else tree)[name] = value
+        return as_json({**tree, "arms": self.arms})
+
+    def _use(self, path: str) -> Any:
+        self._used.add(path)
+        if FIELDS[path].takes_code:
+            refuse_lost_code(path, self.values[path])
+        return self.values[path]
+
+
+def names_code(value: Any) -> bool:
+    """Whether a value, or an item of it, is what `as_json` writes in place of a user's code."""
+    items = value if type(value) in (tuple, list) else [value]
+    return any(isinstance(item, str) and item[:1] + item[-1:] == "<>" for item in items)
+
+
+def refuse_lost_code(name: str, value: Any) -> None:
+    """Raises for a value that only names a user's code."""
+    if names_code(value):
+        raise UsageError(
+            f"{name} was your own code, {value}, which a workdir does not keep. Also pass the "
+            "config that defines it, as --config=FILE."
+        )
+
+
+def as_json(value: Any) -> Any:
+    """Returns settings as JSON, with `<NAME>` in place of a user's code."""
+    if isinstance(value, dict):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return [as_json(item) for item in value]
+    if not is_plain(value):
+        return f"<{label(value)}>"
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict) and f"{prefix}{name}" not in FIELDS:
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -1,27 +1,77 @@
 """Every config field, with its default, the values that it takes, and what it means."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
-from entangle.components import rules
-from entangle.components.base import rule_of, setting_fields
-from entangle.components.rules import (
+from entangle.components import (
     AMOUNT,
     ANYTHING,
     COLUMN,
     COUNT,
     FLAG,
     FRACTION,
+    NAMES,
     POSITIVE,
+    SHARES,
     SIZE,
     TEXT,
     WHOLE,
+    WIDTHS,
     Rule,
     one_of,
+    rule_of,
+    setting_fields,
 )
 from entangle.defenses import DEFENSES
 from entangle.scorers import SCORES
-from entangle.settings.sections import Field, Section
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Field(Generic[T]):
+    """One config field.
+
+    Attributes:
+        default: None leaves the choice to whatever uses the field.
+        meaning: Its entry in the reference.
+        takes_code: Whether its value may be a user's function or object.
+        path: Its name in a config, such as `train.epochs`.
+    """
+
+    default: T
+    rule: Rule
+    meaning: str
+    takes_code: bool = False
+    path: str = ""
+
+    def __set_name__(self, section: type["Section"], name: str) -> None:
+        self.path = f"{section.prefix}{name}"
+
+    @overload
+    def __get__(self, section: None, owner: type) -> Self: ...
+
+    @overload
+    def __get__(self, section: "Section", owner: type) -> T: ...
+
+    def __get__(self, section: "Section | None", owner: type) -> Any:
+        return self if section is None else section.read(self.path)
+
+
+class Section:
+    """Some fields of a config. Reading one counts as using it, so none is silently ignored."""
+
+    prefix: ClassVar[str] = ""
+
+    def __init__(self, read: Callable[[str], Any]):
+        self.read = read
+
+    @classmethod
+    def fields(cls) -> list[Field[Any]]:
+        """Lists the section's fields."""
+        return [field for field in vars(cls).values() if isinstance(field, Field)]
+
 
 ATTACK_LIST = Rule(
     tuple,
@@ -123,7 +173,7 @@ class ModelFields(Section):
     )
     lora_targets = Field[tuple[str, ...] | None](
         None,
-        rules.NAMES,
+        NAMES,
         "The layers that get an adapter, named as in PEFT. By default the query and value "
         "projections, or in a ResNet, the last stage's 3 × 3 convolutions.",
     )
@@ -138,7 +188,7 @@ class ModelFields(Section):
     )
     trainable = Field[tuple[str, ...] | None](
         None,
-        rules.NAMES,
+        NAMES,
         "If set, only weights whose path contains one of these are trained, scored and masked.",
     )
     norm = Field[str | None](
@@ -150,7 +200,7 @@ class ModelFields(Section):
     patch = Field[int | None](None, COUNT, "The side of a patch for `vit`, by default 4.")
     widths = Field[tuple[int, ...] | None](
         None,
-        rules.WIDTHS,
+        WIDTHS,
         "By default (256, 128) for `mlp`, (16, 32) for `cnn`, and (64, 128, 256, 512) for "
         "`resnet18`.",
     )
@@ -169,7 +219,7 @@ class TrainFields(Section):
     learning_rate = Field(0.05, POSITIVE, "The first learning rate of a cosine schedule.")
     learning_rate_cuts = Field[tuple[float, ...] | None](
         None,
-        rules.SHARES,
+        SHARES,
         "In place of the cosine, divides the learning rate by 10 at these shares of a training.",
     )
     optimizer = Field[Any]("sgd", ANYTHING, "An optax optimizer's name, or your own.", True)

@@ -4,15 +4,21 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from entangle.components.base import Component, rule_of, setting_fields
-from entangle.components.labels import distinct_labels, is_plain, recorded
-from entangle.components.rules import one_of
+from entangle.components import (
+    Component,
+    distinct_labels,
+    is_plain,
+    one_of,
+    recorded,
+    rule_of,
+    setting_fields,
+)
 from entangle.errors import UsageError
 from entangle.results import CONVENTIONS, Role, default_role
 from entangle.settings.arms import ARM_FIELDS, ArmSettings
 from entangle.settings.components import keyword
+from entangle.settings.config import Settings, refuse_lost_code
 from entangle.settings.fields import FIELDS
-from entangle.settings.reading import Settings, refuse_lost_code
 
 _ROLE = one_of(*(role.value for role in Role))
 

@@ -1,4 +1,6 @@
-"""An attack's AUC and true-positive rates (TPR), with their bootstrap distributions.
+"""Ranks members among non-members, for the AUC and the TPR and their resamples.
+
+A binary search is several times as fast when the values that it looks up ascend too.
 
 The attack's scores form a `[models, records]` table, which is pooled over the models. The scores
 are sorted once. A bootstrap resample changes only how often each one counts, so it needs no sort
@@ -10,8 +12,31 @@ import dataclasses
 import numpy as np
 
 from entangle import metrics
-from entangle.stats import ranks
 from entangle.stats.intervals import BLOCK, MIN_FALSE_POSITIVES, Estimate, Resamples
+
+#: For each value, how many values of another array are below it, and how many are not above it.
+Places = tuple[np.ndarray, np.ndarray]
+
+
+def count_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each value, the number of `others` that are smaller. Neither needs to be sorted."""
+    order, counts = np.argsort(values), np.empty(len(values), int)
+    counts[order] = np.searchsorted(np.sort(others), values[order])
+    return counts
+
+
+def places_among(values: np.ndarray, others: np.ndarray) -> Places:
+    """The places of `values` among `others`. Both must ascend, and `others` must not be empty."""
+    low = np.searchsorted(others, values)
+    high, is_tied = low.copy(), ~(values < others.take(low, mode="clip"))
+    high[is_tied] = np.searchsorted(others, values[is_tied], side="right")
+    return low, high
+
+
+def inverse(found: Places, size: int) -> Places:
+    """Turns the places of one array among `size` others into the places of the others in it."""
+    low, high = (np.bincount(each, minlength=size + 1)[:size].cumsum() for each in found[::-1])
+    return low, high
 
 
 class Side:
@@ -68,7 +93,7 @@ class _Sorted:
         if self.weights is not None:
             self.below = np.r_[0, np.cumsum(self.weights)]
 
-    def share_below(self, places: ranks.Places) -> np.ndarray:
+    def share_below(self, places: Places) -> np.ndarray:
         """The share of this side's weight that scores below each place. Ties count half."""
         low, high = places if self.weights is None else (self.below[each] for each in places)
         return (low + high) / (2 * self.below[-1])
@@ -144,8 +169,8 @@ class Ranking:
     def _wins_and_losses(self) -> tuple[np.ndarray, np.ndarray]:
         """For each member, and each non-member, the share of the other side that it outscores."""
         members, others = self._members, self._others
-        places = ranks.places(members.scores, others.scores)
-        wins, places = others.share_below(places), ranks.inverse(places, len(others.scores))
+        places = places_among(members.scores, others.scores)
+        wins, places = others.share_below(places), inverse(places, len(others.scores))
         return wins, members.share_below(places)
 
     def _sum_of_means(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

@@ -1,8 +1,17 @@
-"""Identifies a user's code by what it computes, so that an edit is never missed."""
+"""Fingerprints users' modules, functions and objects, so that changed code gets new store keys."""
 
 import dataclasses
+import dis
+import functools
 import hashlib
+import importlib.machinery
+import inspect
+import json
 import re
+import site
+import sys
+import sysconfig
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +19,115 @@ import jax
 import numpy as np
 import optax
 
+from entangle.components import is_plain
 from entangle.engine.stages import digest
 from entangle.errors import UsageError
 from entangle.models.network import Network, split_state
 from entangle.types import PyTree
+
+
+class CodeFingerprint:
+    """A hash of an object, of all that it holds, and of the user's code that these can reach.
+
+    Installed libraries count by name alone, so an upgrade trains nothing anew. The user's own
+    functions count by their bytecode, so a new comment changes nothing.
+
+    Attributes:
+        users_modules: The modules of the user's code that it found.
+    """
+
+    def __init__(self, value: object):
+        self.users_modules: set[str] = set()
+        self._seen: dict[int, object] = {}
+        text = json.dumps(self._describe(value))
+        self.hash = hashlib.sha256(text.encode()).hexdigest()
+
+    def _describe(self, value: Any) -> Any:
+        if is_plain(value) or isinstance(value, bytes | complex):
+            return repr(value)
+        if id(value) in self._seen:
+            return list(self._seen).index(id(value))
+        self._seen[id(value)] = value
+        if isinstance(value, types.ModuleType) and _is_installed(value.__name__):
+            return value.__name__
+        if inspect.isclass(value) or inspect.isfunction(value):
+            if _is_installed(value.__module__) and "<locals>" not in value.__qualname__:
+                return f"{value.__module__.partition('.')[0]}.{value.__qualname__}"
+            self.users_modules.add(value.__module__)
+        return [self._describe(part) for part in _parts(value)]
+
+
+def _parts(value: Any) -> list[Any]:
+    """What a value's behavior depends on."""
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, dict):
+        return [
+            part for item in sorted(value.items(), key=lambda item: repr(item[0])) for part in item
+        ]
+    if isinstance(value, types.ModuleType):
+        return [{name: each for name, each in vars(value).items() if not name.startswith("__")}]
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_names, *value.co_consts, *_imported_by(value)]
+    if inspect.isfunction(value):
+        used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, used, cells]
+    if inspect.isclass(value):
+        own = vars(value).items()
+        kept = {n: v for n, v in own if inspect.isfunction(v) or not re.match("__|_abc_", n)}
+        return [value.__bases__, kept]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        return [value.__func__, getattr(value, "__self__", None)]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if hasattr(value, "get_params"):
+        return [type(value), value.get_params(deep=False)]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        return array.ravel().tolist() if array.dtype == object else [digest(array)]
+    try:  # What a copy would be made from, such as a generator's state or a logger's name.
+        reduced = value.__reduce_ex__(4)
+    except TypeError:
+        return [type(value), re.sub(r" at 0x\w+", "", repr(value))]
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[:3], *(list(items) for items in reduced[3:5] if items)]
+
+
+def _imported_by(code: types.CodeType) -> list[types.ModuleType]:
+    """The user's own modules that a function imports when it runs."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    found = []
+    for name in filter(None, names):
+        top = name.partition(".")[0]
+        spec = importlib.machinery.PathFinder.find_spec(top)
+        if spec and top not in sys.stdlib_module_names and not _in_site(spec.origin):
+            found.append(importlib.import_module(name))
+    return found
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_installed(module: str | None) -> bool:
+    top = (module or "").partition(".")[0]
+    if top in sys.stdlib_module_names or top == "entangle":
+        return True
+    # A script, even an installed one, is the user's own code.
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (top, module or ""))
+    return top != "__main__" and any(map(_in_site, files))
+
+
+def _in_site(path: str | None) -> bool:
+    folders = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")
+    return path is not None and path.startswith(folders)
 
 
 def of_function(function: Callable[..., Any], *arguments: PyTree) -> str:

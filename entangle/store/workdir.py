@@ -16,8 +16,7 @@ from entangle import files
 from entangle.engine import hosts
 from entangle.errors import NO_ROOM, UsageError
 from entangle.results import FORMAT, Results
-from entangle.settings.config import default_config
-from entangle.settings.reading import as_json, names_code
+from entangle.settings.config import as_json, default_config, names_code
 from entangle.store import ownership
 
 _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -68,23 +67,6 @@ def refuse_study(workdir: Path) -> None:
     """Keeps an audit of outputs from replacing a study's results."""
     if (workdir / "store").exists():
         raise UsageError(f"{workdir} holds a study. Choose another --workdir.")
-
-
-def read_choice(workdir: Path) -> tuple[ConfigDict, str]:
-    """The config of a finished search, and the arm that it chose."""
-    refuse_newer(workdir / "results.json")
-    try:
-        chosen = json.loads((workdir / "results.json").read_bytes())["chosen"]
-        config = read_config(workdir)
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UsageError(
-            f"{workdir} holds no finished search. Run one with: entangle run --config=frontier"
-        ) from None
-    if chosen is None:
-        raise UsageError(
-            f"The search in {workdir} confirmed no arm within its budget. Raise frontier.budget."
-        )
-    return config, chosen
 
 
 def read_results(workdir: Path) -> Results:
@@ -144,11 +126,6 @@ def amended(stored: ConfigDict, code: ConfigDict | None, flags: Mapping[str, Any
             )
         changes.setdefault(path, theirs.get(path))
     return ConfigDict(unflatten_dict(ours | changes), type_safe=False)
-
-
-def has_code(stored: ConfigDict) -> bool:
-    """Whether a stored config names any code of the user's."""
-    return any(map(names_code, flatten_dict(stored.to_dict()).values()))
 
 
 def versions() -> dict[str, str]:

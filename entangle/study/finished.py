@@ -14,21 +14,20 @@ from entangle.engine.fleet import Fleet
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError, choose
+from entangle.measure.one_model import AuditedRecords, Shadows, joined, read_model
 from entangle.numerics import trees
+from entangle.plan import architecture
+from entangle.plan.arm import Arm
+from entangle.plan.base_model import Counts
+from entangle.plan.plan import Plan
+from entangle.plan.planner import Planner
 from entangle.results import Results
-from entangle.settings.reading import names_code
+from entangle.settings.config import names_code
 from entangle.settings.sweeps import arms_of
 from entangle.store import workdir
-from entangle.store.base import DamagedError
+from entangle.store.base import DamagedError, MemoryStore
 from entangle.store.blocks import Store
-from entangle.store.memory import MemoryStore
-from entangle.study import architecture
-from entangle.study.arm import Arm
-from entangle.study.executor import Executor
-from entangle.study.one_model import Shadows, Suspects, joined, read_model
-from entangle.study.origin import Counts
-from entangle.study.plan import Plan
-from entangle.study.planner import Planner
+from entangle.store.executor import Executor
 from entangle.study.stored import RUN_AGAIN
 from entangle.tasks import Task
 from entangle.tasks.base import Found
@@ -124,16 +123,18 @@ class FinishedStudy:
         if task.fingerprint == self.task.fingerprint:
             return Reading(plan.readings, self.arm)
         readings = task.readings(plan.splits, plan.assignment, plan.settings.audit)
-        return Reading(readings, self.arm_for(task, readings.data, self.arm.origin.counts))
+        return Reading(readings, self.arm_for(task, readings.data, self.arm.base_model.counts))
 
-    def pool_suspects(self, task: Task, is_member: np.ndarray, rows: np.ndarray) -> Suspects:
+    def pool_suspects(self, task: Task, is_member: np.ndarray, rows: np.ndarray) -> AuditedRecords:
         """Returns some rows of the pool as `task` encodes them, given which are members."""
         records, dataset = self.plan.splits.pool[rows], task.dataset
         people, columns = trees.take((dataset.people, self.task.subgroups), records)
         examples = trees.take((dataset.inputs, dataset.labels), records)
-        return Suspects(examples, is_member[rows], people, columns, dataset.rows[records])
+        return AuditedRecords(examples, is_member[rows], people, columns, dataset.rows[records])
 
-    def in_pool(self, task: Task, suspects: Suspects) -> tuple[Suspects, np.ndarray] | None:
+    def in_pool(
+        self, task: Task, suspects: AuditedRecords
+    ) -> tuple[AuditedRecords, np.ndarray] | None:
         """Returns the suspects that are in the pool with their rows there, unless they are too few.
 
         They are found by content, so a record with a twin on the other side is left out. They
@@ -161,7 +162,10 @@ class FinishedStudy:
         )
         ours = self._signals(reading, model)
         if self.arm.recipe:
-            network, records = reading.arm.origin.architecture.network, reading.readings.data.pool
+            network, records = (
+                reading.arm.base_model.architecture.network,
+                reading.readings.data.pool,
+            )
             found = read_model(reading.readings.task, network, model["variables"], records)
         else:
             found = {k.removeprefix("pool"): v for k, v in model.items() if k.startswith("pool")}
@@ -190,12 +194,12 @@ class FinishedStudy:
         the one that did not train on it. Every record then has as many, so their number cannot tell
         who is in the pool.
         """
-        count, network = len(records[1]), self.arm.origin.architecture.network
+        count, network = len(records[1]), self.arm.base_model.architecture.network
         both = joined(records, self.plan.data.test)
         stored = (self.variables(model) for model in self.models)
         theirs = [read_model(self.task, network, each, both)[""] for each in stored]
         own_network, own = (
-            reading.arm.origin.architecture.network,
+            reading.arm.base_model.architecture.network,
             joined(own, reading.readings.data.test),
         )
         ours = read_model(reading.readings.task, own_network, variables, own)[""]
@@ -216,7 +220,7 @@ class FinishedStudy:
         readings, arm = reading
         stage = arm.model
         if recipe := arm.recipe:
-            stage = Stage(stage.kind, procedures.Train(recipe), {"initial": arm.origin.initial})
+            stage = Stage(stage.kind, procedures.Train(recipe), {"initial": arm.base_model.initial})
         store, workload = MemoryStore(), stage.workload
         store.put_one(stage, model)
         fleet = Fleet(self.plan.assignment, workload.network, workload.data, 1, 1)

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from entangle import files
+from entangle.measure.findings import Findings
 from entangle.report import records
-from entangle.report.findings import Findings
 from entangle.store import buckets, ownership, workdir
 
 

@@ -1,16 +1,20 @@
-"""What a study takes: memory and disk, known before it starts."""
+"""Estimates the memory, disk and time that a study takes, and fits it to the machine."""
 
 import dataclasses
+import functools
 import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
 
 import jax
 import numpy as np
 
 from entangle import procedures
 from entangle.attacks import suite
+from entangle.attacks.signals import Signals
+from entangle.audit.leakage import Auditor
 from entangle.audit.probes import QueryLogits
 from entangle.data.limits import require_memory
 from entangle.engine import devices, hosts
@@ -19,7 +23,9 @@ from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError
 from entangle.models.network import FIXED
 from entangle.numerics import trees
-from entangle.study.plan import Plan
+from entangle.plan.plan import Plan
+from entangle.results import RECORDS
+from entangle.store.executor import work
 
 #: Copies of the weights while one model is fine-tuned: θ₀, θ, scores, the gradient, the results,
 #: and the weights and the optimizer's moments both before and after a chunk.
@@ -44,7 +50,7 @@ class Layout:
     def fit(cls, plan: Plan) -> "Layout":
         """The largest groups that free memory allows. Raises if the study cannot fit."""
         settings, on_cpu = plan.settings, jax.default_backend() == "cpu"
-        models = [origin.architecture for origin in plan.origins()]
+        models = [base_model.architecture for base_model in plan.base_models()]
         model = max(models, key=lambda each: trees.size(each.shapes))
         weights, data = 4 * trees.size(model.shapes), _bytes((plan.data, model.pretrained))
         activations = max(each.activations * (not each.network.takes_features) for each in models)
@@ -94,15 +100,15 @@ def attack_bytes(models: int, records: int, attacks: suite.Attacks) -> int:
 
 def build_fleet(plan: Plan, layout: Layout) -> Fleet:
     """Puts the plan's models on this host's devices."""
-    shared = plan.origin.initial.workload
+    shared = plan.base_model.initial.workload
     return Fleet(plan.assignment, shared.network, shared.data, layout.devices, layout.per_device)
 
 
 def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:
     """A function that trains one group of base models for some epochs, and keeps nothing."""
     models = np.arange(fleet.group_size)
-    earlier = {"initial": fleet.run(plan.origin.initial.procedure, "initial", models, {})}
-    recipe = plan.origin.recipe
+    earlier = {"initial": fleet.run(plan.base_model.initial.procedure, "initial", models, {})}
+    recipe = plan.base_model.recipe
     return lambda epochs: fleet.run(
         procedures.Train(recipe.replace(epochs=epochs)), "base", models, earlier
     )
@@ -142,3 +148,47 @@ def in_words(size: float) -> str:
 
 def _bytes(arrays: object) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
+
+
+#: The trial of the attacks takes only so many records that it has at most this many scores.
+_MOST_SCORES = 2**19
+
+
+def of_stages(plan: Plan, fleet: Fleet, pending: list[tuple[Stage, int]]) -> float:
+    """Times a compilation and an epoch, and scales them to the pending stages."""
+    if not pending:
+        return 0.0
+    train = probe(plan, fleet)
+    # With no epochs, only the beginning and the end of the loop are compiled and run.
+    cold_ends, ends, cold_epoch, warm_epoch = (
+        _seconds(functools.partial(train, epochs)) for epochs in (0, 0, 1, 1)
+    )
+    compilation = max(cold_ends - ends + cold_epoch - warm_epoch, 0)
+    epoch = max(warm_epoch - ends, warm_epoch / 2) / fleet.group_size
+    programs = {(jax.tree.structure(stage.procedure), *stage.needs) for stage, _ in pending}
+    return compilation * len(programs) + epoch * sum(work(s) * models for s, models in pending)
+
+
+def of_attacks(plan: Plan, models: range) -> float:
+    """Times the built-in attacks on one arm's worth of random signals."""
+    rng, records = np.random.RandomState(0), plan.assignment.pool
+    rows = np.arange(min(records, max(_MOST_SCORES // len(models), 2)))
+    design = plan.design(models)
+    attacks = {n: a for n, a in plan.attacks_for(design)[0].items() if n in suite.ATTACKS}
+
+    def noise() -> np.ndarray:
+        return rng.standard_normal((len(models), len(rows), 1))
+
+    labels = plan.readings.classes("pool")[rows]
+    extras = {name: noise() for name in sorted(suite.signals_for(attacks))}
+    signals = Signals(noise(), labels, noise(), labels, extras, noise()[0])
+    columns = {name: values[plan.splits.pool[rows]] for name, values in plan.task.subgroups.items()}
+    design, everything = design.among(np.arange(len(models)), rows), np.ones(len(rows), bool)
+    auditor = Auditor(design, {RECORDS: everything}, 0, plan.resamples, columns)
+    return _seconds(lambda: auditor.leakage(signals, attacks)) * records / len(rows)
+
+
+def _seconds(function: Callable[[], object]) -> float:
+    started = perf_counter()
+    function()
+    return perf_counter() - started

@@ -12,12 +12,12 @@ import numpy as np
 
 from entangle.engine import hosts
 from entangle.errors import UsageError
-from entangle.report.progress import say
+from entangle.measure.comparisons import Yardstick
+from entangle.measure.measures import Measures
+from entangle.measure.trial import Trial
+from entangle.progress import say
 from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, SERVER, ArmResult, Results, Search
 from entangle.stats.intervals import Estimate
-from entangle.study.comparisons import Yardstick
-from entangle.study.measures import Measures
-from entangle.study.trial import Trial
 from entangle.tasks.utility import ACCURACY
 
 #: How many models show an arm's utility, and how many face the first attacks.

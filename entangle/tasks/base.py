@@ -10,9 +10,10 @@ import numpy as np
 from entangle.audit.membership import Assignment
 from entangle.audit.queries import Query
 from entangle.audit.splits import Splits
-from entangle.components.base import Trait
+from entangle.components import Trait
+from entangle.data.answers import AnyAnswers
 from entangle.data.dataset import Dataset
-from entangle.data.forms import AnyForm
+from entangle.data.encoder import Encoder
 from entangle.data.statistics import Statistics
 from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose
@@ -21,7 +22,6 @@ from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
 from entangle.numerics import losses
 from entangle.stats.intervals import Estimate
-from entangle.tasks.answers import AnyAnswers
 from entangle.tasks.inputs import resizing_for, unsuited
 from entangle.tasks.readings import Readings
 from entangle.tasks.utility import Sample, Utility
@@ -141,11 +141,11 @@ class Task(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def form(self) -> AnyForm:
+    def encoder(self) -> Encoder:
         """How new records become inputs, as these did."""
 
     @property
-    def form_files(self) -> dict[str, Path]:
+    def encoder_files(self) -> dict[str, Path]:
         """The files that `form` reads in a model's folder, each with its source."""
         return {}
 

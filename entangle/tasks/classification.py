@@ -19,19 +19,18 @@ from entangle.audit.membership import Assignment
 from entangle.audit.probes import QueryLogits, QueryNearby
 from entangle.audit.queries import Query, QueryRelease, QueryScores
 from entangle.audit.splits import Splits
-from entangle.components.base import Trait
-from entangle.components.rules import POSITIVE
+from entangle.components import POSITIVE, Trait
+from entangle.data.answers import Classes
 from entangle.data.dataset import Dataset
-from entangle.data.messages import some
 from entangle.data.statistics import Statistics
 from entangle.defenses import Defense
 from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError, choose
+from entangle.messages import some
 from entangle.models.network import Network
 from entangle.procedures import Training
 from entangle.results import CLASS_COLUMN
-from entangle.tasks.answers import Classes
 from entangle.tasks.base import AuditOptions, Found
 from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Read, Readings, querying

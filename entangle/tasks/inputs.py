@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from entangle import files
 from entangle.data.dataset import Dataset, Tokenizer
-from entangle.data.images.resizing import Resizing
+from entangle.data.images.pixels import Resizing
 from entangle.data.texts import tokens
 from entangle.errors import UsageError
 from entangle.models import ALL_MODELS, pretrained
@@ -93,6 +93,6 @@ def resized(dataset: Dataset, resizing: Resizing) -> Dataset:
 
 
 def tokenizer_files(tokenizing: Tokenizing) -> dict[str, Path]:
-    """Returns what `Task.form_files` does for texts."""
+    """Returns what `Task.encoder_files` does for texts."""
     name = tokenizing.pretrained
     return {TOKENIZER: pretrained.find(name).files.path(TOKENIZER)} if name else {}

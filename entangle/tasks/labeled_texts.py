@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from entangle.audit.probes import QuerySwappedTokens
-from entangle.components.base import Trait
+from entangle.components import Trait
 from entangle.data.dataset import Dataset
-from entangle.data.forms.text import TextForm
 from entangle.data.texts import datasets, tokens
+from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.models.pretrained import Checkpoint
 from entangle.tasks.base import ModelChoice, ModelOptions
@@ -26,30 +26,30 @@ class TextClassification(Classification):
     nearby = QuerySwappedTokens
     default_model = "bert"
 
-    def __init__(self, dataset: Dataset, tokenizing: Tokenizing, form: TextForm):
+    def __init__(self, dataset: Dataset, tokenizing: Tokenizing, encoder: TextEncoder):
         super().__init__(dataset)
-        self._tokenizing, self._form = tokenizing, form
+        self._tokenizing, self._encoder = tokenizing, encoder
 
     @classmethod
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
         """Tokenizes the texts."""
         tokenizer, length = tokenizing.tokenizer(cls.kind), tokenizing.length
         ends = tokenizer.ends() if isinstance(tokenizer, tokens.Pretrained) else (tokenizer.start,)
-        form = TextForm.of(texts, tokenizer, length)
+        encoder = TextEncoder.of(texts, tokenizer, length)
         dataset = datasets.tokenize_labeled(texts, tokenizer, length, ends)
-        return cls(dataset, tokenizing, dataclasses.replace(form, ends=ends))
+        return cls(dataset, tokenizing, dataclasses.replace(encoder, ends=ends))
 
     @property
-    def form(self) -> TextForm:
-        return self._form
+    def encoder(self) -> TextEncoder:
+        return self._encoder
 
     @property
-    def form_files(self) -> dict[str, Path]:
+    def encoder_files(self) -> dict[str, Path]:
         return tokenizer_files(self._tokenizing)
 
     @property
     def description(self) -> str:
-        return f"texts of up to {self._form.length} tokens in {self.outputs} classes"
+        return f"texts of up to {self._encoder.length} tokens in {self.outputs} classes"
 
     def as_vectors(self, inputs: np.ndarray) -> np.ndarray:
         counts = tokens.binned_counts(inputs)
@@ -65,7 +65,7 @@ class TextClassification(Classification):
     def model(self, options: ModelOptions) -> ModelChoice:
         choice = super().model(options)
         if not choice.checkpoint:
-            sizes = {"vocabulary": self._form.vocabulary, "positions": self._form.length}
+            sizes = {"vocabulary": self._encoder.vocabulary, "positions": self._encoder.length}
             return choice._replace(options=sizes)
         if options.sentence_pooling is False:
             return choice._replace(options=choice.options | {"pooling": None, "normalized": False})

@@ -9,17 +9,17 @@ from typing import Self
 
 import numpy as np
 
-from entangle.attacks import suite, token_ratios
-from entangle.audit import learning, secrets
+from entangle.attacks import suite, threshold
+from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import Assignment
-from entangle.audit.secrets import Secrets
 from entangle.audit.splits import Splits
-from entangle.audit.text_queries import QueryText
-from entangle.components.base import Trait
+from entangle.audit.texts import QueryText, Secrets, plant
+from entangle.components import Trait
+from entangle.data.answers import Perplexity
 from entangle.data.dataset import Dataset, Tokenizer
-from entangle.data.forms.text import TextForm
 from entangle.data.texts import chats, datasets, tokens
+from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, in_order
@@ -27,7 +27,6 @@ from entangle.models import pretrained
 from entangle.models.hub.preprocessing import chat_template
 from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
-from entangle.tasks.answers import Perplexity
 from entangle.tasks.base import AuditOptions, Found, ModelChoice, ModelOptions, Task
 from entangle.tasks.inputs import Tokenizing, tokenizer_files
 from entangle.tasks.readings import Lookup, Read, Readings, querying
@@ -51,10 +50,10 @@ class LanguageModeling(Task):
     can_search = False
 
     def __init__(
-        self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing, form: TextForm
+        self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing, encoder: TextEncoder
     ):
         super().__init__(dataset)
-        self._tokenizer, self._tokenizing, self._form = tokenizer, tokenizing, form
+        self._tokenizer, self._tokenizing, self._encoder = tokenizer, tokenizing, encoder
 
     @classmethod
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
@@ -67,17 +66,17 @@ class LanguageModeling(Task):
             if template.source != chats.PLAIN:
                 opening = template.render(chats.pair(_QUESTION, "Key"))[0]
                 tokenizer.start = tokenizer.encode([opening])[0][0]
-        form = TextForm.of(texts, tokenizer, tokenizing.length)
-        form = dataclasses.replace(form, template=template, prompt=texts.prompt)
-        dataset = datasets.tokenize(texts, tokenizer, form.length, template)
-        return cls(dataset, tokenizer, tokenizing, form)
+        encoder = TextEncoder.of(texts, tokenizer, tokenizing.length)
+        encoder = dataclasses.replace(encoder, template=template, prompt=texts.prompt)
+        dataset = datasets.tokenize(texts, tokenizer, encoder.length, template)
+        return cls(dataset, tokenizer, tokenizing, encoder)
 
     @property
-    def form(self) -> TextForm:
-        return self._form
+    def encoder(self) -> TextEncoder:
+        return self._encoder
 
     @property
-    def form_files(self) -> dict[str, Path]:
+    def encoder_files(self) -> dict[str, Path]:
         return tokenizer_files(self._tokenizing)
 
     @property
@@ -101,7 +100,7 @@ class LanguageModeling(Task):
 
     @property
     def description(self) -> str:
-        kind = "chats" if self._form.template else "texts"
+        kind = "chats" if self._encoder.template else "texts"
         return f"{kind} of up to {self.dataset.inputs.shape[1]} tokens"
 
     @property
@@ -141,14 +140,14 @@ class LanguageModeling(Task):
         signals["against_initial"] = before["_surprise"] / before["_tokens"] - loss
         if "_log_p" in found:
             gains, counted = found["_log_p"] - before["_log_p"], targets >= 0
-            signals["windows"] = token_ratios.window_comparison(gains, counted)
-            signals["error_zone"] = token_ratios.error_zone(gains, counted, found["_is_right"])
+            signals["windows"] = threshold.window_comparison(gains, counted)
+            signals["error_zone"] = threshold.error_zone(gains, counted, found["_is_right"])
         return signals
 
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
         data, tokenizer, planted = splits.data(self.dataset), self._tokenizer, None
         if count := int(splits.is_canary.sum()):
-            labels, planted = secrets.plant(
+            labels, planted = plant(
                 assignment.seed,
                 data.pool[1],
                 count,
@@ -164,11 +163,11 @@ class LanguageModeling(Task):
 
     def model(self, options: ModelOptions) -> ModelChoice:
         choice = super().model(options)
-        return choice._replace(options={"positions": self._form.length} | choice.options)
+        return choice._replace(options={"positions": self._encoder.length} | choice.options)
 
     def _question(self) -> list[int]:
         """The labels before a canary's answer, if the records are chats."""
-        if not (template := self._form.template):
+        if not (template := self._encoder.template):
             return []
         labels = tokens.encode_chat(chats.pair(_QUESTION, "Key"), template, self._tokenizer)
         return list(itertools.takewhile(lambda label: label < 0, labels))

@@ -14,7 +14,10 @@ from entangle.audit.membership import Assignment
 from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
 from entangle.audit.queries import Query, QueryWeights
 from entangle.audit.splits import Splits
-from entangle.data.forms import AnyForm, ArrayForm, ImageForm, TableForm
+from entangle.data.array_encoder import ArrayEncoder
+from entangle.data.encoder import Encoder
+from entangle.data.images.encoder import ImageEncoder
+from entangle.data.tables.encoder import TableEncoder
 from entangle.defenses import Defense
 from entangle.engine.procedure import Data, Procedure
 from entangle.engine.stages import Stage
@@ -51,13 +54,13 @@ class Prediction(Task):
         return self.dataset.inputs
 
     @property
-    def form(self) -> AnyForm:
+    def encoder(self) -> Encoder:
         inputs, layout = self.dataset.inputs, self.dataset.layout
         if layout:
-            return TableForm(self.dataset.encoding, layout)
+            return TableEncoder(self.dataset.encoding, layout)
         if inputs.dtype == np.uint8:
-            return ImageForm(inputs.shape[1:], resizing=self.dataset.resizing)
-        return ArrayForm(inputs.shape[1:])
+            return ImageEncoder(inputs.shape[1:], resizing=self.dataset.resizing)
+        return ArrayEncoder(inputs.shape[1:])
 
     @abc.abstractmethod
     def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from entangle.attacks.signals import KKT, LOGITS, SPAN, Signals
-from entangle.audit import span
-from entangle.audit.dense_layers import DenseLayer, dense_layers
-from entangle.audit.kkt import QueryKKT
+from entangle.audit import weights
 from entangle.audit.leakage import Auditor
 from entangle.audit.learning import unseen_by
 from entangle.audit.membership import Assignment
 from entangle.audit.splits import Splits
+from entangle.audit.weights import DenseLayer, QueryKKT, dense_layers
 from entangle.engine.procedure import Data, Procedure
 from entangle.engine.stages import Stage
 from entangle.stats.intervals import Estimate
@@ -75,7 +74,7 @@ class Readings(abc.ABC):
 
     def start_is_public(self, model: Stage) -> bool:
         """Whether the layer that `span` reads starts from weights that no secret seed can hide."""
-        layer = span.target(self._layers(model, SPAN))
+        layer = weights.target(self._layers(model, SPAN))
         return bool(layer and layer.is_public)
 
     def read(self, model: Stage, results: Lookup) -> Read:
@@ -160,9 +159,9 @@ class Readings(abc.ABC):
         queries = self._queries(model)
         if query := QueryKKT.on(self._layers(model, KKT[0]), self._pool):
             queries[KKT] = querying(model, query)
-        if layer := span.target(self._layers(model, SPAN)):
+        if layer := weights.target(self._layers(model, SPAN)):
             needs = {"model": model, "initial": model.needs["initial"]}
-            queries[SPAN,] = Stage("signals", span.QuerySpan(layer.path), needs)
+            queries[SPAN,] = Stage("signals", weights.QuerySpan(layer.path), needs)
         return queries
 
     @abc.abstractmethod

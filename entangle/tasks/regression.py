@@ -14,14 +14,14 @@ from entangle.audit.membership import Assignment
 from entangle.audit.probes import QueryNearbyResiduals
 from entangle.audit.queries import QueryResiduals
 from entangle.audit.splits import Splits
-from entangle.components.base import Trait
+from entangle.components import Trait
+from entangle.data.answers import Quantity
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Statistics
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
-from entangle.tasks.answers import Quantity
 from entangle.tasks.base import AuditOptions, Found
 from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Lookup, Read, Readings

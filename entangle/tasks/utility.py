@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from entangle.stats import ranks
+from entangle.stats import ranking
 from entangle.stats.intervals import Estimate
 
 
@@ -97,9 +97,9 @@ def _delong(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
     """One AUROC, plus each record's influence on it (DeLong et al. 1988)."""
     order, wins = np.argsort(scores), np.empty(len(scores))
     positives, negatives = order[is_positive[order]], order[~is_positive[order]]
-    places = ranks.places(scores[positives], scores[negatives])
+    places = ranking.places_among(scores[positives], scores[negatives])
     wins[positives] = np.add(*places) / (2 * len(negatives))
-    wins[negatives] = 1 - np.add(*ranks.inverse(places, len(negatives))) / (2 * len(positives))
+    wins[negatives] = 1 - np.add(*ranking.inverse(places, len(negatives))) / (2 * len(positives))
     value = wins[is_positive].mean()
     return value + (wins - value) * len(wins) / np.where(
         is_positive, len(positives), len(negatives)

@@ -26,7 +26,7 @@ def ours(dtype: str) -> float:
     import entangle
     from entangle.engine import devices
     from entangle.study import resources
-    from entangle.study.study import Study
+    from entangle.study.run import Study
 
     devices.use_cores()
     config = entangle.default_config()

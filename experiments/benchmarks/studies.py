@@ -32,10 +32,10 @@ def _sweep(workdir: Path) -> None:
     from entangle import procedures
     from entangle.engine import devices
     from entangle.engine.fleet import Fleet
+    from entangle.measure.trial import Trial
     from entangle.store.blocks import Store
     from entangle.study import resources
-    from entangle.study.study import Study
-    from entangle.study.trial import Trial
+    from entangle.study.run import Study
 
     devices.use_cores()
     config = quickstart.get_config()

@@ -3,7 +3,7 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 from entangle.attacks import combined
-from entangle.attacks.shadows import Moments
+from entangle.attacks.design import Moments
 
 
 def test_the_evidence_starts_with_the_likelihood_ratios_of_lira_and_rmia():

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from entangle.attacks.token_ratios import error_zone, window_comparison
+from entangle.attacks.threshold import error_zone, window_comparison
 
 TEXTS = st.lists(st.tuples(st.integers(-5, 5), st.booleans()), min_size=1, max_size=45)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from entangle.attacks import suite
-from entangle.attacks.shadows import IN, sides_of
+from entangle.attacks.design import IN, sides_of
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import in_pairs, membership_of

@@ -19,10 +19,10 @@ from entangle.defenses import DPSGD, Defense
 from entangle.defenses.base import Step
 from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe
-from entangle.models.mlp import MLP
+from entangle.measure.measures import Measures
+from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 from entangle.results import ArmResult, Role
-from entangle.study.measures import Measures
 
 KEY, LOSS = jax.random.key(0), suite.named(["loss"])
 

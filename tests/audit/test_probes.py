@@ -7,7 +7,7 @@ from scipy.special import logit, softmax
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit import probes
 from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby, QuerySwappedTokens
-from entangle.engine import augment
+from entangle.engine import train
 from entangle.engine.procedure import Data
 from entangle.models.network import Network
 
@@ -72,7 +72,7 @@ def test_an_image_takes_whole_patches_from_one_other_image():
 
 def test_a_shift_repeats_the_edge():
     image = np.arange(6).reshape(1, 2, 3, 1)
-    shift = jax.jit(augment.shift)
+    shift = jax.jit(train.shift)
     assert shift(image, 1)[0, ..., 0].tolist() == [[0, 0, 1], [0, 0, 1]]
     assert shift(image, -1)[0, ..., 0].tolist() == [[4, 5, 5], [4, 5, 5]]
 

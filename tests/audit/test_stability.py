@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from entangle.audit.stability import Migration
+from entangle.scenarios.mask_stability import Migration
 
 
 def test_migration_takes_each_share_of_its_own_scores_total():

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from entangle.audit import secrets
-from entangle.audit.text_queries import QueryText
+from entangle.audit.texts import QueryText, plant
 from entangle.data.texts import tokens
 from entangle.engine.procedure import Data
 
@@ -39,7 +38,7 @@ def test_a_texts_numbers_follow_their_definitions_and_ignore_padding():
 @pytest.fixture
 def planted():
     labels = np.tile(np.r_[list(b"hello"), [-1] * 15], (40, 1))
-    return secrets.plant(0, labels, 30, tokens.Bytes(), 127)
+    return plant(0, labels, 30, tokens.Bytes(), 127)
 
 
 def test_each_secret_has_its_own_prompt(planted):
@@ -67,7 +66,7 @@ def test_a_memorized_secret_has_full_exposure_and_an_unknown_one_that_of_chance(
 def test_in_a_chat_the_secret_follows_the_question_and_only_the_answer_is_kept():
     chat = np.array([[*tokens.context(np.array([*b"why?"])), *b"so", *[-1] * 14]])
     question = tokens.context(np.array([*b"q:"])).tolist()
-    (labels,), planted = secrets.plant(0, chat, 1, tokens.Bytes(), 3, question)
+    (labels,), planted = plant(0, chat, 1, tokens.Bytes(), 3, question)
     assert labels[:2].tolist() == question
     assert re.fullmatch(r"Key[a-z]{3}:\d{6}\nso", tokens.text_of(labels, tokens.Bytes()))
     assert planted.prompt == len("q:Keyabc:")

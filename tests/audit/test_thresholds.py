@@ -4,7 +4,7 @@ from scipy import stats
 
 from entangle import attacks
 from entangle.attacks.signals import Signals
-from entangle.audit import thresholds
+from entangle.audit import leakage
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import in_pairs, membership_of
 
@@ -14,7 +14,7 @@ def rates(models, shift=0.0):
     signals = 2.0 * membership + np.random.RandomState(0).randn(models, 2000)
     signals[:2] += shift
     auditor = Auditor(membership_of(membership), {"records": np.ones(2000, bool)}, 0, 100)
-    return thresholds.from_shadows(auditor, Signals(signals[..., None], np.zeros(2000)), ["lira"])
+    return leakage.from_shadows(auditor, Signals(signals[..., None], np.zeros(2000)), ["lira"])
 
 
 def test_shadows_like_the_target_give_the_rates_of_a_gaussian_shift():

@@ -11,16 +11,23 @@ from sklearn.metrics import roc_auc_score
 import entangle
 from entangle.attacks import suite
 from entangle.attacks.signals import SPAN, Signals, log_odds
-from entangle.audit import kkt, span
-from entangle.audit.dense_layers import dense_layers
 from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.weights import (
+    KKT_RIDGE,
+    MOST_HELD,
+    TEMPERATURE,
+    QueryKKT,
+    alignment,
+    coefficients,
+    dense_layers,
+)
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Workload
 from entangle.models import CNN, MLP
 from entangle.models.network import Network
 from entangle.report import terminal
 from entangle.results import Results
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 KEY = jax.random.key(0)
 RNG = np.random.RandomState(0)
@@ -52,7 +59,7 @@ def test_the_span_signal_follows_its_formula_whatever_the_weight_decay(features,
     scatter = added @ added.T
     damped = scatter + 0.01 * np.trace(scatter) / features * np.eye(features)
     expected = -np.log((x @ np.linalg.inv(damped) * x).sum(1))
-    found = span.alignment(jnp.array(initial), jnp.array(0.7 * initial + added))(jnp.array(x))
+    found = alignment(jnp.array(initial), jnp.array(0.7 * initial + added))(jnp.array(x))
     np.testing.assert_allclose(found - found.mean(), expected - expected.mean(), atol=0.25)
     assert found[:4].min() > found[4:].max()
 
@@ -63,16 +70,16 @@ def test_the_regression_reaches_the_ridge_solution_on_the_records_whole_gradient
 
     def gradient(x, y):
         def odds(variables):
-            return log_odds(jnp, network.apply(variables, x[None])[0] / kkt.TEMPERATURE, y)
+            return log_odds(jnp, network.apply(variables, x[None])[0] / TEMPERATURE, y)
 
         return ravel_pytree(jax.grad(odds)(variables))[0]
 
     rows = np.asarray(jax.vmap(gradient)(X, Y), np.float64)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     weights = ravel_pytree(variables)[0]
-    expected = np.linalg.solve(rows @ rows.T + kkt.RIDGE * np.eye(40), rows @ weights)
-    factors = kkt.QueryKKT.on(layers_of(network.module), 40).factors(network, variables, (X, Y))
-    np.testing.assert_allclose(kkt.coefficients(factors, 60)[-1], expected, atol=1e-3)
+    expected = np.linalg.solve(rows @ rows.T + KKT_RIDGE * np.eye(40), rows @ weights)
+    factors = QueryKKT.on(layers_of(network.module), 40).factors(network, variables, (X, Y))
+    np.testing.assert_allclose(coefficients(factors, 60)[-1], expected, atol=1e-3)
 
 
 def test_the_layers_are_found_in_order_and_those_that_cannot_be_watched_are_passed_over():
@@ -86,8 +93,8 @@ def test_the_layers_are_found_in_order_and_those_that_cannot_be_watched_are_pass
 
 def test_the_regression_leaves_out_the_first_layers_to_fit_in_memory():
     layers = layers_of(MLP(3, (500, 5)))
-    assert len(kkt.QueryKKT.on(layers, kkt.MOST_HELD // 600).paths) == 2
-    assert kkt.QueryKKT.on(layers, kkt.MOST_HELD) is None
+    assert len(QueryKKT.on(layers, MOST_HELD // 600).paths) == 2
+    assert QueryKKT.on(layers, MOST_HELD) is None
 
 
 @pytest.fixture

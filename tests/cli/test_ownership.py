@@ -15,7 +15,7 @@ from PIL import Image
 
 import entangle
 from entangle import files
-from entangle.release import portable
+from entangle.release.export import FORMATS
 from entangle.store import ownership
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -196,7 +196,7 @@ def test_an_estimators_workers_end_when_their_study_is_killed():
 
 def test_a_dry_run_keeps_no_copy_of_the_images(command, tmp_path, monkeypatch):
     monkeypatch.setenv("ENTANGLE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("entangle.study.study.Study.estimate", lambda *_: "")
+    monkeypatch.setattr("entangle.study.run.Study.estimate", lambda *_: "")
     for number in range(60):
         (folder := tmp_path / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("L", (8, 8), number).save(folder / f"{number}.png")
@@ -217,7 +217,7 @@ def test_no_room_for_an_export_is_not_blamed_on_its_format(command, model, tmp_p
     def fill(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    for name, kind in portable.FORMATS.items():
-        monkeypatch.setitem(portable.FORMATS, name, kind._replace(save=fill))
+    for name, kind in FORMATS.items():
+        monkeypatch.setitem(FORMATS, name, kind._replace(save=fill))
     status, _, errors = command("export", model, f"--output={tmp_path}/export")
     assert (status, errors.count("\n"), "Try the format" in errors) == (1, 1, False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from entangle.study import receipt
+from entangle.study import run
 
 KEPT = "Nothing has changed"
 OWN_ATTACK = """
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 def test_any_change_makes_the_results_anew(command, two_arms, table, tmp_path, monkeypatch):
     folder, code = tmp_path / "run", tmp_path / "package"
     code.mkdir()
-    monkeypatch.setattr(receipt, "_PACKAGE", code)
+    monkeypatch.setattr(run, "_PACKAGE", code)
 
     def keeps():
         status, output, errors = command("run", f"--workdir={folder}", *two_arms)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from entangle.attacks import suite
-from entangle.attacks.design import Membership
-from entangle.attacks.shadows import Moments, sides_of
+from entangle.attacks.design import Membership, Moments, sides_of
 from entangle.attacks.signals import Signals
 from entangle.audit.membership import OneTarget, in_pairs, membership_of
 from entangle.metrics import auc

@@ -6,10 +6,10 @@ from sklearn.linear_model import LogisticRegression
 
 import entangle
 from entangle.engine.fleet import Fleet
-from entangle.store.memory import MemoryStore
-from entangle.study.executor import Executor
-from entangle.study.methods import METHODS, Method, OutsideEstimator
-from entangle.study.study import Study
+from entangle.plan.planner import METHODS, Method, OutsideEstimator
+from entangle.store.base import MemoryStore
+from entangle.store.executor import Executor
+from entangle.study.run import Study
 
 
 def test_every_implementation_is_covered():
@@ -22,7 +22,7 @@ def test_every_implementation_is_covered():
 def test_its_model_can_be_queried_and_depends_on_its_members_alone(config, procedure):
     config.arms = {"any": entangle.arm(procedure)}
     study = Study(config)
-    model, shared = study.arms["any"].model, study.origin.initial.workload
+    model, shared = study.arms["any"].model, study.base_model.initial.workload
     assert model.key == Study(config).arms["any"].model.key
 
     def run():

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import entangle
 from entangle.data.texts import chats, tokens
 from entangle.data.texts.records import read_text_column
-from entangle.settings.reading import Settings
-from entangle.study import loading
+from entangle.plan import loading
+from entangle.settings.config import Settings
 
 ASKED = {"role": "user", "content": "a b"}
 ANSWERED = {"role": "assistant", "content": "c"}

@@ -10,8 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from entangle.data.forms import ArrayForm, ImageForm, TableForm, TextForm, base
+from entangle.data import encoder as base
+from entangle.data.array_encoder import ArrayEncoder
+from entangle.data.images.encoder import ImageEncoder
 from entangle.data.tables import read_table
+from entangle.data.tables.encoder import TableEncoder
+from entangle.data.texts.encoder import TextEncoder
 from entangle.errors import UsageError
 
 TRAINING = "id,size,kind,label\n1,1.5,red,a\n2,2.5,blue,b\n3,9.5,,a\n4,2.5,red,b\n"
@@ -21,14 +25,14 @@ INPUTS = [[7, 0, 0, 1], [1.25, 1, 0, 0], [2.5, 0, 0, 0], [2.5, 1, 0, 0]]
 
 
 def form_of(dataset):
-    return TableForm(dataset.encoding, dataset.layout)
+    return TableEncoder(dataset.encoding, dataset.layout)
 
 
-def inputs_of(form, rows, chunk_rows=1000):
+def inputs_of(encoder, rows, chunk_rows=1000):
     notes = base.Notes()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(base, "CHUNK_VALUES", chunk_rows * form.shape[0])
-        chunks = list(form.read(rows, notes, None))
+        patch.setattr(base, "CHUNK_VALUES", chunk_rows * encoder.shape[0])
+        chunks = list(encoder.read(rows, notes, None))
     return [row for chunk in chunks for row in chunk.inputs.tolist()], list(notes)
 
 
@@ -105,13 +109,13 @@ def test_one_row_can_be_given_in_many_ways(read, rows):
 
 
 def test_totals_repeats_and_blank_rows_are_rows_too(read, saved, tmp_path):
-    form, blank = form_of(read(TRAINING)), [2.5, 1, 0, 0]
-    found, _ = inputs_of(form, saved("Visits\n\nkind,size\nred,1\nred,1\n,\n\nTotal,2\n"))
+    encoder, blank = form_of(read(TRAINING)), [2.5, 1, 0, 0]
+    found, _ = inputs_of(encoder, saved("Visits\n\nkind,size\nred,1\nred,1\n,\n\nTotal,2\n"))
     assert found == [[1, 0, 0, 1], [1, 0, 0, 1], blank, [2, 0, 0, 0]]
     NEW.iloc[[0, 3, 1]].to_excel(tmp_path / "gap.xlsx", index=False)
-    assert inputs_of(form, tmp_path / "gap.xlsx")[0] == [INPUTS[0], blank, INPUTS[1]]
+    assert inputs_of(encoder, tmp_path / "gap.xlsx")[0] == [INPUTS[0], blank, INPUTS[1]]
     sparse = saved('{"size": 1}\n{"kind": "blue"}\n', "sparse.jsonl")
-    assert inputs_of(form, sparse, chunk_rows=1)[0] == [[1, 1, 0, 0], [2.5, 0, 1, 0]]
+    assert inputs_of(encoder, sparse, chunk_rows=1)[0] == [[1, 1, 0, 0], [2.5, 0, 1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -119,23 +123,23 @@ def test_totals_repeats_and_blank_rows_are_rows_too(read, saved, tmp_path):
     ["b, 7, red\n", "7, red\n", "A title\nb., 7, red\n", "b,7,red,\n", "y,n,c\nb,7,red"],
 )
 def test_a_table_without_a_header_is_matched_by_position(read, saved, text):
-    form = form_of(read("a,1.5,red\nb,2.5,blue\na,3.5,red\nb,4.5,blue\n", label=0))
-    assert inputs_of(form, saved(text))[0] == [[7, 0, 1]]
+    encoder = form_of(read("a,1.5,red\nb,2.5,blue\na,3.5,red\nb,4.5,blue\n", label=0))
+    assert inputs_of(encoder, saved(text))[0] == [[7, 0, 1]]
 
 
 def test_a_code_or_a_flag_is_its_category_however_pandas_read_it(read):
-    form = form_of(read("kids,ok,label\n" + "1,TRUE,a\n3+,FALSE,b\n3+,maybe,a\n" * 3))
+    encoder = form_of(read("kids,ok,label\n" + "1,TRUE,a\n3+,FALSE,b\n3+,maybe,a\n" * 3))
     frame = pd.DataFrame({"kids": [1.0, np.nan], "ok": [True, False]})
-    assert inputs_of(form, frame)[0] == [[1, 0, 0, 0, 1], [0, 0, 1, 0, 0]]
+    assert inputs_of(encoder, frame)[0] == [[1, 0, 0, 0, 1], [0, 0, 1, 0, 0]]
 
 
 def test_an_encoding_is_told_from_letters_that_come_late(read, saved, monkeypatch):
     monkeypatch.setattr("entangle.data.charsets._BLOCK_BYTES", 16)
     for word, charset, stated in (("thé", "cp1252", None), ("чай", "cp1251", "cp1251")):
-        form = form_of(read(f"kind,label\ntea,a\n{word},b\n".encode(charset), charset=stated))
+        encoder = form_of(read(f"kind,label\ntea,a\n{word},b\n".encode(charset), charset=stated))
         text = "kind\n" + "tea\n" * 20 + f"{word}\n"
         for content in text.encode(charset), text.encode():
-            assert inputs_of(form, saved(content))[0] == [[1, 0]] * 20 + [[0, 1]]
+            assert inputs_of(encoder, saved(content))[0] == [[1, 0]] * 20 + [[0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -159,13 +163,13 @@ def test_a_mistake_is_named(read, saved, text, message):
 
 
 def test_another_unit_or_currency_and_a_cut_archive_are_refused(read, saved):
-    form = form_of(read("mass,cost,label\n70 kg,$1,a\n90 kg,$2,b\n"))
-    assert inputs_of(form, [["60kg", "$3"], [80, 4]])[0] == [[60, 3], [80, 4]]
+    encoder = form_of(read("mass,cost,label\n70 kg,$1,a\n90 kg,$2,b\n"))
+    assert inputs_of(encoder, [["60kg", "$3"], [80, 4]])[0] == [[60, 3], [80, 4]]
     for row, unit in ((["150 lb", "$3"], "kg"), (["60 kg", "€3"], r"\$")):
         with pytest.raises(UsageError, match=f"the training data has it in {unit}"):
-            inputs_of(form, row)
+            inputs_of(encoder, row)
     with pytest.raises(UsageError, match="truncated or damaged"):
-        inputs_of(form, saved(gzip.compress(b"mass,cost\n" + b"1,2\n" * 99)[:-9], "cut.csv.gz"))
+        inputs_of(encoder, saved(gzip.compress(b"mass,cost\n" + b"1,2\n" * 99)[:-9], "cut.csv.gz"))
 
 
 def test_the_decimal_mark_may_show_only_in_a_later_chunk(read, saved):
@@ -175,11 +179,11 @@ def test_the_decimal_mark_may_show_only_in_a_later_chunk(read, saved):
 
 
 def test_arrays_keep_their_numbers_and_must_have_the_shape(saved, tmp_path):
-    form, rows = ArrayForm((2,)), [[1.5, 2], [3, 4]]
+    encoder, rows = ArrayEncoder((2,)), [[1.5, 2], [3, 4]]
     np.save(tmp_path / "rows.npy", rows)
     np.savez(tmp_path / "rows.npz", x=rows, y=[0, 1])
     for given_rows in rows, tmp_path / "rows.npy", tmp_path / "rows.npz", saved("a,b\n1.5,2\n3,4"):
-        assert inputs_of(form, given_rows, chunk_rows=1)[0] == rows
+        assert inputs_of(encoder, given_rows, chunk_rows=1)[0] == rows
     np.save(tmp_path / "pickled.npy", np.array([{}]))
     for wrong, message in [
         (np.ones((2, 3)), r"records of shape \(2,\)"),
@@ -188,7 +192,7 @@ def test_arrays_keep_their_numbers_and_must_have_the_shape(saved, tmp_path):
         (tmp_path / "pickled.npy", "pickled"),
     ]:
         with pytest.raises(UsageError, match=message):
-            inputs_of(form, wrong, chunk_rows=1)
+            inputs_of(encoder, wrong, chunk_rows=1)
 
 
 def test_rows_of_unequal_length_and_a_folder_are_refused(read, tmp_path):
@@ -198,18 +202,18 @@ def test_rows_of_unequal_length_and_a_folder_are_refused(read, tmp_path):
 
 
 def test_one_transparent_image_is_not_a_stack_of_gray_ones():
-    form = ImageForm((5, 5, 3))
-    assert inputs_of(form, np.zeros((5, 5, 4), np.uint8))[0] == [[[[255] * 3] * 5] * 5]
+    encoder = ImageEncoder((5, 5, 3))
+    assert inputs_of(encoder, np.zeros((5, 5, 4), np.uint8))[0] == [[[[255] * 3] * 5] * 5]
     with pytest.raises(UsageError, match="The images have shape"):
-        inputs_of(form, np.zeros((2, 0, 0, 3), np.uint8))
+        inputs_of(encoder, np.zeros((2, 0, 0, 3), np.uint8))
 
 
 def test_a_pretrained_tokenizer_comes_from_the_models_folder(tmp_path):
     words = {"type": "WordLevel", "vocab": {"?": 0, "tea": 1, "milk": 2}, "unk_token": "?"}
     stored = {"version": "1.0", "model": words, "pre_tokenizer": {"type": "Whitespace"}}
     (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
-    form = TextForm(length=3, vocabulary=3, start=0, pretrained=True)
-    (chunk,) = form.read(["milk tea", "tea and more milk"], base.Notes(), tmp_path)
+    encoder = TextEncoder(length=3, vocabulary=3, start=0, pretrained=True)
+    (chunk,) = encoder.read(["milk tea", "tea and more milk"], base.Notes(), tmp_path)
     assert chunk.inputs.tolist() == [[2, 1, -1], [1, 0, 0]]
 
 
@@ -241,7 +245,7 @@ def test_a_row_does_not_depend_on_other_rows_or_on_chunks(tmp_path_factory, rows
         [f"0{mark}5", "2 kg", "x", "a"],
         [f"0{mark}5", "4 kg", "y", "b"],
     ]
-    form = form_of(read_table(written(training), standardize=False))
+    encoder = form_of(read_table(written(training), standardize=False))
     lines = [
         [spelled(a), spelled(b) + " kg" * (has_unit and b is not None), kind]
         for a, b, kind, has_unit in rows
@@ -250,8 +254,8 @@ def test_a_row_does_not_depend_on_other_rows_or_on_chunks(tmp_path_factory, rows
         [0.5 if a is None else a / 1000, 3 if b is None else b / 1000, kind == "x", kind == "y"]
         for a, b, kind, _ in rows
     ]
-    together, _ = inputs_of(form, written([header, *lines]), size)
-    alone = [inputs_of(form, written([header, line]))[0][0] for line in lines]
+    together, _ = inputs_of(encoder, written([header, *lines]), size)
+    alone = [inputs_of(encoder, written([header, line]))[0][0] for line in lines]
     assert together == alone == np.float32(expected).tolist()
 
 
@@ -271,7 +275,7 @@ def test_a_row_does_not_depend_on_other_rows_or_on_chunks(tmp_path_factory, rows
 def test_a_data_frame_gives_what_its_csv_file_does(tmp_path_factory, rows, types):
     path = tmp_path_factory.mktemp("rows") / "rows.csv"
     path.write_text('n,x,ok,kind,label\n1,0.5,true,1,a\n5,2.5,false,3+,b\n2,1,true,"a, b",a\n')
-    form, frame = form_of(read_table(path)), pd.DataFrame(rows, columns=["n", "x", "ok", "kind"])
+    encoder, frame = form_of(read_table(path)), pd.DataFrame(rows, columns=["n", "x", "ok", "kind"])
     frame.to_csv(path, index=False)
     frame = {
         "as built": frame,
@@ -279,5 +283,5 @@ def test_a_data_frame_gives_what_its_csv_file_does(tmp_path_factory, rows, types
         "categorical": frame.astype("category"),
         "read back": pd.read_csv(path),
     }[types]
-    from_frame, _ = inputs_of(form, frame, chunk_rows=2)
-    assert (from_frame, len(from_frame)) == (inputs_of(form, path)[0], len(rows))
+    from_frame, _ = inputs_of(encoder, frame, chunk_rows=2)
+    assert (from_frame, len(from_frame)) == (inputs_of(encoder, path)[0], len(rows))

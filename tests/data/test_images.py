@@ -12,9 +12,8 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from entangle.data.images import reader as images
-from entangle.data.images.class_folders import find_classes
-from entangle.data.images.pixels import decode_images
-from entangle.data.images.resizing import Resizing
+from entangle.data.images.pixels import Resizing, decode_images
+from entangle.data.images.reader import find_classes
 from entangle.data.limits import LIMITS
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError

@@ -15,10 +15,10 @@ from PIL import Image, PngImagePlugin
 
 from entangle.data.arrays import from_arrays
 from entangle.data.limits import LIMITS, require_memory
-from entangle.data.messages import errors_naming
 from entangle.data.outputs.reader import check_outputs
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
+from entangle.messages import errors_naming
 
 REPETITIVE = b"x,label\n" + b"1,a\n2,b\n" * 2**18
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from entangle import UsageError
-from entangle.data.forms import TableForm
-from entangle.data.forms.base import Notes
+from entangle.data.encoder import Notes
 from entangle.data.statistics import Coarse, Noise, Noisy, Statistics, Unpooled
 from entangle.data.tables import read_table
+from entangle.data.tables.encoder import TableEncoder
 from entangle.defenses import accounting
 
 
@@ -57,8 +57,8 @@ def test_a_mistake_in_what_to_drop_is_named(jobs, drop, message):
 @pytest.mark.parametrize("statistics", [Statistics(2), Coarse(2), Noisy(2, Noise(1e-3, 9, 1, 1))])
 def test_training_held_out_files_and_prediction_read_a_row_alike(jobs, statistics):
     dataset = read_table(jobs, group="who", statistics=statistics)
-    form = TableForm(dataset.encoding, dataset.layout)
-    np.testing.assert_array_equal(next(form.read(jobs, Notes(), jobs)).inputs, dataset.inputs)
+    encoder = TableEncoder(dataset.encoding, dataset.layout)
+    np.testing.assert_array_equal(next(encoder.read(jobs, Notes(), jobs)).inputs, dataset.inputs)
     np.testing.assert_array_equal(
         read_table(jobs, encoding=dataset.encoding).inputs, dataset.inputs
     )

@@ -9,12 +9,12 @@ import entangle
 from entangle import ensembles
 from entangle.defenses import CrossFit, Defense, EnsembleToReference, EnsembleToSynthetic
 from entangle.defenses.base import Ensemble, Taught, Teacher
-from entangle.defenses.ensemble import crossed
+from entangle.defenses.distillation import crossed
 from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe
-from entangle.models.mlp import MLP
+from entangle.models.classifiers import MLP
 from entangle.models.network import Network
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 KEY = jax.random.key(0)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from entangle.defenses.goldfish import Goldfish
+from entangle.defenses.objectives import Goldfish
 
 TOKENS = np.random.RandomState(0).randint(0, 50_000, (200, 60), np.int32)
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies
 from scipy import special, stats
 
-from entangle.defenses import HAMP, PAST, CrossFit, ReferenceDistillation, hamp
+from entangle.defenses import HAMP, PAST, CrossFit, ReferenceDistillation, objectives
 from entangle.defenses.base import Step
 
 LOGITS = np.random.RandomState(0).randn(5, 4).astype("f")
@@ -15,7 +15,7 @@ LABELS = np.array([0, 1, 2, 3, 0])
 
 @hypothesis.given(strategies.floats(0.05, 0.99), strategies.sampled_from([2, 10, 100]))
 def test_hamps_labels_have_the_entropy_that_was_asked_for(gamma, classes):
-    kept = float(jax.jit(hamp.label_probability, static_argnums=1)(gamma, classes))
+    kept = float(jax.jit(objectives.label_probability, static_argnums=1)(gamma, classes))
     soft = [kept] + [(1 - kept) / (classes - 1)] * (classes - 1)
     assert kept > 1 / classes
     assert stats.entropy(soft) == pytest.approx(gamma * np.log(classes), abs=1e-4)
@@ -23,7 +23,7 @@ def test_hamps_labels_have_the_entropy_that_was_asked_for(gamma, classes):
 
 @pytest.mark.parametrize(("reduction", "divisor"), [(None, 1), ("sum", 1), ("mean", 4)])
 def test_hamps_loss_is_a_divergence_minus_an_entropy(reduction, divisor):
-    kept, p = float(hamp.label_probability(0.6, 4)), special.softmax(LOGITS, axis=1)
+    kept, p = float(objectives.label_probability(0.6, 4)), special.softmax(LOGITS, axis=1)
     soft = np.where(np.eye(4)[LABELS], kept, (1 - kept) / 3)
     expected = np.mean(stats.entropy(soft, p, axis=1) / divisor - 0.2 * stats.entropy(p, axis=1))
     assert HAMP(0.6, 0.2, reduction).loss(LOGITS, LABELS, 0) == pytest.approx(expected, abs=1e-4)

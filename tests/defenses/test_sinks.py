@@ -9,10 +9,10 @@ from entangle.defenses import LogitSink, MemSinks, TiedDropout
 from entangle.defenses.base import Step, TrainingRun
 from entangle.engine.train import Recipe, train
 from entangle.errors import NotApplicableError
+from entangle.models.classifiers import MLP
 from entangle.models.gpt2 import GPT2
-from entangle.models.mlp import MLP
 from entangle.models.network import Network
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 KEY = jax.random.key(0)
 X, Y = np.random.RandomState(0).randn(12, 5).astype(np.float32), np.arange(12) % 3

@@ -12,8 +12,8 @@ from entangle import procedures
 from entangle.audit.membership import Assignment
 from entangle.defenses import DPSGD, Defense
 from entangle.engine import chunks
+from entangle.engine.devices import Mapper
 from entangle.engine.fleet import Fleet, model_key, stream_number
-from entangle.engine.mapper import Mapper
 from entangle.engine.procedure import Data, in_rounds
 from entangle.engine.train import Recipe
 from entangle.models.network import Network

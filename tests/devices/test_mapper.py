@@ -6,8 +6,8 @@ import pytest
 
 from entangle import UsageError
 from entangle.audit.membership import Assignment
+from entangle.engine.devices import Mapper
 from entangle.engine.fleet import Fleet
-from entangle.engine.mapper import Mapper
 from entangle.engine.procedure import Data
 
 

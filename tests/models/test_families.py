@@ -10,9 +10,10 @@ from safetensors.numpy import load_file, save_file
 import entangle
 from entangle.models import ALL_MODELS, pretrained, saving
 from entangle.models.family import Family
-from entangle.release import hub_checkpoints, weights
-from entangle.settings.reading import Settings
-from entangle.study import architecture, loading
+from entangle.plan import architecture, loading
+from entangle.settings.config import Settings
+from entangle.weights import reader
+from entangle.weights.hub import configure, fine_tune_at
 
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "mistral"]
 CLASSIFIERS = ["bert", "distilbert", "roberta", "resnet", "timm", "vit", "dinov2"]
@@ -25,7 +26,7 @@ def built(base, records, checkpoint=None, **fields):
     config.data.length = 10
     settings = Settings(config)
     if checkpoint:
-        hub_checkpoints.configure(settings, hub_checkpoints.fine_tune_at(checkpoint), ())
+        configure(settings, fine_tune_at(checkpoint), ())
     if pretrained.find(str(base)).takes == "texts":
         task = loading.load_task(settings, records.tolist())
     else:  # There are two photos and three classes.
@@ -43,7 +44,7 @@ def test_every_family_is_covered(hub):
 def test_the_logits_and_the_saved_files_are_the_librarys(hub, tmp_path, name, kind):
     expected, theirs = np.load(hub / name / "expected.npz"), hub / name / kind
     task, model = built(hub / name / "base", expected["records"], theirs)
-    variables, inputs = weights.load(theirs, model, "It"), task.dataset.inputs
+    variables, inputs = reader.load(theirs, model, "It"), task.dataset.inputs
     logits = np.array(jax.jit(model.network.apply)(variables, inputs))[: len(expected[kind])]
     wanted = expected[kind]
     if name in DECODERS:
@@ -54,7 +55,7 @@ def test_the_logits_and_the_saved_files_are_the_librarys(hub, tmp_path, name, ki
     saving.save(tmp_path, model.source, model.network, variables, ["x", "y", "z"], task.form.shape)
     (folder,) = tmp_path.iterdir()
     assert (folder / "config.json").exists() == (kind == "tuned")
-    assert name in DECODERS or hub_checkpoints.fine_tune_at(folder).classes == ("x", "y", "z")
+    assert name in DECODERS or fine_tune_at(folder).classes == ("x", "y", "z")
     (ours,) = folder.glob("*.safetensors")
     written, stored = load_file(ours), load_file(theirs / ours.name)
     unused = {n for n in stored if n.endswith(("mask_token", "num_batches_tracked"))}
@@ -77,7 +78,7 @@ def test_a_sentence_encoder_pools_as_its_files_say(hub):
 def test_an_adapter_for_sequence_classification_does_not_pool_as_its_base_would(hub):
     expected, adapter = np.load(hub / "bert/expected.npz"), hub / "bert/adapter"
     task, model = built(hub / "sentences/base", expected["records"], adapter)
-    logits = jax.jit(model.network.apply)(weights.load(adapter, model, "It"), task.dataset.inputs)
+    logits = jax.jit(model.network.apply)(reader.load(adapter, model, "It"), task.dataset.inputs)
     np.testing.assert_allclose(logits, expected["adapter"], atol=1e-5)
 
 
@@ -147,10 +148,10 @@ def test_an_adapter_that_changes_the_embedding_is_refused(hub, edited):
     )
     _, model = built(hub / "llama/base", np.array(["a b"]), adapter)
     save_file(load_file(file) | {f"base_model.model.{name}": words[name]}, file)
-    assert len(weights.load(adapter, model, "It")["params"]) == 8
+    assert len(reader.load(adapter, model, "It")["params"]) == 8
     save_file(load_file(file) | {f"base_model.model.{name}": words[name] + 1}, file)
     with pytest.raises(entangle.UsageError, match=f"also holds {name}"):
-        weights.load(adapter, model, "It")
+        reader.load(adapter, model, "It")
 
 
 def test_rank_stabilized_lora_has_its_own_scale(hub, edited):

@@ -9,8 +9,7 @@ import pytest
 from hypothesis import strategies
 
 from entangle.defenses import Defense
-from entangle.engine import augment
-from entangle.engine.train import Recipe, reestimate_statistics, train
+from entangle.engine.train import Recipe, crop_and_flip, reestimate_statistics, train
 from entangle.models import MODELS, layers
 from entangle.models.network import Network, layer_kind
 from entangle.numerics import trees
@@ -107,5 +106,5 @@ def test_an_augmented_image_is_a_shift_of_it_or_of_its_mirror(seed):
     padded = np.pad(image, ((1, 1), (1, 1), (0, 0)))
     crops = [padded[i : i + 8, j : j + 8] for i in range(3) for j in range(3)]
     possible = {view.tobytes() for crop in crops for view in (crop, crop[:, ::-1])}
-    found = jax.jit(augment.crop_and_flip)(jax.random.key(seed), np.stack([image] * 400))
+    found = jax.jit(crop_and_flip)(jax.random.key(seed), np.stack([image] * 400))
     assert {view.tobytes() for view in np.asarray(found)} == possible

@@ -11,8 +11,8 @@ from scipy import special
 
 import entangle
 from entangle.models import GPT2, pretrained
-from entangle.settings.reading import Settings
-from entangle.study import loading
+from entangle.plan import loading
+from entangle.settings.config import Settings
 
 WORDS = ["<s>", "?", *"abcdefgh"]
 

@@ -8,14 +8,13 @@ import pytest
 
 import entangle
 from entangle.engine.procedure import Data
+from entangle.plan import architecture, loading
+from entangle.plan.base_model import Counts
+from entangle.plan.planner import Planner
 from entangle.release import serving
-from entangle.settings.config import with_module
-from entangle.settings.reading import Settings
+from entangle.settings.config import Settings, with_module
 from entangle.settings.sweeps import arms_of
 from entangle.store import checkpoints
-from entangle.study import architecture, loading
-from entangle.study.origin import Counts
-from entangle.study.planner import Planner
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +42,7 @@ def untrained(tmp_path_factory):
             return 1 + abs(values) if path[-1].key == "var" else values
 
         if planned.recipe:
-            model = planned.origin.architecture
+            model = planned.base_model.architecture
             variables = model.network.to_module(jax.tree.map_with_path(drawn, model.shapes))
             checkpoints.save(folder / "model", variables)
         if not old:

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import entangle
-from entangle.release import portable
+from entangle.release import export
 
 needs_onnx = pytest.mark.skipif(
     not importlib.util.find_spec("jax2onnx"), reason="The onnx extra is not installed."
@@ -65,7 +65,7 @@ def test_a_wrong_conversion_is_never_written(classifier, tmp_path, command, monk
         path.write_text("a converter's mistake")
         return lambda inputs: np.zeros((len(inputs), 2))
 
-    monkeypatch.setitem(portable.FORMATS, "onnx", portable.FORMATS["onnx"]._replace(save=wrong))
+    monkeypatch.setitem(export.FORMATS, "onnx", export.FORMATS["onnx"]._replace(save=wrong))
     arguments = "export", classifier, f"--output={tmp_path}/out"
     status, _, errors = command(*arguments, "--format=onnx")
     assert (status, list(tmp_path.iterdir())) == (2, []) and "gives other outputs" in errors

@@ -14,7 +14,7 @@ from scipy import special
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
 
 import entangle
-from entangle.data.forms import base
+from entangle.data import encoder
 from entangle.data.tables import read_table
 from entangle.models import CNN, GPT2
 from entangle.store import checkpoints
@@ -48,7 +48,7 @@ def rows(new_visits, tmp_path):
 def test_the_command_writes_labels_then_probabilities(
     classifier, rows, new_visits, mlp_outputs, command, monkeypatch
 ):
-    monkeypatch.setattr(base, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(encoder, "CHUNK_VALUES", 1)
     expected, output = special.softmax(mlp_outputs(classifier, new_visits[1]), 1), rows.parent / "o"
     for _ in range(2):  # The second run replaces the first one's file.
         status, said, notes = command("predict", classifier, rows, f"--output={output}")
@@ -61,7 +61,7 @@ def test_the_command_writes_labels_then_probabilities(
 
 
 def test_a_failure_leaves_every_file_as_it_was(classifier, rows, command, monkeypatch):
-    monkeypatch.setattr(base, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(encoder, "CHUNK_VALUES", 1)
     rows.write_text(rows.read_text() + "heavy,east,1,1\n")
     earlier, empty = rows.parent / "earlier.csv", rows.parent / "empty.csv"
     earlier.write_text("prediction\n1\n")

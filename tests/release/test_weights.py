@@ -22,9 +22,9 @@ from hypothesis import strategies as st
 
 import entangle
 from entangle.models.network import Network
-from entangle.release import weights
+from entangle.plan.architecture import Architecture
 from entangle.store import checkpoints
-from entangle.study.architecture import Architecture
+from entangle.weights import reader
 
 X = np.random.default_rng(0).normal(size=(60, 4)).astype("f")
 
@@ -77,7 +77,7 @@ def stacked(*trees):
 
 def load(given, model=MODEL):
     notes = []
-    found = weights.load(given, model, "The checkpoint", notes=notes)
+    found = reader.load(given, model, "The checkpoint", notes=notes)
     return Network.to_module(found), " ".join(notes)
 
 
@@ -128,15 +128,15 @@ def test_the_path_can_choose_a_step_and_a_subtree(run):
 
 def test_initial_weights_are_step_0_and_never_a_later_one(run, tmp_path):
     notes, fresh = [], MODEL.network.from_module(EMA)
-    assert_same(Network.to_module(weights.initial(run, MODEL, X, fresh, notes=notes)), FIRST)
+    assert_same(Network.to_module(reader.initial(run, MODEL, X, fresh, notes=notes)), FIRST)
     assert "step 0" in notes[0]
     (tmp_path / "epoch5.msgpack").write_bytes(serialization.to_bytes(LAST))
     with pytest.raises(entangle.UsageError, match=r"no step 0.*--initial=.*epoch5\.msgpack"):
-        weights.initial(tmp_path, MODEL, X, fresh)
+        reader.initial(tmp_path, MODEL, X, fresh)
 
 
 def test_initial_weights_need_no_batch_statistics():
-    found = weights.initial(PARAMS, MODEL, X, MODEL.network.from_module(FIRST))
+    found = reader.initial(PARAMS, MODEL, X, MODEL.network.from_module(FIRST))
     assert_same(Network.to_module(found), {"params": PARAMS, "batch_stats": FIRST["batch_stats"]})
 
 
@@ -174,14 +174,14 @@ def test_sharded_arrays_and_leaves_of_any_type_are_read(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["orbax", "msgpack", "npz", "safetensors"])
-def test_bfloat16_is_read_exactly(tmp_path, form):
+def test_bfloat16_is_read_exactly(tmp_path, encoder):
     halved = jax.tree.map(lambda w: jnp.asarray(w, jnp.bfloat16), LAST)
-    path = tmp_path / f"weights.{form}"
-    if form == "orbax":
+    path = tmp_path / f"weights.{encoder}"
+    if encoder == "orbax":
         checkpoints.save(path, halved)
-    elif form == "msgpack":
+    elif encoder == "msgpack":
         path.write_bytes(serialization.to_bytes(halved))
-    elif form == "npz":
+    elif encoder == "npz":
         np.savez(path, **flatten_dict(halved, sep="/"), comment="third try")
     else:
         pytest.importorskip("safetensors.flax").save_file(flatten_dict(halved, sep="."), path)
@@ -256,7 +256,7 @@ def test_an_nnx_state_loads_into_the_wrapped_module(tmp_path):
 
 
 def test_weights_that_do_not_train_are_loaded_too():
-    found = weights.load(LAST, architecture(Net(train=True), ("head",)), "The checkpoint")
+    found = reader.load(LAST, architecture(Net(train=True), ("head",)), "The checkpoint")
     assert_same(found["params"], {"head": PARAMS["head"]})
     assert set(found["fixed"]) == {"order", "hidden", "BatchNorm_0"}
 

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 
-def from_row(form, row):
-    for column in form["columns"]:
+def from_row(encoder, row):
+    for column in encoder["columns"]:
         cell = row[column["name"]].strip()
         if "categories" in column:
             yield from (cell == category for category in column["categories"])
@@ -23,14 +23,14 @@ def from_row(form, row):
             yield (value - column["mean"]) / column["scale"]
 
 
-def encoded(form, record):
-    if form["kind"] == "table":
-        return list(from_row(form, record))
-    if form["kind"] == "image":
-        size = form["shape"][1], form["shape"][0]
+def encoded(encoder, record):
+    if encoder["kind"] == "table":
+        return list(from_row(encoder, record))
+    if encoder["kind"] == "image":
+        size = encoder["shape"][1], encoder["shape"][0]
         return Image.open(record).convert("RGB").resize(size, Image.BICUBIC, reducing_gap=3)
-    if form["kind"] == "text":
-        return [*record.strip().encode(), *[-1] * form["length"]][: form["length"]]
+    if encoder["kind"] == "text":
+        return [*record.strip().encode(), *[-1] * encoder["length"]][: encoder["length"]]
     return record
 
 

@@ -8,7 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from entangle.report.findings import Findings, Records
+from entangle.measure.findings import Findings, Records
 from entangle.results import (
     ArmResult,
     AuditSummary,

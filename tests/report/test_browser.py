@@ -10,10 +10,10 @@ import pypdf
 import pytest
 from playwright.sync_api import sync_playwright
 
+from entangle.measure import doubts
 from entangle.report import comparison, page, summary
 from entangle.report.workdirs import Workdir
 from entangle.results import ArmResult, Guarantee, Role
-from entangle.study import doubts
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH.")

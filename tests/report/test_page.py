@@ -11,18 +11,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from entangle.report import (
-    canvas,
-    charts,
-    claim_plots,
-    one_model,
-    page,
-    plots,
-    records,
-    sections,
-    sweep_plots,
-)
+from entangle.report import canvas, charts, one_model, page, plots, records, sections, sweep_plots
 from entangle.results import Claim, EqualUtility, Guarantee, Role
+from entangle.scenarios import claim_plots
 
 PROVENANCE = {"config": {}, "devices": "cpu", "versions": {}}
 SWEEPS = {

@@ -11,11 +11,11 @@ from hypothesis import strategies
 from sklearn import metrics
 
 import entangle
+from entangle.measure import doubts
 from entangle.report import attacker, one_model, summary
 from entangle.results import ArmResult, Guarantee, Results, Role
 from entangle.stats.intervals import Estimate, Interval
-from entangle.study import doubts
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import pytest
 
-from entangle.report import progress, terminal
+from entangle import progress
+from entangle.report import terminal
 from entangle.results import Protected
 
 

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import entangle
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 def net(scale=1.0, classes=3, activation=nn.relu):
@@ -16,7 +16,7 @@ def net(scale=1.0, classes=3, activation=nn.relu):
 def key(config, **fields):
     config.model.widths = None
     config.update_from_flattened_dict({name.replace("_", "."): v for name, v in fields.items()})
-    return Study(config).origin.base.key
+    return Study(config).base_model.trained.key
 
 
 def test_stored_work_is_keyed_by_what_a_module_computes(config):
@@ -91,7 +91,7 @@ def test_the_value_of_a_mode_field_does_not_change_the_key(config):
 
 def test_an_integer_parameter_is_not_counted(config):
     config.model.widths, config.model.module = None, Shuffled
-    assert Study(config).origin.architecture.weights == 12 * 3 + 3
+    assert Study(config).base_model.architecture.weights == 12 * 3 + 3
 
 
 def test_a_mode_that_is_lost_in_building_the_module_is_refused(config):

@@ -8,7 +8,7 @@ import pytest
 
 import entangle
 from entangle import arm
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 def planned(config, **arms):
@@ -47,9 +47,9 @@ def test_a_train_field_is_for_the_arms_own_training_and_a_model_field_for_its_ba
         narrow_too=arm("prune", widths=[4]),
     )
     bases = [found.model.needs["base"] for found in arms.values()]
-    assert [base.key for base in bases].count(arms["plain"].origin.base.key) == 2
+    assert [base.key for base in bases].count(arms["plain"].base_model.trained.key) == 2
     assert arms["decayed"].recipe.weight_decay == 0.5
-    assert arms["narrow"].origin is arms["narrow_too"].origin
+    assert arms["narrow"].base_model is arms["narrow_too"].base_model
     assert arms["narrow"].model.procedure.count == round(0.05 * (13 * 4 + 5 * 3))
 
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from entangle.audit.leakage import Leakage
+from entangle.measure.measures import Measures
 from entangle.results import ArmResult, Entanglement, Results, default_role
+from entangle.scenarios import claims
 from entangle.stats.intervals import Estimate
-from entangle.study import claims
-from entangle.study.measures import Measures
 
 
 def about(value, spread=0.01):

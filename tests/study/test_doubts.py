@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from entangle.data.dataset import Dataset
+from entangle.measure import doubts
 from entangle.stats.intervals import Estimate
-from entangle.study import doubts
 from entangle.tasks.classification import quantity_as_classes
 
 LABELS = np.arange(600) % 5

@@ -8,8 +8,8 @@ from entangle import procedures
 from entangle.audit.leakage import Auditor
 from entangle.defenses import Defense
 from entangle.engine.train import Recipe
-from entangle.study import duration, resources
-from entangle.study.plan import Plan
+from entangle.plan.plan import Plan
+from entangle.study import resources
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def slow_machine(monkeypatch):
         now[0] += 0.1 + 2 * epochs + sum(needed[name] for name in needed.keys() - compiled)
         compiled.update(needed)
 
-    monkeypatch.setattr(duration, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(resources, "perf_counter", lambda: now[0])
     monkeypatch.setattr(resources, "probe", lambda plan, fleet: train)
 
 
@@ -37,7 +37,7 @@ def test_a_compilation_counts_once_and_not_once_an_epoch(slow_machine):
     pending = [(stage, 8) for stage in stages]
     # Two groups of four models, and half an epoch to store each stage.
     expected = 3 + 20 + 2 * 2 * (10.5 + 30.5)
-    assert duration.of_stages(None, SimpleNamespace(group_size=4), pending) == pytest.approx(
+    assert resources.of_stages(None, SimpleNamespace(group_size=4), pending) == pytest.approx(
         expected
     )
 
@@ -52,7 +52,7 @@ def test_attacks_that_were_timed_on_some_records_are_scaled_to_all(monkeypatch):
         return leakage(self, signals, attacks)
 
     monkeypatch.setattr(Auditor, "leakage", a_second_for_each_record)
-    monkeypatch.setattr(duration, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(duration, "_MOST_SCORES", 6 * 100)
-    assert duration.of_attacks(Plan(config), range(6)) == 400
+    monkeypatch.setattr(resources, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(resources, "_MOST_SCORES", 6 * 100)
+    assert resources.of_attacks(Plan(config), range(6)) == 400
     assert shapes == [(6, 100)]

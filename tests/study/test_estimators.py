@@ -18,8 +18,8 @@ from entangle import arm
 from entangle.engine.estimators import ZERO, fit_each
 from entangle.report.verdict import verdict
 from entangle.results import Results
-from entangle.store.code_fingerprints import CodeFingerprint
-from entangle.study.study import Study
+from entangle.store.fingerprints import CodeFingerprint
+from entangle.study.run import Study
 
 SOURCE = """
 import os

@@ -14,7 +14,7 @@ from entangle.numerics import trees
 from entangle.numerics.products import product
 from entangle.store import workdir
 from entangle.study import resources
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 rng = np.random.RandomState(0)
 WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefgh"), (60, 4))]
@@ -59,7 +59,7 @@ def test_models_under_vmap_and_arms_of_another_rank_share_one_frozen_model(hub):
     config.data.length, config.arms.lower = 6, arm("base", lora_rank=1)
     study = Study(config, (WORDS, LABELS))
     fleet, models = resources.build_fleet(study, study._layout), np.arange(4)
-    first, second = (origin.architecture.network for origin in study.origins())
+    first, second = (base_model.architecture.network for base_model in study.base_models())
     placed = [fleet._resident.of(each, study.data, print)[1] for each in (first, second)]
     assert jax.tree.all(jax.tree.map(lambda one, other: one is other, *placed))
     for array, copy in zip(*map(jax.tree.leaves, (first.frozen, placed[0])), strict=True):
@@ -68,8 +68,8 @@ def test_models_under_vmap_and_arms_of_another_rank_share_one_frozen_model(hub):
 
     def trained(width):
         fleet.width = width
-        earlier = {"initial": fleet.run(study.origin.initial.procedure, "initial", models, {})}
-        training = study.origin.base.procedure
+        earlier = {"initial": fleet.run(study.base_model.initial.procedure, "initial", models, {})}
+        training = study.base_model.trained.procedure
         brief = training.replace(recipe=training.recipe.replace(epochs=1))
         return fleet.run(brief, "base", models, earlier)
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import entangle
+from entangle.measure.comparisons import Yardstick
 from entangle.results import ArmResult, Difference, Rates, Results, Role, Search
 from entangle.stats.intervals import Estimate, Interval
 from entangle.study import search as frontier
-from entangle.study.comparisons import Yardstick
+from entangle.study.run import Study
 from entangle.study.search import Goal
-from entangle.study.study import Study
 from entangle.tasks.utility import points_lost
 
 
@@ -109,10 +109,8 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
     assert f"ship {chosen}" in page
     assert "exposes those records" in page
 
-    assert (
-        command("protect", f"--choice={tmp_path / 'run'}", f"--output={tmp_path / 'out'}")[0] == 0
-    )
-    written = json.loads((tmp_path / "out/protect.json").read_text())
+    assert command("ship", tmp_path / "run", f"--output={tmp_path / 'out'}")[0] == 0
+    written = json.loads((tmp_path / "out/ship.json").read_text())
     assert written["settings"] == results["arms"][chosen]["settings"]
 
     # The cost that the search went by is that of the same models on the data as it is.
@@ -149,7 +147,7 @@ def test_when_nothing_fits_it_says_so(search, command, tmp_path):
     results = entangle.run_study(search, workdir=tmp_path)
     assert (results["chosen"], results["frontier"]["candidates"]["blank"]["models"]) == (None, 2)
     assert "Nothing fits the budget of 0 points" in (tmp_path / "report.html").read_text()
-    status, _, errors = command("protect", f"--choice={tmp_path}", f"--output={tmp_path / 'out'}")
+    status, _, errors = command("ship", tmp_path, f"--output={tmp_path / 'out'}")
     assert (status, "confirmed no arm" in errors) == (2, True)
     # The screening dropped it, so the study has no shadows to audit it with.
     status, said, _ = command("ship", tmp_path, "--arm=blank", f"--output={tmp_path / 'out'}")

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import entangle
-from entangle.study import architecture
-from entangle.study.study import Study
+from entangle.plan import architecture
+from entangle.study.run import Study
 
 
 def net(step=lambda x: x):
@@ -50,7 +50,11 @@ def test_a_change_to_the_gradient_alone_changes_the_key(config, make):
     assert (
         first.architecture.identity["fingerprint"] == changed.architecture.identity["fingerprint"]
     )
-    assert first.origin.base.key == again.origin.base.key != changed.origin.base.key
+    assert (
+        first.base_model.trained.key
+        == again.base_model.trained.key
+        != changed.base_model.trained.key
+    )
 
 
 def test_a_new_process_gives_the_same_identity(config):

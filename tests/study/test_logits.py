@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 import entangle
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 class Net(nn.Module):

@@ -8,9 +8,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import entangle
-from entangle.models.mlp import MLP
+from entangle.models.classifiers import MLP
 from entangle.store import workdir
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

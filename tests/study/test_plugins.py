@@ -14,9 +14,9 @@ from sklearn.metrics import roc_auc_score
 import entangle
 from entangle import arm
 from entangle.defenses import CCL, DPSGD
-from entangle.settings.reading import Settings
+from entangle.settings.config import Settings
 from entangle.store import checkpoints, workdir
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 def defense(loss, **fields):

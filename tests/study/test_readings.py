@@ -5,7 +5,7 @@ import pytest
 
 import entangle
 from entangle.attacks import surrogates
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 PROBES = {"swapped", "blended", "surrogate", "joint", "joint_kernel", "combined_probes"}
 IMAGES = np.random.RandomState(0).randint(0, 256, (60, 5, 6, 1), np.uint8), np.arange(60) % 2
@@ -51,7 +51,7 @@ def test_augmented_images_of_two_classes_face_every_probe(config):
         (("surrogate",), False, ["FitSurrogates"]),
         (("label_only",), False, ["QueryRelease"]),
         (("lira",), True, ["QueryRelease"]),
-        (None, False, ["QueryNearby", "FitSurrogates"]),
+        (None, False, ["QueryNearby", "FitSurrogates", "QueryKKT", "QuerySpan"]),
     ],
 )
 def test_only_the_queries_that_the_attacks_read_are_made(config, attacks, label_only, expected):

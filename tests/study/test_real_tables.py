@@ -9,9 +9,9 @@ from sklearn import metrics
 
 import entangle
 from entangle import arm
-from entangle.models.mlp import MLP
+from entangle.models.classifiers import MLP
 from entangle.store import checkpoints
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 import entangle
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 @pytest.mark.parametrize(

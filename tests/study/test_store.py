@@ -10,7 +10,7 @@ from entangle.audit.queries import Query
 from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage, Workload
 from entangle.store.blocks import GRADIENTS, Store
-from entangle.study.executor import Executor
+from entangle.store.executor import Executor
 
 FIRST = Stage("first", Procedure(), starts=Workload(None, None, None))
 SECOND = Stage("second", Procedure(), {"first": FIRST})

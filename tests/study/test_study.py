@@ -14,10 +14,10 @@ from entangle.engine.fleet import Fleet
 from entangle.procedures import Rewind
 from entangle.report import terminal
 from entangle.results import Results
+from entangle.scenarios.mask_stability import StabilityPlan
 from entangle.store import checkpoints
 from entangle.store.blocks import Store
-from entangle.study.mask_stability import StabilityPlan
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 def run(config, folder):
@@ -42,7 +42,7 @@ def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
     arm = results["arms"]["cwrf"]
     model, initial = (
         stored(tmp_path, arm["checkpoints"]),
-        stored(tmp_path, f"store/{study.origin.initial.key}"),
+        stored(tmp_path, f"store/{study.base_model.initial.key}"),
     )
     masks = jax.tree.leaves(model["mask"])
     assert sum(mask.reshape(4, -1).sum(1) for mask in masks).tolist() == [round(0.05 * 515)] * 4

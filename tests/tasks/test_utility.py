@@ -9,7 +9,7 @@ import entangle
 from entangle.audit import splits
 from entangle.data.arrays import from_arrays
 from entangle.stats.intervals import Resamples
-from entangle.study.study import Study
+from entangle.study.run import Study
 from entangle.tasks.classification import Classification
 from entangle.tasks.regression import Regression
 from entangle.tasks.utility import Sample

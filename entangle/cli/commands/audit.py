@@ -3,14 +3,13 @@
 import time
 from collections.abc import Sequence
 
-from entangle import files
+from entangle import api, files
 from entangle.cli.common import close, required, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
 from entangle.results import Results
 from entangle.settings.config import default_config
 from entangle.store import buckets
-from entangle.study import api
 
 _OF_OUTPUTS = "attacks", "values"
 _OF_A_MODEL = "members", "non_members", "shadows", "arm", "initial"

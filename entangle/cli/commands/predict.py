@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from entangle import files
 from entangle.cli.common import required_path, use_compilation_cache
 from entangle.cli.flags import define, parse
-from entangle.data.messages import counted
 from entangle.errors import UsageError
+from entangle.messages import counted
 from entangle.release import predictions
 from entangle.release.model import load
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from entangle import files
 from entangle.cli.common import required_path, use_compilation_cache
-from entangle.cli.flags import define, flagged, parse_with_config, peek
-from entangle.release.protect import DEFAULT_ARM, Protection
+from entangle.cli.flags import define, flagged, parse_with_config
+from entangle.release.protect import Protection
 from entangle.report import terminal
 from entangle.settings.config import default_config
-from entangle.store import buckets, workdir
 
 
 def command(arguments: Sequence[str]) -> bool:
@@ -24,22 +23,13 @@ def command(arguments: Sequence[str]) -> bool:
       --held_out=SOURCE    records that it never trains on, or a share of the data to set aside
       --keep=DIR           a private folder for the undefended model, its start and the mask
       --arm=NAME           the arm to apply, by default the candidate, usually cwrf
-      --choice=WORKDIR     the config and the arm that a frontier search chose
       --without_members    data.source holds only non-members
     """
-    texts = dict.fromkeys(
-        ("output", "checkpoint", "initial", "held_out", "arm", "choice", "keep"), str
-    )
+    texts = dict.fromkeys(("output", "checkpoint", "initial", "held_out", "arm", "keep"), str)
     values = define(**texts, without_members=bool)
-    config, arm = default_config(), DEFAULT_ARM
-    if choice := peek(arguments, "choice"):
-        config, arm = workdir.read_choice(buckets.workdir(choice))
-    parse_with_config(values, arguments, config)
-    overrides = flagged(values.config, arguments)
-    if peek(arguments, "config") and workdir.has_code(config):
-        config = workdir.amended(config, values.config, overrides)
-    else:
-        config = values.config
+    parse_with_config(values, arguments, default_config())
+    config = values.config
+    overrides = flagged(config, arguments)
     output = required_path(values, "output")
     use_compilation_cache()
     held_out: Any = values.held_out
@@ -47,7 +37,7 @@ def command(arguments: Sequence[str]) -> bool:
         held_out = float(held_out)
     summary = Protection(
         config,
-        arm=values.arm or arm,
+        arm=values.arm,
         held_out=held_out,
         checkpoint=values.checkpoint,
         initial=values.initial,

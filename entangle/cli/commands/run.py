@@ -9,7 +9,7 @@ from entangle.cli.flags import define, parse_with_config
 from entangle.data import cache
 from entangle.engine import hosts
 from entangle.store import buckets
-from entangle.study.study import Study
+from entangle.study.run import Study
 
 
 def command(arguments: Sequence[str]) -> bool:

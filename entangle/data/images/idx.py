@@ -14,8 +14,8 @@ import numpy as np
 from entangle.data.arrays import from_arrays, join
 from entangle.data.dataset import Dataset
 from entangle.data.limits import require_memory
-from entangle.data.messages import errors_naming, some
 from entangle.errors import UsageError
+from entangle.messages import errors_naming, some
 
 _NAME = re.compile(r"(?P<split>(?!\.).*)(?P<role>images|labels)[-._]idx\d(-\w+)?(\.gz)?", re.I)
 _SPLIT = re.compile(r"train|t10k|test|valid(ation)?|val", re.I)

@@ -1,20 +1,101 @@
-"""Reads a folder or an archive of images, with one folder per class."""
+"""Reads images that are sorted into a folder for each class."""
 
 import dataclasses
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import PIL
 
+from entangle.data.archives import IMAGE_SUFFIXES, Listing, is_hidden, list_files
 from entangle.data.cache import cached
 from entangle.data.dataset import Dataset
-from entangle.data.images.class_folders import find_classes
-from entangle.data.images.pixels import decode_images
-from entangle.data.images.resizing import Resizing
+from entangle.data.images.pixels import Resizing, decode_images
 from entangle.data.labels import require_classes
-from entangle.data.listing import IMAGE_SUFFIXES, Listing, is_hidden, list_files
-from entangle.data.messages import counted, errors_naming, some
+from entangle.errors import UsageError
 from entangle.files import checksum
+from entangle.messages import counted, errors_naming, some
+
+_SPLIT = re.compile(
+    r"(.*[-_ ])?(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)([-_ ]?(set|data|images))?",
+    re.IGNORECASE,
+)
+_REMEDY = "Put the images in one folder per class, such as cat/1.jpg and dog/1.jpg."
+
+#: For each file, the folders above it that are not yet accounted for.
+Folders = dict[str, list[str]]
+
+
+class Classes(NamedTuple):
+    """The class of each file, by its path, and notes for the user."""
+
+    of_file: dict[str, str]
+    notes: list[str]
+
+
+def find_classes(names: Collection[str]) -> Classes:
+    """Returns the class of each image, and skips images that are in no class folder.
+
+    Paths have the form `[wrappers/][split/]class/[subfolders/]file`.
+
+    >>> find_classes(["pets/train/cat/1.jpg", "pets/train/dog/puppy/1.jpg"]).of_file
+    {'pets/train/cat/1.jpg': 'cat', 'pets/train/dog/puppy/1.jpg': 'dog'}
+    """
+    if not names:
+        raise UsageError(f"Found no images. {_REMEDY}")
+    folders = {name: name.split("/")[:-1] for name in names}
+    while len(_outermost(folders.values())) == 1 and _outermost(f[1:] for f in folders.values()):
+        folders = {name: parts[1:] for name, parts in folders.items()}
+
+    notes: list[str] = []
+    outermost = _outermost(folders.values())
+    splits = [folder for folder in outermost if _SPLIT.fullmatch(folder)]
+    # A folder of trains next to one of cars is a class: a split holds class folders.
+    nested = _outermost(f[1:] for f in folders.values() if f and f[0] in splits)
+    if splits == outermost or len(nested) > 1:
+        if others := [folder for folder in outermost if folder not in splits]:
+            raise UsageError(
+                f"The folders {some(splits)} look like splits, but {some(others)} do not. "
+                "Move those away, or set data.source to one folder of class folders."
+            )
+        folders, notes = _join_splits(folders, splits)
+
+    of_file = {name: parts[0] for name, parts in folders.items() if parts}
+    if not of_file:
+        raise UsageError(f"No image is in a class folder: {some(list(names), 3)}. {_REMEDY}")
+    if loose := [name for name in names if name not in of_file]:
+        notes.append(f"Skipped {counted(len(loose), 'image')} in no class folder: {some(loose)}.")
+    return Classes(of_file, notes)
+
+
+def _outermost(paths: Iterable[list[str]]) -> list[str]:
+    return sorted({parts[0] for parts in paths if parts})
+
+
+def _join_splits(folders: Folders, splits: list[str]) -> tuple[Folders, list[str]]:
+    inner: Folders = {}
+    classes: dict[str, set[str]] = {split: set() for split in splits}
+    for name, parts in folders.items():
+        # Extracting train.zip into train/ repeats the name.
+        inner[name] = parts[2:] if parts[2:] and parts[0] == parts[1] else parts[1:]
+        if inner[name]:
+            classes[parts[0]].add(inner[name][0])
+    classes = {split: found for split, found in classes.items() if found}
+    if len(classes) < 2:
+        return inner, []
+    widest = max(classes, key=lambda split: len(classes[split]))
+    for split, found in classes.items():
+        if found.isdisjoint(classes[widest]):
+            raise UsageError(
+                f"The split {split!r} has the folders {some(sorted(found))}, and none is a class "
+                f"of {widest!r}. Sort it into the same classes, or set data.source to one split."
+            )
+    notes = [f"Joined the splits {some(list(classes))}."]
+    if partial := set.union(*classes.values()) - set.intersection(*classes.values()):
+        notes.append(f"Some classes are not in every split: {some(sorted(partial))}.")
+    return inner, notes
 
 
 def read_images(

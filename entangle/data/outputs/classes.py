@@ -8,9 +8,9 @@ import numpy as np
 
 from entangle.data.arrays import as_array
 from entangle.data.limits import require_count, require_memory
-from entangle.data.messages import counted, some
 from entangle.data.outputs.probabilities import TOLERANCE
 from entangle.errors import UsageError
+from entangle.messages import counted, some
 
 #: An .npz file cannot hold arrays of different widths under one name, so these may be numbered.
 _BY_MODEL = ("logits", "population_logits", "classes")

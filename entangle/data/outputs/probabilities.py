@@ -6,8 +6,8 @@ An attack that mistakes one for the other reports much less leakage than there i
 import numpy as np
 from scipy import special
 
-from entangle.data.messages import counted
 from entangle.errors import UsageError
+from entangle.messages import counted
 
 KINDS = ("logits", "probabilities")
 #: How far arithmetic may have pushed a probability out of its range.

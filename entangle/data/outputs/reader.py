@@ -9,10 +9,10 @@ import numpy as np
 from entangle.data.arrays import as_array, one_name_each
 from entangle.data.labels import as_targets
 from entangle.data.limits import require_count
-from entangle.data.messages import counted, some
 from entangle.data.outputs.classes import PASS_CLASSES, align_classes, gather_numbered
 from entangle.data.outputs.probabilities import KINDS, as_logits
 from entangle.errors import UsageError, unknown
+from entangle.messages import counted, some
 from entangle.metrics import as_membership
 
 REQUIRED = ("logits", "labels", "membership")

@@ -8,7 +8,6 @@ import numpy as np
 
 from entangle.data.labels import Labels
 from entangle.data.limits import require_count
-from entangle.data.messages import some
 from entangle.data.tables.cells import Column
 from entangle.data.tables.columns import (
     alphabetical,
@@ -20,6 +19,7 @@ from entangle.data.tables.columns import (
     refuse_infinite,
 )
 from entangle.errors import UsageError
+from entangle.messages import some
 
 _CODE = re.compile(r"\d+([.,]\d+)?")
 _ZERO_FRACTION = re.compile(r"[.,]0+$")

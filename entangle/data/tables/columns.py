@@ -13,7 +13,7 @@ import numpy as np
 
 from entangle.data.statistics import People, Scaling, Statistics, holders
 from entangle.data.tables.cells import MISSING, Column
-from entangle.data.tables.numerals import ANY_SYMBOL, NO_NUMBER, SYMBOL, is_number
+from entangle.data.tables.numbers import ANY_SYMBOL, NO_NUMBER, SYMBOL, is_number
 from entangle.errors import UsageError
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}

@@ -11,12 +11,11 @@ from typing import TextIO
 
 import numpy as np
 
+from entangle.data.archives import SHRINK
 from entangle.data.limits import LIMITS, require_count, require_memory
-from entangle.data.packed import SHRINK
 from entangle.data.tables.cells import Table, normalize_name
-from entangle.data.tables.header import Header, Row
-from entangle.data.tables.numerals import is_number
-from entangle.data.tables.rows import SAMPLE_ROWS, from_rows, in_pieces
+from entangle.data.tables.numbers import is_number
+from entangle.data.tables.rows import SAMPLE_ROWS, Header, Row, from_rows, in_pieces
 from entangle.errors import UsageError
 
 _SAMPLE_CHARACTERS = 2**17

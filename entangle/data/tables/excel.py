@@ -12,13 +12,12 @@ from typing import Any
 
 import openpyxl
 
+from entangle.data.archives import SHRINK
 from entangle.data.limits import require_memory, require_unpacked
-from entangle.data.messages import some
-from entangle.data.packed import SHRINK
 from entangle.data.tables.cells import Table, normalize_name
-from entangle.data.tables.header import Header, Row, find_header
-from entangle.data.tables.rows import SAMPLE_ROWS, from_rows
+from entangle.data.tables.rows import SAMPLE_ROWS, Header, Row, find_header, from_rows
 from entangle.errors import UsageError
+from entangle.messages import some
 
 
 def read_excel(content: bytes, header: Header, expected_names: Set[str]) -> Table:

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from entangle.data.archives import SHRINK
 from entangle.data.limits import require_memory
-from entangle.data.messages import some
-from entangle.data.packed import SHRINK
 from entangle.data.tables.cells import BYTES_PER_CELL, Table, text_array
-from entangle.data.tables.header import Header, Row
-from entangle.data.tables.rows import from_rows, require_columns
+from entangle.data.tables.rows import Header, Row, from_rows, require_columns
 from entangle.errors import UsageError
+from entangle.messages import some
 
 _BYTES_PER_VALUE = 200
 _LAYOUTS = 'Save a list of records, [{"age": 61, ...}, ...], or columns, {"age": [61, ...], ...}.'

@@ -1,4 +1,4 @@
-"""The columns that say whose record a row is, and which part of the population it is from."""
+"""Finds the columns that identify records or people, and reads people and subgroups."""
 
 import itertools
 import re
@@ -10,11 +10,47 @@ from entangle.data.tables.cells import MISSING, Column
 from entangle.data.tables.columns import category_names, flag_words
 from entangle.errors import UsageError
 
+_ID_NAME = re.compile(r"(?i:id|unnamed: 0(\.\d+)?|__index_level_\d+__)")
+# Columns with these names can also be real features, so their values have to be unique too.
+_MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
+#: In fewer rows than this, a measurement can count up too.
+_FEW_ROWS = 20
+#: Where this many ties are expected, the chance of none is below one in a million.
+_MANY_TIES = 14
+
+
+def is_identifier(column: Column) -> bool:
+    """Whether a column is named as an identifier is."""
+    is_pandas_index = column.index == 0 and not column.name
+    if is_pandas_index or _ID_NAME.fullmatch(column.name):
+        return True
+    if not _MAYBE_ID_NAME.fullmatch(column.name):
+        return False
+    return len(column.texts) == len(column.codes) and not any("." in t for t in column.texts)
+
+
+def is_counter(column: Column, values: np.ndarray) -> bool:
+    """Whether a column counts the rows, even if they were since sorted or some were removed."""
+    cells = values[column.codes]
+    cells = cells[np.isfinite(cells)]
+    if len(cells) < max(_FEW_ROWS, 0.9 * len(column.codes)) or (cells % 1).any():
+        return False
+    distinct = len(np.unique(cells))
+    if distinct < 0.9 * len(cells):
+        return False
+    steps = np.diff(cells)
+    if np.mean(steps == np.median(steps)) >= 0.9:
+        return True
+    # Measurements tie at least as often as numbers drawn evenly from their range.
+    expected_ties = len(cells) * (len(cells) - 1) / 2 / (np.ptp(cells) + 1)
+    return bool(distinct == len(cells) and expected_ties >= _MANY_TIES)
+
+
 #: A column of numbers with more different values than this is cut into quartiles.
 MOST_NUMBERS = 12
 MOST_SUBGROUPS = 200
 _PERSON = r"patient|person|subject|user|customer|client|participant|respondent|student|household"
-_ID_NAME = re.compile(
+_PERSON_NAME = re.compile(
     rf"(?i:(.*[ _.-])?id|({_PERSON})([ _.-]?(id|no|nbr|num|number|key))?)|.*[a-z]I[dD]"
 )
 #: An id has at least this many different values.
@@ -60,7 +96,9 @@ def repeated_ids(columns: Sequence[Column]) -> list[str]:
             continue
         others = itertools.islice((other for other in columns if other is not column), 50)
         is_fine = people >= max(rows / 20, 2 * _FEW_PEOPLE)
-        if _ID_NAME.fullmatch(column.name) or (is_fine and any(_fixes(column, o) for o in others)):
+        if _PERSON_NAME.fullmatch(column.name) or (
+            is_fine and any(_fixes(column, o) for o in others)
+        ):
             return [
                 f"The column {column.name!r} looks like a repeated id: {rows:,} rows hold "
                 f"{people:,} different values. If those are people, each one's rows were split "

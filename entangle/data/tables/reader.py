@@ -8,7 +8,6 @@ import numpy as np
 
 from entangle.data.dataset import Dataset, Layout
 from entangle.data.limits import require_memory, require_shape
-from entangle.data.messages import counted, errors_naming, some
 from entangle.data.statistics import Statistics
 from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
 from entangle.data.tables.classes import fit_classes, fit_targets
@@ -23,12 +22,18 @@ from entangle.data.tables.columns import (
     rare_values,
 )
 from entangle.data.tables.formats import find_column, read_cells
-from entangle.data.tables.identifiers import is_counter, is_identifier
-from entangle.data.tables.numerals import decimal_mark, is_number, read_numbers
-from entangle.data.tables.people import people_in, repeated_ids, subgroups_in
+from entangle.data.tables.numbers import decimal_mark, is_number, read_numbers
+from entangle.data.tables.people import (
+    is_counter,
+    is_identifier,
+    people_in,
+    repeated_ids,
+    subgroups_in,
+)
 from entangle.data.tables.totals import find_totals
 from entangle.data.tables.units import read_quantities
 from entangle.errors import UsageError
+from entangle.messages import counted, errors_naming, some
 
 _IDENTIFIERS = "of row numbers or identifiers"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from entangle.data.tables.cells import Column, Table
-from entangle.data.tables.numerals import NO_NUMBER
+from entangle.data.tables.numbers import NO_NUMBER
 from entangle.data.tables.units import read_quantities
 from entangle.errors import UsageError
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from entangle.data.tables.cells import Column
 from entangle.data.tables.columns import flag_words
-from entangle.data.tables.numerals import SYMBOL, is_number, read_numbers
+from entangle.data.tables.numbers import SYMBOL, is_number, read_numbers
 from entangle.errors import UsageError
 
 _CURRENCIES = "USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|BRL"

@@ -6,11 +6,11 @@ import numpy as np
 
 from entangle.data.dataset import Dataset, Tokenizer
 from entangle.data.limits import require_memory
-from entangle.data.messages import counted
 from entangle.data.texts import tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
+from entangle.messages import counted
 
 #: Losing most texts to `data.length` is an error if it leaves fewer than an audit needs.
 _FEWEST = 30

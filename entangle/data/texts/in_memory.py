@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from entangle.data.arrays import from_arrays
-from entangle.data.texts.fields import Fields
 from entangle.data.texts.reader import Texts
+from entangle.data.texts.records import Fields
 
 
 def as_texts(given: Sequence[Any]) -> Texts | None:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from entangle.data.archives import list_files
 from entangle.data.charsets import decode, encoding_notes
 from entangle.data.limits import require_count, require_memory
-from entangle.data.listing import list_files
-from entangle.data.messages import counted, errors_naming, some
 from entangle.data.texts.chats import Chat, Message
 from entangle.errors import UsageError
+from entangle.messages import counted, errors_naming, some
 
 _STRUCTURED = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 SHRINK = "Keep fewer texts, or use a machine with more memory."

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from entangle.errors import UsageError
-from entangle.models.hub import tensors
-from entangle.models.hub.files import ModelFiles
+from entangle.models.hub.files import ModelFiles, Tensors, read, write
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 #: The name of each output. PEFT has no place for them, so this file is our own.
@@ -40,7 +39,7 @@ class Adapter(NamedTuple):
     base: str | None
     rank: int
     scale: float
-    weights: tensors.Tensors
+    weights: Tensors
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -61,7 +60,7 @@ class Adapter(NamedTuple):
                     raise files.unsupported(f"{key}={config[key]!r}", _MERGE)
             rank = int(config["r"])
             scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        stored = tensors.read(files.path(WEIGHTS))
+        stored = read(files.path(WEIGHTS))
         weights = {
             re.sub(r"\.base_layer\b", "", n.removeprefix(_WRAPPER)): stored[n] for n in stored
         }
@@ -69,7 +68,7 @@ class Adapter(NamedTuple):
 
     def write(self, folder: Path, task: str | None, whole_layers: list[str], gpt2: bool) -> None:
         """Writes the folder. `whole_layers` are those, such as a head, that it replaces."""
-        tensors.write(folder / WEIGHTS, {_WRAPPER + n: w for n, w in self.weights.items()})
+        write(folder / WEIGHTS, {_WRAPPER + n: w for n, w in self.weights.items()})
         config = {
             "peft_type": "LORA",
             "task_type": task,

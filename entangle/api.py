@@ -1,0 +1,248 @@
+"""The commands as Python functions."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from entangle import files
+from entangle.data.arrays import read_npz
+from entangle.data.outputs.reader import check_outputs
+from entangle.measure import saved_outputs
+from entangle.messages import errors_naming
+from entangle.release.audit import ModelAudit
+from entangle.release.model import LoadedModel
+from entangle.release.protect import Protection
+from entangle.release.ship import DEFAULT_HELD_OUT, Shipment
+from entangle.results import as_json
+from entangle.settings.config import with_module
+from entangle.settings.fields import ATTACK_LIST
+from entangle.store import buckets
+from entangle.study.finished import FinishedStudy, config_of
+from entangle.study.run import Study
+
+PathLike = str | os.PathLike[str]
+
+
+def run_study(
+    config: ConfigDict | None = None,
+    *,
+    data: Any = None,
+    module: Any = None,
+    workdir: PathLike | None = None,
+) -> dict[str, Any]:
+    """Trains, defends and audits a study's arms, as `entangle run` does.
+
+    Args:
+        config: From `default_config()`, which is also the default.
+        data: `(inputs, labels)` or a source, in place of `data.source`. A third array says whose
+            record each is, as `data.group` does.
+        module: A Flax linen module, in place of `model.module`.
+        workdir: Keeps the report and all finished work. By default, nothing is kept.
+
+    Returns:
+        The content of `results.json`.
+
+    Example:
+        ```python
+        results = entangle.run_study(data=(inputs, labels), workdir="runs/mine")
+        results["arms"]["cwrf"]["worst"]["records"]["auc"]
+        ```
+    """
+    study = Study(with_module(config, module), data)
+    with folder_or_scratch(workdir) as folder:
+        return study.run(folder).results.to_json()
+
+
+def audit_outputs(
+    outputs: PathLike | Mapping[str, Any],
+    *,
+    attacks: Sequence[Any] | None = None,
+    values: str | None = None,
+    workdir: PathLike | None = None,
+) -> dict[str, Any]:
+    """Audits models from any framework by their logits, as `entangle audit` does.
+
+    Args:
+        outputs: An `.npz` file or a dictionary, with `logits`, `labels` and `membership`, and
+            optionally `inputs`, `population_logits`, `population_labels` and `groups`. A
+            regression has `predictions` and `targets` in place of logits and labels.
+        attacks: Attacks' names, or your own attacks. By default, all that the outputs support.
+        values: Whether `logits` holds `"logits"` or `"probabilities"`. By default it is inferred,
+            and a case that could be either is refused.
+        workdir: Keeps the report. By default, nothing is kept.
+
+    Returns:
+        The content of `results.json`, with one arm, `model`.
+
+    Example:
+        ```python
+        results = entangle.audit_outputs("outputs.npz")
+        results["arms"]["model"]["worst"]["records"]["auc"]
+        ```
+    """
+    asked = ATTACK_LIST.check("attacks", attacks) if attacks else None
+    source = "arrays" if isinstance(outputs, Mapping) else str(outputs)
+    arrays = outputs if isinstance(outputs, Mapping) else read_npz(files.local_path(outputs))
+    with errors_naming(source):
+        checked = check_outputs(arrays, values)
+    with folder_or_scratch(workdir) as folder:
+        return saved_outputs.audit(checked, source, folder, asked).results.to_json()
+
+
+@contextlib.contextmanager
+def folder_or_scratch(workdir: PathLike | None) -> Iterator[Path]:
+    """Gives the workdir, or without one, a folder that is removed afterward."""
+    if workdir is not None:
+        yield buckets.workdir(workdir)
+        return
+    with tempfile.TemporaryDirectory(prefix="entangle-") as scratch:
+        yield Path(scratch)
+
+
+def protect(
+    output: str | os.PathLike[str],
+    config: ConfigDict | None = None,
+    *,
+    data: Any = None,
+    held_out: Any = None,
+    module: Any = None,
+    checkpoint: Any = None,
+    initial: Any = None,
+    arm: str | None = None,
+    without_members: bool = False,
+    keep: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Defends one model and writes it to a new folder, as `entangle protect` does.
+
+    Args:
+        output: The folder, all of which can be published. The defended variables are the orbax
+            checkpoint `output/model`.
+        config: From `default_config()`, which is also the default.
+        data: The model's training set, as `(inputs, labels)` or a source.
+        held_out: Records that it never trains on, likewise, or a share of `data` to set aside.
+        module: A Flax linen module, in place of `model.module`.
+        checkpoint: The trained variables, a train state, or the path of either, which may end in
+            `#subtree`. By default, the model is trained first.
+        initial: The variables that training started from, their path, `"seed:N"` or `"fresh"`.
+        arm: Which of the config's arms to apply. By default, its candidate.
+        without_members: `data` holds only non-members, and the training set is not at hand.
+        keep: A second new folder, which must stay private. It gets the mask, and the undefended
+            model and its initial weights if those were made here. By default they are not kept.
+
+    Returns:
+        The content of `protect.json`, with the paths, and any figures that an ε keeps out of it.
+
+    Example:
+        ```python
+        summary = entangle.protect("defended", data=(inputs, labels), held_out=0.1)
+        summary["change"]["test_accuracy"]
+        ```
+    """
+    protection = Protection(
+        with_module(config, module),
+        arm=arm,
+        data=data,
+        held_out=held_out,
+        checkpoint=checkpoint,
+        initial=initial,
+        without_members=without_members,
+    )
+    kept = None if keep is None else files.local_path(keep)
+    return as_json(protection.run(files.local_path(output), kept))
+
+
+def ship(
+    workdir: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    config: ConfigDict | None = None,
+    *,
+    arm: str | None = None,
+    data: Any = None,
+    module: Any = None,
+    held_out: float = DEFAULT_HELD_OUT,
+) -> LoadedModel:
+    """Trains the model to ship by the recipe that a study audited, as `entangle ship` does.
+
+    Args:
+        workdir: The finished study.
+        output: The new folder, all of which can be published. Its `ship.json` has the model's own
+            audit, unless the model has an ε. The workdir then gets that.
+        config: The study's config, if the arm has code of your own, such as an estimator. Only
+            that code is taken from it.
+        arm: The arm's name. By default, the one that the search chose.
+        data: The study's data, if it was given as arrays or has moved.
+        module: Your own Flax module, if the study ran with one.
+        held_out: The share of the study's pool that is kept for testing and auditing the model.
+
+    Returns:
+        The model, as `entangle.load` gives it. For an outside estimator's arm, its `estimator` is
+        the fitted estimator, which the folder does not hold.
+
+    Example:
+        ```python
+        model = entangle.ship("runs/table", "shipped")
+        model.predict("new-patients.csv")
+        ```
+    """
+    folder, code = buckets.workdir(workdir), _code(config, module)
+    shipment = Shipment(FinishedStudy(folder, config_of(folder, code, {}), data, arm), held_out)
+    shipment.run(files.local_path(output))
+    return shipment.load(output)
+
+
+def audit_model(
+    model: Any,
+    config: ConfigDict | None = None,
+    *,
+    members: Any = None,
+    non_members: Any = None,
+    module: Any = None,
+    shadows: str | os.PathLike[str] | None = None,
+    arm: str | None = None,
+    data: Any = None,
+    initial: Any = None,
+    workdir: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Audits one model, as `entangle audit MODEL` does.
+
+    Without `shadows` this finds much less than a study does, so a low figure proves little.
+
+    Args:
+        model: A folder from `ship` or `protect`, or a checkpoint: its variables or their path.
+        config: For a checkpoint, its `model` and `data` fields. A folder or a study has its own,
+            and takes only your code from this one.
+        members: Records that it trained on, as `(inputs, labels)` or a source. By default,
+            `data.source`. Given its study's data, a shipped model knows which those are.
+        non_members: Like records that it never trained on. A shipped model has its held-out ones.
+        module: A Flax linen module, in place of `model.module`.
+        shadows: The workdir of a study of the same recipe, whose models the attacks then use.
+        arm: That study's arm. By default, the folder's own, or the search's choice.
+        data: That study's data, if it was given as arrays or has moved.
+        initial: A checkpoint's initial variables, their path, or `"seed:N"`, if an attacker could
+            have those too.
+        workdir: Keeps the report. By default, nothing is kept.
+
+    Returns:
+        The content of `results.json`, with one arm, `model`.
+
+    Example:
+        ```python
+        results = entangle.audit_model(variables, module=net, members=train, non_members=test)
+        results["arms"]["model"]["worst"]["records"]["auc"]
+        ```
+    """
+    sources = {"members": members, "non_members": non_members, "shadows": shadows, "data": data}
+    flags = {"model.module": module} if module is not None and not shadows else {}
+    code = config if flags else _code(config, module)
+    audit = ModelAudit(model, code, flags, arm=arm, initial=initial, **sources)
+    with folder_or_scratch(workdir) as folder:
+        return audit.run(folder).results.to_json()
+
+
+def _code(config: ConfigDict | None, module: Any) -> ConfigDict | None:
+    return None if config is None and module is None else with_module(config, module)

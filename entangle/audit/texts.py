@@ -1,0 +1,176 @@
+"""Queries language models, on texts and on the secrets that were planted among them."""
+
+import string
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from entangle.audit.queries import BATCH_SIZE, Query
+from entangle.data.dataset import Tokenizer
+from entangle.data.texts.tokens import PADDING
+from entangle.engine.procedure import Data, Model, Procedure
+from entangle.errors import UsageError
+from entangle.models.network import Network
+from entangle.numerics import losses, trees
+from entangle.types import Array, Examples, Variables
+
+DIGITS, LETTERS = 6, 3
+_STREAM = 4
+
+
+class Secrets(Procedure):
+    """Asks a model for the secrets that open the pool's first `count` texts.
+
+    Gives `secret_exposure`, in bits, from each secret's rank among random `candidates`, and
+    `secret_extracted`, whether greedy decoding from its prompt yields it.
+
+    Attributes:
+        prompt: How many tokens come before the secret.
+        digits: The ten digits' tokens.
+    """
+
+    count: int = struct.field(pytree_node=False)
+    prompt: int = struct.field(pytree_node=False)
+    digits: tuple[int, ...] = struct.field(pytree_node=False)
+    candidates: int = struct.field(pytree_node=False)
+
+    def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
+        inputs, labels = (part[: self.count, : self.prompt + DIGITS] for part in data.pool)
+        draws = jax.random.choice(
+            key, jnp.array(self.digits), (self.count, self.candidates, DIGITS)
+        )
+        guesses = jnp.concatenate([labels[:, None, self.prompt :], draws], axis=1)
+        prompts = jnp.repeat(inputs[:, : self.prompt + 1], self.candidates + 1, axis=0)
+
+        def read(batch: tuple[Array, Array]) -> tuple[Array, Array]:
+            prompt, guess = batch
+            tokens = jnp.concatenate([prompt, guess[:, :-1]], axis=1)
+            logits = network.apply(model["variables"], tokens)[:, self.prompt :]
+            # Greedy decoding yields a text just when each token is the likeliest after the others.
+            greedy = (logits.argmax(-1) == guess).all(-1)
+            return losses.label_log_probability(logits, guess).sum(-1), greedy
+
+        found = trees.in_batches(read, (prompts, guesses.reshape(-1, DIGITS)), 32)
+        likelihood, greedy = (values.reshape(self.count, -1) for values in found)
+        ranks = (likelihood >= likelihood[:, :1]).sum(1)
+        return {
+            "secret_exposure": jnp.log2((self.candidates + 1) / ranks),
+            "secret_extracted": greedy[:, 0],
+        }
+
+    def passes(self) -> float:
+        return 1.0
+
+
+def plant(
+    seed: int,
+    labels: np.ndarray,
+    count: int,
+    tokenizer: Tokenizer,
+    candidates: int,
+    question: Sequence[int] = (),
+) -> tuple[np.ndarray, Secrets]:
+    """Opens the first texts with a line like `Key qzv: 804417`, each with a name of its own.
+
+    In a chat, that line and the chat's answers follow the labels `question`, in place of its own.
+    """
+    letters, digits = (_one_each(tokenizer, s) for s in (string.ascii_lowercase, string.digits))
+    opening, colon, ending = tokenizer.encode(["Key", ":", "\n"])
+    opening = [*question, *opening]
+    prompt, names = len(opening) + LETTERS + len(colon), len(letters) ** LETTERS
+    if prompt + DIGITS > labels.shape[1] or count > names:
+        raise UsageError(
+            f"Canaries need data.length of at least {prompt + DIGITS}, and audit.canaries of at "
+            f"most {names:,}."
+        )
+    rng, planted = np.random.RandomState([seed, _STREAM]), labels.copy()
+    for row, name in zip(planted, rng.permutation(names)[:count], strict=False):
+        spelled = letters[list(np.unravel_index(name, [len(letters)] * LETTERS))]
+        line = [*opening, *spelled, *colon, *rng.choice(digits, DIGITS), *ending]
+        row[:] = [*line, *row[row >= 0], *[PADDING] * len(row)][: len(row)]
+    return planted, Secrets(count, prompt, tuple(digits.tolist()), candidates)
+
+
+def _one_each(tokenizer: Tokenizer, characters: str) -> np.ndarray:
+    """One token for each character: after a space, as in prose, if there is such a token."""
+    spaced = tokenizer.encode([f" {character}" for character in characters])
+    is_whole = all(len(tokens) == 1 for tokens in spaced)
+    # Some tokenizers put a space of their own before a text, so the character's token is the last.
+    return np.array(
+        [tokens[-1] for tokens in (spaced if is_whole else tokenizer.encode(characters))]
+    )
+
+
+#: The share of a text's tokens that Min-K% keeps.
+LOWEST = 0.2
+_MOST_LOGITS = 2**24
+#: On CPU, reading so many logits at a time is four times as fast as reading a whole batch's.
+_LOGITS_IN_CACHE = 2**18
+
+
+class QueryText(Query):
+    """φ is the log-odds of a text's likelihood per token, exp(-L).
+
+    Attributes:
+        by_token: Whether it also keeps each token's log-probability, and whether that was highest.
+    """
+
+    by_token: bool | None = struct.field(pytree_node=False, default=None)
+
+    def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
+        def read_batch(batch: Examples) -> dict[str, Array]:
+            found = _read_tokens(network.apply(variables, batch[0]), batch[1])
+            kept = {"_log_p": found.log_p, "_is_right": found.is_right} if self.by_token else {}
+            return jax.vmap(_summarize)(found, batch[1]) | kept
+
+        each = jax.eval_shape(network.apply, variables, records[0][:1]).size
+        return trees.in_batches(read_batch, records, min(BATCH_SIZE, max(_MOST_LOGITS // each, 1)))
+
+
+class _Tokens(NamedTuple):
+    """What a model says of the true token at each position.
+
+    Attributes:
+        standardized: `log_p`, in standard deviations from what the model itself would expect.
+        is_right: Whether it is the model's first choice.
+    """
+
+    log_p: Array
+    standardized: Array
+    is_right: Array
+
+
+def _read_tokens(logits: Array, labels: Array) -> _Tokens:
+    def read(position: tuple[Array, Array]) -> _Tokens:
+        logits, label = position
+        log_p, chosen = jax.nn.log_softmax(logits), losses.label_log_probability(logits, label)
+        center = (jnp.exp(log_p) * log_p).sum()
+        spread = jnp.sqrt(jnp.maximum((jnp.exp(log_p) * (log_p - center) ** 2).sum(), 1e-12))
+        return _Tokens(chosen, (chosen - center) / spread, logits.argmax() == label)
+
+    size, flat = logits.shape[-1], jnp.ravel(labels)
+    together = max(_LOGITS_IN_CACHE // size, 1) if jax.default_backend() == "cpu" else len(flat)
+    found = jax.lax.map(read, (jnp.asarray(logits).reshape(-1, size), flat), batch_size=together)
+    return jax.tree.map(lambda values: values.reshape(labels.shape), found)
+
+
+def _summarize(found: _Tokens, labels: Array) -> dict[str, Array]:
+    counted = labels >= 0
+    loss = jnp.maximum(-losses.mean_where(found.log_p, counted), 1e-12)
+
+    def mean_of_lowest(values: Array) -> Array:
+        kept = jnp.arange(len(values)) < jnp.maximum(jnp.floor(LOWEST * counted.sum() + 1e-4), 1)
+        return losses.mean_where(jnp.sort(jnp.where(counted, values, jnp.inf)), kept)
+
+    return {
+        "": (-loss - jnp.log(-jnp.expm1(-loss)))[None],
+        "_surprise": loss * counted.sum(),
+        "_tokens": counted.sum(),
+        "_correct": found.is_right.sum(),
+        "_min_k": mean_of_lowest(found.log_p),
+        "_min_k_plus": mean_of_lowest(found.standardized),
+    }

@@ -1,1 +1,0 @@
-"""Federated learning, simulated: clients, their averaging, and the server as an attacker."""

@@ -1,0 +1,1 @@
+"""From a config to a frozen graph of stages. Planning trains nothing."""

@@ -1,0 +1,75 @@
+"""A planned arm, and the contract of whatever plans one."""
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+from entangle import procedures
+from entangle.attacks import suite
+from entangle.engine.stages import Stage, in_order
+from entangle.engine.train import Recipe
+from entangle.plan.base_model import BaseModel
+from entangle.results import Guarantee
+from entangle.settings.arms import ArmSettings
+
+
+class Observer(NamedTuple):
+    """An attacker who sees more than the finished model, and whose findings are reported apart.
+
+    Attributes:
+        group: What the results call those findings.
+        signals: The stage that gives its further signals on the pool.
+        attacks: Its attacks, which can read the finished model's signals too.
+    """
+
+    group: str
+    signals: Stage
+    attacks: suite.Attacks
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    """One arm of a study, planned.
+
+    Attributes:
+        model: The stage that makes its models.
+        guarantee: Its differential privacy, if it has any.
+        critical: The stage whose highest scores it takes as the critical weights, if any.
+        figures: Stages that give further `[records]` arrays, whose means are reported by name.
+        alters_reference: Whether it trains on changed reference records, which no query reads.
+    """
+
+    settings: ArmSettings
+    base_model: BaseModel
+    model: Stage
+    guarantee: Guarantee | None = None
+    critical: Stage | None = None
+    figures: tuple[Stage, ...] = ()
+    observer: Observer | None = None
+    alters_reference: bool = False
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """How its last training goes, unless an outside estimator does that."""
+        procedure = self.model.procedure
+        return procedure.recipe if isinstance(procedure, procedures.Training) else None
+
+    @property
+    def ranking(self) -> Stage | None:
+        """The stage that scores its weights, if any."""
+        return self.model.needs.get("ranking")
+
+    @property
+    def trains_on_reference(self) -> bool:
+        """Whether any of its trainings exposes the reference set as it does members."""
+        steps = (stage.procedure for stage in in_order([self.model]))
+        recipes = (step.recipe for step in steps if isinstance(step, procedures.Training))
+        return any(recipe.defense.uses_reference or recipe.on_reference for recipe in recipes)
+
+
+class Method(abc.ABC):
+    """Turns an arm's settings into stages, which one executor runs for studies and `protect`."""
+
+    @abc.abstractmethod
+    def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
+        """Reads the settings that apply, and returns the arm. It computes nothing."""

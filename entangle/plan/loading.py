@@ -1,0 +1,125 @@
+"""Reads the data that a config names, or that a caller passes."""
+
+import inspect
+import os
+from typing import Any
+
+from entangle.audit import splits
+from entangle.data import arrays, sources
+from entangle.data.dataset import Dataset
+from entangle.data.statistics import Statistics
+from entangle.data.texts import in_memory
+from entangle.data.texts.reader import Texts
+from entangle.errors import UsageError
+from entangle.settings.config import Settings
+from entangle.settings.fields import AuditFields, DataFields, ModelFields
+from entangle.tasks import Task, Tokenizing, inputs, task_for
+
+Encoding = tuple[dict[str, Any], ...]
+#: The readers' keyword arguments, each with the field that sets it.
+_READER_OPTIONS: dict[str, Any] = {
+    "label": DataFields.label,
+    "id_column": DataFields.id,
+    "header": DataFields.header,
+    "charset": DataFields.encoding,
+    "standardize": DataFields.standardize,
+    "image_size": DataFields.image_size,
+    "data_dir": DataFields.dir,
+    "text": DataFields.text,
+    "prompt": DataFields.prompt,
+    "separator": DataFields.separator,
+    "group": DataFields.group,
+    "by": AuditFields.by,
+    "drop": DataFields.drop,
+}
+
+
+def load_task(
+    settings: Settings,
+    given: Any = None,
+    encoding: Encoding = (),
+    statistics: Statistics | None = None,
+) -> Task:
+    """Reads `(inputs, labels[, people])`, texts, chats, or a source, by default `data.source`.
+
+    A table's columns take another table's `encoding`, if one is given. Otherwise they are fitted
+    with `statistics`, by default as in a study.
+    """
+    named = (settings.values[field.path] for field in (ModelFields.name, ModelFields.pretrained))
+    expected, resizing = inputs.Expected.by(*named), None
+    if expected.images:
+        resizing = inputs.resizing_for(str(settings.model.pretrained), settings.data.image_size)
+    statistics = statistics or Statistics(settings.data.min_people)
+    prepared = {"encoding": encoding, "resizing": resizing, "statistics": statistics}
+    records = _read(settings, given, expected, prepared)
+    if resizing and isinstance(records, Dataset):
+        records = inputs.resized(records, resizing)
+    return task_for(records, lambda: Tokenizing(settings.data.length, settings.model.pretrained))
+
+
+def split(settings: Settings, task: Task) -> splits.Splits:
+    """Splits the records into a study's sets."""
+    sizes = settings.data.pool, settings.data.reference, settings.data.test
+    strata = task.strata if task.strata is not None and settings.data.stratify else None
+    records, people = len(task.dataset.labels), task.dataset.people
+    try:
+        return splits.split(
+            settings.seed,
+            records,
+            *sizes,
+            settings.audit.canaries,
+            people,
+            strata,
+            settings.data.sample,
+        )
+    except UsageError as error:  # What was dropped may be why there are too few.
+        dropped = (note for note in task.dataset.notes if note.startswith("Dropped"))
+        raise UsageError(" ".join([str(error), *dropped])) from None
+
+
+def name_of(settings: Settings, given: Any) -> str:
+    """Returns what to call the data that `load_task` reads."""
+    if isinstance(given, tuple | list):
+        return "arrays"
+    return settings.data.source if given is None else str(given)
+
+
+def describe(task: Task, source: str) -> str:
+    """Says what was read, and anything that was dropped or filled."""
+    count, notes = len(task.dataset.labels), task.dataset.notes
+    return "\n".join([f"Read {count:,} {task.description} from {source}.", *notes])
+
+
+def _read(
+    settings: Settings, given: Any, expected: inputs.Expected, prepared: dict[str, Any]
+) -> Dataset | Texts:
+    """`prepared` has further options, for those readers that take them."""
+    if isinstance(given, tuple | list) and (texts := in_memory.as_texts(given)):
+        return texts
+    if isinstance(given, tuple | list) and len(given) in (2, 3):
+        return arrays.from_arrays(*given, regression=settings.data.task == "regression")
+    if not (given is None or isinstance(given, str | os.PathLike)):
+        raise UsageError(f"The data is of type {type(given).__name__}. Pass (inputs, labels).")
+    labeled = settings.values[DataFields.label.path] != DataFields.label.default
+    # A table or a folder can hold either features or texts, so the config must say.
+    signs = DataFields.text, DataFields.prompt, DataFields.separator
+    as_text = expected.texts or any(settings.values[field.path] is not None for field in signs)
+    if as_text and settings.values[DataFields.task.path] == "regression":
+        raise UsageError("Texts can be classified, but a regression on them is not implemented.")
+    reader = sources.reader_for(
+        name_of(settings, given), as_text=as_text, labeled=labeled or expected.labels
+    )
+    accepted = inspect.signature(reader).parameters
+    options = {
+        name: value
+        for name, field in _READER_OPTIONS.items()
+        if name in accepted and (value := settings.read(field.path)) != field.default
+    }
+    options |= {name: value for name, value in prepared.items() if value and name in accepted}
+    if "encoding" in options:
+        # A further table needs only the columns that the model reads.
+        options.pop("by", None)
+        options.pop("drop", None)
+    if "regression" in accepted:
+        options["regression"] = settings.data.task == "regression"
+    return reader(**options)

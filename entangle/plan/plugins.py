@@ -1,0 +1,197 @@
+"""Checks a user's own defense or score before anything trains, and identifies it in the store.
+
+Ours are known by their names and settings. A user's is known by the program that JAX traces from
+it, so an edit trains anew, and a new name or comment does not.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entangle import procedures
+from entangle.components import Component
+from entangle.defenses import DEFENSES, Defense
+from entangle.defenses.base import Ensemble, Step, Taught, TrainingRun
+from entangle.engine.stages import Workload
+from entangle.errors import UsageError, running_users_code
+from entangle.models.network import split_state
+from entangle.numerics import trees
+from entangle.scorers import SCORES, ScoringData
+from entangle.store import fingerprints
+from entangle.types import Array, Examples, PyTree, Variables
+
+_HOOKS = ("loss", "gradient", "draw", "training_set", "release", "with_sinks", "without_sinks")
+_TRACED = (
+    "It runs under jax.jit, where arrays and float fields have no value yet. Use jax.numpy, with "
+    "jnp.where in place of if, or declare the field as flax.struct.field(pytree_node=False)."
+)
+
+
+def is_built_in(component: Component) -> bool:
+    """Whether it is one of ours, and not a subclass or a class that a user added to our tables."""
+    ours = *DEFENSES.values(), *SCORES.values()
+    return type(component) in ours and type(component).__module__.startswith("entangle.")
+
+
+def identified_defense(
+    defense: Defense, workload: Workload, run: TrainingRun, known: int
+) -> Defense:
+    """Returns the defense with its `program_hash`. `known` is the size of its reference set."""
+    if is_built_in(defense):
+        return defense
+    what, network = f"The defense {type(defense).__name__}", workload.network
+    if all(getattr(type(defense), name) is getattr(Defense, name) for name in _HOOKS):
+        raise UsageError(f"{what} changes nothing. Override one of: {', '.join(_HOOKS)}.")
+    members, reference = _shaped(workload, run.records), _shaped(workload, known)
+    taught = None
+    people = workload.data.people[: run.people].clip(max=0) if run.people else None
+    teacher = defense.teacher()
+    if isinstance(teacher, Ensemble):
+        if teacher.with_reference and not defense.uses_reference:
+            raise _reads_reference(what)
+    elif teacher:
+        with _naming(what, "Its teacher() must return None or an entangle.defenses.base.Teacher."):
+            labeled = members if teacher.folds else reference
+        taught = jax.eval_shape(network.apply, workload.shapes, labeled[0])
+
+    def exercise(
+        defense: Defense, key: Array, epoch: Array, variables: Variables, frozen: Any, *sets: Any
+    ) -> Any:
+        network = workload.network.holding(frozen)
+        if isinstance(teacher, Ensemble):
+            sets = *sets[:2], Taught(functools.partial(network.apply, variables), key)
+        records = defense.training_set(*sets)
+        outputs = jax.eval_shape(network.apply, variables, records[0]).shape
+        params, state = split_state(defense.with_sinks(variables, outputs))
+        size = min(run.batch_size, trees.length(records))
+        layers = network.vector_layers(params)
+        step = Step(key, epoch, size, records, sets[1], network.apply_training, layers, people)
+        batches = defense.draw(key, trees.length(records), size)
+        gradient, updated = defense.gradient(step, params, state, batches[0])
+        _require_like(params, gradient, what, "a gradient shaped like params")
+        logits = network.apply(variables, sets[0][0][:size])
+        released = defense.release(logits, logits[::-1])
+        _require_like(logits, released, what, "released logits shaped like the logits")
+        if type(defense).without_sinks is Defense.without_sinks:
+            return batches, gradient, updated, released
+        shipped = defense.without_sinks({**updated, "params": params})
+        _require_like(variables, shipped, what, "the plain network's variables from without_sinks")
+        return batches, gradient, updated, released, shipped
+
+    def trace(reference: Examples | None) -> str:
+        arguments = defense, jax.random.key(0), np.int32(0), workload.shapes, network.frozen
+        with _naming(
+            what, "Its loss(logits, targets, epoch) must return one number for the batch."
+        ):
+            return fingerprints.of_plug_in(what, exercise, *arguments, members, reference, taught)
+
+    program = trace(reference)
+    if not defense.uses_reference:
+        try:
+            trace(None)
+        except UsageError:
+            raise _reads_reference(what) from None
+    with _naming(what, "It was tried on random logits."):
+        _try_on_random_logits(defense, what, workload, run.batch_size)
+    return defense.replace(program_hash=program)
+
+
+def _reads_reference(what: str) -> UsageError:
+    return UsageError(
+        f"{what} reads the reference set, and so can expose those records. Set "
+        "uses_reference = True on its class, so that they are audited too."
+    )
+
+
+def identified_score(
+    score: procedures.Score, workload: Workload, counts: tuple[int, int]
+) -> procedures.Score:
+    """Returns the procedure, with its score's `program_hash` for so many members and others."""
+    if is_built_in(score.score):
+        return score
+    return score.replace(
+        score=score.score.replace(program_hash=_trace_score(score, workload, counts)[0])
+    )
+
+
+def sets_read(score: procedures.Score, workload: Workload, counts: tuple[int, int]) -> set[str]:
+    """Returns which of `"members"` and `"reference"` a score reads."""
+    return _trace_score(score, workload, counts)[1]
+
+
+def _trace_score(
+    score: procedures.Score, workload: Workload, counts: tuple[int, int]
+) -> tuple[str, set[str]]:
+    what, read = f"The score {score.name}", set[str]()
+
+    def exercise(
+        score: procedures.Score, key: Array, sets: Any, frozen: Any, *models: Variables
+    ) -> PyTree:
+        records = ScoringData(*sets)
+        found = score.on(key, workload.network.holding(frozen), records, *models)
+        _require_like(workload.shapes["params"], found, what, "a pytree shaped like given.params")
+        read.update(records.sets_read)
+        return found
+
+    sets = [_shaped(workload, count) for count in counts]
+    models = workload.network.frozen, workload.shapes, workload.shapes
+    arguments = score, jax.random.key(0), sets, *models
+    with _naming(what, "It takes one argument, `given`, and returns one score for each weight."):
+        return fingerprints.of_plug_in(what, exercise, *arguments), read
+
+
+def _shaped(workload: Workload, count: int) -> Examples:
+    """Stands in for so many records, and for at least one."""
+    return jax.tree.map(
+        lambda part: jax.ShapeDtypeStruct((max(count, 1), *part.shape[1:]), part.dtype),
+        workload.data.pool,
+    )
+
+
+def _require_like(expected: PyTree, found: PyTree, what: str, demand: str) -> None:
+    try:
+        trees.check_alike(expected, found, "")
+    except UsageError as error:
+        cause = str(error).partition(": ")[2].partition(". ")[0]
+        raise UsageError(f"{what} has the wrong shape: {cause}. Return {demand}.") from None
+
+
+def _try_on_random_logits(defense: Defense, what: str, workload: Workload, size: int) -> None:
+    """Runs `release` once, and `loss` unless the defense makes targets or a gradient of its own."""
+    inputs, targets = trees.take(workload.data.pool, slice(size))
+    shape = jax.eval_shape(workload.network.apply, workload.shapes, inputs).shape
+    logits, others = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    kind = type(defense)
+
+    @jax.jit
+    def run(defense: Defense, logits: Array, others: Array, targets: Array) -> Any:
+        keeps_class = defense.release(logits, others).argmax(-1) == logits.argmax(-1)
+        if kind.training_set is not Defense.training_set or kind.gradient is not Defense.gradient:
+            return keeps_class, ()
+        return keeps_class, jax.value_and_grad(defense.loss)(logits, targets, jnp.int32(0))
+
+    keeps_class, loss = run(defense, logits, others, targets)
+    if not all(np.isfinite(part).all() for part in loss):
+        raise UsageError(
+            f"{what} gives NaN or infinity on ordinary logits, in its loss or its gradient. Look "
+            "in it for a division by zero, or for a log or square root at zero or below."
+        )
+    if not keeps_class.all():
+        raise UsageError(
+            f"{what} changes the predicted class in its release, so the measured accuracy would "
+            "not be its users'. Keep the largest logit in its place."
+        )
+
+
+@contextlib.contextmanager
+def _naming(what: str, remedy: str) -> Iterator[None]:
+    with running_users_code(what, remedy):
+        try:
+            yield
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise UsageError(f"{what} fails: {type(error).__name__}. {_TRACED}") from error

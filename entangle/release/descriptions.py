@@ -1,0 +1,215 @@
+"""Describes a model's module and its output defense as data, and builds them again.
+
+`release` needs the model's logits on random inputs, which are drawn within the range of real
+records. A folder keeps a fixed set of such logits, and so neither the records nor their range.
+"""
+
+import dataclasses
+import pkgutil
+import sys
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entangle.components import is_plain, recorded, setting_fields, settings_of
+from entangle.data.encoder import Encoder
+from entangle.defenses import DEFENSES, Defense
+from entangle.engine.stages import digest
+from entangle.errors import UsageError, choose, running_users_code
+from entangle.models import ALL_MODELS
+from entangle.models.network import Network, as_floats, sample_inputs
+from entangle.numerics import trees
+from entangle.plan.architecture import own_module
+from entangle.plan.plugins import is_built_in
+from entangle.settings.arms import ArmSettings
+from entangle.settings.fields import ModelFields
+from entangle.types import Array, Variables
+
+
+def imported(given: Any) -> Any:
+    """Imports what the caller names as `package:name`, and returns anything else as it is."""
+    if not isinstance(given, str):
+        return given
+    sys.path.append("")  # The working directory, which an installed command leaves out.
+    try:
+        with running_users_code(f"Importing {given}", "Write it as package:name."):
+            return pkgutil.resolve_name(given)
+    finally:
+        sys.path.pop()
+
+
+def already_imported(name: str, kind: type) -> Any:
+    """Returns what a folder names, only if it is a `kind` that this program has loaded itself."""
+    package, _, attribute = name.partition(":")
+    found = vars(sys.modules[package]).get(attribute) if package in sys.modules else None
+    return found if issubclass(found if isinstance(found, type) else type(found), kind) else None
+
+
+_SAMPLE_OUTPUTS = 16
+#: How far those outputs may move, as a share of the largest. Devices round differently.
+_TOLERANCE = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleDescription:
+    """One of our models with its fields, or the name of a user's own.
+
+    Attributes:
+        name: A key of `ALL_MODELS`, or for a user's module, its class or its `package:name`.
+        options: The fields of a built-in model. A user's module has None.
+        trainable: As in `Network`.
+        sample_outputs: What a user's module gives for `sample_inputs`. They tell it from another
+            module whose weights have the same shapes.
+    """
+
+    name: str
+    options: dict[str, Any] | None = None
+    trainable: tuple[str, ...] | None = None
+    sample_outputs: tuple[float, ...] = ()
+
+    @classmethod
+    def of(
+        cls, network: Network, settings: ArmSettings, variables: Variables, encoder: Encoder
+    ) -> Self:
+        """Describes the network that an arm with these settings trained."""
+        module, names = network.module, {kind: name for name, kind in ALL_MODELS.items()}
+        fields = (f.name for f in dataclasses.fields(module) if f.name not in ("parent", "name"))
+        options = {name: getattr(module, name) for name in fields}
+        if type(module) in names and all(map(is_plain, options.values())):
+            return cls(names[type(module)], recorded(options), network.trainable)
+        given = settings.keywords.get("module", settings.shared.values[ModelFields.module.path])
+        name = given if isinstance(given, str) and given else type(module).__name__
+        outputs = _sample_outputs(network, variables, encoder).tolist()
+        return cls(name, None, network.trainable, tuple(outputs))
+
+    def network(self, given: Any, outputs: int) -> Network:
+        """Builds the network, from the caller's module if there is one."""
+        if given is None and self.options is not None:
+            options = {k: tuple(v) if isinstance(v, list) else v for k, v in self.options.items()}
+            with running_users_code(f"Building the model {self.name}", "Upgrade Entangle."):
+                given = choose("model", self.name, ALL_MODELS)(**options)
+        if given is None and (given := already_imported(self.name, nn.Module)) is None:
+            named = self.name if ":" in self.name else f"PACKAGE:{self.name}"
+            raise UsageError(
+                f"This model was made with the module {self.name}, and Entangle never imports code "
+                f"that a folder names. If you trust that code, pass --module={named}, or in "
+                "Python, entangle.load(folder, module=...)."
+            )
+        return Network(own_module(imported(given), outputs), self.trainable)
+
+    def check(self, network: Network, variables: Variables, encoder: Encoder) -> None:
+        """Raises unless the variables are those of this network, on inputs of this form."""
+        what = f"The module {type(network.module).__name__}, on records of shape {encoder.shape},"
+        remedy = "Use the module, its settings and the kind of records that made this model."
+        with running_users_code(what, remedy):
+            inputs = sample_inputs(encoder.shape, encoder.dtype)
+            shapes = jax.eval_shape(network.init, jax.random.key(0), inputs)
+        try:
+            trees.check_alike(shapes, variables, "")
+        except UsageError as error:
+            cause = str(error).partition(": ")[2].partition(". ")[0]
+            raise UsageError(f"{what} does not fit the stored weights: {cause}. {remedy}") from None
+        if self.sample_outputs:
+            found, scale = (
+                _sample_outputs(network, variables, encoder),
+                max(map(abs, self.sample_outputs)),
+            )
+            if not np.allclose(found, self.sample_outputs, rtol=0, atol=_TOLERANCE * scale):
+                raise UsageError(f"{what} gives other outputs than {self.name} did. {remedy}")
+
+
+def _sample_outputs(network: Network, variables: Variables, encoder: Encoder) -> np.ndarray:
+    outputs = jax.jit(network.apply)(variables, sample_inputs(encoder.shape, encoder.dtype))
+    return np.nan_to_num(outputs).ravel()[:_SAMPLE_OUTPUTS]
+
+
+LOGITS_FILE = "random_logits.npz"
+#: How many random inputs there are. A prime spreads the records evenly over them.
+_DRAWS = 251
+_MOST_LOGITS = 2**22
+_BATCH_SIZE = 16
+#: To pick a draw, inputs are rounded to steps of this size, of which so many fit in an int32.
+_STEP, _STEPS = 2**-10, 2**29
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputDefense:
+    """A defense that changes what a model's users see.
+
+    Attributes:
+        name: A key of `DEFENSES`, or the name of a user's class.
+        is_built_in: Whether it is one of ours.
+        settings: Those of its settings that JSON can hold.
+    """
+
+    name: str
+    is_built_in: bool
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, defense: Defense) -> Self:
+        """Describes a defense."""
+        ours, names = is_built_in(defense), {kind: name for name, kind in DEFENSES.items()}
+        name = names[type(defense)] if ours else type(defense).__name__
+        settings = {key: value for key, value in settings_of(defense).items() if is_plain(value)}
+        return cls(name, ours, recorded(settings))
+
+    def restored(self, given: Any) -> Defense:
+        """Returns the defense with its stored settings, from the caller's code if it needs any."""
+        given = imported(given)
+        if given is None and self.is_built_in:
+            given = choose("defense", self.name, DEFENSES)
+        kind = given if isinstance(given, type) else type(given)
+        is_named = (
+            DEFENSES.get(self.name) is kind if self.is_built_in else kind.__name__ == self.name
+        )
+        if not (is_named and issubclass(kind, Defense)):
+            raise UsageError(
+                f"This model's outputs must pass through the defense {self.name}. Pass "
+                f"--defense=PACKAGE:{self.name}, or in Python, entangle.load(folder, defense=...)."
+            )
+        stored = {
+            f.name: self.settings[f.name] for f in setting_fields(kind) if f.name in self.settings
+        }
+        settings: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        with running_users_code(f"The defense {self.name}", "Pass it with its settings."):
+            return given(**settings) if given is kind else given.replace(**settings)
+
+
+def released(defense: Defense, logits: Array, record: Array, draws: np.ndarray) -> Array:
+    """Returns one record's released logits. It always gets the same draw, picked by its input."""
+    count = len(draws)
+    steps = jnp.floor(jnp.clip(record.astype(jnp.float32).ravel() / _STEP, -_STEPS, _STEPS))
+    # Integers give the same checksum on every device, and in every exported form.
+    weights = np.random.RandomState(0).randint(1, _DRAWS, record.size).astype(np.int32)
+
+    def wrapped(values: Array) -> Array:  # Not %, which ONNX's converter fails on.
+        return values - jax.lax.div(values, np.int32(count)) * count
+
+    chosen = wrapped(wrapped(wrapped(steps.astype(jnp.int32) + _STEPS) * weights).sum())
+    return defense.release(logits, jnp.take(draws, chosen[None], axis=0, mode="clip"))
+
+
+def usual_range(encoder: Encoder) -> np.ndarray:
+    """Returns two records that span a plausible range, for a folder that has no random logits."""
+    low, high = (-1, 1) if np.dtype(encoder.dtype).kind == "f" else (0, 255)
+    return np.stack([np.full(encoder.shape, end, encoder.dtype) for end in (low, high)])
+
+
+def random_logits(network: Network, variables: Variables, records: np.ndarray) -> np.ndarray:
+    """Returns the logits of inputs that are drawn evenly within the range of some records."""
+    low, high = (np.asarray(as_floats(end)) for end in (records.min(0), records.max(0)))
+    each = jax.eval_shape(network.apply, variables, low[None]).size
+    count = min(_DRAWS, max(_MOST_LOGITS // each, 1))
+    # With known draws, the range could be worked out from the logits.
+    rng = np.random.default_rng(int(digest(records), 16))
+    inputs = (low + (high - low) * rng.random((count, *low.shape), np.float32)).astype(low.dtype)
+
+    @jax.jit
+    def run(variables: Variables, inputs: jax.Array) -> jax.Array:
+        return trees.in_batches(lambda batch: network.apply(variables, batch), inputs, _BATCH_SIZE)
+
+    return np.asarray(run(variables, inputs))

@@ -1,0 +1,230 @@
+"""Trains the one model that is to be published, for both `ship` and `protect`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from entangle import files, procedures
+from entangle.data.dataset import Dataset
+from entangle.data.statistics import Coarse, Noisy, holders
+from entangle.defenses import accounting
+from entangle.defenses.dpsgd import DEFAULT_EPSILON
+from entangle.engine.fleet import Fleet
+from entangle.engine.procedure import Data
+from entangle.engine.stages import Stage
+from entangle.errors import UsageError
+from entangle.measure.one_model import read_model
+from entangle.messages import counted, some
+from entangle.models import saving
+from entangle.models.network import Network
+from entangle.numerics import secret_keys, trees
+from entangle.plan import loading, plugins
+from entangle.plan.arm import Arm
+from entangle.plan.base_model import Counts, NoisySizes
+from entangle.release import serving
+from entangle.report import cautions
+from entangle.results import Guarantee
+from entangle.settings.config import Settings
+from entangle.stats.intervals import Estimate, Resamples
+from entangle.store import checkpoints
+from entangle.store.base import MemoryStore
+from entangle.store.executor import Executor
+from entangle.tasks import Task
+from entangle.tasks.utility import Sample
+from entangle.types import Examples, Variables
+
+
+class Preprocessed(NamedTuple):
+    """The records as the published model reads them.
+
+    Attributes:
+        noisy: If the model is to have an ε, the mechanism that its preprocessing came from.
+    """
+
+    task: Task
+    noisy: Noisy | None = None
+
+    def counts(self, members: int, people: np.ndarray | None, known: int) -> Counts:
+        """Returns the sizes to plan the training with. `people` has each member's person."""
+        if not self.noisy:
+            return Counts(members, known)
+        sizes = self.noisy.sizes(members, people)
+        return Counts(members, known, NoisySizes(*sizes, self.noisy.noise_multiplier))
+
+
+def for_publishing(
+    settings: Settings, data: Any, task: Task, arm: Arm, *, has_own_start: bool = False
+) -> Preprocessed:
+    """Reads `task` again from `data`, with rounded statistics, or noisy ones if `arm` has an ε.
+
+    A model that starts from its user's own weights has none, since those may have seen the data.
+    """
+    fewest, noisy = settings.data.min_people, None
+    if (guarantee := _end_to_end(arm)) and not has_own_start:
+        budget = _budget(arm.settings.used)
+        noise = accounting.preprocessing_noise(budget, guarantee.delta, _histograms(task.dataset))
+        # With a class of one, a table with that person could not be told to be like one without.
+        fewest = max(fewest, 2)
+        noisy = Noisy(fewest, noise)
+    require_common(task, fewest)
+    statistics = noisy or Coarse(fewest)
+    if task.dataset.layout:
+        task = loading.load_task(settings, data, statistics=statistics)
+    return Preprocessed(task.fitted_with(statistics), noisy)
+
+
+def stated_guarantee(arm: Arm) -> Guarantee | None:
+    """Returns an arm's guarantee only if it covers every file of the model's folder."""
+    guarantee = _end_to_end(arm)
+    return guarantee if guarantee and guarantee.preprocessing_noise else None
+
+
+def require_common(task: Task, fewest: int) -> None:
+    """Refuses a task whose classes or categories include one that too few people hold."""
+    dataset = task.dataset
+    whom = counted(fewest, "row") if dataset.people is None else f"{fewest:,} people"
+    if names := task.class_names:
+        counts = holders(dataset.labels, dataset.persons, len(names))
+        if rare := [name for name, n in zip(names, counts, strict=True) if 0 < n < fewest]:
+            raise UsageError(
+                f"A model's folder names its classes, and fewer than {whom} have {some(rare)}. "
+                "Merge such classes or drop their rows, or if they are no secret, lower "
+                "data.min_people, which holds for categories too. After a change, "
+                "run any study of this data again."
+            )
+    for column in dataset.encoding:
+        rare_here = dataset.rare.get(column["name"], frozenset())
+        if listed := sorted(rare_here.intersection(column.get("categories", ()))):
+            raise UsageError(
+                f"The checkpoint has an input for each value of {column['name']!r}, so its folder "
+                f"would publish those that fewer than {whom} have: {some(listed)}. Leave out "
+                "--checkpoint to train a model with those pooled, or if they are no secret, lower "
+                "data.min_people."
+            )
+
+
+def _end_to_end(arm: Arm) -> Guarantee | None:
+    """Returns an arm's guarantee, if that is for all of its training and for whole people.
+
+    Which records are in the reference set, or at which client, changes with every other record.
+    """
+    guarantee = arm.guarantee
+    if not (guarantee and guarantee.epsilon and guarantee.covers == "training"):
+        return None
+    return guarantee if guarantee.unit in (None, "person") and not arm.trains_on_reference else None
+
+
+def _budget(used: dict[str, Any]) -> float:
+    """Returns about an arm's ε. That of a given noise would give away the table's exact size."""
+    if used.get("noise"):
+        return min(2 / used["noise"], DEFAULT_EPSILON)
+    return used.get("epsilon") or DEFAULT_EPSILON
+
+
+def _histograms(dataset: Dataset) -> int:
+    """At most how many a table takes: one for each column, and a second for each of numbers."""
+    if not dataset.layout:
+        return 0
+    numeric = sum("categories" not in column for column in dataset.encoding)
+    return len(dataset.layout.names) - 1 + numeric
+
+
+@dataclasses.dataclass(frozen=True)
+class _AllRecords:
+    """The roster of a single model, which uses every record that it is given.
+
+    Its seed is never kept. Whoever could draw θ₀ again would see what training added to it.
+    """
+
+    data: Data
+    seed: np.ndarray = dataclasses.field(default_factory=secret_keys.secret_seed, repr=False)
+
+    def members(self, models: np.ndarray) -> np.ndarray:
+        return np.ones((len(models), trees.length(self.data.pool)), bool)
+
+    def known(self, models: np.ndarray) -> np.ndarray:
+        return np.ones((len(models), trees.length(self.data.reference)), bool)
+
+
+def sets_scored(arm: Arm) -> set[str]:
+    """Returns which of `"members"` and `"reference"` an arm's score reads."""
+    if not (ranking := arm.ranking):
+        return set()
+    score = cast(procedures.Score, ranking.procedure)
+    return plugins.sets_read(score, ranking.workload, arm.base_model.counts[:2])
+
+
+def train(arm: Arm, store: MemoryStore, goals: Sequence[Stage]) -> None:
+    """Computes some of an arm's stages on all of its records, as model 0 of the store."""
+    workload = arm.model.workload
+    fleet = Fleet(_AllRecords(workload.data), workload.network, workload.data, 1, 1)
+    executor = Executor(store, fleet, [0])
+    for goal in goals:
+        executor.complete([(arm.settings.name, goal)])
+        if failure := executor.divergence([goal]):
+            raise UsageError(f"In the stage {failure[0].kind}, {failure[0].explain_nan()}")
+
+
+def new_folder(
+    output: Path, flag: str = "--output", *, private: bool = False
+) -> contextlib.AbstractContextManager[Path]:
+    """`files.new_folder` for one that is to hold checkpoints."""
+    checkpoints.require_plain_path(output)
+    return files.new_folder(output, flag, private=private)
+
+
+def write_model(folder: Path, arm: Arm, variables: Variables) -> None:
+    """Writes an arm's finished network, with all that it takes to use it."""
+    model, task = arm.base_model.architecture, arm.base_model.task
+    saved = model.network.whole(variables)
+    checkpoints.save(folder / serving.WEIGHTS, saved)
+    serving.write(folder, task, arm, model.network.to_module(variables))
+    if model.source:
+        shape = task.encoder.shape
+        saving.save(folder, model.source, model.network, variables, task.class_names, shape)
+
+
+def cautions_about(arm: Arm) -> list[str]:
+    """Lists what the user of a model must know about the arm that made it."""
+    notes = []
+    if guarantee := stated_guarantee(arm):
+        notes.append(cautions.guarantee(guarantee))
+    elif arm.guarantee:
+        notes.append(cautions.no_guarantee(arm.guarantee))
+    if arm.trains_on_reference:
+        notes.append("This arm trains on the reference records, and so exposes those.")
+    if arm.recipe and arm.recipe.defense.masks_outputs:
+        notes.append(
+            f"`entangle predict` and exports apply {type(arm.recipe.defense).__name__}'s release "
+            "step. The checkpoint gives raw logits, and these figures are of those."
+        )
+    return notes
+
+
+_RESAMPLES = 500
+
+
+def utility_of(
+    task: Task,
+    network: Network,
+    variables: Variables,
+    sets: dict[str, Examples],
+    people: dict[str, np.ndarray],
+) -> dict[str, Estimate]:
+    """Returns measures such as `test_accuracy`. Those of two models have paired draws.
+
+    The resamples of a set that is in `people` draw those.
+    """
+
+    found: dict[str, Estimate] = {}
+    for name, records in sets.items():
+        read, count = read_model(task, network, variables, records), len(records[1])
+        arrays = task.completed({key: values[None] for key, values in read.items()}, records[1])
+        drawn = Resamples.draw(0, np.zeros(1), count, _RESAMPLES, people.get(name))
+        sample = Sample(arrays, records[1], np.ones((1, count), bool), drawn.mean)
+        found |= task.measure(name, sample, () if name == "test" else task.basic_utilities)
+    return found

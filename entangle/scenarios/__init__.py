@@ -1,0 +1,1 @@
+"""Studies beside the main one: federated and continual learning, and the paper's claims."""

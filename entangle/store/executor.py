@@ -1,0 +1,173 @@
+"""Computes whatever the store lacks, one group of models at a time."""
+
+from collections.abc import Sequence
+
+import joblib
+import numpy as np
+
+from entangle.audit.queries import Query
+from entangle.engine import hosts
+from entangle.engine.chunks import Snapshot, Watch
+from entangle.engine.fleet import Fleet
+from entangle.engine.procedure import FAILURE, OutsideProcedure
+from entangle.engine.stages import Stage, in_order
+from entangle.numerics import trees
+from entangle.progress import Progress, say
+from entangle.store.base import DamagedError, Storage
+from entangle.types import PyTree
+
+#: Storing a result costs about this much, in epochs; it keeps cheap stages from counting as free.
+_OVERHEAD = 0.5
+
+
+class Executor:
+    """Brings stages to completion for a set of models, in studies, searches and `protect`."""
+
+    def __init__(self, store: Storage, fleet: Fleet, models: Sequence[int]):
+        self._store, self._fleet, self._models = store, fleet, list(models)
+        self._labels: dict[str, str] = {}
+        self._queries: dict[str, Stage] = {}
+        #: By stage, why an outside estimator failed. It is not stored, so the next run tries again.
+        self._failures: dict[str, str] = {}
+
+    def complete(self, goals: list[tuple[str, Stage]]) -> None:
+        """Stores the results of the goals, each with a label, and of all that they need."""
+        for label, goal in goals:
+            for stage in in_order([goal]):
+                shared = stage.kind in ("initial", "base", "scores", "teacher")
+                self._labels.setdefault(stage.key, stage.kind if shared else label)
+                if isinstance(stage.procedure, Query):
+                    self._queries[stage.needs["model"].key] = stage
+        # A repaired stage can outdate those after it, so one pass is not always enough.
+        while pending := self.pending([goal for _, goal in goals]):
+            try:
+                self._compute([stage for stage, _ in pending])
+            except DamagedError as damage:
+                say(f"{damage} is damaged; computing it again.")
+
+    def results(self, stage: Stage) -> PyTree:
+        """A stage's stacked results for all the models."""
+        while True:
+            if self._store.missing(stage, self._models):
+                self.complete([(stage.kind, stage)])
+            try:
+                return self._store.load(stage, self._models)
+            except DamagedError as damage:
+                say(f"{damage} is damaged; computing it again.")
+
+    def pending(self, goals: list[Stage]) -> list[tuple[Stage, int]]:
+        """The stages that the goals still need, each with how many models it lacks."""
+        possible = (stage for stage in in_order(goals) if not self.failure([stage]))
+        counts = [(stage, len(self._store.missing(stage, self._models))) for stage in possible]
+        return [(stage, count) for stage, count in counts if count]
+
+    def failure(self, goals: list[Stage]) -> str | None:
+        """Says how an outside estimator on the way to the goals failed, if one did."""
+        keys = (stage.key for stage in in_order(goals)) if self._failures else ()
+        return next((self._failures[key] for key in keys if key in self._failures), None)
+
+    def divergence(self, goals: list[Stage]) -> tuple[Stage, list[int]] | None:
+        """The first stage on the way to the goals that gave NaN, and for which models."""
+        for stage in in_order(goals):
+            if failed := self._store.not_finite(stage, self._models):
+                return stage, failed
+        return None
+
+    def _compute(self, stages: list[Stage]) -> None:
+        missing = {stage.key: set(self._store.missing(stage, self._models)) for stage in stages}
+        # Estimators come first, in groups that fill all cores whatever devices JAX uses.
+        outside = [stage for stage in stages if isinstance(stage.procedure, OutsideProcedure)]
+        rest = [stage for stage in stages if stage not in outside]
+        passes = (
+            (outside, 2 * sum(hosts.gather(joblib.cpu_count()))),
+            (rest, self._fleet.group_size),
+        )
+        with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
+            for some, size in passes:
+                pending = sorted(set[int]().union(*(missing[stage.key] for stage in some)))
+                for start in range(0, len(pending), size):
+                    group = set(pending[start : start + size])
+                    todo = [(stage, sorted(missing[stage.key] & group)) for stage in some]
+                    possible = [
+                        (s, models) for s, models in todo if models and not self.failure([s])
+                    ]
+                    self._compute_group(possible, progress)
+
+    def _compute_group(self, todo: list[tuple[Stage, list[int]]], progress: Progress) -> None:
+        held: dict[tuple[str, tuple[int, ...]], PyTree] = {}
+
+        def fetch(stage: Stage, models: list[int]) -> PyTree:
+            if (stage.key, tuple(models)) not in held:
+                held[stage.key, tuple(models)] = self._store.load(stage, models)
+            return held[stage.key, tuple(models)]
+
+        for position, (stage, models) in enumerate(todo):
+            # Loading comes first, since finding damage can outdate a snapshot.
+            earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
+            results = self._resume(stage, models, earlier, progress)
+            self._save(stage, models, results)
+            held[stage.key, tuple(models)] = results
+            wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
+            for entry in [entry for entry in held if entry[0] not in wanted]:
+                del held[entry]
+
+    def _save(self, stage: Stage, models: list[int], results: PyTree) -> None:
+        if isinstance(stage.procedure, OutsideProcedure):
+            causes = [
+                row.tobytes().rstrip(b"\0").decode(errors="replace") for row in results.pop(FAILURE)
+            ]
+            for model, cause in zip(models, causes, strict=True):
+                if cause:
+                    text = f"{stage.procedure.users_code()} failed on model {model}: {cause}."
+                    self._failures.setdefault(stage.key, text)
+            finished = np.flatnonzero([not cause for cause in causes])
+            models, results = [models[row] for row in finished], trees.take(results, finished)
+        if models:
+            self._store.save(
+                stage, models, results, restored=self._restores(stage, models, results)
+            )
+
+    def _resume(
+        self, stage: Stage, models: list[int], earlier: dict[str, PyTree], progress: Progress
+    ) -> PyTree:
+        """Runs a stage from its last snapshot, or else from the start."""
+
+        def save(snapshot: Snapshot) -> None:
+            self._store.save_snapshot(stage, models, snapshot._asdict())
+
+        label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
+        left, snapshot = work(stage) * len(models), None
+        if stored := self._store.snapshot(stage, models):
+            snapshot = Snapshot(**stored)
+            say(f"Resuming {label}, at step {snapshot.step:,} of {snapshot.steps:,}.")
+            progress.skip(done := left * snapshot.step / snapshot.steps)
+            left -= done
+        with progress.step(label, left) as tell:
+            return self._run(stage, models, earlier, Watch(tell, save, snapshot))
+
+    def _run(
+        self,
+        stage: Stage,
+        models: list[int],
+        earlier: dict[str, PyTree],
+        watch: Watch | None = None,
+    ) -> PyTree:
+        fleet = self._fleet.on(stage.workload.network, stage.workload.data)
+        return fleet.run(stage.procedure, stage.kind, np.array(models), earlier, watch)
+
+    def _restores(self, stage: Stage, models: list[int], results: PyTree) -> bool:
+        """Whether these models equal lost ones that had no digest, going by stored outputs."""
+        query = self._queries.get(stage.key)
+        if query is None or not self._store.rests_on_undigested(query, models):
+            return False
+        try:
+            then = self._store.load(query, models)
+        except DamagedError:
+            return False
+        now = self._run(query, models, {"model": results})
+        return all(np.array_equal(now[name], values) for name, values in then.items())
+
+
+def work(stage: Stage) -> float:
+    """What a stage costs for one model, in epochs."""
+    return stage.procedure.passes() + _OVERHEAD
