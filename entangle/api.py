@@ -24,8 +24,7 @@ from entangle.settings.fields import ATTACK_LIST
 from entangle.store import buckets
 from entangle.study.finished import FinishedStudy, config_of
 from entangle.study.run import Study
-
-PathLike = str | os.PathLike[str]
+from entangle.types import PathLike
 
 
 def run_study(

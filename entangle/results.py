@@ -13,6 +13,7 @@ import pydantic
 
 from entangle.messages import Notice
 from entangle.stats.intervals import Interval
+from entangle.types import Json
 
 #: The version of `results.json`.
 FORMAT = 1
@@ -41,7 +42,6 @@ AUC, TPR_AT_1_PERCENT, TPR_AT_01_PERCENT = METRICS = "auc", "tpr@0.01", "tpr@0.0
 #: A subgroup is far worse off if its AUC is clearly above the average, and by this much.
 FAR_WORSE = 0.05
 
-Json = dict[str, Any]
 #: Intervals by name. None marks one that is undefined, or that rests on too few false positives.
 Intervals = dict[str, Interval | None]
 

@@ -1,6 +1,7 @@
 """Type aliases shared by every layer."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,3 +16,8 @@ ApplyFn: TypeAlias = Callable[[PyTree, Any], Array]
 Examples: TypeAlias = tuple[Any, Any]
 #: Flax collections: `"params"`, and state such as `"batch_stats"`.
 Variables: TypeAlias = dict[str, PyTree]
+#: The content of a JSON object.
+Json: TypeAlias = dict[str, Any]
+PathLike: TypeAlias = str | os.PathLike[str]
+#: Records, as a user gives them: a name or a path, `(inputs, labels)`, or texts.
+Source: TypeAlias = PathLike | Sequence[Any]
