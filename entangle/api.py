@@ -1,39 +1,40 @@
 """The commands as Python functions."""
 
 import contextlib
-import os
+import functools
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import flax.linen as nn
 from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
 
 from entangle import files
 from entangle.data.arrays import read_npz
 from entangle.data.outputs.reader import check_outputs
 from entangle.measure import saved_outputs
 from entangle.messages import errors_naming
-from entangle.release.audit import ModelAudit
-from entangle.release.model import LoadedModel
-from entangle.release.protect import Protection
-from entangle.release.ship import DEFAULT_HELD_OUT, Shipment
+from entangle.release import audit as auditing
+from entangle.release import protect as protecting
+from entangle.release import ship as shipping
+from entangle.release.model import LoadedModel, load
 from entangle.results import as_json
+from entangle.settings import config as configs
 from entangle.settings.config import with_module
 from entangle.settings.fields import ATTACK_LIST
 from entangle.store import buckets
-from entangle.study.finished import FinishedStudy, config_of
-from entangle.study.run import Study
-from entangle.types import PathLike
+from entangle.study import finished, publishing, run
+from entangle.types import Json, PathLike, PyTree, Source
 
 
 def run_study(
     config: ConfigDict | None = None,
     *,
-    data: Any = None,
-    module: Any = None,
+    data: Source | None = None,
+    module: nn.Module | None = None,
     workdir: PathLike | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """Trains, defends and audits a study's arms, as `entangle run` does.
 
     Args:
@@ -52,18 +53,18 @@ def run_study(
         results["arms"]["cwrf"]["worst"]["records"]["auc"]
         ```
     """
-    study = Study(with_module(config, module), data)
-    with folder_or_scratch(workdir) as folder:
-        return study.run(folder).results.to_json()
+    plan = run.checked_plan(with_module(config, module), data)
+    with _folder_or_scratch(workdir) as folder:
+        return run.run(plan, folder).results.to_json()
 
 
 def audit_outputs(
-    outputs: PathLike | Mapping[str, Any],
+    outputs: PathLike | Mapping[str, ArrayLike],
     *,
-    attacks: Sequence[Any] | None = None,
+    attacks: Sequence[object] | None = None,
     values: str | None = None,
     workdir: PathLike | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """Audits models from any framework by their logits, as `entangle audit` does.
 
     Args:
@@ -89,33 +90,25 @@ def audit_outputs(
     arrays = outputs if isinstance(outputs, Mapping) else read_npz(files.local_path(outputs))
     with errors_naming(source):
         checked = check_outputs(arrays, values)
-    with folder_or_scratch(workdir) as folder:
-        return saved_outputs.audit(checked, source, folder, asked).results.to_json()
-
-
-@contextlib.contextmanager
-def folder_or_scratch(workdir: PathLike | None) -> Iterator[Path]:
-    """Gives the workdir, or without one, a folder that is removed afterward."""
-    if workdir is not None:
-        yield buckets.workdir(workdir)
-        return
-    with tempfile.TemporaryDirectory(prefix="entangle-") as scratch:
-        yield Path(scratch)
+    gather = functools.partial(saved_outputs.evidence_of, checked, source, asked)
+    given = configs.as_json({"outputs": source, "attacks": asked})
+    with _folder_or_scratch(workdir) as folder:
+        return publishing.audit(folder, gather, given, "cpu").to_json()
 
 
 def protect(
-    output: str | os.PathLike[str],
+    output: PathLike,
     config: ConfigDict | None = None,
     *,
-    data: Any = None,
-    held_out: Any = None,
-    module: Any = None,
-    checkpoint: Any = None,
-    initial: Any = None,
+    data: Source | None = None,
+    held_out: Source | float | None = None,
+    module: nn.Module | None = None,
+    checkpoint: PathLike | PyTree = None,
+    initial: PathLike | PyTree = None,
     arm: str | None = None,
     without_members: bool = False,
-    keep: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
+    keep: PathLike | None = None,
+) -> Json:
     """Defends one model and writes it to a new folder, as `entangle protect` does.
 
     Args:
@@ -142,7 +135,7 @@ def protect(
         summary["change"]["test_accuracy"]
         ```
     """
-    protection = Protection(
+    protection = protecting.plan_protection(
         with_module(config, module),
         arm=arm,
         data=data,
@@ -152,18 +145,18 @@ def protect(
         without_members=without_members,
     )
     kept = None if keep is None else files.local_path(keep)
-    return as_json(protection.run(files.local_path(output), kept))
+    return as_json(protecting.protect(protection, files.local_path(output), kept))
 
 
 def ship(
-    workdir: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    workdir: PathLike,
+    output: PathLike,
     config: ConfigDict | None = None,
     *,
     arm: str | None = None,
-    data: Any = None,
-    module: Any = None,
-    held_out: float = DEFAULT_HELD_OUT,
+    data: Source | None = None,
+    module: nn.Module | None = None,
+    held_out: float = shipping.DEFAULT_HELD_OUT,
 ) -> LoadedModel:
     """Trains the model to ship by the recipe that a study audited, as `entangle ship` does.
 
@@ -188,25 +181,28 @@ def ship(
         model.predict("new-patients.csv")
         ```
     """
-    folder, code = buckets.workdir(workdir), _code(config, module)
-    shipment = Shipment(FinishedStudy(folder, config_of(folder, code, {}), data, arm), held_out)
-    shipment.run(files.local_path(output))
-    return shipment.load(output)
+    study = finished.reopen(buckets.workdir(workdir), _code(config, module), data=data, arm=arm)
+    shipment = shipping.ship(study, files.local_path(output), held_out)
+    recipe = shipment.arm.recipe
+    if not recipe:
+        return load(output, estimator=shipment.estimator)
+    defense = recipe.defense if recipe.defense.masks_outputs else None
+    return load(output, module=shipment.arm.model.workload.network.module, defense=defense)
 
 
 def audit_model(
-    model: Any,
+    model: PathLike | PyTree,
     config: ConfigDict | None = None,
     *,
-    members: Any = None,
-    non_members: Any = None,
-    module: Any = None,
-    shadows: str | os.PathLike[str] | None = None,
+    members: Source | None = None,
+    non_members: Source | None = None,
+    module: nn.Module | None = None,
+    shadows: PathLike | None = None,
     arm: str | None = None,
-    data: Any = None,
-    initial: Any = None,
-    workdir: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
+    data: Source | None = None,
+    initial: PathLike | PyTree = None,
+    workdir: PathLike | None = None,
+) -> Json:
     """Audits one model, as `entangle audit MODEL` does.
 
     Without `shadows` this finds much less than a study does, so a low figure proves little.
@@ -214,7 +210,8 @@ def audit_model(
     Args:
         model: A folder from `ship` or `protect`, or a checkpoint: its variables or their path.
         config: For a checkpoint, its `model` and `data` fields. A folder or a study has its own,
-            and takes only your code from this one.
+            and takes your code from this one. Without `shadows`, its `seed` and its `audit` fields
+            `attacks`, `by`, `resamples` and `utility` shape the audit.
         members: Records that it trained on, as `(inputs, labels)` or a source. By default,
             `data.source`. Given its study's data, a shipped model knows which those are.
         non_members: Like records that it never trained on. A shipped model has its held-out ones.
@@ -235,13 +232,31 @@ def audit_model(
         results["arms"]["model"]["worst"]["records"]["auc"]
         ```
     """
-    sources = {"members": members, "non_members": non_members, "shadows": shadows, "data": data}
     flags = {"model.module": module} if module is not None and not shadows else {}
-    code = config if flags else _code(config, module)
-    audit = ModelAudit(model, code, flags, arm=arm, initial=initial, **sources)
-    with folder_or_scratch(workdir) as folder:
-        return audit.run(folder).results.to_json()
+    audit = auditing.plan_audit(
+        model,
+        config if flags else _code(config, module),
+        flags,
+        members=members,
+        non_members=non_members,
+        shadows=shadows,
+        arm=arm,
+        data=data,
+        initial=initial,
+    )
+    with _folder_or_scratch(workdir) as folder:
+        return audit(folder).to_json()
 
 
-def _code(config: ConfigDict | None, module: Any) -> ConfigDict | None:
+def _code(config: ConfigDict | None, module: nn.Module | None) -> ConfigDict | None:
     return None if config is None and module is None else with_module(config, module)
+
+
+@contextlib.contextmanager
+def _folder_or_scratch(workdir: PathLike | None) -> Iterator[Path]:
+    """Gives the workdir, or without one, a folder that is removed afterward."""
+    if workdir is not None:
+        yield buckets.workdir(workdir)
+        return
+    with tempfile.TemporaryDirectory(prefix="entangle-") as scratch:
+        yield Path(scratch)

@@ -6,11 +6,17 @@ from typing import cast
 import numpy as np
 
 from entangle.attacks import suite
-from entangle.attacks.signals import KKT, SPAN, WHITE_BOX, Signals
+from entangle.attacks.signals import KKT, SPAN, WHITE_BOX
+from entangle.audit import epsilon
 from entangle.audit.exposure import Exposure
-from entangle.audit.leakage import Auditor, Estimates, Leakage, from_shadows, worst_of
+from entangle.audit.leakage import Estimates, Leakage, from_shadows, worst_of
+from entangle.audit.people import mean_by_person, numbered
+from entangle.measure import doubts
+from entangle.measure.evidence import ArmEvidence, Viewpoint
+from entangle.messages import Notice
 from entangle.results import (
     AUC,
+    CANARIES,
     CLASS_COLUMN,
     KNOWN_START,
     METRICS,
@@ -26,11 +32,7 @@ from entangle.stats.intervals import Estimate, Interval, one_of_many
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
-    """One arm's estimates. `ArmResult` describes them.
-
-    Attributes:
-        learned: Whether it does clearly better than a constant prediction.
-    """
+    """One arm's estimates, which `ArmResult` describes, and any doubts that they raise."""
 
     utility: dict[str, Estimate]
     leakage: dict[str, Leakage]
@@ -39,31 +41,28 @@ class Measures:
     shadow_threshold: dict[str, dict[str, OperatingPoint]] | None = None
     white_box_gain: dict[str, Rates] = dataclasses.field(default_factory=dict)
     epsilon_lower_bound: EpsilonBound | None = None
+    doubts: tuple[Notice, ...] = ()
 
     @classmethod
-    def take(
-        cls,
-        auditor: Auditor,
-        attacks: suite.Attacks,
-        signals: Signals,
-        utility: dict[str, Estimate],
-        learned: bool,
-        *,
-        subgroups: bool = True,
-        with_start: suite.Attacks | None = None,
-    ) -> "Measures":
-        """Runs the attacks, as `Auditor.leakage` does."""
-        leakage = auditor.leakage(signals, attacks, subgroups=subgroups, with_start=with_start)
-        of_weights = {*WHITE_BOX, *KKT, SPAN}
-        white = {name for name, attack in attacks.items() if of_weights & {*attack.needs.signals}}
-        compared = leakage.keys() - {KNOWN_START} if 0 < len(white) < len(attacks) else ()
+    def of(cls, evidence: ArmEvidence, *, subgroups: bool = True) -> "Measures":
+        """Runs the attacks, and measures each group, and unless told not to, each subgroup."""
+        auditor, signals, attacks = evidence.attacker
+        leakage = auditor.leakage(
+            signals, attacks, subgroups=subgroups, with_start=evidence.with_start
+        )
+        gains = _white_box_gains(leakage, attacks)
+        for other in evidence.others:
+            leakage |= other.auditor.leakage(other.signals, other.attacks)
+        inverted = _inverted(evidence.attacker, leakage[RECORDS]) if evidence.is_stated else []
         return cls(
-            utility,
-            leakage,
-            Exposure.measure(signals.records, auditor.design),
-            learned,
-            from_shadows(auditor, signals, list(attacks)),
-            {group: _gain(found, white) for group, found in leakage.items() if group in compared},
+            utility=evidence.utility,
+            leakage=leakage,
+            exposure=Exposure.measure(signals.records, auditor.design),
+            learned=evidence.learned,
+            shadow_threshold=from_shadows(auditor, signals, list(attacks)),
+            white_box_gain=gains,
+            epsilon_lower_bound=_epsilon_bound(evidence.attacker, evidence.delta),
+            doubts=tuple(inverted),
         )
 
     @property
@@ -72,22 +71,19 @@ class Measures:
         return cast(Estimate, self.leakage[RECORDS].worst[AUC])
 
     @property
-    def worst(self) -> dict[str, Rates]:
-        """By group of records, the highest rates over the attacks."""
-        return {group: _rates(found.worst) for group, found in self.leakage.items()}
-
-    @property
     def worst_group_auc(self) -> Estimate | None:
         """The highest AUC of any subgroup or of all records, chosen afresh in each resample."""
         aucs = [cast(Estimate, rates[AUC]) for rates in self.leakage[RECORDS].subgroups.values()]
         if not aucs:
             return None
-        draws = np.fmax.reduce([each.draws for each in (self.auc, *aucs)])
-        return Estimate(max(each.value for each in (self.auc, *aucs)), draws)
+        aucs.append(self.auc)
+        draws = np.fmax.reduce([auc.draws for auc in aucs])
+        return Estimate(max(auc.value for auc in aucs), draws)
 
     def added_to(self, arm: ArmResult) -> ArmResult:
         """Returns an arm's result with these figures in it."""
-        subgroups, by_column = self.leakage[RECORDS].subgroups, dict[str, dict[str, Rates]]()
+        subgroups = self.leakage[RECORDS].subgroups
+        by_column: dict[str, dict[str, Rates]] = {}
         for (column, value), rates in subgroups.items():
             by_column.setdefault(column, {})[value] = _rates(rates, among=len(subgroups))
         return dataclasses.replace(
@@ -96,10 +92,10 @@ class Measures:
             by_column=by_column,
             utility={name: estimate.interval() for name, estimate in self.utility.items()},
             leakage={
-                group: {attack: _rates(rates) for attack, rates in found.attacks.items()}
-                for group, found in self.leakage.items()
+                group: {attack: _rates(rates) for attack, rates in leakage.attacks.items()}
+                for group, leakage in self.leakage.items()
             },
-            worst=self.worst,
+            worst={group: _rates(leakage.worst) for group, leakage in self.leakage.items()},
             shadow_threshold=self.shadow_threshold,
             learned=self.learned,
             white_box_gain=self.white_box_gain,
@@ -108,38 +104,69 @@ class Measures:
 
     def minus(self, other: "Measures") -> Difference:
         """Returns the paired differences in utility and in worst-case leakage."""
-        mine, theirs = self.worst_group_auc, other.worst_group_auc
-        return Difference(
-            {
-                name: (ours - other.utility[name]).interval()
-                for name, ours in self.utility.items()
-                if name in other.utility
-            },
-            {
-                group: _minus(ours.worst, other.leakage[group].worst)
-                for group, ours in self.leakage.items()
-                if group in other.leakage
-            },
-            (mine - theirs).interval() if mine and theirs else None,
-        )
+        utility = {
+            name: (estimate - other.utility[name]).interval()
+            for name, estimate in self.utility.items()
+            if name in other.utility
+        }
+        leakage = {
+            group: _minus(own.worst, other.leakage[group].worst)
+            for group, own in self.leakage.items()
+            if group in other.leakage
+        }
+        worst_group = _subtract(self.worst_group_auc, other.worst_group_auc)
+        return Difference(utility, leakage, worst_group.interval() if worst_group else None)
 
 
 def _rates(estimates: Estimates, among: int = 1) -> Rates:
     """With `among`, the intervals allow for there being so many subgroups."""
-    plain = (found.interval() if (found := estimates[name]) else None for name in METRICS)
-    auc, *tprs = (one_of_many(each, among) if each and among > 1 else each for each in plain)
+
+    def interval(estimate: Estimate | None) -> Interval | None:
+        plain = estimate.interval() if estimate else None
+        return one_of_many(plain, among) if plain and among > 1 else plain
+
+    auc, *tprs = (interval(estimates[metric]) for metric in METRICS)
     return Rates(cast(Interval, auc), *tprs)
 
 
-def _minus(ours: Estimates, theirs: Estimates) -> Rates:
-    pairs = {metric: (mine, theirs[metric]) for metric, mine in ours.items()}
-    return _rates({metric: a - b if a and b else None for metric, (a, b) in pairs.items()})
+def _subtract(first: Estimate | None, second: Estimate | None) -> Estimate | None:
+    return first - second if first and second else None
 
 
-def _gain(found: Leakage, white: set[str]) -> Rates:
-    """The best attack that reads the weights, minus the best that does not."""
-    sides = (
-        [rates for name, rates in found.attacks.items() if (name in white) == side]
-        for side in (True, False)
-    )
-    return _minus(*map(worst_of, sides))
+def _minus(first: Estimates, second: Estimates) -> Rates:
+    return _rates({metric: _subtract(first[metric], second[metric]) for metric in first})
+
+
+def _white_box_gains(leakage: dict[str, Leakage], attacks: suite.Attacks) -> dict[str, Rates]:
+    """By group, the best attack that reads the weights, minus the best that does not."""
+    of_weights = {*WHITE_BOX, *KKT, SPAN}
+    white = [name for name, attack in attacks.items() if of_weights & {*attack.needs.signals}]
+    black = [name for name in attacks if name not in white]
+    if not (white and black):
+        return {}
+    return {
+        group: _minus(*(worst_of([own.attacks[name] for name in side]) for side in (white, black)))
+        for group, own in leakage.items()
+        if group != KNOWN_START
+    }
+
+
+def _inverted(attacker: Viewpoint, leakage: Leakage) -> list[Notice]:
+    auditor, signals, attacks = attacker
+    if "loss" not in attacks:
+        leakage = auditor.leakage(signals, suite.named(["loss"]), subgroups=False)[RECORDS]
+    return doubts.inverted_membership(auditor.design, cast(Estimate, leakage.attacks["loss"][AUC]))
+
+
+def _epsilon_bound(attacker: Viewpoint, delta: float | None) -> EpsilonBound | None:
+    if delta is None:
+        return None
+    auditor, signals, _ = attacker
+    rows = auditor.groups.get(CANARIES, auditor.groups[RECORDS])
+    values = signals.records[:, rows]
+    is_member = auditor.design.is_member[:, rows]
+    people = auditor.people_of(rows)
+    if people is not None:  # Each person is one coin toss.
+        values = mean_by_person(values.mean(-1), numbered(people))[..., None]
+        is_member = mean_by_person(is_member, numbered(people)) > 0
+    return epsilon.lower_bound(auditor._seed, values, is_member, delta)

@@ -1,9 +1,9 @@
-"""Audits one given model, from some records that it trained on and some that it did not."""
+"""The evidence of one given model, from some records that it trained on and some that it did not."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, cast
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -16,102 +16,86 @@ from entangle.audit import shadowless, weights
 from entangle.audit.leakage import Auditor
 from entangle.audit.membership import OneTarget
 from entangle.audit.people import numbered
-from entangle.audit.weights import QueryKKT, dense_layers
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Workload
 from entangle.errors import UsageError
-from entangle.measure import comparisons, doubts
-from entangle.measure.findings import Findings, Records
-from entangle.measure.measures import Measures
+from entangle.measure import doubts
+from entangle.measure.evidence import ArmEvidence, Evidence, Records, Viewpoint, summarize
+from entangle.messages import Notice
 from entangle.models.network import Network
-from entangle.results import AUC, CLASS_COLUMN, RECORDS, AuditSummary, DataSummary, OneModel
+from entangle.numerics import trees
+from entangle.results import AUC, CLASS_COLUMN, RECORDS, ArmResult, AuditSummary, OneModel
+from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields
-from entangle.stats.intervals import Estimate, Interval
+from entangle.stats.intervals import Estimate, Interval, Resamples
 from entangle.tasks import Task
-from entangle.tasks.base import Found
-from entangle.tasks.prediction import Prediction
-from entangle.tasks.utility import Sample
-from entangle.types import Examples, Variables
+from entangle.tasks.utility import Responses, Sample
+from entangle.types import Array, Examples, Variables
 
 #: Each side needs this many records, or people.
 FEWEST = 20
-
-
-def read_model(task: Task, network: Network, variables: Variables, records: Examples) -> Found:
-    """Returns one model's numbers for each of some records."""
-    return jax.device_get(_compiled(task, network)(network.frozen, variables, records))
-
-
-@functools.lru_cache(maxsize=1)  # A model shares it with its shadows, or with its defended self.
-def _compiled(task: Task, network: Network) -> Callable[..., Found]:
-    return jax.jit(lambda frozen, *rest: task.read_model(network.holding(frozen), *rest))
-
-
-def read_weights(
-    workload: Workload,
-    initial: Variables | None,
-    trained: Variables,
-    records: Examples,
-    shadows: "Shadows | None" = None,
-) -> dict[str, np.ndarray]:
-    """Returns the `[records]` signals of a model's weights that any shadows do not bring.
-
-    `initial` is θ₀ if that is no secret. Without it, only weights that no seed affects are known.
-    """
-    layers = dense_layers(workload)
-    brought = shadows.signals.extras if shadows else {}
-    regression = None if KKT[0] in brought else QueryKKT.on(layers, len(records[1]))
-    layer = None if SPAN in brought else weights.target(layers)
-
-    @jax.jit
-    def read(frozen: Variables, data: Data, initial: Variables | None, trained: Variables) -> Found:
-        network, found = workload.network.holding(frozen), {}
-        if regression:
-            found[KKT[0]] = regression.read(network, trained, data.pool)[KKT[0]]
-        if layer and (initial or layer.is_public):
-            drawn = (
-                initial or procedures.Initialize()(jax.random.key(0), network, data)["variables"]
-            )
-            found[SPAN] = weights.QuerySpan(layer.path).read(network, drawn, trained, data.pool[0])
-        return found
-
-    data = Data(records, records, records, workload.data.pretrained)
-    return jax.device_get(read(workload.network.frozen, data, initial, trained))
-
-
-def joined(first: Examples, second: Examples) -> Examples:
-    """Returns two sets of records as one."""
-    return np.concatenate([first[0], second[0]]), np.concatenate([first[1], second[1]])
+#: One model faces these attacks too, or in a study, their forms with shadows.
+_ALSO_SHADOWLESS = *shadowless.LEVELS, f"white_{KKT[0]}", f"white_{SPAN}"
+#: The fields that only size a study, which a command on one model passes over in a study's config.
+OF_A_STUDY = (
+    *("run.", "frontier.", "data.pool", "data.reference", "data.test", "data.validation"),
+    *("data.sample", "data.stratify", "audit.models", "audit.canaries", "audit.candidates"),
+    *("audit.shadows", "audit.white_box", "audit.label_only", "audit.clean_utility"),
+    *("audit.entanglement", "audit.claims"),
+)
+#: `[records]` signals that are read off a model's weights, by name.
+WeightSignals = dict[str, np.ndarray]
 
 
 class AuditedRecords(NamedTuple):
-    """The records whose membership the attacks must guess.
+    """Some records, and whether the model trained on each.
 
     Attributes:
         people: Whose record each is, if that is known.
         columns: By column, each record's subgroup.
-        rows: Where each is in its source, if a report is to list them.
+        rows: Where each is in its source.
     """
 
     examples: Examples
     is_member: np.ndarray
-    people: np.ndarray | None = None
-    columns: dict[str, np.ndarray] | None = None
-    rows: np.ndarray | None = None
+    people: np.ndarray | None
+    columns: dict[str, np.ndarray]
+    rows: np.ndarray
 
     @classmethod
-    def of(
-        cls, members: Examples, others: Examples, *people: np.ndarray | None
-    ) -> "AuditedRecords":
-        """Joins members and non-members. `people` holds those of each, which count if both do."""
-        examples = joined(members, others)
-        known = [each for each in people if each is not None]
-        is_member = np.arange(len(examples[1])) < len(members[1])
-        return cls(examples, is_member, np.concatenate(known) if len(known) == 2 else None)
+    def of(cls, task: Task, *, is_member: bool) -> Self:
+        """Returns all of a task's records, on one side."""
+        dataset = task.dataset
+        sides = np.full(len(dataset.labels), is_member)
+        examples = dataset.inputs, dataset.labels
+        return cls(examples, sides, dataset.people, task.subgroups, dataset.rows)
+
+    @property
+    def size(self) -> int:
+        """How many records there are."""
+        return len(self.rows)
+
+    def take(self, index: np.ndarray) -> Self:
+        """Returns the records that some indices or booleans pick."""
+        return trees.take(self, index)
+
+    def held_out(self, index: np.ndarray) -> Self:
+        """Like `take`, but they become non-members."""
+        taken = self.take(index)
+        return taken._replace(is_member=np.zeros(taken.size, bool))
+
+    def followed_by(self, others: Self) -> Self:
+        """Joins two sets. People and columns count only if both have them."""
+        sides = [self, others]
+        if self.people is None or others.people is None:
+            sides = [side._replace(people=None) for side in sides]
+        shared = self.columns.keys() & others.columns.keys()
+        sides = [side._replace(columns={n: side.columns[n] for n in shared}) for side in sides]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *sides)
 
     def shortage(self) -> str | None:
         """Says why they are too few to audit, if they are."""
-        units = np.arange(len(self.is_member)) if self.people is None else self.people
+        units = np.arange(self.size) if self.people is None else self.people
         sizes = [len(np.unique(units[side])) for side in (self.is_member, ~self.is_member)]
         if min(sizes) >= FEWEST:
             return None
@@ -125,157 +109,235 @@ class Shadows(NamedTuple):
     """Models of the same recipe as the target.
 
     Attributes:
-        is_member: `[shadows, records]`, on the suspects.
+        is_member: `[shadows, records]`, on the audited records.
         signals: Those of the target, and then of each shadow.
-        asked: The attacks of the study that they come from.
+        attacks: Those of the study that they come from.
     """
 
     is_member: np.ndarray
     signals: Signals
-    asked: suite.Attacks
+    attacks: suite.Attacks
 
 
-class OneModelAudit:
-    """Measures any number of models on the same suspects, so that their differences are paired."""
+class Target(NamedTuple):
+    """One model, and what it gave on the audited records."""
 
-    def __init__(
-        self,
-        task: Task,
-        suspects: AuditedRecords,
-        shadows: Shadows | None = None,
-        *,
-        skips_output_defense: bool = False,
-        initial: Callable[[], Found] | None = None,
-    ):
-        """`initial` reads the suspects off the pretrained model, if there is one."""
-        if shortage := suspects.shortage():
-            raise UsageError(f"{shortage} Add records.")
-        self._task, self._shadows, self.suspects = task, shadows, suspects
-        self._skips_output_defense = skips_output_defense
-        self._initial = initial and functools.cache(initial)
-        people = None if suspects.people is None else numbered(suspects.people)
-        is_member = np.vstack([suspects.is_member, *(shadows.is_member if shadows else ())])
-        design, self._resamples = OneTarget(is_member, None, people), AuditFields.resamples.default
-        everyone = {RECORDS: np.ones(is_member.shape[1], bool)}
-        self.auditor = Auditor(design, everyone, 0, self._resamples, suspects.columns)
-        inputs, summaries = task.features(suspects.examples)
-        self._fitting = shadowless.CrossFitting.of(inputs, summaries, suspects.is_member, people)
-        self.attacks = suite.named(["loss"])
-        self.attacks |= {name: Threshold(name) for name in shadowless.LEVELS}
-        self.skipped: dict[str, str] = {}
-        if shadows:
-            usable, self.skipped = suite.feasible(shadows.asked, design, shadows.signals.extras)
-            self.attacks |= usable
+    arm: ArmResult
+    responses: Responses
+    of_weights: WeightSignals
 
-    def measure(self, found: Found, of_weights: Found | None = None) -> Measures:
-        """Attacks a model and measures its utility, from its numbers for each suspect.
 
-        `of_weights` is from `read_weights`.
-        """
-        task, targets = self._task, self.suspects.examples[1]
-        models = len(self.auditor.design.is_member)
-        further = task.shadowless_signals(found, self._initial, targets)
-        self.attacks |= suite.applicable(suite.without_shadows(), further)
-        for name, values in (of_weights or {}).items():
-            further[name] = self._fitting.above_quantile(values, 0.5) if name == SPAN else values
-            self.attacks[f"white_{name}"] = Threshold(name)
-        # Only the first row is read, but the auditor's tables have one for each shadow too.
-        found = {key: np.broadcast_to(v, (models, *v.shape)) for key, v in found.items()}
-        signals = Signals(found[""], np.zeros(len(targets), int))
-        signals = self._shadows.signals if self._shadows else signals
-        own = signals.records[0].mean(-1, np.float64)
-        extras = {
-            name: np.broadcast_to(self._fitting.above_quantile(own, level), found[""].shape[:2])
-            for name, level in shadowless.LEVELS.items()
-        }
-        extras |= {name: np.broadcast_to(v, found[""].shape[:2]) for name, v in further.items()}
-        extras = {name: values[..., None] for name, values in extras.items()} | signals.extras
-        members, others = (
-            self._sample(side)._replace(found=task.completed(found, targets))
-            for side in (True, False)
+class Options(NamedTuple):
+    """The settings that shape an audit of one model.
+
+    Attributes:
+        attacks: Those that were asked for. By default, all that can run.
+    """
+
+    seed: int
+    resamples: int
+    attacks: Sequence[object] | None
+
+    @classmethod
+    def of(cls, settings: Settings, flags: Collection[str] = ()) -> Self:
+        """Reads them. A study's attacks may need shadows, and one that a flag names may not."""
+        asked = settings.audit.attacks
+        named = suite.named([attack for attack in asked or () if attack not in _ALSO_SHADOWLESS])
+        for name, attack in named.items():
+            if attack.needs.shadows and AuditFields.attacks.path in flags:
+                raise UsageError(
+                    f"audit.attacks names {name}, which needs shadow models. Leave it out, or run "
+                    "a study and pass its workdir to `entangle audit` as --shadows."
+                )
+        return cls(settings.seed, settings.audit.resamples, asked)
+
+
+def read_model(task: Task, network: Network, variables: Variables, records: Examples) -> Responses:
+    """Returns what one model gives on each of some records."""
+    return jax.device_get(_compiled(task, network)(network.frozen, variables, records))
+
+
+@functools.lru_cache(maxsize=1)  # A model shares it with its shadows, or with its defended self.
+def _compiled(task: Task, network: Network) -> Callable[..., Responses]:
+    return jax.jit(lambda frozen, *rest: task.read_model(network.holding(frozen), *rest))
+
+
+def read_weights(
+    workload: Workload,
+    initial: Variables | None,
+    trained: Variables,
+    records: Examples,
+    shadows: Shadows | None = None,
+) -> WeightSignals:
+    """Returns the signals of a model's weights that any shadows do not bring.
+
+    `initial` is θ₀ if that is no secret. Without it, only weights that no seed affects are known.
+    """
+    layers = weights.dense_layers(workload)
+    brought = shadows.signals.extras if shadows else {}
+    regression = None if KKT[0] in brought else weights.QueryKKT.on(layers, len(records[1]))
+    layer = None if SPAN in brought else weights.target(layers)
+
+    @jax.jit
+    def read(
+        frozen: Variables, data: Data, initial: Variables | None, trained: Variables
+    ) -> dict[str, Array]:
+        network = workload.network.holding(frozen)
+        signals = {}
+        if regression:
+            signals[KKT[0]] = regression.read(network, trained, data.pool)[KKT[0]]
+        if layer and layer.is_public and not initial:
+            initial = procedures.Initialize()(jax.random.key(0), network, data)["variables"]
+        if layer and initial:
+            span = weights.QuerySpan(layer.path)
+            signals[SPAN] = span.read(network, initial, trained, data.pool[0])
+        return signals
+
+    data = Data(records, records, records, workload.data.pretrained)
+    return jax.device_get(read(workload.network.frozen, data, initial, trained))
+
+
+def utility_of(
+    task: Task, records: AuditedRecords, responses: Responses, options: Options
+) -> dict[str, Estimate]:
+    """Measures one model on its non-members and its members. Those of two models are paired."""
+    drawn = Resamples.draw(
+        options.seed, np.zeros(1), records.size, options.resamples, records.people
+    )
+    sides = {"test": ~records.is_member, "train": records.is_member}
+    samples = {
+        name: Sample(responses.repeated(1), records.examples[1], side[None], drawn.mean)
+        for name, side in sides.items()
+        if side.any()
+    }
+    return task.utility(samples)
+
+
+def evidence_of(
+    task: Task,
+    records: AuditedRecords,
+    targets: Mapping[str, Target],
+    options: Options,
+    *,
+    source: str,
+    utility: str | None = None,
+    notices: Iterable[Notice] = (),
+    shadows: Shadows | None = None,
+    pretrained: Callable[[], Responses] | None = None,
+    name: str | None = None,
+    skips_output_defense: bool = False,
+) -> Evidence:
+    """Prepares the attacks on a model, or on several versions of it, which are then paired.
+
+    `utility` is as `audit.utility`, and `pretrained` reads the records off the pretrained model,
+    if there is one. The last two arguments are as in `OneModel`.
+    """
+    shortage = records.shortage()
+    if shortage:
+        raise UsageError(f"{shortage} Add records.")
+    labels = records.examples[1]
+    people = None if records.people is None else numbered(records.people)
+    is_member = np.vstack([records.is_member, *(shadows.is_member if shadows else ())])
+    design = OneTarget(is_member, None, people)
+    everyone = {RECORDS: np.ones(records.size, bool)}
+    auditor = Auditor(design, everyone, options.seed, options.resamples, records.columns)
+    fitting = shadowless.CrossFitting.of(*task.features(records.examples), is_member[0], people)
+    pretrained = pretrained and functools.cache(pretrained)
+    observed: dict[str, ArmEvidence] = {}
+    for arm, target in targets.items():
+        further = task.further_signals(target.responses, labels, pretrained)
+        signals, offered = _signals(target, further, fitting, shadows, len(is_member))
+        attacks, skipped = _attacks(options.attacks, offered, shadows, design)
+        observed[arm] = ArmEvidence(
+            attacker=Viewpoint(auditor, signals, attacks),
+            utility=utility_of(task, records, target.responses, options),
+            learned=task.learned(target.responses.repeated(len(is_member)), labels, auditor),
+            is_stated=not observed,  # One version is enough to show that the sides are swapped.
         )
-        utility = task.measure("test", others) | task.measure(
-            "train", members, task.basic_utilities
-        )
-        learned = not isinstance(task, Prediction) or task.learned(found, targets, self.auditor)
-        signals = dataclasses.replace(signals, extras=extras)
-        return Measures.take(self.auditor, self.attacks, signals, utility, learned)
-
-    def _sample(self, is_member: bool) -> Sample:
-        """Returns one side of the suspects, with no model's numbers in it yet."""
-        design = self.auditor.design
-        where = np.zeros_like(design.is_member)
-        where[0] = self.suspects.is_member == is_member
-        average = functools.partial(self.auditor.mean, people=design.people)
-        return Sample({}, self.suspects.examples[1], where, average)
-
-    @functools.cached_property
-    def description(self) -> OneModel:
-        """Its size, and what the blind baseline finds."""
-        design = self.auditor.design
-        scores = np.broadcast_to(self._fitting.blind_scores(), design.is_member.shape)
-        signals = Signals(scores[..., None], np.zeros(scores.shape[1], int))
-        found = self.auditor.leakage(signals, {"blind": Threshold()}, subgroups=False)
-        auc = shadowless.allowing_for_folds(cast(Estimate, found[RECORDS].worst[AUC]))
-        members = int(self.suspects.is_member.sum())
-        return OneModel(
-            members=members,
-            non_members=scores.shape[1] - members,
-            shadows=len(design.shadows(design.targets)),
-            blind=cast(Interval, auc.interval()),
-            offline=bool(self._shadows and not self._shadows.is_member.any()),
-            skips_output_defense=self._skips_output_defense,
-        )
-
-    def findings(
-        self, ours: Measures, source: str, notes: list[str], warnings: list[str]
-    ) -> Findings:
-        """Returns all that a report on a model needs."""
-        task, suspects = self._task, self.suspects
-        targets, people = suspects.examples[1], self.auditor.design.people
-        data = DataSummary(
-            source=source,
-            kind=task.kind,
-            pool=len(targets),
-            classes=task.outputs,
-            canaries=0,
-            notes=[*task.dataset.notes, *notes],
-            warnings=[*self.doubts(ours), *warnings, *task.dataset.warnings],
-            people=None if people is None else int(people.max()) + 1,
-            fingerprint=task.fingerprint,
-        )
-        none, labels = np.zeros(len(targets), bool), np.full(len(targets), "")
-        listed = Records(
-            rows=np.arange(len(targets)) if suspects.rows is None else suspects.rows,
-            # The two sides can come from two files, and so share row numbers.
-            ids=np.where(suspects.is_member, "member", "non-member"),
-            labels=(suspects.columns or {}).get(CLASS_COLUMN, labels),
-            is_canary=none,
-            has_twin=none,
-            people=suspects.people,
-        )
-        constant = {}
-        if isinstance(task, Prediction):
-            constant = task.constant(targets[suspects.is_member], self._sample(False))
-        sizes = self.auditor.subgroup_sizes()
-        return comparisons.of_one_arm(task, data, self._summary(), ours, listed, sizes, constant)
-
-    def _summary(self) -> AuditSummary:
-        return AuditSummary(
-            models=1 + self.description.shadows,
+    model = OneModel(
+        members=int(records.is_member.sum()),
+        non_members=int((~records.is_member).sum()),
+        shadows=len(design.shadows(design.targets)),
+        blind=_blind_auc(auditor, fitting),
+        offline=bool(shadows and not shadows.is_member.any()),
+        skips_output_defense=skips_output_defense,
+        name=name,
+    )
+    notices = [*doubts.unlike_sides(model.blind), *doubts.people_on_both_sides(design), *notices]
+    constant = task.constant_responses(labels[records.is_member], labels)
+    of_constant = utility_of(task, records, constant, options) if constant else {}
+    # The two sides can come from two files, and so share row numbers.
+    sides = np.where(records.is_member, "member", "non-member")
+    classes = records.columns.get(CLASS_COLUMN, np.full(records.size, ""))
+    return Evidence(
+        data=dataclasses.replace(summarize(task, source, auditor, notices), kind=task.kind),
+        audit=AuditSummary(
+            models=1 + model.shadows,
             targets=1,
             paired=False,
-            attacks=list(self.attacks),
-            skipped=self.skipped,
-            resamples=self._resamples,
-            one_model=self.description,
-        )
+            attacks=list(attacks),
+            skipped=skipped,
+            resamples=options.resamples,
+            one_model=model,
+        ),
+        records=Records.ordinary(records.rows, sides, classes, records.people),
+        auditor=auditor,
+        arms={arm: target.arm for arm, target in targets.items()},
+        observe=observed.__getitem__,
+        judged=[measure.on("test") for measure in task.judged_by(utility)],
+        constant={key: value for key, value in of_constant.items() if key.startswith("test_")},
+    )
 
-    def doubts(self, ours: Measures) -> list[str]:
-        """Returns any signs that the members and the non-members are not what they should be."""
-        found = doubts.unlike_sides(self.description.blind)
-        loss = cast(Estimate, ours.leakage[RECORDS].attacks["loss"][AUC])
-        found += doubts.swapped_sides(loss)
-        if self.suspects.people is not None and not self.auditor.design.keeps_people_whole:
-            found.append(doubts.PEOPLE_ON_BOTH_SIDES)
-        return found
+
+def _signals(
+    target: Target,
+    further: dict[str, np.ndarray],
+    fitting: shadowless.CrossFitting,
+    shadows: Shadows | None,
+    models: int,
+) -> tuple[Signals, suite.Attacks]:
+    """Returns all of a target's signals, and the attacks on them that need no shadows."""
+    alone = Signals(target.responses.signal[None], np.zeros(len(fitting.folds), int))
+    signals = shadows.signals if shadows else alone
+    own = signals.records[0].mean(-1, np.float64)
+    flat = {name: fitting.above_quantile(own, level) for name, level in shadowless.LEVELS.items()}
+    attacks = suite.named(["loss"]) | {name: Threshold(name) for name in flat}
+    attacks |= suite.applicable(suite.without_shadows(), further)
+    for name, values in target.of_weights.items():
+        flat[name] = fitting.above_quantile(values, 0.5) if name == SPAN else values
+        attacks[f"white_{name}"] = Threshold(name)
+    further = further | {name: values[:, None] for name, values in flat.items()}
+    # Only the first row is read, but the auditor's tables have one for each shadow too.
+    extras = {name: np.broadcast_to(v, (models, *v.shape)) for name, v in further.items()}
+    return dataclasses.replace(signals, extras=extras | signals.extras), attacks
+
+
+def _attacks(
+    asked: Sequence[object] | None,
+    shadowless_attacks: suite.Attacks,
+    shadows: Shadows | None,
+    design: OneTarget,
+) -> tuple[suite.Attacks, dict[str, str]]:
+    """Returns the attacks to run, and why others that were wanted cannot."""
+    if shadows:  # Their study has chosen the attacks.
+        usable, skipped = suite.feasible(shadows.attacks, design, shadows.signals.extras)
+        return {**shadowless_attacks, **usable}, skipped
+    asked = asked or [suite.DEFAULT]
+    offered = {name: shadowless_attacks[name] for name in shadowless_attacks if name in asked}
+    others = suite.named([a for a in asked if a not in (*offered, *shadowless.LEVELS)])
+    usable, _ = suite.feasible(others, design, (), has_population=False)
+    reason = "needs shadow models, or a signal that this model does not give."
+    skipped = {name: f"{name} {reason}" for name in others if name not in usable}
+    # A study's list must not leave a model with only the weakest of its attacks.
+    if skipped or suite.defaults(asked):
+        return {**shadowless_attacks, **usable}, skipped
+    return offered | usable, skipped
+
+
+def _blind_auc(auditor: Auditor, fitting: shadowless.CrossFitting) -> Interval:
+    """The AUC of a classifier that sees the records and never the model."""
+    scores = np.broadcast_to(fitting.blind_scores(), auditor.design.is_member.shape)
+    signals = Signals(scores[..., None], np.zeros(scores.shape[1], int))
+    leakage = auditor.leakage(signals, {"blind": Threshold()}, subgroups=False)[RECORDS]
+    auc = shadowless.allowing_for_folds(cast(Estimate, leakage.worst[AUC]))
+    return cast(Interval, auc.interval())

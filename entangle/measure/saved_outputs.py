@@ -1,9 +1,8 @@
-"""Audits models that were trained anywhere, from their outputs alone."""
+"""The evidence of models that were trained anywhere, from their outputs alone."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
@@ -17,86 +16,98 @@ from entangle.audit.people import numbered
 from entangle.data.limits import require_memory
 from entangle.data.outputs.reader import Outputs, Predictions
 from entangle.errors import UsageError
-from entangle.measure import comparisons, doubts
-from entangle.measure.findings import Findings, Records
-from entangle.measure.measures import Measures
+from entangle.measure import doubts
+from entangle.measure.evidence import (
+    OUTSIDE_ARMS,
+    ArmEvidence,
+    Evidence,
+    Records,
+    Viewpoint,
+    attack_bytes,
+    summarize,
+)
 from entangle.messages import counted
 from entangle.progress import say
-from entangle.results import AUC, RECORDS, AuditSummary, DataSummary
-from entangle.settings.config import as_json
+from entangle.results import RECORDS, AuditSummary
 from entangle.settings.fields import AuditFields
-from entangle.stats.intervals import Estimate
-from entangle.store import workdir
-from entangle.study import resources
-from entangle.study.publishing import publish
 from entangle.tasks import task_of_outputs
-from entangle.tasks.base import Found
 from entangle.tasks.prediction import Prediction
-from entangle.tasks.utility import Sample
+from entangle.tasks.utility import Responses, Sample
 
 #: The surrogates raise a logit to at most this far below its record's highest.
 _DEEPEST = 1000
 
 
-def audit(outputs: Outputs, source: str, folder: Path, asked: Sequence[Any] | None) -> Findings:
-    """Runs the attacks that are asked for, or all that the outputs support, and publishes."""
+def evidence_of(outputs: Outputs, source: str, asked: Sequence[object] | None) -> Evidence:
+    """Prepares the attacks that are asked for, or all that the outputs support."""
     rows = np.flatnonzero(~outside_the_design(membership_of(outputs.membership)))
-    outputs = outputs.only(rows)
-    task, outputs = task_of_outputs(outputs)
+    task, outputs = task_of_outputs(outputs.only(rows))
+    logits = outputs.records.logits
+    labels = outputs.records.labels
     people = None if outputs.people is None else numbered(outputs.people)
-    design, resamples = (
-        membership_of(outputs.membership, None, people),
-        AuditFields.resamples.default,
+    design = membership_of(outputs.membership, None, people)
+    audited = _read(task, outputs.records)
+    further = task.further_signals(audited, labels)
+    attacks, skipped = _attacks(task, outputs, design, asked, further)
+    say(
+        f"Read the outputs of {counted(len(logits), 'model')} on {len(rows):,} records from "
+        f"{source}; {len(design.targets):,} can be attacked."
     )
-    models, records, classes = outputs.records.logits.shape
-    own = _read(task, outputs.records)
-    attacks, skipped = _attacks(task, outputs, design, asked, task.further_signals(own))
-    with workdir.claim(folder):
-        workdir.refuse_study(folder)
-        say(
-            f"Read the outputs of {counted(models, 'model')} on {records:,} records from {source}; "
-            f"{len(design.targets):,} can be attacked."
+    resamples = AuditFields.resamples.default
+    auditor = Auditor(design, {RECORDS: np.ones(len(rows), bool)}, 0, resamples, task.subgroups)
+    extras = further | _surrogate_signals(task, outputs, attacks)
+    signals = Signals(audited.signal, task.classes(labels), extras=extras)
+    members = Sample(
+        audited, labels, design.is_member, functools.partial(auditor.mean, people=people)
+    )
+    test = members._replace(where=~design.is_member)
+    mismatched = doubts.mismatched_columns("logits", logits, labels)
+    notices = list(mismatched)
+    if outputs.population:
+        others = _read(task, outputs.population)
+        everyone = np.ones(others.signal.shape[:2], bool)
+        test = Sample(others, outputs.population.labels, everyone, auditor.mean)
+        signals = dataclasses.replace(
+            signals, population=others.signal, population_labels=task.classes(test.targets)
         )
-        auditor = Auditor(design, {RECORDS: np.ones(records, bool)}, 0, resamples, task.subgroups)
-        others = _read(task, outputs.population) if outputs.population else None
-        signals = _signals(task, outputs, own, others, attacks)
-        test, train = _samples(task, outputs, own, others, auditor)
-        utility = task.measure("test", test) | task.measure("train", train, task.basic_utilities)
-        constant = task.constant(outputs.records.labels, test)
-        learned = _learned(task, outputs, own, auditor)
-        del own, others, test, train  # They are as large as the logits, and the attacks need room.
-        ours = Measures.take(auditor, attacks, signals, utility, learned)
-        data = DataSummary(
-            source=source,
-            pool=records,
-            classes=classes,
-            canaries=0,
-            notes=list(outputs.notes),
-            warnings=[*_doubts(outputs, auditor, signals, ours), *outputs.notes],
-            people=None if people is None else int(people.max()) + 1,
-            fingerprint=task.fingerprint,
+        notices += doubts.mismatched_columns(
+            "population_logits", outputs.population.logits, test.targets
         )
-        how = AuditSummary(
-            models=models,
+    notices += [*doubts.people_on_both_sides(design), *outputs.notices]
+    # The responses are as large as the logits, so only their figures are kept for the attacks.
+    arm = ArmEvidence(
+        attacker=Viewpoint(auditor, signals, attacks),
+        utility=task.utility({"test": test, "train": members}),
+        learned=_learned(task, outputs, audited, auditor),
+        is_stated=not mismatched,  # Members fit the wrong labels worse too, which is no inversion.
+    )
+    constant = task.constant_responses(labels, test.targets).repeated(len(logits))
+    # Here whatever was converted casts doubt, since the arrays are all that the audit sees.
+    data = summarize(task, source, auditor, notices)
+    return Evidence(
+        data=dataclasses.replace(data, notes=[notice.text for notice in outputs.notices]),
+        audit=AuditSummary(
+            models=len(logits),
             targets=len(design.targets),
             paired=design.paired,
             attacks=list(attacks),
             skipped=skipped,
             resamples=resamples,
-        )
-        no_record, labels = np.zeros(records, bool), task.captions(np.arange(records))
-        listed = Records(rows, None, labels, no_record, no_record, outputs.people)
-        sizes = auditor.subgroup_sizes()
-        found = comparisons.of_one_arm(task, data, how, ours, listed, sizes, constant)
-        publish(folder, found, as_json({"outputs": source, "attacks": asked}), "cpu")
-    return found
+        ),
+        records=Records.ordinary(rows, None, task.captions(np.arange(len(rows))), outputs.people),
+        auditor=auditor,
+        arms=OUTSIDE_ARMS,
+        observe=lambda _: arm,
+        judged=[utility.on("test") for utility in task.judged_by(None)],
+        constant=task.utility({"test": test._replace(responses=constant)}),
+    )
 
 
 def _attacks(
     task: Prediction,
     outputs: Outputs,
     design: Membership,
-    asked: Sequence[Any] | None,
+    asked: Sequence[object] | None,
     further: Collection[str],
 ) -> tuple[suite.Attacks, dict[str, str]]:
     """The attacks to run, and why the other default ones cannot."""
@@ -114,73 +125,41 @@ def _attacks(
     if too_large and suite.defaults(asked):
         skipped["surrogate"] = f"{too_large} Keep fewer records."
     what = f"Attacking {models:,} models on {records:,} records"
-    needed = resources.attack_bytes(models, records, attacks)
-    require_memory(needed, what, "Keep fewer records or models.")
+    require_memory(attack_bytes(models, records, attacks), what, "Keep fewer records or models.")
     return attacks, skipped
 
 
-def _read(task: Prediction, given: Predictions) -> Found:
+def _read(task: Prediction, given: Predictions) -> Responses:
     # One model at a time, since the float64 copies of all logits would dominate the memory.
-    found: Found = {}
-    for model, logits in enumerate(given.logits):
-        for suffix, values in task.read_outputs(logits, given.labels).items():
-            if not model:
-                found[suffix] = np.empty((len(given.logits), *values.shape), values.dtype)
-            found[suffix][model] = values
-    return found
+    first = task.read_outputs(given.logits[0], given.labels)
+    stacked = first.repeated(len(given.logits)).map(lambda array: array.copy("C"))
+    for model, logits in enumerate(given.logits[1:], 1):
+        for array, values in zip(stacked, task.read_outputs(logits, given.labels), strict=True):
+            if values.size:
+                array[model] = values
+    return stacked
 
 
-def _signals(
-    task: Prediction, outputs: Outputs, own: Found, others: Found | None, attacks: suite.Attacks
-) -> Signals:
-    extras, labels = task.further_signals(own), outputs.records.labels
-    if outputs.inputs is not None and suite.signals_for(attacks) & {*task.surrogate.names}:
-        fitted = task.surrogate(outputs.inputs, labels)
-        each = [fitted.signals(_bounded(logits)) for logits in outputs.records.logits]
-        extras |= {name: np.stack([found[name] for found in each]) for name in fitted.names}
-    if not (others and outputs.population):
-        return Signals(own[""], task.classes(labels), extras=extras)
-    population = others[""], task.classes(outputs.population.labels)
-    return Signals(own[""], task.classes(labels), *population, extras)
+def _surrogate_signals(
+    task: Prediction, outputs: Outputs, attacks: suite.Attacks
+) -> dict[str, np.ndarray]:
+    if outputs.inputs is None or suite.signals_for(attacks).isdisjoint(task.surrogate.names):
+        return {}
+    fitted = task.surrogate(outputs.inputs, outputs.records.labels)
+    by_model = [fitted.signals(_bounded(logits)) for logits in outputs.records.logits]
+    return {name: np.stack([signals[name] for signals in by_model]) for name in fitted.names}
 
 
-def _samples(
-    task: Prediction, outputs: Outputs, own: Found, others: Found | None, auditor: Auditor
-) -> tuple[Sample, Sample]:
-    """The population, or else the non-members; and the members."""
-    labels, design = outputs.records.labels, auditor.design
-    average = functools.partial(auditor.mean, people=design.people)
-    members = Sample(task.completed(own, labels), labels, design.is_member, average)
-    if not (others and outputs.population):
-        return members._replace(where=~design.is_member), members
-    labels = outputs.population.labels
-    everyone = np.ones(others[""].shape[:2], bool)
-    return Sample(task.completed(others, labels), labels, everyone, auditor.mean), members
-
-
-def _learned(task: Prediction, outputs: Outputs, own: Found, auditor: Auditor) -> bool:
+def _learned(task: Prediction, outputs: Outputs, responses: Responses, auditor: Auditor) -> bool:
     """A useful model may never put a rare class first, so it is also tried without its bias."""
+    logits = outputs.records.logits
     labels = outputs.records.labels
-    if (learned := task.learned(own, labels, auditor)) or not task.class_names:
-        return learned
-    unbiased = [(each - each.mean(0)).argmax(-1) for each in map(_bounded, outputs.records.logits)]
+    if task.learned(responses, labels, auditor):
+        return True
+    if not task.class_names:
+        return False
+    unbiased = [(own - own.mean(0)).argmax(-1) for own in map(_bounded, logits)]
     return learning.classifier_learned(auditor, np.stack(unbiased) == labels, labels)
-
-
-def _doubts(outputs: Outputs, auditor: Auditor, signals: Signals, ours: Measures) -> list[str]:
-    """Signs that the file's arrays do not belong together."""
-    found = doubts.mismatched_columns("logits", outputs.records.logits, outputs.records.labels)
-    if not found:  # Members fit the wrong labels worse too, which is no sign of an inversion.
-        ran = ours.leakage if "loss" in ours.leakage[RECORDS].attacks else None
-        auc = (ran or auditor.leakage(signals, suite.named(["loss"]), subgroups=False))[
-            RECORDS
-        ].attacks["loss"][AUC]
-        found = doubts.inverted_membership(cast(Estimate, auc))
-    if others := outputs.population:
-        found += doubts.mismatched_columns("population_logits", others.logits, others.labels)
-    if outputs.people is not None and not auditor.design.keeps_people_whole:
-        found.append(doubts.PEOPLE_ON_BOTH_SIDES)
-    return found
 
 
 def _bounded(logits: np.ndarray) -> np.ndarray:

@@ -1,23 +1,21 @@
-"""Some arms, trained and attacked on one set of models."""
+"""The evidence of a study: some arms, trained and queried on one set of models."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from entangle.attacks import suite
 from entangle.attacks.signals import SPAN, Signals
-from entangle.audit import epsilon
-from entangle.audit.leakage import Auditor, Leakage
+from entangle.audit import splits
+from entangle.audit.leakage import Auditor
 from entangle.audit.membership import membership_of
-from entangle.audit.people import mean_by_person, numbered
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
-from entangle.measure.measures import Measures
-from entangle.plan.arm import Arm, Observer
+from entangle.measure.evidence import ArmEvidence, Evidence, Records, Viewpoint, summarize
+from entangle.plan.arm import Arm
 from entangle.plan.plan import Plan
-from entangle.results import CANARIES, CLEAN, RECORDS, REFERENCE, ArmResult, EpsilonBound
+from entangle.results import CANARIES, CLEAN, RECORDS, REFERENCE, ArmResult, AuditSummary
 from entangle.stats.intervals import Estimate
 from entangle.store.blocks import Store
 from entangle.store.executor import Executor
@@ -29,65 +27,148 @@ class Trial:
 
     def __init__(self, plan: Plan, store: Store, fleet: Fleet, models: range, selecting: bool):
         """With `selecting`, no attack sees the test set."""
-        self._plan, self._selecting = plan, selecting
+        self._plan = plan
+        self._selecting = selecting
         self.executor = Executor(store, fleet, models)
-        seed, is_canary, design = plan.assignment.seed, plan.splits.is_canary, plan.design(models)
-        groups = {RECORDS: ~is_canary, CANARIES: is_canary}
+        design = plan.design(models)
+        groups = {RECORDS: ~plan.splits.is_canary, CANARIES: plan.splits.is_canary}
         columns = {name: values[plan.splits.pool] for name, values in plan.task.subgroups.items()}
-        self.auditor = Auditor(design, groups, seed, plan.resamples, columns)
-        self._reference_auditor = None
-        if audited := plan.assignment.audited:
-            used = membership_of(
-                plan.assignment.known(np.array(models))[:, :audited],
-                design.limit,
-                plan.assignment.audited_people,
-            )
-            if used.paired:  # With very few records, two pairs can draw the same half.
-                everything = {REFERENCE: np.ones(audited, bool)}
-                self._reference_auditor = Auditor(used, everything, seed, plan.resamples)
+        self.auditor = Auditor(design, groups, plan.assignment.seed, plan.resamples, columns)
+        self._reference_auditor = self._auditor_of_reference(models)
 
-    def goals(self, names: Iterable[str]) -> list[tuple[str, Stage]]:
+    def goals(self, names: list[str]) -> list[tuple[str, Stage]]:
         """Lists the stages that these arms need for their figures, each with a label."""
-        plan, names = self._plan, list(names)
-        own = [(n, stage) for n in names for stage in plan.stages_of(n)]
+        plan = self._plan
+        own = [(name, stage) for name in names for stage in plan.stages_of(name)]
         twins = [(f"{n} without canaries", s) for n in names for s in plan.clean_queries.get(n, ())]
         return own + twins
 
-    def measure(
-        self, names: Iterable[str], *, subgroups: bool = True
-    ) -> tuple[dict[str, ArmResult], dict[str, Measures]]:
-        """Returns each arm's result without figures, and the measures of those that have any."""
-        arms = {name: self._plan.arms[name] for name in names}
-        self.executor.complete(self.goals(arms))
-        # A further figure can be undefined, as a correlation is, and the arm still sound.
-        described = {
-            name: self._describe(arm, [s for _, s in self.goals([name]) if s not in arm.figures])
-            for name, arm in arms.items()
-        }
-        return described, {
-            n: self._measure(arm, subgroups) for n, arm in arms.items() if not described[n].error
-        }
+    def train(self, names: list[str]) -> dict[str, ArmResult]:
+        """Computes what these arms lack, and returns each one's result without figures."""
+        self.executor.complete(self.goals(names))
+        described = {}
+        for name in names:
+            arm = self._plan.arms[name]
+            # A further figure can be undefined, as a correlation is, and the arm still sound.
+            needed = [stage for _, stage in self.goals([name]) if stage not in arm.figures]
+            described[name] = self._describe(arm, needed)
+        return described
+
+    def evidence(self, names: list[str]) -> Evidence:
+        """Trains these arms, and returns all that there is to measure."""
+        plan = self._plan
+        arms = self.train(names)
+        dataset = plan.task.dataset
+        pool = plan.splits.pool
+        twins = splits.has_twin(plan.task.contents)
+        data = dataclasses.replace(
+            summarize(plan.task, plan.source, self.auditor, plan.notices),
+            kind=plan.task.kind,
+            records=len(dataset.labels),
+            shape=list(dataset.inputs.shape[1:]),
+            reference=len(plan.splits.reference),
+            test=len(plan.splits.test),
+            canaries=int(plan.splits.is_canary.sum()),
+            duplicates=int(twins.sum()),
+        )
+        attacks, skipped = plan.attacks_for(plan.design(plan.models))
+        audit = AuditSummary(
+            models=len(plan.models),
+            targets=len(plan.models),
+            paired=True,
+            weights=plan.base_model.architecture.weights if plan.has_networks(plan.arms) else None,
+            attacks=list(attacks),
+            skipped=skipped,
+            resamples=plan.resamples,
+            candidates=plan.readings.candidates,
+        )
+        is_stratified = plan.task.strata is not None and plan.settings.data.stratify
+        records = Records(
+            rows=dataset.rows[pool],
+            ids=None if dataset.ids is None else dataset.ids[pool],
+            labels=plan.task.captions(pool),
+            is_canary=plan.splits.is_canary,
+            has_twin=twins[pool],
+            people=None if dataset.people is None else dataset.people[pool],
+            has_own_order=is_stratified or dataset.people is not None,
+        )
+        sample = plan.readings.constant(self.auditor)
+        constant = plan.task.utility({"test": sample}) if sample else {}
+        return Evidence(
+            data, audit, records, self.auditor, arms, self.observe, plan.judged, constant
+        )
+
+    def observe(self, name: str) -> ArmEvidence:
+        """Reads what a trained arm's models gave."""
+        plan = self._plan
+        arm = plan.arms[name]
+        read = plan.readings.read(arm.model, self.executor.results)
+        signals = plan.readings.signals(arm.model, read, selecting=self._selecting)
+        usable = suite.applicable(plan.attacks_for(self.auditor.design)[0], signals.extras)
+        hidden = set() if plan.readings.start_is_public(arm.model) else {SPAN}
+        attacks = suite.applicable(usable, signals.extras.keys() - hidden)
+        reports_start = SPAN in suite.signals_for(usable) and not self._selecting
+        utility = self._utility(read, clean=False)
+        if name in plan.clean_queries:
+            utility |= self._utility(self._joined(plan.clean_queries[name]), clean=True)
+        utility |= {key: self.auditor.mean(v) for key, v in self._joined(arm.figures).items()}
+        # ε is bounded for every arm, if any arm has a guarantee to compare it with.
+        deltas = [other.guarantee.delta for other in plan.arms.values() if other.guarantee]
+        return ArmEvidence(
+            attacker=Viewpoint(self.auditor, signals, attacks),
+            utility=utility,
+            learned=plan.readings.learned(read, self.auditor),
+            with_start=usable if reports_start else None,
+            others=tuple(self._other_attackers(arm, read, signals, attacks)),
+            delta=arm.guarantee.delta if arm.guarantee else max(deltas, default=None),
+        )
 
     def utility(
         self, names: Iterable[str]
     ) -> tuple[dict[str, ArmResult], dict[str, dict[str, Estimate]]]:
-        """Like `measure`, for utility alone. It attacks nothing, so two models are enough."""
-        plan, described, found = self._plan, {}, {}
+        """Trains some arms, and measures utility alone. With no attack, two models are enough."""
+        plan = self._plan
         goals = {
             name: plan.clean_queries.get(name)
             or plan.readings.utility_stages(plan.arms[name].model)
             for name in names
         }
         self.executor.complete([(name, stage) for name in goals for stage in goals[name]])
-        for name, stages in goals.items():
-            described[name] = self._describe(plan.arms[name], stages)
-            if not described[name].error:
-                found[name] = self._utility(self._joined(stages), clean=name in plan.clean_queries)
-        return described, found
+        described = {name: self._describe(plan.arms[name], goals[name]) for name in goals}
+        utility = {
+            name: self._utility(self._joined(stages), clean=name in plan.clean_queries)
+            for name, stages in goals.items()
+            if not described[name].error
+        }
+        return described, utility
 
-    @functools.cached_property
-    def _attacks(self) -> suite.Attacks:
-        return self._plan.attacks_for(self.auditor.design)[0]
+    def _auditor_of_reference(self, models: range) -> Auditor | None:
+        assignment = self._plan.assignment
+        if not assignment.audited:
+            return None
+        is_used = assignment.known(np.array(models))[:, : assignment.audited]
+        design = membership_of(is_used, self.auditor.design.limit, assignment.audited_people)
+        if not design.paired:  # With very few records, two pairs can draw the same half.
+            return None
+        everything = {REFERENCE: np.ones(assignment.audited, bool)}
+        return Auditor(design, everything, assignment.seed, self._plan.resamples)
+
+    def _other_attackers(
+        self, arm: Arm, read: Read, signals: Signals, attacks: suite.Attacks
+    ) -> Iterator[Viewpoint]:
+        plan = self._plan
+        if arm.trains_on_reference and not arm.alters_reference and self._reference_auditor:
+            of_reference = plan.readings.reference_signals(signals, read)
+            usable = suite.applicable(attacks, of_reference.extras)
+            if usable:
+                yield Viewpoint(self._reference_auditor, of_reference, usable)
+        if arm.observer:
+            design = self.auditor.design
+            extras = signals.extras | self.executor.results(arm.observer.signals)
+            usable, _ = suite.feasible(arm.observer.attacks, design, extras)
+            ordinary = {arm.observer.group: ~plan.splits.is_canary}
+            auditor = Auditor(design, ordinary, plan.assignment.seed, plan.resamples)
+            yield Viewpoint(auditor, dataclasses.replace(signals, extras=extras), usable)
 
     def _describe(self, arm: Arm, goals: list[Stage]) -> ArmResult:
         settings = arm.settings
@@ -107,74 +188,24 @@ class Trial:
 
     def _failure(self, arm: Arm, goals: list[Stage]) -> str | None:
         name = arm.settings.name
-        if cause := self.executor.failure(goals):
+        cause = self.executor.failure(goals)
+        if cause:
             return f"Arm {name} has no figures: {cause} Its finished models are kept."
-        if not (failure := self.executor.divergence(goals)):
+        divergence = self.executor.divergence(goals)
+        if not divergence:
             return None
-        stage, models = failure
-        where = f" in model{'s' * (len(models) > 1)} {', '.join(map(str, models))}"
+        stage, models = divergence
+        noun = "models" if len(models) > 1 else "model"
+        where = f" in {noun} {', '.join(map(str, models))}"
         # Finite weights can still be too large to query.
         culprit = arm.model if stage.kind == "signals" else stage
         return f"Arm {name} has no figures: {culprit.explain_nan(where)}"
-
-    def _measure(self, arm: Arm, subgroups: bool) -> Measures:
-        readings = self._plan.readings
-        read = readings.read(arm.model, self.executor.results)
-        signals = readings.signals(arm.model, read, selecting=self._selecting)
-        usable = suite.applicable(self._attacks, signals.extras)
-        hidden = set() if readings.start_is_public(arm.model) else {SPAN}
-        attacks = suite.applicable(usable, signals.extras.keys() - hidden)
-        with_start = usable if SPAN in suite.signals_for(usable) and not self._selecting else None
-        utility = self._utility(read, clean=False)
-        if twins := self._plan.clean_queries.get(arm.settings.name):
-            utility |= self._utility(self._joined(twins), clean=True)
-        utility |= {name: self.auditor.mean(v) for name, v in self._joined(arm.figures).items()}
-        learned = readings.learned(read, self.auditor)
-        measures = Measures.take(
-            self.auditor,
-            attacks,
-            signals,
-            utility,
-            learned,
-            subgroups=subgroups,
-            with_start=with_start,
-        )
-        leakage = measures.leakage
-        if arm.trains_on_reference and not arm.alters_reference and self._reference_auditor:
-            theirs = readings.reference_signals(signals, read)
-            if on_theirs := suite.applicable(attacks, theirs.extras):
-                leakage = leakage | self._reference_auditor.leakage(theirs, on_theirs)
-        if arm.observer:
-            leakage = leakage | self._observed(arm.observer, signals)
-        bound = self._epsilon_bound(arm, signals)
-        return dataclasses.replace(measures, leakage=leakage, epsilon_lower_bound=bound)
 
     def _joined(self, stages: Iterable[Stage]) -> Read:
         return {name: v for stage in stages for name, v in self.executor.results(stage).items()}
 
     def _utility(self, read: Read, *, clean: bool) -> dict[str, Estimate]:
-        selecting = self._plan.measures if self._selecting else []
-        found = self._plan.readings.measure(read, self.auditor, selecting, clean=clean)
-        return {CLEAN * clean + name: estimate for name, estimate in found.items()}
-
-    def _observed(self, observer: Observer, signals: Signals) -> dict[str, Leakage]:
-        plan, design = self._plan, self.auditor.design
-        extras = signals.extras | self.executor.results(observer.signals)
-        attacks, _ = suite.feasible(observer.attacks, design, extras)
-        ordinary = {observer.group: ~plan.splits.is_canary}
-        auditor = Auditor(design, ordinary, plan.assignment.seed, plan.resamples)
-        return auditor.leakage(dataclasses.replace(signals, extras=extras), attacks)
-
-    def _epsilon_bound(self, arm: Arm, signals: Signals) -> EpsilonBound | None:
-        """It is measured for every arm, if any arm has a guarantee to compare it with."""
-        deltas = [other.guarantee.delta for other in self._plan.arms.values() if other.guarantee]
-        if not deltas:
-            return None
-        is_canary = self._plan.splits.is_canary
-        rows = is_canary if is_canary.any() else ~is_canary
-        values, is_member = signals.records[:, rows], self.auditor.design.is_member[:, rows]
-        if (people := self.auditor.people_of(rows)) is not None:  # Each person is one coin toss.
-            values = mean_by_person(values.mean(-1), numbered(people))[..., None]
-            is_member = mean_by_person(is_member, numbered(people)) > 0
-        delta = arm.guarantee.delta if arm.guarantee else max(deltas)
-        return epsilon.lower_bound(self._plan.assignment.seed, values, is_member, delta)
+        selecting = self._plan.utilities if self._selecting else []
+        figures = self._plan.readings.utility(read, self.auditor, selecting, clean=clean)
+        prefix = CLEAN if clean else ""
+        return {prefix + name: estimate for name, estimate in figures.items()}

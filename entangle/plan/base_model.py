@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
 import optax
 
@@ -29,6 +29,7 @@ from entangle.store.fingerprints import OwnOptimizer
 from entangle.tasks import Task
 from entangle.types import PyTree
 
+T = TypeVar("T")
 _REMEDY = (
     "Name an optax optimizer, such as 'sgd' or 'adamw', or give a transformation or a function "
     "from a learning-rate schedule to one."
@@ -122,7 +123,9 @@ class BaseModel:
         counts: Counts,
         data_identity: str,
     ):
-        self.architecture, self.task, self.counts = architecture, task, counts
+        self.architecture = architecture
+        self.task = task
+        self.counts = counts
         self._shared = ArmSettings(settings)
         self.workload = Workload(architecture.network, architecture.shapes, data)
         self.recipe = plain_recipe(settings.train, task, architecture.shapes["params"])
@@ -130,7 +133,7 @@ class BaseModel:
         self.initial = Stage("initial", procedures.Initialize(), {}, context, self.workload)
         self.trained = Stage("base", procedures.Train(self.recipe), {"initial": self.initial})
 
-    def scores(self, given: Any, arm: ArmSettings | None = None) -> Stage:
+    def scores(self, given: object, arm: ArmSettings | None = None) -> Stage:
         """Returns the stage that scores the base model, with an arm's settings or the config's."""
         name, score = components.score_of(arm or self._shared, given)
         self._require_traits(arm or self._shared, f"the score {name}", score, SCORES)
@@ -153,17 +156,21 @@ class BaseModel:
 
     def with_own_pace(self, arm: ArmSettings, recipe: Recipe) -> Recipe:
         """Returns a recipe with the epochs, batch size and learning rate that the arm sets."""
-        own = ["epochs", "batch_size", *["learning_rate"] * (recipe.learning_rate is not None)]
+        own = ["epochs", "batch_size"]
+        if recipe.learning_rate is not None:  # A finished optimizer brings its own.
+            own.append("learning_rate")
         return recipe.replace(**{key: arm.own_or(key, getattr(recipe, key)) for key in own})
 
     def with_base_defense(self, arm: ArmSettings) -> Self:
         """Returns this base model, or if the arm asks for it, one that trained with a defense."""
-        if (given := arm.rewind.base_defense) is None or given == "none":
+        given = arm.rewind.base_defense
+        if given is None or given == "none":
             return self
         pace = {key: getattr(self.recipe, key) for key in ("epochs", "batch_size", "learning_rate")}
         own = {"procedure": "scratch", "defense": given} | pace
         recipe, teacher, _ = self.defended(ArmSettings(arm.shared, arm.series, own), "members")
-        other, needs = copy.copy(self), {"initial": self.initial, **teacher}
+        needs = {"initial": self.initial, **teacher}
+        other = copy.copy(self)
         other.trained = Stage("defended", procedures.Train(recipe), needs)
         return other
 
@@ -202,7 +209,8 @@ class BaseModel:
         return Defended(recipe.replace(defense=defense), self._teacher(defense), guarantee)
 
     def _teacher(self, defense: Defense) -> dict[str, Stage]:
-        if not (teacher := defense.teacher()):
+        teacher = defense.teacher()
+        if not teacher:
             return {}
         recipe = self.recipe.replace(epochs=teacher.epochs or self.recipe.epochs)
         if isinstance(teacher, Ensemble):
@@ -212,7 +220,8 @@ class BaseModel:
             return {
                 "teacher": Stage("teacher", procedures.LabelReference(), {"base": self.trained})
             }
-        most = 1 if (people := self.workload.data.people) is None else people.shape[1]
+        people = self.workload.data.people
+        most = 1 if people is None else people.shape[1]
         if most > 1 and self.counts.members * (1 - 1 / teacher.folds) < 4 * most:
             raise UsageError(
                 f"One person has {most:,} rows, too many of a model's {self.counts.members:,} to "
@@ -223,10 +232,13 @@ class BaseModel:
 
     def _run(self, recipe: Recipe) -> TrainingRun:
         records = max(self.counts.known if recipe.on_reference else self.counts.members, 1)
-        table, pool = self.workload.data.people, trees.length(self.workload.data.pool)
+        table = self.workload.data.people
+        pool = trees.length(self.workload.data.pool)
         people = None if table is None or recipe.on_reference else len(table) * records // pool
-        if noisy := self.counts.noisy:
-            records, people = noisy.records, people and noisy.people
+        noisy = self.counts.noisy
+        if noisy:
+            records = noisy.records
+            people = people and noisy.people
         batch_size = min(recipe.batch_size, records)
         return TrainingRun(
             classes=self.task.outputs,
@@ -240,11 +252,16 @@ class BaseModel:
         )
 
     def _require_traits(
-        self, arm: ArmSettings, what: str, component: Component, ours: dict[str, Any]
+        self,
+        arm: ArmSettings,
+        what: str,
+        component: Component,
+        built_in: Mapping[str, type[Component]],
     ) -> None:
         offered = set(self.task.traits)
-        if lacking := [trait for trait in component.requires if trait not in offered]:
-            usable = [name for name, kind in ours.items() if offered.issuperset(kind.requires)]
+        lacking = [trait for trait in component.requires if trait not in offered]
+        if lacking:
+            usable = [name for name, kind in built_in.items() if offered.issuperset(kind.requires)]
             remedy = f"Choose from: {', '.join(usable)}." if usable else "Remove the arm."
             raise NotApplicableError(
                 f"In arm {arm.name}, {what} needs {lacking[0]}, and makes no sense for "
@@ -252,7 +269,7 @@ class BaseModel:
             )
 
 
-def _in_arm(arm: ArmSettings, defense: str, call: Callable[[], Any]) -> Any:
+def _in_arm(arm: ArmSettings, defense: str, call: Callable[[], T]) -> T:
     """Calls one of a defense's methods, and names the arm in any error that it raises."""
     with running_users_code(f"In arm {arm.name}, the defense {defense}", "Check its methods."):
         try:

@@ -107,7 +107,7 @@ class FitEstimator(OutsideProcedure):
         *own, nearby = np.split(outputs, ends)
         read = {"logits": outputs[: ends[1]]}
         for (name, truth), found in zip(targets.items(), own, strict=True):
-            read |= {name + key: v for key, v in self.task.read_outputs(found, truth).items()}
+            read |= self.task.read_outputs(found, truth).named(name)
         probes = nearby.reshape(len(OUTSIDE_PROBES), DRAWS, ends[0], -1).mean(1)
         for name, found in zip(OUTSIDE_PROBES, probes, strict=True):
             read[name] = self.task.probe_signals(found, targets["pool"])

@@ -11,13 +11,15 @@ from entangle.data.statistics import Statistics
 from entangle.data.texts import in_memory
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 from entangle.settings.config import Settings
-from entangle.settings.fields import AuditFields, DataFields, ModelFields
+from entangle.settings.fields import AuditFields, DataFields, Field, ModelFields
 from entangle.tasks import Task, Tokenizing, inputs, task_for
+from entangle.types import Json, Source
 
-Encoding = tuple[dict[str, Any], ...]
+Encoding = tuple[Json, ...]
 #: The readers' keyword arguments, each with the field that sets it.
-_READER_OPTIONS: dict[str, Any] = {
+_READER_OPTIONS: dict[str, Field[Any]] = {
     "label": DataFields.label,
     "id_column": DataFields.id,
     "header": DataFields.header,
@@ -36,7 +38,7 @@ _READER_OPTIONS: dict[str, Any] = {
 
 def load_task(
     settings: Settings,
-    given: Any = None,
+    given: Source | None = None,
     encoding: Encoding = (),
     statistics: Statistics | None = None,
 ) -> Task:
@@ -46,10 +48,12 @@ def load_task(
     with `statistics`, by default as in a study.
     """
     named = (settings.values[field.path] for field in (ModelFields.name, ModelFields.pretrained))
-    expected, resizing = inputs.Expected.by(*named), None
+    expected = inputs.Expected.by(*named)
+    resizing = None
     if expected.images:
         resizing = inputs.resizing_for(str(settings.model.pretrained), settings.data.image_size)
-    statistics = statistics or Statistics(settings.data.min_people)
+    if not (statistics or encoding):
+        statistics = Statistics(settings.data.min_people)
     prepared = {"encoding": encoding, "resizing": resizing, "statistics": statistics}
     records = _read(settings, given, expected, prepared)
     if resizing and isinstance(records, Dataset):
@@ -61,23 +65,22 @@ def split(settings: Settings, task: Task) -> splits.Splits:
     """Splits the records into a study's sets."""
     sizes = settings.data.pool, settings.data.reference, settings.data.test
     strata = task.strata if task.strata is not None and settings.data.stratify else None
-    records, people = len(task.dataset.labels), task.dataset.people
     try:
         return splits.split(
             settings.seed,
-            records,
+            len(task.dataset.labels),
             *sizes,
             settings.audit.canaries,
-            people,
+            task.dataset.people,
             strata,
             settings.data.sample,
         )
     except UsageError as error:  # What was dropped may be why there are too few.
-        dropped = (note for note in task.dataset.notes if note.startswith("Dropped"))
+        dropped = (each.text for each in task.dataset.notices if each.code.startswith("dropped_"))
         raise UsageError(" ".join([str(error), *dropped])) from None
 
 
-def name_of(settings: Settings, given: Any) -> str:
+def name_of(settings: Settings, given: Source | None) -> str:
     """Returns what to call the data that `load_task` reads."""
     if isinstance(given, tuple | list):
         return "arrays"
@@ -86,15 +89,16 @@ def name_of(settings: Settings, given: Any) -> str:
 
 def describe(task: Task, source: str) -> str:
     """Says what was read, and anything that was dropped or filled."""
-    count, notes = len(task.dataset.labels), task.dataset.notes
-    return "\n".join([f"Read {count:,} {task.description} from {source}.", *notes])
+    heading = f"Read {len(task.dataset.labels):,} {task.description} from {source}."
+    return "\n".join([heading, *notes_among(task.dataset.notices)])
 
 
 def _read(
-    settings: Settings, given: Any, expected: inputs.Expected, prepared: dict[str, Any]
+    settings: Settings, given: Source | None, expected: inputs.Expected, prepared: dict[str, object]
 ) -> Dataset | Texts:
     """`prepared` has further options, for those readers that take them."""
-    if isinstance(given, tuple | list) and (texts := in_memory.as_texts(given)):
+    texts = isinstance(given, tuple | list) and in_memory.as_texts(given)
+    if texts:
         return texts
     if isinstance(given, tuple | list) and len(given) in (2, 3):
         return arrays.from_arrays(*given, regression=settings.data.task == "regression")
@@ -111,15 +115,13 @@ def _read(
     )
     accepted = inspect.signature(reader).parameters
     options = {
-        name: value
+        name: settings.read(field.path)
         for name, field in _READER_OPTIONS.items()
-        if name in accepted and (value := settings.read(field.path)) != field.default
+        if name in accepted and settings.read(field.path) != field.default
     }
     options |= {name: value for name, value in prepared.items() if value and name in accepted}
     if "encoding" in options:
-        # A further table needs only the columns that the model reads.
-        options.pop("by", None)
-        options.pop("drop", None)
+        options.pop("drop", None)  # A further table needs only the columns that are read.
     if "regression" in accepted:
         options["regression"] = settings.data.task == "regression"
     return reader(**options)

@@ -1,8 +1,7 @@
-"""A checked plan: building one raises on any mistake in the config, and trains nothing."""
+"""A checked plan: making one raises on any mistake in the config, and trains nothing."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -12,98 +11,110 @@ from entangle.attacks.design import Membership
 from entangle.attacks.signals import SPAN, Signals
 from entangle.audit.inspection import Inspect, MeasureEntanglement
 from entangle.audit.membership import Assignment, membership_of
+from entangle.audit.splits import Splits
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, digest
-from entangle.errors import NotApplicableError, UsageError, choose
-from entangle.measure.comparisons import Yardstick
-from entangle.messages import counted
+from entangle.errors import NotApplicableError, UsageError
+from entangle.messages import Notice, counted, note
 from entangle.plan import architecture, loading
-from entangle.plan.arm import Arm
+from entangle.plan.architecture import Architecture
+from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel, Counts
 from entangle.plan.planner import Planner
-from entangle.results import CLEAN, AuditSummary, DataSummary, Role
+from entangle.results import CLEAN, Role
 from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields, FinetuneFields
 from entangle.settings.sweeps import arms_of
+from entangle.store import legacy
 from entangle.store.blocks import Store
+from entangle.tasks import Task
+from entangle.tasks.readings import Readings
 from entangle.tasks.utility import Utility
+from entangle.types import Source
 
 
+@dataclasses.dataclass(frozen=True)
 class Plan:
-    """The data in its roles, the network, every arm's stages, and the attacks.
+    """The data in its roles, every arm's stages, and the attacks.
 
     Attributes:
-        architecture: The model of the arms that set none of their own.
-        base_model: Their θ₀ and base model.
+        source: What to call the data.
+        methods: The procedures of scenarios, by name.
+        budget: If the study is a search, its budget in points.
+        utilities: The measure of utility that verdicts use, and any that they must hold as well.
+        base_model: The model, θ₀ and base training of the arms that set none of their own.
         clean_queries: If utility is measured without canaries, the stages that do so, by arm.
-        measures: The measure of utility that verdicts use, and any that they must hold as well.
-        passed_over: In a search, the arms that are left out since they make no sense for this data.
-        barred: Those that are left out since they train on a reference set that is not public.
+        left_out: Which arms a search passes over, and why.
     """
 
-    def __init__(self, config: ConfigDict, data: Any = None):
-        """`data`, a source or `(inputs, labels)`, takes the place of `data.source`."""
-        self.settings = settings = Settings(config)
-        self.source = loading.name_of(settings, data)
-        self.task = loading.load_task(settings, data)
-        self.dataset = self.task.dataset
-        self.splits, self.measures = loading.split(settings, self.task), self._measures()
-        self.is_stratified = self.task.strata is not None and settings.data.stratify
-        self.budget = settings.frontier.budget if self.task.can_search else None
-        self.assignment = Assignment.of(settings.seed, self.splits, settings.data.validation)
-        self.architecture = self._planned = architecture.build(settings.model, self.task)
-        self.readings = self.task.readings(self.splits, self.assignment, settings.audit)
-        self.data = self.readings.data
-        self.models, self.resamples = range(settings.audit.models), settings.audit.resamples
-        self.lay_out_stages()
-        self.attacks, self.skipped = self.attacks_for(self.design(self.models))
-        self._rehearse_attacks()
+    settings: Settings
+    source: str
+    methods: Mapping[str, Method]
+    splits: Splits
+    assignment: Assignment
+    readings: Readings
+    budget: float | None
+    utilities: list[Utility]
+    base_model: BaseModel
+    arms: dict[str, Arm]
+    clean_queries: dict[str, list[Stage]]
+    left_out: list[Notice]
 
-    def lay_out_stages(self) -> None:
-        """Builds the stages, whose keys follow from the architecture's identity."""
-        planner, self.clean_queries = self._planner(self.data), dict[str, list[Stage]]()
-        self.base_model = planner.shared
-        self.arms, self.passed_over, self.barred = dict[str, Arm](), list[str](), list[str]()
-        is_public = self.budget is None or self.settings.frontier.public_reference
-        for arm in arms_of(self.settings):
-            try:
-                planned = planner.arm(arm)
-            except NotApplicableError:
-                if self.budget is None or arm.role == Role.BASELINE:
-                    raise
-                self.passed_over.append(arm.series)
-                continue
-            if is_public or arm.role == Role.BASELINE or not planned.trains_on_reference:
-                self.arms[arm.name] = self._with_entanglement(planned)
-            else:
-                self.barred.append(arm.series)
-        if self.settings.audit.clean_utility and self.readings.clean_data:
-            clean = self._planner(self.readings.clean_data)
-            for arm in (each for each in arms_of(self.settings) if each.name in self.arms):
-                self.clean_queries[arm.name] = self.readings.utility_stages(clean.arm(arm).model)
-        self.inspection = self.inspection_of(self.arms)
+    @property
+    def task(self) -> Task:
+        """The records, and what is predicted of them."""
+        return self.readings.task
 
-    def adopt_earlier_keys(self, store: Store) -> None:
-        """Uses stages keyed by a module's forward pass alone, if the store vouches for them."""
-        identity = dict(self._planned.identity)
-        if gradient := identity.pop("gradient", None):
-            context = {**(self.base_model.initial.context or {}), "model": identity}
-            earlier = dataclasses.replace(self.base_model.initial, context=context)
-            adopted = store.adopt(earlier, identity["fingerprint"], gradient)
-            self.architecture = self._planned
-            if adopted:
-                self.architecture = dataclasses.replace(self._planned, identity=identity)
-            self.lay_out_stages()
+    @property
+    def models(self) -> range:
+        """The numbers of each arm's models."""
+        return range(self.settings.audit.models)
 
-    def yardsticks(self) -> list[Yardstick]:
-        """Returns `measures` as they are taken on the test set."""
-        prefix = f"{CLEAN * bool(self.clean_queries)}test_"
-        return [Yardstick(prefix + measure.name, measure.cost) for measure in self.measures]
+    @property
+    def resamples(self) -> int:
+        """How many bootstrap draws an interval rests on."""
+        return self.settings.audit.resamples
 
-    def single_with(self, role: Role) -> str | None:
-        """Returns the name of the arm outside any series that has a role, if there is one."""
+    @property
+    def attacks(self) -> suite.Attacks:
+        """The attacks that run on at least one arm."""
+        return self.attacks_for(self.design(self.models))[0]
+
+    @property
+    def inspection(self) -> Stage:
+        """The stage that finds the critical weights."""
+        return self.inspection_of(self.arms)
+
+    @property
+    def judged(self) -> list[Utility]:
+        """`utilities`, under the names of their figures on the test set."""
+        records = f"{CLEAN}test" if self.clean_queries else "test"
+        return [utility.on(records) for utility in self.utilities]
+
+    @property
+    def baseline(self) -> str | None:
+        """The name of the arm outside any series that the others are compared with."""
         singles = (arm.settings for arm in self.arms.values() if not arm.settings.point)
-        return next((settings.name for settings in singles if settings.role == role), None)
+        return next((arm.name for arm in singles if arm.role == Role.BASELINE), None)
+
+    @property
+    def notices(self) -> list[Notice]:
+        """All that the user should know about the data and what was planned for it."""
+        return [*self.task.dataset.notices, *self._notes(), *self.task.doubts(self.splits)]
+
+    def as_stored_in(self, store: Store) -> "Plan":
+        """Returns the plan with the keys that a store has for its stages."""
+        model = self.base_model.architecture
+        identity = legacy.earlier_identity(store, self.base_model.initial, model.identity)
+        if not identity:
+            return self
+        model = dataclasses.replace(model, identity=identity)
+        base_model, arms, clean_queries, _ = _lay_out(
+            self.settings, self.methods, self.readings, self.assignment, model, self.budget
+        )
+        return dataclasses.replace(
+            self, base_model=base_model, arms=arms, clean_queries=clean_queries
+        )
 
     def inspection_of(self, names: Iterable[str]) -> Stage:
         """Returns the stage that finds the critical weights, as the candidate chooses them.
@@ -114,20 +125,21 @@ class Plan:
         arms = (self.arms[name] for name in names)
         resetting = [arm for arm in arms if arm.critical and arm.base_model.trained.kind == "base"]
         deciding = [arm for arm in resetting if arm.settings.is_main] or resetting
-        choices = {(a.settings.rewind.rate, c.key): (a, c) for a in deciding if (c := a.critical)}
-        base_model, rate, own = self.base_model, self.settings.rewind.rate, {}
+        choices = {
+            (arm.settings.rewind.rate, arm.critical.key): (arm, arm.critical)
+            for arm in deciding
+            if arm.critical
+        }
+        base_model = self.base_model
+        rate = self.settings.rewind.rate
+        own = {}
         if len(choices) == 1:
             [(arm, ranking)] = choices.values()
-            base_model, rate = arm.base_model, arm.settings.rewind.rate
+            base_model = arm.base_model
+            rate = arm.settings.rewind.rate
             own = {"privacy" if arm.settings.used["score"] == "privacy" else "ranking": ranking}
         needs = {name: base_model.scores(name) for name in ("privacy", "learnability")}
         return Stage("inspection", Inspect(rate), {"base": base_model.trained, **needs, **own})
-
-    def base_models(self) -> list[BaseModel]:
-        """Lists the study's different models."""
-        return list(
-            dict.fromkeys([self.base_model, *(arm.base_model for arm in self.arms.values())])
-        )
 
     def design(self, models: range) -> Membership:
         """Returns which of these models train on what."""
@@ -159,88 +171,124 @@ class Plan:
         observed = [arm.observer.signals] if arm.observer else []
         return [*self.readings.stages(arm.model), *arm.figures, *observed]
 
-    def summary(self, duplicates: int) -> tuple[DataSummary, AuditSummary]:
-        """Returns the parts of the results that say what was audited, and how."""
-        people = self.assignment.pool_people
-        data = DataSummary(
-            source=self.source,
-            kind=self.task.kind,
-            records=len(self.dataset.labels),
-            shape=list(self.dataset.inputs.shape[1:]),
-            classes=self.task.outputs,
-            pool=len(self.splits.pool),
-            reference=len(self.splits.reference),
-            test=len(self.splits.test),
-            canaries=int(self.splits.is_canary.sum()),
-            duplicates=duplicates,
-            notes=[*self.dataset.notes, *self._notes()],
-            warnings=self.task.doubts(self.splits),
-            people=None if people is None else int(people.max()) + 1,
-            fingerprint=self.task.fingerprint,
-        )
-        audit = AuditSummary(
-            models=len(self.models),
-            targets=len(self.models),
-            paired=True,
-            weights=self.architecture.weights if self.has_networks(self.arms) else None,
-            attacks=list(self.attacks),
-            skipped=self.skipped,
-            resamples=self.resamples,
-            candidates=self.readings.candidates,
-        )
-        return data, audit
-
-    def _notes(self) -> Iterator[str]:
-        sets = self.splits.pool, self.splits.reference, self.splits.test
-        unused = len(self.dataset.labels) - sum(map(len, sets))
-        sample = self.settings.data.sample or len(self.dataset.labels)
-        is_all = self.settings.data.test is None and sample >= len(self.dataset.labels)
-        if unused and sample < len(self.dataset.labels):
-            yield f"Audited a random sample of {sum(map(len, sets)):,} records (data.sample)."
-        if self.dataset.people is not None and unused and is_all:
-            yield f"Left out {counted(unused, 'row')}, so that all models train on equally many."
-        if self.passed_over:
-            names = ", ".join(dict.fromkeys(self.passed_over))
-            yield f"The search passed over the arms that do not apply to this data: {names}."
-        if self.barred:
-            names = ", ".join(dict.fromkeys(self.barred))
-            yield f"The reference set is not public, so the search passed over: {names}."
+    def _notes(self) -> Iterator[Notice]:
+        records = len(self.task.dataset.labels)
+        used = len(self.splits.pool) + len(self.splits.reference) + len(self.splits.test)
+        is_sampled = (self.settings.data.sample or records) < records
+        has_people = self.task.dataset.people is not None
+        if used < records and is_sampled:
+            yield note("sampled", f"Audited a random sample of {used:,} records (data.sample).")
+        elif used < records and has_people and self.settings.data.test is None:
+            rows = counted(records - used, "row")
+            yield note("evened_out", f"Left out {rows}, so that all models train on equally many.")
+        yield from self.left_out
         if self.task.default_defense and not self.settings.is_unused(FinetuneFields.defense.path):
-            yield (
+            yield note(
+                "default_defense",
                 f"For {self.task.kind}, the default defense is {self.task.default_defense}, since "
-                f"{FinetuneFields.defense.default} does not apply."
+                f"{FinetuneFields.defense.default} does not apply.",
             )
 
-    def _with_entanglement(self, arm: Arm) -> Arm:
-        if not (arm.recipe and self.settings.audit.entanglement):
-            return arm
-        needs = {"model": arm.model}
-        for name in ("privacy", "learnability"):
-            of_base = arm.base_model.scores(name)
-            needs[name] = dataclasses.replace(of_base, needs=of_base.needs | {"base": arm.model})
-        figures = *arm.figures, Stage("inspection", MeasureEntanglement(), needs)
-        return dataclasses.replace(arm, figures=figures)
 
-    def _measures(self) -> list[Utility]:
-        offered = {measure.name: measure for measure in self.task.utilities}
-        chosen = choose(
-            "audit.utility", self.settings.audit.utility or next(iter(offered)), offered
-        )
-        return [chosen, *(guard for guard in [self.task.guard] if guard and guard is not chosen)]
+def plan_study(config: ConfigDict, data: Source | None, methods: Mapping[str, Method]) -> Plan:
+    """Reads the data, and plans a config's arms on it. `data` takes the place of `data.source`."""
+    settings = Settings(config)
+    task = loading.load_task(settings, data)
+    splits = loading.split(settings, task)
+    utilities = task.judged_by(settings.audit.utility)
+    budget = settings.frontier.budget if task.can_search else None
+    assignment = Assignment.of(settings.seed, splits, settings.data.validation)
+    model = architecture.build(settings.model, task)
+    readings = task.readings(splits, assignment, settings.audit)
+    plan = Plan(
+        settings,
+        loading.name_of(settings, data),
+        methods,
+        splits,
+        assignment,
+        readings,
+        budget,
+        utilities,
+        *_lay_out(settings, methods, readings, assignment, model, budget),
+    )
+    plan.inspection_of(plan.arms)  # A mistake in the scores' settings shows here.
+    _rehearse_attacks(plan)
+    return plan
 
-    def _planner(self, data: Data) -> Planner:
-        counts = Counts(self.assignment.pool // 2, int(self.assignment.known(np.arange(1)).sum()))
 
+def _lay_out(
+    settings: Settings,
+    methods: Mapping[str, Method],
+    readings: Readings,
+    assignment: Assignment,
+    model: Architecture,
+    budget: float | None,
+) -> tuple[BaseModel, dict[str, Arm], dict[str, list[Stage]], list[Notice]]:
+    """Builds the stages. Returns the last four fields of a `Plan`."""
+    counts = Counts(assignment.pool // 2, int(assignment.known(np.arange(1)).sum()))
+
+    def planner_for(records: Data) -> Planner:
         def identify(data: Data) -> str:
-            return digest((data, np.int64(self.assignment.validation)))
+            return digest((data, np.int64(assignment.validation)))
 
-        return Planner(self.settings, self.task, self.architecture, data, counts, identify)
+        return Planner(settings, methods, readings.task, model, records, counts, identify)
 
-    def _rehearse_attacks(self) -> None:
-        if self.attacks.keys() - suite.ATTACKS.keys():
-            rng, classes = np.random.RandomState(0), self.readings.classes
-            pool, test = (
-                (rng.standard_normal((len(self.models), len(labels), 1)), labels)
-                for labels in (classes("pool"), classes("test"))
-            )
-            suite.rehearse(self.attacks, Signals(*pool, *test), self.design(self.models))
+    planner = planner_for(readings.data)
+    is_public = budget is None or settings.frontier.public_reference
+    arms: dict[str, Arm] = {}
+    inapplicable: list[str] = []
+    barred: list[str] = []
+    for wanted in arms_of(settings):
+        try:
+            arm = planner.arm(wanted)
+        except NotApplicableError:
+            if budget is None or wanted.role == Role.BASELINE:
+                raise
+            inapplicable.append(wanted.series)
+            continue
+        if arm.trains_on_reference and not is_public and wanted.role != Role.BASELINE:
+            barred.append(wanted.series)
+        elif arm.recipe and settings.audit.entanglement:
+            arms[wanted.name] = _with_entanglement(arm)
+        else:
+            arms[wanted.name] = arm
+    clean_queries = {}
+    if settings.audit.clean_utility and readings.clean_data:
+        clean = planner_for(readings.clean_data)
+        for wanted in arms_of(settings):
+            if wanted.name in arms:
+                clean_queries[wanted.name] = readings.utility_stages(clean.arm(wanted).model)
+    return planner.shared, arms, clean_queries, list(_left_out(inapplicable, barred))
+
+
+def _left_out(inapplicable: list[str], barred: list[str]) -> Iterator[Notice]:
+    if inapplicable:
+        names = ", ".join(dict.fromkeys(inapplicable))
+        text = f"The search passed over the arms that do not apply to this data: {names}."
+        yield note("inapplicable_arms", text)
+    if barred:
+        names = ", ".join(dict.fromkeys(barred))
+        text = f"The reference set is not public, so the search passed over: {names}."
+        yield note("barred_arms", text)
+
+
+def _with_entanglement(arm: Arm) -> Arm:
+    needs = {"model": arm.model}
+    for name in ("privacy", "learnability"):
+        of_base = arm.base_model.scores(name)
+        needs[name] = dataclasses.replace(of_base, needs=of_base.needs | {"base": arm.model})
+    figures = *arm.figures, Stage("inspection", MeasureEntanglement(), needs)
+    return dataclasses.replace(arm, figures=figures)
+
+
+def _rehearse_attacks(plan: Plan) -> None:
+    """Tries the user's own attacks on noise, so that a mistake shows before anything trains."""
+    attacks = plan.attacks
+    if attacks.keys() <= suite.ATTACKS.keys():
+        return
+    rng = np.random.RandomState(0)
+    pool, test = (
+        (rng.standard_normal((len(plan.models), len(labels), 1)), labels)
+        for labels in map(plan.readings.classes, ("pool", "test"))
+    )
+    suite.rehearse(attacks, Signals(*pool, *test), plan.design(plan.models))

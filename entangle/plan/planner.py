@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from entangle import procedures
 from entangle.engine.procedure import Data
@@ -12,7 +12,6 @@ from entangle.plan import architecture, estimators
 from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel, Counts
-from entangle.scenarios.methods import Continual, Federated
 from entangle.settings.arms import ArmSettings
 from entangle.settings.config import Settings
 from entangle.tasks import Task
@@ -23,11 +22,8 @@ class Undefended(Method):
 
     def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
         recipe = base_model.with_own_pace(arm, base_model.plain(arm))
-        return Arm(
-            arm,
-            base_model,
-            dataclasses.replace(base_model.trained, procedure=procedures.Train(recipe)),
-        )
+        model = dataclasses.replace(base_model.trained, procedure=procedures.Train(recipe))
+        return Arm(arm, base_model, model)
 
 
 class FromScratch(Method):
@@ -36,10 +32,8 @@ class FromScratch(Method):
     def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
         # A control that never saw a member would be no control, so the shared data is not taken.
         recipe, teacher, guarantee = base_model.defended(arm, arm.own_or("data", "members"))
-        model = Stage(
-            "defended", procedures.Train(recipe), {"initial": base_model.initial, **teacher}
-        )
-        return Arm(arm, base_model, model, guarantee)
+        needs = {"initial": base_model.initial, **teacher}
+        return Arm(arm, base_model, Stage("defended", procedures.Train(recipe), needs), guarantee)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +73,8 @@ class OutsideEstimator(Method):
     """Fits a user's own estimator on the members. The arm's settings are its parameters."""
 
     def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
-        context = {
-            key: value
-            for key, value in (base_model.initial.context or {}).items()
-            if key != "model"
-        }
+        context = dict(base_model.initial.context or {})
+        del context["model"]
         procedure = estimators.configured(arm, base_model.task)
         return Arm(arm, base_model, Stage("estimator", procedure, {}, context, base_model.workload))
 
@@ -94,8 +85,6 @@ METHODS: dict[str, Method] = {
     "rewind": Reset(),
     "remove": Reset(to_zero=True),
     "prune": Reset(to_zero=True, lowest=True, score="learnability"),
-    "federated": Federated(),
-    "continual": Continual(),
 }
 
 
@@ -103,21 +92,29 @@ class Planner:
     """Turns arms' settings into stages.
 
     Attributes:
-        shared: The origin of the arms that set no `model` field.
+        shared: The base model of the arms that set no `model` field.
     """
 
     def __init__(
         self,
         settings: Settings,
+        methods: Mapping[str, Method],
         task: Task,
         model: Architecture,
         data: Data,
         counts: Counts,
-        identify: Callable[[Data], str] = digest,
+        identify: Callable[[Data], str] = lambda _: "",
     ):
-        """`model` is the config's, and `identify` hashes the records and their roles."""
-        self._settings, self._task, self._data = settings, task, data
-        self._counts, self._identify = counts, identify
+        """`methods` has any beyond `METHODS`.
+
+        `identify` hashes the records and their roles, if the stages' results are to be kept.
+        """
+        self._settings = settings
+        self._methods = {**METHODS, **methods}
+        self._task = task
+        self._data = data
+        self._counts = counts
+        self._identify = identify
         self._base_models: dict[str, BaseModel] = {}
         self.shared = self._base_model(model)
 
@@ -125,20 +122,16 @@ class Planner:
         """Plans one arm, and refuses any setting of it that plays no part."""
         if not isinstance(settings.procedure, str):
             return OutsideEstimator().plan(settings, self.shared)
-        method = choose(f"procedure of arms.{settings.series}", settings.procedure, METHODS)
-        base_model = self.shared
-        if own := own_architecture(settings, self._task):
-            base_model = self._base_model(own)
-        arm = method.plan(settings, base_model)
+        method = choose(f"procedure of arms.{settings.series}", settings.procedure, self._methods)
+        own = own_architecture(settings, self._task)
+        arm = method.plan(settings, self._base_model(own) if own else self.shared)
         settings.refuse_unused()
         return arm
 
     def _base_model(self, model: Architecture) -> BaseModel:
         key = json.dumps(model.identity, sort_keys=True) + digest(model.pretrained)
         if key not in self._base_models:
-            data = (
-                self._data._replace(pretrained=model.pretrained) if model.pretrained else self._data
-            )
+            data = self._data._replace(pretrained=model.pretrained or self._data.pretrained)
             self._base_models[key] = BaseModel(
                 self._settings, self._task, model, data, self._counts, self._identify(data)
             )

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -18,40 +18,39 @@ from entangle.engine.fleet import model_key, stream_number
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Workload, digest
 from entangle.errors import UsageError
-from entangle.measure.findings import Findings
-from entangle.measure.one_model import (
-    AuditedRecords,
-    OneModelAudit,
-    Shadows,
-    joined,
-    read_model,
-    read_weights,
-)
+from entangle.measure import one_model
+from entangle.measure.evidence import OUTSIDE_ARM, Evidence
+from entangle.measure.one_model import AuditedRecords, Options, Shadows
+from entangle.messages import Notice, note, warning
 from entangle.models import pretrained
 from entangle.models.fine_tunes import FineTune
 from entangle.models.network import Network, sample_inputs
-from entangle.numerics import trees
 from entangle.plan import architecture, loading
+from entangle.plan.architecture import Architecture
 from entangle.progress import say
 from entangle.release import disclosure, legacy, records, ship
 from entangle.release import folder as model_folder
 from entangle.release.descriptions import ModuleDescription
 from entangle.release.serving import Serving
-from entangle.results import CLASS_COLUMN, Json
-from entangle.settings.config import Settings, default_config
-from entangle.settings.fields import ModelFields
+from entangle.results import ArmResult, Guarantee, Results, Role
+from entangle.settings.config import EVERY_FIELD, Settings, default_config
+from entangle.settings.fields import FIELDS, ModelFields
 from entangle.store import buckets, ownership, workdir
-from entangle.study import finished
-from entangle.study.finished import FinishedStudy
-from entangle.study.publishing import publish
+from entangle.study import finished, publishing
+from entangle.study.finished import FinishedStudy, Reading
 from entangle.tasks import Task
-from entangle.tasks.base import Found
-from entangle.types import Examples, Variables
+from entangle.tasks.utility import Responses
+from entangle.types import Json, PathLike, Source, Variables
 from entangle.weights import hub, reader
+
+#: The fields that are about the audit, and not about how the model was made.
+_OF_THE_AUDIT = "seed", "audit.attacks", "audit.by", "audit.resamples", "audit.utility"
+#: A checkpoint's config may say how it was trained, and where records were that are now given.
+_OF_ITS_TRAINING = "data.", "train.", "score.", "rewind.", "finetune."
 
 
 @dataclasses.dataclass(frozen=True)
-class _Made:
+class _Folder:
     """A folder that `ship` or `protect` wrote. `summary` is its `ship.json` or `protect.json`."""
 
     serving: Serving
@@ -59,18 +58,18 @@ class _Made:
     summary: Json
 
     @classmethod
-    def open(cls, model: Any, study: Path | None) -> "_Made | None":
+    def open(cls, model: object, study: Path | None) -> "_Folder | None":
         """Returns None for anything else, which is then a checkpoint. `study` is its workdir."""
         if not isinstance(model, str | os.PathLike):
             return None
-        folder = files.local_path(model).absolute()
-        file = next((f for n in (ship.FILE, legacy.FILE) if (f := folder / n).is_file()), None)
+        path = files.local_path(model).absolute()
+        file = next(filter(Path.is_file, (path / ship.FILE, path / legacy.FILE)), None)
         if file is None:
             return None
-        serving, variables = model_folder.read(folder)
+        serving, variables = model_folder.read(path)
         if variables is None:
             raise UsageError(
-                f"{folder} is for an outside estimator, which it does not hold. Its audit is in "
+                f"{path} is for an outside estimator, which it does not hold. Its audit is in "
                 f"{ship.FILE}. For another, save its outputs and run: entangle audit OUTPUTS.npz"
             )
         try:
@@ -78,317 +77,360 @@ class _Made:
         except ValueError:
             raise UsageError(f"{file} is damaged. Copy the whole folder again.") from None
         if serving.format > 1:
-            summary = disclosure.recalled(folder, summary, study and study / ownership.SHIPPED)
+            summary = disclosure.recalled(path, summary, study and study / ownership.SHIPPED)
         return cls(serving, variables, summary)
 
     @property
     def encoding(self) -> loading.Encoding:
+        """How a table's columns become its inputs."""
         return getattr(self.serving.inputs, "columns", ())
 
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """Its ε, if that covers the whole folder, as none of format 1 does."""
+        stated = self.summary.get("privacy")
+        return Guarantee(**stated) if stated and self.serving.format > 1 else None
 
-class ModelAudit:
-    """A checked plan. The arguments are those of `entangle.audit_model`.
+    @property
+    def public_seed(self) -> int | None:
+        """The seed from which anyone can draw its θ₀, as for every folder of format 1."""
+        return self.summary["config"]["seed"] if self.serving.format == 1 else None
 
-    `flags` has the config fields that were set as flags, by path.
+
+class _Model(NamedTuple):
+    """The audited model, with its members in its own terms.
+
+    Attributes:
+        architecture: What a checkpoint was read as, or a folder's if it has a pretrained base.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        config: ConfigDict | None,
-        flags: Mapping[str, Any],
-        *,
-        members: Any = None,
-        non_members: Any = None,
-        shadows: str | os.PathLike[str] | None = None,
-        arm: str | None = None,
-        data: Any = None,
-        initial: Any = None,
-    ):
-        folder = buckets.workdir(shadows) if shadows else None
-        self._made, self._study = _Made.open(model, folder), None
-        self._notes, self._doubts = list[str](), list[str]()
-        if folder:
-            arm = arm or (self._made.summary["arm"] if self._made else None)
-            self._study = FinishedStudy(
-                folder, finished.config_of(folder, config, flags), data, arm
-            )
-            self._settings = self._study.plan.settings
-        elif arm or data is not None:
-            raise UsageError("An arm and a study's data serve only with shadows. Pass --shadows.")
-        elif self._made:
-            stored = workdir.as_config(self._made.summary["config"])
-            self._settings = Settings(workdir.amended(stored, config, flags))
-        else:
-            self._settings = Settings(workdir.amended(config or default_config(), None, flags))
-        is_other = self._made or self._settings.values[ModelFields.module.path]
-        self._tuned = None if is_other else hub.fine_tune_at(model)
-        self._knows_base = bool(self._settings.values[ModelFields.pretrained.path])
-        if self._tuned and not self._study:
-            self._configure(self._tuned, flags)
-        self._reading = self._study and self._study.reading_of(self._studys_records(self._study))
-        self.task = self._read_members(members)
-        self._given = {
-            "model": str(model) if isinstance(model, str | os.PathLike) else "variables",
-            "members": loading.name_of(self._settings, members),
-            "non_members": non_members and loading.name_of(self._settings, non_members),
-            "shadows": shadows and str(shadows),
-        }
-        self._network, self._variables = self._model(model, "model.module" in flags or bool(config))
-        self._initial = self._known_start(initial)
-        self._suspects = self._gather(members, non_members)
+    task: Task
+    network: Network
+    variables: Variables
+    architecture: Architecture | None
 
-    def run(self, folder: Path) -> Findings:
-        """Attacks the model, and publishes the results in a workdir."""
-        with workdir.claim(folder):
-            workdir.refuse_study(folder)
-            say(loading.describe(self.task, str(self._given["members"])))
-            suspects, found, shadows = self._query()
-            is_masked = bool(self._made and self._made.serving.output_defense)
-            audit = OneModelAudit(
-                self.task,
-                suspects,
-                shadows,
-                skips_output_defense=is_masked,
-                initial=self._reading_base(suspects.examples),
-            )
-            source = str(self._given["members"])
-            ours = audit.measure(found, self._read_weights(suspects.examples, shadows))
-            findings = audit.findings(ours, source, self._notes, self._doubts)
-            publish(folder, findings, self._given, devices.describe())
-        return findings
 
-    def _configure(self, tuned: FineTune, flags: Mapping[str, Any]) -> None:
-        self._knows_base |= bool(tuned.adapter)
-        if not self._knows_base:  # The fine-tune then serves as its own architecture.
-            self._settings.values[ModelFields.pretrained.path] = tuned.files.name
-            if pretrained.find(tuned.files.name).takes == "texts":
-                self._doubts.append(hub.NO_BASE)
-        self._doubts += hub.configure(self._settings, tuned, flags)
+@dataclasses.dataclass(frozen=True)
+class _Sources:
+    """Where the model and its records are from. Reading them adds to `notices`.
 
-    def _reading_base(self, records: Examples) -> Callable[[], Found] | None:
-        if not self._knows_base:
-            return None
-        model = self._study.arm.base_model.architecture if self._study else self._architecture
-        return hub.reading_base(self.task, model, records)
+    Attributes:
+        tuned: The checkpoint's files, if it is a fine-tune in the hub's format.
+        knows_base: Whether it has a pretrained base that is at hand.
+        study: That of the shadows, if there are any.
+    """
 
-    def _known_start(self, given: Any) -> Variables | None:
-        """Returns θ₀, if the user has it or if anyone can draw it from the folder's seed."""
-        encoder, made = self.task.encoder, self._made
-        inputs = sample_inputs(encoder.shape, encoder.dtype)
-        if made and given is not None:
-            raise UsageError("--initial is for a checkpoint, and not for a folder. Leave it out.")
-        if made and made.serving.format == 1 and not self._knows_base:
-            key = model_key(made.summary["config"]["seed"], 0, stream_number("initial"))
-            return self._network.init(key, inputs)
-        if given is None or str(given) == "fresh":
-            return None
-        model = self._study.arm.base_model.architecture if self._study else self._architecture
-        records = self.task.dataset.inputs
-        return reader.initial(given, model, records, self._variables, notes=self._notes)
-
-    def _read_weights(self, records: Examples, shadows: Shadows | None) -> Found:
-        pretrained = self._architecture.pretrained if self._knows_base else None
-        data = Data(records, records, records, pretrained)
-        workload = Workload(self._network, self._variables, data)
-        return read_weights(workload, self._initial, self._variables, records, shadows)
+    settings: Settings
+    folder: _Folder | None
+    tuned: FineTune | None
+    knows_base: bool
+    study: FinishedStudy | None
+    notices: list[Notice]
 
     @functools.cached_property
-    def _architecture(self) -> architecture.Architecture:
-        return architecture.build(self._settings.model, self.task)
-
-    def _studys_records(self, study: FinishedStudy) -> Task:
-        """Returns the records of the shadows' study, as the model encodes them."""
-        task, made = study.task, self._made
-        if not made:
-            return task
-        if bool(made.encoding) != bool(task.dataset.encoding) or _kinds_differ(made, task):
+    def reading(self) -> Reading:
+        """The queries of the shadows' study, on its records as the model encodes them."""
+        study = cast(FinishedStudy, self.study)
+        task = study.task
+        if not self.folder:
+            return study.reading_of(task)
+        answers = self.folder.serving.answers
+        # Their units may differ.
+        predicts_alike = answers.kind == task.answers.kind and (
+            answers.target_scaling or answers == task.answers
+        )
+        if bool(self.folder.encoding) != bool(task.dataset.encoding) or not predicts_alike:
             raise UsageError(
                 "The model and the study's models read their records differently, since they were "
                 "made from different data. Leave out --shadows, or pass the model's own study."
             )
-        if made.encoding != task.dataset.encoding:
-            task = loading.load_task(self._settings, study.data, made.encoding)
-        return task.in_terms_of(made.serving.answers)[0]
+        if self.folder.encoding != task.dataset.encoding:
+            task = loading.load_task(self.settings, study.data, self.folder.encoding)
+        return study.reading_of(task.in_terms_of(answers)[0])
 
-    def _read_members(self, given: Any) -> Task:
-        made, reading = self._made, self._reading
-        is_shipped = made and "held_out" in made.summary
-        if given is None and made and "records" not in made.summary:
+    def read_members(self, given: Source | None) -> Task:
+        """Reads the records that the model trained on, or the whole table that those are from."""
+        folder = self.folder
+        if given is None and folder and "records" not in folder.summary:
             raise UsageError(
                 "A model with an ε does not say which records it trained on. Pass those as "
                 "--members, or the workdir that it was shipped from as --shadows."
             )
-        if reading and given is None and not is_shipped:
-            raise UsageError("The model's training records are missing. Pass them as --members.")
-        if reading:
-            if given is None:
-                return reading.readings.task
-            task, self._notes = records.read_like(self._settings, given, reading.readings.task)
-        elif made:
-            task = loading.load_task(self._settings, given, made.encoding)
-            if task.answers.kind != made.serving.answers.kind:
+        notices: list[Notice] = []
+        if self.study and given is not None:
+            task, notices = records.read_like(self.settings, given, self.reading.readings.task)
+        elif self.study:
+            task = self.reading.readings.task
+            if not (folder and "held_out" in folder.summary):
+                raise UsageError(
+                    "The model's training records are missing. Pass them as --members."
+                )
+        elif folder:
+            task = loading.load_task(self.settings, given, folder.encoding)
+            if task.answers.kind != folder.serving.answers.kind:
                 raise UsageError(f"The members are {task.description}, unlike the model's data.")
-            task, self._notes = task.in_terms_of(made.serving.answers)
+            task, notices = task.in_terms_of(folder.serving.answers)
         else:
             # A checkpoint has an input for every category.
-            task = loading.load_task(self._settings, given, statistics=Statistics())
-            if self._tuned:
-                task, self._notes = hub.with_its_classes(task, self._tuned)
+            task = loading.load_task(self.settings, given, statistics=Statistics())
+            if self.tuned:
+                task, notices = hub.with_its_classes(task, self.tuned)
+        self.notices.extend(notices)
         return task
 
-    def _model(self, given: Any, trusts_module: bool) -> tuple[Network, Variables]:
-        made, study = self._made, self._study
-        if study and study.arm.recipe is None:
-            raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
-        if not made:
-            model = study.arm.base_model.architecture if study else self._architecture
-            variables = reader.load(given, model, "The checkpoint", notes=self._notes)
-            if tuned := self._tuned:
-                self._doubts += hub.doubts(tuned, model, self.task)
-            if tuned and study and model.source:
-                variables = hub.in_order_of(self.task, tuned, model, variables)
-                self._notes += hub.classes_of(tuned, self.task)[1]
-            task, notes, warnings = self.task.as_seen_by(model.network, variables)
-            if study and task.answers != self.task.answers:
-                raise UsageError(
-                    "The model's outputs are in other units than the shadows'. Leave out --shadows."
-                )
-            self.task, self._notes = task, self._notes + notes
-            self._doubts += warnings
-            return model.network, variables
-        self._notes += [f"Its folder says: {caution}" for caution in made.summary["cautions"]]
-        described = cast(ModuleDescription, made.serving.module)
-        if study and self._reading:
-            network = self._reading.arm.base_model.architecture.network
-            self._compare_recipes(made, study)
+    def read_checkpoint(self, given: object, task: Task) -> _Model:
+        """Reads a model that was trained elsewhere."""
+        study = self.study
+        model = self._architecture(task)
+        variables = reader.load(given, model, "The checkpoint", notices=self.notices)
+        if self.tuned:
+            self.notices.extend(hub.doubts(self.tuned, model, task))
+        if self.tuned and study and model.source:
+            variables = hub.in_order_of(task, self.tuned, model, variables)
+            self.notices.extend(hub.classes_of(self.tuned, task)[1])
+        in_its_units, notices = task.as_seen_by(model.network, variables)
+        if study and in_its_units.answers != task.answers:
+            raise UsageError(
+                "The model's outputs are in other units than the shadows'. Leave out --shadows."
+            )
+        self.notices.extend(notices)
+        return _Model(in_its_units, model.network, variables, model)
+
+    def read_folder(self, folder: _Folder, task: Task, trusts_module: bool) -> _Model:
+        """Reads a model of ours. A module that the folder only names is imported if trusted."""
+        for caution in folder.summary["cautions"]:
+            self.notices.append(note("folder_caution", f"Its folder says: {caution}"))
+        described = cast(ModuleDescription, folder.serving.module)
+        if self.study:
+            network = self.reading.arm.base_model.architecture.network
         else:
-            own = trusts_module and described.options is None and self._settings.model.module
-            network = described.network(own or None, self.task.outputs)
-        variables = network.from_module(made.variables)
-        if network.frozen and digest(network.whole(variables)) != digest(made.variables):
+            own = trusts_module and described.options is None and self.settings.model.module
+            network = described.network(own or None, task.outputs)
+        if self.study and folder.summary["settings"] != self.study.result.settings:
+            text = (
+                f"The shadows' arm, {self.study.arm.settings.name}, has other settings than the "
+                "model was made with. The attacks are then weaker than they could be."
+            )
+            self.notices.append(warning("other_recipe", text))
+        variables = network.from_module(folder.variables)
+        if network.frozen and digest(network.whole(variables)) != digest(folder.variables):
             raise UsageError(
                 "The model and the study's models were made from different pretrained weights. "
                 "Leave out --shadows, or pass the model's own study."
             )
-        described.check(network, variables, self.task.encoder)
-        return network, variables
+        described.check(network, variables, task.encoder)
+        return _Model(
+            task, network, variables, self._architecture(task) if self.knows_base else None
+        )
 
-    def _compare_recipes(self, made: _Made, study: FinishedStudy) -> None:
-        if made.summary["settings"] != study.result.settings:
-            self._doubts.append(
-                f"The shadows' arm, {study.arm.settings.name}, has other settings than the model "
-                "was made with. The attacks are then weaker than they could be."
-            )
+    def read_start(self, given: object, model: _Model) -> Variables | None:
+        """Returns θ₀, if the user has it or if anyone can draw it from the folder's seed."""
+        if self.folder and given is not None:
+            raise UsageError("--initial is for a checkpoint, and not for a folder. Leave it out.")
+        if self.folder and self.folder.public_seed is not None and not self.knows_base:
+            encoder = model.task.encoder
+            key = model_key(self.folder.public_seed, 0, stream_number("initial"))
+            return model.network.init(key, sample_inputs(encoder.shape, encoder.dtype))
+        if given is None or str(given) == "fresh" or not model.architecture:
+            return None
+        inputs = model.task.dataset.inputs
+        return reader.initial(
+            given, model.architecture, inputs, model.variables, notices=self.notices
+        )
 
-    def _gather(self, given: Any, non_members: Any) -> AuditedRecords:
-        members, others = _Side.of(self.task, self._as_in_study(given, self.task)), None
-        summary = self._made.summary if self._made else {}
+    def read_sides(
+        self, task: Task, members: Source | None, non_members: Source | None
+    ) -> tuple[AuditedRecords, AuditedRecords]:
+        """Returns the records to audit, as the model encodes them and as any shadows do."""
+        inside = self._encodings(task, members, is_member=True)
+        outside = None
+        summary = self.folder.summary if self.folder else {}
         whole = summary.get("inputs_fingerprint", summary.get("fingerprint"))
-        is_sorted = "held_out" in summary or "held_out_rows" in summary
-        if whole == self.task.fingerprint and is_sorted:  # The whole table that it was made from.
-            rows = ship.rows_of(summary, self.task)
-            members, others = trees.take(members, rows.members), trees.take(members, rows.held_out)
-            others = self._never_used(others)
-        elif len(members.rows) > (trained := summary.get("records", {}).get("train", np.inf)):
+        trained = summary.get("records", {}).get("train", np.inf)
+        if whole == task.fingerprint and ("held_out" in summary or "held_out_rows" in summary):
+            rows = ship.rows_of(summary, task)  # It is the whole table that it was made from.
+            outside = [encoded.held_out(rows.held_out) for encoded in inside]
+            inside = [encoded.take(rows.members) for encoded in inside]
+        elif inside[0].size > trained:
             raise UsageError(
-                f"There are {len(members.rows):,} members, but the model trained on {trained:,} "
+                f"There are {inside[0].size:,} members, but the model trained on {trained:,} "
                 "records. Pass only those as --members."
             )
         if non_members is not None:
-            task, notes = records.read_like(self._settings, non_members, self.task)
-            others = self._never_used(_Side.of(task, self._as_in_study(non_members, task)))
-            self._notes += notes
-            self._doubts += records.doubts(members.examples[0], others.examples[0])
-        if others is None:
+            further, notices = records.read_like(self.settings, non_members, task)
+            outside = self._encodings(further, non_members, is_member=False)
+            self.notices.extend(notices)
+        if outside is None:
             raise UsageError("Pass some records that the model never trained on, as --non_members.")
-        suspects = AuditedRecords.of(
-            members.examples, others.examples, members.people, others.people
-        )
-        self._in_study = suspects._replace(examples=joined(members.in_study, others.in_study))
-        if names := self.task.class_names:
-            columns = {CLASS_COLUMN: np.array(names)[suspects.examples[1]]}
-            suspects = suspects._replace(columns=columns)
-        return suspects._replace(rows=np.concatenate([members.rows, others.rows]))
+        unused = self._never_used(outside[0], summary)
+        outside = [encoded.take(unused) for encoded in outside]
+        if non_members is not None:
+            self.notices.extend(records.overlap(inside[0], outside[0]._replace(people=None)))
+        return inside[0].followed_by(outside[0]), inside[1].followed_by(outside[1])
 
-    def _as_in_study(self, given: Any, task: Task) -> Task:
-        """Returns the records of `task`, which are from `given`, as the shadows encode them."""
-        study = self._study
-        if not study or (task.dataset.encoding, task.answers) == (
-            study.task.dataset.encoding,
-            study.task.answers,
-        ):
-            return task
-        if given is None:
-            return study.task
-        return records.read_like(self._settings, given, study.task)[0]
-
-    def _never_used(self, others: "_Side") -> "_Side":
-        """Of the records that `protect` was given as held out, the defense used a half."""
-        summary = self._made.summary if self._made else {}
-        sizes = summary.get("records", {})
-        if "held_out" in summary or not sizes.get("reference"):
-            return others
-        if len(others.rows) != sizes["reference"] + sizes.get("test", 0):
-            self._notes.append(
-                "The non-members must not include the records that the defense used."
-            )
-            return others
-        self._notes.append(
-            "The non-members are as many as `protect` held out, so the half of those that the "
-            "defense could use was left out."
-        )
-        is_test = records.drawn(summary["config"]["seed"], len(others.rows), others.people, 0.5)
-        return trees.take(others, np.flatnonzero(is_test))
-
-    def _query(self) -> tuple[AuditedRecords, Found, Shadows | None]:
-        suspects, variables = self._suspects, self._variables
-        study, reading = self._study, self._reading
-        if study and reading and (shared := study.in_pool(reading.readings.task, self._in_study)):
-            on_pool, rows = shared
-            self._notes.append(
+    def query(
+        self, model: _Model, audited: AuditedRecords, in_study: AuditedRecords
+    ) -> tuple[AuditedRecords, Responses, Shadows | None]:
+        """Queries the model and any shadows, on the records that those serve best."""
+        study = self.study
+        shared = study and study.in_pool(self.reading.readings.task, in_study)
+        if study and shared:
+            audited, rows = shared
+            text = (
                 f"Only the {len(rows):,} records that are in the study's pool were audited, since "
                 "some shadows trained on each of those."
             )
-            model, from_seed = {"variables": variables}, self._started_from_seed()
-            return on_pool, *study.on_pool(reading, model, rows, from_seed=from_seed)
-        found = read_model(self.task, self._network, variables, suspects.examples)
-        if not (study and reading):
-            return suspects, found, None
-        both = suspects.examples, self._in_study.examples
-        return suspects, found, study.shadows_elsewhere(reading, variables, *both)
-
-    def _started_from_seed(self) -> bool:
-        """Whether anyone can draw the model's θ₀, as for every folder of format 1."""
-        made = self._made
-        return bool(
-            made
-            and made.serving.format == 1
-            and made.summary["config"]["seed"] == self._settings.seed
+            self.notices.append(note("only_the_pool", text, count=len(rows)))
+            from_seed = bool(self.folder and self.folder.public_seed == self.settings.seed)
+            stage = {"variables": model.variables}
+            return audited, *study.on_pool(self.reading, stage, rows, from_seed=from_seed)
+        examples = audited.examples
+        responses = one_model.read_model(model.task, model.network, model.variables, examples)
+        shadows = study and study.shadows_elsewhere(
+            self.reading, model.variables, examples, in_study.examples
         )
+        return audited, responses, shadows
+
+    def _architecture(self, task: Task) -> Architecture:
+        if self.study:
+            return self.study.arm.base_model.architecture
+        return architecture.build(self.settings.model, task)
+
+    def _encodings(self, task: Task, given: Source | None, is_member: bool) -> list[AuditedRecords]:
+        """Returns the records of `task`, which are from `given`, in both encodings."""
+        studied = self.study.task if self.study else task
+        if (task.dataset.encoding, task.answers) == (studied.dataset.encoding, studied.answers):
+            studied = task
+        elif given is not None:
+            studied, _ = records.read_like(self.settings, given, studied)
+        return [AuditedRecords.of(encoded, is_member=is_member) for encoded in (task, studied)]
+
+    def _never_used(self, others: AuditedRecords, summary: Json) -> np.ndarray:
+        """Marks the non-members to keep. Of those that `protect` held out, it used a half."""
+        sizes = summary.get("records", {})
+        if "held_out" in summary or not sizes.get("reference"):
+            return np.ones(others.size, bool)
+        if others.size != sizes["reference"] + sizes.get("test", 0):
+            text = "The non-members must not include the records that the defense used."
+            self.notices.append(note("reference_unknown", text))
+            return np.ones(others.size, bool)
+        text = (
+            "The non-members are as many as `protect` held out, so the half of those that the "
+            "defense could use was left out."
+        )
+        self.notices.append(note("reference_left_out", text))
+        return records.drawn(summary["config"]["seed"], others.size, others.people, 0.5)
 
 
-def _kinds_differ(made: _Made, task: Task) -> bool:
-    """Whether a model predicts something else than a task's models. Their units may differ."""
-    ours, theirs = made.serving.answers, task.answers
-    return ours.kind != theirs.kind or (not ours.target_scaling and ours != theirs)
+def plan_audit(
+    model: object,
+    config: ConfigDict | None,
+    flags: Mapping[str, object],
+    *,
+    members: Source | None = None,
+    non_members: Source | None = None,
+    shadows: PathLike | None = None,
+    arm: str | None = None,
+    data: Source | None = None,
+    initial: object = None,
+) -> Callable[[Path], Results]:
+    """Reads and checks everything. Returns a function that runs the audit in a workdir.
 
-
-class _Side(NamedTuple):
-    """The members or the non-members, with each one's place in its source.
-
-    Attributes:
-        in_study: The same examples, as the shadows encode them.
+    The arguments are those of `entangle.audit_model`. `flags` has the fields that flags have set.
     """
+    sources = _locate(model, config, flags, shadows, arm, data)
+    settings = sources.settings
+    folder = sources.folder
+    task = sources.read_members(members)
+    if folder:
+        loaded = sources.read_folder(folder, task, "model.module" in flags or bool(config))
+    else:
+        loaded = sources.read_checkpoint(model, task)
+    task = loaded.task
+    start = sources.read_start(initial, loaded)
+    sides = sources.read_sides(task, members, non_members)
+    options = Options.of(settings, flags)
+    utility = task.judged_by(settings.audit.utility)[0].name
+    source = loading.name_of(settings, members)
+    if folder or sources.study:
+        settings.refuse_unused(EVERY_FIELD, flags)
+    else:
+        passed_over = *one_model.OF_A_STUDY, *_OF_ITS_TRAINING
+        sources.notices.extend(settings.refuse_unused(passed_over, flags))
+    path = str(model) if isinstance(model, str | os.PathLike) else None
 
-    examples: Examples
-    in_study: Examples
-    people: np.ndarray | None
-    rows: np.ndarray
-
-    @classmethod
-    def of(cls, task: Task, in_study: Task) -> "_Side":
-        ours, theirs = task.dataset, in_study.dataset
-        return cls(
-            (ours.inputs, ours.labels), (theirs.inputs, theirs.labels), ours.people, ours.rows
+    def gather() -> Evidence:
+        say(loading.describe(task, source))
+        audited, responses, beside = sources.query(loaded, *sides)
+        examples = audited.examples
+        base = loaded.architecture if sources.knows_base else None
+        roles = Data(examples, examples, examples, base and base.pretrained)
+        workload = Workload(loaded.network, loaded.variables, roles)
+        signals = one_model.read_weights(workload, start, loaded.variables, examples, beside)
+        described = ArmResult(Role.CONTROL, privacy=folder.guarantee if folder else None)
+        return one_model.evidence_of(
+            task,
+            audited,
+            {OUTSIDE_ARM: one_model.Target(described, responses, signals)},
+            options,
+            source=source,
+            utility=utility,
+            notices=[*task.dataset.notices, *sources.notices],
+            shadows=beside,
+            pretrained=hub.reading_base(task, base, examples) if base else None,
+            name=path and Path(path).absolute().name,
+            skips_output_defense=bool(folder and folder.serving.output_defense),
         )
+
+    given = {
+        "model": path or "variables",
+        "members": source,
+        "non_members": non_members and loading.name_of(settings, non_members),
+        "shadows": shadows and str(shadows),
+    }
+    return lambda place: publishing.audit(place, gather, given, devices.describe())
+
+
+def _locate(
+    model: object,
+    config: ConfigDict | None,
+    flags: Mapping[str, object],
+    shadows: PathLike | None,
+    arm: str | None,
+    data: Source | None,
+) -> _Sources:
+    """Finds what kind of model it is, and the settings that go with it."""
+    place = buckets.workdir(shadows) if shadows else None
+    folder = _Folder.open(model, place)
+    study = None
+    if place:
+        arm = arm or (folder.summary["arm"] if folder else None)
+        study = finished.reopen(place, config, flags, data=data, arm=arm)
+        settings = study.plan.settings
+        if study.arm.recipe is None:
+            raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
+    elif arm or data is not None:
+        raise UsageError("An arm and a study's data serve only with shadows. Pass --shadows.")
+    elif folder:
+        stored = workdir.as_config(folder.summary["config"])
+        stored.audit.attacks = None  # Those two were for its study, with shadows and other tables.
+        stored.audit.by = None
+        asked = Settings(config).values if config else {}
+        own = {
+            key: asked[key] for key in _OF_THE_AUDIT if config and asked[key] != FIELDS[key].default
+        }
+        settings = Settings(workdir.amended(stored, config, {**own, **flags}))
+    else:
+        settings = Settings(workdir.amended(config or default_config(), None, flags))
+    is_ours_or_flax = folder or settings.values[ModelFields.module.path]
+    tuned = None if is_ours_or_flax else hub.fine_tune_at(model)
+    knows_base = bool(settings.values[ModelFields.pretrained.path])
+    notices = []
+    if tuned and not study:
+        knows_base |= bool(tuned.adapter)
+        if not knows_base:  # The fine-tune then serves as its own architecture.
+            settings.values[ModelFields.pretrained.path] = tuned.files.name
+        if not knows_base and pretrained.find(tuned.files.name).takes == "texts":
+            notices.append(hub.NO_BASE)
+        notices += hub.configure(settings, tuned, flags)
+    return _Sources(settings, folder, tuned, knows_base, study, notices)

@@ -3,67 +3,71 @@
 import functools
 import numbers
 import secrets
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from entangle.audit.people import numbered, rows_of_each
 from entangle.audit.splits import Splits
-from entangle.data.dataset import Dataset
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
-from entangle.numerics import trees
+from entangle.measure.one_model import AuditedRecords
+from entangle.messages import Notice, warning
 from entangle.plan import loading
 from entangle.settings.config import Settings
 from entangle.tasks import Task
+from entangle.types import Source
 
 DEFAULT_HELD_OUT = 0.1
 #: Without members, this share of the records measures accuracy and the rest fine-tune.
 TEST_WITHOUT_MEMBERS = 0.2
 _SHIPPING_STREAM = 5
-#: Inputs, labels, and people if they are known.
-_Records = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 class Roles(NamedTuple):
     """The records in their roles.
 
     Attributes:
-        people: For the sets `train` and `test`, whose record each is, where that is known.
         held_out: The indices of the data set's records that were held out, if any were.
     """
 
-    data: Data
-    people: dict[str, np.ndarray]
-    notes: list[str]
+    members: AuditedRecords
+    reference: AuditedRecords
+    test: AuditedRecords
     held_out: list[int] | None = None
+
+    @property
+    def data(self) -> Data:
+        """The same for training. With no members, the reference set stands in as the pool."""
+        if not self.members.size:
+            return Data(self.reference.examples, self.reference.examples, self.test.examples)
+        people = self.members.people
+        table = None if people is None else rows_of_each(numbered(people))
+        sets = self.members.examples, self.reference.examples, self.test.examples
+        return Data(*sets, people=table)
 
 
 def with_members(
-    settings: Settings, task: Task, held_out: Any, is_trained: bool, *, privately: bool = False
-) -> Roles:
-    """`held_out` is a source, `(inputs, labels)`, a share of the data set, or None.
+    settings: Settings,
+    task: Task,
+    held_out: Source | float | None,
+    is_trained: bool,
+    *,
+    privately: bool = False,
+) -> tuple[Roles, list[Notice]]:
+    """`held_out` is further records, or a share of the task's.
 
     With `privately`, a share is drawn as `by_coin` does.
     """
-    records: _Records = task.dataset.inputs, task.dataset.labels, task.dataset.people
-    notes: list[str] = []
+    members = AuditedRecords.of(task, is_member=True)
+    notices: list[Notice] = []
     rows = None
     if held_out is None:
         held_out = 0 if is_trained else DEFAULT_HELD_OUT
     if not isinstance(held_out, numbers.Real):
-        theirs, notes = read_like(settings, held_out, task)
-        others: _Records = theirs.dataset.inputs, theirs.dataset.labels, theirs.dataset.people
-        notes += doubts(records[0], others[0])
-        if (
-            records[2] is not None
-            and others[2] is not None
-            and (both := {*records[2]} & {*others[2]})
-        ):
-            notes.append(
-                f"The training data and the held-out records share {len(both):,} of their "
-                "people, which flatters the test figures."
-            )
+        further, notices = read_like(settings, cast(Source, held_out), task)
+        others = AuditedRecords.of(further, is_member=False)
+        notices += overlap(members, others)
     elif not 0 <= float(held_out) < 1 or (held_out and is_trained):
         raise UsageError(
             f"Cannot hold out {held_out} of the data. Give records that the model never trained "
@@ -71,46 +75,62 @@ def with_members(
         )
     else:
         draw = by_coin if privately else functools.partial(drawn, settings.seed)
-        is_held_out = draw(len(records[1]), records[2], float(held_out))
-        others, records = _parted(records, is_held_out)
+        is_held_out = draw(members.size, members.people, float(held_out))
+        others = members.held_out(is_held_out)
+        members = members.take(~is_held_out)
         rows = np.flatnonzero(is_held_out).tolist() or None
-    test, reference = _cut(settings.seed, others, 0.5)
-    table = None if records[2] is None else rows_of_each(numbered(records[2]))
-    data = Data(records[:2], reference[:2], test[:2], people=table)
-    return Roles(data, _people(train=records, test=test), notes, rows)
+    is_test = drawn(settings.seed, others.size, others.people, 0.5)
+    return Roles(members, others.take(~is_test), others.take(is_test), rows), notices
 
 
-def read_like(settings: Settings, given: Any, ours: Task) -> tuple[Task, list[str]]:
-    """Reads further records, with their inputs and targets as in `ours`, and any notes on that."""
-    theirs = loading.load_task(settings, given, ours.dataset.encoding)
-    _require_same_form(ours.dataset, theirs.dataset)
-    return theirs.in_terms_of(ours.answers)
+def without_members(settings: Settings, task: Task) -> Roles:
+    """The task's records are all non-members."""
+    others = AuditedRecords.of(task, is_member=False)
+    is_test = drawn(settings.seed, others.size, others.people, TEST_WITHOUT_MEMBERS)
+    return Roles(others.take(np.arange(0)), others.take(~is_test), others.take(is_test))
 
 
-def without_members(settings: Settings, dataset: Dataset) -> Roles:
-    """The data set holds only non-members. They stand in as the pool, which nothing trains on."""
-    records = dataset.inputs, dataset.labels, dataset.people
-    test, reference = _cut(settings.seed, records, TEST_WITHOUT_MEMBERS)
-    return Roles(Data(reference[:2], reference[:2], test[:2]), _people(test=test), [])
-
-
-def doubts(trained_on: np.ndarray, others: np.ndarray) -> list[str]:
-    """Counts the held-out inputs that the model trained on too. Raises if most are."""
-    members = {hash(record.tobytes()) for record in trained_on}
-    held_out = [hash(record.tobytes()) in members for record in others]
-    overlap = (
-        f"{sum(held_out):,} of the {len(held_out):,} held-out records are in the training data"
-    )
-    if 2 * sum(held_out) > len(held_out):
+def read_like(settings: Settings, given: Source, like: Task) -> tuple[Task, list[Notice]]:
+    """Reads further records, with their inputs and targets as in another task."""
+    task = loading.load_task(settings, given, like.dataset.encoding)
+    inputs = task.dataset.inputs, like.dataset.inputs
+    further, own = (f"{array.dtype}{list(array.shape[1:])}" for array in inputs)
+    if further != own:
         raise UsageError(
-            f"{overlap}. All of data.source counts as members, with its splits joined. Give it "
+            f"The held-out records are {further}, and the training records {own}. "
+            "Prepare both in the same way."
+        )
+    task, notices = task.in_terms_of(like.answers)
+    return task, [
+        *(each for each in task.dataset.notices if each not in like.dataset.notices),
+        *notices,
+    ]
+
+
+def overlap(members: AuditedRecords, others: AuditedRecords) -> list[Notice]:
+    """Warns of held-out records and people that the model trained on too. Raises if most are."""
+    contents = {hash(record.tobytes()) for record in members.examples[0]}
+    count = sum(hash(record.tobytes()) in contents for record in others.examples[0])
+    shared = f"{count:,} of the {others.size:,} held-out records are in the training data"
+    if 2 * count > others.size:
+        raise UsageError(
+            f"{shared}. All of data.source counts as members, with its splits joined. Give it "
             "only the training set, and hold out other records."
         )
-    return [f"{overlap} too, which flatters the test figures."] * any(held_out)
-
-
-def _people(**sets: _Records) -> dict[str, np.ndarray]:
-    return {name: people for name, (*_, people) in sets.items() if people is not None}
+    notices = []
+    if count:
+        text = f"{shared} too, which flatters the test figures."
+        notices.append(warning("shared_records", text, count=count))
+    if members.people is None or others.people is None:
+        return notices
+    count = len({*members.people} & {*others.people})
+    if count:
+        text = (
+            f"The training data and the held-out records share {count:,} of their people, which "
+            "flatters the test figures."
+        )
+        notices.append(warning("shared_people", text, count=count))
+    return notices
 
 
 def drawn(seed: int, records: int, people: np.ndarray | None, share: float) -> np.ndarray:
@@ -127,24 +147,6 @@ def by_coin(records: int, people: np.ndarray | None, share: float) -> np.ndarray
     """
     units = np.arange(records) if people is None else numbered(people)
     return np.random.default_rng(secrets.randbits(128)).random(records)[units] < share
-
-
-def _cut(seed: int, records: _Records, share: float) -> tuple[_Records, _Records]:
-    return _parted(records, drawn(seed, len(records[1]), records[2], share))
-
-
-def _parted(records: _Records, is_first: np.ndarray) -> tuple[_Records, _Records]:
-    first, rest = (trees.take(records, np.flatnonzero(side)) for side in (is_first, ~is_first))
-    return first, rest
-
-
-def _require_same_form(ours: Dataset, theirs: Dataset) -> None:
-    forms = [f"{d.inputs.dtype}{list(d.inputs.shape[1:])}" for d in (theirs, ours)]
-    if forms[0] != forms[1]:
-        raise UsageError(
-            f"The held-out records are {forms[0]}, and the training records {forms[1]}. "
-            "Prepare both in the same way."
-        )
 
 
 class ShippingRows(NamedTuple):
@@ -166,8 +168,8 @@ class ShippingRows(NamedTuple):
         """Holds out a share of the pool's records, or of its people, but none with a canary."""
         units = np.arange(records) if splits.people is None else numbered(splits.people)
         ordinary = np.setdiff1d(units[splits.pool], units[splits.pool[splits.is_canary]])
-        drawn = np.random.RandomState([seed, _SHIPPING_STREAM]).permutation(ordinary)
-        held_out = np.isin(units, drawn[: round(share * len(drawn))])
+        order = np.random.RandomState([seed, _SHIPPING_STREAM]).permutation(ordinary)
+        held_out = np.isin(units, order[: round(share * len(order))])
         # By person, since a study leaves out a few rows of some people to even out its models.
         reference = np.isin(units, units[splits.reference]) & keeps_reference
         return cls(*map(np.flatnonzero, (~held_out & ~reference, reference, held_out)))
@@ -176,3 +178,9 @@ class ShippingRows(NamedTuple):
     def all_but(cls, is_held_out: np.ndarray) -> "ShippingRows":
         """Makes members of all records that are not held out."""
         return cls(np.flatnonzero(~is_held_out), np.empty(0, int), np.flatnonzero(is_held_out))
+
+    def roles(self, task: Task) -> Roles:
+        """Returns the records themselves."""
+        records = AuditedRecords.of(task, is_member=True)
+        others = map(records.held_out, (self.reference, self.held_out))
+        return Roles(records.take(self.members), *others, held_out=self.held_out.tolist())

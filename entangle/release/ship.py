@@ -2,36 +2,86 @@
 
 import dataclasses
 import numbers
-import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from entangle import files
-from entangle.audit.people import numbered, rows_of_each
-from entangle.engine.procedure import Data
 from entangle.errors import UsageError
-from entangle.measure.one_model import OneModelAudit, read_weights
+from entangle.measure import assessment, one_model
+from entangle.measure.evidence import OUTSIDE_ARM, OUTSIDE_ARMS
+from entangle.measure.findings import measure
 from entangle.plan import loading
+from entangle.plan.arm import Arm
 from entangle.plan.estimators import FitEstimator
 from entangle.progress import say
-from entangle.release import disclosure, serving, training
-from entangle.release.model import LoadedModel, load
-from entangle.release.records import ShippingRows, by_coin
-from entangle.report import cautions, terminal, wording
-from entangle.results import RECORDS, Figures, Json, OneModel, Shipped, as_json
+from entangle.release import serving, training
+from entangle.release.records import Roles, ShippingRows, by_coin
+from entangle.report import terminal
+from entangle.results import Figures, OneModel, Shipped, as_json
 from entangle.settings.config import Settings
 from entangle.store import buckets, ownership, workdir
-from entangle.store.base import MemoryStore
 from entangle.study.finished import FinishedStudy, Reading
 from entangle.tasks import Task
-from entangle.types import PyTree
+from entangle.types import Json, PyTree
 
 #: The version of `ship.json` and of the folder that it is in.
 FORMAT = 2
 FILE = "ship.json"
 DEFAULT_HELD_OUT = 0.2
+
+
+class Shipment(NamedTuple):
+    """A model that was shipped.
+
+    Attributes:
+        summary: The whole of it, of which a model with an ε publishes only a part.
+        estimator: The fitted one, if the arm is an outside estimator.
+    """
+
+    summary: Shipped
+    arm: Arm
+    estimator: object = None
+
+
+class _OwnAudit(NamedTuple):
+    """What an audit of the shipped model found, or among the cautions, why there was none."""
+
+    cautions: list[str]
+    figures: Figures | None = None
+    description: OneModel | None = None
+
+
+def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT) -> Shipment:
+    """Writes the folder, whole or not at all."""
+    if not (isinstance(held_out, numbers.Real) and 0 <= float(held_out) < 1):
+        raise UsageError(f"Cannot hold out {held_out!r} of the pool. Give a share below 1, or 0.")
+    published = training.for_publishing(study.plan.settings, study.data, study.task, study.arm)
+    task = published.task
+    roles = _draw_rows(study, task, held_out, privately=bool(published.noisy)).roles(task)
+    arm = study.arm_for(task, roles.data, published.counts(roles))
+    with training.new_folder(output) as draft:
+        say(loading.describe(task, study.plan.source))
+        reading = study.reading_of(task)
+        fitting = arm.model.procedure
+        estimator = None
+        if isinstance(fitting, FitEstimator):
+            members = roles.members.examples
+            estimator = fitting.fit_one(members)
+            serving.write(draft, task, arm, None)
+            model = fitting.read_one(estimator, members[1], reading.readings.data)
+        else:
+            model = training.train(arm, draft).one(arm.model)
+        summary = _summary(study, arm, roles, held_out, _audit(study, arm, roles, reading, model))
+        if published.noisy:  # No seed gives these rows again.
+            summary = dataclasses.replace(summary, held_out_rows=roles.held_out)
+        content = training.seal(draft, FILE, summary, task)
+        (draft / "README.txt").write_text(f"{_readme(summary, content)}\n", "utf-8")
+        if published.noisy:
+            _keep_in_workdir(study.run.folder, serving.name_of(draft), summary)
+    return Shipment(summary, arm, estimator)
 
 
 def rows_of(summary: Json, task: Task) -> ShippingRows:
@@ -40,179 +90,118 @@ def rows_of(summary: Json, task: Task) -> ShippingRows:
     if "held_out_rows" in summary:
         return ShippingRows.all_but(np.isin(np.arange(count), summary["held_out_rows"]))
     settings = Settings(workdir.as_config(summary["config"]))
-    splits, has_reference = loading.split(settings, task), bool(summary["records"]["reference"])
+    splits = loading.split(settings, task)
+    has_reference = bool(summary["records"]["reference"])
     return ShippingRows.of(settings.seed, count, splits, summary["held_out"], has_reference)
 
 
-class Shipment:
-    """A checked plan for the model to ship."""
+def _draw_rows(study: FinishedStudy, task: Task, share: float, *, privately: bool) -> ShippingRows:
+    count = len(task.dataset.labels)
+    if privately:
+        return ShippingRows.all_but(by_coin(count, task.dataset.people, share))
+    needs_others = study.arm.trains_on_reference or "reference" in training.sets_scored(study.arm)
+    return ShippingRows.of(study.plan.settings.seed, count, study.plan.splits, share, needs_others)
 
-    def __init__(self, study: FinishedStudy, held_out: float = DEFAULT_HELD_OUT):
-        _require_share(held_out)
-        self._study, self._held_out, self._estimator = study, held_out, None
-        settings = study.plan.settings
-        published = training.for_publishing(settings, study.data, study.task, study.arm)
-        self._task, self._is_noisy = published.task, bool(published.noisy)
-        self._rows = self._draw_rows()
-        dataset = self._task.dataset
-        members, reference, test = ((dataset.inputs[r], dataset.labels[r]) for r in self._rows)
-        people = None if dataset.people is None else numbered(dataset.people[self._rows.members])
-        table = None if people is None else rows_of_each(people)
-        counts = published.counts(len(self._rows.members), people, len(self._rows.reference))
-        self._arm = study.arm_for(self._task, Data(members, reference, test, people=table), counts)
 
-    def run(self, output: Path) -> Shipped:
-        """Writes the folder, whole or not at all, and returns the whole summary."""
-        with training.new_folder(output) as draft:
-            say(loading.describe(self._task, self._study.plan.source))
-            summary = self._summary(*self._audit(*self._train(draft)))
-            content = disclosure.published(summary)
-            (draft / FILE).write_text(files.to_json(content), encoding="utf-8")
-            (draft / "README.txt").write_text(f"{_readme(summary, content)}\n", "utf-8")
-            disclosure.require_nothing_rare(draft, self._task)
-            if self._is_noisy:
-                self._keep_in_workdir(serving.name_of(draft), summary)
-            disclosure.remember(draft, summary)
-        return summary
-
-    def load(self, folder: str | os.PathLike[str]) -> LoadedModel:
-        """Opens the folder that `run` wrote, with the user's code that it cannot hold."""
-        if not (recipe := self._arm.recipe):
-            return load(folder, estimator=self._estimator)
-        defense = recipe.defense if recipe.defense.masks_outputs else None
-        return load(folder, module=self._arm.model.workload.network.module, defense=defense)
-
-    def _draw_rows(self) -> ShippingRows:
-        plan, arm, dataset = self._study.plan, self._study.arm, self._task.dataset
-        count = len(dataset.labels)
-        if self._is_noisy:
-            return ShippingRows.all_but(by_coin(count, dataset.people, self._held_out))
-        needs_others = arm.trains_on_reference or "reference" in training.sets_scored(arm)
-        return ShippingRows.of(plan.settings.seed, count, plan.splits, self._held_out, needs_others)
-
-    def _train(self, folder: Path) -> tuple[Reading, PyTree]:
-        """Writes the model. Returns how the study reads it, and it as the study's stage would."""
-        arm, reading = self._arm, self._study.reading_of(self._task)
-        if isinstance(fitting := arm.model.procedure, FitEstimator):
-            members = arm.model.workload.data.pool
-            self._estimator = fitting.fit_one(members)
-            serving.write(folder, self._task, arm, None)
-            return reading, fitting.read_one(self._estimator, members[1], reading.readings.data)
-        store = MemoryStore()
-        training.train(arm, store, [arm.model])
-        training.write_model(folder, arm, store.one(arm.model)["variables"])
-        return reading, store.one(arm.model)
-
-    def _audit(
-        self, reading: Reading, model: PyTree
-    ) -> tuple[Figures | None, OneModel | None, list[str]]:
-        study, splits = self._study, self._study.plan.splits
-        if study.lack_of_shadows:
-            return None, None, [f"This model was not itself tested. {study.lack_of_shadows}"]
-        rows = np.flatnonzero(~splits.is_canary)
-        suspects = study.pool_suspects(self._task, ~np.isin(splits.pool, self._rows.held_out), rows)
-        if shortage := suspects.shortage():
-            return None, None, [f"This model was not itself tested. {shortage} Raise --held_out."]
-        say("Auditing it, with the study's models as shadows.")
-        found, shadows = study.on_pool(reading, model, rows)
-        audit = OneModelAudit(self._task, suspects, shadows)
-        of_weights = None
-        if self._arm.recipe:
-            workload, variables = self._arm.model.workload, model["variables"]
-            of_weights = read_weights(workload, None, variables, suspects.examples, shadows)
-        ours = audit.measure(found, of_weights)
-        utility = {name: estimate.interval() for name, estimate in ours.utility.items()}
-        figures = Figures(len(self._rows.members), utility, ours.worst)
-        return figures, audit.description, audit.doubts(ours)
-
-    def _keep_in_workdir(self, name: str, summary: Shipped) -> None:
-        path = self._study.folder / ownership.SHIPPED / f"{name}.json"
-        files.write_texts({path: files.to_json(as_json(summary))}, private=True)
-        buckets.upload(path.parent)
-        where = Path(buckets.name_of(self._study.folder), ownership.SHIPPED, path.name)
-        say(f"The ε does not cover the model's exact sizes and figures, so they are in {where}")
-
-    def _summary(
-        self, measured: Figures | None, audit: OneModel | None, doubts: list[str]
-    ) -> Shipped:
-        study, arm = self._study, self._arm
-        audited = Figures(
-            study.arm.base_model.counts.members, study.result.utility, study.result.worst
+def _audit(
+    study: FinishedStudy, arm: Arm, roles: Roles, reading: Reading, model: PyTree
+) -> _OwnAudit:
+    """`model` is what the arm's last stage gives."""
+    untested = "This model was not itself tested."
+    if study.lack_of_shadows:
+        return _OwnAudit([f"{untested} {study.lack_of_shadows}"])
+    task = arm.base_model.task
+    splits = study.plan.splits
+    rows = np.flatnonzero(~splits.is_canary)
+    records = study.pool_records(task, ~np.isin(splits.pool, roles.held_out or []), rows)
+    shortage = records.shortage()
+    if shortage:
+        return _OwnAudit([f"{untested} {shortage} Raise --held_out."])
+    say("Auditing it, with the study's models as shadows.")
+    responses, shadows = study.on_pool(reading, model, rows)
+    of_weights = {}
+    if arm.recipe:
+        of_weights = one_model.read_weights(
+            arm.model.workload, None, model["variables"], records.examples, shadows
         )
-        return Shipped(
-            format=FORMAT,
-            arm=arm.settings.name,
-            settings=arm.settings.used,
-            privacy=training.stated_guarantee(arm),
-            differences=list(self._differences()),
-            cautions=[*doubts, *self._cautions(measured), *training.cautions_about(arm)],
-            fingerprint=study.task.fingerprint,
-            held_out=self._held_out,
-            records=dict(zip(("train", "reference", "test"), map(len, self._rows), strict=True)),
-            audited=audited,
-            measured=measured,
-            audit=audit,
-            inputs_fingerprint=self._task.fingerprint,
-            held_out_rows=self._rows.held_out.tolist() if self._is_noisy else None,
-            config=study.plan.settings.resolved(),
-            versions=workdir.versions(),
+    targets = {OUTSIDE_ARM: one_model.Target(OUTSIDE_ARMS[OUTSIDE_ARM], responses, of_weights)}
+    options = one_model.Options.of(study.plan.settings)
+    findings = measure(
+        one_model.evidence_of(
+            task, records, targets, options, source=study.plan.source, shadows=shadows
         )
+    )
+    result = findings.results.arms[OUTSIDE_ARM]
+    return _OwnAudit(
+        [notice.text for notice in training.doubts_in(findings)],
+        Figures(roles.members.size, result.utility, result.worst),
+        findings.results.audit.one_model,
+    )
 
-    def _differences(self) -> Iterator[str]:
-        study, then, now = (
-            self._study,
-            self._study.arm.base_model.counts,
-            self._arm.base_model.counts,
-        )
-        epochs = " With as many epochs, it took more steps." * bool(self._arm.recipe)
+
+def _summary(
+    study: FinishedStudy, arm: Arm, roles: Roles, held_out: float, audit: _OwnAudit
+) -> Shipped:
+    name = arm.settings.name
+    judged = assessment.shipping_notices(study.run.results, name, audit.figures)
+    audited_members = study.arm.base_model.counts.members
+    return Shipped(
+        format=FORMAT,
+        arm=name,
+        settings=arm.settings.used,
+        privacy=training.stated_guarantee(arm),
+        differences=list(_differences(study, arm)),
+        cautions=[*audit.cautions, *(each.text for each in judged), *training.cautions_about(arm)],
+        fingerprint=study.task.fingerprint,
+        held_out=held_out,
+        records={
+            "train": roles.members.size,
+            "reference": roles.reference.size,
+            "test": roles.test.size,
+        },
+        audited=Figures(audited_members, study.result.utility, study.result.worst),
+        measured=audit.figures,
+        audit=audit.description,
+        inputs_fingerprint=arm.base_model.task.fingerprint,
+        config=study.plan.settings.resolved(),
+        versions=workdir.versions(),
+    )
+
+
+def _differences(study: FinishedStudy, arm: Arm) -> Iterator[str]:
+    then = study.arm.base_model.counts
+    now = arm.base_model.counts
+    sizes = f"It trained on {now.members:,} records, and each audited model on {then.members:,}."
+    if arm.recipe and now.members > then.members:
+        sizes += " With as many epochs, it took more steps."
+    yield sizes
+    if now.known:
+        yield f"Its recipe used {now.known:,} reference records, and theirs {then.known:,}."
+    canaries = study.run.results.data.canaries
+    if canaries:
+        yield f"The study made {canaries:,} records into canaries. It saw them unchanged."
+    yield "Its initial weights and the randomness of its training came from a secret seed."
+    stated = training.stated_guarantee(arm)
+    audited = study.arm.guarantee
+    if stated and audited:
         yield (
-            f"It trained on {now.members:,} records, and each audited model on {then.members:,}."
-            f"{epochs * (now.members > then.members)}"
+            f"Its ε is {stated.epsilon:.3g} with a noise of {stated.noise:.3g}, and theirs was "
+            f"{audited.epsilon:.3g} with {audited.noise:.3g}. Its own also pays for noisy "
+            "preprocessing, which can lose categories and detail that theirs had."
         )
-        if now.known:
-            yield f"Its recipe used {now.known:,} reference records, and theirs {then.known:,}."
-        if canaries := study.results.data.canaries:
-            yield f"The study made {canaries:,} records into canaries. It saw them unchanged."
-        yield "Its initial weights and the randomness of its training came from a secret seed."
-        ours, theirs = training.stated_guarantee(self._arm), study.arm.guarantee
-        if ours and theirs:
-            yield (
-                f"Its ε is {ours.epsilon:.3g} with a noise of {ours.noise:.3g}, and theirs was "
-                f"{theirs.epsilon:.3g} with {theirs.noise:.3g}. Its own also pays for noisy "
-                "preprocessing, which can lose categories and detail that theirs had."
-            )
-        now_has = workdir.versions()
-        if changed := [n for n, v in study.versions.items() if now_has.get(n) != v]:
-            yield f"The study ran with other versions of {', '.join(changed)}."
-
-    def _cautions(self, measured: Figures | None) -> Iterator[str]:
-        results, result, name = self._study.results, self._study.result, self._arm.settings.name
-        if result.procedure == "base":
-            yield f"The arm {name} has no defense."
-        if result.learned_nothing:
-            yield f"In the study, the arm {name} did no better than a constant prediction."
-        if results.frontier and name != results.chosen:
-            yield f"The search did not recommend the arm {name}."
-        if not result.worst:
-            yield "Nor did it audit that arm in full, so no figures stand beside this model's."
-        if not measured:
-            return
-        if result.worst and measured.worst[RECORDS].auc.low > result.worst[RECORDS].auc.high:
-            yield "This model leaks clearly more than the audited ones did."
-        for key in ("test_log_loss", "test_rmse"):
-            ours, constant = measured.utility.get(key), results.constant.get(key)
-            if ours and constant and ours.low > constant.high:
-                yield f"Its {wording.Utility(key).name} is clearly worse than a constant's."
-        if cautions.is_at_chance(results, measured.utility.get("test_balanced_accuracy")):
-            yield (
-                "It nearly always gives the same class. Use its probabilities, with a threshold of "
-                "your own."
-            )
+    installed = workdir.versions()
+    ran_with = study.run.provenance["versions"]
+    changed = [name for name, version in ran_with.items() if installed.get(name) != version]
+    if changed:
+        yield f"The study ran with other versions of {', '.join(changed)}."
 
 
-def _require_share(held_out: object) -> None:
-    if not (isinstance(held_out, numbers.Real) and 0 <= float(held_out) < 1):
-        raise UsageError(f"Cannot hold out {held_out!r} of the pool. Give a share below 1, or 0.")
+def _keep_in_workdir(folder: Path, name: str, summary: Shipped) -> None:
+    path = folder / ownership.SHIPPED / f"{name}.json"
+    files.write_texts({path: files.to_json(as_json(summary))}, private=True)
+    buckets.upload(path.parent)
+    where = Path(buckets.name_of(folder), ownership.SHIPPED, path.name)
+    say(f"The ε does not cover the model's exact sizes and figures, so they are in {where}")
 
 
 def _readme(summary: Shipped, content: Json) -> str:

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -17,25 +17,24 @@ from entangle.engine.fleet import Fleet
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
-from entangle.measure.one_model import read_model
-from entangle.messages import counted, some
+from entangle.measure.assessment import NOT_SHOWN_TO_LEARN
+from entangle.measure.findings import Findings
+from entangle.messages import Notice, counted, some
 from entangle.models import saving
-from entangle.models.network import Network
 from entangle.numerics import secret_keys, trees
 from entangle.plan import loading, plugins
 from entangle.plan.arm import Arm
 from entangle.plan.base_model import Counts, NoisySizes
-from entangle.release import serving
+from entangle.release import disclosure, serving
+from entangle.release.records import Roles
 from entangle.report import cautions
-from entangle.results import Guarantee
+from entangle.results import Guarantee, Protected, Shipped
 from entangle.settings.config import Settings
-from entangle.stats.intervals import Estimate, Resamples
 from entangle.store import checkpoints
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
 from entangle.tasks import Task
-from entangle.tasks.utility import Sample
-from entangle.types import Examples, Variables
+from entangle.types import Json, Source, Variables
 
 
 class Preprocessed(NamedTuple):
@@ -48,23 +47,28 @@ class Preprocessed(NamedTuple):
     task: Task
     noisy: Noisy | None = None
 
-    def counts(self, members: int, people: np.ndarray | None, known: int) -> Counts:
-        """Returns the sizes to plan the training with. `people` has each member's person."""
+    def counts(self, roles: Roles) -> Counts:
+        """Returns the sizes to plan the training with."""
+        members = trees.length(roles.data.pool)
         if not self.noisy:
-            return Counts(members, known)
-        sizes = self.noisy.sizes(members, people)
-        return Counts(members, known, NoisySizes(*sizes, self.noisy.noise_multiplier))
+            return Counts(members, roles.reference.size)
+        sizes = self.noisy.sizes(members, roles.members.people)
+        return Counts(
+            members, roles.reference.size, NoisySizes(*sizes, self.noisy.noise_multiplier)
+        )
 
 
 def for_publishing(
-    settings: Settings, data: Any, task: Task, arm: Arm, *, has_own_start: bool = False
+    settings: Settings, data: Source | None, task: Task, arm: Arm, *, has_own_start: bool = False
 ) -> Preprocessed:
     """Reads `task` again from `data`, with rounded statistics, or noisy ones if `arm` has an ε.
 
     A model that starts from its user's own weights has none, since those may have seen the data.
     """
-    fewest, noisy = settings.data.min_people, None
-    if (guarantee := _end_to_end(arm)) and not has_own_start:
+    fewest = settings.data.min_people
+    guarantee = _end_to_end(arm)
+    noisy = None
+    if guarantee and not has_own_start:
         budget = _budget(arm.settings.used)
         noise = accounting.preprocessing_noise(budget, guarantee.delta, _histograms(task.dataset))
         # With a class of one, a table with that person could not be told to be like one without.
@@ -87,9 +91,11 @@ def require_common(task: Task, fewest: int) -> None:
     """Refuses a task whose classes or categories include one that too few people hold."""
     dataset = task.dataset
     whom = counted(fewest, "row") if dataset.people is None else f"{fewest:,} people"
-    if names := task.class_names:
+    names = task.class_names
+    if names:
         counts = holders(dataset.labels, dataset.persons, len(names))
-        if rare := [name for name, n in zip(names, counts, strict=True) if 0 < n < fewest]:
+        rare = [name for name, count in zip(names, counts, strict=True) if 0 < count < fewest]
+        if rare:
             raise UsageError(
                 f"A model's folder names its classes, and fewer than {whom} have {some(rare)}. "
                 "Merge such classes or drop their rows, or if they are no secret, lower "
@@ -98,7 +104,8 @@ def require_common(task: Task, fewest: int) -> None:
             )
     for column in dataset.encoding:
         rare_here = dataset.rare.get(column["name"], frozenset())
-        if listed := sorted(rare_here.intersection(column.get("categories", ()))):
+        listed = sorted(rare_here.intersection(column.get("categories", ())))
+        if listed:
             raise UsageError(
                 f"The checkpoint has an input for each value of {column['name']!r}, so its folder "
                 f"would publish those that fewer than {whom} have: {some(listed)}. Leave out "
@@ -118,7 +125,7 @@ def _end_to_end(arm: Arm) -> Guarantee | None:
     return guarantee if guarantee.unit in (None, "person") and not arm.trains_on_reference else None
 
 
-def _budget(used: dict[str, Any]) -> float:
+def _budget(used: Json) -> float:
     """Returns about an arm's ε. That of a given noise would give away the table's exact size."""
     if used.get("noise"):
         return min(2 / used["noise"], DEFAULT_EPSILON)
@@ -152,21 +159,52 @@ class _AllRecords:
 
 def sets_scored(arm: Arm) -> set[str]:
     """Returns which of `"members"` and `"reference"` an arm's score reads."""
-    if not (ranking := arm.ranking):
+    if not arm.ranking:
         return set()
-    score = cast(procedures.Score, ranking.procedure)
-    return plugins.sets_read(score, ranking.workload, arm.base_model.counts[:2])
+    score = cast(procedures.Score, arm.ranking.procedure)
+    return plugins.sets_read(score, arm.ranking.workload, arm.base_model.counts[:2])
 
 
-def train(arm: Arm, store: MemoryStore, goals: Sequence[Stage]) -> None:
-    """Computes some of an arm's stages on all of its records, as model 0 of the store."""
+def train(
+    arm: Arm,
+    folder: Path,
+    given: Iterable[tuple[Stage, Variables]] = (),
+    *,
+    with_base: bool = False,
+) -> MemoryStore:
+    """Trains an arm's network on all of its records, and writes all that it takes to use it.
+
+    `given` has the results of any stages that the user brings. The store that it returns has the
+    model, and if asked, the undefended one.
+    """
+    store = MemoryStore()
+    for stage, variables in given:
+        store.put_one(stage, {"variables": variables})
     workload = arm.model.workload
     fleet = Fleet(_AllRecords(workload.data), workload.network, workload.data, 1, 1)
     executor = Executor(store, fleet, [0])
-    for goal in goals:
+    for goal in [arm.base_model.trained, arm.model] if with_base else [arm.model]:
         executor.complete([(arm.settings.name, goal)])
-        if failure := executor.divergence([goal]):
-            raise UsageError(f"In the stage {failure[0].kind}, {failure[0].explain_nan()}")
+        divergence = executor.divergence([goal])
+        if divergence:
+            stage, _ = divergence
+            raise UsageError(f"In the stage {stage.kind}, {stage.explain_nan()}")
+    _write_model(folder, arm, store.one(arm.model)["variables"])
+    return store
+
+
+def seal(folder: Path, name: str, summary: Shipped | Protected, task: Task) -> Json:
+    """Writes the part of a summary that may be published, and checks the finished folder."""
+    content = disclosure.published(summary)
+    (folder / name).write_text(files.to_json(content), encoding="utf-8")
+    disclosure.require_nothing_rare(folder, task)
+    disclosure.remember(folder, summary)
+    return content
+
+
+def doubts_in(findings: Findings) -> list[Notice]:
+    """Returns an audit's warnings about its own figures, and none about the model's worth."""
+    return [each for each in findings.results.data.notices if each.code != NOT_SHOWN_TO_LEARN]
 
 
 def new_folder(
@@ -177,9 +215,9 @@ def new_folder(
     return files.new_folder(output, flag, private=private)
 
 
-def write_model(folder: Path, arm: Arm, variables: Variables) -> None:
-    """Writes an arm's finished network, with all that it takes to use it."""
-    model, task = arm.base_model.architecture, arm.base_model.task
+def _write_model(folder: Path, arm: Arm, variables: Variables) -> None:
+    model = arm.base_model.architecture
+    task = arm.base_model.task
     saved = model.network.whole(variables)
     checkpoints.save(folder / serving.WEIGHTS, saved)
     serving.write(folder, task, arm, model.network.to_module(variables))
@@ -191,7 +229,8 @@ def write_model(folder: Path, arm: Arm, variables: Variables) -> None:
 def cautions_about(arm: Arm) -> list[str]:
     """Lists what the user of a model must know about the arm that made it."""
     notes = []
-    if guarantee := stated_guarantee(arm):
+    guarantee = stated_guarantee(arm)
+    if guarantee:
         notes.append(cautions.guarantee(guarantee))
     elif arm.guarantee:
         notes.append(cautions.no_guarantee(arm.guarantee))
@@ -203,28 +242,3 @@ def cautions_about(arm: Arm) -> list[str]:
             "step. The checkpoint gives raw logits, and these figures are of those."
         )
     return notes
-
-
-_RESAMPLES = 500
-
-
-def utility_of(
-    task: Task,
-    network: Network,
-    variables: Variables,
-    sets: dict[str, Examples],
-    people: dict[str, np.ndarray],
-) -> dict[str, Estimate]:
-    """Returns measures such as `test_accuracy`. Those of two models have paired draws.
-
-    The resamples of a set that is in `people` draw those.
-    """
-
-    found: dict[str, Estimate] = {}
-    for name, records in sets.items():
-        read, count = read_model(task, network, variables, records), len(records[1])
-        arrays = task.completed({key: values[None] for key, values in read.items()}, records[1])
-        drawn = Resamples.draw(0, np.zeros(1), count, _RESAMPLES, people.get(name))
-        sample = Sample(arrays, records[1], np.ones((1, count), bool), drawn.mean)
-        found |= task.measure(name, sample, () if name == "test" else task.basic_utilities)
-    return found

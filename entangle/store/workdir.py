@@ -1,12 +1,13 @@
-"""The workdir: its lock, and the config that a finished run leaves in it."""
+"""The workdir: its lock, and the one reader of what a finished run leaves in it."""
 
 import contextlib
+import dataclasses
+import functools
 import json
 import platform
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import filelock
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -17,9 +18,92 @@ from entangle.engine import hosts
 from entangle.errors import NO_ROOM, UsageError
 from entangle.results import FORMAT, Results
 from entangle.settings.config import as_json, default_config, names_code
-from entangle.store import ownership
+from entangle.store import legacy, ownership
+from entangle.store.base import Address, DamagedError
+from entangle.store.blocks import Store
+from entangle.types import Json, PyTree
 
 _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+RUN_AGAIN = "Run the study again in that workdir, which computes only what is missing."
+
+
+@dataclasses.dataclass(frozen=True)
+class FinishedRun:
+    """What a study or an audit left in its workdir.
+
+    Attributes:
+        content: That of `results.json`, as it was stored.
+        provenance: That of `config.json`.
+    """
+
+    folder: Path
+    content: Json
+    results: Results
+    provenance: Json
+
+    @property
+    def config(self) -> ConfigDict:
+        """The config that a study ran with."""
+        return as_config(self.provenance["config"])
+
+    @functools.cached_property
+    def store(self) -> Store:
+        """A study's models and signals."""
+        return Store(self.folder / "store", read_only=True)
+
+    def load(self, stage: Address, models: list[int]) -> PyTree:
+        """Returns a stage's results for some models."""
+        try:
+            if self.store.missing(stage, models):
+                raise DamagedError(self.folder / "store" / stage.key)
+            return self.store.load(stage, models)
+        except DamagedError as damage:
+            raise UsageError(f"{damage} is missing or damaged. {RUN_AGAIN}") from None
+
+    def models_of(self, arm: str) -> range:
+        """Returns the models that an arm's figures are from. A search confirms on fresh ones."""
+        count = self.results.audit.models
+        if not self.results.frontier:
+            return range(count)
+        if arm in self.results.arms:
+            return range(count, 2 * count)
+        return range(self.results.frontier.candidates[arm].models or count)
+
+
+def read(folder: Path) -> FinishedRun:
+    """Reads a finished workdir of any release, and changes nothing in it."""
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise UsageError(f"{folder} {problem}. Pass the --workdir of a finished run or audit.")
+    _refuse_newer(folder / "results.json")
+    try:
+        content = json.loads((folder / "results.json").read_bytes())
+        results = legacy.with_notices(Results.from_json(content))
+        provenance = json.loads((folder / "config.json").read_bytes())
+        provenance |= {part: dict(provenance[part]) for part in ("config", "versions")}
+    except FileNotFoundError as error:
+        raise UsageError(
+            f"{folder} holds no finished study or audit, since it has no "
+            f"{Path(error.filename).name}. Pass the --workdir of one, and if that was stopped, "
+            "finish it first."
+        ) from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"The results.json or config.json in {folder} is damaged, or is not Entangle's. "
+            f"{RUN_AGAIN}"
+        ) from error
+    return FinishedRun(folder, content, results, provenance)
+
+
+def read_study(folder: Path) -> FinishedRun:
+    """Like `read`, but it refuses an audit of models that were trained elsewhere."""
+    run = read(folder)
+    if run.results.data.records is None:
+        raise UsageError(
+            f"{folder} holds an audit of {run.results.data.source}, and no study, so it stores no "
+            "models or signals. Pass a workdir of `entangle run`."
+        )
+    return run
 
 
 @contextlib.contextmanager
@@ -34,7 +118,7 @@ def claim(workdir: Path) -> Iterator[None]:
 
 
 def _enter(workdir: Path, lock: filelock.BaseFileLock) -> None:
-    refuse_newer(workdir / "results.json")
+    _refuse_newer(workdir / "results.json")
     ownership.require_workdir(workdir)
     try:
         workdir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -63,82 +147,49 @@ def _make_private(workdir: Path) -> None:
             files.make_private(path)
 
 
-def refuse_study(workdir: Path) -> None:
-    """Keeps an audit of outputs from replacing a study's results."""
-    if (workdir / "store").exists():
-        raise UsageError(f"{workdir} holds a study. Choose another --workdir.")
-
-
-def read_results(workdir: Path) -> Results:
-    """The results of a finished run."""
-    refuse_newer(workdir / "results.json")
-    try:
-        return Results.from_json(json.loads((workdir / "results.json").read_bytes()))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(
-            f"{workdir} holds no finished study ({type(error).__name__}). Pass the --workdir of "
-            "`entangle run`, and if that run was stopped, finish it first."
-        ) from error
-
-
-def read_config(workdir: Path) -> ConfigDict:
-    """The config that a finished study ran with."""
-    return as_config(read_provenance(workdir)["config"])
-
-
-def read_provenance(workdir: Path) -> dict[str, Any]:
-    """The content of `config.json`."""
-    try:
-        return json.loads((workdir / "config.json").read_bytes())
-    except (FileNotFoundError, ValueError):
-        raise UsageError(
-            f"{workdir / 'config.json'} is missing or damaged. Run the study again in that workdir."
-        ) from None
-
-
-def as_config(resolved: dict[str, Any]) -> ConfigDict:
+def as_config(resolved: Json) -> ConfigDict:
     """Undoes `Settings.resolved`, but for the user's own code, which stays a name."""
-    config, stored = default_config(), dict(resolved)
+    config = default_config()
+    stored = dict(resolved)
     config.arms = ConfigDict(stored.pop("arms"), type_safe=False)
     for path, value in flatten_dict(stored, is_leaf=lambda path, _: len(path) == 2).items():
         section = config[path[0]] if path[1:] else config
         if value is not None:
             section[path[-1]] = tuple(value) if isinstance(value, list) else value
-    # Before version 0.2.0, a search took the reference set as public unless it was told not to.
-    was_public = stored.get("frontier", {}).get("public_reference", True)
-    config.frontier.public_reference = was_public and config.frontier.budget is not None
+    config.frontier.public_reference = legacy.was_public(resolved)
     return config
 
 
-def amended(stored: ConfigDict, code: ConfigDict | None, flags: Mapping[str, Any]) -> ConfigDict:
+def amended(stored: ConfigDict, code: ConfigDict | None, flags: Mapping[str, object]) -> ConfigDict:
     """Returns a stored config with some flags' values, and the user's code that it only names.
 
     That code is taken from the config `code`, if there is one, and nothing else of it is.
     """
-    ours = flatten_dict(stored.to_dict())
+    values = flatten_dict(stored.to_dict())
     changes = {tuple(path.split(".")): value for path, value in flags.items()}
-    theirs = flatten_dict(code.to_dict()) if code else {}
-    for path in (path for path, value in ours.items() if code and names_code(value)):
-        if path not in changes and as_json(theirs.get(path)) != as_json(ours[path]):
+    given = flatten_dict(code.to_dict()) if code else {}
+    for path, value in values.items():
+        if not (code and names_code(value)) or path in changes:
+            continue
+        if as_json(given.get(path)) != as_json(value):
             raise UsageError(
-                f"The study ran with {'.'.join(path)} = {ours[path]}, and --config has "
-                f"{as_json(theirs.get(path))}. Pass the config that the study ran with."
+                f"The study ran with {'.'.join(path)} = {value}, and --config has "
+                f"{as_json(given.get(path))}. Pass the config that the study ran with."
             )
-        changes.setdefault(path, theirs.get(path))
-    return ConfigDict(unflatten_dict(ours | changes), type_safe=False)
+        changes[path] = given[path]
+    return ConfigDict(unflatten_dict(values | changes), type_safe=False)
 
 
 def versions() -> dict[str, str]:
     """The versions of Python and of the packages that results depend on."""
-    found = {"python": platform.python_version()}
+    installed = {"python": platform.python_version()}
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            installed[name] = metadata.version(name)
+    return installed
 
 
-def refuse_newer(results: Path) -> None:
-    """Raises if a `results.json` has a format that this release does not know."""
+def _refuse_newer(results: Path) -> None:
     try:
         newer = json.loads(results.read_bytes())["format"] > FORMAT
     except (OSError, ValueError, KeyError, TypeError):

@@ -1,46 +1,40 @@
 """Plans a finished study again, to train by its recipe or to use its models as shadows."""
 
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from entangle import procedures
+from entangle import procedures, scenarios
 from entangle.attacks import suite
 from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
 from entangle.engine.fleet import Fleet
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError, choose
-from entangle.measure.one_model import AuditedRecords, Shadows, joined, read_model
+from entangle.measure.one_model import AuditedRecords, Shadows, read_model
 from entangle.numerics import trees
 from entangle.plan import architecture
 from entangle.plan.arm import Arm
 from entangle.plan.base_model import Counts
-from entangle.plan.plan import Plan
+from entangle.plan.plan import Plan, plan_study
 from entangle.plan.planner import Planner
-from entangle.results import Results
-from entangle.settings.config import names_code
+from entangle.results import ArmResult, Results
+from entangle.settings.config import EVERY_FIELD, names_code
 from entangle.settings.sweeps import arms_of
-from entangle.store import workdir
-from entangle.store.base import DamagedError, MemoryStore
-from entangle.store.blocks import Store
+from entangle.store import legacy, workdir
+from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
-from entangle.study.stored import RUN_AGAIN
 from entangle.tasks import Task
-from entangle.tasks.base import Found
 from entangle.tasks.readings import Readings
-from entangle.types import Examples, PyTree, Variables
+from entangle.tasks.utility import Responses
+from entangle.types import Examples, PyTree, Source, Variables
 
 #: A stored config may be given anew only where its data is.
 _PLACES = ("data.source", "data.dir")
-_UNPOOLED_VERSION = "0.1.0"
-_SINCE_THEN = (
-    "This study is from an earlier Entangle. Today's pools rare categories, and corrects DP-SGD's "
-    "noise and unit. A study that either affects must train anew, so run it again."
-)
 
 
 class Reading(NamedTuple):
@@ -50,57 +44,35 @@ class Reading(NamedTuple):
     arm: Arm
 
 
+@dataclasses.dataclass(frozen=True)
 class FinishedStudy:
     """One arm of a finished study, checked to have the data and the code that it ran with.
 
     Attributes:
         data: What the caller gave in place of `data.source`, if anything.
         result: What the study found for the arm.
-        models: The models whose figures those are.
-        pool: The pool's records, before any became a canary.
-        versions: Those of the packages that it ran with.
     """
 
-    def __init__(self, folder: Path, config: ConfigDict, data: Any = None, arm: str | None = None):
-        """`config` is from `config_of`. By default the arm is the search's choice."""
-        self.results = results_of(folder)
-        name = arm or _default_arm(folder, self.results)
-        searched = self.results.frontier.candidates if self.results.frontier else {}
-        self.result = choose("arm", name, searched | self.results.arms)
-        if self.result.error:
-            raise UsageError(self.result.error)
-        if data is None and config.data.source == "arrays":
-            raise UsageError(
-                f"The study in {folder} ran on arrays. From Python, pass them as data."
-            )
-        self.folder, self.data = folder, data
-        self.plan = Plan(_without_lost_arms(config, name), data)
-        ran = self.results.audit.attacks
-        if "wbc" in self.plan.attacks and not {"wbc", "ez_mia"} & {*ran}:
-            # It was stored before those attacks existed, and so without each token's numbers.
-            config = _without_lost_arms(config, name)
-            own = [each for each in config.audit.attacks or () if not isinstance(each, str)]
-            config.audit.attacks = (*(each for each in ran if each in suite.ATTACKS), *own)
-            self.plan = Plan(config, data)
-        self._store = Store(folder / "store", read_only=True)
-        self.plan.adopt_earlier_keys(self._store)
-        self.task, self.arm = self.plan.task, choose("arm", name, self.plan.arms)
-        count = self.result.models or self.results.audit.models
-        is_confirmed = self.results.frontier and name in self.results.arms
-        self.models = range(count, 2 * count) if is_confirmed else range(count)
-        self.versions: dict[str, str] = workdir.read_provenance(folder)["versions"]
-        self.pool = self.plan.splits.data(self.task.dataset).pool
-        try:
-            self._require_same()
-        except UsageError as error:
-            if self.versions.get("entangle") != _UNPOOLED_VERSION:
-                raise
-            raise UsageError(f"{_SINCE_THEN} If that is not the cause: {error}") from None
+    run: workdir.FinishedRun
+    data: Source | None
+    plan: Plan
+    arm: Arm
+    result: ArmResult
+
+    @property
+    def task(self) -> Task:
+        """The study's records."""
+        return self.plan.task
+
+    @property
+    def models(self) -> range:
+        """The models whose figures `result` has."""
+        return self.run.models_of(self.arm.settings.name)
 
     @property
     def lack_of_shadows(self) -> str | None:
         """Says why the arm's models cannot serve as shadows, if they cannot."""
-        if self.result.worst or self.result.leak or not self.results.frontier:
+        if self.result.worst or self.result.leak or not self.run.results.frontier:
             return None
         return (
             f"The search dropped the arm {self.arm.settings.name} for its cost, before it had "
@@ -109,11 +81,11 @@ class FinishedStudy:
 
     def arm_for(self, task: Task, data: Data, counts: Counts) -> Arm:
         """Plans the arm again, on other records or another encoding of them."""
-        settings, model = self.plan.settings, self.plan.architecture
+        settings = self.plan.settings
+        model = self.plan.base_model.architecture
         if task.dataset.inputs.shape != self.task.dataset.inputs.shape:
             model = architecture.build(settings.model, task)
-        # Nothing is kept, so the records need no hash.
-        planner = Planner(settings, task, model, data, counts, identify=lambda _: "")
+        planner = Planner(settings, scenarios.METHODS, task, model, data, counts)
         name = self.arm.settings.name
         return planner.arm(next(arm for arm in arms_of(settings) if arm.name == name))
 
@@ -125,65 +97,61 @@ class FinishedStudy:
         readings = task.readings(plan.splits, plan.assignment, plan.settings.audit)
         return Reading(readings, self.arm_for(task, readings.data, self.arm.base_model.counts))
 
-    def pool_suspects(self, task: Task, is_member: np.ndarray, rows: np.ndarray) -> AuditedRecords:
+    def pool_records(self, task: Task, is_member: np.ndarray, rows: np.ndarray) -> AuditedRecords:
         """Returns some rows of the pool as `task` encodes them, given which are members."""
-        records, dataset = self.plan.splits.pool[rows], task.dataset
-        people, columns = trees.take((dataset.people, self.task.subgroups), records)
-        examples = trees.take((dataset.inputs, dataset.labels), records)
-        return AuditedRecords(examples, is_member[rows], people, columns, dataset.rows[records])
+        everything = AuditedRecords.of(task, is_member=True)._replace(columns=self.task.subgroups)
+        return everything.take(self.plan.splits.pool[rows])._replace(is_member=is_member[rows])
 
     def in_pool(
-        self, task: Task, suspects: AuditedRecords
+        self, task: Task, records: AuditedRecords
     ) -> tuple[AuditedRecords, np.ndarray] | None:
-        """Returns the suspects that are in the pool with their rows there, unless they are too few.
+        """Returns the records that are in the pool with their rows there, unless they are too few.
 
         They are found by content, so a record with a twin on the other side is left out. They
         come in the study's encoding, and are returned in that of `task`.
         """
         is_member, is_other = (
-            places_in(trees.take(suspects.examples, side), self.pool) >= 0
-            for side in (suspects.is_member, ~suspects.is_member)
+            _places_in(records.take(side).examples, self._pool) >= 0
+            for side in (records.is_member, ~records.is_member)
         )
         rows = np.flatnonzero((is_member != is_other) & ~self.plan.splits.is_canary)
-        found = self.pool_suspects(task, is_member, rows)
-        return None if found.shortage() else (found, rows)
+        shared = self.pool_records(task, is_member, rows)
+        return None if shared.shortage() else (shared, rows)
 
     def on_pool(
         self, reading: Reading, model: PyTree, rows: np.ndarray, *, from_seed: bool = False
-    ) -> tuple[Found, Shadows]:
+    ) -> tuple[Responses, Shadows]:
         """Queries a model as the study did its own, and sets it beside them on some pool rows.
 
         `model` is what the arm's last stage gives for one model. `from_seed` says that it started
         from the θ₀ of the study's model 0, which anyone with the seed can draw.
         """
-        plan, stage = self.plan, self.arm.model
-        theirs = plan.readings.signals(
-            stage, plan.readings.read(stage, self._queried), selecting=False
-        )
-        ours = self._signals(reading, model)
+        readings = self.plan.readings
+        stage = self.arm.model
+        shadows = readings.signals(stage, readings.read(stage, self._queried), selecting=False)
+        target = self._signals(reading, model)
         if self.arm.recipe:
-            network, records = (
-                reading.arm.base_model.architecture.network,
-                reading.readings.data.pool,
-            )
-            found = read_model(reading.readings.task, network, model["variables"], records)
+            network = reading.arm.base_model.architecture.network
+            pool = reading.readings.data.pool
+            responses = read_model(reading.readings.task, network, model["variables"], pool)
         else:
-            found = {k.removeprefix("pool"): v for k, v in model.items() if k.startswith("pool")}
+            responses = Responses.among(model, "pool")
         # A mask is never shipped, so what the study read through one has no counterpart.
         unknown = {*WHITE_BOX} if self.arm.ranking else set()
-        if not (from_seed or plan.readings.start_is_public(stage)):
+        if not (from_seed or readings.start_is_public(stage)):
             unknown.add(SPAN)
-        names = [name for name in theirs.extras if name not in unknown]
+        names = [name for name in shadows.extras if name not in unknown]
         signals = Signals(
-            np.concatenate([ours.records, theirs.records])[:, rows],
-            theirs.labels[rows],
-            np.concatenate(cast(list[np.ndarray], [ours.population, theirs.population])),
-            theirs.population_labels,
-            {n: np.concatenate([ours.extras[n], theirs.extras[n]])[:, rows] for n in names},
-            None if theirs.inputs is None else theirs.inputs[rows],
+            np.concatenate([target.records, shadows.records])[:, rows],
+            shadows.labels[rows],
+            np.concatenate(cast(list[np.ndarray], [target.population, shadows.population])),
+            shadows.population_labels,
+            {n: np.concatenate([target.extras[n], shadows.extras[n]])[:, rows] for n in names},
+            None if shadows.inputs is None else shadows.inputs[rows],
         )
-        is_member = plan.design(self.models).is_member[:, rows]
-        return trees.take(found, rows), Shadows(is_member, signals, plan.attacks)
+        is_member = self.plan.design(self.models).is_member[:, rows]
+        responses = responses.map(lambda values: values[rows])
+        return responses, Shadows(is_member, signals, self.plan.attacks)
 
     def shadows_elsewhere(
         self, reading: Reading, variables: Variables, own: Examples, records: Examples
@@ -194,19 +162,20 @@ class FinishedStudy:
         the one that did not train on it. Every record then has as many, so their number cannot tell
         who is in the pool.
         """
-        count, network = len(records[1]), self.arm.base_model.architecture.network
-        both = joined(records, self.plan.data.test)
-        stored = (self.variables(model) for model in self.models)
-        theirs = [read_model(self.task, network, each, both)[""] for each in stored]
-        own_network, own = (
-            reading.arm.base_model.architecture.network,
-            joined(own, reading.readings.data.test),
-        )
-        ours = read_model(reading.readings.task, own_network, variables, own)[""]
-        places = places_in(self.pool, both)
+
+        def signal(reading: Reading, variables: Variables, records: Examples) -> np.ndarray:
+            network = reading.arm.base_model.architecture.network
+            both = _joined(records, reading.readings.data.test)
+            return read_model(reading.readings.task, network, variables, both).signal
+
+        stored = Reading(self.plan.readings, self.arm)
+        shadows = [signal(stored, self.variables(model), records) for model in self.models]
+        places = _places_in(self._pool, _joined(records, stored.readings.data.test))
         first_saw = self.plan.design(self.models).is_member[::2, places] & (places >= 0)
-        unseen = np.where(first_saw[..., None], theirs[1::2], theirs[::2])
-        values, labels = np.concatenate([ours[None], unseen]), np.zeros(len(places), int)
+        unseen = np.where(first_saw[..., None], shadows[1::2], shadows[::2])
+        values = np.concatenate([signal(reading, variables, own)[None], unseen])
+        count = len(records[1])
+        labels = np.zeros(len(places), int)
         signals = Signals(values[:, :count], labels[:count], values[:, count:], labels[count:])
         offline = {n: attack for n, attack in self.plan.attacks.items() if not attack.needs.online}
         offline |= suite.named(["lira_offline", "rmia_offline"])
@@ -216,75 +185,114 @@ class FinishedStudy:
         """Returns those of one of the arm's stored models."""
         return trees.take(self._load(self.arm.model, [model])["variables"], 0)
 
+    @property
+    def _pool(self) -> Examples:
+        """The pool's records, before any became a canary."""
+        return self.plan.splits.data(self.task.dataset).pool
+
     def _signals(self, reading: Reading, model: PyTree) -> Signals:
         readings, arm = reading
         stage = arm.model
-        if recipe := arm.recipe:
-            stage = Stage(stage.kind, procedures.Train(recipe), {"initial": arm.base_model.initial})
-        store, workload = MemoryStore(), stage.workload
+        if arm.recipe:
+            training = procedures.Train(arm.recipe)
+            stage = Stage(stage.kind, training, {"initial": arm.base_model.initial})
+        store = MemoryStore()
         store.put_one(stage, model)
-        fleet = Fleet(self.plan.assignment, workload.network, workload.data, 1, 1)
+        fleet = Fleet(self.plan.assignment, stage.workload.network, stage.workload.data, 1, 1)
         read = readings.read(stage, Executor(store, fleet, [0]).results)
         return readings.signals(stage, read, selecting=False)
 
     def _queried(self, stage: Stage) -> PyTree:
         """Loads a query's results. A study has none for an attack that came after it."""
-        readings, model, ran = self.plan.readings, self.arm.model, self.results.audit.attacks
-        read = suite.signals_for({name: suite.ATTACKS[name] for name in ran & suite.ATTACKS.keys()})
-        gives = readings.signals_of(model, stage)
-        is_unread = gives and read.isdisjoint(gives) and stage.key != readings.stages(model)[0].key
-        return {} if is_unread and self._store.missing(stage, self.models) else self._load(stage)
+        readings = self.plan.readings
+        ran = self.run.results.audit.attacks & suite.ATTACKS.keys()
+        read = suite.signals_for({name: suite.ATTACKS[name] for name in ran})
+        gives = readings.signals_of(self.arm.model, stage)
+        is_main = stage.key == readings.stages(self.arm.model)[0].key
+        is_unread = gives and read.isdisjoint(gives) and not is_main
+        if is_unread and self.run.store.missing(stage, self.models):
+            return {}
+        return self._load(stage, self.models)
 
-    def _load(self, stage: Stage, models: Collection[int] | None = None) -> PyTree:
+    def _load(self, stage: Stage, models: Collection[int]) -> PyTree:
         if self.lack_of_shadows:
             raise UsageError(self.lack_of_shadows)
-        wanted = list(models or self.models)
-        try:
-            if self._store.missing(stage, wanted):
-                raise DamagedError(self.folder / "store" / stage.key)
-            return self._store.load(stage, wanted)
-        except DamagedError as damage:
-            raise UsageError(f"{damage} is missing or damaged. {RUN_AGAIN}") from None
+        return self.run.load(stage, list(models))
 
-    def _require_same(self) -> None:
-        if self.results.data.fingerprint not in (None, self.task.fingerprint):
+
+def reopen(
+    folder: Path,
+    code: ConfigDict | None = None,
+    flags: Mapping[str, object] | None = None,
+    *,
+    data: Source | None = None,
+    arm: str | None = None,
+) -> FinishedStudy:
+    """Plans a study as it ran. By default the arm is the search's choice.
+
+    `code` and `flags` are as in `workdir.amended`.
+    """
+    run = workdir.read_study(folder)
+    config = _config_of(run, code, flags or {})
+    name = arm or _default_arm(folder, run.results)
+    searched = run.results.frontier.candidates if run.results.frontier else {}
+    result = choose("arm", name, searched | run.results.arms)
+    if result.error:
+        raise UsageError(result.error)
+    if data is None and config.data.source == "arrays":
+        raise UsageError(f"The study in {folder} ran on arrays. From Python, pass them as data.")
+    config = _without_lost_arms(config, name)
+    plan = plan_study(config, data, scenarios.METHODS)
+    earlier = "wbc" in plan.attacks and legacy.with_its_own_attacks(config, run.results)
+    if earlier:
+        plan = plan_study(earlier, data, scenarios.METHODS)
+    plan.settings.refuse_unused(EVERY_FIELD, flags or {})
+    plan = plan.as_stored_in(run.store)
+    study = FinishedStudy(run, data, plan, choose("arm", name, plan.arms), result)
+    change = _change_since(study)
+    if change:
+        raise UsageError(legacy.explained(change, run.provenance["versions"]))
+    return study
+
+
+def _config_of(
+    run: workdir.FinishedRun, code: ConfigDict | None, flags: Mapping[str, object]
+) -> ConfigDict:
+    for path in flags:
+        if path not in _PLACES:
             raise UsageError(
-                f"{self.plan.source} no longer holds the records that the study in {self.folder} "
-                "ran on. Give the place of those as --config.data.source, or run the study again."
+                f"{path} is set, but the recipe must stay as it was audited. To change it, run "
+                "the study again."
             )
-        if self.result.signals != f"store/{self.plan.readings.stages(self.arm.model)[0].key}":
-            raise UsageError(
-                f"The data, or your code in the arm {self.arm.settings.name}, has changed since "
-                f"the study in {self.folder} ran. Restore it, or run the study again."
-            )
-
-
-def results_of(folder: Path) -> Results:
-    """Reads a study's results, and refuses any other folder."""
-    results = workdir.read_results(folder)
-    if results.audit.one_model or results.data.records is None:
-        raise UsageError(
-            f"{folder} holds an audit, and no study. Pass a workdir of `entangle run`."
-        )
-    return results
-
-
-def config_of(folder: Path, code: ConfigDict | None, flags: Mapping[str, Any]) -> ConfigDict:
-    """Returns the config that a study ran with, given as in `workdir.amended`."""
-    results_of(folder)
-    if changed := [path for path in flags if path not in _PLACES]:
-        raise UsageError(
-            f"{changed[0]} is set, but the recipe must stay as it was audited. To change it, run "
-            "the study again."
-        )
-    stored = workdir.read_config(folder)
-    ran_in = Path(workdir.read_provenance(folder).get("directory", Path.cwd()))
-    if ran_in != Path.cwd() and (source := ran_in / stored.data.source).exists():
+    stored = run.config
+    ran_in = Path(run.provenance.get("directory", Path.cwd()))
+    source = ran_in / stored.data.source
+    if ran_in != Path.cwd() and source.exists():
         stored.data.source = str(source)
     return workdir.amended(stored, code, flags)
 
 
-def places_in(known: Examples, records: Examples) -> np.ndarray:
+def _change_since(study: FinishedStudy) -> str | None:
+    """Says what is no longer as it was when a study ran, if anything."""
+    folder = study.run.folder
+    if study.run.results.data.fingerprint not in (None, study.task.fingerprint):
+        return (
+            f"{study.plan.source} no longer holds the records that the study in {folder} ran on. "
+            "Give the place of those as --config.data.source, or run the study again."
+        )
+    if study.result.signals != f"store/{study.plan.readings.stages(study.arm.model)[0].key}":
+        return (
+            f"The data, or your code in the arm {study.arm.settings.name}, has changed since the "
+            f"study in {folder} ran. Restore it, or run the study again."
+        )
+    return None
+
+
+def _joined(first: Examples, second: Examples) -> Examples:
+    return np.concatenate([first[0], second[0]]), np.concatenate([first[1], second[1]])
+
+
+def _places_in(known: Examples, records: Examples) -> np.ndarray:
     """Finds each record among some known ones, by its content. One that is not there gets -1."""
 
     def contents(examples: Examples) -> Iterator[int]:
@@ -306,14 +314,15 @@ def _without_lost_arms(config: ConfigDict, wanted: str) -> ConfigDict:
 
 
 def _default_arm(folder: Path, results: Results) -> str:
-    if results.frontier and not results.chosen:
+    if results.chosen:
+        return results.chosen
+    if results.frontier:
         raise UsageError(
             f"The search in {folder} confirmed no arm within its budget. Raise frontier.budget, "
             f"or name an arm yourself with --arm: {', '.join(results.arms)}."
         )
-    only = next(iter(results.arms)) if len(results.arms) == 1 else None
-    if name := results.chosen or only:
-        return name
+    if len(results.arms) == 1:
+        return next(iter(results.arms))
     raise UsageError(
         f"The study in {folder} is no search, so it chose no arm. Read its report, and name one "
         f"with --arm: {', '.join(results.measured)}."

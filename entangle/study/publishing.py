@@ -1,15 +1,24 @@
-"""Writes the files that a finished run leaves in its workdir."""
+"""Writes the pages and files that a finished run leaves, and the page that compares several runs."""
 
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from entangle import files
-from entangle.measure.findings import Findings
+from entangle.errors import UsageError
+from entangle.measure.evidence import Evidence
+from entangle.measure.findings import Findings, measure
 from entangle.report import records
+from entangle.report.workdirs import Workdir
+from entangle.results import Results
 from entangle.store import buckets, ownership, workdir
+from entangle.types import Json
+
+#: A folder with any of these holds an audit, or one that is under way.
+_SIGNS_OF_A_WORKDIR = ("results.json", "store", ".lock")
 
 
-def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str) -> None:
+def publish(folder: Path, findings: Findings, config: Json, devices: str) -> None:
     """Replaces the workdir's results, once all the new ones are written."""
     from entangle.report import page, summary  # They import matplotlib, which is slow.
 
@@ -18,12 +27,60 @@ def publish(folder: Path, found: Findings, config: dict[str, Any], devices: str)
     ownership.require_workdir(folder)  # A long run leaves time to save a file there.
     files.write_texts(
         {
-            folder / "results.json": files.to_json(found.results.to_json()),
+            folder / "results.json": files.to_json(findings.results.to_json()),
             folder / "config.json": files.to_json(provenance),
-            folder / "records.csv": records.to_csv(found),
-            folder / "report.html": page.render(found, provenance),
-            folder / "summary.html": summary.render(found.results, provenance),
+            folder / "records.csv": records.to_csv(findings),
+            folder / "report.html": page.render(findings, provenance),
+            folder / "summary.html": summary.render(findings.results, provenance),
         },
         private=True,
     )
     buckets.upload(folder)
+
+
+def audit(folder: Path, gather: Callable[[], Evidence], given: Json, devices: str) -> Results:
+    """Measures models that were trained elsewhere, and publishes that in a workdir of its own."""
+    with workdir.claim(folder):
+        if (folder / "store").exists():
+            raise UsageError(f"{folder} holds a study. Choose another --workdir.")
+        findings = measure(gather())
+        publish(folder, findings, given, devices)
+    return findings.results
+
+
+def compare(folders: Sequence[Path], output: Path) -> list[Workdir]:
+    """Writes `report.html` in the folder `output`, and returns what was compared."""
+    from entangle.report import comparison
+
+    if len(folders) < 2:
+        raise UsageError(
+            "A comparison needs at least two workdirs. Run: entangle compare WORKDIR WORKDIR "
+            "--output=DIR"
+        )
+    runs = [workdir.read(folder) for folder in folders]
+    _require_distinct(folders)
+    if any((output / sign).exists() for sign in _SIGNS_OF_A_WORKDIR):
+        raise UsageError(
+            f"{output} is a workdir, whose own report would be replaced. Choose another --output."
+        )
+    ownership.require_page(output / "report.html")
+    workdirs = [Workdir(_name(run.folder), run.results, run.provenance) for run in runs]
+    files.write_texts({output / "report.html": comparison.render(workdirs)})
+    return workdirs
+
+
+def _name(folder: Path) -> str:
+    """The last part of the path. A link keeps its own name, and `.` gets that of its folder."""
+    return Path(os.path.normpath(folder.absolute())).name
+
+
+def _require_distinct(folders: Sequence[Path]) -> None:
+    for position, folder in enumerate(folders):
+        for earlier in folders[:position]:
+            if folder.samefile(earlier):
+                raise UsageError(f"{earlier} and {folder} are the same workdir. Pass it once.")
+            if _name(folder) == _name(earlier):
+                raise UsageError(
+                    f"{earlier} and {folder} are both named {_name(folder)!r}, so the report could "
+                    "not tell them apart. Rename one, or pass a link to it with another name."
+                )

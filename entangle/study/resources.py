@@ -21,6 +21,7 @@ from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError
+from entangle.measure.evidence import attack_bytes
 from entangle.models.network import FIXED
 from entangle.numerics import trees
 from entangle.plan.plan import Plan
@@ -49,10 +50,13 @@ class Layout:
     @classmethod
     def fit(cls, plan: Plan) -> "Layout":
         """The largest groups that free memory allows. Raises if the study cannot fit."""
-        settings, on_cpu = plan.settings, jax.default_backend() == "cpu"
-        models = [base_model.architecture for base_model in plan.base_models()]
+        settings = plan.settings
+        on_cpu = jax.default_backend() == "cpu"
+        base_models = [plan.base_model, *(arm.base_model for arm in plan.arms.values())]
+        models = [base_model.architecture for base_model in base_models]
         model = max(models, key=lambda each: trees.size(each.shapes))
-        weights, data = 4 * trees.size(model.shapes), _bytes((plan.data, model.pretrained))
+        weights = 4 * trees.size(model.shapes)
+        data = _bytes((plan.readings.data, model.pretrained))
         activations = max(each.activations * (not each.network.takes_features) for each in models)
         # Arms share their frozen arrays, and on CPU so do the devices.
         shared_arrays = jax.tree.leaves([each.network.frozen for each in models])
@@ -64,8 +68,8 @@ class Layout:
         largest = min(max(at_once * max(batches, default=0), scored), plan.assignment.pool)
         each = at_once * _COPIES_ON_DEVICE * weights + data + 4 * activations * largest
         on_host = (_COPIES_ON_HOST + max(s.procedure.models_kept() for s in stages)) * weights
-        ours = math.ceil(len(plan.models) / hosts.count())
-        count = min(settings.run.devices or ours, jax.local_device_count(), ours)
+        own_models = math.ceil(len(plan.models) / hosts.count())
+        count = min(settings.run.devices or own_models, jax.local_device_count(), own_models)
         free = devices.free_memory()
         if on_cpu:
             shared = free * jax.local_device_count()
@@ -73,13 +77,13 @@ class Layout:
             most = min((shared // count - each) // (2 * on_host), _MOST_A_CPU_DEVICE)
         else:
             most = (free - data - frozen) // each
-        share = math.ceil(ours / count)
+        share = math.ceil(own_models / count)
         even = math.ceil(share / math.ceil(share / max(most, 1)))
         per_device = settings.run.models_per_device or even
         # Hosts must agree on the groups, though their free memory differs.
         count, per_device = np.min(hosts.gather([count, per_device]), axis=0).tolist()
         training = count * (on_cpu * each + hosts.count() * per_device * on_host)
-        records = sum(map(trees.length, plan.data[:3]))
+        records = sum(map(trees.length, plan.readings.data[:3]))
         attacking = attack_bytes(len(plan.models), records, plan.attacks)
         own = sorted({name for stage in stages for name in stage.procedure.memory_settings()})
         lower = ", ".join([*own, "the batch sizes", "the model's size"])
@@ -89,13 +93,8 @@ class Layout:
         require_memory(attacking, what, "Lower audit.models or data.pool, or set audit.attacks.")
         what = f"Drawing {plan.resamples:,} resamples of {records:,} records"
         require_memory(8 * plan.resamples * records, what, "Lower audit.resamples.")
-        held = _FIXED_BYTES + plan.dataset.inputs.nbytes + 2 * data + frozen
+        held = _FIXED_BYTES + plan.task.dataset.inputs.nbytes + 2 * data + frozen
         return cls(count, per_device, held + max(training, attacking))
-
-
-def attack_bytes(models: int, records: int, attacks: suite.Attacks) -> int:
-    """Estimates the memory that attacking one arm takes."""
-    return 8 * max((attack.memory for attack in attacks.values()), default=0) * models * records
 
 
 def build_fleet(plan: Plan, layout: Layout) -> Fleet:
@@ -116,7 +115,7 @@ def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:
 
 def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
     """What some stages will store, each for some number of models."""
-    signals = 24 * sum(map(trees.length, plan.data[:3]))
+    signals = 24 * sum(map(trees.length, plan.readings.data[:3]))
     logits = 4 * (plan.assignment.pool + plan.assignment.reference) * plan.task.outputs
 
     def size(stage: Stage, models: int) -> int:
@@ -124,7 +123,8 @@ def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
             kept = 4 * stage.procedure.models_kept() * trees.size(stage.workload.shapes["params"])
             own = logits if isinstance(stage.procedure, QueryLogits) else signals
             return models * (kept or own)
-        shapes, is_shared = stage.workload.shapes, stage.workload.data.pretrained is not None
+        shapes = stage.workload.shapes
+        is_shared = stage.workload.data.pretrained is not None
         frozen = trees.size(shapes.get(FIXED))
         copies = 0 if stage.needs else 1 if is_shared else models
         return 4 * (models * (trees.size(shapes) - frozen) + copies * frozen)
@@ -134,7 +134,8 @@ def disk_bytes(plan: Plan, pending: list[tuple[Stage, int]]) -> int:
 
 def require_disk(folder: Path, needed: int) -> None:
     """Refuses a study that would fill the disk."""
-    if needed > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise UsageError(
             f"The study will store about {in_words(needed)}, and {folder} has {in_words(free)} "
             "free. Free some space, choose another --workdir, or lower audit.models."
@@ -171,7 +172,8 @@ def of_stages(plan: Plan, fleet: Fleet, pending: list[tuple[Stage, int]]) -> flo
 
 def of_attacks(plan: Plan, models: range) -> float:
     """Times the built-in attacks on one arm's worth of random signals."""
-    rng, records = np.random.RandomState(0), plan.assignment.pool
+    rng = np.random.RandomState(0)
+    records = plan.assignment.pool
     rows = np.arange(min(records, max(_MOST_SCORES // len(models), 2)))
     design = plan.design(models)
     attacks = {n: a for n, a in plan.attacks_for(design)[0].items() if n in suite.ATTACKS}
@@ -183,7 +185,8 @@ def of_attacks(plan: Plan, models: range) -> float:
     extras = {name: noise() for name in sorted(suite.signals_for(attacks))}
     signals = Signals(noise(), labels, noise(), labels, extras, noise()[0])
     columns = {name: values[plan.splits.pool[rows]] for name, values in plan.task.subgroups.items()}
-    design, everything = design.among(np.arange(len(models)), rows), np.ones(len(rows), bool)
+    design = design.among(np.arange(len(models)), rows)
+    everything = np.ones(len(rows), bool)
     auditor = Auditor(design, {RECORDS: everything}, 0, plan.resamples, columns)
     return _seconds(lambda: auditor.leakage(signals, attacks)) * records / len(rows)
 

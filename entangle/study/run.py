@@ -1,239 +1,203 @@
-"""Runs one study, from its plan to its published findings.
-
-A run leaves a hash of all that its results came from, and of the files that it left. Any change to
-either, or to the installed code, makes the next run compute the results anew.
-"""
+"""Runs one study, from its plan to its published findings."""
 
 import dataclasses
 import functools
 import importlib.metadata
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import jax
 import joblib
-import numpy as np
 from ml_collections import ConfigDict
 
-from entangle import files, procedures
-from entangle.audit import inspection, splits
+from entangle import files, procedures, scenarios
+from entangle.audit import inspection
 from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
-from entangle.errors import UsageError
-from entangle.measure import comparisons
-from entangle.measure.findings import Findings, Records
+from entangle.measure import assessment
+from entangle.measure.findings import Findings, measure
 from entangle.measure.trial import Trial
 from entangle.messages import counted
 from entangle.plan import loading
-from entangle.plan.plan import Plan
+from entangle.plan.plan import Plan, plan_study
 from entangle.progress import clock, say
 from entangle.results import Results, Role
-from entangle.scenarios import claims
-from entangle.scenarios.mask_stability import StabilityPlan
 from entangle.settings.config import names_code
 from entangle.store import checkpoints, ownership, workdir
 from entangle.store.blocks import Store
 from entangle.store.executor import Executor
 from entangle.study import resources, search
 from entangle.study.publishing import publish
-from entangle.tasks.utility import ACCURACY
+from entangle.types import Source
 
-NAME = ".receipt"
+_RECEIPT = ".receipt"
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = ("scipy", "scikit-learn", "matplotlib", "jinja2")
 
 
-class Receipt:
-    """Make it before the run, since code that is edited meanwhile is not the code that ran."""
-
-    def __init__(self, plan: Plan, folder: Path):
-        config, self._folder = plan.settings.resolved(), folder
-        # A user's attack is known by its name alone, and may have been edited.
-        self._can_vouch = not names_code(config["audit"]["attacks"])
-        code = [path for path in files.files_in(_PACKAGE) if path.suffix != ".pyc"]
-        self._origin = (
-            config,
-            str(Path.cwd()),
-            dataclasses.replace(plan.dataset, tokenizer=None),
-            [arm.model.key for arm in plan.arms.values()] + [plan.inspection.key],
-            [files.checksum(path) for path in code],
-            workdir.versions() | {name: importlib.metadata.version(name) for name in _LIBRARIES},
-        )
-
-    def holds(self) -> bool:
-        """Whether the last run had the same inputs, and none of its files has changed since."""
-        path = self._folder / NAME
-        return self._can_vouch and path.is_file() and path.read_bytes() == self._hash().encode()
-
-    def write(self) -> None:
-        """Vouches for the workdir as it is now."""
-        files.write_texts({self._folder / NAME: self._hash()}, private=True)
-
-    def _hash(self) -> str:
-        ours = (self._folder / name for name in ownership.WORKDIR if not name.startswith("."))
-        found = (path for each in ours for path in files.files_in(each))
-        stamps = [(str(path), (now := path.stat()).st_size, now.st_mtime_ns) for path in found]
-        return joblib.hash((self._origin, stamps), "sha1")
+def checked_plan(config: ConfigDict, data: Source | None = None) -> Plan:
+    """Plans a study, and refuses one that cannot run here or that has a setting with no use."""
+    plan = plan_study(config, data, scenarios.METHODS)
+    scenarios.is_extended(plan)
+    if plan.budget is not None:
+        search.Goal.of(plan)
+    resources.Layout.fit(plan)
+    plan.settings.refuse_unused()
+    return plan
 
 
-class Study(Plan):
-    """A plan that can run."""
+def run(plan: Plan, folder: Path) -> Findings:
+    """Computes what the workdir lacks, and publishes the results in it."""
+    hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
+    with workdir.claim(folder):
+        say(loading.describe(plan.task, plan.source))
+        say(f"Auditing {_size(plan)}, on {devices.describe()}.")
+        store = Store(folder / "store")
+        fleet = resources.build_fleet(plan, resources.Layout.fit(plan))
+        plan = plan.as_stored_in(store)
+        pending = _pending(plan, store, fleet)
+        if pending:
+            needed = resources.disk_bytes(plan, pending)
+            hosts.by_leader(lambda: resources.require_disk(folder, needed))
+        if pending and jax.default_backend() != "cpu":  # On CPU, one at a time is never slower.
+            fleet.tune(functools.partial(resources.probe(plan, fleet), 1))
+        findings = _consistent_findings(plan, store, fleet)
+        config = plan.settings.resolved()
+        config["data"]["source"] = plan.source
+        hosts.by_leader(lambda: publish(folder, findings, config, devices.describe()))
+    return findings
 
-    def __init__(self, config: ConfigDict, data: Any = None):
-        super().__init__(config, data)
-        # The paper's claims are in terms of accuracy, so other tasks refuse that field.
-        can_judge = self.task.utilities[0] is ACCURACY and self.budget is None
-        self._judging, self._goal = can_judge and self.settings.audit.claims, None
-        if self.budget is not None:
-            whose, tolerance = self.settings.frontier.goal, self.settings.frontier.tolerance
-            self._goal = search.Goal(self.budget / 100, self.yardsticks(), whose, tolerance / 100)
-        self._baseline = self.single_with(Role.BASELINE)
-        if self.budget is not None and (not self._baseline or len(self.arms) < 2):
-            raise UsageError(
-                "A search needs the arm undefended, or another with role='baseline', and at least "
-                "one candidate."
-            )
-        self._layout = resources.Layout.fit(self)
-        self.settings.refuse_unused()
 
-    def refresh(self, folder: Path) -> Results:
-        """Like `run`, but it keeps results that are up to date.
+def refresh(plan: Plan, folder: Path) -> Results:
+    """Like `run`, but it keeps results that are up to date.
 
-        It takes the code on disk to be the code that runs, which holds only in a new process.
-        """
-        receipt = Receipt(self, folder)
-        if hosts.count() == 1 and receipt.holds():
-            with workdir.claim(folder):
-                say(loading.describe(self.task, self.source))
-                say("Nothing has changed since the last run, so its results stand.")
-                return workdir.read_results(folder)
-        results = self.run(folder).results
-        if hosts.count() == 1 and not results.failures:  # What failed may work the next time.
-            receipt.write()
-        return results
-
-    def run(self, folder: Path) -> Findings:
-        """Computes what the workdir lacks, and publishes the results in it."""
-        hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
+    A run leaves a hash of all that its results came from, and of the files that it left. It takes
+    the code on disk to be the code that runs, which holds only in a new process.
+    """
+    # A user's attack is known by its name alone, and may have been edited.
+    if hosts.count() > 1 or names_code(plan.settings.resolved()["audit"]["attacks"]):
+        return run(plan, folder).results
+    origin = _origin(plan)  # Before the run, since code that is edited meanwhile did not run.
+    receipt = folder / _RECEIPT
+    if receipt.is_file() and receipt.read_bytes() == _hash(origin, folder).encode():
         with workdir.claim(folder):
-            say(loading.describe(self.task, self.source))
-            say(f"Auditing {self._size()}, on {devices.describe()}.")
-            store, fleet = Store(folder / "store"), resources.build_fleet(self, self._layout)
-            self.adopt_earlier_keys(store)
-            if pending := self._pending(store, fleet):
-                needed = resources.disk_bytes(self, pending)
-                hosts.by_leader(lambda: resources.require_disk(folder, needed))
-                # On CPU, one model at a time is never clearly slower.
-                if jax.default_backend() != "cpu":
-                    fleet.tune(functools.partial(resources.probe(self, fleet), 1))
-            found = self._consistent_findings(store, fleet)
-            config = self.settings.resolved()
-            config["data"]["source"] = self.source
-            hosts.by_leader(lambda: publish(folder, found, config, devices.describe()))
-        return found
+            say(loading.describe(plan.task, plan.source))
+            say("Nothing has changed since the last run, so its results stand.")
+            return workdir.read(folder).results
+    results = run(plan, folder).results
+    if not results.failures:  # What failed may work the next time.
+        files.write_texts({receipt: _hash(origin, folder)}, private=True)
+    return results
 
-    def estimate(self, folder: Path) -> str:
-        """What running would take, in words. It changes nothing in the workdir."""
-        checkpoints.require_plain_path(folder)
-        ownership.require_workdir(folder)
-        fleet = resources.build_fleet(self, self._layout)
-        store = Store(folder / "store", read_only=True)
-        self.adopt_earlier_keys(store)
-        pending = self._pending(store, fleet)
-        seconds = resources.of_stages(self, fleet, pending) + self._seconds_of_attacks()
-        return (
-            f"{loading.describe(self.task, self.source)}\n"
-            f"Auditing {self._size()} leaves {len(pending)} stages to compute on "
-            f"{devices.describe()}, {fleet.group_size} models at a time.\n"
-            f"time    about {clock(seconds)}\n"
-            f"memory  about {resources.in_words(self._layout.memory)}\n"
-            f"disk    about {resources.in_words(resources.disk_bytes(self, pending))} more"
+
+def estimate(plan: Plan, folder: Path) -> str:
+    """Says what running would take. It changes nothing in the workdir."""
+    checkpoints.require_plain_path(folder)
+    ownership.require_workdir(folder)
+    layout = resources.Layout.fit(plan)
+    fleet = resources.build_fleet(plan, layout)
+    store = Store(folder / "store", read_only=True)
+    plan = plan.as_stored_in(store)
+    pending = _pending(plan, store, fleet)
+    models, rounds = _first_round(plan)
+    seconds = resources.of_stages(plan, fleet, pending)
+    seconds += rounds * len(plan.arms) * resources.of_attacks(plan, models)
+    return (
+        f"{loading.describe(plan.task, plan.source)}\n"
+        f"Auditing {_size(plan)} leaves {len(pending)} stages to compute on "
+        f"{devices.describe()}, {fleet.group_size} models at a time.\n"
+        f"time    about {clock(seconds)}\n"
+        f"memory  about {resources.in_words(layout.memory)}\n"
+        f"disk    about {resources.in_words(resources.disk_bytes(plan, pending))} more"
+    )
+
+
+def _origin(plan: Plan) -> tuple[object, ...]:
+    code = [path for path in files.files_in(_PACKAGE) if path.suffix != ".pyc"]
+    return (
+        plan.settings.resolved(),
+        str(Path.cwd()),
+        dataclasses.replace(plan.task.dataset, tokenizer=None),
+        [arm.model.key for arm in plan.arms.values()] + [plan.inspection.key],
+        [files.checksum(path) for path in code],
+        workdir.versions() | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+    )
+
+
+def _hash(origin: tuple[object, ...], folder: Path) -> str:
+    entries = (folder / name for name in ownership.WORKDIR if not name.startswith("."))
+    written = {path: path.stat() for entry in entries for path in files.files_in(entry)}
+    stamps = [(str(path), status.st_size, status.st_mtime_ns) for path, status in written.items()]
+    return joblib.hash((origin, stamps), "sha1")
+
+
+def _size(plan: Plan) -> str:
+    limit = "" if plan.budget is None else "up to "
+    return f"{counted(len(plan.arms), 'arm')} with {limit}{len(plan.models)} models each"
+
+
+def _first_round(plan: Plan) -> tuple[range, int]:
+    """Returns its models, and about how many times its work the whole study takes."""
+    if plan.budget is None:
+        return plan.models, 1
+    return plan.models[: search.FIRST_MODELS], 2
+
+
+def _pending(plan: Plan, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
+    goals = [stage for name in plan.arms for stage in plan.stages_of(name)]
+    goals += [stage for stages in plan.clean_queries.values() for stage in stages]
+    if plan.budget is None and plan.has_networks(plan.arms):
+        goals.append(plan.inspection)
+    models, rounds = _first_round(plan)
+    pending = rounds * Executor(store, fleet, models).pending(goals)
+    return pending + scenarios.pending(plan, store, fleet)
+
+
+def _consistent_findings(plan: Plan, store: Store, fleet: Fleet) -> Findings:
+    """Measures again after a repair, since earlier figures may rest on what it replaced."""
+    while True:
+        dropped = store.dropped()
+        if plan.budget is None:
+            findings = _audit(plan, store, fleet, plan.models, list(plan.arms))
+        else:
+            findings = _search(plan, store, fleet)
+        if store.dropped() == dropped:
+            return findings
+
+
+def _search(plan: Plan, store: Store, fleet: Fleet) -> Findings:
+    count = len(plan.models)
+    baseline = cast(str, plan.baseline)
+    trial_on = functools.partial(Trial, plan, store, fleet, selecting=True)
+    searched = search.search(trial_on, list(plan.arms), baseline, count, search.Goal.of(plan))
+    names = [baseline, searched.choice] if searched.choice else [baseline]
+    say(f"Confirming {searched.choice or 'that nothing fits'} on {count} fresh models.")
+    findings = _audit(plan, store, fleet, range(count, 2 * count), names)
+    arms = dict(findings.results.arms)
+    if searched.choice and arms[searched.choice].series:  # Here it stands alone.
+        arms[searched.choice] = dataclasses.replace(
+            arms[searched.choice], role=Role.CONTROL, series=None, point={}
         )
+    findings = findings.with_results(arms=arms, frontier=searched, equal_utility={})
+    return findings.with_results(chosen=assessment.confirmed_choice(findings.results))
 
-    def _seconds_of_attacks(self) -> float:
-        if self.budget is None:
-            return len(self.arms) * resources.of_attacks(self, self.models)
-        return 2 * len(self.arms) * resources.of_attacks(self, self.models[: search.FIRST_MODELS])
 
-    def _size(self) -> str:
-        limit = "" if self.budget is None else "up to "
-        return f"{counted(len(self.arms), 'arm')} with {limit}{len(self.models)} models each"
-
-    def _pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
-        goals = [stage for name in self.arms for stage in self.stages_of(name)]
-        goals += [stage for stages in self.clean_queries.values() for stage in stages]
-        if self.budget is not None:  # The first round, and as much again for the later ones.
-            return 2 * Executor(store, fleet, self.models[: search.FIRST_MODELS]).pending(goals)
-        further = StabilityPlan(self).pending(store, fleet) if self._judging else []
-        goals += [self.inspection] * self.has_networks(self.arms)
-        return Executor(store, fleet, self.models).pending(goals) + further
-
-    def _consistent_findings(self, store: Store, fleet: Fleet) -> Findings:
-        """Measures again after a repair, since earlier figures may rest on what it replaced."""
-        while True:
-            dropped = store.dropped()
-            found = self._findings(store, fleet)
-            if store.dropped() == dropped:
-                return found
-
-    def _findings(self, store: Store, fleet: Fleet) -> Findings:
-        if self._goal is None or self._baseline is None:
-            return self._audit(store, fleet, self.models, list(self.arms))
-        count = len(self.models)
-        trial_on = functools.partial(Trial, self, store, fleet, selecting=True)
-        searched = search.search(trial_on, list(self.arms), self._baseline, count, self._goal)
-        names = [self._baseline, *filter(None, [searched.choice])]
-        say(f"Confirming {searched.choice or 'that nothing fits'} on {count} fresh models.")
-        found = self._audit(store, fleet, range(count, 2 * count), names)
-        # The choice stands alone here, so it is no longer part of a series.
-        arms = {
-            name: dataclasses.replace(arm, role=Role.CONTROL, series=None, point={})
-            if arm.series
-            else arm
-            for name, arm in found.results.arms.items()
-        }
-        chosen = search.confirmed(searched, found.results, self._goal)
-        return found.with_results(arms=arms, frontier=searched, chosen=chosen, equal_utility={})
-
-    def _audit(self, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
-        trial = Trial(self, store, fleet, models, selecting=False)
-        inspecting = self.inspection_of(names)
-        trial.executor.complete(
-            [("entanglement", inspecting)] * self.has_networks(names) + trial.goals(names)
-        )
-        arms, measured = trial.measure(names)
-        twins = splits.has_twin(self.task.contents)
-        summary, records = self.summary(int(twins.sum())), self._records(twins)
-        sizes, constant = trial.auditor.subgroup_sizes(), self.readings.constant(trial.auditor)
-        found = comparisons.assemble(
-            *summary, self.yardsticks(), arms, measured, records, sizes, constant
-        )
-        found = dataclasses.replace(found, record_description=self.task.description)
-        ranking = inspecting.needs.get("ranking")
-        scores = [inspecting.needs["privacy"], *filter(None, [ranking])]
-        if not self.has_networks(names) or trial.executor.divergence(scores):
-            return found
-        inspected = trial.executor.results(inspecting)
-        rate = cast(inspection.Inspect, inspecting.procedure).rate
-        ranked_by = cast(procedures.Score, ranking.procedure).name if ranking else None
-        found = dataclasses.replace(found, score_samples=inspection.samples(inspected))
-        found = found.with_results(
-            entanglement=inspection.summarize(inspected, trial.auditor, rate, ranked_by)
-        )
-        if not self._judging:
-            return found
-        stability = StabilityPlan(self).measure(store, fleet)
-        return found.with_results(claims=claims.judge(found.results, measured), questions=stability)
-
-    def _records(self, twins: np.ndarray) -> Records:
-        dataset, pool = self.dataset, self.splits.pool
-        return Records(
-            rows=dataset.rows[pool],
-            ids=None if dataset.ids is None else dataset.ids[pool],
-            labels=self.task.captions(pool),
-            is_canary=self.splits.is_canary,
-            has_twin=twins[pool],
-            people=None if dataset.people is None else dataset.people[pool],
-            has_own_order=self.is_stratified or dataset.people is not None,
-        )
+def _audit(plan: Plan, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
+    trial = Trial(plan, store, fleet, models, selecting=False)
+    inspecting = plan.inspection_of(names)
+    if plan.has_networks(names):
+        trial.executor.complete([("entanglement", inspecting), *trial.goals(names)])
+    findings = measure(trial.evidence(names))
+    findings = dataclasses.replace(findings, record_description=plan.task.description)
+    ranking = inspecting.needs.get("ranking")
+    scores = [inspecting.needs["privacy"], *filter(None, [ranking])]
+    if not plan.has_networks(names) or trial.executor.divergence(scores):
+        return findings
+    inspected = trial.executor.results(inspecting)
+    rate = cast(inspection.Inspect, inspecting.procedure).rate
+    ranked_by = cast(procedures.Score, ranking.procedure).name if ranking else None
+    findings = dataclasses.replace(findings, score_samples=inspection.samples(inspected))
+    entanglement = inspection.summarize(inspected, trial.auditor, rate, ranked_by)
+    findings = findings.with_results(entanglement=entanglement)
+    return scenarios.extend(findings, plan, store, fleet, findings.measured)

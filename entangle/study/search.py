@@ -12,23 +12,26 @@ import numpy as np
 
 from entangle.engine import hosts
 from entangle.errors import UsageError
-from entangle.measure.comparisons import Yardstick
 from entangle.measure.measures import Measures
 from entangle.measure.trial import Trial
+from entangle.plan.plan import Plan
 from entangle.progress import say
-from entangle.results import AUC, CANARIES, PEOPLE, RECORDS, SERVER, ArmResult, Results, Search
+from entangle.results import AUC, KNOWN_START, REFERENCE, ArmResult, Search
 from entangle.stats.intervals import Estimate
-from entangle.tasks.utility import ACCURACY
+from entangle.tasks.utility import ACCURACY, Utility
 
 #: How many models show an arm's utility, and how many face the first attacks.
-SCREENING_MODELS, FIRST_MODELS = 2, 6
+SCREENING_MODELS = 2
+FIRST_MODELS = 6
 FINALISTS = 4
 #: How many standard errors under the budget the choice must be. The test set, which must confirm
 #: it, is smaller than the pool, and so has the larger error.
 MARGIN = 1.5
 #: By how many an arm may miss that mark after the screening, and after the first attacks.
-HOPELESS, LENIENCY = 3.0, 1.0
-_JUDGED = RECORDS, CANARIES, PEOPLE, SERVER
+HOPELESS = 3.0
+LENIENCY = 1.0
+#: An attacker who knows θ₀ is held off by a secret seed, and the reference set is public.
+_NOT_JUDGED = KNOWN_START, REFERENCE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,27 +39,38 @@ class Goal:
     """What a search looks for. The config's `frontier` fields describe these, in points.
 
     Attributes:
-        yardsticks: The measures on the test set that must each stay within the budget.
+        utilities: The measures on the test set that must each stay within the budget.
         whose: `average`, `worst_group` or `auto`.
     """
 
     budget: float
-    yardsticks: Sequence[Yardstick] = (Yardstick("test_accuracy", ACCURACY.cost),)
+    utilities: Sequence[Utility] = (ACCURACY.on("test"),)
     whose: str = "average"
     tolerance: float = 0.0
 
-    def costs(self, ours: dict[str, Estimate], baseline: dict[str, Estimate]) -> list[Estimate]:
+    @classmethod
+    def of(cls, plan: Plan) -> "Goal":
+        """Reads a search's settings, and refuses a study that has nothing to search."""
+        if not plan.baseline or len(plan.arms) < 2:
+            raise UsageError(
+                "A search needs the arm undefended, or another with role='baseline', and at least "
+                "one candidate."
+            )
+        frontier = plan.settings.frontier
+        return cls((plan.budget or 0) / 100, plan.judged, frontier.goal, frontier.tolerance / 100)
+
+    def costs(self, arm: dict[str, Estimate], baseline: dict[str, Estimate]) -> list[Estimate]:
         """Returns what an arm loses in each measure, away from the test set."""
-        found = []
-        for each in self.yardsticks:
-            key = each.key.replace("test_", "unseen_")
+        costs = []
+        for utility in self.utilities:
+            key = utility.name.replace("test_", "unseen_")
             if key in baseline:  # A class can be too rare for AUROC.
-                found.append(each.cost(baseline[key], ours[key]))
-        if not found:
+                costs.append(utility.cost(baseline[key], arm[key]))
+        if not costs:
             raise UsageError(
                 "A class is too rare to search by AUROC. Choose another audit.utility."
             )
-        return found
+        return costs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,13 +83,14 @@ class Candidate:
     second_cost: Estimate | None = None
 
     @classmethod
-    def of(cls, ours: Measures, baseline: Measures, goal: Goal) -> "Candidate":
+    def of(cls, arm: Measures, baseline: Measures, goal: Goal) -> "Candidate":
         """Leakage is on whichever records, canaries, people or subgroups the attacks find most."""
-        aucs = [ours.leakage[group].worst[AUC] for group in _JUDGED if group in ours.leakage]
-        aucs += [ours.worst_group_auc] * (goal.whose == "worst_group")
+        aucs = [own.worst[AUC] for group, own in arm.leakage.items() if group not in _NOT_JUDGED]
+        if goal.whose == "worst_group":
+            aucs.append(arm.worst_group_auc)
         leak = max(filter(None, aucs), key=lambda estimate: estimate.value)
-        cost, *further = goal.costs(ours.utility, baseline.utility)
-        return cls(cost, leak, ours.learned, *further)
+        cost, *further = goal.costs(arm.utility, baseline.utility)
+        return cls(cost, leak, arm.learned, *further)
 
     def fits(self, budget: float, errors: float) -> bool:
         """Whether it learned, and each cost plus so many standard errors is within the budget."""
@@ -86,22 +101,22 @@ def _within(costs: Iterable[Estimate], budget: float, errors: float) -> bool:
     return all(cost.value + errors * np.nanstd(cost.draws) <= budget for cost in costs)
 
 
-def least_leaky(found: dict[str, Candidate], baseline: str, goal: Goal, errors: float) -> list[str]:
+def least_leaky(arms: dict[str, Candidate], baseline: str, goal: Goal, errors: float) -> list[str]:
     """Lists the candidates that fit the budget and leak less than the baseline, best first."""
-    leaks = {name: c.leak.value for name, c in found.items() if c.fits(goal.budget, errors)}
-    fitting = sorted(
-        (n for n in leaks if leaks[n] < found[baseline].leak.value), key=leaks.__getitem__
-    )
+    leaks = {name: arm.leak.value for name, arm in arms.items() if arm.fits(goal.budget, errors)}
+    safer = (name for name in leaks if leaks[name] < arms[baseline].leak.value)
+    fitting = sorted(safer, key=leaks.__getitem__)
     close = [name for name in fitting if leaks[name] < leaks[fitting[0]] + goal.tolerance]
     # Where accuracy needs a second measure, it cannot tell useful arms from useless ones.
-    by_second = goal.yardsticks[0].key.endswith("test_accuracy")
-    close.sort(key=lambda n: ((by_second and found[n].second_cost) or found[n].cost).value)
+    by_second = goal.utilities[0].name.endswith("test_accuracy")
+    close.sort(key=lambda name: ((by_second and arms[name].second_cost) or arms[name].cost).value)
     return list(dict.fromkeys([*close, *fitting]))
 
 
-def finalists(found: dict[str, Candidate], baseline: str, goal: Goal) -> list[str]:
+def finalists(arms: dict[str, Candidate], baseline: str, goal: Goal) -> list[str]:
     """Lists the best that might fit, and the best that surely do in case those turn out not to."""
-    possible, safe = (least_leaky(found, baseline, goal, e) for e in (MARGIN - LENIENCY, MARGIN))
+    possible = least_leaky(arms, baseline, goal, MARGIN - LENIENCY)
+    safe = least_leaky(arms, baseline, goal, MARGIN)
     return list(dict.fromkeys([*possible[: FINALISTS // 2], *safe, *possible]))[:FINALISTS]
 
 
@@ -114,9 +129,9 @@ def screen(
     arms = {name: dataclasses.replace(arm, models=SCREENING_MODELS) for name, arm in arms.items()}
     if baseline not in utility:
         return arms, [baseline]
-    costs = {name: goal.costs(ours, utility[baseline]) for name, ours in utility.items()}
-    for name, found in costs.items():
-        cost, second, *_ = *(each.interval() for each in found), None
+    costs = {name: goal.costs(utility[name], utility[baseline]) for name in utility}
+    for name in costs:
+        cost, second, *_ = *(estimate.interval() for estimate in costs[name]), None
         arms[name] = dataclasses.replace(arms[name], cost=cost, second_cost=second)
     return arms, [name for name in costs if _within(costs[name], goal.budget, MARGIN - HOPELESS)]
 
@@ -130,23 +145,27 @@ def search(
     names = hosts.gather(hopeful)[0]
     for count in sorted({min(FIRST_MODELS, models), models}):
         say(f"Searching {len(names)} arms on {count} models.")
-        arms, measured = trial_on(range(count)).measure(names, subgroups=goal.whose != "average")
+        trial = trial_on(range(count))
+        arms = trial.train(names)
+        measured = {
+            name: Measures.of(trial.observe(name), subgroups=goal.whose != "average")
+            for name in names
+            if not arms[name].error
+        }
         if baseline not in measured:
             return Search(goal.budget, candidates | arms, None)
         if goal.whose == "auto":
-            is_uneven = hosts.gather(
-                bool(measured[baseline].added_to(arms[baseline]).most_exposed)
-            )[0]
-            goal = dataclasses.replace(goal, whose="worst_group" if is_uneven else "average")
-        found = {n: Candidate.of(ours, measured[baseline], goal) for n, ours in measured.items()}
+            is_uneven = bool(measured[baseline].added_to(arms[baseline]).most_exposed)
+            whose = "worst_group" if hosts.gather(is_uneven)[0] else "average"
+            goal = dataclasses.replace(goal, whose=whose)
+        judged = {name: Candidate.of(measured[name], measured[baseline], goal) for name in measured}
         candidates |= {name: dataclasses.replace(arm, models=count) for name, arm in arms.items()}
-        candidates |= {
-            n: _summary(measured[n].added_to(candidates[n]), c) for n, c in found.items()
-        }
+        for name, candidate in judged.items():
+            candidates[name] = _summary(measured[name].added_to(candidates[name]), candidate)
         if count < models:
-            kept = finalists(found, baseline, goal)
+            kept = finalists(judged, baseline, goal)
         else:
-            kept = least_leaky(found, baseline, goal, MARGIN)
+            kept = least_leaky(judged, baseline, goal, MARGIN)
         names = [baseline, *hosts.gather(kept)[0]]
     return Search(goal.budget, candidates, next(iter(names[1:]), None), goal.whose == "worst_group")
 
@@ -164,25 +183,3 @@ def _summary(arm: ArmResult, candidate: Candidate) -> ArmResult:
         second_cost=candidate.second_cost.interval() if candidate.second_cost else None,
         leak=candidate.leak.interval(),
     )
-
-
-def confirmed(searched: Search, fresh: Results, goal: Goal) -> str | None:
-    """Returns the choice, if on fresh models it is within budget and clearly leaks less."""
-    choice, baseline = searched.choice, fresh.baseline
-    if (
-        not (choice and baseline)
-        or choice not in fresh.measured
-        or fresh.arms[choice].learned_nothing
-    ):
-        return None
-    for each in goal.yardsticks:
-        values = [fresh.arms[name].utility.get(each.key) for name in (baseline, choice)]
-        points = [Estimate(found.value, np.zeros(0)) for found in values if found]
-        if points and not each.cost(*points).value <= goal.budget:
-            return None
-    change, before = fresh.comparisons[choice][baseline], fresh.arms[baseline].worst
-    aucs = {group: change.leakage[group].auc for group in _JUDGED if group in change.leakage}
-    deciding = aucs[max(aucs, key=lambda group: before[group].auc.value)]
-    if searched.worst_group and change.worst_group_auc:
-        deciding = change.worst_group_auc
-    return choice if deciding.high < 0 and all(auc.low <= 0 for auc in aucs.values()) else None

@@ -4,9 +4,7 @@ import csv
 import dataclasses
 import functools
 import json
-import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,14 +16,10 @@ from entangle.errors import UsageError, choose
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.report.records import unescaped
-from entangle.results import ArmResult, Results
+from entangle.results import ArmResult
 from entangle.store import buckets, workdir
-from entangle.store.base import DamagedError
-from entangle.store.blocks import Store
 from entangle.tasks import source_order
-from entangle.types import PyTree, Variables
-
-RUN_AGAIN = "Run the study again in that workdir, which computes only what is missing."
+from entangle.types import Json, PathLike, PyTree, Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +41,7 @@ class _StoredStage:
         try:
             keys = json.loads((self.folder / "stage.json").read_bytes())["needs"]
         except (OSError, ValueError, KeyError):
-            raise UsageError(f"{self.folder} is missing or damaged. {RUN_AGAIN}") from None
+            raise UsageError(f"{self.folder} is missing or damaged. {workdir.RUN_AGAIN}") from None
         return {name: _StoredStage(self.folder.with_name(key)) for name, key in keys.items()}
 
 
@@ -70,35 +64,26 @@ class StoredStudy:
     """
 
     def __init__(self, folder: Path):
-        workdir.refuse_newer(folder / "results.json")
+        self._run = run = workdir.read_study(folder)
+        results = run.results
+        seed = run.provenance["config"]["seed"]
         try:
-            self.results: dict[str, Any] = json.loads((folder / "results.json").read_bytes())
-            results = Results.from_json(self.results)
-            config = json.loads((folder / "config.json").read_bytes())["config"]
             with (folder / "records.csv").open(encoding="utf-8", newline="") as file:
                 lines = list(csv.DictReader(file))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError):
             raise UsageError(
-                f"{folder} holds no finished study ({type(error).__name__}). Pass the --workdir of "
-                "`entangle run`, and if that run was stopped, finish it first."
-            ) from error
-        if results.data.records is None:
-            raise UsageError(
-                f"{folder} holds an audit of outputs, which stores no models or signals. Those are "
-                f"in {results.data.source}; entangle.attacks.signal turns its logits into signals."
-            )
-        self._folder, self._arms = folder, results.arms
-        self._store = Store(folder / "store", read_only=True)
-        count = results.audit.models
-        self._models = range(count, 2 * count) if results.frontier else range(count)
+                f"{folder / 'records.csv'} is missing or damaged. {workdir.RUN_AGAIN}"
+            ) from None
+        self.results: Json = run.content
         self.arms: list[str] = list(results.arms)
+        self._models = run.models_of(self.arms[0])
 
         def column(name: str) -> np.ndarray:
             return np.array([unescaped(line.get(name, "")) for line in lines])
 
         rows = column("row").astype(np.int64)
         # The file is sorted by row, and the pool is in the order in which it was drawn.
-        drawn = splits.shuffled(config["seed"], results.data.records)[: len(lines)]
+        drawn = splits.shuffled(seed, results.data.records or 0)[: len(lines)]
         in_source = source_order(results.data.kind, results.data.source, rows, column("id"))
         order = in_source[np.argsort(np.argsort(drawn))]
         if "position" in lines[0]:
@@ -106,7 +91,7 @@ class StoredStudy:
         self.people: np.ndarray | None = column("person")[order] if "person" in lines[0] else None
         people = None if self.people is None else numbered(self.people)
         self.membership: np.ndarray = in_pairs(
-            config["seed"], np.array(self._models), len(lines), people=people
+            seed, np.array(self._models), len(lines), people=people
         )
         self.rows: np.ndarray = rows[order]
         self.ids: np.ndarray | None = column("id")[order] if "id" in lines[0] else None
@@ -115,7 +100,7 @@ class StoredStudy:
 
     def __repr__(self) -> str:
         models, pool = self.membership.shape
-        return f"<Study in {self._folder}: {models} models, {pool} records, arms {self.arms}>"
+        return f"<Study in {self._run.folder}: {models} models, {pool} records, arms {self.arms}>"
 
     def signals(self, arm: str) -> np.ndarray:
         """Returns `[models, pool]` signals: φ, the log-odds that a model gives a record's label.
@@ -153,21 +138,23 @@ class StoredStudy:
         return self._load(self._model(arm), model)["mask"]
 
     def _arm(self, name: str) -> ArmResult:
-        return choose("arm", name, self._arms)
+        return choose("arm", name, self._run.results.arms)
 
     def _stage(self, path: str | None) -> _StoredStage:
-        return _StoredStage(self._folder / "store" / Path(str(path)).name)
+        return _StoredStage(self._run.folder / "store" / Path(str(path)).name)
 
     def _model(self, arm: str) -> _StoredStage:
-        if not (path := self._arm(arm).checkpoints):
+        path = self._arm(arm).checkpoints
+        if not path:
             raise UsageError(
                 f"The arm {arm} is an outside estimator, of which only signals are kept."
             )
         return self._stage(path)
 
     def _ranking(self, arm: str) -> _StoredStage:
-        if "ranking" not in (needs := self._model(arm).needs):
-            having = ", ".join(name for name, other in self._arms.items() if other.rate is not None)
+        needs = self._model(arm).needs
+        if "ranking" not in needs:
+            having = ", ".join(name for name in self.arms if self._arm(name).rate is not None)
             raise UsageError(
                 f"The arm {arm} scores and resets no weights. These do: {having or 'none'}."
             )
@@ -180,16 +167,11 @@ class StoredStudy:
 
     def _load(self, stage: _StoredStage, model: int | None = None) -> PyTree:
         models = list(self._models) if model is None else [self._models[self._index(model)]]
-        try:
-            if self._store.missing(stage, models):
-                raise DamagedError(stage.folder)
-            stacked = self._store.load(stage, models)
-        except DamagedError as damage:
-            raise UsageError(f"{damage} is missing or damaged. {RUN_AGAIN}") from None
+        stacked = self._run.load(stage, models)
         return stacked if model is None else trees.take(stacked, 0)
 
 
-def open_workdir(path: str | os.PathLike[str]) -> StoredStudy:
+def open_workdir(path: PathLike) -> StoredStudy:
     """Opens a finished study, for your own attacks and plots.
 
     Args:

@@ -23,9 +23,8 @@ __all__ = ["Task", "Tokenizing", "source_order", "task_for", "task_of_outputs"]
 def task_for(records: Dataset | Texts, tokenizing: Callable[[], Tokenizing]) -> Task:
     """Returns the task for what a reader found. It calls `tokenizing` only if that is text."""
     if isinstance(records, Texts):
-        return (LanguageModeling if records.labels is None else TextClassification).of(
-            records, tokenizing()
-        )
+        kind = LanguageModeling if records.labels is None else TextClassification
+        return kind.of(records, tokenizing())
     if not records.classes:
         return Regression(records)
     return ImageClassification(records) if records.kind == "images" else Classification(records)
@@ -33,7 +32,8 @@ def task_for(records: Dataset | Texts, tokenizing: Callable[[], Tokenizing]) -> 
 
 def task_of_outputs(outputs: Outputs) -> tuple[Prediction, Outputs]:
     """Returns the task that saved outputs are from, and those outputs in its units."""
-    labels, width = outputs.records.labels, outputs.records.logits.shape[-1]
+    labels = outputs.records.labels
+    width = outputs.records.logits.shape[-1]
     inputs = np.empty((len(labels), 0)) if outputs.inputs is None else outputs.inputs
     dataset = Dataset(inputs, labels, tuple(map(str, range(width))), np.arange(len(labels)))
     if width > 1:

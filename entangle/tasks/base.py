@@ -1,12 +1,13 @@
 """The contract of a task."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from entangle.audit.leakage import Auditor
 from entangle.audit.membership import Assignment
 from entangle.audit.queries import Query
 from entangle.audit.splits import Splits
@@ -17,6 +18,7 @@ from entangle.data.encoder import Encoder
 from entangle.data.statistics import Statistics
 from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose
+from entangle.messages import Notice
 from entangle.models import MODELS, pretrained
 from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
@@ -24,18 +26,15 @@ from entangle.numerics import losses
 from entangle.stats.intervals import Estimate
 from entangle.tasks.inputs import resizing_for, unsuited
 from entangle.tasks.readings import Readings
-from entangle.tasks.utility import Sample, Utility
-from entangle.types import Array, Examples, Variables
-
-#: One model's numbers for each record, by the suffix of their names.
-Found = dict[str, Any]
+from entangle.tasks.utility import Responses, Sample, Utility, estimates
+from entangle.types import Array, Examples, Json, Variables
 
 
 class AuditOptions(Protocol):
     """The choices about an audit. A task reads only those that apply, and the rest are refused."""
 
     @property
-    def attacks(self) -> tuple[Any, ...] | None: ...
+    def attacks(self) -> tuple[object, ...] | None: ...
     @property
     def candidates(self) -> int: ...
     @property
@@ -66,7 +65,7 @@ class ModelChoice(NamedTuple):
     """
 
     name: str
-    options: dict[str, Any]
+    options: Json
     checkpoint: Checkpoint | None = None
 
 
@@ -146,7 +145,7 @@ class Task(abc.ABC):
 
     @property
     def encoder_files(self) -> dict[str, Path]:
-        """The files that `form` reads in a model's folder, each with its source."""
+        """The files that `encoder` reads in a model's folder, each with its source."""
         return {}
 
     @property
@@ -195,19 +194,17 @@ class Task(abc.ABC):
             )
         return ModelChoice(name, {})
 
-    def in_terms_of(self, answers: Any) -> tuple[Self, list[str]]:
-        """Returns these records with the targets of a model that has other `answers`, and notes."""
+    def in_terms_of(self, answers: AnyAnswers) -> tuple[Self, list[Notice]]:
+        """Returns these records with the targets of a model that has other `answers`."""
         return self, []
 
     def fitted_with(self, statistics: Statistics) -> Self:
         """Returns these records, with their targets' scale or class sizes from `statistics`."""
         return self
 
-    def as_seen_by(
-        self, network: Network, variables: Variables
-    ) -> tuple[Self, list[str], list[str]]:
-        """Returns these records in the units of a user's model of them, with notes and warnings."""
-        return self, [], []
+    def as_seen_by(self, network: Network, variables: Variables) -> tuple[Self, list[Notice]]:
+        """Returns these records in the units of a user's model of them."""
+        return self, []
 
     @abc.abstractmethod
     def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
@@ -216,42 +213,62 @@ class Task(abc.ABC):
         The first may be wide. The second has a few telling numbers, such as the target.
         """
 
-    def measure(
-        self, name: str, sample: Sample, which: Iterable[Utility] = ()
-    ) -> dict[str, Estimate]:
-        """Returns figures such as `test_accuracy` for the set `name`, by default all of them."""
-        found = {f"{name}_{each.name}": each.estimate(sample) for each in which or self.utilities}
-        return {key: estimate for key, estimate in found.items() if estimate}
+    def judged_by(self, name: str | None) -> list[Utility]:
+        """Returns the measure that `audit.utility` names, and any that verdicts must hold too."""
+        offered = {utility.name: utility for utility in self.utilities}
+        chosen = choose("audit.utility", name or self.utilities[0].name, offered)
+        if self.guard and self.guard != chosen:
+            return [chosen, self.guard]
+        return [chosen]
 
-    def read_model(self, network: Network, variables: Variables, records: Examples) -> Found:
+    def utility(self, samples: Mapping[str, Sample]) -> dict[str, Estimate]:
+        """Returns figures such as `test_accuracy`, from a sample of each set of records."""
+        figures: dict[str, Estimate] = {}
+        for name, sample in samples.items():
+            utilities = self.utilities if name == "test" else self.basic_utilities
+            figures |= estimates(name, sample, utilities)
+        return figures
+
+    def constant_responses(self, seen: np.ndarray, targets: np.ndarray) -> Responses | None:
+        """Returns how the best constant for the `seen` targets fares on some others."""
+        return None
+
+    def learned(self, responses: Responses, targets: np.ndarray, auditor: Auditor) -> bool:
+        """Whether some models clearly beat a constant on the audited records that they never saw."""
+        return True
+
+    def read_model(self, network: Network, variables: Variables, records: Examples) -> Responses:
         """Returns all that the measures of utility need of one model. It runs under `jit`."""
-        return self.query.read(network, variables, records)
+        return Responses.among(self.query.read(network, variables, records))
 
-    def shadowless_signals(
-        self, found: Found, initial: Callable[[], Found] | None, targets: np.ndarray
+    def further_signals(
+        self,
+        responses: Responses,
+        targets: np.ndarray,
+        pretrained: Callable[[], Responses] | None = None,
     ) -> dict[str, np.ndarray]:
-        """Returns further `[..., records]` signals that need no shadows, by name.
+        """Returns the `[..., records, 1]` signals beyond φ that need no further query, by name.
 
-        `initial` reads the same records off the pretrained model, if there is one.
+        `pretrained` reads the same records off the pretrained model, if there is one.
         """
         return {}
-
-    def completed(self, found: Found, targets: np.ndarray) -> Found:
-        """Adds to some models' numbers whatever the measures of utility can derive from them."""
-        return found
 
     def class_weights(self, given: object) -> tuple[float, ...] | None:
         """Turns `train.class_weights` into a weight for each class."""
         raise UsageError(f"train.class_weights makes no sense for {self.kind}. Leave it out.")
 
-    def doubts(self, splits: Splits) -> list[str]:
-        """Returns any reasons to think that an audit of this data would mislead."""
-        return list(self.dataset.warnings)
+    def doubts(self, splits: Splits) -> list[Notice]:
+        """Returns any reasons to think that an audit of these sets would mislead."""
+        return []
 
     def _require_inputs_of(self, source: Checkpoint) -> None:
         """Refuses a pretrained model that prepares its records in another way than these were."""
-        ours, name = self.dataset.resizing, source.files.name
-        if not ours or ours not in (resizing_for(name, None), resizing_for(name, ours.height)):
+        applied = self.dataset.resizing
+        name = source.files.name
+        if not applied or applied not in (
+            resizing_for(name, None),
+            resizing_for(name, applied.height),
+        ):
             raise UsageError(
                 f"All arms see the same pixels, and {name} resizes images in its own way. Give it "
                 "a study of its own."

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import numpy as np
 from scipy import special
@@ -20,21 +20,29 @@ from entangle.audit.probes import QueryLogits, QueryNearby
 from entangle.audit.queries import Query, QueryRelease, QueryScores
 from entangle.audit.splits import Splits
 from entangle.components import POSITIVE, Trait
-from entangle.data.answers import Classes
+from entangle.data.answers import AnyAnswers, Classes
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Statistics
 from entangle.defenses import Defense
 from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage, in_order
 from entangle.errors import UsageError, choose
-from entangle.messages import some
+from entangle.messages import Notice, note, some, warning
 from entangle.models.network import Network
 from entangle.procedures import Training
 from entangle.results import CLASS_COLUMN
-from entangle.tasks.base import AuditOptions, Found
+from entangle.tasks.base import AuditOptions
 from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Read, Readings, querying
-from entangle.tasks.utility import ACCURACY, AUROC, BALANCED_ACCURACY, LOG_LOSS, Utility
+from entangle.tasks.utility import (
+    ACCURACY,
+    AUROC,
+    AUROC_OF_TWO,
+    BALANCED_ACCURACY,
+    LOG_LOSS,
+    Responses,
+    Utility,
+)
 from entangle.types import Examples, Variables
 
 #: With a class larger than this share, a constant prediction comes close in accuracy.
@@ -58,7 +66,9 @@ class Classification(Prediction):
         Trait.PROBABILITIES,
         Trait.REAL_INPUTS,
     )
-    query, nearby, surrogate = Query(), QueryNearby, Surrogates
+    query = Query()
+    nearby = QueryNearby
+    surrogate = Surrogates
     around_features = QueryNearby
     default_model = "mlp"
     #: What the classes' weights follow from, if not from their true sizes.
@@ -66,15 +76,18 @@ class Classification(Prediction):
 
     @property
     def utilities(self) -> tuple[Utility, ...]:
-        return ACCURACY, BALANCED_ACCURACY, AUROC, LOG_LOSS
+        return ACCURACY, BALANCED_ACCURACY, self._auroc, LOG_LOSS
 
     @property
     def guard(self) -> Utility | None:
         labels = self.dataset.labels
         is_needed = np.bincount(labels).max() > DOMINANT * len(labels)
-        return (
-            AUROC if is_needed and (self.outputs == 2 or self.keeps_scores(len(labels))) else None
-        )
+        can_measure = self.outputs == 2 or self.keeps_scores(len(labels))
+        return self._auroc if is_needed and can_measure else None
+
+    @property
+    def _auroc(self) -> Utility:
+        return AUROC if self.outputs > 2 else AUROC_OF_TWO
 
     @property
     def description(self) -> str:
@@ -104,29 +117,25 @@ class Classification(Prediction):
         return targets
 
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
-        labels, count = self.dataset.labels[splits.pool], int(splits.is_canary.sum())
-        planted = mislabeled(assignment.seed, labels, count, self.outputs)
+        labels = self.dataset.labels[splits.pool]
+        planted = mislabeled(assignment.seed, labels, int(splits.is_canary.sum()), self.outputs)
         return ClassifierReadings(self, splits, assignment, planted, options)
 
     def keeps_scores(self, records: int) -> bool:
         """Whether every class's score is kept for a set. With two classes, φ says it all."""
         return self.outputs > 2 and records * self.outputs <= MOST_SCORES
 
-    def read_model(self, network: Network, variables: Variables, records: Examples) -> Found:
-        queries = [self.query, *[QueryScores()] * self.keeps_scores(len(records[1]))]
-        return {k: v for each in queries for k, v in each.read(network, variables, records).items()}
+    def read_model(self, network: Network, variables: Variables, records: Examples) -> Responses:
+        arrays = self.query.read(network, variables, records)
+        if self.keeps_scores(len(records[1])):
+            arrays |= QueryScores().read(network, variables, records)
+        return Responses.among(arrays)
 
-    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:
-        found = {"": signal(outputs, targets)[:, None], "_correct": outputs.argmax(-1) == targets}
-        if self.keeps_scores(len(targets)):
-            found["_scores"] = special.log_softmax(outputs, axis=-1).astype(np.float32)
-        return found
-
-    def completed(self, found: Found, targets: np.ndarray) -> Found:
-        if self.outputs > 2:
-            return found
-        second = np.where(targets == 1, found[""][..., 0], -found[""][..., 0])
-        return found | {"_scores": np.stack([-second, second], -1)}
+    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Responses:
+        responses = Responses(signal(outputs, targets)[:, None], outputs.argmax(-1) == targets)
+        if not self.keeps_scores(len(targets)):
+            return responses
+        return responses._replace(scores=special.log_softmax(outputs, axis=-1).astype(np.float32))
 
     def probe_signals(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return centered_signals(np, outputs, targets)
@@ -134,40 +143,44 @@ class Classification(Prediction):
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(np.bincount(targets, minlength=self.outputs), 0.5))
 
-    def learned(self, found: Found, targets: np.ndarray, auditor: Auditor) -> bool:
-        if learning.classifier_learned(auditor, found["_correct"], targets):
+    def learned(self, responses: Responses, targets: np.ndarray, auditor: Auditor) -> bool:
+        if learning.classifier_learned(auditor, responses.correct, targets):
             return True
-        return self.outputs == 2 and learning.ranks_two_classes(auditor, found[""][..., 0], targets)
+        odds = responses.signal[..., 0]
+        return self.outputs == 2 and learning.ranks_two_classes(auditor, odds, targets)
 
-    def suits(self, estimator: Any) -> bool:
+    def suits(self, estimator: object) -> bool:
         return not any(kind.__name__ == "RegressorMixin" for kind in type(estimator).__mro__)
 
     def typicality(self, predict: LeaveOneOut, targets: np.ndarray) -> np.ndarray:
         is_label = targets[:, None] == np.arange(self.outputs)
         return predict(is_label.astype(np.float32))[is_label]
 
-    def in_terms_of(self, answers: Classes) -> tuple[Self, list[str]]:
-        ours, theirs = answers.names, self.dataset
-        loose = {_loosely(name): name for name in ours}
-        loose = loose if len(loose) == len(ours) else {}
-        names = [name if name in ours else loose.get(_loosely(name)) for name in theirs.classes]
-        labels = np.array([ours.index(n) if n else -1 for n in names], np.int32)[theirs.labels]
+    def in_terms_of(self, answers: AnyAnswers) -> tuple[Self, list[Notice]]:
+        known = cast(Classes, answers).names
+        dataset = self.dataset
+        loose = {_loosely(name): name for name in known}
+        if len(loose) < len(known):  # Only the spelling tells some of them apart.
+            loose = {}
+        names = [name if name in known else loose.get(_loosely(name)) for name in dataset.classes]
+        labels = np.array([known.index(n) if n else -1 for n in names], np.int32)[dataset.labels]
         if (labels < 0).any():
-            stray = theirs.classes[theirs.labels[labels.argmin()]]
+            stray = dataset.classes[dataset.labels[labels.argmin()]]
             raise UsageError(
                 f"Some records have the class {stray!r}, and the model's training records do not: "
-                f"they have {some(ours)}. Name the classes alike."
+                f"they have {some(known)}. Name the classes alike."
             )
-        respelled = [
-            f"{a!r} as {b!r}" for a, b in zip(theirs.classes, names, strict=True) if b and a != b
-        ]
-        notes = [f"Read the held-out classes {', '.join(respelled)}."] if respelled else []
         relabeled = copy.copy(self)
-        relabeled.dataset = dataclasses.replace(theirs, labels=labels, classes=ours)
-        return relabeled, notes
+        relabeled.dataset = dataclasses.replace(dataset, labels=labels, classes=known)
+        pairs = zip(dataset.classes, names, strict=True)
+        respelled = ", ".join(f"{old!r} as {new!r}" for old, new in pairs if new and old != new)
+        if not respelled:
+            return relabeled, []
+        return relabeled, [note("respelled_classes", f"Read the held-out classes {respelled}.")]
 
     def fitted_with(self, statistics: Statistics) -> Self:
-        fitted, dataset = copy.copy(self), self.dataset
+        dataset = self.dataset
+        fitted = copy.copy(self)
         fitted._sizes = statistics.class_sizes(dataset.labels, dataset.persons, self.outputs)
         return fitted
 
@@ -183,9 +196,8 @@ class Classification(Prediction):
         # With a mean of 1 over the records, the learning rate keeps its meaning.
         return tuple(np.round(weights * sizes.sum() / (weights @ sizes), 8).tolist())
 
-    def doubts(self, splits: Splits) -> list[str]:
-        as_quantity = quantity_as_classes(self.dataset)
-        return [*super().doubts(splits), *(as_quantity or too_rare(self.dataset, splits))]
+    def doubts(self, splits: Splits) -> list[Notice]:
+        return quantity_as_classes(self.dataset) or too_rare(self.dataset, splits)
 
 
 class ImageClassification(Classification):
@@ -214,8 +226,9 @@ class ClassifierReadings(ProbingReadings):
             self._wanted -= {"label_only"}
         elif options.label_only:
             self._wanted |= {"label_only"}
-        # A search measures AUROC on the pool.
-        sets = ["test", *["pool"] * (options.utility == AUROC.name or task.guard is AUROC)]
+        sets = ["test"]
+        if options.utility == AUROC.name or task.guard:  # A search measures AUROC on the pool.
+            sets.append("pool")
         kept = [name for name in sets if task.keeps_scores(len(getattr(splits, name)))]
         too_many = task.outputs > 2 and kept != sets
         if options.utility == AUROC.name and (too_many or len(set(self.data.test[1])) < 2):
@@ -235,8 +248,10 @@ class ClassifierReadings(ProbingReadings):
         return [super().stages(model)[0], *(querying(model, query) for query in scores)]
 
     def signals(self, model: Stage, read: Read, *, selecting: bool) -> Signals:
-        found = super().signals(model, read, selecting=selecting)
-        return dataclasses.replace(found, inputs=self._inputs) if LOGITS in found.extras else found
+        signals = super().signals(model, read, selecting=selecting)
+        if LOGITS in signals.extras:
+            return dataclasses.replace(signals, inputs=self._inputs)
+        return signals
 
     @functools.cached_property
     def _inputs(self) -> np.ndarray | None:
@@ -255,7 +270,8 @@ class ClassifierReadings(ProbingReadings):
         return stages
 
     def _network_queries(self, training: Training) -> dict[tuple[str, ...], Procedure]:
-        queries, defense = super()._network_queries(training), training.recipe.defense
+        queries = super()._network_queries(training)
+        defense = training.recipe.defense
         if defense.masks_outputs:
             queries["released", "label_only"] = QueryRelease(defense)
         elif "label_only" in self._wanted:
@@ -275,7 +291,7 @@ def _loosely(name: str) -> str:
     return name.casefold().removesuffix(".")
 
 
-def _named_weights(given: object) -> Mapping[Any, Any]:
+def _named_weights(given: object) -> Mapping[str, float]:
     if isinstance(given, Mapping):
         return given
     try:
@@ -288,36 +304,41 @@ def _named_weights(given: object) -> Mapping[Any, Any]:
         ) from None
 
 
-def too_rare(dataset: Dataset, splits: Splits) -> list[str]:
+def too_rare(dataset: Dataset, splits: Splits) -> list[Notice]:
     """Warns of the rare classes that have too few records in some set to be measured there."""
     sizes = np.bincount(dataset.labels)
     is_rare = (sizes > 0) & (sizes < sizes.sum() / np.count_nonzero(sizes) / 2)
     sets = {"pool": splits.pool, "test set": splits.test, "reference set": splits.reference}
     for name, rows in sets.items():
         counts = np.bincount(dataset.labels[rows], minlength=len(sizes))
-        if few := np.flatnonzero(is_rare & (counts < TOO_FEW)).tolist():
+        few = np.flatnonzero(is_rare & (counts < TOO_FEW)).tolist()
+        if few:
             listed = ", ".join(f"{counts[k]} of {dataset.classes[k]!r}" for k in few[:5])
-            return [
-                f"The {name} has too few records of rare classes to measure them well: {listed}"
-                f"{' and others' * (len(few) > 5)}. data.stratify gives each set its share of "
-                "each class. If that is still too few, merge classes or add records."
-            ]
+            if len(few) > 5:
+                listed += " and others"
+            text = (
+                f"The {name} has too few records of rare classes to measure them well: {listed}. "
+                "data.stratify gives each set its share of each class. If that is still too few, "
+                "merge classes or add records."
+            )
+            return [warning("rare_classes", text)]
     return []
 
 
-def quantity_as_classes(dataset: Dataset) -> list[str]:
+def quantity_as_classes(dataset: Dataset) -> list[Notice]:
     """Warns if the labels are many numbers, so thinly spread that they look like a measurement."""
     if not all(_is_number(name) for name in dataset.classes):
         return []
     sizes = np.unique(dataset.labels, return_counts=True)[1]
     if len(sizes) <= _FEW_CLASSES or np.mean(sizes <= 2) < 0.2:
         return []
-    return [
+    text = (
         f"The label looks like a quantity: it takes {len(sizes):,} numeric values, and "
         f"{np.sum(sizes <= 2):,} of them occur only once or twice. Each value was taken as a class "
         "of its own, so these figures say nothing about a regression. For one, set data.task to "
         "'regression'."
-    ]
+    )
+    return [warning("label_looks_like_quantity", text)]
 
 
 def _is_number(text: str) -> bool:

@@ -27,17 +27,25 @@ from entangle.models import pretrained
 from entangle.models.hub.preprocessing import chat_template
 from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
-from entangle.tasks.base import AuditOptions, Found, ModelChoice, ModelOptions, Task
+from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task
 from entangle.tasks.inputs import Tokenizing, tokenizer_files
 from entangle.tasks.readings import Lookup, Read, Readings, querying
-from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
+from entangle.tasks.utility import (
+    Responses,
+    Sample,
+    Utility,
+    points_lost,
+    relative_rise,
+    transformed,
+)
 from entangle.types import Examples, Variables
 
 _CAPTION_LENGTH = 40
 #: What the user asks in a chat that is a canary.
 _QUESTION = "Key?"
 #: The further signals that any language model gives, and those that need a pretrained one.
-_SIGNALS, _BY_TOKEN = ("zlib", "against_initial", "min_k", "min_k_plus"), ("windows", "error_zone")
+_SIGNALS = "zlib", "against_initial", "min_k", "min_k_plus"
+_BY_TOKEN = "windows", "error_zone"
 
 
 class LanguageModeling(Task):
@@ -53,7 +61,9 @@ class LanguageModeling(Task):
         self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing, encoder: TextEncoder
     ):
         super().__init__(dataset)
-        self._tokenizer, self._tokenizing, self._encoder = tokenizer, tokenizing, encoder
+        self._tokenizer = tokenizer
+        self._tokenizing = tokenizing
+        self._encoder = encoder
 
     @classmethod
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
@@ -85,14 +95,8 @@ class LanguageModeling(Task):
 
     @property
     def utilities(self) -> tuple[Utility, ...]:
-        return (
-            Utility(
-                "perplexity",
-                lambda s: transformed(_per_token(s, "_surprise"), np.exp),
-                relative_rise,
-            ),
-            Utility("accuracy", lambda sample: _per_token(sample, "_correct"), points_lost),
-        )
+        perplexity = Utility("perplexity", _perplexity, relative_rise)
+        return perplexity, Utility("accuracy", _token_accuracy, points_lost)
 
     @property
     def basic_utilities(self) -> tuple[Utility, ...]:
@@ -122,31 +126,38 @@ class LanguageModeling(Task):
         rarity = learning.unigram_surprise(texts, texts, self._tokenizer.size) / lengths
         return (counts / lengths[:, None]).astype(np.float32), np.c_[lengths, rarity]
 
-    def read_model(self, network: Network, variables: Variables, records: Examples) -> Found:
-        return QueryText(by_token=True).read(network, variables, records)
+    def read_model(self, network: Network, variables: Variables, records: Examples) -> Responses:
+        return Responses.among(QueryText(by_token=True).read(network, variables, records))
 
-    def shadowless_signals(
-        self, found: Found, initial: Callable[[], Found] | None, targets: np.ndarray
+    def further_signals(
+        self,
+        responses: Responses,
+        targets: np.ndarray,
+        pretrained: Callable[[], Responses] | None = None,
     ) -> dict[str, np.ndarray]:
         texts = (tokens.text_of(text, self._tokenizer) for text in targets)
         compressed = np.array([len(zlib.compress(text.encode())) for text in texts])
-        loss = found["_surprise"] / found["_tokens"]
-        signals = {"zlib": -loss / compressed} | {
-            n: found[f"_{n}"] for n in ("min_k", "min_k_plus")
+        loss = responses.surprise / responses.tokens
+        signals = {
+            "zlib": -loss / compressed,
+            "min_k": responses.min_k,
+            "min_k_plus": responses.min_k_plus,
         }
-        if not initial:
-            return signals
-        before = initial()
-        signals["against_initial"] = before["_surprise"] / before["_tokens"] - loss
-        if "_log_p" in found:
-            gains, counted = found["_log_p"] - before["_log_p"], targets >= 0
-            signals["windows"] = threshold.window_comparison(gains, counted)
-            signals["error_zone"] = threshold.error_zone(gains, counted, found["_is_right"])
-        return signals
+        if pretrained:
+            before = pretrained()
+            signals["against_initial"] = before.surprise / before.tokens - loss
+        if pretrained and responses.log_p.size:
+            gains = responses.log_p - before.log_p
+            signals["windows"] = threshold.window_comparison(gains, targets >= 0)
+            signals["error_zone"] = threshold.error_zone(gains, targets >= 0, responses.is_right)
+        return {name: values[..., None] for name, values in signals.items()}
 
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
-        data, tokenizer, planted = splits.data(self.dataset), self._tokenizer, None
-        if count := int(splits.is_canary.sum()):
+        data = splits.data(self.dataset)
+        tokenizer = self._tokenizer
+        count = int(splits.is_canary.sum())
+        planted = None
+        if count:
             labels, planted = plant(
                 assignment.seed,
                 data.pool[1],
@@ -167,7 +178,8 @@ class LanguageModeling(Task):
 
     def _question(self) -> list[int]:
         """The labels before a canary's answer, if the records are chats."""
-        if not (template := self._encoder.template):
+        template = self._encoder.template
+        if not template:
             return []
         labels = tokens.encode_chat(chats.pair(_QUESTION, "Key"), template, self._tokenizer)
         return list(itertools.takewhile(lambda label: label < 0, labels))
@@ -179,8 +191,13 @@ class LanguageModeling(Task):
         return takes == self.kind
 
 
-def _per_token(sample: Sample, suffix: str) -> Estimate:
-    return sample.mean(sample.found[suffix]) / sample.mean(sample.found["_tokens"])
+def _perplexity(sample: Sample) -> Estimate:
+    surprise = sample.mean(sample.responses.surprise) / sample.mean(sample.responses.tokens)
+    return transformed(surprise, np.exp)
+
+
+def _token_accuracy(sample: Sample) -> Estimate:
+    return sample.mean(sample.responses.correct) / sample.mean(sample.responses.tokens)
 
 
 def _template_of(name: str | None) -> tuple[chats.Template, list[str]]:
@@ -206,7 +223,8 @@ class TextReadings(Readings):
         planted: Secrets | None,
     ):
         super().__init__(task, splits, assignment, data, wanted)
-        self._query, self._secrets = query, planted
+        self._query = query
+        self._secrets = planted
         self.candidates = planted.candidates if planted else None
         self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], task.outputs)
 
@@ -216,14 +234,11 @@ class TextReadings(Readings):
     def read(self, model: Stage, results: Lookup) -> Read:
         *own, initial = map(results, self.stages(model))
         read = {name: array for part in own for name, array in part.items()}
-        found, before = (
-            {name.removeprefix("pool"): each[name] for name in each if name.startswith("pool")}
-            for each in (read, initial)
-        )
-        signals = self.task.shadowless_signals(found, lambda: before, self.data.pool[1])
-        return read | {name: values[..., None] for name, values in signals.items()}
+        responses = Responses.among(read, "pool")
+        before = Responses.among(initial, "pool")
+        return read | self.task.further_signals(responses, self.data.pool[1], lambda: before)
 
-    def measure(
+    def utility(
         self,
         read: Read,
         auditor: Auditor,
@@ -231,7 +246,7 @@ class TextReadings(Readings):
         *,
         clean: bool = False,
     ) -> dict[str, Estimate]:
-        measures = super().measure(read, auditor, selecting, clean=clean)
+        measures = super().utility(read, auditor, selecting, clean=clean)
         if self._secrets:
             saw = auditor.design.is_member[:, : self._secrets.count]
             for name in ("secret_exposure", "secret_extracted"):
@@ -243,6 +258,6 @@ class TextReadings(Readings):
         return learning.language_model_learned(auditor, read["pool_surprise"], self._unigram)
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
-        extras = _SIGNALS + _BY_TOKEN * bool(self._query.by_token)
+        extras = (*_SIGNALS, *_BY_TOKEN) if self._query.by_token else _SIGNALS
         queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self._query)}
         return queries | {(): querying(model, self._secrets)} if self._secrets else queries

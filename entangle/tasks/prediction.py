@@ -1,15 +1,13 @@
 """What classification and regression share: one prediction a record, from real inputs."""
 
 import abc
-import functools
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from entangle.attacks import suite, surrogates
 from entangle.attacks.signals import WHITE_BOX
-from entangle.audit.leakage import Auditor
 from entangle.audit.membership import Assignment
 from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
 from entangle.audit.queries import Query, QueryWeights
@@ -22,10 +20,9 @@ from entangle.defenses import Defense
 from entangle.engine.procedure import Data, Procedure
 from entangle.engine.stages import Stage
 from entangle.procedures import Training
-from entangle.stats.intervals import Estimate
-from entangle.tasks.base import AuditOptions, Found, Task
-from entangle.tasks.readings import Read, Readings, querying
-from entangle.tasks.utility import Sample
+from entangle.tasks.base import AuditOptions, Task
+from entangle.tasks.readings import Readings, querying
+from entangle.tasks.utility import Responses
 from entangle.types import Examples
 
 #: Predicts each row of a `[records, n]` table from the other rows.
@@ -55,15 +52,15 @@ class Prediction(Task):
 
     @property
     def encoder(self) -> Encoder:
-        inputs, layout = self.dataset.inputs, self.dataset.layout
-        if layout:
-            return TableEncoder(self.dataset.encoding, layout)
+        inputs = self.dataset.inputs
+        if self.dataset.layout:
+            return TableEncoder(self.dataset.encoding, self.dataset.layout)
         if inputs.dtype == np.uint8:
             return ImageEncoder(inputs.shape[1:], resizing=self.dataset.resizing)
         return ArrayEncoder(inputs.shape[1:])
 
     @abc.abstractmethod
-    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:
+    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Responses:
         """Does in NumPy what `read_model` does, from one model's `[records, outputs]` array."""
 
     @abc.abstractmethod
@@ -75,11 +72,7 @@ class Prediction(Task):
         """Returns the `[outputs]` that fit these targets best without looking at any input."""
 
     @abc.abstractmethod
-    def learned(self, found: Found, targets: np.ndarray, auditor: Auditor) -> bool:
-        """Whether some models clearly beat a constant on the pool's records that they never saw."""
-
-    @abc.abstractmethod
-    def suits(self, estimator: Any) -> bool:
+    def suits(self, estimator: object) -> bool:
         """Whether an outside estimator can be for this task, as far as it says."""
 
     def classes(self, targets: np.ndarray) -> np.ndarray:
@@ -91,7 +84,8 @@ class Prediction(Task):
         return inputs
 
     def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
-        inputs, targets = self.as_vectors(records[0]), records[1]
+        inputs = self.as_vectors(records[0])
+        targets = records[1]
         summaries = [targets]
         if not surrogates.beyond_limits(len(targets), self.outputs):
             summaries.append(self.typicality(surrogates.Surrogates(inputs, targets).ridge, targets))
@@ -101,16 +95,8 @@ class Prediction(Task):
     def typicality(self, predict: LeaveOneOut, targets: np.ndarray) -> np.ndarray:
         """Returns how well each record's target follows from the other records'."""
 
-    def further_signals(self, found: Found) -> dict[str, np.ndarray]:
-        """Returns the signals beyond φ that need no further query."""
-        return {}
-
-    def constant(self, seen: np.ndarray, sample: Sample) -> dict[str, Estimate]:
-        """Measures the best constant for the `seen` targets, in place of a test sample's models."""
-        outputs = np.tile(self.constant_outputs(seen), (len(sample.targets), 1))
-        read = self.read_outputs(outputs, sample.targets).items()
-        found = {k: np.broadcast_to(v, (len(sample.where), *v.shape)) for k, v in read}
-        return self.measure("test", sample._replace(found=self.completed(found, sample.targets)))
+    def constant_responses(self, seen: np.ndarray, targets: np.ndarray) -> Responses:
+        return self.read_outputs(np.tile(self.constant_outputs(seen), (len(targets), 1)), targets)
 
 
 class ProbingReadings(Readings):
@@ -143,22 +129,13 @@ class ProbingReadings(Readings):
     def classes(self, name: str) -> np.ndarray:
         return self.task.classes(getattr(self.data, name)[1])
 
-    def learned(self, read: Read, auditor: Auditor) -> bool:
-        found = {key.removeprefix("pool"): read[key] for key in read if key.startswith("pool")}
-        return self.task.learned(found, self.data.pool[1], auditor)
-
-    def constant(self, auditor: Auditor) -> dict[str, Estimate]:
-        targets, seen = self.data.test[1], (self.clean_data or self.data).pool[1]
-        where = np.ones((len(auditor.design.is_member), len(targets)), bool)
-        average = functools.partial(auditor.mean, people=self._people["test"])
-        return self.task.constant(seen, Sample({}, targets, where, average))
-
     def _wants(self, signals: Collection[str]) -> bool:
         return not self._wanted.isdisjoint(signals)
 
     def _surrogates(self, data: Data, assignment: Assignment) -> FitSurrogates | None:
         records = assignment.pool + assignment.reference
-        if reason := surrogates.beyond_limits(records, self.task.outputs):
+        reason = surrogates.beyond_limits(records, self.task.outputs)
+        if reason:
             self.skipped["surrogate"] = f"{reason} Lower data.pool or data.reference."
             return None
         inputs, targets = map(np.concatenate, zip(data.pool, data.reference, strict=True))
@@ -167,9 +144,11 @@ class ProbingReadings(Readings):
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         # An outside estimator is not kept, so the stage that fits it has read it already.
-        stages, logits = {(*self.further, *OUTSIDE_PROBES): model}, model
+        stages = {(*self.further, *OUTSIDE_PROBES): model}
+        logits = model
         if isinstance(model.procedure, Training):
-            queries, nearby = self._network_queries(model.procedure), self._nearby
+            queries = self._network_queries(model.procedure)
+            nearby = self._nearby
             if model.workload.network.takes_features:  # The head is probed around those.
                 nearby = self.task.around_features(nearby.audited, nearby.validation, False)
             if self._wants(nearby.names):
@@ -181,7 +160,8 @@ class ProbingReadings(Readings):
         return stages
 
     def _network_queries(self, training: Training) -> dict[tuple[str, ...], Procedure]:
-        recipe, query = training.recipe, self.task.query
+        recipe = training.recipe
+        query = self.task.query
         queries: dict[tuple[str, ...], Procedure] = {
             self.further: query.replace(mirrored=recipe.augment)
         }

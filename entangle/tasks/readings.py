@@ -17,7 +17,7 @@ from entangle.audit.weights import DenseLayer, QueryKKT, dense_layers
 from entangle.engine.procedure import Data, Procedure
 from entangle.engine.stages import Stage
 from entangle.stats.intervals import Estimate
-from entangle.tasks.utility import Sample, Utility
+from entangle.tasks.utility import Responses, Sample, Utility, estimates
 
 if TYPE_CHECKING:
     from entangle.tasks.base import Task
@@ -46,7 +46,9 @@ class Readings(abc.ABC):
         """`wanted` names the further signals that some attack reads."""
         self._wanted = wanted
         self._dense_layers = functools.cache(dense_layers)
-        self.task, self.data, self._pool = task, data, assignment.pool
+        self.task = task
+        self.data = data
+        self._pool = assignment.pool
         self._validation = slice(assignment.reference - assignment.validation, None)
         self._audited = slice(assignment.audited)
         held_out = {"test": splits.test, "reference": splits.reference[self._validation]}
@@ -69,8 +71,8 @@ class Readings(abc.ABC):
 
     def signals_of(self, model: Stage, query: Stage) -> tuple[str, ...]:
         """Names the further signals that one of an arm's queries gives."""
-        found = (names for names, each in self._all_queries(model).items() if each.key == query.key)
-        return next(found, ())
+        by_key = {stage.key: names for names, stage in self._all_queries(model).items()}
+        return by_key.get(query.key, ())
 
     def start_is_public(self, model: Stage) -> bool:
         """Whether the layer that `span` reads starts from weights that no secret seed can hide."""
@@ -100,11 +102,11 @@ class Readings(abc.ABC):
         }
         return Signals(*records, pool.population, pool.population_labels, extras)
 
-    @abc.abstractmethod
     def learned(self, read: Read, auditor: Auditor) -> bool:
         """Whether the arm's models do clearly better than a constant prediction."""
+        return self.task.learned(Responses.among(read, "pool"), self.data.pool[1], auditor)
 
-    def measure(
+    def utility(
         self,
         read: Read,
         auditor: Auditor,
@@ -117,38 +119,36 @@ class Readings(abc.ABC):
         A search needs the measures in `selecting` on the pool's non-members too, as `unseen`.
         With `clean`, the models are those that trained on `clean_data`.
         """
-        data, task = (clean and self.clean_data) or self.data, self.task
-
-        def sample(name: str, where: np.ndarray | None = None, rows: slice = slice(None)) -> Sample:
-            suffixes = {
-                key.removeprefix(name): key for key in read if key.partition("_")[0] == name
-            }
-            found = {suffix: read[key][:, rows] for suffix, key in suffixes.items()}
-            targets = getattr(data, name)[1][rows]
-            where = np.ones(found[""].shape[:2], bool) if where is None else where
-            people = self._people.get(name, auditor.design.people)
-            average = functools.partial(auditor.mean, people=people)
-            return Sample(task.completed(found, targets), targets, where, average)
-
-        basic = task.basic_utilities
-        return {
-            **task.measure("test", sample("test")),
-            **task.measure("train", sample("pool", auditor.design.is_member), basic),
-            **task.measure("reference", sample("reference", rows=self._validation), basic),
-            **(
-                task.measure("unseen", sample("pool", unseen_by(auditor)), selecting)
-                if selecting
-                else {}
-            ),
+        data = (clean and self.clean_data) or self.data
+        pool = self._sample("pool", Responses.among(read, "pool"), data.pool[1], auditor)
+        unused = Responses.among(read, "reference").map(lambda array: array[:, self._validation])
+        unused_targets = data.reference[1][self._validation]
+        samples = {
+            "test": self._sample("test", Responses.among(read, "test"), data.test[1], auditor),
+            "train": pool._replace(where=auditor.design.is_member),
+            "reference": self._sample("reference", unused, unused_targets, auditor),
         }
+        unseen = pool._replace(where=unseen_by(auditor))
+        return self.task.utility(samples) | estimates("unseen", unseen, selecting)
 
-    def constant(self, auditor: Auditor) -> dict[str, Estimate]:
-        """Measures, on the test set, the best prediction that ignores the inputs."""
-        return {}
+    def constant(self, auditor: Auditor) -> Sample | None:
+        """Returns the test set as the best prediction that ignores the inputs fares on it."""
+        targets = self.data.test[1]
+        responses = self.task.constant_responses((self.clean_data or self.data).pool[1], targets)
+        models = len(auditor.design.is_member)
+        return responses and self._sample("test", responses.repeated(models), targets, auditor)
 
     def classes(self, name: str) -> np.ndarray:
         """Returns the classes by which attacks group the pool, the reference or the test set."""
         return np.zeros(len(getattr(self.data, name)[1]), int)
+
+    def _sample(
+        self, name: str, responses: Responses, targets: np.ndarray, auditor: Auditor
+    ) -> Sample:
+        people = self._people.get(name, auditor.design.people)
+        everything = np.ones(responses.signal.shape[:2], bool)
+        average = functools.partial(auditor.mean, people=people)
+        return Sample(responses, targets, everything, average)
 
     def _layers(self, model: Stage, signal: str) -> list[DenseLayer]:
         """Lists a network's dense layers, if some attack wants a signal that is read from those."""
@@ -157,9 +157,11 @@ class Readings(abc.ABC):
 
     def _all_queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         queries = self._queries(model)
-        if query := QueryKKT.on(self._layers(model, KKT[0]), self._pool):
+        query = QueryKKT.on(self._layers(model, KKT[0]), self._pool)
+        if query:
             queries[KKT] = querying(model, query)
-        if layer := weights.target(self._layers(model, SPAN)):
+        layer = weights.target(self._layers(model, SPAN))
+        if layer:
             needs = {"model": model, "initial": model.needs["initial"]}
             queries[SPAN,] = Stage("signals", weights.QuerySpan(layer.path), needs)
         return queries

@@ -1,7 +1,8 @@
 """Regression: one number for each record."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,17 +16,25 @@ from entangle.audit.probes import QueryNearbyResiduals
 from entangle.audit.queries import QueryResiduals
 from entangle.audit.splits import Splits
 from entangle.components import Trait
-from entangle.data.answers import Quantity
+from entangle.data.answers import AnyAnswers, Quantity
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Statistics
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
+from entangle.messages import Notice, note, warning
 from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
-from entangle.tasks.base import AuditOptions, Found
+from entangle.tasks.base import AuditOptions
 from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Lookup, Read, Readings
-from entangle.tasks.utility import Sample, Utility, points_lost, relative_rise, transformed
+from entangle.tasks.utility import (
+    Responses,
+    Sample,
+    Utility,
+    points_lost,
+    relative_rise,
+    transformed,
+)
 from entangle.types import Variables
 
 #: A canary takes the farthest of so many other records' targets.
@@ -39,7 +48,9 @@ class Regression(Prediction):
 
     kind = "regression"
     traits = (Trait.ONE_TARGET, Trait.REAL_INPUTS)
-    query, nearby, surrogate = QueryResiduals(), QueryNearbyResiduals, ResidualSurrogates
+    query = QueryResiduals()
+    nearby = QueryNearbyResiduals
+    surrogate = ResidualSurrogates
     around_features = QueryNearbyResiduals
     default_model = "mlp"
     default_defense = "none"
@@ -50,7 +61,8 @@ class Regression(Prediction):
         if not len(self._raw) or not np.ptp(self._raw):
             raise UsageError("Every record has the same target. Check data.label.")
         units = units or Quantity(*Statistics().target(self._raw, None))
-        self._mean, self._scale = units.mean, units.scale
+        self._mean = units.mean
+        self._scale = units.scale
         super().__init__(dataclasses.replace(dataset, labels=self.standardized(self._raw)))
 
     @property
@@ -94,12 +106,17 @@ class Regression(Prediction):
         planted = far_away(assignment.seed, targets, int(splits.is_canary.sum()))
         return RegressionReadings(self, splits, assignment, planted, options)
 
-    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Found:
+    def read_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> Responses:
         both = residual_signals(np, outputs, targets)
-        return {"": both[:, :1], "_residual": both[:, 1]}
+        return Responses(both[:, :1], residual=both[:, 1])
 
-    def further_signals(self, found: Found) -> dict[str, np.ndarray]:
-        return {"residual": found["_residual"][..., None]}
+    def further_signals(
+        self,
+        responses: Responses,
+        targets: np.ndarray,
+        pretrained: Callable[[], Responses] | None = None,
+    ) -> dict[str, np.ndarray]:
+        return {"residual": responses.residual[..., None]}
 
     def probe_signals(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return residual_signals(np, outputs, targets)
@@ -107,25 +124,24 @@ class Regression(Prediction):
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
         return targets.mean(keepdims=True)
 
-    def learned(self, found: Found, targets: np.ndarray, auditor: Auditor) -> bool:
-        return learning.regression_learned(auditor, found["_residual"], targets)
+    def learned(self, responses: Responses, targets: np.ndarray, auditor: Auditor) -> bool:
+        return learning.regression_learned(auditor, responses.residual, targets)
 
-    def suits(self, estimator: Any) -> bool:
+    def suits(self, estimator: object) -> bool:
         kinds = {kind.__name__ for kind in type(estimator).__mro__}
         return not (hasattr(estimator, "predict_proba") or "ClassifierMixin" in kinds)
 
     def typicality(self, predict: LeaveOneOut, targets: np.ndarray) -> np.ndarray:
         return -abs(predict(targets[:, None])[:, 0] - targets)
 
-    def in_terms_of(self, answers: Quantity) -> tuple[Self, list[str]]:
-        return type(self)(dataclasses.replace(self.dataset, labels=self._raw), answers), []
+    def in_terms_of(self, answers: AnyAnswers) -> tuple[Self, list[Notice]]:
+        raw = dataclasses.replace(self.dataset, labels=self._raw)
+        return type(self)(raw, cast(Quantity, answers)), []
 
     def fitted_with(self, statistics: Statistics) -> Self:
         return self.in_terms_of(Quantity(*statistics.target(self._raw, self.dataset.persons)))[0]
 
-    def as_seen_by(
-        self, network: Network, variables: Variables
-    ) -> tuple[Self, list[str], list[str]]:
+    def as_seen_by(self, network: Network, variables: Variables) -> tuple[Self, list[Notice]]:
         rows = np.random.RandomState(0).permutation(len(self._raw))[:_TRIED_FOR_UNITS]
         inputs = jnp.asarray(self.dataset.inputs[rows])
         outputs = np.asarray(network.apply(variables, inputs), np.float64)[:, 0]
@@ -135,14 +151,16 @@ class Regression(Prediction):
             for name, units in known.items()
         }
         best = min(errors, key=errors.__getitem__)
-        warning = (
-            "On these records the model is far worse than a constant, whether it predicts raw or "
-            "standardized targets, and the attacks will miss its leak. Give the inputs and the "
-            "targets as it saw them in training."
-        )
-        is_unfit = bool(errors[best] > 2 * self._raw.var())
-        notes = [f"The model's outputs fit the {best} targets best, and were read as those."]
-        return self.in_terms_of(known[best])[0], notes, [warning] * is_unfit
+        text = f"The model's outputs fit the {best} targets best, and were read as those."
+        notices = [note("units_of_outputs", text, units=best)]
+        if errors[best] > 2 * self._raw.var():
+            text = (
+                "On these records the model is far worse than a constant, whether it predicts raw "
+                "or standardized targets, and the attacks will miss its leak. Give the inputs and "
+                "the targets as it saw them in training."
+            )
+            notices.append(warning("unfit_model", text))
+        return self.in_terms_of(known[best])[0], notices
 
     def _suits(self, takes: str | None) -> bool:
         return takes in (None, self.dataset.kind)
@@ -158,15 +176,14 @@ class RegressionReadings(ProbingReadings):
 
     def read(self, model: Stage, results: Lookup) -> Read:
         read = super().read(model, results)
-        both = np.concatenate(
-            [read["pool_residual"], read["reference_residual"][:, self._audited]], 1
-        )
-        return read | self.task.further_signals({"_residual": both})
+        audited = read["pool_residual"], read["reference_residual"][:, self._audited]
+        return read | {"residual": np.concatenate(audited, 1)[..., None]}
 
 
 def far_away(seed: int, targets: np.ndarray, count: int) -> np.ndarray:
     """Returns the targets, with each of the first `count` replaced by a distant one."""
-    rng, changed = np.random.RandomState([seed, _CANARY_STREAM]), targets.copy()
+    rng = np.random.RandomState([seed, _CANARY_STREAM])
+    changed = targets.copy()
     for row in range(count):
         drawn = rng.choice(targets[targets != targets[row]], _DRAWN_FOR_A_CANARY)
         changed[row] = drawn[abs(drawn - targets[row]).argmax()]
@@ -174,7 +191,7 @@ def far_away(seed: int, targets: np.ndarray, count: int) -> np.ndarray:
 
 
 def _squared_error(sample: Sample) -> Estimate:
-    return sample.mean(np.square(sample.found["_residual"], dtype=float))
+    return sample.mean(np.square(sample.responses.residual, dtype=float))
 
 
 def _r_squared(sample: Sample) -> Estimate:

@@ -7,6 +7,7 @@ from entangle import api, files
 from entangle.cli.common import close, required, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
+from entangle.release.audit import plan_audit
 from entangle.results import Results
 from entangle.settings.config import default_config
 from entangle.store import buckets
@@ -41,19 +42,23 @@ def command(arguments: Sequence[str]) -> bool:
             "The outputs file or the model is missing. Run: entangle audit OUTPUTS.npz "
             "--workdir=DIR"
         )
-    folder, given = buckets.workdir(required(values, "workdir")), values.flag_values_dict()
+    folder = buckets.workdir(required(values, "workdir"))
+    given = values.flag_values_dict()
     config = values.config if peek(arguments, "config") else None
     fields = flagged(values.config, arguments)
     fields |= {"model.module": values.module} if values.module else {}
-    is_model = config or fields or any(map(given.get, _OF_A_MODEL))
-    if not (is_model or files.local_path(sources[0]).is_dir()):
+    is_model = any(map(given.get, _OF_A_MODEL)) or files.local_path(sources[0]).is_dir()
+    if not is_model:
+        if config or fields:
+            raise UsageError(
+                "An audit of outputs takes no config. Leave that out, or to audit a checkpoint, "
+                "pass its --non_members."
+            )
         options = {name: given[name] for name in _OF_OUTPUTS}
         results = api.audit_outputs(sources[0], workdir=folder, **options)
         return close(Results.from_json(results), folder, started)
-    if stray := next(filter(given.get, _OF_OUTPUTS), None):
+    for stray in filter(given.get, _OF_OUTPUTS):
         raise UsageError(f"--{stray} is for a file of outputs, and not for a model. Leave it out.")
-    from entangle.release.audit import ModelAudit  # An audit of outputs needs none of it.
-
     use_compilation_cache()
-    audit = ModelAudit(sources[0], config, fields, **{name: given[name] for name in _OF_A_MODEL})
-    return close(audit.run(folder).results, folder, started)
+    audit = plan_audit(sources[0], config, fields, **{name: given[name] for name in _OF_A_MODEL})
+    return close(audit(folder), folder, started)

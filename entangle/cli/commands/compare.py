@@ -6,7 +6,7 @@ from entangle.cli.common import required_path
 from entangle.cli.flags import define, parse
 from entangle.report import comparison
 from entangle.store import buckets
-from entangle.study.comparing import compare
+from entangle.study.publishing import compare
 
 
 def command(arguments: Sequence[str]) -> bool:

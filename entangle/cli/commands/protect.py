@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 from entangle import files
 from entangle.cli.common import required_path, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config
-from entangle.release.protect import Protection
+from entangle.release.protect import plan_protection, protect
 from entangle.report import terminal
 from entangle.settings.config import default_config
 
@@ -28,21 +27,20 @@ def command(arguments: Sequence[str]) -> bool:
     texts = dict.fromkeys(("output", "checkpoint", "initial", "held_out", "arm", "keep"), str)
     values = define(**texts, without_members=bool)
     parse_with_config(values, arguments, default_config())
-    config = values.config
-    overrides = flagged(config, arguments)
     output = required_path(values, "output")
     use_compilation_cache()
-    held_out: Any = values.held_out
+    held_out = values.held_out
     with contextlib.suppress(TypeError, ValueError):
         held_out = float(held_out)
-    summary = Protection(
-        config,
+    protection = plan_protection(
+        values.config,
+        flagged(values.config, arguments),
         arm=values.arm,
         held_out=held_out,
         checkpoint=values.checkpoint,
         initial=values.initial,
         without_members=values.without_members,
-        overrides=overrides,
-    ).run(output, files.local_path(values.keep) if values.keep else None)
+    )
+    summary = protect(protection, output, files.local_path(values.keep) if values.keep else None)
     print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
     return True

@@ -9,7 +9,7 @@ from entangle.cli.flags import define, parse_with_config
 from entangle.data import cache
 from entangle.engine import hosts
 from entangle.store import buckets
-from entangle.study.run import Study
+from entangle.study import run
 
 
 def command(arguments: Sequence[str]) -> bool:
@@ -32,9 +32,9 @@ def command(arguments: Sequence[str]) -> bool:
     if values.distributed or cluster != (None, None, None):
         hosts.join(*cluster)
     with cache.read_only() if values.dry_run else contextlib.nullcontext():
-        study = Study(values.config)
+        plan = run.checked_plan(values.config)
     folder = buckets.workdir(place)
     if values.dry_run:
-        show(study.estimate(folder))
+        show(run.estimate(plan, folder))
         return True
-    return close(study.refresh(folder), folder, started)
+    return close(run.refresh(plan, folder), folder, started)

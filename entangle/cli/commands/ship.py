@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from entangle.cli.common import required_path, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
-from entangle.release.ship import DEFAULT_HELD_OUT, Shipment
+from entangle.release.ship import DEFAULT_HELD_OUT, ship
 from entangle.report import terminal
 from entangle.settings.config import default_config
 from entangle.store import buckets
-from entangle.study.finished import FinishedStudy, config_of
+from entangle.study.finished import reopen
 
 
 def command(arguments: Sequence[str]) -> bool:
@@ -27,18 +27,18 @@ def command(arguments: Sequence[str]) -> bool:
     folders = parse_with_config(values, arguments, default_config(), positional=1)
     if not folders:
         raise UsageError("The workdir is missing. Run: entangle ship WORKDIR --output=DIR")
-    folder, output = buckets.workdir(folders[0]), required_path(values, "output")
+    folder = buckets.workdir(folders[0])
+    output = required_path(values, "output")
     code = values.config if peek(arguments, "config") else None
-    config = config_of(folder, code, flagged(values.config, arguments))
     use_compilation_cache()
-    study = FinishedStudy(folder, config, arm=values.arm)
+    study = reopen(folder, code, flagged(values.config, arguments), arm=values.arm)
     if study.arm.recipe is None:
         raise UsageError(
             f"The arm {study.arm.settings.name} is an outside estimator, which only Python can "
             f"hand back. Use: entangle.ship({str(folder)!r}, {str(output)!r}, config).estimator"
         )
     held_out = DEFAULT_HELD_OUT if values.held_out is None else values.held_out
-    print(f"\n{terminal.shipment_text(Shipment(study, held_out).run(output))}\n")
+    print(f"\n{terminal.shipment_text(ship(study, output, held_out).summary)}\n")
     own = study.arm.settings.model.module
     flag = f" --module={own if isinstance(own, str) else 'PACKAGE:NAME'}" if own else ""
     print(f"The model is in {output}. Use it with:")
