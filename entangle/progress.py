@@ -31,8 +31,10 @@ class Progress:
     """Counts work in any unit, and assumes that what is left goes as fast as what is done."""
 
     def __init__(self, total: float):
-        self._total, self._done = total, 0.0
-        self._start, self._last_line = time.monotonic(), -float("inf")
+        self._total = total
+        self._done = 0.0
+        self._start = time.monotonic()
+        self._last_line = -float("inf")
         console = Console(stderr=True)
         self._live = console.is_terminal and not console.is_dumb_terminal and hosts.is_leader()
         self._bar = bars.Progress(
@@ -66,11 +68,12 @@ class Progress:
         self._done += work
 
     def _show(self, label: str, done: float) -> None:
-        now, share = time.monotonic(), min(done / self._total, 1)
+        now = time.monotonic()
+        share = min(done / self._total, 1)
         elapsed = now - self._start
         # The first seconds are mostly compilation, which says nothing of the pace.
-        knows = share > 0.03 or (share > 0 and elapsed > _SECONDS_TO_SETTLE)
-        left = f", about {clock(elapsed * (1 - share) / share)} left" if knows else ""
+        knows_pace = share > 0.03 or (share > 0 and elapsed > _SECONDS_TO_SETTLE)
+        left = f", about {clock(elapsed * (1 - share) / share)} left" if knows_pace else ""
         text = f"{clock(elapsed)} elapsed{left}: {label}"
         self._bar.update(self._task, description=text, completed=done, total=self._total)
         # In a long run, a log would otherwise get thousands of lines.

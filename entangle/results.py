@@ -6,8 +6,8 @@ of the file, in which a field at its default is left out.
 
 import dataclasses
 import enum
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Annotated, Literal, NamedTuple
 
 import pydantic
 
@@ -19,25 +19,29 @@ from entangle.types import Json
 FORMAT = 1
 #: The prefix of a measure of utility from models that trained without canaries.
 CLEAN = "clean_"
-#: The sets of records whose leakage is reported apart.
-RECORDS, CANARIES, REFERENCE, PEOPLE = "records", "canaries", "reference", "people"
-#: The ordinary records again, as the server of a federation can attack them.
-SERVER = "server"
-#: The same, for an attacker who has the initial weights. Where no secret seed can hide those, its
-#: attacks count in the other groups too, so no verdict needs this one.
+#: The sets of records whose leakage is reported apart. A scenario can add its own.
+RECORDS = "records"
+CANARIES = "canaries"
+REFERENCE = "reference"
+PEOPLE = "people"
+#: The ordinary records, for an attacker who has the initial weights. Where no secret seed can hide
+#: those, its attacks count in the other groups too, so no verdict needs this one.
 KNOWN_START = "known_start"
-GROUPS = RECORDS, CANARIES, REFERENCE, PEOPLE, SERVER, KNOWN_START
 #: Figures that only some arms have. These are by their names in `entanglement_statistics`.
 ENTANGLEMENT = {
     "pearson": "entanglement_pearson",
     "partial_pearson": "entanglement_partial_pearson",
     "overlap@0.01": "entanglement_overlap",
 }
-LATEST_TASK_ACCURACY = "latest_task_accuracy"
 #: Stands for the label among the columns by which leakage is reported.
 CLASS_COLUMN = ""
 #: The measures of leakage: the area under the ROC curve, and the TPR at 1% and at 0.1% FPR.
-AUC, TPR_AT_1_PERCENT, TPR_AT_01_PERCENT = METRICS = "auc", "tpr@0.01", "tpr@0.001"
+AUC = "auc"
+TPR_AT_1_PERCENT = "tpr@0.01"
+TPR_AT_01_PERCENT = "tpr@0.001"
+METRICS = AUC, TPR_AT_1_PERCENT, TPR_AT_01_PERCENT
+#: The measures of utility that are better when lower. A cost in one of them is its relative rise.
+ERRORS = "log_loss", "rmse", "perplexity"
 
 #: A subgroup is far worse off if its AUC is clearly above the average, and by this much.
 FAR_WORSE = 0.05
@@ -83,24 +87,34 @@ def default_role(name: str, *, is_series: bool) -> Role:
     return CONVENTIONS.get(name, Convention(Role.CONTROL)).role
 
 
-def _inlined(kind: type, **claims: Callable[[str], bool]) -> tuple[Any, Any]:
+def judged_groups(groups: Iterable[str]) -> list[str]:
+    """Those of some groups of records on which a search or a verdict compares arms."""
+    return [group for group in groups if group not in (REFERENCE, KNOWN_START)]
+
+
+def _inlined(kind: type, rest: str, by_group: str | None = None) -> tuple[object, object]:
     """Annotations for a class with dictionaries whose entries stand beside its other fields.
 
-    `claims` tells, for each such dictionary in turn, which of the file's keys belong to it.
+    The keys that name no field belong to `rest`, or to `by_group` if they hold no interval.
     """
-    own = {field.name for field in dataclasses.fields(kind)} - claims.keys()
+    inlined = {rest, by_group or rest}
+    fields = {field.name for field in dataclasses.fields(kind)} - inlined
 
     def gather(flat: Json) -> Json:
-        nested: Json = {name: {} for name in claims}
+        nested: Json = {name: {} for name in inlined}
         for key, value in flat.items():
-            owners = [name for name, claim in claims.items() if key not in own and claim(key)]
-            (nested[owners[0]] if owners else nested)[key] = value
+            if key in fields:
+                nested[key] = value
+            elif by_group and isinstance(value, dict) and value.keys() != {"value", "low", "high"}:
+                nested[by_group][key] = value
+            else:
+                nested[rest][key] = value
         return nested
 
-    def spread(value: Any, serialize: Callable[[Any], Json]) -> Json:
+    def spread(value: object, serialize: Callable[[object], Json]) -> Json:
         flat: Json = {}
         for key, entry in serialize(value).items():
-            flat |= entry if key in claims else {key: entry}
+            flat |= entry if key in inlined else {key: entry}
         return flat
 
     return pydantic.BeforeValidator(gather), pydantic.WrapSerializer(spread)
@@ -173,7 +187,7 @@ class ArmResult:
         by_class: The same within each class. The intervals all hold at once.
         by_column: The same by column, for each of its values.
         shadow_threshold: By group and attack, the rates at a threshold set on shadows alone.
-        learned: Whether it beats a constant prediction. Early results do not say.
+        learned: Whether it clearly beat a constant prediction. Early results do not say.
         white_box_gain: By group, the best attack with the weights minus the best without.
         models: In a search, on how many models it was last measured.
         cost: In a search, the utility that it loses against the baseline.
@@ -182,12 +196,12 @@ class ArmResult:
     """
 
     role: Role
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    settings: Json = dataclasses.field(default_factory=dict)
     checkpoints: str | None = None
     signals: str | None = None
     cost_epochs: float | None = None
     series: str | None = None
-    point: dict[str, Any] = dataclasses.field(default_factory=dict)
+    point: Json = dataclasses.field(default_factory=dict)
     trains_on_reference: bool = False
     privacy: Guarantee | None = None
     error: str | None = None
@@ -209,7 +223,11 @@ class ArmResult:
     def subgroups(self) -> dict[tuple[str, str], Rates]:
         """`by_class` and `by_column` together, by column and value."""
         columns = {CLASS_COLUMN: self.by_class, **self.by_column}
-        return {(name, value): r for name, found in columns.items() for value, r in found.items()}
+        return {
+            (column, value): rates
+            for column, by_value in columns.items()
+            for value, rates in by_value.items()
+        }
 
     @property
     def most_exposed(self) -> tuple[str, str] | None:
@@ -258,17 +276,12 @@ class ArmResult:
         return self.settings == {"procedure": "base"}
 
     @property
-    def learned_nothing(self) -> bool:
-        """Whether it is known to do no better than a constant prediction."""
-        return self.learned is False
-
-    @property
     def varies_strength(self) -> bool:
         """Whether its series varies a defense's strength, and not the mask."""
         of_mask = ("rate", "score", "train")
         return bool(self.point) and not any(key.startswith(of_mask) for key in self.point)
 
-    def has(self, **settings: Any) -> bool:
+    def has(self, **settings: object) -> bool:
         """Whether it used these settings."""
         return settings.items() <= self.settings.items()
 
@@ -319,48 +332,9 @@ class Entanglement:
     ranked_by: str | None = None
 
 
-Outcome = Literal["holds", "fails", "undecided"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Criterion:
-    """A figure whose whole interval must lie on one side of a threshold."""
-
-    what: str
-    figure: Interval | None
-    side: Literal["above", "below"]
-    threshold: float
-    verdict: Outcome
-
-
-@dataclasses.dataclass(frozen=True)
-class Claim:
-    """One of the paper's claims, as judged."""
-
-    verdict: Outcome
-    criteria: list[Criterion]
-
-
-@dataclasses.dataclass(frozen=True)
-class MaskStability:
-    """Whether the critical weights stay the same ones.
-
-    Attributes:
-        agreement: By what changed in retraining, the share of the mask that stayed.
-        migration: By arm, where the privacy score lies after fine-tuning.
-        agreement_rate: The size of the masks. Early results have it only in `Entanglement.rate`.
-    """
-
-    agreement: Intervals
-    migration: dict[str, Intervals]
-    agreement_rate: float | None = None
-
-
-_Arm = Annotated[ArmResult, *_inlined(ArmResult, leakage=GROUPS.__contains__, utility=bool)]
-_Difference = Annotated[
-    Difference, *_inlined(Difference, leakage=GROUPS.__contains__, utility=bool)
-]
-_Entanglement = Annotated[Entanglement, *_inlined(Entanglement, statistics=bool)]
+_Arm = Annotated[ArmResult, *_inlined(ArmResult, "utility", by_group="leakage")]
+_Difference = Annotated[Difference, *_inlined(Difference, "utility", by_group="leakage")]
+_Entanglement = Annotated[Entanglement, *_inlined(Entanglement, "statistics")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -456,7 +430,7 @@ class AuditSummary:
 
 @dataclasses.dataclass(frozen=True)
 class Headline:
-    """The figure that verdicts rest on: one of `GROUPS`, and one of `METRICS`."""
+    """The figure that verdicts rest on: a group of records, and one of `METRICS`."""
 
     group: str
     metric: str
@@ -470,7 +444,7 @@ class Results:
         utility: The measure of utility that verdicts use, such as `test_accuracy`.
         comparisons: By arm and then by the arm that is subtracted from it.
         equal_utility: By series.
-        claims: By the claim's number.
+        scenarios: What scenarios add, as JSON. Each reads its own keys.
         chosen: After a search, its choice if fresh models confirmed it.
         second_utility: A measure that verdicts and budgets hold too, where one class dominates.
         constant: Each measure of utility for a prediction that ignores the inputs.
@@ -484,8 +458,7 @@ class Results:
     comparisons: dict[str, dict[str, _Difference]]
     equal_utility: dict[str, EqualUtility]
     entanglement: _Entanglement | None = None
-    claims: dict[str, Claim] | None = None
-    questions: MaskStability | None = None
+    scenarios: Json = dataclasses.field(default_factory=dict)
     frontier: Search | None = None
     chosen: str | None = None
     second_utility: str | None = None
@@ -510,11 +483,11 @@ class Results:
     @property
     def series(self) -> dict[str, list[ArmResult]]:
         """The measured arms of each series, in the config's order."""
-        found: dict[str, list[ArmResult]] = {}
+        series: dict[str, list[ArmResult]] = {}
         for arm in self.measured.values():
             if arm.series:
-                found.setdefault(arm.series, []).append(arm)
-        return found
+                series.setdefault(arm.series, []).append(arm)
+        return series
 
     @property
     def baseline(self) -> str | None:
@@ -531,13 +504,23 @@ class Results:
         """The name of the series that the others are compared with at equal utility."""
         return first_with_role({n: arms[0] for n, arms in self.series.items()}, Role.CANDIDATE)
 
+    @property
+    def utilities(self) -> list[str]:
+        """The measure of utility that verdicts use, and the one that is held beside it, if any."""
+        return [key for key in (self.utility, self.second_utility) if key]
+
+    def attacks_on(self, names: Iterable[str]) -> list[str]:
+        """The attacks that ran on any of these arms. `audit.attacks` has all that were planned."""
+        groups = (rates for name in names for rates in self.arms[name].leakage.values())
+        return list(dict.fromkeys(attack for rates in groups for attack in rates))
+
     def to_json(self) -> Json:
         """The content of `results.json`."""
-        content = {"format": FORMAT, **as_json(self)}
+        content = {"format": FORMAT, **_as_json(self, pydantic.TypeAdapter(_Results))}
         return content | {"chosen": self.chosen} if self.frontier else content
 
-    @classmethod
-    def from_json(cls, content: Json) -> Self:
+    @staticmethod
+    def from_json(content: Json) -> "Results":
         """Reads the content of a `results.json` from any release."""
 
         def with_roles(arms: Json) -> Json:
@@ -550,9 +533,14 @@ class Results:
         # Early results have no roles and no warnings.
         content = content | {"arms": with_roles(content["arms"])}
         content["data"] = {"warnings": []} | content["data"]
-        if search := content.get("frontier"):
+        content.pop("format", None)
+        search = content.get("frontier")
+        if search:
             content["frontier"] = search | {"candidates": with_roles(search["candidates"])}
-        return pydantic.TypeAdapter(cls).validate_python(content)
+        return pydantic.TypeAdapter(_Results).validate_python(content)
+
+
+_Results = Annotated[Results, *_inlined(Results, "scenarios")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -583,7 +571,7 @@ class Protected:
 
     format: int
     arm: str
-    settings: dict[str, Any]
+    settings: Json
     privacy: Guarantee | None
     records: dict[str, int]
     weights: int
@@ -634,7 +622,7 @@ class Shipped:
 
     format: int
     arm: str
-    settings: dict[str, Any]
+    settings: Json
     privacy: Guarantee | None
     differences: list[str]
     cautions: list[str]
@@ -655,7 +643,10 @@ def first_with_role(arms: dict[str, ArmResult], role: Role) -> str | None:
     return next((name for name, arm in arms.items() if arm.role == role), None)
 
 
-def as_json(result: Any) -> Json:
-    """Any of this module's dataclasses, as plain dictionaries and lists."""
-    adapter = pydantic.TypeAdapter(type(result))
+def as_json(result: object) -> Json:
+    """A dataclass as plain dictionaries and lists."""
+    return _as_json(result, pydantic.TypeAdapter(type(result)))
+
+
+def _as_json(result: object, adapter: pydantic.TypeAdapter[object]) -> Json:
     return adapter.dump_python(result, mode="json", by_alias=True, exclude_defaults=True)

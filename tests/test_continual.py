@@ -14,8 +14,10 @@ from entangle.scenarios import continual
 from entangle.study.run import Study
 
 KEY = jax.random.key(0)
-X, Y = np.random.RandomState(0).randn(20, 6).astype(np.float32), np.arange(20) % 3
-NETWORK, DATA = Network(MLP(3, widths=())), Data((X[:10], Y[:10]), (X[10:], Y[10:]), (X, Y))
+X = np.random.RandomState(0).randn(20, 6).astype(np.float32)
+Y = np.arange(20) % 3
+NETWORK = Network(MLP(3, widths=()))
+DATA = Data((X[:10], Y[:10]), (X[10:], Y[10:]), (X, Y))
 
 
 def matrix(params):
@@ -39,17 +41,18 @@ def test_each_task_has_its_own_order_of_the_features():
 
 
 def test_fisher_is_the_mean_square_of_the_members_gradients():
-    found = procedures.Score("fisher", scorers.Fisher())(KEY, NETWORK, DATA, model(0), model(1))
+    computed = procedures.Score("fisher", scorers.Fisher())(KEY, NETWORK, DATA, model(0), model(1))
     expected = gradients(matrix(model(1)["variables"]["params"]), *DATA.pool) ** 2
-    np.testing.assert_allclose(matrix(found), expected.mean(0), rtol=1e-4)
+    np.testing.assert_allclose(matrix(computed), expected.mean(0), rtol=1e-4)
 
 
 @pytest.mark.parametrize("anchor", [{}, {"count": 5}, {"stiffness": 2.0}, {"stiffness": 8.0}])
 def test_a_later_task_matches_a_calculation_by_hand(anchor):
-    base, previous = model(0), model(1)
+    base = model(0)
+    previous = model(1)
     ranking = jax.tree.map(abs, model(2)["variables"]["params"])
     learning = continual.LearnTask(Recipe(Defense(), 1, 0.1, batch_size=10), 2, **anchor)
-    found = learning(KEY, NETWORK, DATA, None, base, previous, ranking)["variables"]["params"]
+    computed = learning(KEY, NETWORK, DATA, None, base, previous, ranking)["variables"]["params"]
     base_model, start = (matrix(each["variables"]["params"]) for each in (base, previous))
     scores = matrix(ranking)
     step = gradients(start, continual.permuted(X[10:], 2), Y[10:]).mean(0)
@@ -58,13 +61,13 @@ def test_a_later_task_matches_a_calculation_by_hand(anchor):
     )
     if "count" in anchor:
         step[scores >= np.sort(scores.ravel())[-5]] = 0
-    np.testing.assert_allclose(matrix(found), start - 0.1 * step, atol=1e-6)
+    np.testing.assert_allclose(matrix(computed), start - 0.1 * step, atol=1e-6)
 
 
 def test_the_latest_task_is_tested_in_its_own_order():
-    found = continual.QueryLatestTask(2)(KEY, NETWORK, DATA, model(0))["latest_task_accuracy"]
+    computed = continual.QueryLatestTask(2)(KEY, NETWORK, DATA, model(0))["latest_task_accuracy"]
     logits = continual.permuted(X, 2) @ model(0)["variables"]["params"]["Dense_0"]["kernel"]
-    np.testing.assert_array_equal(found, logits.argmax(1) == Y)
+    np.testing.assert_array_equal(computed, logits.argmax(1) == Y)
 
 
 def test_a_longer_sequence_goes_on_from_a_shorter_one(config):
@@ -76,7 +79,8 @@ def test_a_longer_sequence_goes_on_from_a_shorter_one(config):
 
 
 def test_a_regression_has_no_later_tasks(config):
-    config.data.task, config.data.label = "regression", "x0"
+    config.data.task = "regression"
+    config.data.label = "x0"
     config.arms.later = entangle.arm("continual")
     with pytest.raises(entangle.UsageError, match="procedure continual needs one label a record"):
         Study(config)

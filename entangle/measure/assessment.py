@@ -1,11 +1,42 @@
-"""What an audit comes to. The verdict and the summary both put this one judgment into words."""
+"""What an audit comes to. Every page and message puts this one judgment into words.
 
+A difference counts only if its paired interval excludes zero.
+"""
+
+import dataclasses
 import enum
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from entangle.report import wording
-from entangle.results import KNOWN_START, RECORDS, Results, Role, Search, first_with_role
+from entangle.messages import Notice, some, warning
+from entangle.results import (
+    CLEAN,
+    ERRORS,
+    KNOWN_START,
+    PEOPLE,
+    RECORDS,
+    REFERENCE,
+    ArmResult,
+    Figures,
+    LeakageChange,
+    Rates,
+    Results,
+    Role,
+    first_with_role,
+    judged_groups,
+)
 from entangle.stats.intervals import Interval
+
+#: The code of the warnings that are about an arm's usefulness, and not about the input.
+NOT_SHOWN_TO_LEARN = "not_shown_to_learn"
+#: Stands for the most exposed subgroup, among the groups of a comparison.
+WORST_SUBGROUP = "worst_subgroup"
+#: Fewer target models than this say too little about the variation between training runs.
+FEW_TARGETS = 8
+#: A gain over a constant of at most 5 points, or 5% of an error, counts as none.
+NEGLIGIBLE_GAIN = 0.05
+#: A control that costs more than 10 points, or 10% more of an error, is never the best arm.
+LARGEST_COST = 0.1
 
 
 class Outcome(enum.Enum):
@@ -13,36 +44,211 @@ class Outcome(enum.Enum):
 
     # A search.
     CONFIRMED = enum.auto()
+    COST_UNSETTLED = enum.auto()
     UNCONFIRMED = enum.auto()
     NOTHING_FITS = enum.auto()
     BASELINE_FAILED = enum.auto()
     # A candidate against a baseline.
     REDUCED = enum.auto()
+    MIXED = enum.auto()
     NO_DIFFERENCE = enum.auto()
     INCREASED = enum.auto()
     LEARNED_NOTHING = enum.auto()
+    LEARNING_NOT_SHOWN = enum.auto()
     # One arm by itself.
     LEAKS = enum.auto()
+    LEAKS_IN_PART = enum.auto()
     NO_CLEAR_LEAK = enum.auto()
+    CANNOT_JUDGE = enum.auto()
     NO_FIGURES = enum.auto()
 
 
-class Judgment(NamedTuple):
-    """An outcome, with the measured arms that it is about.
+class Learning(enum.Enum):
+    """Whether an arm beats a constant prediction."""
+
+    SHOWN = enum.auto()
+    #: The intervals allow both no gain and a useful one.
+    NOT_SHOWN = enum.auto()
+    SHOWN_NOT = enum.auto()
+
+
+class Shortfall(enum.Enum):
+    """Why fresh models do not confirm a search's choice."""
+
+    LEARNING = enum.auto()
+    COST = enum.auto()
+    NO_CLEAR_FALL = enum.auto()
+    ROSE_ELSEWHERE = enum.auto()
+
+
+class BlindSpot(enum.Enum):
+    """Something that an audit could not see."""
+
+    OTHER_ATTACKS = enum.auto()
+    OTHER_HARMS = enum.auto()
+    LATER_VERSIONS = enum.auto()
+    TRAINING = enum.auto()
+    RELEASED_MODEL = enum.auto()
+    WEIGHTS = enum.auto()
+    INITIAL_WEIGHTS = enum.auto()
+    PEOPLE = enum.auto()
+    LEARNING = enum.auto()
+    TWINS = enum.auto()
+    FAILED_ARMS = enum.auto()
+    VARIATION = enum.auto()
+
+
+class Cost(NamedTuple):
+    """What an arm loses against the baseline in one measure of utility.
+
+    Attributes:
+        change: The paired difference, in the measure's own unit.
+        estimate: The loss in the unit of budgets: a difference, or an error's relative rise.
+        at_most: The same for the worse end of the interval.
+    """
+
+    utility: str
+    change: Interval | None
+    estimate: float
+    at_most: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """One arm's leakage minus another's.
+
+    Attributes:
+        changes: By group of records. The first is the headline figure, and the rest are AUCs.
+    """
+
+    changes: dict[str, Interval | None]
+
+    @property
+    def signs(self) -> dict[str, int]:
+        """By group, whether the arm clearly leaks less (-1) or more (1)."""
+        return {group: direction(change) for group, change in self.changes.items()}
+
+    @property
+    def sign(self) -> int:
+        """The same for the headline figure."""
+        return next(iter(self.signs.values()))
+
+    @property
+    def disagrees(self) -> bool:
+        """Whether some group does not bear out the headline figure."""
+        return len(set(self.signs.values())) > 1
+
+    def is_clearly(self, sign: int) -> bool:
+        """Whether the headline figure has this sign, and no group has the opposite one."""
+        return self.sign == sign and -sign not in self.signs.values()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """The judgment on some results.
 
     Attributes:
         arm: The arm that was judged, or None if there is none with figures.
         baseline: The arm that it was compared with, or None if it was judged by itself.
+        best: The useful arm to choose, if any clearly leaks less than the study's baseline.
+        learning: By arm, except for early results, which do not say.
+        costs: By arm, what it loses against the study's baseline.
+        comparisons: The judged arm against the baseline and each control, by their names.
+        shortfalls: Why a search's choice was not confirmed.
+        unsettled: The costs of a search's choice whose intervals reach past its budget.
+        still_leaks: Whether the attacks clearly beat guessing anywhere in the best arm.
+        exposed: For the baseline and the judged arm, any subgroup that is far worse off.
+        reference: For each arm that trains on the reference set, whether the attacks clearly
+            beat guessing on it, or None if they did not try.
+        one_answer: The arms that are useful, and yet nearly always predict the same class.
+        doubts: The warnings about the input.
+        learning_doubts: The warnings about arms that were not shown to learn.
     """
 
+    results: Results
     outcome: Outcome
-    arm: str | None = None
-    baseline: str | None = None
+    arm: str | None
+    baseline: str | None
+    best: str | None
+    learning: dict[str, Learning]
+    costs: dict[str, list[Cost]]
+    comparisons: dict[str, Comparison]
+    shortfalls: list[Shortfall]
+    unsettled: list[Cost]
+    still_leaks: bool
+    exposed: dict[str, tuple[str, str]]
+    reference: dict[str, bool | None]
+    one_answer: list[str]
+    doubts: list[Notice]
+    learning_doubts: list[Notice]
+    blind_spots: list[BlindSpot]
 
     @property
-    def arms(self) -> list[str]:
+    def arms(self) -> dict[str, ArmResult]:
         """The baseline and then the judged arm, as far as they exist."""
-        return [name for name in (self.baseline, self.arm) if name]
+        return {name: self.results.arms[name] for name in (self.baseline, self.arm) if name}
+
+    @property
+    def disagreements(self) -> dict[str, Comparison]:
+        """The comparisons in which the groups of records disagree."""
+        return {name: each for name, each in self.comparisons.items() if each.disagrees}
+
+    @property
+    def is_no_better_than_constant(self) -> bool:
+        """Whether the judged arm's estimate is no better than a constant's, in the main measure."""
+        key = self.results.utility
+        figure = self.arms[self.arm].utility.get(key) if self.arm else None
+        constant = self.results.constant.get(key.removeprefix(CLEAN))
+        if not (figure and constant):
+            return False
+        gain = figure.value - constant.value
+        return gain >= 0 if key.endswith(ERRORS) else gain <= 0
+
+    def is_useful(self, name: str) -> bool:
+        """Whether nothing casts doubt on an arm's having learned."""
+        return self.learning.get(name, Learning.SHOWN) is Learning.SHOWN
+
+
+def assess(results: Results) -> Assessment:
+    """Judges a search by its choice, a study by its candidate, and anything else by one arm."""
+    if results.frontier:
+        outcome, arm, baseline = _judge_search(results, results.frontier.choice)
+    elif results.candidate and _is_compared(results, results.candidate):
+        outcome = _judge_candidate(results, results.candidate)
+        arm = results.candidate
+        baseline = results.baseline
+    else:
+        arm = results.baseline or results.candidate
+        arm = arm or next(iter(results.singles or results.measured), None)
+        outcome = _judge_alone(results, arm)
+        baseline = None
+    judged = {name: results.arms[name] for name in (baseline, arm) if name}
+    others = results.comparisons[arm] if arm and baseline else {}
+    learning = {name: _learning(results, each) for name, each in results.measured.items()}
+    best = results.chosen if results.frontier else _best(results)
+    return Assessment(
+        results=results,
+        outcome=outcome,
+        arm=arm,
+        baseline=baseline,
+        best=best,
+        learning={name: status for name, status in learning.items() if status},
+        costs={name: _costs(results, name) for name in results.arms if _is_compared(results, name)},
+        comparisons={other: _compare(results, arm, other) for other in others if arm},
+        shortfalls=_shortfalls(results) if outcome is Outcome.UNCONFIRMED else [],
+        unsettled=_unsettled(results),
+        still_leaks=bool(best and _leaks_somewhere(results.arms[best])),
+        exposed={name: each.most_exposed for name, each in judged.items() if each.most_exposed},
+        reference={
+            name: _exposes_reference(each)
+            for name, each in results.measured.items()
+            if each.trains_on_reference or REFERENCE in each.worst
+        },
+        one_answer=[name for name, each in judged.items() if _gives_one_answer(results, each)],
+        doubts=[n for n in results.data.notices if n.is_warning and n.code != NOT_SHOWN_TO_LEARN],
+        learning_doubts=learning_notices(results),
+        blind_spots=list(_blind_spots(results, results.arms[arm] if arm else None)),
+    )
 
 
 def direction(difference: Interval | None) -> int:
@@ -52,58 +258,290 @@ def direction(difference: Interval | None) -> int:
     return (difference.low > 0) - (difference.high < 0)
 
 
-def judge(results: Results) -> Judgment:
-    """Judges a search by its choice, a study by its candidate, and anything else by one arm."""
-    if results.frontier:
-        return _of_search(results, results.frontier)
-    candidate, baseline = results.candidate, results.baseline
-    if not (candidate and baseline and baseline in results.comparisons.get(candidate, {})):
-        return _of_one_arm(results)
-    if results.arms[candidate].learned_nothing:
-        return Judgment(Outcome.LEARNED_NOTHING, candidate, baseline)
-    outcomes = {-1: Outcome.REDUCED, 0: Outcome.NO_DIFFERENCE, 1: Outcome.INCREASED}
-    return Judgment(outcomes[leakage_against(results, candidate, baseline)], candidate, baseline)
+def is_above(figure: Interval, other: Interval) -> bool:
+    """Whether a figure is clearly the higher of two that are not paired."""
+    return figure.low > other.high
 
 
-def leakage_against(results: Results, arm: str, other: str) -> int:
-    """Whether an arm clearly leaks less (-1) or more (1) than another, by the headline figure."""
-    headline = results.headline
-    return direction(results.comparisons[arm][other].leakage[headline.group][headline.metric])
+def beats_guessing(rates: Rates) -> bool:
+    """Whether an AUC is clearly above a half. Its lower end allows for the best of many attacks."""
+    return rates.auc.low > 0.5
 
 
-def leaks_somewhere(results: Results, name: str) -> bool:
-    """Whether the attacks clearly beat guessing on any set of records, or on people."""
-    arm = results.arms[name]
-    groups = (rates for group, rates in arm.worst.items() if group != KNOWN_START)
-    return any(rates.auc.low > 0.5 for rates in (*groups, *arm.subgroups.values()))
+def confirmed_choice(results: Results) -> str | None:
+    """A search's choice, if fresh models leak clearly less, at an estimated cost within budget."""
+    choice = results.frontier.choice if results.frontier else None
+    return choice if choice and _is_compared(results, choice) and not _shortfalls(results) else None
 
 
-def may_exceed_budget(results: Results, choice: str, baseline: str, budget: float) -> bool:
-    """Whether the interval of a choice's cost, in any measure, reaches past a search's budget."""
-    for utility in wording.utilities(results):
-        change = results.comparisons[choice][baseline].utility[utility.key]
-        if change and (start := results.arms[baseline].utility[utility.key]):
-            is_score = utility.measure.higher_is_better
-            if (-change.low if is_score else change.high / start.value) > budget:
-                return True
-    return False
+def deciding_change(results: Results, choice: str) -> Interval:
+    """The change in AUC that must confirm a search's choice: where the baseline leaks most."""
+    baseline = results.baseline or ""
+    difference = results.comparisons[choice][baseline]
+    if results.frontier and results.frontier.worst_group and difference.worst_group_auc:
+        return difference.worst_group_auc
+    before = results.arms[baseline].worst
+    group = max(judged_groups(difference.leakage), key=lambda group: before[group].auc.value)
+    return difference.leakage[group].auc
 
 
-def _of_search(results: Results, search: Search) -> Judgment:
+def judge_protection(leakage: LeakageChange) -> tuple[Outcome, str]:
+    """Whether a defense helped one model, and the group that tells: the one that leaked most."""
+    group = max(leakage.before, key=lambda name: leakage.before[name].auc.value)
+    unclear = Outcome.NO_CLEAR_LEAK
+    if beats_guessing(leakage.before[group]):
+        unclear = Outcome.NO_DIFFERENCE
+    outcomes = {-1: Outcome.REDUCED, 0: unclear, 1: Outcome.INCREASED}
+    return outcomes[direction(leakage.change[group].auc)], group
+
+
+def learning_notices(results: Results) -> list[Notice]:
+    """Warnings about the arms that were not shown to beat a constant prediction."""
+    sentences = {
+        Learning.SHOWN_NOT: (
+            "{} learned nothing, doing no better on unseen records than a constant prediction. Low "
+            "leakage is then no achievement."
+        ),
+        Learning.NOT_SHOWN: (
+            "{} could not be shown to beat a constant prediction: there are too few unseen records "
+            "to tell. Low leakage is an achievement only in a useful model."
+        ),
+    }
+    notices = []
+    for status, sentence in sentences.items():
+        names = [n for n, arm in results.measured.items() if _learning(results, arm) is status]
+        subject = f"The {'arms' if names[1:] else 'arm'} {some(names)}"
+        if names:
+            text = sentence.format("The model" if len(results.arms) == 1 else subject)
+            notices.append(warning(NOT_SHOWN_TO_LEARN, text, arms=names))
+    return notices
+
+
+def shipping_notices(results: Results, name: str, measured: Figures | None) -> list[Notice]:
+    """Warnings about a model that was trained by an arm's recipe, given its own figures."""
+    candidates = results.frontier.candidates if results.frontier else {}
+    arm = (candidates | results.arms)[name]
+    learning = _learning(results, arm)
+    texts = {}
+    if arm.procedure == "base":
+        texts["no_defense"] = f"The arm {name} has no defense."
+    if learning is Learning.SHOWN_NOT:
+        texts[NOT_SHOWN_TO_LEARN] = (
+            f"In the study, the arm {name} did no better than a constant prediction."
+        )
+    if learning is Learning.NOT_SHOWN:
+        texts[NOT_SHOWN_TO_LEARN] = (
+            f"The study had too few records to tell whether the arm {name} beats a constant "
+            "prediction."
+        )
+    if results.frontier and name != results.chosen:
+        texts["not_recommended"] = f"The search did not recommend the arm {name}."
+    elif _unsettled(results):
+        texts["cost_unsettled"] = "Whether its cost is within the search's budget is not settled."
+    if not arm.worst:
+        texts["not_audited"] = (
+            "Nor did it audit that arm in full, so no figures stand beside this model's."
+        )
+    if measured:
+        texts |= _shipped_figures(results, arm, measured)
+    return [warning(code, text) for code, text in texts.items()]
+
+
+def _shipped_figures(results: Results, arm: ArmResult, measured: Figures) -> dict[str, str]:
+    texts = {}
+    if arm.worst and is_above(measured.worst[RECORDS].auc, arm.worst[RECORDS].auc):
+        texts["leaks_more"] = "This model leaks clearly more than the audited ones did."
+    for key, label in {"test_log_loss": "test log loss", "test_rmse": "test RMSE"}.items():
+        error = measured.utility.get(key)
+        constant = results.constant.get(key)
+        if error and constant and is_above(error, constant):
+            texts["worse_than_constant"] = f"Its {label} is clearly worse than a constant's."
+    if _is_at_chance(results, measured.utility.get("test_balanced_accuracy")):
+        texts["one_answer"] = (
+            "It nearly always gives the same class. Use its probabilities, with a threshold of "
+            "your own."
+        )
+    return texts
+
+
+def _judge_search(results: Results, choice: str | None) -> tuple[Outcome, str | None, str | None]:
     baseline = first_with_role(results.arms, Role.BASELINE)
     if baseline and results.arms[baseline].error:
-        return Judgment(Outcome.BASELINE_FAILED)
-    if search.choice is None or baseline not in results.comparisons.get(search.choice, {}):
-        return Judgment(Outcome.NOTHING_FITS, baseline)
-    outcome = Outcome.CONFIRMED if results.chosen else Outcome.UNCONFIRMED
-    return Judgment(outcome, search.choice, baseline)
+        return Outcome.BASELINE_FAILED, None, None
+    if not (choice and _is_compared(results, choice)):
+        return Outcome.NOTHING_FITS, baseline, None
+    if not results.chosen:
+        return Outcome.UNCONFIRMED, choice, baseline
+    return Outcome.COST_UNSETTLED if _unsettled(results) else Outcome.CONFIRMED, choice, baseline
 
 
-def _of_one_arm(results: Results) -> Judgment:
-    arms = results.singles or results.measured
-    if not arms:
-        return Judgment(Outcome.NO_FIGURES)
-    name = results.baseline or results.candidate or next(iter(arms))
-    # The interval's lower end allows for the luck of the best of several attacks.
-    leaks = arms[name].worst[RECORDS].auc.low > 0.5
-    return Judgment(Outcome.LEAKS if leaks else Outcome.NO_CLEAR_LEAK, name)
+def _judge_candidate(results: Results, name: str) -> Outcome:
+    learning = _learning(results, results.arms[name])
+    if learning is Learning.SHOWN_NOT:
+        return Outcome.LEARNED_NOTHING
+    if learning is Learning.NOT_SHOWN:
+        return Outcome.LEARNING_NOT_SHOWN
+    comparison = _compare(results, name, results.baseline or "")
+    if comparison.is_clearly(-1):
+        return Outcome.REDUCED
+    return {-1: Outcome.MIXED, 0: Outcome.NO_DIFFERENCE, 1: Outcome.INCREASED}[comparison.sign]
+
+
+def _judge_alone(results: Results, name: str | None) -> Outcome:
+    if name is None:
+        return Outcome.NO_FIGURES
+    if results.audit.one_model and results.audit.one_model.blind.low > 0.5:
+        return Outcome.CANNOT_JUDGE
+    if beats_guessing(results.arms[name].worst[RECORDS]):
+        return Outcome.LEAKS
+    return Outcome.LEAKS_IN_PART if _leaks_somewhere(results.arms[name]) else Outcome.NO_CLEAR_LEAK
+
+
+def _leaks_somewhere(arm: ArmResult) -> bool:
+    groups = [rates for group, rates in arm.worst.items() if group != KNOWN_START]
+    return any(map(beats_guessing, [*groups, *arm.subgroups.values()]))
+
+
+def _exposes_reference(arm: ArmResult) -> bool | None:
+    return beats_guessing(arm.worst[REFERENCE]) if REFERENCE in arm.worst else None
+
+
+def _is_compared(results: Results, name: str) -> bool:
+    return results.baseline in results.comparisons.get(name, {})
+
+
+def _compare(results: Results, name: str, other: str) -> Comparison:
+    difference = results.comparisons[name][other]
+    headline = results.headline
+    changes = {headline.group: difference.leakage[headline.group][headline.metric]}
+    for group in judged_groups(difference.leakage):
+        changes.setdefault(group, difference.leakage[group].auc)
+    # Subgroups are small, so that an unclear change in them is no disagreement.
+    if direction(difference.worst_group_auc) > 0:
+        changes[WORST_SUBGROUP] = difference.worst_group_auc
+    return Comparison(changes)
+
+
+def _best(results: Results) -> str | None:
+    """The least leaky of the arms worth using. The candidate yields only to a clearly better."""
+    candidate = results.candidate
+
+    def is_worth_using(name: str) -> bool:
+        arm = results.arms[name]
+        if not (_is_compared(results, name) and _learning(results, arm) in (Learning.SHOWN, None)):
+            return False
+        # A control must not win by ruining the model, or by giving other records away.
+        is_costly = any(cost.estimate > LARGEST_COST for cost in _costs(results, name))
+        moves_leak = arm.trains_on_reference and _exposes_reference(arm) is not False
+        if name != candidate and (is_costly or moves_leak):
+            return False
+        return _compare(results, name, results.baseline or "").is_clearly(-1)
+
+    def leakage(name: str) -> tuple[float, float]:
+        worst = results.arms[name].worst
+        headline = worst[results.headline.group][results.headline.metric]
+        return headline.value if headline else 1, worst[RECORDS].auc.value
+
+    names = [name for name in results.singles if is_worth_using(name)]
+    if candidate in names:
+        rivals = (name for name in names if name in results.comparisons[candidate])
+        names = [name for name in rivals if _compare(results, candidate, name).is_clearly(1)]
+        return min(names, key=leakage, default=candidate)
+    return min(names, key=leakage, default=None)
+
+
+def _costs(results: Results, name: str) -> list[Cost]:
+    baseline = results.baseline or ""
+    costs = []
+    for key in results.utilities:
+        before = results.arms[baseline].utility.get(key)
+        after = results.arms[name].utility.get(key)
+        change = results.comparisons[name][baseline].utility.get(key)
+        if not (before and after):
+            costs.append(Cost(key, change, 0, 0))
+        elif key.endswith(ERRORS):
+            start = max(before.value, 1e-30)
+            at_most = change.high / start if change else 0
+            costs.append(Cost(key, change, after.value / start - 1, at_most))
+        else:
+            at_most = -change.low if change else 0
+            costs.append(Cost(key, change, before.value - after.value, at_most))
+    return costs
+
+
+def _unsettled(results: Results) -> list[Cost]:
+    if not (results.frontier and results.chosen and _is_compared(results, results.chosen)):
+        return []
+    budget = results.frontier.budget
+    return [cost for cost in _costs(results, results.chosen) if cost.at_most > budget]
+
+
+def _shortfalls(results: Results) -> list[Shortfall]:
+    search = results.frontier
+    assert search and search.choice and results.baseline
+    leakage = results.comparisons[search.choice][results.baseline].leakage
+    costs = _costs(results, search.choice)
+    applies = {
+        Shortfall.LEARNING: results.arms[search.choice].learned is False,
+        Shortfall.COST: any(cost.estimate > search.budget for cost in costs),
+        Shortfall.NO_CLEAR_FALL: direction(deciding_change(results, search.choice)) >= 0,
+        Shortfall.ROSE_ELSEWHERE: any(leakage[g].auc.low > 0 for g in judged_groups(leakage)),
+    }
+    return [shortfall for shortfall in Shortfall if applies[shortfall]]
+
+
+def _learning(results: Results, arm: ArmResult) -> Learning | None:
+    """Where an arm did not clearly beat a constant, its intervals tell whether it still might."""
+    if arm.learned is not False:
+        return Learning.SHOWN if arm.learned else None
+    has_no_gain = []
+    for key, constant in results.constant.items():
+        figure = arm.utility.get(key)
+        if not (figure and constant):
+            continue
+        is_error = key.endswith(ERRORS)
+        if is_above(constant, figure) if is_error else is_above(figure, constant):
+            return Learning.SHOWN
+        # Both are measured on the same records, so their better ends move together.
+        if is_error:
+            has_no_gain.append(figure.low >= (1 - NEGLIGIBLE_GAIN) * constant.low)
+        else:
+            has_no_gain.append(figure.high <= constant.high + NEGLIGIBLE_GAIN)
+    return Learning.SHOWN_NOT if has_no_gain and all(has_no_gain) else Learning.NOT_SHOWN
+
+
+def _gives_one_answer(results: Results, arm: ArmResult) -> bool:
+    key = "test_balanced_accuracy"
+    balanced_accuracy = arm.utility.get(CLEAN + key, arm.utility.get(key))
+    is_useless = _learning(results, arm) is Learning.SHOWN_NOT
+    return not is_useless and _is_at_chance(results, balanced_accuracy)
+
+
+def _is_at_chance(results: Results, balanced_accuracy: Interval | None) -> bool:
+    """Whether a balanced accuracy is at most a point above that of a constant prediction."""
+    chance = results.constant.get("test_balanced_accuracy")
+    return bool(balanced_accuracy and chance and balanced_accuracy.high <= chance.value + 0.01)
+
+
+def _blind_spots(results: Results, arm: ArmResult | None) -> Iterator[BlindSpot]:
+    audit = results.audit
+    yield BlindSpot.OTHER_ATTACKS
+    yield BlindSpot.OTHER_HARMS
+    if audit.one_model:
+        yield BlindSpot.LATER_VERSIONS
+    else:
+        yield BlindSpot.TRAINING if results.data.reference is None else BlindSpot.RELEASED_MODEL
+    if arm and not any(attack.startswith("white_") for attack in arm.leakage[RECORDS]):
+        yield BlindSpot.WEIGHTS
+    elif audit.one_model and "white_span" not in audit.attacks:
+        yield BlindSpot.INITIAL_WEIGHTS
+    if arm and PEOPLE not in arm.worst:
+        yield BlindSpot.PEOPLE
+    if arm and _learning(results, arm) in (Learning.NOT_SHOWN, None):
+        yield BlindSpot.LEARNING
+    if results.data.duplicates:
+        yield BlindSpot.TWINS
+    if results.failures:
+        yield BlindSpot.FAILED_ARMS
+    if arm and audit.targets < FEW_TARGETS and not audit.one_model:
+        yield BlindSpot.VARIATION

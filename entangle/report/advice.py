@@ -1,26 +1,25 @@
-"""The recommendation: the verdict's judgment, as what to do about it."""
+"""An assessment for a reader who is no specialist: what to do, and why. It quotes no data."""
 
 from typing import NamedTuple
 
-from entangle.measure.assessment import (
-    Judgment,
-    Outcome,
-    direction,
-    judge,
-    leakage_against,
-    leaks_somewhere,
-    may_exceed_budget,
-)
+from entangle.measure.assessment import Assessment, Learning, Outcome, direction
 from entangle.messages import counted
-from entangle.report import cautions, plain, plain_warnings, wording
-from entangle.results import CANARIES, RECORDS, Results
+from entangle.report import cautions, verdict, wording
+from entangle.report.additions import NONE, Additions
+from entangle.results import CANARIES, RECORDS
 
+_PLANTED = "planted test records"
+_CHOSEN = (
+    "A search chose it, and a second test on newly trained models confirmed that it leaks less "
+    "than {baseline}"
+)
 #: For each outcome, what to do and why.
 _ADVICE = {
-    Outcome.CONFIRMED: (
-        "Use {arm}.",
-        "A search chose it, and a second test on newly trained models confirmed that it leaks less "
-        "than {baseline}, at a cost within the limit of {budget}.",
+    Outcome.CONFIRMED: ("Use {arm}.", _CHOSEN + ", at a cost within the limit of {budget}."),
+    Outcome.COST_UNSETTLED: (
+        "Use {arm}, if you can accept an uncertain cost.",
+        _CHOSEN + ". Whether it keeps the limit of {budget} is not settled: it could cost up to "
+        "{at_most}.",
     ),
     Outcome.UNCONFIRMED: (
         "No defense can be recommended: nothing was confirmed.",
@@ -40,40 +39,59 @@ _ADVICE = {
         "Prefer {arm} to {baseline}, if its cost is acceptable.",
         "It clearly reduced leakage{where}.",
     ),
+    Outcome.MIXED: (
+        "Do not rely on {arm} for privacy: it helps some records and harms others.",
+        "Compared with {baseline}, it clearly reduced leakage{where}, but not everywhere.",
+    ),
     Outcome.NO_DIFFERENCE: (
         "Do not rely on {arm} for privacy.",
         "Compared with {baseline}, it made no clear difference to leakage{where}. A larger audit "
         "might still find one.",
     ),
     Outcome.INCREASED: (
-        "Do not use {arm} for privacy.",
+        "Do not choose {arm} for privacy.",
         "Compared with {baseline}, it clearly increased leakage{where}.",
     ),
     Outcome.LEARNED_NOTHING: (
         "Do not use {subject}: it learned nothing.",
-        "It did not clearly beat an answer that ignores its input. Low leakage is then no "
+        "It is no better than an answer that ignores its input. Low leakage is then no "
         "achievement.",
+    ),
+    Outcome.LEARNING_NOT_SHOWN: (
+        "Test {arm} on more records before you rely on it.",
+        "There were too few records to tell whether it beats an answer that ignores its input.",
     ),
     Outcome.LEAKS: (
         "Treat {subject} as revealing what it was trained on.",
         "An attacker does clearly better than guessing. Limit who can use it, or find a defense "
         "before you release it.",
     ),
+    Outcome.LEAKS_IN_PART: (
+        "Treat {subject} as revealing some of what it was trained on.",
+        "There is no clear leak on the average record, but an attacker clearly beats guessing on "
+        "some groups, people or unusual records.",
+    ),
     Outcome.NO_CLEAR_LEAK: (
         "No clear leak was found in {subject}.",
         "The attacks did not clearly beat guessing on the average record. That does not show that "
         "it is safe.",
+    ),
+    Outcome.CANNOT_JUDGE: (
+        "Draw no conclusion: {subject} cannot be judged on these records.",
+        "The records in the data can be told from the others without the model. Draw both at "
+        "random from one source, and audit it again.",
     ),
     Outcome.NO_FIGURES: (
         "Draw no conclusion: nothing could be measured.",
         "Every method failed. The full report says why.",
     ),
 }
-_LEAKS_IN_PART = (
-    "Treat {subject} as revealing some of what it was trained on.",
-    "There is no clear leak on the average record, but an attacker clearly beats guessing on some "
-    "groups, people or unusual records.",
+_OUTDONE = (
+    "Prefer the method {best}, if its cost is acceptable.",
+    "Compared with {baseline}, {arm} clearly reduced leakage{where}, but {best} leaked clearly "
+    "less than it.",
 )
+_ALONE = Outcome.LEAKS, Outcome.LEAKS_IN_PART, Outcome.NO_CLEAR_LEAK
 
 
 class Advice(NamedTuple):
@@ -83,72 +101,122 @@ class Advice(NamedTuple):
     reasons: list[str]
 
 
-def advice(results: Results) -> Advice:
-    """Recommends what the verdict supports, and no more. Doubts about the input come first."""
-    judged = judge(results)
-    outcome, words = judged.outcome, _words(results, judged)
+def advice(assessment: Assessment, additions: Additions = NONE) -> Advice:
+    """Recommends what the assessment supports, and no more. Doubts about the input come first."""
+    outcome = assessment.outcome
+    best = assessment.best
     action, reason = _ADVICE[outcome]
-    is_alone = outcome in (Outcome.LEAKS, Outcome.NO_CLEAR_LEAK)
-    if is_alone and judged.arm and results.arms[judged.arm].learned_nothing:
+    if outcome is Outcome.REDUCED and best != assessment.arm:
+        action, reason = _OUTDONE
+    if outcome in _ALONE and assessment.learning.get(assessment.arm or "") is Learning.SHOWN_NOT:
         action, reason = _ADVICE[Outcome.LEARNED_NOTHING]
-        reason += " It leaks all the same." * (outcome is Outcome.LEAKS)
-    elif outcome is Outcome.NO_CLEAR_LEAK and judged.arm and leaks_somewhere(results, judged.arm):
-        action, reason = _LEAKS_IN_PART
-    action, reasons = action.format(**words), [reason.format(**words)]
-    if is_alone and len(results.arms) > 1:
+        if outcome is not Outcome.NO_CLEAR_LEAK:
+            reason += " It leaks all the same."
+    words = _words(assessment)
+    action = action.format(**words)
+    reasons = [reason.format(**words), *_disagreements(assessment, additions)]
+    if outcome in _ALONE and len(assessment.results.arms) > 1:
         reasons.append("This audit judged no defense. The full report shows the other methods.")
-    if judged.arm and judged.baseline:
-        reasons += _reservations(results, outcome, judged.arm, judged.baseline)
-    if not is_alone and results.baseline and results.arms[results.baseline].learned_nothing:
-        baseline = plain.method(results, results.baseline)
-        reasons.append(f"The model with {baseline} learned nothing, so it is a poor yardstick.")
-    if judged.arm and plain_warnings.about_the_input(results):
+    if best:
+        reasons += _about_the_best(assessment, best)
+    reasons += cautions.learning_doubts(assessment)
+    if assessment.arm and assessment.doubts and outcome is not Outcome.CANNOT_JUDGE:
         provisional = f"If they prove harmless: {action[0].lower()}{action[1:]}"
         return Advice("Check the warnings before you rely on this audit.", [provisional, *reasons])
     return Advice(action, reasons)
 
 
-def _words(results: Results, judged: Judgment) -> dict[str, str]:
-    arm, baseline = (plain.method(results, n) if n else "" for n in (judged.arm, judged.baseline))
-    if judged.arm and judged.baseline:
-        arm = f"the defense {plain.quoted(judged.arm)}"
-    words = {"arm": arm, "baseline": baseline}
+def cost(assessment: Assessment, name: str) -> str:
+    """Says how an arm differs from the study's baseline in the quality of its predictions."""
+    changes = []
+    for each in assessment.costs[name]:
+        measure = wording.Utility(each.utility).measure
+        if each.change is None:
+            changes.append(f"the change in {measure.name} could not be measured")
+        elif direction(each.change) == 0:
+            changes.append(f"{measure.name} did not clearly change")
+        else:
+            way = "better" if (each.change.value < 0) == measure.is_error else "worse"
+            changes.append(f"{measure.name} got {way} by {measure.amount(each.change)}")
+    baseline = wording.method(assessment, assessment.results.baseline or "")
+    method = wording.method(assessment, name)
+    return f"With {method} in place of {baseline}, {wording.listing(changes)}."
+
+
+def _words(assessment: Assessment) -> dict[str, str]:
+    results = assessment.results
+    arm = wording.method(assessment, assessment.arm) if assessment.arm else ""
+    words = {"best": wording.quoted_arm(assessment.best or "")}
+    if assessment.arm and assessment.baseline:
+        arm = f"the defense {wording.quoted_arm(assessment.arm)}"
+        words["baseline"] = wording.method(assessment, assessment.baseline)
+    words["arm"] = arm
     words["subject"] = "the model" if len(results.arms) == 1 else f"the model with {arm}"
-    words["where"] = " on planted test records" * (results.headline.group == CANARIES)
+    words["where"] = f" on {_PLANTED}" if results.headline.group == CANARIES else ""
     if results.frontier:
+        budget = wording.utility(results).measure.cost(results.frontier.budget)
         measures = wording.listing([each.measure.name for each in wording.utilities(results)])
-        words["budget"] = f"{wording.budget(results, results.frontier.budget)} of {measures}"
+        words["budget"] = f"{budget} of {measures}"
+        words["at_most"] = verdict.unsettled_costs(assessment)
     return words
 
 
-def _reservations(results: Results, outcome: Outcome, arm: str, baseline: str) -> list[str]:
-    """What a reader should know before following a recommendation, or dismissing a defense."""
-    found = []
-    if outcome is Outcome.UNCONFIRMED and results.arms[arm].learned_nothing:
-        found.append("In that test it learned nothing.")
-    is_study = outcome in (Outcome.REDUCED, Outcome.NO_DIFFERENCE, Outcome.INCREASED)
-    if is_study and results.headline.group == CANARIES:
-        change = direction(results.comparisons[arm][baseline].leakage[RECORDS].auc)
-        moved = {-1: "fell", 0: "did not clearly change", 1: "rose"}[change]
-        found.append(f"On ordinary records, leakage {moved}.")
-    if outcome not in (Outcome.CONFIRMED, Outcome.REDUCED):
-        return found
-    if leaks_somewhere(results, arm):
-        found.append("It still leaks.")
-    if results.frontier and may_exceed_budget(results, arm, baseline, results.frontier.budget):
-        found.append("Its cost is uncertain, and could be above the limit.")
-    if cautions.gives_one_answer(results, arm):
-        found.append("It nearly always predicts the same class, so use its probabilities.")
-    return found + _rivals(results, arm, baseline)
+def _disagreements(assessment: Assessment, additions: Additions) -> list[str]:
+    """Says where the groups of records disagree: against the baseline, and one other method."""
+    if not (assessment.arm and assessment.baseline):
+        return []
+
+    def by_group(name: str, ways: dict[int, str]) -> str:
+        groups: dict[int, list[str]] = {}
+        for group, sign in assessment.comparisons[name].signs.items():
+            label = _PLANTED if group == CANARIES else additions.group(group).name
+            groups.setdefault(sign, []).append(label)
+        return ", but ".join(f"{ways[s]} on {wording.listing(n)}" for s, n in groups.items())
+
+    sentences = []
+    against = assessment.comparisons[assessment.baseline]
+    if against.disagrees:
+        sentences.append(
+            f"With the defense, leakage {by_group(assessment.baseline, verdict.MOVED)}."
+        )
+    elif assessment.results.headline.group == CANARIES:
+        sentences.append(f"On ordinary records, leakage {verdict.MOVED[against.signs[RECORDS]]}.")
+    others = [name for name in assessment.disagreements if name != assessment.baseline]
+    if others:
+        ways = {-1: "less", 0: "not clearly less or more", 1: "more"}
+        rival = wording.quoted_arm(others[0])
+        sentences.append(f"Compared with {rival}, the defense leaked {by_group(others[0], ways)}.")
+    if others[1:]:
+        sentences.append(f"The groups also disagree on {counted(len(others) - 1, 'other method')}.")
+    return sentences
 
 
-def _rivals(results: Results, arm: str, baseline: str) -> list[str]:
-    """The other useful methods that did better, or else those that did no clearly worse."""
-    others = [n for n in results.comparisons[arm] if n != baseline]
-    useful = [name for name in others if not results.arms[name].learned_nothing]
+def _about_the_best(assessment: Assessment, best: str) -> list[str]:
+    """What a reader should know before choosing the best arm."""
+    sentences = []
+    name = wording.capitalized(wording.method(assessment, best))
+    if best != assessment.arm:
+        if assessment.outcome is not Outcome.REDUCED:  # There, it is the recommendation itself.
+            sentences.append(f"The best method is {name}.")
+        sentences.append(cost(assessment, best))
+    if assessment.still_leaks:
+        sentences.append(f"{name} still leaks.")
+    if assessment.reference.get(best):
+        sentences.append("It also exposes the records that were set aside, which must be public.")
+    if best in assessment.one_answer:
+        sentences.append("It nearly always predicts the same class, so use its probabilities.")
+    if best != assessment.arm:
+        return sentences
+    rivals = {
+        rival: comparison.sign
+        for rival, comparison in assessment.comparisons.items()
+        if rival != assessment.baseline and assessment.is_useful(rival)
+    }
     for sign, did in ((1, "leaked even less"), (0, "did not clearly leak more")):
-        if names := [name for name in useful if leakage_against(results, arm, name) == sign]:
-            who = plain.quoted(names[0])
-            who += f" and {counted(len(names) - 1, 'other method')}" * (len(names) > 1)
-            return [f"The method {who} {did}, so compare the costs in the full report."]
-    return []
+        names = [rival for rival in rivals if rivals[rival] == sign]
+        if names:
+            who = wording.quoted_arm(names[0])
+            if names[1:]:
+                who += f" and {counted(len(names) - 1, 'other method')}"
+            return [*sentences, f"The method {who} {did}, so compare the costs in the full report."]
+    return sentences

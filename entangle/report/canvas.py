@@ -2,25 +2,29 @@
 
 Each panel is an image of its own, so that panels stack on a narrow screen. The legend is left to
 the page, where a name of any length and in any script is laid out by the browser.
+Matplotlib is slow to import, so that waits until something is drawn.
 """
+
+from __future__ import annotations
 
 import base64
 import contextlib
 import io
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import matplotlib
 import numpy as np
-from matplotlib.colors import to_hex
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, NullLocator
 
 from entangle.report import wording
 from entangle.results import ArmResult, Results, Role, first_with_role
 from entangle.stats.intervals import Interval
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 #: Okabe and Ito's palette, which color-blind readers can tell apart, and a few more.
 _COLORS = (
@@ -42,7 +46,8 @@ ROLE_COLORS = {Role.BASELINE: "#333333", Role.CANDIDATE: "#D55E00"}
 _MARKERS = dict(zip("osD^vPX<>", "●■◆▲▼✚✖◄►", strict=True))
 _DASHES = {"-": "solid", "--": "dashed", ":": "dotted"}
 #: A panel's size in inches, and its axes' place in it. Fixed margins spare a pass of layout.
-_PANEL, _AXES = (4.4, 3.3), (0.165, 0.15, 0.79, 0.76)
+_PANEL = 4.4, 3.3
+_AXES = 0.165, 0.15, 0.79, 0.76
 _STYLE: Any = {
     "font.size": 10,
     "font.sans-serif": ["Arial", "Helvetica", "Liberation Sans", "DejaVu Sans"],
@@ -79,7 +84,10 @@ class Plot:
     """One or more panels that answer one question, and share a legend."""
 
     def __init__(self, panels: int = 1):
-        self.axes: list[Any] = [Figure(figsize=_PANEL).add_axes(_AXES) for _ in range(panels)]
+        from matplotlib.figure import Figure
+
+        self._figures = [Figure(figsize=_PANEL) for _ in range(panels)]
+        self.axes = [figure.add_axes(_AXES) for figure in self._figures]
 
     def legend(self) -> list[Key]:
         """An entry for each label. Unlike matplotlib's, it keeps a name that starts with "_"."""
@@ -91,12 +99,14 @@ class Plot:
         with styled(), warnings.catch_warnings():
             # The text stays text, so it is the browser's fonts that must have its characters.
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-            return [_data_uri(axes.figure) for axes in self.axes]
+            return [_data_uri(figure) for figure in self._figures]
 
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
     """Applies the style without touching the user's own matplotlib settings."""
+    import matplotlib
+
     with matplotlib.rc_context(_STYLE):
         yield
 
@@ -130,28 +140,23 @@ def unpack(intervals: Iterable[Interval | None], scale: float = 100) -> np.ndarr
     return scale * np.array(ends).T
 
 
-def baseline_level(axes: Any, name: str, value: float) -> None:
-    """Draws the baseline's value as a dotted line across a plot."""
-    axes.axhline(value, color=ROLE_COLORS[Role.BASELINE], ls=":", label=name)
-
-
-def crosses(axes: Any, xs: np.ndarray, ys: np.ndarray, **style: Any) -> None:
+def crosses(axes: Axes, xs: np.ndarray, ys: np.ndarray, **style: Any) -> None:
     """Points from `unpack`, with their intervals in both directions."""
     errors = {"xerr": abs(xs[1:] - xs[0]), "yerr": abs(ys[1:] - ys[0])}
     axes.errorbar(xs[0], ys[0], **errors, fmt="none", ecolor=style["color"], lw=0.8, alpha=0.45)
-    axes.plot(xs[0], ys[0], lw=1.2 * (xs.shape[1] > 1), **style)
+    axes.plot(xs[0], ys[0], lw=1.2 if xs.shape[1] > 1 else 0, **style)
 
 
-def band(axes: Any, xs: Sequence[float], ys: np.ndarray, **style: Any) -> None:
+def band(axes: Axes, xs: Sequence[float], ys: np.ndarray, **style: Any) -> None:
     """A line from `unpack`, with its interval shaded."""
     axes.fill_between(xs, ys[1], ys[2], color=style["color"], alpha=0.13, lw=0)
     axes.plot(xs, ys[0], lw=1.4, **style)
 
 
-def log_axis(axis: Any, label: Any = wording.share) -> None:
+def log_axis(axis: Axis, label: Callable[[float], str] = wording.share) -> None:
     """Labels a logarithmic axis in plain text, by default as percentages."""
-    axis.set_major_formatter(FuncFormatter(lambda value, _: label(value)))
-    axis.set_minor_locator(NullLocator())  # Laying out minor ticks takes most of a plot's time.
+    axis.set_major_formatter(lambda value, _: label(value))
+    axis.set_ticks([], minor=True)  # Laying out minor ticks takes most of a plot's time.
 
 
 def _is_unlabeled(label: str) -> bool:
@@ -160,6 +165,8 @@ def _is_unlabeled(label: str) -> bool:
 
 
 def _key(label: str, line: Line2D) -> Key:
+    from matplotlib.colors import to_hex
+
     symbol = (
         "○" if line.get_markerfacecolor() == "none" else _MARKERS.get(str(line.get_marker()), "")
     )

@@ -1,33 +1,14 @@
-"""What a reader must know before quoting a figure."""
+"""What a reader must know before quoting a figure, and what an audit could not see."""
 
 from collections.abc import Iterable
 
-from entangle.report import one_model, wording
-from entangle.results import (
-    CLEAN,
-    KNOWN_START,
-    RECORDS,
-    REFERENCE,
-    SERVER,
-    ArmResult,
-    Guarantee,
-    Results,
-)
-from entangle.stats.intervals import Interval
+from entangle import files
+from entangle.measure.assessment import Assessment, BlindSpot
+from entangle.messages import counted
+from entangle.report import wording
+from entangle.report.additions import NONE, Additions
+from entangle.results import KNOWN_START, RECORDS, REFERENCE, ArmResult, Guarantee, OneModel
 
-#: Fewer target models than this say too little about the variation between training runs.
-FEW_TARGETS = 8
-FINE_TUNING_ONLY = (
-    "After a rewind, ε covers the fine-tuning only. The kept weights and the mask saw the data, so "
-    "the model has no end-to-end guarantee."
-)
-PARTIAL_NOISE = (
-    "Noise on only some coordinates gives no finite ε, since the others are sent as they are."
-)
-_NO_SPAN = (
-    "The server's span attack, often its strongest, runs only on the built-in mlp with at most "
-    "2,048 features. Its figures here may be far too low."
-)
 NOT_COVERED = (
     "Unless it says that it is for a person or a client, an ε is for adding or removing one "
     "record. It does not cover the choice of settings, by you or by a search, or which client "
@@ -39,63 +20,176 @@ _COVERS_THE_FOLDER = (
     "choice of settings, by you or by a search, nor the data's layout: its classes, its columns, "
     "and which of those hold numbers."
 )
-#: What to know about a defense that an attack ran on. Most attacks need no note.
-_ATTACK_NOTES = {
-    "lira_released": (
-        "{defense}'s worst case includes its raw logits, as if the weights were published. The "
-        "attacks lira_released and label_only see only what its release step gives out."
-    )
+#: From experiments/one_model_strength.py. docs/explanation/findings.md has the whole table.
+_WITHOUT_SHADOWS = (
+    "Without shadow models, this audit finds much less than a full one, so a low figure proves "
+    "little. On our benchmark it reached an AUC of 88% where the full audit reached 96%, and at 1% "
+    "false alarms it found 25% of the members where that found 57%."
+)
+_OFFLINE = (
+    "Each record was compared only with shadow models that did not train on it, so this audit "
+    "finds less than a full one. On our benchmark it reached an AUC of 88% where the full audit "
+    "reached 96%, and at 1% false alarms it found 33% of the members where that found 57%."
+)
+_WITH_SHADOWS = (
+    "The attacks compared it with {count}, and are as strong as in the study that those come from. "
+    "But the intervals are wider, and they can find less in a model that trained on more records "
+    "than the shadows did."
+)
+_RAW = (
+    "The model alters its outputs before its users see them. These figures are of the raw outputs, "
+    "which anyone who has the weights can get."
+)
+#: What each kind of warning means, for pages that must not quote the data as a warning can.
+_MEANINGS = {
+    "inverted_membership": "The marks for “in the data” and “not in the data” look swapped.",
+    "swapped_sides": "The records in the data and those outside it look swapped.",
+    "unlike_sides": (
+        "The records in the data differ from the others in ways that have nothing to do with the "
+        "model, so the attacker's success is no evidence of leakage."
+    ),
+    "mismatched_columns": "The model's outputs do not seem to match the labels.",
+    "people_on_both_sides": (
+        "Some people's records were split between training and testing, which hides leakage."
+    ),
+    "rare_classes": "Some classes have too few records to be measured well.",
+    "label_looks_like_quantity": "A quantity seems to have been audited as a set of classes.",
+    "repeated_id": (
+        "Several records seem to belong to one person, but were audited as if unrelated."
+    ),
 }
-_DEFENSE_NAMES = {"hamp": "HAMP"}
+#: Each blind spot in a few words, and then what the pages add to those.
+_BLIND_SPOTS = {
+    BlindSpot.OTHER_ATTACKS: (
+        "other attacks",
+        "An audit shows what these attacks found, and is never a guarantee: a better attack may "
+        "find more.{skipped}",
+    ),
+    BlindSpot.OTHER_HARMS: (
+        "other harms",
+        "These include rebuilding a person's record, inferring facts about them, and unfair "
+        "predictions.",
+    ),
+    BlindSpot.LATER_VERSIONS: (
+        "any later version of this model",
+        "Training again calls for a new audit.",
+    ),
+    BlindSpot.TRAINING: (
+        "the training itself",
+        "The audit relies on being told what was in the data.",
+    ),
+    BlindSpot.RELEASED_MODEL: (
+        "the very model that you release",
+        "If it is trained on more or other records, it may leak differently.",
+    ),
+    BlindSpot.WEIGHTS: ("attacks on the model's inner workings by someone who has a copy", ""),
+    BlindSpot.INITIAL_WEIGHTS: ("an attacker who knows the initial weights or their seed", ""),
+    BlindSpot.PEOPLE: ("people with several records", "Each record was attacked by itself."),
+    BlindSpot.LEARNING: ("whether the model beats always giving the same answer", ""),
+    BlindSpot.TWINS: (
+        "the full risk to {twins} records that have an identical twin",
+        "Twins blur membership.",
+    ),
+    BlindSpot.FAILED_ARMS: ("{failures} that failed and gave no figures", ""),
+    BlindSpot.VARIATION: (
+        "the variation between training runs, with only {targets} attacked",
+        "The ranges are too narrow.",
+    ),
+}
 
 
-def cautions(results: Results) -> list[str]:
-    """Lists what to keep in mind when reading these results, as sentences."""
-    data, audit, arms = results.data, results.audit, results.measured
+def cautions(assessment: Assessment, additions: Additions = NONE) -> list[str]:
+    """Lists what to keep in mind when reading an audit's figures, as sentences."""
+    results = assessment.results
+    canaries = results.data.canaries
+    utility = wording.utility(results)
     notes = ["An audit gives a lower bound on leakage, never a guarantee."]
-    notes += one_model.notes(audit.one_model) if audit.one_model else []
-    utility = wording.utility(results).measure.name
-    if wording.utility(results).is_clean:
+    if utility.is_clean:
         notes.append(
-            f"Clean {utility} is what an arm gives on your data as it is, from models trained "
-            f"again with true labels. Leakage is from models that saw {data.canaries} mislabeled "
-            f"canaries, which harm their {utility}."
+            f"Clean {utility.measure.name} is what an arm gives on your data as it is, from models "
+            f"trained again with true labels. Leakage is from models that saw {canaries} "
+            f"mislabeled canaries, which harm their {utility.measure.name}."
         )
-    elif data.canaries and audit.candidates is None:  # Planted secrets have no wrong labels.
+    elif canaries and results.audit.candidates is None:  # Planted secrets have no wrong labels.
         notes.append(
-            f"The {data.canaries} canaries carry wrong labels, which lowers the undefended "
+            f"The {canaries} canaries carry wrong labels, which lowers the undefended "
             "model's accuracy: a defense that forgets them can look more accurate than it would "
             "on clean data. Set audit.clean_utility to measure that too."
         )
-    notes += _one_answer(results)
-    if data.duplicates:
+    if assessment.baseline and assessment.arm in assessment.one_answer:
         notes.append(
-            f"{data.duplicates} records have an identical twin in the data. A twin blurs "
-            "membership, so their leakage is understated."
+            f"{assessment.arm} nearly always gives the same class. Use its probabilities, with a "
+            "threshold of your own, or audit it with train.class_weights='balanced'."
         )
-    if audit.targets < FEW_TARGETS:
-        notes.append(
-            f"With {audit.targets} target model{'s' * (audit.targets > 1)}, the intervals "
-            "understate how much results vary from one training run to the next."
-        )
-    if exposing := {name: arm for name, arm in arms.items() if arm.trains_on_reference}:
-        notes.append(_reference(exposing))
-    if any(
-        arm.has(coordinates="chosen") and arm.privacy and arm.privacy.noise for arm in arms.values()
-    ):
-        notes.append(PARTIAL_NOISE)
-    if any("span" not in arm.leakage.get(SERVER, ["span"]) for arm in arms.values()):
-        notes.append(_NO_SPAN)
-    if any(
-        arm.privacy and arm.privacy.epsilon and arm.privacy.unit == "row" for arm in arms.values()
-    ):
+    notes += _reference(assessment)
+    notes += additions.cautions
+    guarantees = [arm.privacy for arm in results.measured.values() if arm.privacy]
+    if any(each.epsilon and each.unit == "row" for each in guarantees):
         notes.append(
             "An ε for one row promises much less to a person with several, so a shipped model "
             "states none. Train on the members, and leave DP-SGD's unit at its default."
         )
-    if any(arm.privacy and arm.privacy.covers == "fine-tuning" for arm in arms.values()):
-        notes.append(FINE_TUNING_ONLY)
-    return notes + _attack_notes(arms) + _skipped(audit.skipped)
+    if any(each.covers == "fine-tuning" for each in guarantees):
+        notes.append(
+            "After a rewind, ε covers the fine-tuning only. The kept weights and the mask saw the "
+            "data, so the model has no end-to-end guarantee."
+        )
+    return notes + _release_steps(results.measured) + _skipped(results.audit.skipped)
+
+
+def doubts(assessment: Assessment) -> list[str]:
+    """Every warning in its own words, which can quote the data."""
+    return [notice.text for notice in (*assessment.doubts, *assessment.learning_doubts)]
+
+
+def plain_doubts(assessment: Assessment) -> list[str]:
+    """The warnings about the input, retold without their words. Unknown kinds are counted."""
+    codes = [notice.code for notice in assessment.doubts]
+    known = [meaning for code, meaning in _MEANINGS.items() if code in codes]
+    others = sum(code not in _MEANINGS for code in codes)
+    if not others:
+        return known
+    count = counted(others, "further warning" if known else "warning")
+    return [*known, f"The full report has {count} about the input."]
+
+
+def learning_doubts(assessment: Assessment) -> list[str]:
+    """The warnings about arms, for pages to hand over. They name arms, and never the data."""
+    return [files.without_folders(notice.text) for notice in assessment.learning_doubts]
+
+
+def blind_spots(assessment: Assessment, *, brief: bool = False) -> list[str]:
+    """What the audit could not see, one to an item: as sentences, or in a few words each."""
+    results = assessment.results
+    skipped = len(results.audit.skipped)
+    words = {
+        "skipped": f" Of the usual ones, {skipped:,} could not run." if skipped else "",
+        "twins": f"{results.data.duplicates or 0:,}",
+        "failures": counted(len(results.failures), "method"),
+        "targets": counted(results.audit.targets, "model"),
+    }
+    items = []
+    for spot in assessment.blind_spots:
+        topic, detail = (text.format(**words) for text in _BLIND_SPOTS[spot])
+        items.append(topic if brief else f"{wording.capitalized(topic)}. {detail}".strip())
+    return items
+
+
+def of_one_model(audit: OneModel) -> list[str]:
+    """Says how strong the audit of one model was, and what the blind baseline found."""
+    if audit.offline:
+        notes = [_OFFLINE]
+    elif audit.shadows:
+        notes = [_WITH_SHADOWS.format(count=counted(audit.shadows, "shadow model"))]
+    else:
+        notes = [_WITHOUT_SHADOWS]
+    notes.append(
+        "As a check, a classifier that sees only the records tried to tell members from "
+        f"non-members. Its AUC was {wording.percent(audit.blind)}%, and should be near 50%."
+    )
+    if audit.skips_output_defense:
+        notes.append(_RAW)
+    return notes
 
 
 def about_the_start(arms: Iterable[ArmResult]) -> str:
@@ -108,50 +202,10 @@ def about_the_start(arms: Iterable[ArmResult]) -> str:
     return "No secret seed hides public starting weights, so for those the other figures count it."
 
 
-def gives_one_answer(results: Results, name: str) -> bool:
-    """Whether an arm ranks records well enough, and yet nearly never puts a rare class first."""
-    key = CLEAN * wording.utility(results).is_clean + "test_balanced_accuracy"
-    arm = results.arms[name]
-    return not arm.learned_nothing and is_at_chance(results, arm.utility.get(key))
-
-
-def is_at_chance(results: Results, balanced_accuracy: Interval | None) -> bool:
-    """Whether a balanced accuracy is at most a point above that of a constant prediction."""
-    chance = results.constant.get("test_balanced_accuracy")
-    return bool(balanced_accuracy and chance and balanced_accuracy.high <= chance.value + 0.01)
-
-
-def _one_answer(results: Results) -> list[str]:
-    name = results.chosen or results.candidate
-    if not (name and gives_one_answer(results, name)):
-        return []
-    return [
-        f"{name} nearly always gives the same class. Use its probabilities, with a threshold of "
-        "your own, or audit it with train.class_weights='balanced'."
-    ]
-
-
-def _attack_notes(arms: dict[str, ArmResult]) -> list[str]:
-    notes = []
-    for name, arm in arms.items():
-        defense = _DEFENSE_NAMES.get(arm.defense, arm.defense) if arm.defense else name
-        ran = [attack for attack in arm.leakage[RECORDS] if attack in _ATTACK_NOTES]
-        notes += [_ATTACK_NOTES[attack].format(defense=defense) for attack in ran]
-    return list(dict.fromkeys(notes))
-
-
-def _skipped(reasons: dict[str, str]) -> list[str]:
-    """One note for all the attacks that share a reason."""
-    attacks: dict[str, list[str]] = {}
-    for name, why in reasons.items():
-        attacks.setdefault(why.replace(f"{name} needs", "Such an attack needs"), []).append(name)
-    return [f"Skipped {wording.listing(names)}. {why}" for why, names in attacks.items()]
-
-
 def guarantee(guarantee: Guarantee) -> str:
     """States the differential privacy of a model's folder, and what its ε does not cover."""
-    stated = f"ε = {guarantee.epsilon:.3g} at δ = {guarantee.delta:g}"
-    return f"{stated}, for one {guarantee.unit or 'record'}. {_COVERS_THE_FOLDER}"
+    unit = guarantee.unit or "record"
+    return f"{wording.epsilon(guarantee)}, for one {unit}. {_COVERS_THE_FOLDER}"
 
 
 def no_guarantee(partial: Guarantee) -> str:
@@ -170,13 +224,49 @@ def no_guarantee(partial: Guarantee) -> str:
     )
 
 
-def _reference(arms: dict[str, ArmResult]) -> str:
-    text = "An arm that trains on the reference set exposes those records"
-    aucs = {name: arm.worst[REFERENCE].auc for name, arm in arms.items() if REFERENCE in arm.worst}
-    if not aucs:
-        names = wording.listing(list(dict.fromkeys(a.series or n for n, a in arms.items())))
-        return f"{text}, which were not attacked here: {names}."
-    worst = max(aucs, key=lambda name: aucs[name].value)
-    return (
-        f"{text}: on them the attacks reach an AUC of {wording.percent(aucs[worst])}% in {worst}."
+def _reference(assessment: Assessment) -> list[str]:
+    """Notes on the arms that train on the reference set, by what the attacks found there."""
+    arms = assessment.results.arms
+    sentences = {
+        True: "Training on the reference set exposes those records: on them the attacks reach {}.",
+        False: (
+            "Training on the reference set can expose those records, though on them the attacks "
+            "did not clearly beat guessing: they reach {}."
+        ),
+        None: (
+            "Training on the reference set can expose those records, which were not attacked "
+            "here: {}."
+        ),
+    }
+    notes = []
+    for is_exposed, sentence in sentences.items():
+        names = [name for name, status in assessment.reference.items() if status is is_exposed]
+        if names and is_exposed is None:
+            families = dict.fromkeys(arms[name].series or name for name in names)
+            notes.append(sentence.format(wording.listing(list(families))))
+        elif names:
+            worst = max(names, key=lambda name: arms[name].worst[REFERENCE].auc.value)
+            auc = wording.percent(arms[worst].worst[REFERENCE].auc)
+            notes.append(sentence.format(f"an AUC of {auc}% in {worst}"))
+    return notes
+
+
+def _release_steps(arms: dict[str, ArmResult]) -> list[str]:
+    defenses = dict.fromkeys(
+        arm.defense or name for name, arm in arms.items() if "lira_released" in arm.leakage[RECORDS]
     )
+    return [
+        f"{'HAMP' if defense == 'hamp' else defense}'s worst case includes its raw logits, as if "
+        "the weights were published. The attacks lira_released and label_only see only what its "
+        "release step gives out."
+        for defense in defenses
+    ]
+
+
+def _skipped(reasons: dict[str, str]) -> list[str]:
+    """One note for all the attacks whose reasons differ only in starting with their names."""
+    attacks: dict[str, list[str]] = {}
+    for name, why in reasons.items():
+        shared = f"Such an attack{why.removeprefix(name)}" if why.startswith(name) else why
+        attacks.setdefault(shared, []).append(name)
+    return [f"Skipped {wording.listing(names)}. {why}" for why, names in attacks.items()]

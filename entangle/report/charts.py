@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from entangle.measure.assessment import judge
+from entangle.measure.assessment import Assessment
 from entangle.report import canvas, verdict, wording
 from entangle.results import (
     AUC,
@@ -57,33 +57,40 @@ def row(label: str, share: Interval, color: str, *, continued: bool = False) -> 
 
 def leakage(results: Results) -> list[Chart]:
     """The single arms by the headline figure, and by their other main AUCs."""
-    views = [(results.headline.group, results.headline.metric), (RECORDS, AUC), (PEOPLE, AUC)]
-    views.append((KNOWN_START, AUC))
-    charts, styles = [], canvas.arm_styles(results)
+    views = [(results.headline.group, results.headline.metric)]
+    views += [(group, AUC) for group in (RECORDS, PEOPLE, KNOWN_START)]
+    styles = canvas.arm_styles(results)
+    charts = []
     for group, metric in dict.fromkeys(views):
         shares = {
             n: arm.worst[group][metric] for n, arm in results.singles.items() if group in arm.worst
         }
-        if rows := [row(name, s, styles[name]["color"]) for name, s in shares.items() if s]:
-            whose = "by person" if group == PEOPLE else f"on {wording.GROUPS[group]}"
+        rows = [row(name, share, styles[name]["color"]) for name, share in shares.items() if share]
+        if rows:
+            whose = "by person" if group == PEOPLE else f"on {wording.GROUPS[group].name}"
             charts.append(Chart(f"{wording.METRICS[metric]} {whose}, %", rows, GUESSING[metric]))
     return charts
 
 
-def subgroups(results: Results) -> Chart | None:
+def subgroups(assessment: Assessment) -> Chart | None:
     """The subgroups in which the baseline or the judged arm has its highest AUCs."""
-    arms = {name: results.arms[name].subgroups for name in judge(results).arms}
+    results = assessment.results
+    arms = {name: arm.subgroups for name, arm in assessment.arms.items()}
     highest: dict[tuple[str, str], float] = {}
-    for found in arms.values():
-        highest |= {key: max(rates.auc.value, highest.get(key, 0)) for key, rates in found.items()}
+    for measured in arms.values():
+        for subgroup, rates in measured.items():
+            highest[subgroup] = max(rates.auc.value, highest.get(subgroup, 0))
     if not highest:
         return None
-    styles, rows = canvas.arm_styles(results), []
+    styles = canvas.arm_styles(results)
+    rows = []
     colors = {name: styles[results.arms[name].series or name]["color"] for name in arms}
     for column, value in sorted(highest, key=lambda key: -highest[key])[:MOST_SHOWN]:
         label = f"{'class' if column == CLASS_COLUMN else column}: {value}"
         aucs = {
-            n: found[column, value].auc for n, found in arms.items() if (column, value) in found
+            name: measured[column, value].auc
+            for name, measured in arms.items()
+            if (column, value) in measured
         }
         rows += [
             row(label, auc, colors[n], continued=i > 0) for i, (n, auc) in enumerate(aucs.items())
@@ -97,14 +104,18 @@ def subgroups(results: Results) -> Chart | None:
     return Chart(f"AUC within {shown}, %", rows, GUESSING[AUC], legend)
 
 
-def layers(found: Entanglement) -> Chart | None:
+def layers(entanglement: Entanglement) -> Chart | None:
     """The share of each layer that is critical, for the layers with the most such weights."""
-    counts = verdict.by_layer(found)
+    counts = verdict.by_layer(entanglement)
     most = sorted(counts, key=lambda name: -counts[name][0])[:MOST_SHOWN]
     rows = [
-        Row(name, Interval(*[critical / size] * 3), "#0072B2", f"{critical:,.0f} of {size:,}")
+        Row(name, _exactly(critical / size), "#0072B2", f"{critical:,.0f} of {size:,}")
         for name, (critical, size) in counts.items()
         if name in most
     ]
     which = f"the {MOST_SHOWN} layers with the most" if len(counts) > MOST_SHOWN else "each layer"
-    return Chart(f"Critical weights in {which}", rows, found.rate) if rows else None
+    return Chart(f"Critical weights in {which}", rows, entanglement.rate) if rows else None
+
+
+def _exactly(share: float) -> Interval:
+    return Interval(share, share, share)

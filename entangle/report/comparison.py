@@ -1,48 +1,116 @@
-"""Several workdirs in one page and one table.
+"""Several workdirs in one page and one table, with the ways in which their audits differ.
 
 Their figures come from separate resamples, so differences between them have no paired intervals.
 """
 
-import textwrap
+from collections.abc import Callable
 from typing import NamedTuple
 
-from entangle.measure.assessment import judge
+from entangle import files
+from entangle.measure.assessment import assess, is_above
 from entangle.messages import counted
-from entangle.report import (
-    canvas,
-    charts,
-    one_model,
-    plain_warnings,
-    templating,
-    terminal,
-    verdict,
-    wording,
-)
-from entangle.report.advice import advice
+from entangle.report import advice, canvas, cautions, charts, templating, terminal, verdict, wording
+from entangle.report.additions import NONE, Additions
 from entangle.report.plots import Quantity
-from entangle.report.tables import Table
-from entangle.report.workdirs import ASPECTS, Workdir, mismatches
-from entangle.results import AUC, RECORDS, TPR_AT_1_PERCENT, ArmResult
+from entangle.report.wording import Table
+from entangle.results import AUC, RECORDS, TPR_AT_1_PERCENT, ArmResult, Results
+from entangle.types import Json
 
 NOT_PAIRED = (
     "Figures from different workdirs are not paired, so a difference counts only where the "
     "intervals do not overlap. An overlap does not show that two arms are alike."
 )
+#: A warning lists at most this many settings. The page's table has them all.
+_MOST_LISTED = 5
 
 
-class Entry(NamedTuple):
-    """One measured arm of one workdir."""
+class Workdir(NamedTuple):
+    """What a finished workdir says about its audit.
 
-    workdir: Workdir
+    Attributes:
+        name: The name of its folder.
+        provenance: The content of its `config.json`.
+    """
+
     name: str
+    results: Results
+    provenance: Json
+    additions: Additions = NONE
 
-    @property
-    def arm(self) -> ArmResult:
-        """Its figures."""
-        return self.workdir.results.arms[self.name]
 
-    def __str__(self) -> str:
-        return f"{self.name} in {self.workdir.name}"
+class Aspect(NamedTuple):
+    """Something that should be the same in audits that are compared.
+
+    Attributes:
+        read: Gives its value in words, or None where a workdir does not record it.
+        effect: Why a difference matters.
+    """
+
+    name: str
+    read: Callable[[Workdir], str | None]
+    effect: str
+
+
+def _sizes(workdir: Workdir) -> str:
+    data = workdir.results.data
+    sizes = {"audited": data.pool, "reference": data.reference, "test": data.test}
+    return ", ".join(f"{size:,} {name}" for name, size in sizes.items() if size is not None)
+
+
+def _people(workdir: Workdir) -> str:
+    people = workdir.results.data.people
+    return f"{people:,}" if people else "not known"
+
+
+def _models(workdir: Workdir) -> str:
+    audit = workdir.results.audit
+    if audit.one_model:
+        return f"one given model, with {audit.one_model.shadows:,} shadows"
+    text = f"{audit.models:,}"
+    if audit.targets != audit.models:
+        text += f", with {audit.targets:,} attacked"
+    shadows = workdir.provenance["config"].get("audit", {}).get("shadows")
+    if shadows:
+        text += f", with {shadows} shadows each"
+    return text
+
+
+def _seed(workdir: Workdir) -> str | None:
+    seed = workdir.provenance["config"].get("seed")
+    return None if seed is None else str(seed)
+
+
+ASPECTS = (
+    Aspect(
+        "data fingerprint",
+        lambda workdir: workdir.results.data.fingerprint,
+        "These audits read different data.",
+    ),
+    Aspect("number of records", _sizes, "A model that trains on fewer records tends to leak more."),
+    Aspect("number of people", _people, "Keeping each person's records together changes leakage."),
+    Aspect(
+        "number of canaries",
+        lambda workdir: f"{workdir.results.data.canaries:,}",
+        "Canaries change both leakage and utility.",
+    ),
+    Aspect("number of models", _models, "Attacks get stronger with more models to learn from."),
+    Aspect(
+        "set of attacks",
+        lambda workdir: ", ".join(sorted(workdir.results.audit.attacks)),
+        "Leakage is the worst case over the attacks, so more of them find more.",
+    ),
+    Aspect(
+        "measure of utility",
+        lambda workdir: wording.utility(workdir.results).name,
+        "Their figures for utility mean different things.",
+    ),
+    Aspect(
+        "measure of leakage",
+        lambda workdir: wording.headline(workdir.results),
+        "Their verdicts rest on different figures.",
+    ),
+    Aspect("seed", _seed, "The seed chooses which records are audited, and which are for testing."),
+)
 
 
 def render(workdirs: list[Workdir]) -> str:
@@ -51,11 +119,14 @@ def render(workdirs: list[Workdir]) -> str:
     with canvas.styled():
         tradeoff = _tradeoff(workdirs, styles)
     rows = [
-        charts.row(str(entry), entry.arm.worst[RECORDS].auc, styles[each.name]["color"])
+        charts.row(f"{name} in {each.name}", arm.worst[RECORDS].auc, styles[each.name]["color"])
         for each in workdirs
-        for entry in _entries(each)
+        for name, arm in _main_arms(each.results).items()
     ]
-    setups = [[a.name, *(a.read(each) or "not recorded" for each in workdirs)] for a in ASPECTS]
+    setups = [
+        [name, *(values.get(each.name, "not recorded") for each in workdirs)]
+        for name, values in (_aspects(workdirs) | _other_training(workdirs)).items()
+    ]
     return templating.fill(
         "comparison.html",
         workdirs=workdirs,
@@ -66,8 +137,9 @@ def render(workdirs: list[Workdir]) -> str:
         tradeoff=tradeoff,
         figures=table(workdirs, series=True),
         setups=Table(["", *(each.name for each in workdirs)], setups),
-        advice=advice,
-        verdict=verdict.verdict,
+        assess=assess,
+        advice=advice.advice,
+        verdict=verdict,
     )
 
 
@@ -75,46 +147,84 @@ def text(workdirs: list[Workdir]) -> str:
     """The table, the warnings and the answer, as plain text."""
     shown = table(workdirs, series=False)
     hidden = len(table(workdirs, series=True).rows) - len(shown.rows)
-    paragraphs = [f"The report also has the {counted(hidden, 'arm')} in series."] * bool(hidden)
+    paragraphs = [f"The report also has the {counted(hidden, 'arm')} in series."] if hidden else []
     paragraphs += [f"Warning: {warning}" for warning in warnings(workdirs)]
     for each in workdirs:
-        if given := each.results.audit.one_model:
-            paragraphs.append(" ".join([f"{each.name} audits one model.", *one_model.notes(given)]))
-    paragraphs += [" ".join(answer(workdirs)), NOT_PAIRED]
-    wrapped = (textwrap.fill(each, terminal.WIDTH, break_on_hyphens=False) for each in paragraphs)
-    return "\n\n".join([terminal.aligned(shown), *wrapped])
+        assessment = assess(each.results)
+        sentences = [verdict.subject(assessment), advice.advice(assessment, each.additions).action]
+        sentences += cautions.learning_doubts(assessment)
+        if each.results.audit.one_model:
+            sentences += cautions.of_one_model(each.results.audit.one_model)
+        paragraphs.append(f"{each.name}: {' '.join(filter(None, sentences))}")
+    return terminal.blocks([shown], [*paragraphs, " ".join(answer(workdirs)), NOT_PAIRED])
 
 
 def warnings(workdirs: list[Workdir]) -> list[str]:
     """How the audits differ, and then any doubts about each one's input."""
-    doubts = {each.name: plain_warnings.about_the_input(each.results) for each in workdirs}
-    own = [f"{name} has warnings of its own. {' '.join(d)}" for name, d in doubts.items() if d]
-    return mismatches(workdirs) + own
+    sentences = mismatches(workdirs)
+    for each in workdirs:
+        doubts = cautions.plain_doubts(assess(each.results))
+        if doubts:
+            sentences.append(f"{each.name} has warnings of its own. {' '.join(doubts)}")
+    return sentences
+
+
+def mismatches(workdirs: list[Workdir]) -> list[str]:
+    """A warning for each aspect that differs, for other training, and for unknown data."""
+    values = _aspects(workdirs)
+    sentences = [
+        f"The {aspect.name} differs ({_who_has(values[aspect.name])}). {aspect.effect}"
+        for aspect in ASPECTS
+        if len(set(values[aspect.name].values())) > 1
+    ]
+    settings = [f"{name} ({_who_has(each)})" for name, each in _other_training(workdirs).items()]
+    if settings[_MOST_LISTED:]:
+        settings[_MOST_LISTED:] = [f"{len(settings) - _MOST_LISTED} more"]
+    if settings:
+        sentences.append(
+            f"The training differs in {wording.listing(settings)}. Arms of the same name are then "
+            "not the same method."
+        )
+    unknown = [each.name for each in workdirs if not each.results.data.fingerprint]
+    if unknown:
+        sentences.append(
+            f"No data fingerprint is recorded in {wording.listing(unknown)}, so the data may "
+            "differ. Running an audit again in its workdir records one."
+        )
+    return sentences
 
 
 def answer(workdirs: list[Workdir]) -> list[str]:
-    """Compares the arms that the workdirs' verdicts are about, as far as their intervals allow."""
-    judged = [Entry(each, name) for each in workdirs if (name := judge(each.results).arm)]
-    idle = [str(entry) for entry in judged if entry.arm.learned_nothing]
-    left_out = [f"Left out for having learned nothing: {wording.listing(idle)}."] * bool(idle)
-    aucs = {str(e): e.arm.worst[RECORDS].auc for e in judged if not e.arm.learned_nothing}
+    """Compares each workdir's best arm, or else its judged one, as far as their intervals allow."""
+    aucs = {}
+    left_out = []
+    for each in workdirs:
+        assessment = assess(each.results)
+        name = assessment.best or assessment.arm
+        if name and assessment.is_useful(name):
+            aucs[f"{name} in {each.name}"] = each.results.arms[name].worst[RECORDS].auc
+        elif name:
+            learning = verdict.LEARNING[assessment.learning[name]]
+            left_out.append(f"Left out, since it {learning}: {name} in {each.name}.")
     if len(aucs) < 2:
         return ["Fewer than two workdirs have a useful arm to compare.", *left_out]
     lowest, *others = sorted(aucs, key=lambda name: aucs[name].value)
-    higher = [name for name in others if aucs[name].low > aucs[lowest].high]
+    higher = [name for name in others if is_above(aucs[name], aucs[lowest])]
     close = [name for name in others if name not in higher]
 
     def listed(names: list[str]) -> str:
         return wording.listing([f"{name} at {wording.percent(aucs[name])}%" for name in names])
 
-    found = [f"Of the arms that the verdicts are about, the lowest AUC is for {listed([lowest])}."]
+    sentences = [
+        f"Of the arms that the verdicts are about, the lowest AUC is for {listed([lowest])}."
+    ]
     if higher:
-        found.append(f"It is clearly lower than for {listed(higher)}.")
+        sentences.append(f"It is clearly lower than for {listed(higher)}.")
     if close:
-        found.append(f"It cannot be told apart from {listed(close)}.")
+        sentences.append(f"It cannot be told apart from {listed(close)}.")
     if warnings(workdirs):
-        found.append("Given the warnings, the data or the audits may explain any difference.")
-    return found + left_out
+        sentences.append("What the warnings name may explain any difference.")
+    return sentences + left_out
 
 
 def table(workdirs: list[Workdir], *, series: bool) -> Table:
@@ -123,12 +233,16 @@ def table(workdirs: list[Workdir], *, series: bool) -> Table:
     header = ["workdir: arm", next(iter(labels)) if len(labels) == 1 else "utility"]
     rows = []
     for each in workdirs:
-        utility, singles = wording.utility(each.results), {entry.name for entry in _entries(each)}
+        assessment = assess(each.results)
+        utility = wording.utility(each.results)
+        shown = each.results.measured if series else _main_arms(each.results)
         for name, arm in each.results.arms.items():
-            title = f"{each.name}: {name}" + " (learned nothing)" * arm.learned_nothing
+            title = f"{each.name}: {name}"
+            if not assessment.is_useful(name):
+                title += f" ({verdict.LEARNING[assessment.learning[name]]})"
             if arm.error:
-                rows.append([title, *["failed"] * 3])
-            elif series or name in singles:
+                rows.append([title, "failed", "failed", "failed"])
+            elif name in shown:
                 value = utility.measure.value(arm.utility.get(utility.key))
                 value = value if len(labels) == 1 else f"{utility.label} {value}"
                 rates = (wording.percent(arm.worst[RECORDS][m]) for m in (AUC, TPR_AT_1_PERCENT))
@@ -136,23 +250,78 @@ def table(workdirs: list[Workdir], *, series: bool) -> Table:
     return Table([*header, "AUC %", "TPR at 1% FPR, %"], rows)
 
 
-def _entries(workdir: Workdir) -> list[Entry]:
+def _aspects(workdirs: list[Workdir]) -> dict[str, dict[str, str]]:
+    """By aspect, its value in each workdir that records it."""
+    aspects = {}
+    for aspect in ASPECTS:
+        values = {each.name: aspect.read(each) for each in workdirs}
+        aspects[aspect.name] = {name: value for name, value in values.items() if value is not None}
+    return aspects
+
+
+def _other_training(workdirs: list[Workdir]) -> dict[str, dict[str, str]]:
+    """The same for the settings that differ: the config's, and those of arms of the same name."""
+    settings: dict[str, dict[str, object]] = {}
+    for each in workdirs:
+        for section in ("model", "train"):
+            for key, value in (each.provenance["config"].get(section) or {}).items():
+                settings.setdefault(f"{section}.{key}", {})[each.name] = value
+    for name in dict.fromkeys(name for each in workdirs for name in each.results.arms):
+        arms = {w.name: w.results.arms[name] for w in workdirs if name in w.results.arms}
+        for key in dict.fromkeys(key for arm in arms.values() for key in arm.settings):
+            settings[f"{name}'s {key}"] = {w: arm.settings.get(key) for w, arm in arms.items()}
+    return {
+        setting: {name: _as_text(value) for name, value in values.items()}
+        for setting, values in settings.items()
+        if any(value != next(iter(values.values())) for value in values.values())
+    }
+
+
+def _as_text(value: object) -> str:
+    return "not set" if value in (None, "") else files.without_folders(str(value))
+
+
+def _who_has(values: dict[str, str]) -> str:
+    """Lists values with the workdirs that have them, as in `a and b: 7; c: 8`."""
+    names: dict[str, list[str]] = {}
+    for name, value in values.items():
+        names.setdefault(value, []).append(name)
+    return "; ".join(f"{wording.listing(each)}: {value}" for value, each in names.items())
+
+
+def _main_arms(results: Results) -> dict[str, ArmResult]:
     """The arms that belong to no series, or all of a workdir that has only series."""
-    return [Entry(workdir, name) for name in workdir.results.singles or workdir.results.measured]
+    return results.singles or results.measured
 
 
 def _tradeoff(workdirs: list[Workdir], styles: dict[str, dict[str, str]]) -> canvas.Plot | None:
-    """Utility against leakage for every arm, if all workdirs measure utility in the same way."""
+    """Utility against leakage, if all workdirs measure utility in the same way.
+
+    Each single arm or series has a number, which the legend explains. A color is a workdir's.
+    """
     measured = [each for each in workdirs if each.results.measured]
     if len({each.results.utility for each in measured}) != 1:
         return None
-    plot, utility = canvas.Plot(), wording.utility(measured[0].results)
-    (axes,), across, up = plot.axes, Quantity.leakage(RECORDS, AUC), Quantity.utility(utility)
+    utility = wording.utility(measured[0].results)
+    across = Quantity.leakage(RECORDS, AUC)
+    up = Quantity.utility(utility)
+    plot = canvas.Plot()
+    (axes,) = plot.axes
+    lines: list[tuple[str, str, list[ArmResult]]] = []
     for each in measured:
-        arms = each.results.measured.values()
-        canvas.crosses(
-            axes, across.of(arms), up.of(arms), ls="", label=each.name, **styles[each.name]
-        )
+        lines += [(each.name, name, [arm]) for name, arm in each.results.singles.items()]
+        lines += [(each.name, name, arms) for name, arms in each.results.series.items()]
+    markers = canvas.styles(list(dict.fromkeys(name for _, name, _ in lines)))
+    for number, (workdir, name, arms) in enumerate(lines, 1):
+        xs = across.of(arms)
+        ys = up.of(arms)
+        color = styles[workdir]["color"]
+        label = f"{number}: {name} in {workdir}"
+        canvas.crosses(axes, xs, ys, label=label, color=color, marker=markers[name]["marker"])
+        # Arms that follow each other often lie close together, so their numbers take turns.
+        offset = 3, (4 if number % 2 else -10)
+        end = xs[0, -1], ys[0, -1]
+        axes.annotate(str(number), end, offset, textcoords="offset points", size=8, color=color)
     axes.set(xlabel=f"leakage: {across.label}", ylabel=up.label)
-    axes.yaxis.set_inverted(not utility.measure.higher_is_better)
+    axes.yaxis.set_inverted(utility.measure.is_error)
     return plot

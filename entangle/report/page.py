@@ -1,68 +1,59 @@
 """Renders `report.html`: the answer, and then one plot for each question."""
 
-from typing import Any
-
 from entangle import files
-from entangle.measure.assessment import judge
+from entangle.measure.assessment import assess
 from entangle.measure.findings import Findings
 from entangle.report import (
     advice,
     attacker,
     canvas,
-    cautions,
     charts,
     plots,
     records,
-    scenario_tables,
-    sections,
-    sweep_plots,
     tables,
     templating,
     verdict,
     wording,
 )
-from entangle.scenarios import claim_plots
+from entangle.report.additions import NONE, Additions
+from entangle.types import Json
 
 
-def render(found: Findings, provenance: dict[str, Any]) -> str:
+def render(findings: Findings, provenance: Json, additions: Additions = NONE) -> str:
     """The report as a page of HTML. `provenance` is the content of `config.json`."""
-    results, headline = found.results, found.results.headline
-    has_claims = results.claims is not None  # The claims have their own plots of the sweeps.
+    results = findings.results
+    assessment = assess(results)
+    leakage = plots.Quantity.leakage(results.headline.group, results.headline.metric)
+    worsened = None
+    if assessment.baseline and assessment.arm in findings.worsened:
+        worsened = int((findings.worsened[assessment.arm] & ~findings.records.is_canary).sum())
     with canvas.styled():
         drawn = {
-            "roc": plots.roc(found),
-            "tradeoff": plots.tradeoff(results),
-            "rewinding": None
-            if has_claims
-            else sweep_plots.rewinding(results, headline.group, headline.metric),
+            "roc": plots.roc(findings),
+            "tradeoff": plots.tradeoff(results, additions),
+            "rewinding": plots.rewinding(results, leakage, additions),
             "frontier": plots.frontier(results),
-            "noise": claim_plots.noise(results),
-            **claim_plots.draw(results),
-            "scores": plots.scores(found),
+            "noise": plots.noise(results),
+            "scores": plots.scores(findings),
         }
-        sweeps = {} if has_claims else sweep_plots.other_settings(results)
-    judged = judge(results)
-    worsened = found.worsened.get(judged.arm) if judged.arm and judged.baseline else None
-    return templating.fill(
-        "report.html",
-        found=found,
-        results=results,
-        judged=judged,
-        has_private_arm=any(arm.privacy for arm in results.measured.values()),
-        advice=advice.advice(results),
-        utility=wording.utility(results),
-        worsened=None if worsened is None else int((worsened & ~found.records.is_canary).sum()),
-        plots={name: plot for name, plot in drawn.items() if plot},
-        sweeps=sweeps,
-        provenance=provenance,
-        config=files.to_json(provenance["config"]),
-        attacker=attacker,
-        cautions=cautions,
-        charts=charts,
-        claim_plots=claim_plots,
-        records=records,
-        scenario_tables=scenario_tables,
-        sections=sections,
-        tables=tables,
-        verdict=verdict,
-    )
+        return templating.fill(
+            "report.html",
+            findings=findings,
+            results=results,
+            assessment=assessment,
+            additions=additions,
+            groups=dict.fromkeys(g for arm in results.measured.values() for g in arm.leakage),
+            has_private_arm=any(arm.privacy for arm in results.measured.values()),
+            advice=advice.advice(assessment, additions),
+            utility=wording.utility(results),
+            worsened=worsened,
+            plots={name: plot for name, plot in drawn.items() if plot},
+            sweeps=plots.sweeps(results, leakage, additions),
+            provenance=provenance,
+            config=files.to_json(provenance["config"]),
+            attacker=attacker,
+            charts=charts,
+            records=records,
+            tables=tables,
+            verdict=verdict,
+        )

@@ -1,12 +1,15 @@
 """The plots of a study."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from entangle.measure.findings import Findings
-from entangle.report import canvas, plain, wording
+from entangle.report import canvas, wording
+from entangle.report.additions import NONE, Additions
 from entangle.report.canvas import Plot
 from entangle.results import (
     AUC,
@@ -15,8 +18,20 @@ from entangle.results import (
     TPR_AT_1_PERCENT,
     ArmResult,
     Results,
+    Role,
 )
 from entangle.stats.intervals import Interval
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+#: The arms of each series.
+Lines = dict[str, list[ArmResult]]
+#: The label and the color of a defense's line, by the procedure that applies it.
+SIDES = {"scratch": ("from scratch", "#0072B2"), "rewind": ("after rewinding", "#D55E00")}
+#: Values that span this factor get a logarithmic axis.
+_WIDE = 20
+_MOST_TICKS = 7
 
 
 class Quantity(NamedTuple):
@@ -27,18 +42,18 @@ class Quantity(NamedTuple):
     scale: float = 100
 
     @classmethod
-    def leakage(cls, group: str, metric: str) -> "Quantity":
+    def leakage(cls, group: str, metric: str, additions: Additions = NONE) -> Quantity:
         """A measure of leakage under the strongest attack."""
-        label = f"{wording.leakage(group, metric)}, %"
+        label = f"{additions.group(group).label(metric)}, %"
         return cls(label, lambda arm: arm.worst[group][metric] if group in arm.worst else None)
 
     @classmethod
-    def figure(cls, key: str) -> "Quantity":
+    def figure(cls, key: str, label: str) -> Quantity:
         """A share that only some arms have."""
-        return cls(f"{wording.FIGURES[key]}, %", lambda arm: arm.utility.get(key))
+        return cls(f"{label}, %", lambda arm: arm.utility.get(key))
 
     @classmethod
-    def utility(cls, utility: wording.Utility) -> "Quantity":
+    def utility(cls, utility: wording.Utility) -> Quantity:
         """A measure of utility."""
         return cls(utility.label, lambda arm: arm.utility[utility.key], utility.measure.scale)
 
@@ -46,23 +61,25 @@ class Quantity(NamedTuple):
         """The arms' values, lows and highs, as the rows of an array."""
         return canvas.unpack(map(self.read, arms), self.scale)
 
-    def draw_baseline(self, axes: Any, results: Results) -> None:
+    def draw_baseline(self, axes: Axes, results: Results) -> None:
         """Marks the baseline's value, if the study has a baseline."""
-        if (name := results.baseline) and self.read(results.arms[name]):
-            canvas.baseline_level(axes, name, self.of([results.arms[name]])[0, 0])
+        name = results.baseline
+        if name and self.read(results.arms[name]):
+            level = self.of([results.arms[name]])[0, 0]
+            axes.axhline(level, color=canvas.ROLE_COLORS[Role.BASELINE], ls=":", label=name)
 
 
-def roc(found: Findings) -> Plot | None:
+def roc(findings: Findings) -> Plot | None:
     """Log-log ROC curves: each arm's strongest attack, or each attack if there is one arm."""
-    arms = found.results.singles
+    arms = findings.results.singles
     if not arms:
         return None
-    groups = [group for group in found.curves[next(iter(arms))] if group in (RECORDS, CANARIES)]
+    groups = [group for group in findings.curves[next(iter(arms))] if group in (RECORDS, CANARIES)]
     plot = Plot(len(groups))
     for axes, group in zip(plot.axes, groups, strict=True):
         lines: dict[str, np.ndarray] = {}
         for name, arm in arms.items():
-            fprs, curves = found.curves[name][group]
+            fprs, curves = findings.curves[name][group]
             ranked = {a: (r.tpr_at_1_percent or r.auc).value for a, r in arm.leakage[group].items()}
             lines |= (
                 curves if len(arms) == 1 else {name: curves[max(ranked, key=ranked.__getitem__)]}
@@ -73,84 +90,67 @@ def roc(found: Findings) -> Plot | None:
         axes.axvspan(fprs[0], min(10 * fprs[0], 1), color="#000000", alpha=0.05, lw=0)
         axes.set(xscale="log", yscale="log", xlim=(fprs[0], 1), ylim=(fprs[0], 1.15))
         axes.set(
-            title=wording.GROUPS[group],
+            title=wording.GROUPS[group].name,
             xlabel="non-members wrongly named (FPR)",
-            ylabel="members found (TPR)",
+            ylabel="members findings (TPR)",
         )
         canvas.log_axis(axes.xaxis)
         canvas.log_axis(axes.yaxis)
     return plot
 
 
-def tradeoff(results: Results) -> Plot | None:
+def tradeoff(results: Results, additions: Additions = NONE) -> Plot | None:
     """Utility against leakage, with a point for each single arm and a line for each series."""
     lines = {name: [arm] for name, arm in results.singles.items()}
-    lines |= {n: arms for n, arms in results.series.items() if not _shown_elsewhere(results, arms)}
+    for name, arms in _own_series(results, additions).items():
+        if not (_sweeps_rewind_rate(arms[0]) and arms[0].epochs == 0):  # They would crowd it.
+            lines[name] = arms
     if sum(map(len, lines.values())) < 2:
         return None
-    headline, first = results.headline, next(iter(lines.values()))[0]
+    headline = results.headline
+    first = next(iter(lines.values()))[0]
     second = AUC if headline.group == CANARIES else TPR_AT_1_PERCENT
     views = [(headline.group, headline.metric), (RECORDS, second)]
     views = [(group, metric) for group, metric in views if first.worst[group][metric]]
-    plot, utility = Plot(len(views)), wording.utility(results)
+    plot = Plot(len(views))
+    utility = wording.utility(results)
     styles = canvas.arm_styles(results)
     for axes, (group, metric) in zip(plot.axes, views, strict=True):
         for name, arms in lines.items():
-            xs, ys = Quantity.leakage(group, metric).of(arms), Quantity.utility(utility).of(arms)
+            xs = Quantity.leakage(group, metric).of(arms)
+            ys = Quantity.utility(utility).of(arms)
             canvas.crosses(axes, xs, ys, label=name, **styles[name])
             for arm, x, y in zip(arms, xs[0], ys[0], strict=True):
                 _label_point(axes, arm, x, y)
         axes.set(
-            title=wording.GROUPS[group],
+            title=wording.GROUPS[group].name,
             ylabel=utility.label,
             xlabel=f"leakage: {wording.METRICS[metric]}, %",
         )
-        axes.yaxis.set_inverted(not utility.measure.higher_is_better)
+        axes.yaxis.set_inverted(utility.measure.is_error)
     return plot
 
 
-def _label_point(axes: Any, arm: ArmResult, x: float, y: float) -> None:
+def _label_point(axes: Axes, arm: ArmResult, x: float, y: float) -> None:
     """Writes swept values that are not numbers, such as defenses, since they have no order."""
-    if values := [str(value) for value in arm.point.values() if not isinstance(value, int | float)]:
+    values = [str(value) for value in arm.point.values() if not isinstance(value, int | float)]
+    if values:
         axes.annotate(
-            plain.shortened(", ".join(values)), (x, y), (4, 4), textcoords="offset points", size=7
+            wording.shortened(", ".join(values)), (x, y), (4, 4), textcoords="offset points", size=7
         )
 
 
-def _shown_elsewhere(results: Results, series: list[ArmResult]) -> bool:
-    """Whether a series belongs to another plot or table, and would only crowd this one."""
-    arm = series[0]
-    if sweeps_rewind_rate(arm) and arm.epochs == 0:
-        return True
-    if results.claims is None:
-        return False
-    varies_mask = arm.rate is not None and not arm.varies_strength
-    in_fifth_claim = "5" in results.claims and sweeps_a_defense(arm) and "defense" not in arm.point
-    return varies_mask or in_fifth_claim
-
-
-def sweeps_rewind_rate(arm: ArmResult) -> bool:
-    """Whether an arm's series varies the share of weights that are rewound, and nothing else."""
-    return arm.procedure == "rewind" and list(arm.point) == ["rate"]
-
-
-def sweeps_a_defense(arm: ArmResult) -> bool:
-    """Whether an arm's series varies a defense's strength, from scratch or after rewinding."""
-    is_defended = arm.procedure in ("scratch", "rewind") and arm.defense != "none"
-    return is_defended and arm.varies_strength
-
-
-def scores(found: Findings) -> Plot | None:
+def scores(findings: Findings) -> Plot | None:
     """The privacy score against the learnability score, for a sample of one model's weights."""
-    positive = {kind: both[:, (both > 0).all(0)] for kind, both in found.score_samples.items()}
+    positive = {kind: both[:, (both > 0).all(0)] for kind, both in findings.score_samples.items()}
     if not any(both.size for both in positive.values()):
         return None
     plot = Plot()
     (axes,) = plot.axes
     for kind, style in canvas.styles(list(positive)).items():
         privacy, learnability = positive[kind]
-        dots = {"ms": 1.6, "mew": 0, "alpha": 0.5, "color": style["color"]}
-        axes.plot(learnability, privacy, "o", label=kind, **dots)
+        color = style["color"]
+        axes.plot(learnability, privacy, "o", label=kind, ms=1.6, mew=0, alpha=0.5, color=color)
     axes.set(xlabel="learnability score", ylabel="privacy score", xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         canvas.log_axis(axis, lambda value: f"1e{round(np.log10(value))}")
@@ -175,9 +175,12 @@ def frontier(results: Results) -> Plot | None:
         {name: arm for name, arm in arms.items() if not arm.series},
     )
     for name in points:
-        family, size = arms[name].series or name, 0.9 * (arms[name].cost_epochs or 1) ** 0.4 + 2
-        axes.plot(*points[name], ls="", ms=size, alpha=0.8, label=family, **families[family])
-    edge, lowest = [], np.inf
+        family = arms[name].series or name
+        size = 0.9 * (arms[name].cost_epochs or 1) ** 0.4 + 2
+        (point,) = axes.plot(*points[name], ls="", ms=size, alpha=0.8, label=family)
+        point.update(families[family])
+    edge = []
+    lowest = np.inf
     for name in sorted(points, key=points.__getitem__):
         if points[name][1] < lowest:
             edge.append(points[name])
@@ -185,11 +188,130 @@ def frontier(results: Results) -> Plot | None:
     axes.step(*zip(*edge, strict=True), where="post", color="#888888", lw=1, zorder=0)
     axes.axvline(100 * search.budget, color="#333333", ls=":", label="budget")
     if search.choice:
-        ring = {"ms": 16, "mfc": "none", "color": "#D55E00", "label": "the choice"}
-        axes.plot(*points[search.choice], "o", **ring)
+        color = canvas.ROLE_COLORS[Role.CANDIDATE]
+        axes.plot(*points[search.choice], "o", ms=16, mfc="none", color=color, label="the choice")
     axes.set(
         xlabel=wording.utility(results).measure.cost_label,
-        ylabel="leakage: AUC, %" + " in the worst group" * search.worst_group,
+        ylabel=f"{wording.search_leakage(results)}, %",
     )
     axes.set_xlim(right=min(axes.get_xlim()[1], max(500 * search.budget, 15)))
     return plot
+
+
+def leakage_and_utility(results: Results) -> tuple[Plot, list[tuple[Axes, Quantity]]]:
+    """Panels for the AUC and the utility of the same models, with the baseline's marked."""
+    utility = wording.utility(results).as_audited
+    quantities = Quantity.leakage(RECORDS, AUC), Quantity.utility(utility)
+    plot = Plot(2)
+    panels = list(zip(plot.axes, quantities, strict=True))
+    for axes, quantity in panels:
+        quantity.draw_baseline(axes, results)
+        axes.set(ylabel=quantity.label)
+    return plot, panels
+
+
+def noise(results: Results) -> Plot | None:
+    """Leakage and utility against ε, if the study has at least two values of ε."""
+    private = [
+        (arm.privacy.epsilon, arm)
+        for arm in results.measured.values()
+        if arm.privacy and arm.privacy.epsilon
+    ]
+    if len({epsilon for epsilon, _ in private}) < 2:
+        return None
+    private.sort(key=lambda pair: pair[0])
+    plot, panels = leakage_and_utility(results)
+    for procedure in dict.fromkeys(arm.procedure or "" for _, arm in private):
+        label, color = SIDES.get(procedure, (procedure, "#009E73"))
+        line = [pair for pair in private if pair[1].procedure == procedure]
+        epsilons, arms = zip(*line, strict=True)
+        if any(arm.privacy.covers == "fine-tuning" for arm in arms):
+            label += " (no end-to-end guarantee)"
+        for axes, quantity in panels:
+            canvas.band(axes, epsilons, quantity.of(arms), color=color, marker="o", label=label)
+            axes.set(xscale="log", xlabel="ε")
+            canvas.log_axis(axes.xaxis, "{:g}".format)
+    return plot
+
+
+def rewinding(results: Results, leakage: Quantity, additions: Additions = NONE) -> Plot | None:
+    """The series that vary the share of weights rewound."""
+    lines = {
+        name: [arm for arm in arms if arm.rewinds]
+        for name, arms in _own_series(results, additions).items()
+        if _sweeps_rewind_rate(arms[0]) and any(arm.rewinds for arm in arms)
+    }
+    if not lines:
+        return None
+    plot = _curves(results, lines, "rate", leakage, additions)
+    for axes in plot.axes:
+        axes.set(xscale="log", xlabel="weights rewound")
+        _mark_values(axes, _values(lines, "rate"), wording.share)
+    return plot
+
+
+def sweeps(results: Results, leakage: Quantity, additions: Additions = NONE) -> dict[str, Plot]:
+    """By setting, the other series that vary just one number. ε has a plot of its own."""
+    by_setting: dict[str, Lines] = {}
+    for name, arms in _own_series(results, additions).items():
+        setting, *others = arms[0].point
+        is_numeric = all(type(arm.point[setting]) in (int, float) for arm in arms)
+        is_drawn = _sweeps_rewind_rate(arms[0]) or setting == "epsilon"
+        if is_numeric and arms[1:] and not others and not is_drawn:
+            by_setting.setdefault(setting, {})[name] = arms
+    plots = {}
+    for setting, lines in by_setting.items():
+        plots[setting] = _curves(results, lines, setting, leakage, additions)
+        values = _values(lines, setting)
+        for axes in plots[setting].axes:
+            axes.set(xlabel=wording.shortened(setting))
+            if values[0] > 0 and values[-1] >= _WIDE * values[0]:
+                axes.set(xscale="log")
+                _mark_values(axes, values, "{:g}".format)
+            elif all(type(value) is int for value in values):
+                axes.locator_params("x", integer=True)
+    return plots
+
+
+def _own_series(results: Results, additions: Additions) -> Lines:
+    return {name: arms for name, arms in results.series.items() if name not in additions.plotted}
+
+
+def _sweeps_rewind_rate(arm: ArmResult) -> bool:
+    """Whether an arm's series varies the share of weights that are rewound, and nothing else."""
+    return arm.procedure == "rewind" and list(arm.point) == ["rate"]
+
+
+def _curves(
+    results: Results, lines: Lines, setting: str, leakage: Quantity, additions: Additions
+) -> Plot:
+    quantities = [leakage, Quantity.utility(wording.utility(results))]
+    further = [Quantity.leakage(group, AUC, additions) for group in additions.groups]
+    further += [Quantity.figure(key, label) for key, label in additions.figures.items()]
+    quantities += [each for each in further if any(each.read(arms[0]) for arms in lines.values())]
+    plot = Plot(len(quantities))
+    styles = canvas.arm_styles(results)
+    for axes, quantity in zip(plot.axes, quantities, strict=True):
+        for name, unordered in lines.items():
+            arms = sorted(unordered, key=lambda arm: arm.point[setting])
+            dashes = "--" if all(arm.epochs == 0 for arm in arms) else "-"
+            values = [arm.point[setting] for arm in arms]
+            canvas.band(axes, values, quantity.of(arms), ls=dashes, label=name, **styles[name])
+        quantity.draw_baseline(axes, results)
+        axes.set(ylabel=quantity.label)
+    return plot
+
+
+def _values(lines: Lines, setting: str) -> list[float]:
+    return sorted({arm.point[setting] for arms in lines.values() for arm in arms})
+
+
+def _mark_values(axes: Axes, values: list[float], label: Callable[[float], str]) -> None:
+    """Labels a logarithmic axis at the values that were tried, as many as there is room for."""
+    ticks = values[:1]
+    room = (values[-1] / values[0]) ** (1 / _MOST_TICKS)
+    for value in values[1:]:
+        if value >= room * ticks[-1]:
+            ticks.append(value)
+    axes.set_xticks(ticks)
+    canvas.log_axis(axes.xaxis, label)

@@ -5,25 +5,24 @@ import io
 
 import numpy as np
 
-from entangle.measure.assessment import judge
 from entangle.measure.findings import Findings
-from entangle.report.tables import Table
+from entangle.report.wording import Table
 
 SHOWN = 10
 
 
-def to_csv(found: Findings) -> str:
+def to_csv(findings: Findings) -> str:
     """One line for each audited record, in the order of the source."""
-    records = found.records
+    records = findings.records
     columns = {"row": records.rows.tolist()}
     if records.ids is not None:
         columns["id"] = [as_cell(text) for text in records.ids]
     columns["label"] = [as_cell(text) for text in records.labels]
     columns["canary"] = records.is_canary.astype(int).tolist()
     columns["has_twin"] = records.has_twin.astype(int).tolist()
-    for name, exposure in found.exposure.items():
+    for name, exposure in findings.exposure.items():
         columns[f"exposure:{name}"] = ["" if np.isnan(x) else f"{x:.4f}" for x in exposure.tolist()]
-    for name, worsened in found.worsened.items():
+    for name, worsened in findings.worsened.items():
         columns[f"worse:{name}"] = worsened.astype(int).tolist()
     if records.people is not None:
         columns["person"] = [as_cell(text) for text in records.people]
@@ -36,32 +35,27 @@ def to_csv(found: Findings) -> str:
     return text.getvalue()
 
 
-def most_exposed(found: Findings) -> Table:
-    """The ordinary records that the baseline exposes most, or without one the first arm shown."""
-    exposure = found.exposure[_shown_arms(found)[0]]
+def most_exposed(findings: Findings, arms: list[str]) -> Table:
+    """The ordinary records that the first of some arms exposes most."""
+    exposure = findings.exposure[arms[0]]
     order = np.argsort(-exposure, stable=True)
-    is_listed = ~found.records.is_canary & ~np.isnan(exposure)
-    return _table(found, order[is_listed[order]][:SHOWN])
+    is_listed = ~findings.records.is_canary & ~np.isnan(exposure)
+    return _table(findings, arms, order[is_listed[order]][:SHOWN])
 
 
-def made_worse(found: Findings, candidate: str, baseline: str) -> Table:
+def made_worse(findings: Findings, candidate: str, baseline: str) -> Table:
     """The ordinary records whose exposure rose most from the baseline to the candidate."""
-    change = found.exposure[candidate] - found.exposure[baseline]
-    order = np.lexsort((-change, ~found.worsened[candidate]))
-    chosen = order[(change[order] > 0) & ~found.records.is_canary[order]][:SHOWN]
-    table = _table(found, chosen)
-    marks = np.where(found.worsened[candidate][chosen], "yes", "no")
+    change = findings.exposure[candidate] - findings.exposure[baseline]
+    order = np.lexsort((-change, ~findings.worsened[candidate]))
+    chosen = order[(change[order] > 0) & ~findings.records.is_canary[order]][:SHOWN]
+    table = _table(findings, [baseline, candidate], chosen)
+    marks = np.where(findings.worsened[candidate][chosen], "yes", "no")
     rows = [[*row, str(mark)] for row, mark in zip(table.rows, marks, strict=True)]
     return Table([*table.header, "beyond chance"], rows)
 
 
-def _shown_arms(found: Findings) -> list[str]:
-    """The baseline and the judged arm."""
-    return judge(found.results).arms or list(found.exposure)[:1]
-
-
-def _table(found: Findings, chosen: np.ndarray) -> Table:
-    records, arms = found.records, _shown_arms(found)
+def _table(findings: Findings, arms: list[str], chosen: np.ndarray) -> Table:
+    records = findings.records
     names = {
         "row": records.rows,
         "id": records.ids,
@@ -72,7 +66,7 @@ def _table(found: Findings, chosen: np.ndarray) -> Table:
     rows = [
         [
             *(str(values[i]) for values in shown.values()),
-            *(f"{found.exposure[a][i]:.1f}" for a in arms),
+            *(f"{findings.exposure[a][i]:.1f}" for a in arms),
         ]
         for i in chosen
     ]

@@ -9,13 +9,17 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from entangle.report import cautions, one_model, scenario_tables, sections, tables, verdict, wording
+from entangle.measure.assessment import assess
+from entangle.report import advice, cautions, tables, verdict, wording
+from entangle.report.additions import NONE, Additions
+from entangle.report.wording import Table
 from entangle.results import (
     AUC,
     CLEAN,
     PEOPLE,
     RECORDS,
     TPR_AT_1_PERCENT,
+    Figures,
     Protected,
     Rates,
     Results,
@@ -29,28 +33,28 @@ _TABLE_WIDTH = 10_000
 _HEADER_RULE = rich.box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
-def closing_text(results: Results) -> str:
+def closing_text(results: Results, additions: Additions = NONE) -> str:
     """The table and the verdict, as plain text that survives a pipe or a log."""
-    said = verdict.verdict(results)
-    main = aligned(tables.summary(results, brief=True))
+    assessment = assess(results)
+    further = [tables.secrets(results), tables.entanglement(results), tables.equal_utility(results)]
     # Accuracy alone speaks for itself, unless one class dominates.
-    is_plain = not results.second_utility and wording.utility(results).measure.name == "accuracy"
-    optional = (
-        *[sections.utility] * (not is_plain),
-        sections.secrets,
-        scenario_tables.server,
-        scenario_tables.entanglement,
-        (sections.equal_utility if results.claims is None else sections.claims),
-    )
-    further = [table for section in optional if (table := section(results)).rows]
+    if results.second_utility or wording.utility(results).measure.name != "accuracy":
+        further.insert(0, tables.utility(results))
+    answer, details = verdict.verdict(assessment, additions)
+    notes = cautions.cautions(assessment, additions)
+    if results.audit.one_model:
+        notes += cautions.of_one_model(results.audit.one_model)
     paragraphs = [
-        *(f"Warning: {doubt}" for doubt in said.doubts),
-        " ".join([said.answer, *said.details]),
+        *(f"Warning: {doubt}" for doubt in cautions.doubts(assessment)),
+        f"{verdict.subject(assessment)} {advice.advice(assessment, additions).action}".strip(),
+        " ".join([answer, *details]),
         verdict.leak_location(results),
-        " ".join(cautions.cautions(results)),
+        " ".join(notes),
+        f"Not tested: {'; '.join(cautions.blind_spots(assessment, brief=True))}.",
     ]
+    main = aligned(tables.summary(results, additions, brief=True))
     key = "Leakage is the worst case over the attacks; brackets are 95% intervals."
-    return f"{main}\n{key}\n\n{_blocks(further, paragraphs)}"
+    return f"{main}\n{key}\n\n{blocks([*further, *additions.tables], paragraphs)}"
 
 
 def protection_text(summary: Protected) -> str:
@@ -63,30 +67,25 @@ def protection_text(summary: Protected) -> str:
     counts = ", ".join(f"{count:,} {name}" for name, count in summary.records.items())
     reset = f", which reset {summary.masked:,} of {summary.weights:,} weights"
     paragraphs = [f"Applied {summary.arm}{reset if summary.masked else ''}. Records: {counts}."]
-    if found := summary.leakage:
-        for label, group, metric in _leakage_rows(found.after):
-            values = (wording.percent(when[group][metric]) for when in (found.before, found.after))
-            rows.append([label, *values, wording.points(found.change[group][metric])])
-        paragraphs += [one_model.outcome(found), " ".join(one_model.notes(found.audit))]
-    table = tables.Table(["", "before", "after", "change"], rows)
-    return _blocks([table], [*paragraphs, " ".join(summary.cautions)])
+    leakage = summary.leakage
+    if leakage:
+        for label, group, metric in _leakage_rows(leakage.after):
+            rates = leakage.before[group], leakage.after[group]
+            values = (wording.percent(each[metric]) for each in rates)
+            rows.append([label, *values, wording.points(leakage.change[group][metric])])
+        paragraphs += [
+            verdict.of_protection(leakage),
+            " ".join(cautions.of_one_model(leakage.audit)),
+        ]
+    table = Table(["", "before", "after", "change"], rows)
+    return blocks([table], [*paragraphs, " ".join(summary.cautions)])
 
 
 def shipment_text(summary: Shipped) -> str:
     """What `entangle ship` trained, beside the models that the study audited, as plain text."""
     columns = {"audited models": summary.audited, "this model": summary.measured}
     # A search keeps these figures only for its baseline and its choice.
-    shown = {title: found for title, found in columns.items() if found and found.worst}
-    rows = [["training records", *(f"{found.records:,}" for found in shown.values())]]
-    for first in [*shown.values()][:1]:
-        for key in (key for key in first.utility if key.startswith("test_")):
-            utility = wording.Utility(key)
-            # The shipped model saw no canaries, so the study's models without them are its match.
-            values = (f.utility.get(CLEAN + key, f.utility.get(key)) for f in shown.values())
-            rows.append([utility.label, *map(utility.measure.value, values)])
-        for label, group, metric in _leakage_rows(first.worst):
-            rates = (f.worst[group][metric] if group in f.worst else None for f in shown.values())
-            rows.append([label, *map(wording.percent, rates)])
+    shown = {title: figures for title, figures in columns.items() if figures and figures.worst}
     opening = f"This model was trained by the recipe of the arm {summary.arm}."
     if summary.audit:
         opening += (
@@ -96,10 +95,10 @@ def shipment_text(summary: Shipped) -> str:
     paragraphs = [
         opening,
         " ".join(["How it differs from the audited models:", *summary.differences]),
-        " ".join(one_model.notes(summary.audit)) if summary.audit else "",
+        " ".join(cautions.of_one_model(summary.audit)) if summary.audit else "",
         " ".join(summary.cautions),
     ]
-    return _blocks([tables.Table(["", *shown], rows)] * bool(shown), paragraphs)
+    return blocks([Table(["", *shown], _side_by_side(list(shown.values())))], paragraphs)
 
 
 def private_shipment_text(arm: str, notes: list[str]) -> str:
@@ -109,7 +108,24 @@ def private_shipment_text(arm: str, notes: list[str]) -> str:
         "exact sizes and measured figures would give away more than that allows, so they stay in "
         "the workdir of its study."
     )
-    return _blocks([], [opening, *notes])
+    return blocks([], [opening, *notes])
+
+
+def _side_by_side(columns: list[Figures]) -> list[list[str]]:
+    """A row for each figure of the first column."""
+    if not columns:
+        return []
+    rows = [["training records", *(f"{each.records:,}" for each in columns)]]
+    for key in columns[0].utility:
+        if key.startswith("test_"):
+            utility = wording.Utility(key)
+            # The shipped model saw no canaries, so the study's models without them are its match.
+            values = (each.utility.get(CLEAN + key, each.utility.get(key)) for each in columns)
+            rows.append([utility.label, *map(utility.measure.value, values)])
+    for label, group, metric in _leakage_rows(columns[0].worst):
+        rates = (each.worst[group][metric] if group in each.worst else None for each in columns)
+        rows.append([label, *map(wording.percent, rates)])
+    return rows
 
 
 def _leakage_rows(worst: dict[str, Rates]) -> list[tuple[str, str, str]]:
@@ -122,12 +138,14 @@ def _leakage_rows(worst: dict[str, Rates]) -> list[tuple[str, str, str]]:
     return [row for row in rows if row[1] in worst and worst[row[1]][row[2]]]
 
 
-def _blocks(shown: list[tables.Table], paragraphs: Iterable[str | None]) -> str:
-    wrapped = (textwrap.fill(text, WIDTH, break_on_hyphens=False) for text in paragraphs if text)
-    return "\n\n".join([*map(aligned, shown), *wrapped])
+def blocks(shown: Iterable[Table], paragraphs: Iterable[str]) -> str:
+    """The tables that have rows, and then the paragraphs. No name or number is ever broken."""
+    wrapper = textwrap.TextWrapper(WIDTH, break_on_hyphens=False, break_long_words=False)
+    laid_out = [aligned(table) for table in shown if table.rows]
+    return "\n\n".join([*laid_out, *(wrapper.fill(text) for text in paragraphs if text)])
 
 
-def aligned(table: tables.Table) -> str:
+def aligned(table: Table) -> str:
     """Lays out a table. Cells are `Text`, so that brackets in a name are never read as markup."""
     layout = rich.table.Table(
         box=_HEADER_RULE, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False

@@ -1,126 +1,196 @@
-"""The verdict in plain words. A difference counts only if its paired interval excludes zero."""
+"""An assessment in the field's terms: one answer, and the sentences that back it."""
 
-import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from entangle.measure.assessment import (
-    Judgment,
+    Assessment,
+    Comparison,
+    Learning,
     Outcome,
+    Shortfall,
+    beats_guessing,
+    deciding_change,
     direction,
-    judge,
-    leakage_against,
-    leaks_somewhere,
-    may_exceed_budget,
+    judge_protection,
 )
-from entangle.report import cautions, series_verdict, wording
+from entangle.report import cautions, wording
+from entangle.report.additions import NONE, Additions
 from entangle.results import (
+    AUC,
     CANARIES,
     CONVENTIONS,
     KNOWN_START,
     PEOPLE,
     RECORDS,
     REFERENCE,
-    SERVER,
     ArmResult,
-    Difference,
     Entanglement,
+    LeakageChange,
     Rates,
     Results,
     Role,
     Search,
     first_with_role,
+    judged_groups,
 )
+from entangle.stats.intervals import Interval
+
+_AGAINST = {-1: "leaked less than", 0: "cannot be told apart from", 1: "leaked more than"}
+MOVED = {-1: "fell", 0: "did not clearly change", 1: "rose"}
+#: What is said of an arm that was not shown to beat a constant.
+LEARNING = {Learning.SHOWN_NOT: "learned nothing", Learning.NOT_SHOWN: "was not shown to learn"}
+_ALONE = {
+    Outcome.LEAKS: "leaks membership",
+    Outcome.LEAKS_IN_PART: (
+        "shows no clear leak on the average record, but does on some groups or people"
+    ),
+    Outcome.NO_CLEAR_LEAK: "shows no clear leak",
+    Outcome.CANNOT_JUDGE: "cannot be judged on these records",
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    """Any doubts about the input, one answer, and the sentences that back it."""
+class Verdict(NamedTuple):
+    """One answer, and the sentences that back it. Only those can quote the data."""
 
-    doubts: list[str]
     answer: str
     details: list[str]
 
 
-def candidate_differences(results: Results) -> dict[str, Difference]:
-    """The candidate minus each other arm, by that arm's name. Empty without a candidate."""
-    return results.comparisons.get(results.candidate, {}) if results.candidate else {}
-
-
-def verdict(results: Results) -> Verdict:
-    """Says whether the candidate leaks less than the baseline and each control, and at what cost.
-
-    A search is judged by the arm that it chose. A study that lacks a candidate or a baseline is
-    told whether one of its arms leaks at all.
-    """
-    doubts, failures, judged = results.data.warnings, results.failures, judge(results)
-    if results.frontier:
-        answer = _of_search(results, results.frontier, judged)
-        return Verdict(doubts, answer, [*_exposed(results), *failures])
-    candidate, baseline = judged.arm, judged.baseline
-    if candidate is None or baseline is None:
-        answer = " ".join([_of_one_arm(results, judged), *series_verdict.at_equal_utility(results)])
-        details = series_verdict.at_equal_settings(results)
-        return Verdict(doubts, answer, [*details, *_exposed(results), *failures])
-    differences = candidate_differences(results)
-    if judged.outcome is Outcome.LEARNED_NOTHING:
-        model = "The rewound model" if results.arms[candidate].rewinds else f"The arm {candidate}"
-        answer = f"{model} learned nothing, so its leakage says nothing for the method"
-        return Verdict(doubts, f"{answer}: {_cost(results, differences[baseline])}.", failures)
-    sentences = [_against_baseline(results, candidate, baseline)]
-    sentences += _against_controls(results, candidate, baseline)
+def verdict(assessment: Assessment, additions: Additions = NONE) -> Verdict:
+    """Says whether the judged arm leaks less than the others, or leaks at all, and at what cost."""
+    results = assessment.results
     details = []
-    if results.headline.group == CANARIES:
-        change = differences[baseline].leakage[RECORDS].auc
-        moved = {-1: "fell", 0: "did not clearly change", 1: "rose"}[direction(change)]
-        details.append(f"On ordinary records the AUC {moved}: {wording.points(change)} points.")
-    return Verdict(doubts, " ".join(sentences), details + _exposed(results) + failures)
+    if results.frontier:
+        sentences = _of_search(assessment, results.frontier)
+    elif assessment.arm and assessment.baseline:
+        sentences = _of_candidate(assessment, assessment.arm, assessment.baseline, additions)
+        against = assessment.comparisons[assessment.baseline]
+        if results.headline.group == CANARIES and not against.disagrees:
+            moved = MOVED[against.signs[RECORDS]]
+            change = wording.points(against.changes[RECORDS])
+            details.append(f"On ordinary records the AUC {moved}: {change} points.")
+    else:
+        sentences = [_of_one_arm(assessment), *_at_equal_utility(results)]
+        details = _at_equal_settings(results, additions)
+    if assessment.best and assessment.best != assessment.arm:
+        sentences.append(_best(assessment, assessment.best))
+    return Verdict(
+        " ".join(sentences), details + _exposed(assessment, additions) + results.failures
+    )
 
 
-def _against_baseline(results: Results, candidate: str, baseline: str) -> str:
-    group, metric = results.headline.group, results.headline.metric
-    difference = results.comparisons[candidate][baseline]
-    subject = wording.treatment(results, candidate)
+def subject(assessment: Assessment) -> str:
+    """Names the model or the arm that was judged, with its ε."""
+    results = assessment.results
+    given = results.audit.one_model
+    if assessment.arm is None:
+        return ""
+    if len(results.arms) > 1 or results.arms[assessment.arm].procedure:
+        name = f"the method {wording.quoted_arm(assessment.arm)}"
+    else:
+        name = f"the model {wording.quoted(given.name)}" if given and given.name else "the model"
+    privacy = results.arms[assessment.arm].privacy
+    if not (privacy and privacy.epsilon is not None):
+        return f"This audit judges {name}, for which no ε of differential privacy is known."
+    if privacy.covers == "fine-tuning":
+        return f"This audit judges {name}, which has no ε for its training as a whole."
+    return f"This audit judges {name}, which has {wording.epsilon(privacy)}."
+
+
+def of_protection(leakage: LeakageChange) -> str:
+    """Says whether a defense helped one model."""
+    outcome, group = judge_protection(leakage)
+    opening = {
+        Outcome.INCREASED: "The defense made leakage worse",
+        Outcome.REDUCED: "The defense reduced leakage",
+        Outcome.NO_DIFFERENCE: "The defense did not clearly help",
+        Outcome.NO_CLEAR_LEAK: (
+            "This audit found no clear leak to begin with, so it cannot show any benefit"
+        ),
+    }[outcome]
+    figure = wording.GROUPS[PEOPLE if group == PEOPLE else RECORDS].label(AUC)
+    text = (
+        f"{opening}: the strongest attack's {figure} went from "
+        f"{leakage.before[group].auc.value:.1%} to {leakage.after[group].auc.value:.1%} "
+        f"({wording.points(leakage.change[group].auc)} points)."
+    )
+    if outcome is Outcome.REDUCED and beats_guessing(leakage.after[group]):
+        text += " It still leaks."
+    return text
+
+
+def _of_candidate(
+    assessment: Assessment, candidate: str, baseline: str, additions: Additions
+) -> list[str]:
+    results = assessment.results
+    cost = _cost(assessment, candidate)
+    if not assessment.is_useful(candidate):
+        model = "The rewound model" if results.arms[candidate].rewinds else f"The arm {candidate}"
+        learning = LEARNING[assessment.learning[candidate]]
+        return [f"{model} {learning}, so its leakage says nothing for the method: {cost}."]
+    treatment = wording.treatment(results, candidate)
     if not results.arms[baseline].is_undefended:
-        subject = f"compared with the arm {baseline}, {subject}"
-    effect = {-1: "reduced", 0: "made no clear difference to", 1: "increased"}[
-        leakage_against(results, candidate, baseline)
+        treatment = f"compared with the arm {baseline}, {treatment}"
+    effect = {
+        Outcome.REDUCED: "reduced leakage",
+        Outcome.MIXED: "reduced leakage on some records and increased it on others",
+        Outcome.NO_DIFFERENCE: "made no clear difference to leakage",
+        Outcome.INCREASED: "increased leakage",
+    }[assessment.outcome]
+    sentences = [
+        f"{wording.capitalized(treatment)} {effect}: {wording.headline(results)} went from "
+        f"{_headline(results, baseline)} to {_headline(results, candidate)}, and {cost}."
     ]
-    before, after = (
-        wording.bare_percent(results.arms[name].worst[group][metric])
-        for name in (baseline, candidate)
-    )
-    return (
-        f"{wording.capitalized(subject)} {effect} leakage: {wording.headline(results)} went from "
-        f"{before} to {after}, and {_cost(results, difference)}."
-    )
+    for sign, phrase in _AGAINST.items():
+        controls = [
+            _control(assessment, candidate, name)
+            for name, comparison in assessment.comparisons.items()
+            if name != baseline and comparison.sign == sign and not comparison.disagrees
+        ]
+        if controls:
+            sentences.append(f"It {phrase} {wording.listing(controls)}.")
+    for name, comparison in assessment.disagreements.items():
+        other = "the baseline" if name == baseline else _control(assessment, candidate, name)
+        groups = _by_group(results, comparison, additions)
+        sentences.append(f"Against {other}, the groups of records disagree: it leaked {groups}.")
+    return sentences
 
 
-def _against_controls(results: Results, candidate: str, baseline: str) -> list[str]:
-    phrases = {-1: "leaked less than", 0: "cannot be told apart from", 1: "leaked more than"}
-    controls: dict[int, list[str]] = {sign: [] for sign in phrases}
-    for name in results.comparisons[candidate]:
-        if name != baseline:
-            sign = leakage_against(results, candidate, name)
-            controls[sign].append(_control(results, candidate, name))
-    return [f"It {phrases[s]} {wording.listing(names)}." for s, names in controls.items() if names]
+def _headline(results: Results, name: str) -> str:
+    headline = results.headline
+    return wording.bare_percent(results.arms[name].worst[headline.group][headline.metric])
 
 
-def _control(results: Results, candidate: str, name: str) -> str:
+def _by_group(results: Results, comparison: Comparison, additions: Additions) -> str:
+    parts = []
+    for group, change in comparison.changes.items():
+        way = {-1: "less", 0: "not clearly less or more", 1: "more"}[direction(change)]
+        metric = results.headline.metric if group == results.headline.group else AUC
+        figure = f"{wording.METRICS[metric]} {wording.points(change)} points"
+        parts.append(f"{way} on {additions.group(group).name} ({figure})")
+    return wording.listing(parts)
+
+
+def _control(assessment: Assessment, candidate: str, name: str) -> str:
     """Names a control with its utility, since a model that learns nothing leaks nothing."""
-    ours, arm, convention = results.arms[candidate], results.arms[name], CONVENTIONS.get(name)
-    text = (convention and convention.description) or name
-    if ours.procedure == arm.procedure == "scratch" and arm.defense != "none":
+    results = assessment.results
+    description = CONVENTIONS[name].description if name in CONVENTIONS else None
+    text = description or name
+    judged = results.arms[candidate]
+    control = results.arms[name]
+    if judged.procedure == control.procedure == "scratch" and control.defense != "none":
         text = f"the arm {name}"  # "The defense from scratch" would fit the candidate too.
-    elif text != name and not _is_like_for_like(ours, arm):
+    elif description and not _is_like_for_like(judged, control):
         text = f"the arm {name}"
-    if arm.learned_nothing:
-        return f"{text} (which learned nothing)"
+    if not assessment.is_useful(name):
+        return f"{text} (which {LEARNING[assessment.learning[name]]})"
     change = results.comparisons[candidate][name].utility[results.utility]
     if change is None or direction(change) == 0:
         return text
     measure = wording.utility(results).measure
     # The change is the candidate's value minus the control's, and the words are about the control.
-    words = measure.higher if direction(change) < 0 else measure.lower
-    return f"{text} ({measure.amount(change)} {words})"
+    return f"{text} ({measure.amount(change)} {measure.comparative(is_higher=change.value < 0)})"
 
 
 def _is_like_for_like(candidate: ArmResult, control: ArmResult) -> bool:
@@ -129,126 +199,214 @@ def _is_like_for_like(candidate: ArmResult, control: ArmResult) -> bool:
     return same_defense and wording.own_setup(candidate) == wording.own_setup(control)
 
 
-def _cost(results: Results, difference: Difference) -> str:
-    def moved(utility: wording.Utility) -> str:
-        change = difference.utility[utility.key]
-        if change is None or direction(change) == 0:
-            size = utility.measure.change(change) + utility.measure.unit
-            return f"{utility.name} did not clearly change ({size})"
-        way = "rose" if direction(change) > 0 else "fell"
-        return f"{utility.name} {way} by {utility.measure.amount(change)}"
+def _cost(assessment: Assessment, name: str) -> str:
+    parts = []
+    for cost in assessment.costs[name]:
+        utility = wording.Utility(cost.utility)
+        moved = f"{utility.name} {MOVED[direction(cost.change)]}"
+        if cost.change and direction(cost.change):
+            parts.append(f"{moved} by {utility.measure.amount(cost.change)}")
+        else:
+            parts.append(f"{moved} ({utility.measure.change(cost.change)}{utility.measure.unit})")
+    return " while ".join(parts)
 
-    return " while ".join(map(moved, wording.utilities(results)))
+
+def _best(assessment: Assessment, best: str) -> str:
+    results = assessment.results
+    text = (
+        f"The best arm is {best}: its {wording.headline(results)} is {_headline(results, best)}, "
+        f"and against {results.baseline}, {_cost(assessment, best)}."
+    )
+    if any(assessment.reference.get(name, False) is not False for name in results.singles):
+        text += " Controls that may expose the reference set do not count."
+    return text
 
 
-def _exposed(results: Results) -> list[str]:
-    """Sentences on people, a server, the reference set, and any subgroup that is far worse off."""
-    ours = results.frontier.choice if results.frontier else results.candidate
-    named = [name for name in (results.baseline, ours) if name in results.measured]
-    arms = {name: results.arms[name] for name in filter(None, named)} or dict(
-        [*results.measured.items()][:1]
+def _of_search(assessment: Assessment, search: Search) -> list[str]:
+    results = assessment.results
+    choice = assessment.arm
+    budget = f"the budget of {wording.utility(results).measure.cost(search.budget)}"
+    baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
+    if assessment.outcome is Outcome.BASELINE_FAILED:
+        return [f"The search compared nothing, since its baseline, the arm {baseline}, failed."]
+    if assessment.outcome is Outcome.NOTHING_FITS or not (choice and baseline):
+        is_defended = baseline and not results.arms[baseline].is_undefended
+        return [
+            f"Nothing fits {budget}: no arm that learned something, and leaks less than "
+            f"{f'the arm {baseline}' if is_defended else 'no defense'}, was safely within it."
+        ]
+    figures = _on_fresh_models(assessment, search, choice, baseline)
+    if assessment.outcome is Outcome.CONFIRMED:
+        return [f"Within {budget}, ship {choice}.", figures]
+    if assessment.outcome is Outcome.COST_UNSETTLED:
+        return [
+            f"To leak less, ship {choice}. Whether it keeps {budget} is not settled: it could "
+            f"cost up to {unsettled_costs(assessment)}.",
+            figures,
+        ]
+    if not assessment.is_useful(choice):
+        choice_then = f"{choice}, which then {LEARNING[assessment.learning[choice]]}"
+    else:
+        choice_then = choice
+    deciding = wording.points(deciding_change(results, choice))
+    reasons = {
+        Shortfall.LEARNING: "On the pool's unseen records, it did not clearly beat a constant.",
+        Shortfall.COST: "Its estimated cost is above the budget.",
+        Shortfall.NO_CLEAR_FALL: f"The highest AUC did not clearly fall: {deciding} points.",
+        Shortfall.ROSE_ELSEWHERE: "On one group of records, the AUC clearly rose.",
+    }
+    opening = f"Nothing was confirmed within {budget}. The search picked {choice_then}."
+    return [opening, figures, *(reasons[shortfall] for shortfall in assessment.shortfalls)]
+
+
+def unsettled_costs(assessment: Assessment) -> str:
+    """The most that a search's choice could cost, such as `11.8 points of AUROC`."""
+    measures = ((wording.Utility(c.utility).measure, c.at_most) for c in assessment.unsettled)
+    return wording.listing(
+        [f"{measure.cost(most)} of {measure.name}" for measure, most in measures]
     )
 
-    def listed(found: dict[str, Rates | None]) -> str:
-        where = {name: f" in {name}" * (len(results.arms) > 1) for name in found}
-        return wording.listing(
-            [f"{wording.percent(r.auc)}%{where[n]}" for n, r in found.items() if r]
-        )
 
-    sentences = []
-    if by_person := listed({name: arm.worst.get(PEOPLE) for name, arm in arms.items()}):
-        sentences.append(f"With all of a person's records taken together, the AUC is {by_person}.")
-    if by_server := listed({name: arm.worst.get(SERVER) for name, arm in arms.items()}):
-        sentences.append(f"The server, which sees every update, reaches an AUC of {by_server}.")
-    if known := listed({name: arm.worst.get(KNOWN_START) for name, arm in arms.items()}):
-        secrecy = cautions.about_the_start(arms.values())
-        sentences.append(f"With the initial weights known, the AUC is {known}. {secrecy}")
-    if set_aside := listed({name: arm.worst.get(REFERENCE) for name, arm in arms.items()}):
-        sentences.append(f"The reference records must be public: their AUC is {set_aside}.")
-    for subgroup in dict.fromkeys(filter(None, (arm.most_exposed for arm in arms.values()))):
+def _on_fresh_models(assessment: Assessment, search: Search, choice: str, baseline: str) -> str:
+    results = assessment.results
+    arms = results.arms[baseline], results.arms[choice]
+    moves = []
+    for group in (RECORDS, CANARIES) if results.data.canaries else (RECORDS,):
+        before, after = (arm.worst[group].auc.value for arm in arms)
+        moves.append(f"from {before:.1%} to {after:.1%} on {wording.GROUPS[group].name}")
+    if search.worst_group and arms[0].subgroups:
+        before, after = (max(rates.auc.value for rates in arm.subgroups.values()) for arm in arms)
+        moves.append(f"from {before:.1%} to {after:.1%} in the most exposed group")
+    costs = []
+    for cost in assessment.costs[choice]:
+        utility = wording.Utility(cost.utility)
+        change = utility.measure.change(cost.change)
+        costs.append(f"{utility.name} changed by {change}{utility.measure.unit}")
+    return (
+        f"On fresh models the worst-case AUC went {wording.listing(moves)}, and "
+        f"{' while '.join(costs)}."
+    )
+
+
+def _of_one_arm(assessment: Assessment) -> str:
+    arms = assessment.results.arms
+    if assessment.arm is None:
+        return "No arm has figures."
+    auc = wording.percent(arms[assessment.arm].worst[RECORDS].auc)
+    name = "The model" if len(arms) == 1 else f"The arm {assessment.arm}"
+    return f"{name} {_ALONE[assessment.outcome]}: the strongest attack reaches an AUC of {auc}%."
+
+
+def _exposed(assessment: Assessment, additions: Additions) -> list[str]:
+    """Sentences on the further groups of records, and on any subgroup that is far worse off."""
+    results = assessment.results
+    arms = assessment.arms
+
+    def listed(by_arm: dict[str, Rates | None]) -> str:
+        aucs = {name: f"{wording.percent(rates.auc)}%" for name, rates in by_arm.items() if rates}
+        if len(results.arms) == 1:
+            return "".join(aucs.values())
+        return wording.listing([f"{auc} in {name}" for name, auc in aucs.items()])
+
+    measured = dict.fromkeys(group for arm in arms.values() for group in arm.worst)
+    findings = {group: additions.group(group).finding for group in judged_groups(measured)}
+    secrecy = cautions.about_the_start(arms.values())
+    findings[KNOWN_START] = f"With the initial weights known, the AUC is {{}}. {secrecy}"
+    findings[REFERENCE] = "The reference records show no clear leak: their AUC is {}."
+    if any(assessment.reference.get(name) for name in arms):
+        findings[REFERENCE] = "The reference records must be public: their AUC is {}."
+    sentences = [
+        finding.format(listed({name: arm.worst.get(group) for name, arm in arms.items()}))
+        for group, finding in findings.items()
+        if finding and group in measured
+    ]
+    for subgroup in dict.fromkeys(assessment.exposed.values()):
         aucs = listed({name: arm.subgroups.get(subgroup) for name, arm in arms.items()})
-        uneven = [name for name, arm in arms.items() if arm.most_exposed == subgroup]
-        where = f" in {wording.listing(uneven)}" * (len(uneven) < len(arms))
+        uneven = [name for name, exposed in assessment.exposed.items() if exposed == subgroup]
+        where = f" in {wording.listing(uneven)}" if len(uneven) < len(arms) else ""
         who = wording.capitalized(wording.subgroup(results, *subgroup))
         sentences.append(f"{who} is far worse off than the average{where}: its AUC is {aucs}.")
     return sentences
 
 
-def _of_search(results: Results, search: Search, judged: Judgment) -> str:
-    choice, within = judged.arm, f"the budget of {wording.budget(results, search.budget)}"
-    baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
-    if judged.outcome is Outcome.BASELINE_FAILED:
-        return f"The search compared nothing, since its baseline, the arm {baseline}, failed."
-    if judged.outcome is Outcome.NOTHING_FITS or not (choice and baseline):
-        is_defended = baseline and not results.arms[baseline].is_undefended
-        return (
-            f"Nothing fits {within}: no arm that learned something, and leaks less than "
-            f"{f'the arm {baseline}' if is_defended else 'no defense'}, was safely within it."
-        )
-    before, after, moves, costs = results.arms[baseline], results.arms[choice], [], []
-    for group in (RECORDS, CANARIES) if results.data.canaries else (RECORDS,):
-        then, now = before.worst[group].auc.value, after.worst[group].auc.value
-        moves.append(f"from {then:.1%} to {now:.1%} on {wording.GROUPS[group]}")
-    if search.worst_group and before.subgroups:
-        then, now = (max(r.auc.value for r in arm.subgroups.values()) for arm in (before, after))
-        moves.append(f"from {then:.1%} to {now:.1%} in the most exposed group")
-    for utility in wording.utilities(results):
-        change, measure = (
-            results.comparisons[choice][baseline].utility[utility.key],
-            utility.measure,
-        )
-        costs.append(f"{utility.name} changed by {measure.change(change)}{measure.unit}")
-    cost = " while ".join(costs)
-    found = f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {cost}."
-    if judged.outcome is Outcome.UNCONFIRMED:
-        difference = results.comparisons[choice][baseline]
-        groups = [group for group in (RECORDS, CANARIES, PEOPLE) if group in difference.leakage]
-        deciding = difference.leakage[max(groups, key=lambda g: before.worst[g].auc.value)].auc
-        deciding = (search.worst_group and difference.worst_group_auc) or deciding
-        needed = f" The highest AUC did not clearly fall: {wording.points(deciding)} points."
-        needed *= direction(deciding) >= 0
-        choice += ", which then learned nothing" * after.learned_nothing
-        return f"Nothing was confirmed within {within}. The search picked {choice}. {found}{needed}"
-    if may_exceed_budget(results, choice, baseline, search.budget):
-        found += f" {'An' if costs[1:] else 'That'} interval reaches past the budget."
-    return f"Within {within}, ship {choice}. {found}"
+def matched(
+    results: Results, additions: Additions
+) -> Iterator[tuple[str, str, dict[str, Interval | None]]]:
+    """Yields each arm of the candidate series, a rival at its point, and how they differ."""
+    headline = results.headline
+    for name, arm in results.measured.items():
+        if not arm.series or arm.series != results.candidate_series:
+            continue
+        for rival, difference in results.comparisons.get(name, {}).items():
+            if results.arms[rival].point != arm.point:
+                continue
+            changes = {
+                wording.utility(results).name: difference.utility[results.utility],
+                wording.headline(results): difference.leakage[headline.group][headline.metric],
+            }
+            for key, group in additions.groups.items():
+                if key in difference.leakage:
+                    changes[group.label(AUC)] = difference.leakage[key].auc
+            for key, label in additions.figures.items():
+                if key in difference.utility:
+                    changes[label] = difference.utility[key]
+            yield name, rival, changes
 
 
-def _of_one_arm(results: Results, judged: Judgment) -> str:
-    if (name := judged.arm) is None:
-        return "No arm has figures."
-    auc = results.arms[name].worst[RECORDS].auc
-    found = "leaks membership" if judged.outcome is Outcome.LEAKS else "shows no clear leak"
-    if judged.outcome is Outcome.NO_CLEAR_LEAK and leaks_somewhere(results, name):
-        found += " on the average record, but does on some groups or people"
-    if (given := results.audit.one_model) and given.blind.low > 0.5:
-        found = "cannot be judged on these records"
-    subject = "The model" if len(results.arms) == 1 else f"The arm {name}"
-    return f"{subject} {found}: the strongest attack reaches an AUC of {wording.percent(auc)}%."
+def _at_equal_utility(results: Results) -> list[str]:
+    """Says which series the candidate series beats at equal utility, if it has rivals."""
+    signs = {name: direction(each.gap) for name, each in results.equal_utility.items() if each.gap}
+    parts = [
+        f"{phrase} {wording.listing([name for name in signs if signs[name] == sign])}"
+        for sign, phrase in _AGAINST.items()
+        if sign in signs.values()
+    ]
+    opening = f"At equal {wording.utility(results).name}, the series {results.candidate_series}"
+    return [f"{opening} {'; it '.join(parts)}."] if parts else []
 
 
-def leak_location(results: Results) -> str | None:
+def _at_equal_settings(results: Results, additions: Additions) -> list[str]:
+    """For each rival series, counts the shared points at which each figure clearly differs."""
+    by_series: dict[str | None, list[dict[str, Interval | None]]] = {}
+    for _, rival, changes in matched(results, additions):
+        by_series.setdefault(results.arms[rival].series, []).append(changes)
+    sentences = []
+    for series, points in by_series.items():
+        parts = []
+        for label in points[0]:
+            signs = [direction(point[label]) for point in points]
+            counts = {"lower": signs.count(-1), "higher": signs.count(1)}
+            ways = [f"{way} in {count} of {len(points)}" for way, count in counts.items() if count]
+            parts.append(f"its {label} was {wording.listing(ways) or 'never clearly different'}")
+        sentences.append(f"In comparisons with {series} at equal settings, {'; '.join(parts)}.")
+    return sentences
+
+
+def leak_location(results: Results) -> str:
     """Says where the leaking weights are, in two sentences, if that was measured."""
-    found = results.entanglement
-    if not found or not (top := found.statistics["privacy_share@0.01"]):
-        return None
+    entanglement = results.entanglement
+    top = entanglement.statistics["privacy_share@0.01"] if entanglement else None
+    if not (entanglement and top):
+        return ""
     text = (
         f"The top 1% of weights hold {top.value:.0%} of the privacy score, which correlates with "
-        f"learnability at {wording.number(found.statistics['pearson'])}."
+        f"learnability at {wording.number(entanglement.statistics['pearson'])}."
     )
-    layers = by_layer(found)
-    if total := sum(critical for critical, _ in layers.values()):
+    layers = by_layer(entanglement)
+    total = sum(critical for critical, _ in layers.values())
+    if total:
         largest = sorted(layers, key=lambda name: -layers[name][0])[:3]
         parts = [f"{layers[name][0] / total:.0%} in {name}" for name in largest]
-        ranking = f" by {found.ranked_by}" if found.ranked_by else ""
-        text += f" The top {wording.share(found.rate)}{ranking} lie {wording.listing(parts)}."
+        ranking = f" by {entanglement.ranked_by}" if entanglement.ranked_by else ""
+        share = wording.share(entanglement.rate)
+        text += f" The top {share}{ranking} lie {wording.listing(parts)}."
     return text
 
 
-def by_layer(found: Entanglement) -> dict[str, tuple[float, int]]:
+def by_layer(entanglement: Entanglement) -> dict[str, tuple[float, int]]:
     """Each layer's mean number of critical weights, and its size, with bias and kernel together."""
     layers: dict[str, tuple[float, int]] = {}
-    for path, array in found.layers.items():
+    for path, array in entanglement.layers.items():
         name = path.rpartition("/")[0] or path
         critical, size = layers.get(name, (0.0, 0))
         layers[name] = critical + array.critical.value, size + array.weights

@@ -1,128 +1,145 @@
 """How numbers, measures and arms are put into words."""
 
 import math
+import re
 from typing import NamedTuple
 
+from entangle import files
+from entangle.measure.assessment import WORST_SUBGROUP, Assessment
 from entangle.results import (
     AUC,
     CANARIES,
     CLASS_COLUMN,
     CLEAN,
-    ENTANGLEMENT,
+    ERRORS,
     KNOWN_START,
-    LATEST_TASK_ACCURACY,
     PEOPLE,
     RECORDS,
     REFERENCE,
-    SERVER,
     TPR_AT_01_PERCENT,
     TPR_AT_1_PERCENT,
     ArmResult,
     DataSummary,
+    Guarantee,
     Results,
 )
 from entangle.settings.arms import ARM_FIELDS
 from entangle.stats.intervals import Interval
 
 METRICS = {AUC: "AUC", TPR_AT_1_PERCENT: "TPR at 1% FPR", TPR_AT_01_PERCENT: "TPR at 0.1% FPR"}
-GROUPS = {
-    RECORDS: "ordinary records",
-    CANARIES: "canaries",
-    REFERENCE: "reference records",
-    PEOPLE: "people",
-    SERVER: "the clients' updates",
-    KNOWN_START: "ordinary records, with the initial weights known",
-}
-FIGURES = {
-    LATEST_TASK_ACCURACY: "accuracy on the latest task",
-    ENTANGLEMENT["pearson"]: "Pearson",
-    ENTANGLEMENT["partial_pearson"]: "|w| partialled out",
-    ENTANGLEMENT["overlap@0.01"]: "overlap of the top 1%",
-}
-_SETUP = "model.", "train.", "rewind.base_defense"
 #: Stands for a number that is undefined, or that rests on too few false positives.
 UNRESOLVED = "unresolved"
+#: Longer names could push the summary onto a third page.
+LONGEST_NAME = 48
+_SETUP = "model.", "train.", "rewind.base_defense"
 
 
-class Measure(NamedTuple):
-    """A way to measure how useful a model is, and how to print it.
+class Table(NamedTuple):
+    """Cells as text. The first column names the row."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+
+class Group(NamedTuple):
+    """The words for a group of records whose leakage is reported apart.
 
     Attributes:
-        lower: Describes a model with a lower value than another.
-        higher: Describes a model with a higher value.
-        largest_budget: The largest loss of utility at which series are compared.
+        name: What follows "on", such as `canaries`.
+        figure: The name of a figure on it, with `{}` for the metric.
+        finding: The verdict's sentence on it, with `{}` for the AUCs.
+        plain: The sentence with which the summary opens its paragraph on it.
     """
 
     name: str
-    higher_is_better: bool
-    is_percentage: bool
-    lower: str
-    higher: str
-    largest_budget: str
+    figure: str = "{}"
+    finding: str = ""
+    plain: str = ""
+
+    def label(self, metric: str) -> str:
+        """The name of a measure of leakage, such as `canary TPR at 1% FPR`."""
+        return self.figure.format(METRICS[metric])
+
+
+GROUPS = {
+    RECORDS: Group("ordinary records"),
+    CANARIES: Group("canaries", "canary {}"),
+    REFERENCE: Group("reference records"),
+    PEOPLE: Group(
+        "people", "{} by person", "With all of a person's records taken together, the AUC is {}."
+    ),
+    KNOWN_START: Group("ordinary records, with the initial weights known", "known-start {}"),
+    WORST_SUBGROUP: Group("the most exposed group", "{} in the worst group"),
+}
+
+
+class Measure(NamedTuple):
+    """A way to measure how useful a model is: a share, or else an error."""
+
+    name: str
+    is_error: bool
 
     @property
     def scale(self) -> int:
         """The factor from a stored value to a printed one."""
-        return 100 if self.is_percentage else 1
+        return 1 if self.is_error else 100
 
     @property
     def unit(self) -> str:
         """What follows a difference in a sentence."""
-        return " points" if self.is_percentage else ""
+        return "" if self.is_error else " points"
 
     @property
     def cost_label(self) -> str:
         """What a defense's cost in it is called, with its unit."""
-        return f"{self.name} lost, points" if self.higher_is_better else f"rise in {self.name}, %"
+        return f"rise in {self.name}, %" if self.is_error else f"{self.name} lost, points"
+
+    def labeled(self, text: str) -> str:
+        """Adds its unit to the title of a column or an axis."""
+        return text if self.is_error else f"{text} %"
 
     def value(self, interval: Interval | None) -> str:
         """A value with its interval."""
-        return percent(interval) if self.is_percentage else number(interval, _digits(interval))
+        return number(interval, self._digits(interval), self.scale)
 
     def change(self, interval: Interval | None) -> str:
         """A difference with its sign and its interval."""
-        return (
-            points(interval)
-            if self.is_percentage
-            else number(interval, _digits(interval), sign="+")
-        )
+        return number(interval, self._digits(interval), self.scale, "+")
 
     def amount(self, interval: Interval) -> str:
         """The size of a difference, such as `4.4 points` or `0.35`."""
-        digits = 1 if self.is_percentage else _digits(interval)
-        return f"{self.scale * abs(interval.value):.{digits}f}{self.unit}"
+        return f"{self.scale * abs(interval.value):.{self._digits(interval)}f}{self.unit}"
+
+    def cost(self, share: float) -> str:
+        """A cost or a budget, such as `3 points` or `3%`."""
+        return f"{100 * share:.3g}{self.unit or '%'}"
+
+    def comparative(self, *, is_higher: bool) -> str:
+        """Describes a model with a higher or a lower value than another."""
+        if self.name == "accuracy":
+            return "more accurate" if is_higher else "less accurate"
+        return f"{'higher' if is_higher else 'lower'} in {self.name}"
+
+    def _digits(self, interval: Interval | None) -> int:
+        """An error gets two decimals, or as many as a small one needs to show two figures."""
+        if not self.is_error:
+            return 1
+        size = max(abs(interval.low), abs(interval.high)) if interval else 0
+        return max(2, 1 - math.floor(math.log10(size))) if size else 2
 
 
-def _digits(interval: Interval | None) -> int:
-    """Two decimals, or as many as a small quantity needs to show two figures."""
-    size = max(abs(interval.low), abs(interval.high)) if interval else 0
-    return max(2, 1 - math.floor(math.log10(size))) if size else 2
-
-
-def _rate(name: str) -> Measure:
-    return Measure(name, True, True, f"lower in {name}", f"higher in {name}", "10 points")
-
-
-def _error(name: str) -> Measure:
-    return Measure(name, False, False, f"lower in {name}", f"higher in {name}", "10% more")
-
-
-#: All that the report knows about measures of utility, by the end of their keys in the results.
+#: The measures of utility, by the end of their keys in the results.
 MEASURES = {
-    "accuracy": Measure(
-        "accuracy",
-        higher_is_better=True,
-        is_percentage=True,
-        lower="less accurate",
-        higher="more accurate",
-        largest_budget="10 points",
-    ),
-    "balanced_accuracy": _rate("balanced accuracy"),
-    "auroc": _rate("AUROC"),
-    "log_loss": _error("log loss"),
-    "rmse": _error("RMSE"),
-    "r2": _rate("R²"),
-    "perplexity": _error("perplexity"),
+    key: Measure(name, key in ERRORS)
+    for key, name in {
+        "accuracy": "accuracy",
+        "balanced_accuracy": "balanced accuracy",
+        "auroc": "AUROC",
+        "log_loss": "log loss",
+        "rmse": "RMSE",
+        "r2": "R²",
+        "perplexity": "perplexity",
+    }.items()
 }
 
 
@@ -154,7 +171,7 @@ class Utility(NamedTuple):
     @property
     def label(self) -> str:
         """Its name with its unit, for a column or an axis."""
-        return self.name + " %" * self.measure.is_percentage
+        return self.measure.labeled(self.name)
 
 
 def utility(results: Results) -> Utility:
@@ -164,12 +181,15 @@ def utility(results: Results) -> Utility:
 
 def utilities(results: Results) -> list[Utility]:
     """That measure, and the one that is held beside it, if any."""
-    return [Utility(key) for key in (results.utility, results.second_utility) if key]
+    return [Utility(key) for key in results.utilities]
 
 
-def budget(results: Results, amount: float) -> str:
-    """A search's budget with its unit, such as `3 points` or `3%`."""
-    return f"{100 * amount:g}{' points' if utility(results).measure.is_percentage else '%'}"
+def search_leakage(results: Results) -> str:
+    """The name of the figure by which a search ranks its candidates."""
+    if results.frontier and results.frontier.worst_group:
+        return "AUC in the worst group"
+    groups = {group for arm in results.measured.values() for group in arm.worst}
+    return "AUC" if groups <= {RECORDS, REFERENCE, KNOWN_START} else "highest AUC of any group"
 
 
 def subgroup_sizes(data: DataSummary) -> dict[str, dict[str, int]]:
@@ -260,17 +280,84 @@ def share(fraction: float) -> str:
     return f"{fraction * 100:.3g}%"
 
 
-def leakage(group: str, metric: str) -> str:
-    """The name of a measure of leakage, such as `canary TPR at 1% FPR`."""
-    whose = {CANARIES: "canary ", SERVER: "server ", KNOWN_START: "known-start "}.get(group, "")
-    return whose + METRICS[metric] + " by person" * (group == PEOPLE)
-
-
 def headline(results: Results) -> str:
     """The name of the measure of leakage that the verdict rests on."""
-    return leakage(results.headline.group, results.headline.metric)
+    return GROUPS[results.headline.group].label(results.headline.metric)
+
+
+def epsilon(privacy: Guarantee) -> str:
+    """A proven ε, such as `ε = 2 at δ = 1e-05`."""
+    return f"ε = {privacy.epsilon:.3g} at δ = {privacy.delta:g}"
 
 
 def listing(items: list[str], last: str = "and") -> str:
     """Joins items as in `a, b and c`."""
     return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+# The rest is for a reader who is no specialist.
+
+
+def shortened(text: str) -> str:
+    """Keeps both ends of a long name, since the points of a sweep differ at the end."""
+    half = LONGEST_NAME // 2
+    return text if len(text) <= LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def quoted(name: str) -> str:
+    """The name of a column, a class or a file, within a sentence."""
+    return f"“{shortened(name)}”"
+
+
+def quoted_arm(name: str) -> str:
+    """The same for an arm, whose name can hold a swept path. Of that, only the end is kept."""
+    return quoted(files.without_folders(name))
+
+
+def source_name(results: Results) -> str:
+    """The name of the data's file or folder, without the path to it."""
+    return shortened(re.split(r"[/\\]", results.data.source.rstrip("/\\"))[-1])
+
+
+def title(results: Results) -> str:
+    """What was audited: one given model by its name, or else the data."""
+    given = results.audit.one_model
+    return shortened(given.name) if given and given.name else source_name(results)
+
+
+def method(assessment: Assessment, name: str) -> str:
+    """An arm as it follows "with" or "than": `no defense`, `the defense`, or else its name."""
+    if assessment.baseline and name == assessment.arm:
+        return "the defense"
+    return "no defense" if assessment.results.arms[name].is_undefended else quoted_arm(name)
+
+
+def heading(assessment: Assessment, name: str) -> str:
+    """An arm as a heading, such as `No defense`."""
+    arms = assessment.results.arms
+    if arms[name].is_undefended:
+        return "No defense"
+    return "The model" if len(arms) == 1 else f"With {method(assessment, name)}"
+
+
+def by_arm(assessment: Assessment, values: dict[str, str]) -> str:
+    """Joins values, as in `61 with no defense and 53 with the defense`, or gives a lone arm's."""
+    if len(assessment.results.arms) == 1 and not assessment.results.frontier:
+        return "".join(values.values())
+    return listing([f"{value} with {method(assessment, name)}" for name, value in values.items()])
+
+
+def in_100(share: float) -> str:
+    """A share as a count out of 100, such as `about 61`."""
+    return "fewer than 1" if share < 0.005 else f"about {100 * share:.0f}"
+
+
+def times_in_100(share: float) -> str:
+    """A share as how often something happens, such as `about 61 times in 100`."""
+    rare = {"fewer than 1": "less than once", "about 1": "about once"}
+    return f"{rare.get(in_100(share), f'{in_100(share)} times')} in 100"
+
+
+def span(share: Interval) -> str:
+    """A share's interval as counts out of 100, such as `58 to 64`."""
+    return f"{100 * share.low:.0f} to {100 * share.high:.0f}"

@@ -1,1 +1,60 @@
-"""Studies beside the main one: federated and continual learning, and the paper's claims."""
+"""Studies beside the main one: federated and continual learning, and the paper's claims.
+
+Shared code reaches them only through the names here. A scenario can add methods, further stages and
+results, and its own labels, tables and sections of the report.
+"""
+
+import dataclasses
+
+from entangle.engine.fleet import Fleet
+from entangle.engine.stages import Stage
+from entangle.measure.findings import Findings
+from entangle.measure.measures import Measures
+from entangle.plan.arm import Method
+from entangle.plan.plan import Plan
+from entangle.report.additions import Additions
+from entangle.results import Results, as_json
+from entangle.scenarios import claims, claims_report, continual, federated, federated_server
+from entangle.scenarios.mask_stability import StabilityPlan
+from entangle.store.blocks import Store
+from entangle.tasks.utility import ACCURACY
+
+#: Further procedures for `entangle.arm`.
+METHODS: dict[str, Method] = {
+    "federated": federated.Federated(),
+    "continual": continual.Continual(),
+}
+
+
+def is_extended(plan: Plan) -> bool:
+    """Whether a study asks for further results. Call it before unused settings are refused."""
+    # The paper's claims are in terms of accuracy, so other tasks never read that field.
+    can_judge = plan.task.utilities[0] is ACCURACY and plan.budget is None
+    return can_judge and bool(plan.settings.audit.claims)
+
+
+def pending(plan: Plan, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
+    """As `Executor.pending`, for the stages that only `extend` needs."""
+    return StabilityPlan(plan).pending(store, fleet) if is_extended(plan) else []
+
+
+def extend(
+    findings: Findings, plan: Plan, store: Store, fleet: Fleet, measured: dict[str, Measures]
+) -> Findings:
+    """Adds the further results that a study asks for. They need its weights to be inspected."""
+    results = findings.results
+    if not (is_extended(plan) and results.entanglement):
+        return findings
+    judged = claims.judge(results, measured)
+    added = {
+        "claims": {number: as_json(claim) for number, claim in judged.items()},
+        "questions": as_json(StabilityPlan(plan).measure(store, fleet)),
+    }
+    results = dataclasses.replace(results, scenarios=results.scenarios | added)
+    return dataclasses.replace(findings, results=results)
+
+
+def additions(results: Results) -> Additions:
+    """What all scenarios add to the report on some results."""
+    of_server = federated_server.additions(results)
+    return claims_report.additions(results) | of_server | continual.ADDITIONS

@@ -4,19 +4,41 @@ Each criterion is a figure that must lie on one side of a threshold. Arms are fo
 settings, not their names, and a claim whose arms are missing is not judged.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
-from entangle.measure.comparisons import Yardstick
 from entangle.measure.measures import Measures
-from entangle.results import Claim, Criterion, Entanglement, Outcome, Results
+from entangle.results import Entanglement, Results
+from entangle.stats import tradeoff
 from entangle.stats.intervals import Estimate, Interval
-from entangle.tasks.utility import ACCURACY
 
 FEW_WEIGHTS = 0.01
 PRUNED = 0.9
 PAPER_DEFENSES = ("relaxloss", "ccl", "hamp", "dpsgd")
-_ACCURACY = Yardstick("test_accuracy", ACCURACY.cost)
+#: The fifth claim averages over budgets of up to 10 points of accuracy.
+LARGEST_BUDGET = 0.1
+
+Outcome = Literal["holds", "fails", "undecided"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    """A figure whose whole interval must lie on one side of a threshold."""
+
+    what: str
+    figure: Interval | None
+    side: Literal["above", "below"]
+    threshold: float
+    verdict: Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """One of the paper's claims, as judged."""
+
+    verdict: Outcome
+    criteria: list[Criterion]
 
 
 def judge(results: Results, measured: dict[str, Measures]) -> dict[str, Claim]:
@@ -50,17 +72,21 @@ def criterion(
 
 
 def _together(verdicts: Iterable[Outcome]) -> Outcome:
-    found = set(verdicts)
-    return "fails" if "fails" in found else "undecided" if "undecided" in found else "holds"
+    reached = set(verdicts)
+    if "fails" in reached:
+        return "fails"
+    return "undecided" if "undecided" in reached else "holds"
 
 
 class _Arms:
     def __init__(self, results: Results, measured: dict[str, Measures], baseline: str):
-        self.results, self.measured, self.baseline = results, measured, baseline
-        self.accuracy = {name: ours.utility[_ACCURACY.key] for name, ours in measured.items()}
-        self.auc = {name: ours.auc for name, ours in measured.items()}
+        self.results = results
+        self.measured = measured
+        self.baseline = baseline
+        self.accuracy = {name: arm.utility["test_accuracy"] for name, arm in measured.items()}
+        self.auc = {name: arm.auc for name, arm in measured.items()}
 
-    def having(self, **wanted: Any) -> list[str]:
+    def having(self, **wanted: object) -> list[str]:
         return [name for name, arm in self.results.measured.items() if arm.has(**wanted)]
 
     def rate(self, name: str) -> float:
@@ -69,8 +95,9 @@ class _Arms:
     def leak_left(self, name: str) -> Interval | None:
         """An arm's AUC above chance, as a share of the baseline's, if that is clear."""
         before = self.auc[self.baseline]
+        interval = before.interval()
         # An arm that learned nothing has no leak left, wherever the leak was.
-        is_clear = (found := before.interval()) and found.low > 0.5 and self.measured[name].learned
+        is_clear = interval and interval.low > 0.5 and self.measured[name].learned
         return ((self.auc[name] - 0.5) / (before - 0.5)).interval() if is_clear else None
 
 
@@ -80,7 +107,9 @@ def _few_weights(arms: _Arms) -> Iterator[Criterion]:
         few = [name for name in untuned if 0 < arms.rate(name) <= FEW_WEIGHTS]
         return max(few, key=arms.rate, default=None)
 
-    if (critical := largest("privacy")) and (random := largest("random")):
+    critical = largest("privacy")
+    random = largest("random")
+    if critical and random:
         what = f"leak left after rewinding the top {arms.rate(critical):.1%}"
         yield criterion(what, arms.leak_left(critical), "below", 0.5)
         gap = arms.auc[critical] - arms.auc[random]
@@ -88,10 +117,10 @@ def _few_weights(arms: _Arms) -> Iterator[Criterion]:
 
 
 def _entangled(entanglement: Entanglement) -> Iterator[Criterion]:
-    found = entanglement.statistics
-    yield criterion("Pearson correlation of the scores", found["pearson"], "above", 0.5)
-    yield criterion("the same with |w| partialled out", found["partial_pearson"], "above", 0.25)
-    yield criterion("overlap of their top 1%", found["overlap@0.01"], "above", 0.25)
+    figures = entanglement.statistics
+    yield criterion("Pearson correlation of the scores", figures["pearson"], "above", 0.5)
+    yield criterion("the same with |w| partialled out", figures["partial_pearson"], "above", 0.25)
+    yield criterion("overlap of their top 1%", figures["overlap@0.01"], "above", 0.25)
 
 
 def _pruning(arms: _Arms) -> Iterator[Criterion]:
@@ -100,21 +129,29 @@ def _pruning(arms: _Arms) -> Iterator[Criterion]:
 
 
 def _location(arms: _Arms) -> Iterator[Criterion]:
-    removed, candidate = arms.having(procedure="remove"), arms.results.candidate
+    removed = arms.having(procedure="remove")
+    candidate = arms.results.candidate
     if removed and candidate in arms.having(procedure="rewind"):
-        ours, base = arms.accuracy[candidate], arms.accuracy[arms.baseline]
-        gap = (ours - arms.accuracy[removed[0]]).interval()
+        rewound = arms.accuracy[candidate]
+        lost = arms.accuracy[arms.baseline] - rewound
+        gap = (rewound - arms.accuracy[removed[0]]).interval()
         yield criterion("accuracy after rewinding minus after removal", gap, "above", 0.1)
-        yield criterion("accuracy lost by rewinding", (base - ours).interval(), "below", 0.05)
+        yield criterion("accuracy lost by rewinding", lost.interval(), "below", 0.05)
 
 
 def _beats_scratch(arms: _Arms) -> Iterator[Criterion]:
     def area(procedure: str, defense: str) -> Estimate | None:
         names = arms.having(procedure=procedure, defense=defense)
-        line = [arms.measured[name] for name in names if arms.results.arms[name].varies_strength]
-        return _ACCURACY.least_auc(arms.measured[arms.baseline], line) if line else None
+        line = [name for name in names if arms.results.arms[name].varies_strength]
+        if not line:
+            return None
+        points = [arms.baseline, *line]
+        costs = [arms.accuracy[arms.baseline] - arms.accuracy[name] for name in points]
+        return tradeoff.mean_least_leak(costs, [arms.auc[name] for name in points], LARGEST_BUDGET)
 
     for defense in PAPER_DEFENSES:
-        if (rewound := area("rewind", defense)) and (scratch := area("scratch", defense)):
+        rewound = area("rewind", defense)
+        scratch = area("scratch", defense)
+        if rewound and scratch:
             what = f"{defense}: AUC after rewinding minus from scratch, at equal accuracy"
             yield criterion(what, (rewound - scratch).interval(), "below", 0)

@@ -15,13 +15,23 @@ from entangle import masks
 from entangle.components import AMOUNT, COUNT, Component, Trait, one_of
 from entangle.defenses.base import Defense, Step
 from entangle.engine.procedure import Data, Loop, Model, Procedure
+from entangle.engine.stages import Stage
 from entangle.engine.train import Trainer
 from entangle.models.network import Network
 from entangle.numerics import trees
+from entangle.plan.arm import Arm, Method
+from entangle.plan.base_model import BaseModel
 from entangle.procedures import Training
-from entangle.results import LATEST_TASK_ACCURACY
+from entangle.report.additions import Additions
+from entangle.settings.arms import ArmSettings
+from entangle.tasks.readings import querying
 from entangle.types import Array, PyTree, Variables
 
+LATEST_TASK_ACCURACY = "latest_task_accuracy"
+ADDITIONS = Additions(
+    figures={LATEST_TASK_ACCURACY: "accuracy on the latest task"},
+    procedures={"continual": "goes on to train the model on other tasks"},
+)
 _BATCH_SIZE = 64
 
 
@@ -82,7 +92,8 @@ class LearnTask(Training):
         previous: Model,
         ranking: PyTree = None,
     ) -> Loop:
-        recipe, records = self.recipe, (permuted(data.known[0], self.task), data.known[1])
+        recipe = self.recipe
+        records = permuted(data.known[0], self.task), data.known[1]
         if self.stiffness is not None:
             scale = self.stiffness * trees.size(ranking) / (optax.tree.sum(ranking) + 1e-30)
             # A stiffer spring would throw its weight past the origin in one step.
@@ -124,3 +135,26 @@ def permuted(inputs: Array, task: int) -> Array:
     flat = jnp.reshape(inputs, (len(inputs), -1))
     order = jax.random.permutation(jax.random.fold_in(jax.random.key(0), task), flat.shape[1])
     return flat[:, order].reshape(inputs.shape)
+
+
+class Continual(Method):
+    """Trains the base model on later tasks. Arms that differ in their number share the stages."""
+
+    def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
+        sequence = base_model.settings_of(arm, Sequence)
+        recipe = base_model.with_own_pace(arm, base_model.plain(arm)).replace(on_reference=True)
+        needs = {"initial": base_model.initial, "base": base_model.trained}
+        count = None
+        stiffness = None
+        if sequence.anchor == "frozen":
+            needs["ranking"] = base_model.scores(arm.score.name, arm)
+            count = round(arm.rewind.rate * base_model.architecture.weights)
+        elif sequence.anchor == "ewc":
+            needs["ranking"] = base_model.scores("fisher", arm)
+            stiffness = sequence.stiffness
+        model = base_model.trained
+        for task in range(1, sequence.later_tasks + 1):
+            learning = LearnTask(recipe, task, count, stiffness)
+            model = Stage("defended", learning, {**needs, "previous": model})
+        latest = querying(model, QueryLatestTask(sequence.later_tasks))
+        return Arm(arm, base_model, model, figures=(latest,), alters_reference=True)

@@ -11,17 +11,24 @@ from entangle import masks
 from entangle.components import AMOUNT, COUNT, POSITIVE, Component, Rule, Trait, one_of
 from entangle.defenses import accounting
 from entangle.engine.procedure import Data, Loop, Model
+from entangle.engine.stages import Stage
 from entangle.engine.train import train
+from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.numerics.noise import normal
+from entangle.plan.arm import Arm, Method, Observer
+from entangle.plan.base_model import BaseModel
 from entangle.procedures import Training
 from entangle.results import Guarantee
 from entangle.scenarios import federated_server
+from entangle.settings.arms import ArmSettings
+from entangle.tasks.readings import querying
 from entangle.types import Array, PyTree, Variables
 
 #: By label, each client gets this many stretches of the sorted records (McMahan et al. 2017).
 SHARDS = 2
+_LOCAL_EPOCHS = 2
 
 
 def assign_clients(data: Data, clients: int) -> Array:
@@ -30,7 +37,8 @@ def assign_clients(data: Data, clients: int) -> Array:
     They are the same for every model, and so say nothing about who is a member. People are dealt
     out whole. Without people, each client gets few of the classes.
     """
-    key, records = jax.random.key(0), trees.length(data.pool)
+    key = jax.random.key(0)
+    records = trees.length(data.pool)
     if data.people is not None:
         people = jax.random.permutation(key, jnp.asarray(data.people))
         # Dealt in order of size, no client gets more than one person's rows above its share.
@@ -56,7 +64,7 @@ def local_rows(key: Array, home: Array, is_member: Array, count: int) -> Array:
 
 
 def _padded(rows: Array, multiple: int) -> Array:
-    widths = [(0, -len(rows) % multiple)] + [(0, 0)] * (rows.ndim - 1)
+    widths = [(0, -len(rows) % multiple), *((0, 0) for _ in rows.shape[1:])]
     return jnp.pad(rows, widths, constant_values=-1)
 
 
@@ -127,8 +135,10 @@ class Federate(Training):
     def loop(
         self, key: Array, network: Network, data: Data, initial: Model, ranking: PyTree = None
     ) -> Loop:
-        federation, start = self.federation, initial["variables"]
-        homes, records = assign_clients(data, federation.clients), trees.length(data.pool)
+        federation = self.federation
+        start = initial["variables"]
+        homes = assign_clients(data, federation.clients)
+        records = trees.length(data.pool)
         pool = jax.tree.map(jnp.asarray, data.pool)
         is_member = jnp.zeros(records, bool).at[data.member_rows].set(True)
         share = -(-len(data.member_rows) // federation.clients)
@@ -142,7 +152,8 @@ class Federate(Training):
             return start, noised, (seen, federated_server.scatters(network, idle, noised, pool[0]))
 
         def run_round(index: Array, state: PyTree) -> PyTree:
-            (variables, noised, seen), recipe = state, self.recipe.replace(cuts=())
+            variables, noised, seen = state
+            recipe = self.recipe.replace(cuts=())
             if recipe.learning_rate is not None:
                 recipe = recipe.replace(learning_rate=self.recipe.rate_at(index, federation.rounds))
 
@@ -158,14 +169,14 @@ class Federate(Training):
             keys = jax.random.split(jax.random.fold_in(key, index), federation.clients)
             updates, statistics = jax.vmap(of_client)(keys, homes)
             trusted = noised if ranking is None else jax.tree.map(jnp.logical_not, noised)
-            found = (
+            observed = (
                 federated_server.observe(network, variables, updates, trusted, pool, homes),
                 federated_server.scatters(network, updates, trusted, pool[0]),
             )
             step, statistics = jax.tree.map(lambda leaf: leaf.mean(0), (updates, statistics))
             averaged = {**variables, "params": optax.tree.sub(variables["params"], step)}
             averaged |= {"batch_stats": statistics} if statistics else {}
-            return averaged, noised, optax.tree.add_scale(seen, 1 / federation.rounds, found)
+            return averaged, noised, optax.tree.add_scale(seen, 1 / federation.rounds, observed)
 
         def end(state: PyTree) -> Model:
             variables, _, (seen, scatters) = state
@@ -191,3 +202,35 @@ class Federate(Training):
         # The server compares each of the pool's records with every client's update.
         watching = (self.federation.clients + 6) * 2 / 3
         return self.federation.rounds * (self.recipe.passes() + watching)
+
+
+class Federated(Method):
+    """Trains from θ₀ by federated averaging, and lets the server attack as well."""
+
+    def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
+        federation = base_model.settings_of(arm, Federation)
+        self._check(arm, base_model, federation)
+        recipe = base_model.with_own_pace(arm, base_model.plain(arm).replace(epochs=_LOCAL_EPOCHS))
+        needs = {"initial": base_model.initial}
+        count = None
+        if federation.coordinates == "chosen":
+            needs["ranking"] = base_model.scores(arm.score.name, arm)
+            count = round(arm.rewind.rate * base_model.architecture.weights)
+        model = Stage("defended", Federate(recipe, federation, count), needs)
+        signals = querying(model, federated_server.ReadServer())
+        watching = Observer(federated_server.SERVER, signals, federated_server.ATTACKS)
+        return Arm(arm, base_model, model, federation.guarantee(), observer=watching)
+
+    def _check(self, arm: ArmSettings, base_model: BaseModel, federation: Federation) -> None:
+        people = base_model.workload.data.people
+        most = base_model.counts.members // SHARDS if people is None else len(people) // 2
+        if federation.clients > most:
+            raise UsageError(
+                f"In arm {arm.name}, {federation.clients:,} clients would leave some with nothing "
+                f"to train on. Set clients to at most {most:,}, or add records."
+            )
+        if federation.noise and "batch_stats" in base_model.architecture.shapes:
+            raise UsageError(
+                f"In arm {arm.name}, the clients would send BatchNorm's statistics without noise. "
+                "Use GroupNorm (model.norm='group') or LayerNorm."
+            )

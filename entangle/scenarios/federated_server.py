@@ -1,4 +1,4 @@
-"""What the server of a federation can read off its clients' updates, and its attacks.
+"""What the server of a federation can read off its clients' updates, its attacks and its report.
 
 For each record it asks whether one client, the record's home, trained on it.
 """
@@ -16,8 +16,20 @@ from entangle.engine.procedure import HostProcedure, Model
 from entangle.models.network import Network, as_floats
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
+from entangle.report import wording
+from entangle.report.additions import Additions, Section
+from entangle.report.wording import Group, Table
+from entangle.results import RECORDS, Results
 from entangle.types import Array, Examples, PyTree, Variables
 
+#: The group of the ordinary records, as the server can attack them.
+SERVER = "server"
+_WORDS = Group(
+    "the clients' updates",
+    "server {}",
+    "The server, which sees every update, reaches an AUC of {}.",
+    "Whoever collects the parties' updates sees more than the finished model.",
+)
 #: The signals that are averaged over the rounds, and then those from all rounds together.
 BY_ROUND = ("fedmia", "cosine", "unnoised", "local_gain")
 SIGNALS = (*BY_ROUND, "span", "unnoised_span")
@@ -61,8 +73,10 @@ def observe(
         pool: The audited records.
         homes: As from `assign_clients`.
     """
-    apply_fn, params = network.apply_fn(variables), variables["params"]
-    layers, sizes = network.vector_layers(params), jax.vmap(optax.tree.norm)(updates) + _TINY
+    apply_fn = network.apply_fn(variables)
+    params = variables["params"]
+    layers = network.vector_layers(params)
+    sizes = jax.vmap(optax.tree.norm)(updates) + _TINY
     held = trees.size([layer for name, layer in params.items() if name not in layers])
     pool = jax.tree.map(jnp.asarray, pool)
 
@@ -90,8 +104,8 @@ def observe(
 
         return trees.in_batches(read, homes[client], min(max(_MOST_HELD // (held + 1), 1), 512))
 
-    found = jax.lax.map(at_home, jnp.arange(len(homes)))
-    return {name: _by_record(found[name], homes, trees.length(pool)) for name in BY_ROUND}
+    by_client = jax.lax.map(at_home, jnp.arange(len(homes)))
+    return {name: _by_record(by_client[name], homes, trees.length(pool)) for name in BY_ROUND}
 
 
 def scatters(network: Network, updates: PyTree, trusted: PyTree, inputs: Array) -> dict[str, Array]:
@@ -120,8 +134,8 @@ def span(scatters: Array, inputs: Array, homes: Array) -> Array:
         solved = jnp.linalg.solve(scaled, flat[rows].T)
         return -jnp.log(jnp.abs((flat[rows].T * solved).sum(0)) + _TINY)
 
-    found = jax.lax.map(lambda each: at_home(*each), (scatters, homes))
-    return _by_record(found, homes, len(inputs))
+    by_client = jax.lax.map(lambda each: at_home(*each), (scatters, homes))
+    return _by_record(by_client, homes, len(inputs))
 
 
 def _by_record(values: Array, homes: Array, records: int) -> Array:
@@ -134,3 +148,40 @@ class ReadServer(HostProcedure):
 
     def __call__(self, model: Model) -> PyTree:
         return {name: values[:, None] for name, values in model["server"].items()}
+
+
+def additions(results: Results) -> Additions:
+    """What the server of each federated arm finds, beside the audit of its final model."""
+    arms = {name: arm for name, arm in results.measured.items() if SERVER in arm.worst}
+    rows = []
+    for name, arm in arms.items():
+        worst = arm.worst[SERVER]
+        proven = arm.privacy.epsilon if arm.privacy else None
+        rates = arm.leakage[SERVER]["fedmia"].auc, worst.auc, worst.tpr_at_1_percent
+        shares = map(wording.percent, (*rates, arm.worst[RECORDS].auc))
+        rows.append([name, "none" if proven is None else f"{proven:.3g}", *shares])
+    header = ["FedMIA AUC %", "server AUC %", "server TPR at 1% FPR, %", "final model's AUC %"]
+    table = Table(["arm", "proven ε", *header], rows)
+    note = (
+        "The server sees each client's update in every round. FedMIA compares a client with the "
+        "others. The server's worst case also uses shadow federations, the final model, and any "
+        "coordinates that carry no noise."
+    )
+    cautions = []
+    if any(a.has(coordinates="chosen") and a.privacy and a.privacy.noise for a in arms.values()):
+        cautions.append(
+            "Noise on only some coordinates gives no finite ε, since the others are sent as they "
+            "are."
+        )
+    if any("span" not in arm.leakage[SERVER] for arm in arms.values()):
+        cautions.append(
+            "The server's span attack, often its strongest, runs only on the built-in mlp with at "
+            f"most {MOST_FEATURES:,} features. Its figures here may be far too low."
+        )
+    return Additions(
+        groups={SERVER: _WORDS},
+        procedures={"federated": "trains the model across several parties, who keep their records"},
+        tables=(table,),
+        sections=(Section("What does the server learn?", table, note),) if rows else (),
+        cautions=tuple(cautions),
+    )

@@ -1,5 +1,6 @@
 """Asks whether the critical weights stay the same ones, which the paper leaves open."""
 
+import dataclasses
 from typing import cast
 
 import jax
@@ -17,14 +18,29 @@ from entangle.plan.arm import Arm
 from entangle.plan.base_model import BaseModel
 from entangle.plan.plan import Plan
 from entangle.procedures import Initialize, Score, Train
-from entangle.results import Intervals, MaskStability
-from entangle.stats.intervals import Interval, Resamples
+from entangle.results import Intervals
+from entangle.stats.intervals import Resamples
 from entangle.store.blocks import Store
 from entangle.store.executor import Executor
 from entangle.types import Array, PyTree
 
 #: What is drawn afresh in each retraining, as (θ₀, members). The batch order always is.
 _CHANGES = {"batch_order": (False, False), "members": (False, True), "initial": (True, False)}
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskStability:
+    """Whether the critical weights stay the same ones.
+
+    Attributes:
+        agreement: By what changed in retraining, the share of the mask that stayed.
+        migration: By arm, where the privacy score lies after fine-tuning.
+        agreement_rate: The size of the masks. Early results have it only in `Entanglement.rate`.
+    """
+
+    agreement: Intervals
+    migration: dict[str, Intervals]
+    agreement_rate: float | None = None
 
 
 class Agreement(Procedure):
@@ -49,8 +65,8 @@ class Agreement(Procedure):
 
         def retrain(change: Array) -> Array:
             start = jax.tree.map(lambda new, old: jnp.where(change[0], new, old), fresh, initial)
-            theirs = data._replace(member_rows=jnp.where(change[1], others, data.member_rows))
-            return overlap(theirs, start, self.training(train_key, network, theirs, start))
+            changed = data._replace(member_rows=jnp.where(change[1], others, data.member_rows))
+            return overlap(changed, start, self.training(train_key, network, changed, start))
 
         retrained = jax.lax.map(retrain, jnp.array(list(_CHANGES.values())))
         return {
@@ -94,17 +110,17 @@ class StabilityPlan:
     """The further stages of a study of the claims."""
 
     def __init__(self, plan: Plan):
-        self._plan, base_model = plan, plan.base_model
+        self._plan = plan
+        base_model = plan.base_model
         # Agreement is about the base models and trains them again, so no arm's settings change it.
-        self._rate, shared = plan.settings.rewind.rate, base_model.scores("privacy")
+        self._rate = plan.settings.rewind.rate
+        shared = base_model.scores("privacy")
         needs = {"initial": base_model.initial, "base": base_model.trained, "privacy": shared}
         repeated = cast(Train, base_model.trained.procedure), cast(Score, shared.procedure)
         agreement = Agreement(*repeated, _count(self._rate, base_model))
         self._agreement = Stage("agreement", agreement, needs)
-        privacy, rate = (
-            plan.inspection.needs["privacy"],
-            cast(Inspect, plan.inspection.procedure).rate,
-        )
+        privacy = plan.inspection.needs["privacy"]
+        rate = cast(Inspect, plan.inspection.procedure).rate
         self._migration = {}
         for name, arm in plan.arms.items():
             if _is_followed(arm) and arm.base_model.trained.key == privacy.needs["base"].key:
@@ -116,9 +132,9 @@ class StabilityPlan:
     def pending(self, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
         """As `Executor.pending`, for the stages that nothing else needs."""
         few, every = self._executors(store, fleet)
-        found = few.pending([self._agreement]) + every.pending(list(self._migration.values()))
+        stages = few.pending([self._agreement]) + every.pending(list(self._migration.values()))
         return [
-            (stage, count) for stage, count in found if stage.kind in ("agreement", "migration")
+            (stage, count) for stage, count in stages if stage.kind in ("agreement", "migration")
         ]
 
     def measure(self, store: Store, fleet: Fleet) -> MaskStability:
@@ -138,14 +154,13 @@ class StabilityPlan:
             Executor(store, fleet, each) for each in (range(AGREEMENT_MODELS), self._plan.models)
         ]
 
-    def _means(self, found: dict[str, np.ndarray]) -> Intervals:
-        def mean(values: np.ndarray) -> Interval | None:
-            seed, each = self._plan.assignment.seed, np.arange(len(values))
-            return (
-                Resamples.draw(seed, each, 1, self._plan.resamples).mean(values[:, None]).interval()
-            )
-
-        return {name: mean(values) for name, values in found.items()}
+    def _means(self, by_name: dict[str, np.ndarray]) -> Intervals:
+        seed = self._plan.assignment.seed
+        means = {}
+        for name, values in by_name.items():
+            resamples = Resamples.draw(seed, np.arange(len(values)), 1, self._plan.resamples)
+            means[name] = resamples.mean(values[:, None]).interval()
+        return means
 
 
 def _is_followed(arm: Arm) -> bool:

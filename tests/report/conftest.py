@@ -48,6 +48,15 @@ class Make:
     def baseline(self, **fields):
         return self.arm("baseline", auc=0.8, **fields)
 
+    def blank(self, role="control", **fields):
+        """An arm that is shown to be no better than a constant prediction."""
+        return self.arm(role, **{"auc": 0.5, "utility": 0.4, "learned": False} | fields)
+
+    def unproven(self, role="control", **fields):
+        """An arm whose accuracy could be a constant's, or 20 points above it."""
+        utility = dict.fromkeys(["test_accuracy", "test_perplexity"], Interval(0.5, 0.4, 0.6))
+        return dataclasses.replace(self.blank(role, **fields), utility=utility)
+
     def rewinding(self, role="candidate", settings=None, **fields):
         usual = {"procedure": "rewind", "rate": 0.05, "train": "rest", "epochs": 2}
         return self.arm(role, settings=usual | (settings or {}), **fields)
@@ -70,8 +79,9 @@ class Make:
             for key, each in ours.utility.items()
         }
         leakage = {}
-        for group in ours.worst.keys() & theirs.worst.keys():
-            a, b = ours.worst[group], theirs.worst[group]
+        for group in (group for group in ours.worst if group in theirs.worst):
+            a = ours.worst[group]
+            b = theirs.worst[group]
             tprs = a.tpr_at_1_percent, b.tpr_at_1_percent
             tpr = tprs[0].value - tprs[1].value if all(tprs) else None
             leakage[group] = self.rates(a.auc.value - b.auc.value, tpr)
@@ -89,6 +99,7 @@ class Make:
             if not ours.error
         }
         sizes = {"records": 8, "pool": 4, "reference": 2, "test": 2, "duplicates": 0}
+        constant = {"test_accuracy": self.interval(0.4)}
         what = {"source": "data.csv", "classes": 2, "notes": [], "warnings": []}
         how = {"models": 8, "targets": 8, "paired": True, "resamples": 100, "skipped": {}}
         return Results(
@@ -97,7 +108,7 @@ class Make:
             headline=fields.pop("headline", Headline("records", "auc")),
             arms=arms,
             comparisons=comparisons,
-            **{"utility": "test_accuracy", "equal_utility": {}} | fields,
+            **{"utility": "test_accuracy", "equal_utility": {}, "constant": constant} | fields,
         )
 
     def visits(self, name="mine", label="yes", **data):
@@ -126,15 +137,17 @@ class Make:
             constant={"test_accuracy": self.interval(0.7)},
         )
 
-    def one_model(self, shadows=0):
-        given = OneModel(members=3, non_members=1, shadows=shadows, blind=self.interval(0.5))
-        arm = dataclasses.replace(self.arm(learned=True), settings={})
+    def one_model(self, shadows=0, name=None, arm=None):
+        given = OneModel(3, 1, shadows, blind=self.interval(0.5), name=name)
+        arm = dataclasses.replace(arm or self.arm(learned=True), settings={})
         audit = {"models": 1 + shadows, "targets": 1, "paired": False, "one_model": given}
         return self.results({"model": arm}, audit=audit, data={"reference": None})
 
     def findings(self, results, **fields):
         """Each arm exposes the records more than the arm before it does."""
-        arms, none, fprs = results.measured, np.zeros(4, bool), np.array([0.01, 0.1, 1])
+        arms = results.measured
+        none = np.zeros(4, bool)
+        fprs = np.array([0.01, 0.1, 1])
         return Findings(
             results,
             Records(np.arange(4), None, np.array(list("abab")), none, none),
@@ -166,7 +179,7 @@ def words():
     def read(page, section=None):
         pattern = rf'id="{section}">(.*?)</section>' if section else "<body>(.*)"
         inside = re.search(pattern, page, re.S)[1]
-        return " ".join(html.unescape(re.sub("<[^>]*>", " ", inside)).split())
+        return " ".join(html.unescape(re.sub("<[^>]*>", " ", inside.replace("<wbr>", ""))).split())
 
     return read
 

@@ -10,14 +10,15 @@ import pypdf
 import pytest
 from playwright.sync_api import sync_playwright
 
-from entangle.measure import doubts
+from entangle.messages import warning
 from entangle.report import comparison, page, summary
-from entangle.report.workdirs import Workdir
+from entangle.report.comparison import Workdir
 from entangle.results import ArmResult, Guarantee, Role
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH.")
-NAME, LABEL = "_hidden_$x$_" + "W" * 200, "癌症"
+NAME = "_hidden_$x$_" + "W" * 200
+LABEL = "癌症"
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +34,9 @@ def tab():
 @pytest.fixture
 def wordy(make):
     """Results with long names, and with nearly every optional sentence of the summary."""
-    warnings = ["Membership looks inverted", doubts.PEOPLE_ON_BOTH_SIDES, "Something else."]
-    results = make.visits(NAME, LABEL, source=NAME, warnings=warnings, duplicates=12, canaries=9)
+    codes = "inverted_membership", "people_on_both_sides", "something_else"
+    notices = [warning(code, "Take care.") for code in codes]
+    results = make.visits(NAME, LABEL, source=NAME, notices=notices, duplicates=12, canaries=9)
     planted = dict.fromkeys(["canaries", "reference"], make.rates(0.9, 0.5))
     extras = {"privacy": Guarantee(2.0, 1e-5, 1.0, 0.1, 10, "fine-tuning"), "learned": None}
     arms = {
@@ -82,9 +84,39 @@ def test_a_long_summary_prints_on_two_pages(tab, wordy, provenance, paper):
 
 
 def test_ids_stay_off_paper_until_they_are_unfolded(tab, make, provenance):
-    found = make.findings(make.results({"plain": make.baseline()}))
-    records = dataclasses.replace(found.records, ids=np.array(["P1", "P2", "P3", "P4711"]))
-    tab.set_content(page.render(dataclasses.replace(found, records=records), provenance))
+    findings = make.findings(make.results({"plain": make.baseline()}))
+    records = dataclasses.replace(findings.records, ids=np.array(["P1", "P2", "P3", "P4711"]))
+    tab.set_content(page.render(dataclasses.replace(findings, records=records), provenance))
     assert "P4711" not in "".join(printed(tab, "A4"))
     tab.click(".records summary")
     assert "P4711" in "".join(printed(tab, "A4"))
+
+
+#: The lines that each `0.001` in a table's cell takes up.
+LINES_OF_EACH_NUMBER = """() => {
+  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), lines = [];
+  while (walker.nextNode()) {
+    const node = walker.currentNode, start = node.data.indexOf("0.001"), range = new Range();
+    if (start < 0 || !node.parentElement.closest("table")) continue;
+    range.setStart(node, start);
+    range.setEnd(node, start + 5);
+    lines.push(range.getClientRects().length);
+  }
+  return lines;
+}"""
+
+
+@pytest.mark.parametrize(("media", "width"), [("screen", 360), ("print", 672)])
+def test_a_sweeps_tables_keep_each_number_whole_and_fit_on_paper(
+    tab, make, provenance, media, width
+):
+    arms = {"plain": make.baseline(), NAME: make.arm()}
+    arms |= make.series("a_rather_long_series", "score_learning_rate", [0.001, 0.1])
+    attacks = {f"white_kkt_combined_{i}": make.rates(0.999, 0.999) for i in range(17)}
+    arms = {n: dataclasses.replace(arm, leakage={"records": attacks}) for n, arm in arms.items()}
+    sheet = tab.context.browser.new_page(viewport={"width": width, "height": 740}, offline=True)
+    sheet.emulate_media(media=media)
+    sheet.set_content(page.render(make.findings(make.results(arms)), provenance))
+    sheet.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert set(sheet.evaluate(LINES_OF_EACH_NUMBER)) == {1}
+    assert sheet.evaluate("document.documentElement.scrollWidth") == width

@@ -1,21 +1,24 @@
 """`entangle compare`, on workdirs that are made by hand and on a release's."""
 
-import dataclasses
+import base64
 import json
+import re
+from xml.etree import ElementTree
 
 import pytest
 
+from entangle.messages import warning
 from entangle.report import comparison
-from entangle.report.workdirs import Workdir, mismatches
+from entangle.report.comparison import Workdir, mismatches
 from entangle.results import ArmResult, Role
 
 
 @pytest.fixture
 def audit(make, provenance):
-    def build(name, auc=0.7, seed=7, learned=True, data=None, **fields):
-        arms = {"plain": make.baseline(), "mine": make.rewinding(auc=auc, learned=learned)}
+    def build(name, auc=0.7, seed=7, mine=None, data=None, config=None, **fields):
+        arms = {"plain": make.baseline(), "mine": mine or make.rewinding(auc=auc)}
         results = make.results(arms, data={"fingerprint": "aa"} | (data or {}), **fields)
-        return Workdir(name, results, provenance | {"config": {"seed": seed}})
+        return Workdir(name, results, provenance | {"config": {"seed": seed} | (config or {})})
 
     return build
 
@@ -25,7 +28,8 @@ def saved(audit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def save(path, **fields):
-        folder, workdir = tmp_path / path, audit(path, **fields)
+        folder = tmp_path / path
+        workdir = audit(path, **fields)
         folder.mkdir(parents=True)
         (folder / "results.json").write_text(json.dumps(workdir.results.to_json()))
         (folder / "config.json").write_text(json.dumps(workdir.provenance))
@@ -35,7 +39,7 @@ def saved(audit, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "warning"),
+    ("change", "expected"),
     [
         ({"data": {"fingerprint": "bb"}}, "The data fingerprint differs (a and b: aa; c: bb)."),
         ({"data": {"fingerprint": None}}, "No data fingerprint is recorded in c,"),
@@ -48,26 +52,48 @@ def saved(audit, tmp_path, monkeypatch):
         ({"seed": 8}, "The seed differs (a and b: 7; c: 8)."),
     ],
 )
-def test_each_difference_gives_one_warning(audit, change, warning):
-    (found,) = mismatches([audit("a"), audit("b", auc=0.6), audit("c", **change)])
-    assert found.startswith(warning)
+def test_each_difference_gives_one_warning(audit, change, expected):
+    (sentence,) = mismatches([audit("a"), audit("b", auc=0.6), audit("c", **change)])
+    assert sentence.startswith(expected)
 
 
-def test_only_intervals_that_do_not_overlap_count_as_a_difference(audit):
+def test_other_training_is_named(audit, make, words):
+    short = audit("a", config={"train": {"epochs": 1, "batch_size": 50}})
+    mine = make.rewinding(settings={"rate": 0.2})
+    long = audit("b", mine=mine, config={"train": {"epochs": 60, "batch_size": 50}})
+    assert mismatches([short, long]) == [
+        "The training differs in train.epochs (a: 1; b: 60) and mine's rate (a: 0.05; b: 0.2). "
+        "Arms of the same name are then not the same method."
+    ]
+    assert "train.epochs 1 60 mine's rate 0.05 0.2" in words(comparison.render([short, long]))
+
+
+def test_every_point_of_the_plot_is_named(audit, words):
+    page = comparison.render([audit("a"), audit("b")])
+    legend = re.search('<ul class="legend">(.*?)</ul>', page, re.S)[1]
+    labels = re.findall("</i>(.*?)</li>", legend)
+    assert labels == ["1: plain in a", "2: mine in a", "3: plain in b", "4: mine in b"]
+    svg = ElementTree.fromstring(base64.b64decode(re.search('base64,(.*?)"', page)[1]))
+    assert {"1", "2", "3", "4"} <= {element.text for element in svg.iter()}
+
+
+def test_only_intervals_that_do_not_overlap_count_as_a_difference(audit, make):
     workdirs = [audit("far", 0.621), audit("low", 0.6), audit("near", 0.619)]
-    assert comparison.answer([*workdirs, audit("idle", 0.5, learned=False)]) == [
+    assert comparison.answer(
+        [*workdirs, audit("idle", mine=make.rewinding(utility=0.4, learned=False))]
+    ) == [
         "Of the arms that the verdicts are about, the lowest AUC is for mine in low at "
         "60.0 [59.0, 61.0]%.",
         "It is clearly lower than for mine in far at 62.1 [61.1, 63.1]%.",
         "It cannot be told apart from mine in near at 61.9 [60.9, 62.9]%.",
-        "Left out for having learned nothing: mine in idle.",
+        "Left out, since it learned nothing: mine in idle.",
     ]
     assert "may explain" in comparison.answer([*workdirs, audit("other", seed=1)])[-1]
 
 
 def test_failed_arms_and_audits_of_one_model_are_shown_as_such(make, audit, words, provenance):
-    failed = make.results({"plain": ArmResult(Role.BASELINE, error="Bad cell 'SECRET'.")})
-    failed = dataclasses.replace(failed, data=dataclasses.replace(failed.data, warnings=["SECRET"]))
+    arms = {"plain": ArmResult(Role.BASELINE, error="Bad cell 'SECRET'.")}
+    failed = make.results(arms, data={"notices": [warning("odd_cell", "SECRET")]})
     workdirs = [Workdir("broken", failed, provenance), Workdir("one", make.one_model(), provenance)]
     for text in words(comparison.render(workdirs)), " ".join(comparison.text(workdirs).split()):
         assert "broken: plain failed" in text

@@ -11,11 +11,24 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from entangle.report import canvas, charts, one_model, page, plots, records, sections, sweep_plots
-from entangle.results import Claim, EqualUtility, Guarantee, Role
-from entangle.scenarios import claim_plots
+from entangle import scenarios
+from entangle.measure.assessment import assess
+from entangle.report import (
+    canvas,
+    cautions,
+    charts,
+    comparison,
+    page,
+    plots,
+    records,
+    summary,
+    tables,
+    terminal,
+)
+from entangle.results import EqualUtility, Guarantee, Role, Search
 
 PROVENANCE = {"config": {}, "devices": "cpu", "versions": {}}
+AUC = plots.Quantity.leakage("records", "auc")
 SWEEPS = {
     "weight_decay": [0.0, 0.5],
     "widths": [[8], [16, 16]],
@@ -24,7 +37,12 @@ SWEEPS = {
 
 
 def render(make, results, **fields):
-    return " ".join(page.render(make.findings(results, **fields), PROVENANCE).split())
+    text = page.render(make.findings(results, **fields), PROVENANCE, scenarios.additions(results))
+    return " ".join(text.replace("<wbr>", "").split())
+
+
+def with_claim(make, arms, number):
+    return make.results(arms, scenarios={"claims": {number: {"verdict": "holds", "criteria": []}}})
 
 
 def lines_of(plot):
@@ -57,7 +75,8 @@ def test_a_page_without_a_candidate_or_a_baseline_compares_no_exposures(make, ro
 
 def test_records_are_shown_for_the_baseline_and_the_candidate(make):
     arms = {"undefended": make.arm(), "plain": make.baseline(), "mine": make.rewinding()}
-    table = records.most_exposed(make.findings(make.results(arms)))
+    results = make.results(arms)
+    table = records.most_exposed(make.findings(results), list(assess(results).arms))
     assert table.header == ["row", "label", "plain", "mine"]
     assert table.rows[0] == ["3", "b", "4.0", "5.0"]
 
@@ -74,12 +93,13 @@ def test_a_series_over_any_field_is_in_the_tables_and_the_csv(make):
         assert f"exposure:{name}" in header
 
 
-@pytest.mark.parametrize("claims", [None, {"5": Claim("holds", [])}])
+@pytest.mark.parametrize("has_claims", [False, True])
 @pytest.mark.parametrize("field", SWEEPS)
-def test_a_series_over_any_field_is_plotted(make, field, claims):
+def test_a_series_over_any_field_is_plotted(make, field, has_claims):
     arms = {"plain": make.baseline(), **make.series("_mine", field, SWEEPS[field])}
+    results = with_claim(make, arms, "5") if has_claims else make.results(arms)
     with canvas.styled():
-        plot = plots.tradeoff(make.results(arms, claims=claims))
+        plot = plots.tradeoff(results, scenarios.additions(results))
     assert lines_of(plot)["_mine"].get_xdata() == pytest.approx([70, 65])
     assert [key.label for key in plot.legend()] == ["plain", "_mine"]
     labels = [] if field == "weight_decay" else [str(value) for value in SWEEPS[field]]
@@ -91,10 +111,7 @@ def test_a_sweep_without_fine_tuning_is_dashed_and_left_out_of_the_tradeoff(make
     for name, epochs in {"critical_tuned": 0, "critical_untuned": 2}.items():
         arms |= make.series(name, "rate", [0.1, 0.2], procedure="rewind", epochs=epochs)
     results = make.results(arms)
-    dashes = {
-        n: line.get_ls()
-        for n, line in lines_of(sweep_plots.rewinding(results, "records", "auc")).items()
-    }
+    dashes = {n: line.get_ls() for n, line in lines_of(plots.rewinding(results, AUC)).items()}
     assert dashes == {"critical_tuned": "--", "critical_untuned": "-", "plain": ":"}
     assert lines_of(plots.tradeoff(results)).keys() == {"plain", "critical_untuned"}
 
@@ -118,7 +135,7 @@ def test_equal_utility_is_about_the_candidate_series(make):
     auc, gap = make.interval(0.6), make.interval(-0.1)
     equal = {"critical_tuned": EqualUtility(auc, gap), "mine": EqualUtility(auc)}
     results = make.results(arms, equal_utility=equal)
-    table = sections.equal_utility(results)
+    table = tables.equal_utility(results)
     assert table.header[-1] == "mine minus it"
     assert [row[-1] for row in table.rows] == ["-10.0 [-11.0, -9.0]", ""]
     assert "A negative difference favors the series mine." in render(make, results)
@@ -132,10 +149,10 @@ def test_the_fourth_claim_finds_its_arms_by_their_settings(make):
         "retrained": make.rewinding("control", {"train": "critical"}),
         "zeroed": make.rewinding("control", {"procedure": "remove"}),
     }
-    results = make.results(arms, claims={"4": Claim("holds", [])})
-    ticks = claim_plots.draw(results)["4"].axes[0].get_xticklabels()
+    section = scenarios.additions(with_claim(make, arms, "4")).sections[1]
+    ticks = section.draw().axes[0].get_xticklabels()
     assert [tick.get_text() for tick in ticks] == ["zeroed", "retrained", "mine", "kept"]
-    assert claim_plots.location_caption(results).endswith(
+    assert section.caption.endswith(
         "zeroed sets the weights to zero; retrained trains only the rewound weights, and mine only "
         "the others."
     )
@@ -152,10 +169,10 @@ def test_the_fifth_claim_and_the_noise_plot_compare_scratch_with_rewinding(make)
                 point={"epsilon": epsilon},
                 privacy=Guarantee(epsilon, 1e-5, 1.0, 0.1, 10, "training"),
             )
-    results = make.results(arms, claims={"5": Claim("holds", [])})
-    fifth = lines_of(claim_plots.draw(results)["5"])
+    results = with_claim(make, arms, "5")
+    fifth = lines_of(scenarios.additions(results).sections[1].draw())
     assert list(fifth) == ["plain", "from scratch", "after rewinding"]
-    line = lines_of(claim_plots.noise(results))["from scratch"]
+    line = lines_of(plots.noise(results))["from scratch"]
     assert (list(line.get_xdata()), list(line.get_ydata())) == ([2, 8], [60, 70])
 
 
@@ -170,10 +187,10 @@ def test_the_answer_comes_first_and_each_term_is_explained_once(make, words):
 
 
 def test_ids_appear_only_in_a_folded_table_that_is_marked_sensitive(make):
-    found = make.findings(make.visits())
+    findings = make.findings(make.visits())
     named = {"ids": np.array([f"ID-{i}" for i in range(4)]), "people": np.array(["WHO"] * 4)}
-    found = dataclasses.replace(found, records=dataclasses.replace(found.records, **named))
-    before, inside = page.render(found, PROVENANCE).split('<details class="records">')
+    findings = dataclasses.replace(findings, records=dataclasses.replace(findings.records, **named))
+    before, inside = page.render(findings, PROVENANCE).split('<details class="records">')
     inside, after = inside.split("</details>", 1)
     for name in ("ID-3", "WHO"):
         assert (name in before + after, name in inside) == (False, True)
@@ -184,9 +201,9 @@ def test_ids_appear_only_in_a_folded_table_that_is_marked_sensitive(make):
 @pytest.mark.parametrize("shadows", [0, 8])
 def test_an_audit_of_one_model_says_so_first_and_lists_no_unknown_exposure(make, words, shadows):
     results = make.one_model(shadows)
-    found = dataclasses.replace(make.findings(results), exposure={"model": np.full(4, np.nan)})
-    text = words(page.render(found, PROVENANCE))
-    for note in one_model.notes(results.audit.one_model):
+    findings = dataclasses.replace(make.findings(results), exposure={"model": np.full(4, np.nan)})
+    text = words(page.render(findings, PROVENANCE))
+    for note in cautions.of_one_model(results.audit.one_model):
         assert text.count(note) == 1
         assert text.index(note) < text.index("The model leaks membership")
     assert "models" not in text.replace("shadow models", "")
@@ -196,7 +213,7 @@ def test_an_audit_of_one_model_says_so_first_and_lists_no_unknown_exposure(make,
 def test_a_sweep_over_one_number_is_a_curve_in_the_order_of_its_values(make):
     arms = {"plain": make.baseline(), **make.series("decay", "weight_decay", [0.1, 0.001, 0.01])}
     arms |= make.series("wide", "widths", [[8], [16]]) | make.series("on", "augment", [False, True])
-    ((setting, plot),) = sweep_plots.other_settings(make.results(arms)).items()
+    ((setting, plot),) = plots.sweeps(make.results(arms), AUC).items()
     line = lines_of(plot)["decay"]
     assert (setting, plot.axes[0].get_xscale()) == ("weight_decay", "log")
     assert list(line.get_xdata()) == [0.001, 0.01, 0.1]
@@ -215,7 +232,7 @@ def test_odd_names_reach_the_legend_and_the_image_as_they_are(make):
 
 
 def test_a_chart_puts_the_most_exposed_group_first_on_a_scale_from_guessing(make):
-    chart = charts.subgroups(make.visits())
+    chart = charts.subgroups(assess(make.visits()))
     assert [(row.label, row.continued) for row in chart.rows] == [
         ("class: yes", False),
         ("class: yes", True),
@@ -224,3 +241,41 @@ def test_a_chart_puts_the_most_exposed_group_first_on_a_scale_from_guessing(make
     ]
     # The scale runs from 50% to 100%.
     assert [chart.place(row.share.value) for row in chart.rows] == [96, 16, 28, 6]
+
+
+@pytest.mark.parametrize(
+    ("privacy", "stated"),
+    [
+        (Guarantee(2.0, 1e-5, 1.0, 0.1, 10, "training"), "which has ε = 2 at δ = 1e-05."),
+        (Guarantee(2.0, 1e-5, 1.0, 0.1, 10, "fine-tuning"), "which has no ε"),
+        (None, "for which no ε"),
+    ],
+)
+def test_each_page_names_its_model_and_its_epsilon(make, words, privacy, stated):
+    results = make.one_model(name="triage-v2", arm=make.arm(learned=True, privacy=privacy))
+    workdirs = [comparison.Workdir(name, results, PROVENANCE) for name in "ab"]
+    pages = render(make, results), summary.render(results, PROVENANCE)
+    texts = terminal.closing_text(results), comparison.text(workdirs)
+    for text in (*map(words, (*pages, comparison.render(workdirs))), *texts):
+        assert f"the model “triage-v2”, {stated}" in " ".join(text.split())
+    assert all("audit of triage-v2</h1>" in each for each in pages)
+
+
+@pytest.mark.parametrize(
+    ("worst_group", "title"),
+    [(True, "AUC in the worst group, %"), (False, "highest AUC of any group, %")],
+)
+def test_a_searchs_column_says_whose_auc_it_is(make, worst_group, title):
+    results = dataclasses.replace(make.visits(), frontier=Search(0.03, {}, "mine", worst_group))
+    assert tables.candidates(results).header[1] == title
+
+
+def test_a_scenario_brings_its_own_labels_and_table(make, words):
+    arm = make.arm(attack="fedmia", worst={"server": make.rates(0.98)})
+    arm.utility["latest_task_accuracy"] = make.interval(0.33)
+    results = make.results({"mine": arm})
+    additions = scenarios.additions(results)
+    for text in (words(render(make, results)), terminal.closing_text(results, additions)):
+        for phrase in ("FedMIA AUC %", "accuracy on the latest task %", "33.0 [32.0, 34.0]"):
+            assert phrase in " ".join(text.split())
+    assert "collects the parties' updates" in words(summary.render(results, PROVENANCE, additions))

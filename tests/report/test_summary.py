@@ -11,11 +11,10 @@ from hypothesis import strategies
 from sklearn import metrics
 
 import entangle
-from entangle.measure import doubts
-from entangle.report import attacker, one_model, summary
+from entangle.messages import note, warning
+from entangle.report import attacker, cautions, summary
 from entangle.results import ArmResult, Guarantee, Results, Role
-from entangle.stats.intervals import Estimate, Interval
-from entangle.study.run import Study
+from entangle.stats.intervals import Interval
 
 
 @pytest.fixture
@@ -68,13 +67,15 @@ def test_the_summary_of_a_real_audit_agrees_with_counting_who_is_named(tmp_path,
     rng = np.random.RandomState(0)
     half = rng.rand(2, 1000) < 0.5
     membership = np.stack([half, ~half], axis=1).reshape(4, -1)
-    labels, margins = rng.randint(2, size=1000), 1 + membership + rng.normal(size=(4, 1000))
+    labels = rng.randint(2, size=1000)
+    margins = 1 + membership + rng.normal(size=(4, 1000))
     outputs = {"logits": margins[..., None] * np.eye(2)[labels], "labels": labels}
     entangle.audit_outputs(outputs | {"membership": membership}, attacks=["loss"], workdir=tmp_path)
     text = words((tmp_path / "summary.html").read_text())
 
     named = margins > np.sort(margins[~membership])[-21]  # 20 of the 2,000 non-members.
-    right, found = membership[named].mean(), named[membership].mean()
+    right = membership[named].mean()
+    found = named[membership].mean()
     auc = metrics.roc_auc_score(membership.ravel(), margins.ravel())
     assert f"Of 100 records named, about {round(100 * right)} were really in the data." in text
     assert f"finds about {round(100 * found)} of every 100" in text
@@ -99,7 +100,8 @@ def test_results_from_a_release_get_a_summary_with_their_own_figures(released, w
 
 @hypothesis.given(strategies.integers(0, 100), strategies.integers(1, 99))
 def test_precision_is_the_members_share_of_those_named_in_a_crowd(found, members):
-    named_members, named_others = members * found, 100 - members  # In a crowd of 10,000.
+    named_members = members * found
+    named_others = 100 - members  # In a crowd of 10,000.
     tpr = Interval(found / 100, found / 200, 1)
     right = attacker.precision(tpr, members / 100)
     assert right.value == pytest.approx(named_members / (named_members + named_others))
@@ -128,7 +130,12 @@ def test_nothing_that_can_quote_the_data_is_printed(make, provenance):
         name="mine:pretrained=/home/SECRET/weights",
         source="C:\\SECRET\\in/SECRET/visits.csv",
         notes=["Dropped the row 'SECRET'."],
-        warnings=["The cell 'SECRET' is odd.", "The column 'SECRET' looks like a repeated id."],
+        warnings=["The cell 'SECRET' is odd."],
+        notices=[
+            note("dropped_rows", "Dropped the row 'SECRET'."),
+            warning("odd_cell", "The cell 'SECRET' is odd."),
+            warning("repeated_id", "SECRET", column="SECRET"),
+        ],
         subgroup_sizes={"doctor": {"SECRET": 40, "other SECRET": 1760}},
     )
     results = changed(results, "plain", by_column={"doctor": {"SECRET": make.rates(0.99)}})
@@ -164,42 +171,55 @@ def test_names_stay_text(make, provenance):
 
 
 @pytest.mark.parametrize(
-    ("warnings", "meaning"),
+    ("code", "meaning"),
     [
-        (doubts.inverted_membership(Estimate(0.2, np.full(2, 0.2))), "look swapped"),
-        ([doubts.PEOPLE_ON_BOTH_SIDES], "split between training and testing"),
-        (
-            doubts.mismatched_columns(
-                "x", np.eye(3)[None, np.arange(99) % 3 - 1], np.arange(99) % 3
-            ),
-            "do not seem to match the labels",
-        ),
-        (["Something new."], "has 1 warning about the input"),
+        ("inverted_membership", "“not in the data” look swapped"),
+        ("swapped_sides", "those outside it look swapped"),
+        ("unlike_sides", "no evidence of leakage"),
+        ("people_on_both_sides", "split between training and testing"),
+        ("mismatched_columns", "do not seem to match the labels"),
+        ("rare_classes", "too few records to be measured"),
+        ("label_looks_like_quantity", "A quantity seems to have been"),
+        ("repeated_id", "Several records seem to belong to one person"),
+        ("something_new", "has 1 warning about the input"),
     ],
 )
-def test_a_warning_about_the_input_comes_before_any_advice(make, read, warnings, meaning):
-    text = read(make.visits(warnings=warnings))
+def test_a_warning_about_the_input_comes_before_any_advice(make, read, code, meaning):
+    text = read(make.visits(notices=[warning(code, "Any words.")]))
     assert text.index(meaning) < text.index("Check the warnings before you rely on this audit.")
     assert "If they prove harmless: use the defense “mine”." in text
-
-
-@pytest.mark.parametrize(
-    ("label", "meaning"),
-    [("rare", "too few records to be measured"), ("amount", "A quantity seems to have been")],
-)
-def test_a_tables_own_warnings_are_recognized(make, read, config, tmp_path, label, meaning):
-    rows = [f"{i // 3},{i % 7},{'ab'[i < 6]},{i if i < 30 else i % 3}" for i in range(150)]
-    (tmp_path / "visits.csv").write_text("\n".join(["patient_id,day,rare,amount", *rows]))
-    config.data.source, config.data.label = str(tmp_path / "visits.csv"), label
-    text = read(make.visits(warnings=Study(config).summary(0)[0].warnings), "warnings")
-    assert meaning in text
-    assert "Several records seem to belong to one person" in text
     assert "further warning" not in text
 
 
-def test_a_control_that_learned_nothing_casts_no_doubt_on_the_input(make, read):
-    results = make.visits(warnings=doubts.learned_nothing(["blank"], alone=False))
-    assert "warning" not in read(results).lower()
+def test_a_control_that_learned_nothing_is_named_but_casts_no_doubt_on_the_input(make, read):
+    results = make.visits(notices=[warning("not_shown_to_learn", "Any words.")])
+    text = read(dataclasses.replace(results, arms=results.arms | {"blank": make.blank()}))
+    assert "warning" not in text.lower()
+    assert "The arm 'blank' learned nothing" in text
+
+
+def test_a_slash_in_a_name_is_no_folder(make, words, provenance):
+    results = make.visits(name="mine:lr=1/100", label="BP>=140/90")
+    results = changed(results, "mine:lr=1/100", by_column={"BP>=160/100": {"1": make.rates(0.99)}})
+    provenance["config"]["data"]["label"] = "BP>=140/90"
+    text = words(summary.render(results, provenance))
+    for name in ("the defense “mine:lr=1/100”", "column “BP>=140/90”", "column “BP>=160/100”"):
+        assert name in text
+
+
+def test_only_the_attacks_that_ran_are_counted(make, read):
+    arms = {"plain": make.baseline(), "mine": make.rewinding(attack="loss")}
+    arms["other"] = make.arm(attack="influence")
+    results = make.results(arms, audit={"attacks": ["loss", "lira", "influence", "rmia"]})
+    assert "The attacker tried 2 attacks" in read(results, "tested")
+
+
+@pytest.mark.parametrize(("auc", "is_exposed"), [(0.495, False), (0.9, True)])
+def test_set_aside_records_are_called_exposed_only_if_they_are(make, read, auc, is_exposed):
+    mine = make.rewinding(worst={"reference": make.rates(auc)}, trains_on_reference=True)
+    text = read(make.results({"plain": make.baseline(), "mine": mine}))
+    assert ("are exposed too" in text) == is_exposed
+    assert ("It also exposes the records that were set aside" in text) == is_exposed
 
 
 def test_planted_secrets_are_counted_and_the_cost_is_in_perplexity(make, read):
@@ -249,7 +269,7 @@ def test_when_every_arm_failed_there_are_no_figures(make, read):
 def test_an_audit_of_one_model_says_so_before_the_advice(make, read, shadows):
     results = make.one_model(shadows)
     text = read(results)
-    for note in one_model.notes(results.audit.one_model):
-        assert text.index(note) < text.index("Recommendation")
+    for sentence in cautions.of_one_model(results.audit.one_model):
+        assert text.index(sentence) < text.index("Recommendation")
     assert re.search("trained on 3 of these records, from “.*”, and not on the other 1", text)
     assert "models" not in text.replace("shadow models", "")

@@ -2,11 +2,22 @@ import dataclasses
 
 import pytest
 
-from entangle.report.cautions import cautions, guarantee, no_guarantee
-from entangle.report.verdict import verdict
+from entangle import scenarios
+from entangle.measure.assessment import assess
+from entangle.report import cautions as cautioning
+from entangle.report import verdict as verdicts
+from entangle.report.cautions import guarantee, no_guarantee
 from entangle.results import ArmResult, EqualUtility, Guarantee, Role, Search
 
 SMOOTH = {"procedure": "scratch", "defense": "Smooth", "spread": 0.3, "epochs": 2}
+
+
+def verdict(results):
+    return verdicts.verdict(assess(results), scenarios.additions(results))
+
+
+def cautions(results):
+    return cautioning.cautions(assess(results), scenarios.additions(results))
 
 
 def answer(make, arms, **fields):
@@ -61,12 +72,22 @@ def test_a_candidate_series_is_judged_at_equal_utility_and_at_equal_settings(mak
 
 def test_the_verdict_does_not_hide_what_the_server_or_the_reference_set_gives_away(make):
     further = {"server": make.rates(0.98), "reference": make.rates(0.9)}
-    results = make.results({"undefended": make.baseline(), "cwrf": make.rewinding(worst=further)})
+    cwrf = make.rewinding(worst=further, attack="fedmia")
+    results = make.results({"undefended": make.baseline(), "cwrf": cwrf})
     assert verdict(results).details == [
         "The server, which sees every update, reaches an AUC of 98.0 [97.0, 99.0]% in cwrf.",
         "The reference records must be public: their AUC is 90.0 [89.0, 91.0]% in cwrf.",
     ]
     assert any("span attack" in note for note in cautions(results))
+
+
+@pytest.mark.parametrize(("auc", "is_exposed"), [(0.495, False), (0.9, True)])
+def test_the_reference_set_is_called_exposed_only_if_it_is(make, auc, is_exposed):
+    cwrf = make.rewinding(worst={"reference": make.rates(auc)}, trains_on_reference=True)
+    results = make.results({"undefended": make.baseline(), "cwrf": cwrf})
+    assert ("exposes those records" in cautions(results)[1]) == is_exposed
+    assert ("did not clearly beat guessing" in cautions(results)[1]) != is_exposed
+    assert ("must be public" in verdict(results).details[0]) == is_exposed
 
 
 def test_rewinding_gets_no_credit_for_the_defense_of_its_base(make):
@@ -96,12 +117,12 @@ def test_a_control_is_named_with_its_utility(make, utility, words):
 
 
 def test_an_arm_that_learned_nothing_gets_no_credit(make):
-    arms = {"a": make.baseline(), "b": make.rewinding(), "c": make.arm(auc=0.5, learned=False)}
+    arms = {"a": make.baseline(), "b": make.rewinding(), "c": make.blank()}
     assert "more than c (which learned nothing)" in answer(make, arms)
     said = answer(make, arms | {"b": make.rewinding(utility=0.4, learned=False)})
     assert said.startswith("The rewound model learned nothing")
     assert "test accuracy fell by 50.0" in said
-    said = answer(make, arms | {"b": make.arm("candidate", settings=SMOOTH, learned=False)})
+    said = answer(make, arms | {"b": make.blank("candidate", settings=SMOOTH)})
     assert said.startswith("The arm b learned nothing")
 
 
@@ -134,7 +155,7 @@ def test_roles_outrank_the_customary_names(make):
     assert said.startswith(
         "Compared with the arm cwrf, the arm mine reduced leakage: AUC went from 80"
     )
-    assert said.endswith("It leaked less than no defense. It leaked more than the arm scratch.")
+    assert "It leaked less than no defense. It leaked more than the arm scratch." in said
 
 
 @pytest.mark.parametrize(
@@ -156,7 +177,7 @@ def test_a_search_is_judged_against_the_baseline_whatever_its_name(make):
     arms, search = {"plain": make.baseline(), "mine": make.arm()}, Search(0.03, {}, "mine")
     said = answer(make, arms, frontier=search, chosen="mine")
     assert "ship mine. On fresh models the worst-case AUC went from 80.0% to 70.0%" in said
-    said = answer(make, arms | {"mine": make.arm(learned=False)}, frontier=search)
+    said = answer(make, arms | {"mine": make.blank()}, frontier=search)
     assert "picked mine, which then learned nothing" in said
 
 

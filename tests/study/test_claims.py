@@ -15,15 +15,18 @@ def about(value, spread=0.01):
 
 
 def judge(arms, pearson=0.8):
-    measured, entries = {}, {}
+    measured = {}
+    entries = {}
     for name, (accuracy, auc, settings) in {"undefended": (0.8, 0.9, {}), **arms}.items():
         leakage = {"records": Leakage({}, {"auc": about(auc)}, {}, None)}
         utility = {"test_accuracy": about(accuracy, 0.001)}
         measured[name] = Measures(utility, leakage, None, learned=accuracy > 0.1)
         point = {"alpha": 1} if "alpha" in settings else {}
         entries[name] = ArmResult(default_role(name, is_series=False), settings, point=point)
-    found = dict.fromkeys(("pearson", "partial_pearson", "overlap@0.01"), about(pearson).interval())
-    results = Results(None, None, "", None, entries, {}, {}, Entanglement(found, {}, 0.05, {}))
+    figures = dict.fromkeys(
+        ("pearson", "partial_pearson", "overlap@0.01"), about(pearson).interval()
+    )
+    results = Results(None, None, "", None, entries, {}, {}, Entanglement(figures, {}, 0.05, {}))
     return {number: claim.verdict for number, claim in claims.judge(results, measured).items()}
 
 

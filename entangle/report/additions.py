@@ -1,0 +1,64 @@
+"""What a scenario adds to a report. The renderers take this value, and know no scenario by name."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from entangle.report.canvas import Plot
+from entangle.report.wording import GROUPS, Group, Table
+
+
+class Section(NamedTuple):
+    """A part of `report.html`: a heading, and any of a table, a note and a plot.
+
+    Attributes:
+        draw: Makes the plot. Only the page calls it.
+        is_nested: Whether it belongs to the section before it.
+    """
+
+    title: str
+    table: Table | None = None
+    note: str = ""
+    draw: Callable[[], Plot | None] | None = None
+    caption: str = ""
+    is_nested: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Additions:
+    """The labels and the parts that some scenarios add to the report on one study.
+
+    Attributes:
+        groups: The words for further groups in an arm's `worst`.
+        figures: The names of further shares in an arm's `utility`.
+        procedures: What an arm with each further procedure does, in plain words.
+        tables: The tables for the terminal.
+        cautions: What a reader must keep in mind.
+        plotted: The series that the sections plot, which the shared plots then leave out.
+    """
+
+    groups: Mapping[str, Group] = dataclasses.field(default_factory=dict)
+    figures: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    procedures: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tables: tuple[Table, ...] = ()
+    sections: tuple[Section, ...] = ()
+    cautions: tuple[str, ...] = ()
+    plotted: frozenset[str] = frozenset()
+
+    def __or__(self, other: "Additions") -> "Additions":
+        return Additions(
+            {**self.groups, **other.groups},
+            {**self.figures, **other.figures},
+            {**self.procedures, **other.procedures},
+            self.tables + other.tables,
+            self.sections + other.sections,
+            self.cautions + other.cautions,
+            self.plotted | other.plotted,
+        )
+
+    def group(self, key: str) -> Group:
+        """The words for any group of records. One that has none goes by its key."""
+        return GROUPS.get(key) or self.groups.get(key) or Group(key, f"{key} {{}}")
+
+
+NONE = Additions()

@@ -1,0 +1,259 @@
+"""Sections on the paper's claims and open questions. Leakage is on ordinary records."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pydantic
+
+from entangle.report import canvas, plots, wording
+from entangle.report.additions import NONE, Additions, Section
+from entangle.report.canvas import Plot
+from entangle.report.plots import SIDES, Quantity
+from entangle.report.wording import Table
+from entangle.results import AUC, RECORDS, ArmResult, Results, Role
+from entangle.scenarios.claims import Claim
+from entangle.scenarios.mask_stability import MaskStability
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+CLAIMS = {
+    "1": "Leakage sits in very few weights",
+    "2": "Accuracy needs those same weights",
+    "3": "Pruning leaves the leak",
+    "4": "Location matters, not value",
+    "5": "Rewinding beats a defense from scratch",
+}
+_AGREEMENT = {
+    "scoring_seed": "the scorer's seed",
+    "batch_order": "the order of training batches",
+    "members": "the members, to the other half",
+    "initial": "the initial weights",
+}
+_HOW_JUDGED = (
+    "A criterion holds if its whole interval lies on the stated side, fails if it lies on the "
+    "other, and is otherwise undecided at this size. The criteria are fixed in advance. Leakage is "
+    "the AUC on ordinary records, and figures are fractions."
+)
+_CAPTIONS = {
+    "1": "Solid lines are after fine-tuning, and dashed lines before it. A model that has lost its "
+    "accuracy leaks little, so read both panels.",
+    "2": "By kind of layer. By chance, the top 1% would overlap by 0.01 and the top 10% by 0.1.",
+    "3": "The weights lowest by learnability are set to zero, and the rest fine-tuned with no "
+    "defense.",
+    "5": "Each line runs over the defense's strength. Up and to the left is better.",
+}
+
+
+def additions(results: Results) -> Additions:
+    """A section for each claim that was judged, and for each question that the paper leaves."""
+    if results.scenarios.get("claims") is None:
+        return NONE
+    claims = pydantic.TypeAdapter(dict[str, Claim]).validate_python(results.scenarios["claims"])
+    rows = [[f"{number}. {CLAIMS[number]}", claim.verdict] for number, claim in claims.items()]
+    verdicts = Table(["claim", "verdict"], rows)
+    sections = [Section("Do the paper's claims hold?", verdicts, _HOW_JUDGED)]
+    drawers = {"1": _few, "2": _entangled, "3": _pruning, "4": _location, "5": _against_scratch}
+    for number, claim in claims.items():
+        section = Section(
+            f"{number}. {CLAIMS[number]}: {claim.verdict}",
+            _criteria(claim),
+            draw=functools.partial(drawers[number], results),
+            caption=_CAPTIONS.get(number) or _location_caption(results),
+            is_nested=True,
+        )
+        sections.append(section)
+    sections.append(Section("What does the paper leave open?"))
+    sections += [
+        Section(title, table, is_nested=True) for title, table in _questions(results).items()
+    ]
+    plotted = (name for name, arms in results.series.items() if _is_plotted(arms[0], claims))
+    return Additions(tables=(verdicts,), sections=tuple(sections), plotted=frozenset(plotted))
+
+
+def _is_plotted(arm: ArmResult, claims: dict[str, Claim]) -> bool:
+    varies_mask = arm.rate is not None and not arm.varies_strength
+    return varies_mask or ("5" in claims and _sweeps_a_defense(arm) and "defense" not in arm.point)
+
+
+def _sweeps_a_defense(arm: ArmResult) -> bool:
+    """Whether an arm's series varies a defense's strength, from scratch or after rewinding."""
+    return arm.procedure in SIDES and arm.defense != "none" and arm.varies_strength
+
+
+def _criteria(claim: Claim) -> Table:
+    """What one claim's verdict rests on."""
+    rows = [
+        [c.what, wording.number(c.figure, 3), f"{c.side} {c.threshold:g}", c.verdict]
+        for c in claim.criteria
+    ]
+    return Table(["criterion", "measured", "must be", "verdict"], rows)
+
+
+def _questions(results: Results) -> dict[str, Table]:
+    tables = {}
+    if results.candidate:
+        tables["Does it matter how the weights are scored?"] = _variations(results)
+    stored = results.scenarios.get("questions")
+    if stored and results.entanglement:
+        stability = pydantic.TypeAdapter(MaskStability).validate_python(stored)
+        tables["Does the leak move to other weights?"] = _migration(stability)
+        tables["Is it the same mask each time?"] = _agreement(stability, results.entanglement.rate)
+    return tables
+
+
+def _variations(results: Results) -> Table:
+    """Each arm that varies how the weights are scored, minus the candidate."""
+    utility = wording.utility(results).as_audited
+    rows = []
+    for name, differences in results.comparisons.items():
+        varies_score = any(key.startswith("score") for key in results.arms[name].point)
+        if varies_score and results.candidate in differences:
+            change = differences[results.candidate]
+            auc = wording.points(change.leakage[RECORDS].auc)
+            rows.append([name, auc, utility.measure.change(change.utility[utility.key])])
+    return Table([f"minus {results.candidate}", "Δ AUC", f"Δ {utility.name}"], rows)
+
+
+def _agreement(stability: MaskStability, inspected_rate: float) -> Table:
+    """How much of a mask stays the same when one thing about training changes."""
+    rate = inspected_rate if stability.agreement_rate is None else stability.agreement_rate
+    rows = [[what, wording.percent(stability.agreement[key])] for key, what in _AGREEMENT.items()]
+    return Table(["what changes", f"mask in common, % (chance: {wording.share(rate)})"], rows)
+
+
+def _migration(stability: MaskStability) -> Table:
+    """Whether the privacy score moves to other weights during fine-tuning."""
+    columns = {
+        "still_critical": "old mask still critical, %",
+        "share_before": "score in the old mask before, %",
+        "share_after": "and after, %",
+        "share_of_new": "score in the new mask, %",
+    }
+    rows = [
+        [name, *(wording.percent(shares[key]) for key in columns)]
+        for name, shares in stability.migration.items()
+    ]
+    return Table(["arm", *columns.values()], rows)
+
+
+def _location_caption(results: Results) -> str:
+    """Says what each arm in the plot of the fourth claim does with the critical weights."""
+    arms = {name: results.arms[name] for name in _location_arms(results)}
+    parts = [
+        f"{n} sets the weights to zero" for n, arm in arms.items() if arm.procedure == "remove"
+    ]
+    critical, rest = (
+        next((name for name, arm in arms.items() if arm.rewinds and arm.has(train=part)), None)
+        for part in ("critical", "rest")
+    )
+    if critical:
+        others = f", and {rest} only the others" if rest else ""
+        parts.append(f"{critical} trains only the rewound weights{others}")
+    elif rest:
+        parts.append(f"{rest} rewinds them and trains only the others")
+    return f"The same mask and the same fine-tuning. {'; '.join(parts)}."
+
+
+def _few(results: Results) -> Plot | None:
+    return plots.rewinding(results, Quantity.leakage(RECORDS, AUC))
+
+
+def _entangled(results: Results) -> Plot | None:
+    if not results.entanglement:
+        return None
+    kinds = {"all": results.entanglement.statistics, **results.entanglement.by_kind}
+    panels = {
+        "correlation": {"pearson": "Pearson", "partial_pearson": "with |w| partialled out"},
+        "overlap": {"overlap@0.01": "top 1%", "overlap@0.1": "top 10%"},
+    }
+    plot = Plot(2)
+    for axes, (title, labels) in zip(plot.axes, panels.items(), strict=True):
+        for offset, key, (_, color) in zip((-0.2, 0.2), labels, SIDES.values(), strict=True):
+            places = [i + offset for i, kind in enumerate(kinds.values()) if kind[key]]
+            if places:
+                values = canvas.unpack([kind[key] for kind in kinds.values() if kind[key]], 1)
+                _bars(axes, places, values, [color], width=0.38, label=labels[key])
+        axes.set_xticks(range(len(kinds)), list(kinds))
+        axes.set(title=f"{title} of the two scores", ylim=(min(axes.get_ylim()[0], 0), 1.15))
+        axes.legend(ncols=2, loc="upper left", frameon=False, fontsize=9)
+    return plot
+
+
+def _pruning(results: Results) -> Plot:
+    arms = [arm for arm in results.measured.values() if arm.procedure == "prune"]
+    arms.sort(key=lambda arm: arm.rate or 0)
+    rates = [100 * (arm.rate or 0) for arm in arms]
+    plot, panels = plots.leakage_and_utility(results)
+    for axes, quantity in panels:
+        values = quantity.of(arms)
+        canvas.band(axes, rates, values, color="#0072B2", marker="o", label="pruned, fine-tuned")
+        axes.set(xlabel="weights pruned, %", xticks=rates)
+    plot.axes[0].set_ylim(bottom=50)
+    plot.axes[1].set_ylim(bottom=0)
+    return plot
+
+
+def _location_arms(results: Results) -> list[str]:
+    """The candidate, beside arms that remove the critical weights, retrain them or keep them."""
+
+    def first(**settings: object) -> str | None:
+        return next((name for name, arm in results.singles.items() if arm.has(**settings)), None)
+
+    names = (
+        first(procedure="remove"),
+        first(procedure="rewind", train="critical"),
+        results.candidate,
+        first(procedure="rewind", rate=0),
+    )
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _location(results: Results) -> Plot:
+    names = _location_arms(results)
+    colors = [style["color"] for style in canvas.styles(names, results.singles).values()]
+    plot, panels = plots.leakage_and_utility(results)
+    for axes, quantity in panels:
+        _bars(axes, range(len(names)), quantity.of(results.arms[n] for n in names), colors)
+        axes.set_xticks(range(len(names)), names, size=8)
+    plot.axes[0].set_ylim(bottom=50)
+    return plot
+
+
+def _against_scratch(results: Results) -> Plot:
+    arms = [arm for arm in results.measured.values() if _sweeps_a_defense(arm)]
+    defenses = list(dict.fromkeys(arm.defense for arm in arms))
+    leakage = Quantity.leakage(RECORDS, AUC)
+    utility = Quantity.utility(wording.utility(results).as_audited)
+    plot = Plot(len(defenses))
+    for axes, defense in zip(plot.axes, defenses, strict=True):
+        lines = [
+            (label, color, [arm for arm in arms if arm.has(defense=defense, procedure=procedure)])
+            for procedure, (label, color) in SIDES.items()
+        ]
+        name = results.baseline
+        if name:
+            lines.insert(0, (name, canvas.ROLE_COLORS[Role.BASELINE], [results.arms[name]]))
+        for label, color, line in lines:
+            if line:
+                points = leakage.of(line), utility.of(line)
+                canvas.crosses(axes, *points, color=color, marker="o", label=label)
+        axes.set(title=defense, xlabel=leakage.label, ylabel=utility.label)
+    return plot
+
+
+def _bars(
+    axes: Axes,
+    places: Sequence[float],
+    values: np.ndarray,
+    colors: list[str],
+    width: float = 0.8,
+    label: str = "",
+) -> None:
+    errors = abs(values[1:] - values[0])
+    axes.bar(places, values[0], width, yerr=errors, error_kw={"lw": 0.9}, color=colors, label=label)
+    axes.grid(axis="x", visible=False)
