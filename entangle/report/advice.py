@@ -180,12 +180,13 @@ def _disagreements(assessment: Assessment, additions: Additions) -> list[str]:
             f"With the defense, leakage {by_group(assessment.baseline, verdict.MOVED)}."
         )
     elif assessment.results.headline.group == CANARIES:
-        sentences.append(f"On ordinary records, leakage {verdict.MOVED[against.signs[RECORDS]]}.")
+        moved = verdict.MOVED[against.signs[RECORDS]]
+        sentences.append(f"On ordinary records, leakage {moved} with the defense.")
     others = [name for name in assessment.disagreements if name != assessment.baseline]
     if others:
-        ways = {-1: "less", 0: "not clearly less or more", 1: "more"}
+        leaked = by_group(others[0], verdict.LEAKED)
         rival = wording.quoted_arm(others[0])
-        sentences.append(f"Compared with {rival}, the defense leaked {by_group(others[0], ways)}.")
+        sentences.append(f"Compared with {rival}, the defense leaked {leaked}.")
     if others[1:]:
         sentences.append(f"The groups also disagree on {counted(len(others) - 1, 'other method')}.")
     return sentences

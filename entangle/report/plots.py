@@ -92,7 +92,7 @@ def roc(findings: Findings) -> Plot | None:
         axes.set(
             title=wording.GROUPS[group].name,
             xlabel="non-members wrongly named (FPR)",
-            ylabel="members findings (TPR)",
+            ylabel="members found (TPR)",
         )
         canvas.log_axis(axes.xaxis)
         canvas.log_axis(axes.yaxis)

@@ -10,8 +10,8 @@ from entangle.messages import counted
 from entangle.report import cautions, wording
 from entangle.report.wording import Table
 
-#: Paper cannot scroll, so a table with more columns of figures is cut into several.
-MOST_COLUMNS = 6
+#: A table with more columns of figures is cut into several, to fit a phone and paper.
+MOST_COLUMNS = 4
 #: A word of up to so many characters is never broken.
 _LONGEST_WORD = 16
 

@@ -37,6 +37,7 @@ from entangle.results import (
 from entangle.stats.intervals import Interval
 
 _AGAINST = {-1: "leaked less than", 0: "cannot be told apart from", 1: "leaked more than"}
+LEAKED = {-1: "less", 0: "not clearly less or more", 1: "more"}
 MOVED = {-1: "fell", 0: "did not clearly change", 1: "rose"}
 #: What is said of an arm that was not shown to beat a constant.
 LEARNING = {Learning.SHOWN_NOT: "learned nothing", Learning.NOT_SHOWN: "was not shown to learn"}
@@ -64,12 +65,8 @@ def verdict(assessment: Assessment, additions: Additions = NONE) -> Verdict:
     if results.frontier:
         sentences = _of_search(assessment, results.frontier)
     elif assessment.arm and assessment.baseline:
-        sentences = _of_candidate(assessment, assessment.arm, assessment.baseline, additions)
-        against = assessment.comparisons[assessment.baseline]
-        if results.headline.group == CANARIES and not against.disagrees:
-            moved = MOVED[against.signs[RECORDS]]
-            change = wording.points(against.changes[RECORDS])
-            details.append(f"On ordinary records the AUC {moved}: {change} points.")
+        sentences = _of_candidate(assessment, assessment.arm, assessment.baseline)
+        details = _on_other_groups(assessment, assessment.arm, assessment.baseline, additions)
     else:
         sentences = [_of_one_arm(assessment), *_at_equal_utility(results)]
         details = _at_equal_settings(results, additions)
@@ -120,9 +117,7 @@ def of_protection(leakage: LeakageChange) -> str:
     return text
 
 
-def _of_candidate(
-    assessment: Assessment, candidate: str, baseline: str, additions: Additions
-) -> list[str]:
+def _of_candidate(assessment: Assessment, candidate: str, baseline: str) -> list[str]:
     results = assessment.results
     cost = _cost(assessment, candidate)
     if not assessment.is_useful(candidate):
@@ -150,10 +145,26 @@ def _of_candidate(
         ]
         if controls:
             sentences.append(f"It {phrase} {wording.listing(controls)}.")
+    return sentences
+
+
+def _on_other_groups(
+    assessment: Assessment, candidate: str, baseline: str, additions: Additions
+) -> list[str]:
+    """What the groups of records say, where the headline figure does not say it all."""
+    results = assessment.results
+    against = assessment.comparisons[baseline]
+    sentences = []
+    if results.headline.group == CANARIES and not against.disagrees:
+        moved = MOVED[against.signs[RECORDS]]
+        change = wording.points(against.changes[RECORDS])
+        sentences.append(f"On ordinary records the AUC {moved} in {candidate}: {change} points.")
     for name, comparison in assessment.disagreements.items():
-        other = "the baseline" if name == baseline else _control(assessment, candidate, name)
+        other = name if name == baseline else _control(assessment, candidate, name)
         groups = _by_group(results, comparison, additions)
-        sentences.append(f"Against {other}, the groups of records disagree: it leaked {groups}.")
+        sentences.append(
+            f"Against {other}, the groups of records disagree: {candidate} leaked {groups}."
+        )
     return sentences
 
 
@@ -165,10 +176,9 @@ def _headline(results: Results, name: str) -> str:
 def _by_group(results: Results, comparison: Comparison, additions: Additions) -> str:
     parts = []
     for group, change in comparison.changes.items():
-        way = {-1: "less", 0: "not clearly less or more", 1: "more"}[direction(change)]
         metric = results.headline.metric if group == results.headline.group else AUC
         figure = f"{wording.METRICS[metric]} {wording.points(change)} points"
-        parts.append(f"{way} on {additions.group(group).name} ({figure})")
+        parts.append(f"{LEAKED[direction(change)]} on {additions.group(group).name} ({figure})")
     return wording.listing(parts)
 
 

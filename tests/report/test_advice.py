@@ -155,8 +155,8 @@ def test_a_win_on_canaries_alone_is_not_called_a_win(make):
     }
     results = make.results(arms, 2, headline=Headline("canaries", "tpr@0.01"))
     assert "leaked less than early stopping" not in verdict(results).answer
-    assert verdict(results).answer.endswith(
-        "Against early stopping, the groups of records disagree: it leaked less on canaries (TPR "
+    assert verdict(results).details[1] == (
+        "Against early stopping, the groups of records disagree: cwrf leaked less on canaries (TPR "
         "at 1% FPR -10.0 [-11.0, -9.0] points) and more on ordinary records (AUC +2.7 [+1.7, +3.7] "
         "points)."
     )
