@@ -9,7 +9,16 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    NamedTuple,
+    Self,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
 
 import jax
 import numpy as np
@@ -74,6 +83,11 @@ def one_of(*names: str) -> Rule:
     return Rule(str, " or ".join(map(repr, names)), lambda name: name in names)
 
 
+def class_of(value: object) -> type:
+    """Returns a class itself, or an instance's class."""
+    return value if isinstance(value, type) else type(value)
+
+
 def is_plain(value: Any) -> bool:
     """Whether JSON can hold a value as it is."""
     if type(value) in (tuple, list):
@@ -99,8 +113,8 @@ def label(value: Any) -> str:
         return _call(label(value.func), value.keywords)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         shown = [field for field in dataclasses.fields(value) if field.repr]
-        given = {f.name: v for f in shown if label(v := getattr(value, f.name)) != label(f.default)}
-        return _call(type(value).__name__, given)
+        changed = [f.name for f in shown if label(getattr(value, f.name)) != label(f.default)]
+        return _call(type(value).__name__, {name: getattr(value, name) for name in changed})
     return getattr(value, "__name__", type(value).__name__).strip("<>")
 
 
@@ -115,7 +129,7 @@ def recorded(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def distinct_labels(values: Sequence[Any]) -> list[str]:
+def distinct_labels(values: Sequence[object]) -> list[str]:
     """Labels several values, numbering the objects that would share a label, as lambdas do."""
     labels = [label(value) for value in values]
     return [
@@ -126,7 +140,7 @@ def distinct_labels(values: Sequence[Any]) -> list[str]:
     ]
 
 
-def _call(name: str, arguments: dict[str, Any]) -> str:
+def _call(name: str, arguments: dict[str, object]) -> str:
     listed = ", ".join(f"{key}={label(value)}" for key, value in arguments.items())
     return f"{name}({listed})" if listed else name
 
@@ -182,7 +196,7 @@ class Component:
         return ()
 
 
-def setting_fields(component: Component | type[Component]) -> list[dataclasses.Field[Any]]:
+def setting_fields(component: Component | type[Component]) -> list[dataclasses.Field[object]]:
     """Lists the fields that a user can set."""
     return [f for f in dataclasses.fields(component) if f.metadata.get("is_setting", True)]
 
@@ -194,18 +208,20 @@ def settings_of(component: Component) -> dict[str, Any]:
     return {name: v for name, v in values.items() if v is not None and name not in ignored}
 
 
-def rule_of(field: dataclasses.Field[Any]) -> Rule:
+def rule_of(field: dataclasses.Field[object]) -> Rule:
     """Returns the rule in a field's annotation, or else the one that its type implies."""
     stated = [mark for mark in getattr(field.type, "__metadata__", ()) if isinstance(mark, Rule)]
-    return (
-        stated[0] if stated else {"float": NUMBER, "int": INTEGER}.get(_type_name(field), ANYTHING)
-    )
+    if stated:
+        return stated[0]
+    return {"float": NUMBER, "int": INTEGER}.get(_type_name(field), ANYTHING)
 
 
 def _refuse_traps(cls: type[Component]) -> None:
     """Raises for ways of writing a subclass that would be ignored, or would fail obscurely."""
-    inherited, annotated = {f.name for f in dataclasses.fields(cls)}, inspect.get_annotations(cls)
-    if own := vars(cls).keys() & {"__init__", "__post_init__"}:
+    inherited = {f.name for f in dataclasses.fields(cls)}
+    annotated = inspect.get_annotations(cls)
+    own = vars(cls).keys() & {"__init__", "__post_init__"}
+    if own:
         raise UsageError(
             f"{cls.__name__} defines {own.pop()}. List its settings as fields, such as "
             "`strength: float = 0.1`. A defense can test their values in its `check`."
@@ -223,14 +239,13 @@ def _refuse_traps(cls: type[Component]) -> None:
             )
 
 
-def _is_traced(field: dataclasses.Field[Any]) -> bool:
+def _is_traced(field: dataclasses.Field[object]) -> bool:
     is_numeric = re.fullmatch(r"float|(ND)?Array(Like)?(\[.*)?|ndarray.*", _type_name(field))
     return field.metadata.get("pytree_node", bool(is_numeric))
 
 
-def _type_name(field: dataclasses.Field[Any]) -> str:
+def _type_name(field: dataclasses.Field[object]) -> str:
     """The bare name of a field's type, since a user's annotations may be strings."""
-    kind: Any = field.type
-    kind = kind.__origin__ if get_origin(kind) is Annotated else kind
+    kind = get_args(field.type)[0] if get_origin(field.type) is Annotated else field.type
     text = kind.__name__ if isinstance(kind, type) else str(kind)
     return re.sub(r"\w+\.|Optional\[|\]$| \| None", "", text)

@@ -39,6 +39,15 @@ def choose(what: str, name: str, table: Mapping[str, T]) -> T:
     return table[name]
 
 
+def cause_of(error: BaseException) -> str:
+    """Returns an error's type and its whole message, on one line and with no final period.
+
+    >>> cause_of(ValueError("Too\\n  few."))
+    'ValueError: Too few'
+    """
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+
+
 @contextlib.contextmanager
 def running_users_code(what: str, remedy: str) -> Iterator[None]:
     """Turns any failure of a user's own code into a `UsageError` that names that code."""

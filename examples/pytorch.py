@@ -10,7 +10,8 @@ class TorchMLP:
         self.epochs = epochs
 
     def fit(self, inputs, labels):
-        x, y = torch.tensor(inputs), torch.tensor(labels)
+        x = torch.tensor(inputs)
+        y = torch.tensor(labels)
         layers = torch.nn.Linear(x.shape[1], 64), torch.nn.Linear(64, int(y.max()) + 1)
         self.network = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1])
         optimizer = torch.optim.Adam(self.network.parameters(), 0.01)

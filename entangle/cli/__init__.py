@@ -11,7 +11,8 @@ from entangle.cli import commands, interrupts
 from entangle.cli.interrupts import INTERRUPTED
 from entangle.errors import HostLostError, UsageError, unknown
 
-FAILED, BAD_INPUT = 1, 2
+FAILED = 1
+BAD_INPUT = 2
 _BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ENOENT)
 
 

@@ -34,17 +34,19 @@ def promptly() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Signals go to the main thread.
         return
-    (reader, writer), returned = socket.socketpair(), threading.Event()
+    reader, writer = socket.socketpair()
+    returned = threading.Event()
     writer.setblocking(False)
-    before = signal.set_wakeup_fd(writer.fileno()), sys.unraisablehook
+    earlier_fd = signal.set_wakeup_fd(writer.fileno())
+    earlier_hook = sys.unraisablehook
     sys.unraisablehook = _keep_ctrl_c
     threading.Thread(target=_watch, args=(reader, returned), daemon=True).start()
     try:
         yield
     finally:
         returned.set()
-        signal.set_wakeup_fd(before[0])
-        sys.unraisablehook = before[1]
+        signal.set_wakeup_fd(earlier_fd)
+        sys.unraisablehook = earlier_hook
         writer.close()
 
 

@@ -11,9 +11,8 @@ import flax.linen as nn
 from entangle.models.bert import BERT
 from entangle.models.classifiers import CNN, MLP, ResNet18, ViT
 from entangle.models.gpt2 import GPT2
-from entangle.models.imagenet_resnet import ImageNetResNet
-from entangle.models.imagenet_vit import ImageNetViT
 from entangle.models.llama import Llama
+from entangle.models.vision import ImageNetResNet, ImageNetViT
 
 MODELS: dict[str, type[nn.Module]] = {
     "mlp": MLP,

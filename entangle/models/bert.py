@@ -1,6 +1,6 @@
 """Encoders in the style of BERT (Devlin et al. 2019), and sentence encoders built on them."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from entangle.models.family import ACTIVATIONS, Classifier, activation_of
 from entangle.models.hub import preprocessing
 from entangle.models.hub.files import ModelFiles, of_model
-from entangle.types import Array
+from entangle.types import Array, Json
 
 
 class _Names(NamedTuple):
@@ -91,12 +91,13 @@ class BERT(Classifier):
     dtype: str = "float32"
 
     @classmethod
-    def options_of(cls, files: ModelFiles) -> dict[str, Any]:
+    def options_of(cls, files: ModelFiles) -> Json:
         config = {_DISTILBERT_KEYS.get(key, key): value for key, value in files.config.items()}
         files.assume(
             config, position_embedding_type="absolute", is_decoder=False, add_cross_attention=False
         )
-        variant, (pooling, normalized) = config["model_type"], preprocessing.pooling_of(files)
+        variant = config["model_type"]
+        pooling, normalized = preprocessing.pooling_of(files)
         first = config.get("pad_token_id", 1) + 1 if "roberta" in variant else 0
         return {
             "variant": variant,
@@ -117,9 +118,8 @@ class BERT(Classifier):
 
     @property
     def architecture(self) -> str:
-        return _NAMES[self.variant].stem + (
-            "Model" if self.pooling else "ForSequenceClassification"
-        )
+        ending = "Model" if self.pooling else "ForSequenceClassification"
+        return _NAMES[self.variant].stem + ending
 
     @property
     def prefix(self) -> str:
@@ -138,7 +138,8 @@ class BERT(Classifier):
         return (first, "classifier") if first else ("classifier.dense", "classifier.out_proj")
 
     def features(self, inputs: Array) -> Array:
-        names, is_token = _NAMES[self.variant], inputs >= 0
+        names = _NAMES[self.variant]
+        is_token = inputs >= 0
         x = self._embed(jnp.maximum(inputs, 0))
         for block in (f"{names.block}.{index}." for index in range(self.depth)):
             attended = self._attend([block + name for name in names.projections], x, is_token)

@@ -1,6 +1,6 @@
 """The built-in classifiers, which train from scratch."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 
@@ -54,9 +54,15 @@ class CNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        options: dict[str, Any] = {"dtype": self.dtype, "conv_general_dilated": layers.convolve}
         for width in self.widths:
-            x = layers.halve(nn.Conv(width, (3, 3), use_bias=False, **options)(x))
+            convolution = nn.Conv(
+                width,
+                (3, 3),
+                use_bias=False,
+                dtype=self.dtype,
+                conv_general_dilated=layers.convolve,
+            )
+            x = layers.halve(convolution(x))
             x = nn.relu(layers.normalize(x, self.norm, self.dtype, train))
         x = nn.relu(nn.Dense(64, dtype=self.dtype)(x.reshape(len(x), -1)))
         return nn.Dense(self.classes, dtype=self.dtype)(x)
@@ -82,7 +88,8 @@ class ResNet18(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
         def unit(x: Array, width: int, window: int = 3, stride: int = 1) -> Array:
-            shape, padding = (window, window), window // 2
+            shape = (window, window)
+            padding = window // 2
             x = nn.Conv(width, shape, stride, padding, use_bias=False, dtype=self.dtype)(x)
             return layers.normalize(x, self.norm, self.dtype, train)
 

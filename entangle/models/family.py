@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from entangle.models.hub.files import ModelFiles
 from entangle.models.layers import convolve
 from entangle.numerics.products import product
-from entangle.types import Array
+from entangle.types import Array, Json
 
 #: Every adapter's weight has this in its name.
 ADAPTER = ".lora_"
@@ -47,7 +47,7 @@ class Family(nn.Module, kw_only=True):  # type: ignore[call-arg]
     lora_scale: float | None = None
 
     @classmethod
-    def options_of(cls, files: ModelFiles) -> dict[str, Any]:
+    def options_of(cls, files: ModelFiles) -> Json:
         """Returns the fields that a model's files decide, and refuses what is not implemented."""
         raise NotImplementedError
 
@@ -71,13 +71,18 @@ class Family(nn.Module, kw_only=True):  # type: ignore[call-arg]
         """The layers that a classifier adds, in order. They train beside any adapters."""
         return ()
 
+    @property
+    def head_prefixes(self) -> tuple[str, ...]:
+        """How the names of the head's weights start."""
+        return tuple(f"{layer}." for layer in self.head)
+
     def name_of(self, path: tuple[str, ...]) -> str:
         """Returns the name in a file, without the prefix, of the weight at a path."""
         return path[-1]
 
     def full_name(self, name: str) -> str:
         """Puts the prefix before the name of a weight or a layer, unless it is a head's."""
-        is_head = f"{name}.".startswith(tuple(f"{layer}." for layer in (*self.head, "lm_head")))
+        is_head = f"{name}.".startswith((*self.head_prefixes, "lm_head."))
         return name if is_head and not name.startswith("pooler.") else self.prefix + name
 
     def peft_name(self, name: str) -> str:
@@ -94,7 +99,8 @@ class Family(nn.Module, kw_only=True):  # type: ignore[call-arg]
 
     def adapter(self, name: str, inputs: tuple[int, ...], outputs: int) -> tuple[Array, Array]:
         """Declares A and B as PEFT starts them, with B at zero. It returns A, and B scaled."""
-        bound, rank = math.prod(inputs) ** -0.5, self.lora_rank or 0
+        bound = math.prod(inputs) ** -0.5
+        rank = self.lora_rank or 0
         uniform = functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
         down = self.param(f"{name}.lora_A.weight", uniform, (rank, *inputs))
         shape = outputs, rank, *(1 for _ in inputs[1:])

@@ -18,6 +18,8 @@ from entangle.models.hub.files import CONFIG, WEIGHTS, ModelFiles, Tensors, of_m
 from entangle.models.network import Network
 from entangle.types import Variables
 
+_NAMES_A_MODEL = re.compile(rb'"(model_type|pretrained_cfg)"')
+
 
 @dataclasses.dataclass(frozen=True)
 class FineTune:
@@ -35,13 +37,10 @@ class FineTune:
         """Returns None for any other kind of checkpoint."""
         folder = path.parent if path.name in (adapters.WEIGHTS, WEIGHTS) else path
         files = ModelFiles(str(folder), folder)
-        if files.has(adapters.CONFIG):
-            return cls(ModelFiles.find(str(folder)))
-        if files.has(CONFIG) and re.search(
-            rb'"(model_type|pretrained_cfg)"', files.path(CONFIG).read_bytes()
-        ):
-            return cls(ModelFiles.find(str(folder)))
-        return None
+        is_fine_tune = files.has(adapters.CONFIG) or (
+            files.has(CONFIG) and _NAMES_A_MODEL.search(files.path(CONFIG).read_bytes())
+        )
+        return cls(ModelFiles.find(str(folder))) if is_fine_tune else None
 
     @classmethod
     def bare(cls, path: Path) -> "FineTune | None":
@@ -53,9 +52,9 @@ class FineTune:
     @functools.cached_property
     def adapter(self) -> Adapter | None:
         """The adapter, unless all the weights were trained."""
-        return (
-            Adapter.read(self.files) if not self.file and self.files.has(adapters.CONFIG) else None
-        )
+        if self.file or not self.files.has(adapters.CONFIG):
+            return None
+        return Adapter.read(self.files)
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -69,38 +68,29 @@ class FineTune:
         is_named = len(set(names)) > 1 and not all(re.fullmatch(r"LABEL_\d+", n) for n in names)
         return names if is_named else None
 
-    def doubts(self, base: pretrained.Checkpoint) -> list[str]:
-        """Warns if it has another chat template than the base's, which is the one used."""
-        own = preprocessing.chat_template(self.files)[0]
-        if not own or own == preprocessing.chat_template(base.files)[0]:
-            return []
-        return [
-            f"{self.files.name} has another chat template than {base.files.name}, whose own is "
-            "used. For chats, that hides leakage. Copy the base to a folder, put the fine-tune's "
-            "chat_template.jinja in it, and set model.pretrained to that folder."
-        ]
-
     def variables(
         self, base: pretrained.Checkpoint, network: Network, shapes: Variables, start: Variables
     ) -> Variables:
         """Returns its variables, for a network of `base` with these shapes and initial values."""
-        module, head = cast(Family, network.module), preprocessing.read_head(self.files)
+        module = cast(Family, network.module)
+        head = preprocessing.read_head(self.files)
         if self.adapter:
             return self._of_adapter(self.adapter, network, shapes, start, head)
         if module.lora_rank:
             raise UsageError(f"{self.files.name} is no adapter. Leave model.lora_rank out.")
         self._require_settings_of(base)
         stored = read(self.file) if self.file else of_model(self.files)
-        whole, name = network.whole(shapes), self.files.name
-        found = pretrained.fit(name, {**stored, **head}, module, whole, needs_head=True)
-        theirs = flatten_dict(found)
+        whole = network.whole(shapes)
+        name = self.files.name
+        variables = pretrained.fit(name, {**stored, **head}, module, whole, needs_head=True)
+        by_path = flatten_dict(variables)
         for path, frozen in flatten_dict(network.frozen or {}).items():
-            if not np.array_equal(theirs[path], frozen):
+            if not np.array_equal(by_path[path], frozen):
                 raise UsageError(
                     f"In {name}, {module.name_of(path[1:])} differs from the pretrained one, but "
                     "the config holds it frozen. Leave out model.trainable and model.lora_rank."
                 )
-        return network.from_module(found)
+        return network.from_module(variables)
 
     def _of_adapter(
         self,
@@ -110,26 +100,28 @@ class FineTune:
         start: Variables,
         head: Tensors,
     ) -> Variables:
-        module, source = cast(Family, network.module), self.files.name
-        ours = module.lora_rank, module.lora_scale or 1.0
-        if ours != (adapter.rank, adapter.scale):
+        module = cast(Family, network.module)
+        source = self.files.name
+        rank = module.lora_rank
+        scale = module.lora_scale or 1.0
+        if (rank, scale) != (adapter.rank, adapter.scale):
             raise UsageError(
                 f"{source} has the rank {adapter.rank} and the scale {adapter.scale:g}, and the "
-                f"other models {ours[0]} and {ours[1]:g}. Set model.lora_rank and model.lora_scale "
+                f"other models {rank} and {scale:g}. Set model.lora_rank and model.lora_scale "
                 "to the adapter's."
             )
         stored = {module.peft_name(n): w for n, w in {**adapter.weights, **head}.items()}
 
         def by_name(variables: Variables) -> dict[str, tuple[str, ...]]:
-            names = {
-                path: module.full_name(module.name_of(path[1:])) for path in flatten_dict(variables)
-            }
-            return {module.peft_name(name): path for path, name in names.items()}
+            paths = flatten_dict(variables)
+            return {module.peft_name(module.full_name(module.name_of(p[1:]))): p for p in paths}
 
-        found, frozen = flatten_dict(start), flatten_dict(network.frozen or {})
+        weights = flatten_dict(start)
+        frozen = flatten_dict(network.frozen or {})
         for name, path in by_name(shapes).items():
-            found[path], shape = stored.pop(name, found.get(path)), flatten_dict(shapes)[path].shape
-            if found[path] is None or found[path].shape != shape:
+            weights[path] = stored.pop(name, weights.get(path))
+            shape = flatten_dict(shapes)[path].shape
+            if weights[path] is None or weights[path].shape != shape:
                 raise UsageError(
                     f"{source} has no {name} of shape {shape}. Check its base model and "
                     "model.lora_targets. A classifier must be saved with its head, for as many "
@@ -140,15 +132,15 @@ class FineTune:
         for name, weight in stored.items():
             if name not in places or not np.array_equal(weight, frozen[places[name]]):
                 raise adapters.foreign_weight(source, name)
-        return unflatten_dict(found)
+        return unflatten_dict(weights)
 
     def _require_settings_of(self, base: pretrained.Checkpoint) -> None:
         if self.file or not self.files.has(CONFIG):
             return
         with self.files.interpreting():
-            theirs = ALL_MODELS[base.family].options_of(base.files.configured(self.files.config))
-        for key in sorted(theirs.keys() | base.options.keys()):
-            if theirs.get(key) != base.options.get(key):
+            options = ALL_MODELS[base.family].options_of(base.files.configured(self.files.config))
+        for key in sorted(options.keys() | base.options.keys()):
+            if options.get(key) != base.options.get(key):
                 raise UsageError(
                     f"{self.files.name} and {base.files.name} differ in their {key}. Set "
                     "model.pretrained to the model that the fine-tuning started from."

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from entangle.models.family import Family
 from entangle.models.hub.files import ModelFiles
 from entangle.models.layers import Block
 from entangle.numerics.products import product
-from entangle.types import Array
+from entangle.types import Array, Json
 
 
 class GPT2(Family):
@@ -41,18 +41,17 @@ class GPT2(Family):
     untied: bool = False
 
     @classmethod
-    def options_of(cls, files: ModelFiles) -> dict[str, Any]:
+    def options_of(cls, files: ModelFiles) -> Json:
         config = files.config
         files.assume(config, activation_function="gelu_new", layer_norm_epsilon=1e-5)
         files.assume(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
         files.assume(config, n_inner=4 * config["n_embd"], add_cross_attention=False)
-        keys = {
-            "width": "n_embd",
-            "depth": "n_layer",
-            "heads": "n_head",
-            "positions": "n_positions",
+        sizes = {
+            "width": int(config["n_embd"]),
+            "depth": int(config["n_layer"]),
+            "heads": int(config["n_head"]),
+            "positions": int(config["n_positions"]),
         }
-        sizes = {ours: int(config[theirs]) for ours, theirs in keys.items()}
         return sizes if config.get("tie_word_embeddings", True) else sizes | {"untied": True}
 
     @property
@@ -74,7 +73,8 @@ class GPT2(Family):
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
-        length, small = tokens.shape[1], nn.initializers.normal(0.02)
+        length = tokens.shape[1]
+        small = nn.initializers.normal(0.02)
         words = nn.Embed(self.classes, self.width, self.dtype, embedding_init=small, name="wte")
         places = nn.Embed(
             self.positions or length, self.width, self.dtype, embedding_init=small, name="wpe"
@@ -84,11 +84,12 @@ class GPT2(Family):
             block = Block(self.heads, causal=True, dtype=self.dtype, name=f"h_{index}")
             x = block(x, functools.partial(self._adapt, f"h_{index}"))
         x = nn.LayerNorm(epsilon=1e-5, dtype=self.dtype, name="ln_f")(x)
-        return (
-            self.linear("lm_head", x, self.classes, bias=False) if self.untied else words.attend(x)
-        )
+        if self.untied:
+            return self.linear("lm_head", x, self.classes, bias=False)
+        return words.attend(x)
 
     def _adapt(self, block: str, layer: str, x: Array, y: Array) -> Array:
-        if not self.is_adapted(name := self.name_of((block, layer))):
+        name = self.name_of((block, layer))
+        if not self.is_adapted(name):
             return y
         return y + functools.reduce(product, self.adapter(name, x.shape[-1:], y.shape[-1]), x)

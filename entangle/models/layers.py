@@ -46,7 +46,8 @@ def _peaks(windows: Array) -> Array:
 
 @_peaks.defjvp
 def _peaks_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (windows,), peaks = primals, _peaks(*primals)
+    (windows,) = primals
+    peaks = _peaks(windows)
     ties = sum((corner == peaks).astype(peaks.dtype) for corner in _corners(windows))
     passed = jnp.where(windows == peaks[:, :, None, :, None], tangents[0], 0)
     return peaks, passed.sum((2, 4)) / ties

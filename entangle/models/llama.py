@@ -1,6 +1,6 @@
 """Decoders in the style of Llama (Touvron et al. 2023), which include SmolLM2, Qwen and Mistral."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -10,9 +10,10 @@ import numpy as np
 from entangle.models.family import ACTIVATIONS, Family, activation_of
 from entangle.models.hub.files import ModelFiles
 from entangle.numerics.products import product
-from entangle.types import Array
+from entangle.types import Array, Json
 
-_ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 class Llama(Family):
@@ -50,15 +51,18 @@ class Llama(Family):
     dtype: str = "float32"
 
     @classmethod
-    def options_of(cls, files: ModelFiles) -> dict[str, Any]:
-        config, variant = files.config, files.config["model_type"]
+    def options_of(cls, files: ModelFiles) -> Json:
+        config = files.config
+        variant = files.config["model_type"]
         files.assume(config, use_sliding_window=False, rope_interleaved=False)
-        heads, positions = int(config["num_attention_heads"]), config["max_position_embeddings"]
+        heads = int(config["num_attention_heads"])
+        positions = config["max_position_embeddings"]
         if variant == "mistral":  # Within its window, a sliding attention is an ordinary one.
             positions = min(positions, config.get("sliding_window", 4096) or positions)
-        biased = _ATTENTION * bool(config.get("attention_bias")) + _MLP * bool(
-            config.get("mlp_bias")
-        )
+        biased: tuple[str, ...] = _ATTENTION if config.get("attention_bias") else ()
+        if config.get("mlp_bias"):
+            biased += _MLP
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
         return {
             "variant": variant,
             "width": int(config["hidden_size"]),
@@ -66,9 +70,7 @@ class Llama(Family):
             "hidden": int(config["intermediate_size"]),
             "heads": heads,
             "key_heads": int(config.get("num_key_value_heads") or heads),
-            "frequencies": _frequencies(
-                files, config.get("head_dim") or config["hidden_size"] // heads
-            ),
+            "frequencies": _frequencies(files, head_size),
             "positions": int(positions),
             "biased": _ATTENTION[:3] if variant == "qwen2" else biased,
             "tied": bool(config.get("tie_word_embeddings")),
@@ -102,14 +104,16 @@ class Llama(Family):
 
     def _attend(self, name: str, x: Array) -> Array:
         size = 2 * len(self.frequencies)
-        query, key, value = (
-            self._project(name, part, x, heads * size).reshape(*x.shape[:2], heads, size)
-            for part, heads in zip(
-                _ATTENTION[:3], (self.heads, self.key_heads, self.key_heads), strict=True
-            )
-        )
+
+        def split(part: str, heads: int) -> Array:
+            return self._project(name, part, x, heads * size).reshape(*x.shape[:2], heads, size)
+
+        query = split("q_proj", self.heads)
+        key = split("k_proj", self.key_heads)
+        value = split("v_proj", self.key_heads)
         if self.variant == "qwen3":
-            query, key = self._norm(f"{name}.q_norm", query), self._norm(f"{name}.k_norm", key)
+            query = self._norm(f"{name}.q_norm", query)
+            key = self._norm(f"{name}.k_norm", key)
         attended = jax.nn.dot_product_attention(
             self._rotated(query), self._rotated(key), value, is_causal=True
         )
@@ -129,7 +133,8 @@ class Llama(Family):
 
     def _rotated(self, x: Array) -> Array:
         angles = np.outer(np.arange(x.shape[1]), self.frequencies)[:, None]
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        cos = np.cos(angles).astype(np.float32)
+        sin = np.sin(angles).astype(np.float32)
         first, second = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
@@ -140,7 +145,8 @@ def _frequencies(files: ModelFiles, head_size: int) -> tuple[float, ...]:
     rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
     files.assume(rope, partial_rotary_factor=1)
     plain = float(rope.get("rope_theta", 1e4)) ** -(np.arange(0, head_size, 2) / head_size)
-    match kind := rope.get("rope_type") or rope.get("type") or "default":
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    match kind:
         case "default":
             return tuple(plain.tolist())
         case "linear":

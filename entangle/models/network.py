@@ -5,6 +5,9 @@ import functools
 import inspect
 import math
 import operator
+import pkgutil
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import flax.core
@@ -14,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from entangle.errors import UsageError
 from entangle.numerics import trees
 from entangle.numerics.convolutions import fast_in_loops
 from entangle.types import ApplyFn, Array, PyTree, Variables
@@ -26,6 +30,49 @@ MODE_NAMES = {
     "deterministic": False,
     "use_running_average": False,
 }
+
+
+def imported(name: str) -> object:
+    """Imports `package:name`, also from the working directory, which a command's path lacks."""
+    sys.path.append("")
+    try:
+        return pkgutil.resolve_name(name)
+    finally:
+        sys.path.pop()
+
+
+def own_module(given: object, classes: int) -> nn.Module:
+    """From a module, a function or class that builds one, or `package.module:name` of either."""
+    try:
+        if isinstance(given, str):
+            given = imported(given)
+        if callable(given) and not isinstance(given, nn.Module):
+            given = _construct(given, classes)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"Cannot build model.module: {error}. Give a Flax linen module, or 'package:name'."
+        ) from error
+    if not isinstance(given, nn.Module):
+        raise UsageError(
+            f"model.module is of type {type(given).__name__}. Give a Flax linen module; "
+            "flax.nnx.bridge.to_linen wraps an NNX class."
+        )
+    return given
+
+
+def _construct(make: Callable[..., object], classes: int) -> object:
+    """Calls a class or function with the number of classes, and with a mode if it needs one."""
+    accepted = inspect.signature(make).parameters
+    sizes = {name: classes for name in ("classes", "num_classes") if name in accepted}
+    required = {name for name, each in accepted.items() if each.default is each.empty}
+    mode = {name: not on for name, on in MODE_NAMES.items() if name in required}
+    module = make(**sizes, **mode)
+    if mode and isinstance(module, nn.Module) and not fields(module):
+        raise ValueError(
+            f"it takes {next(iter(mode))!r}, but the module has no such field, and so would never "
+            "be in training mode. Make the mode a field, or an argument of __call__"
+        )
+    return module
 
 
 def arguments(module: nn.Module, *, training: bool) -> dict[str, bool]:
@@ -46,9 +93,9 @@ def switched(module: nn.Module, *, training: bool) -> nn.Module:
     if not training:
         module = _with_layers_evaluating(module)
     # Beside a mode argument, a field is a setting of its own, such as frozen batch statistics.
-    if arguments(module, training=training) or not (names := fields(module)):
+    if arguments(module, training=training):
         return module
-    return _with_fields(module, {name: MODE_NAMES[name] == training for name in names})
+    return _with_fields(module, {name: MODE_NAMES[name] == training for name in fields(module)})
 
 
 def _with_layers_evaluating(module: nn.Module) -> nn.Module:
@@ -58,11 +105,11 @@ def _with_layers_evaluating(module: nn.Module) -> nn.Module:
     """
     copies: dict[int, nn.Module] = {}  # A layer that is used twice must go on sharing its weights.
 
-    def held_by(parent: nn.Module) -> dict[str, Any]:
+    def held_by(parent: nn.Module) -> dict[str, object]:
         names = (field.name for field in dataclasses.fields(parent) if field.init)
         return {name: switch(getattr(parent, name)) for name in names if name != "parent"}
 
-    def switch(value: Any) -> Any:
+    def switch(value: PyTree) -> object:
         if type(value) in (list, tuple):
             items = [switch(item) for item in value]
             return value if all(map(operator.is_, items, value)) else type(value)(items)
@@ -112,23 +159,26 @@ class Network:
         """Returns the same network, with traced or placed arrays as its `frozen` variables."""
         return self if frozen is None else dataclasses.replace(self, frozen=frozen)
 
-    def init(self, key: Array, inputs: Any) -> Variables:
+    def init(self, key: Array, inputs: Array | np.ndarray) -> Variables:
         """Draws initial variables, with the same values as `module.init(key, inputs)`."""
         module, mode = self._in_mode(training=False)
         return self.from_module(module.init(key, as_floats(inputs), **mode))
 
-    def from_module(self, variables: Any) -> Variables:
+    def from_module(self, variables: PyTree) -> Variables:
         """Converts the module's variables to plain dictionaries, with fixed weights set apart."""
         variables = flax.core.unfreeze(nn.unbox(variables))
         if self.frozen:
-            own, shared = flatten_dict(variables), flatten_dict(self.frozen)
+            own = flatten_dict(variables)
+            shared = flatten_dict(self.frozen)
             variables = unflatten_dict({path: own[path] for path in own if path not in shared})
         weights = flatten_dict(variables.get("params", {}))
-        ours = {path: weight for path, weight in weights.items() if self._trains(path, weight)}
-        fixed = {path: weight for path, weight in weights.items() if path not in ours}
+        trained_weights = {
+            path: weight for path, weight in weights.items() if self._trains(path, weight)
+        }
+        fixed = {path: weight for path, weight in weights.items() if path not in trained_weights}
         if not fixed:
             return variables
-        return variables | {"params": unflatten_dict(ours), FIXED: unflatten_dict(fixed)}
+        return variables | {"params": unflatten_dict(trained_weights), FIXED: unflatten_dict(fixed)}
 
     @staticmethod
     def to_module(variables: Variables) -> Variables:
@@ -146,7 +196,9 @@ class Network:
 
     def features(self, inputs: Array) -> Array:
         """Returns what the frozen backbone hands to the head."""
-        backbone: Any = functools.partial(self.module.apply, stop_at_features=True)
+        backbone: Callable[..., PyTree] = functools.partial(
+            self.module.apply, stop_at_features=True
+        )
         return fast_in_loops(backbone)(self.frozen, as_floats(inputs))
 
     def apply(self, variables: Variables, inputs: Array) -> Array:
@@ -154,14 +206,14 @@ class Network:
         if self.frozen:
             return _pretrained_logits(self.module, self.whole(variables), as_floats(inputs))
 
-        def forward(variables: Variables, inputs: Array) -> Any:
+        def forward(variables: Variables, inputs: Array) -> PyTree:
             module, mode = self._in_mode(training=False)
             return module.apply(variables, inputs, **mode)
 
         logits = fast_in_loops(forward)(self.to_module(variables), as_floats(inputs))
         return logits.astype(jnp.float32)
 
-    def run_module(self, variables: Variables, inputs: Array) -> Any:
+    def run_module(self, variables: Variables, inputs: Array) -> PyTree:
         """Calls the module in evaluation mode with nothing around it, for watching its layers."""
         module, mode = self._in_mode(training=False)
         return module.apply(self.whole(variables), as_floats(inputs), **mode)
@@ -173,7 +225,7 @@ class Network:
         if self.frozen:  # A pretrained family has only one mode.
             return self.apply({**state, "params": params}, inputs), state
 
-        def forward(variables: Variables, inputs: Array, key: Array) -> Any:
+        def forward(variables: Variables, inputs: Array, key: Array) -> PyTree:
             # Flax falls back to the "params" stream for any other that a layer asks for.
             rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)}
             module, mode = self._in_mode(training=True)
@@ -211,7 +263,7 @@ class Network:
         module = switched(self.module, training=training)
         return module, arguments(module, training=training)
 
-    def _trains(self, path: tuple[Any, ...], weight: PyTree) -> bool:
+    def _trains(self, path: tuple[object, ...], weight: PyTree) -> bool:
         name = "/".join(map(str, path))
         is_chosen = self.trainable is None or any(part in name for part in self.trainable)
         leaves = jax.tree.leaves(weight)
@@ -231,6 +283,19 @@ def merged(first: Variables, second: Variables) -> Variables:
 def split_state(variables: Variables) -> tuple[PyTree, Variables]:
     """Splits variables into the trainable weights and the rest, such as batch statistics."""
     return variables["params"], {name: v for name, v in variables.items() if name != "params"}
+
+
+def mismatch(expected: PyTree, actual: PyTree) -> str | None:
+    """Says how a pytree differs from another in its structure or its shapes, if it does."""
+    wanted = trees.named_leaves(expected)
+    given = trees.named_leaves(actual)
+    if len({jax.tree.structure(expected), jax.tree.structure(actual)}) > 1:
+        strays = sorted(wanted.keys() ^ given.keys())
+        return f"only one of them has {strays[0]!r}" if strays else "their containers differ"
+    for path, leaf in wanted.items():
+        if np.shape(given[path]) != np.shape(leaf):
+            return f"{path!r} has shape {np.shape(given[path])}, not {np.shape(leaf)}"
+    return None
 
 
 def layer_kind(path: str) -> str:
@@ -256,6 +321,11 @@ def sample_inputs(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     values = np.arange(3 * math.prod(shape)).reshape(-1, *shape) * 37 % 251
     # Pixels take any byte, and every vocabulary has the tokens 0 and 1.
     return {"uint8": values, "int32": values % 2}.get(dtype, values / 125 - 1).astype(dtype)
+
+
+def flattened(inputs: np.ndarray) -> np.ndarray:
+    """Returns records as an estimator takes them: one row of floats for each."""
+    return np.asarray(as_floats(inputs)).reshape(len(inputs), -1)
 
 
 def as_floats(inputs: Array | np.ndarray) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from typing import Any
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -11,8 +10,8 @@ from entangle.errors import UsageError
 from entangle.models import ALL_MODELS
 from entangle.models.family import ADAPTER, Family
 from entangle.models.hub.files import CONFIG, ModelFiles, Tensors, of_model
-from entangle.models.imagenet_resnet import TIMM_RESNETS
-from entangle.types import Variables
+from entangle.models.vision import TIMM_RESNETS
+from entangle.types import Json, Variables
 
 #: The family of each `model_type` of `transformers`, and of each `architecture` of `timm`.
 FAMILIES = {
@@ -41,7 +40,7 @@ class Checkpoint:
 
     files: ModelFiles
     family: str
-    options: dict[str, Any]
+    options: Json
 
     @property
     def takes(self) -> str:
@@ -75,7 +74,7 @@ class Checkpoint:
         wanted = {
             path: shape
             for path, shape in flatten_dict(shapes).items()
-            if not module.name_of(path[1:]).startswith(tuple(f"{n}." for n in module.head[-1:]))
+            if not module.name_of(path[1:]).startswith(module.head_prefixes[-1:])
         }
         stored = of_model(self.files)
         return fit(self.files.name, stored, module, unflatten_dict(wanted), needs_head=False)
@@ -104,7 +103,8 @@ def fit(
 ) -> Variables:
     """Picks a module's variables, other than adapters, from the tensors of the model `source`."""
     bare = {_PREFIX.sub("", name): name for name in stored}
-    found, head = {}, tuple(f"{layer}." for layer in module.head)
+    variables = {}
+    head = module.head_prefixes
     for path, expected in flatten_dict(shapes).items():
         name = module.name_of(path[1:])
         if ADAPTER in name or (name not in bare and name.startswith(head) and not needs_head):
@@ -114,20 +114,17 @@ def fit(
                 f"{source} has no {name} of shape {expected.shape}. Use the weights that belong "
                 f"to its {CONFIG}" + (", for as many classes as the data has." if head else ".")
             )
-        found[path] = stored[bare.pop(name)]
+        variables[path] = stored[bare.pop(name)]
     for name in (n for n in bare if _IN_A_BLOCK.search(n) and not n.endswith(_BUFFERS)):
         raise UsageError(
             f"{source} has the weight {name}, for which its {CONFIG} has no place. Use the weights "
             "that belong to it, with any adapter merged in."
         )
-    words = [found[path] for path in found if module.name_of(path[1:]) in _EMBEDDINGS]
-    if (
-        words
-        and "lm_head.weight" in bare
-        and not np.array_equal(stored["lm_head.weight"], words[0])
-    ):
+    words = [variables[path] for path in variables if module.name_of(path[1:]) in _EMBEDDINGS]
+    output_layer = stored["lm_head.weight"] if "lm_head.weight" in bare else None
+    if words and output_layer is not None and not np.array_equal(output_layer, words[0]):
         raise UsageError(
             f"{source} has an lm_head.weight that differs from its embedding, though its {CONFIG} "
             "ties the two. Set tie_word_embeddings to false there."
         )
-    return unflatten_dict(found)
+    return unflatten_dict(variables)

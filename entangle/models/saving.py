@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from flax.traverse_util import flatten_dict
 
@@ -15,7 +15,7 @@ from entangle.models.hub.adapters import CLASSES, Adapter
 from entangle.models.hub.files import CONFIG, INPUT_FILES, WEIGHTS, write
 from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
-from entangle.types import Variables
+from entangle.types import Json, Variables
 
 #: The task of PEFT that a class of `transformers` has, by the end of its name.
 _PEFT_TASKS = {
@@ -38,7 +38,8 @@ def save(
     saved = network.to_module(variables) if module.lora_rank else network.whole(variables)
     named = {module.full_name(module.name_of(p[1:])): w for p, w in flatten_dict(saved).items()}
     library = "transformers" if module.architecture else "timm"
-    folder, head = parent / ("adapter" if module.lora_rank else library), list(module.head)
+    folder = parent / ("adapter" if module.lora_rank else library)
+    head = list(module.head)
     folder.mkdir()
     if getattr(module, "pooling", None):
         own = {name: named.pop(name) for name in list(named) if name.startswith(head[0])}
@@ -47,21 +48,21 @@ def save(
     if module.lora_rank:
         weights = {module.peft_name(name): weight for name, weight in named.items()}
         adapter = Adapter(_address(base), module.lora_rank, module.lora_scale or 1.0, weights)
-        tasks = (
-            task for end, task in _PEFT_TASKS.items() if str(module.architecture).endswith(end)
-        )
+        architecture = module.architecture or ""
+        tasks = (task for ending, task in _PEFT_TASKS.items() if architecture.endswith(ending))
         layers = list(dict.fromkeys(layer.partition(".")[0] for layer in head))
         adapter.write(folder, next(tasks, None), layers, gpt2=base.family == "gpt2")
     else:
         write(folder / WEIGHTS, named)
     for name in filter(base.files.has, INPUT_FILES):
         shutil.copyfile(base.files.path(name), folder / name)
-    settings: dict[str, Any] = {CONFIG: _config(base, module, classes)}
+    settings: Json = {CONFIG: _config(base, module, classes)}
     if base.takes == "images":
         settings = preprocessing.for_size(base.files, settings[CONFIG], input_shape[0])
     if module.lora_rank:  # Beside a config, loaders would look for all the weights.
         del settings[CONFIG]
-        settings |= {CLASSES: list(classes)} if classes else {}
+        if classes:
+            settings[CLASSES] = list(classes)
     for name, content in settings.items():
         (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
@@ -72,7 +73,7 @@ def _address(base: Checkpoint) -> str:
     return address if files.without_folders(address) == address else f"./{Path(address).name}"
 
 
-def _config(base: Checkpoint, module: Family, classes: Sequence[str] | None) -> dict[str, Any]:
+def _config(base: Checkpoint, module: Family, classes: Sequence[str] | None) -> Json:
     config = {key: value for key, value in base.files.config.items() if key != "_name_or_path"}
     names = list(classes or ["value"])
     if not module.architecture:

@@ -2,12 +2,8 @@
 
 import dataclasses
 import functools
-import inspect
 import math
-import pkgutil
-import sys
-from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -17,18 +13,17 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from entangle.data.limits import require_memory
 from entangle.engine.stages import digest
-from entangle.errors import UsageError
+from entangle.errors import UsageError, cause_of
 from entangle.models import ALL_MODELS
-from entangle.models import network as modes
 from entangle.models.family import ADAPTER, Family
-from entangle.models.network import FIXED, Network, split_state
+from entangle.models.network import FIXED, Network, own_module, split_state
 from entangle.models.pretrained import Checkpoint
 from entangle.numerics import trees
 from entangle.settings.fields import FIELDS, ModelFields, TrainFields
 from entangle.store import fingerprints
 from entangle.tasks import Task
 from entangle.tasks.base import ModelChoice
-from entangle.types import PyTree, Variables
+from entangle.types import Json, PyTree, Variables
 
 #: Logits can all lie from 0 to 1 by luck, but not for this many draws of the weights.
 _DRAWS = 8
@@ -46,12 +41,14 @@ def refuse_probabilities(network: Network, shapes: PyTree, inputs: np.ndarray) -
         training, _ = network.apply_training(*split_state(variables), inputs, jax.random.key(0))
         return jnp.stack([network.apply(variables, inputs).ravel(), training.ravel()])
 
-    rng, within, seen = np.random.default_rng(0), np.ones(2, bool), np.zeros(2, bool)
+    rng = np.random.default_rng(0)
+    within = np.ones(2, bool)
+    seen = np.zeros(2, bool)
     for _ in range(_DRAWS):
-        found = np.asarray(outputs(_draw(rng, shapes), inputs))
+        logits = np.asarray(outputs(_draw(rng, shapes), inputs))
         # Random weights can give NaN where real ones never do. That says nothing either way.
-        within &= ~((found < 0) | (found > 1 + _SLACK)).any(1)
-        seen |= (found > 0).any(1)
+        within &= ~((logits < 0) | (logits > 1 + _SLACK)).any(1)
+        seen |= (logits > 0).any(1)
         if not within.any():
             return
     if (within & seen).any():
@@ -65,11 +62,11 @@ def refuse_probabilities(network: Network, shapes: PyTree, inputs: np.ndarray) -
 def _draw(rng: np.random.Generator, shapes: PyTree) -> Variables:
     """Large random weights, since the module's own start can be small or zero, and unit state."""
 
-    def weights(leaf: Any) -> np.ndarray:
+    def weights(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         scale = 3 / math.sqrt(math.prod(leaf.shape[:-1]) or 1)
         return np.asarray(scale * rng.standard_normal(leaf.shape, np.float32), leaf.dtype)
 
-    def state(leaf: Any) -> np.ndarray:
+    def state(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         return np.ones(leaf.shape, leaf.dtype)
 
     return {
@@ -84,7 +81,7 @@ def trained(
     """Returns `Network.trainable`. A new head trains in any case."""
     if not isinstance(module, Family):
         return trainable
-    head = tuple(f"{layer}." for layer in module.head) if source else ()
+    head = module.head_prefixes if source else ()
     if module.lora_rank is None:
         if module.lora_targets or module.lora_scale:
             raise UsageError("model.lora_targets and model.lora_scale need a model.lora_rank.")
@@ -124,8 +121,7 @@ def divide(
     own = flatten_dict({"params": shapes["params"]})
     start = {path: weight for path, weight in flatten_dict(loaded).items() if path in own}
     frozen = {path: weight for path, weight in flatten_dict(loaded).items() if path not in own}
-    head = tuple(f"{layer}." for layer in module.head)
-    is_head_only = all(module.name_of(path[1:]).startswith(head) for path in own)
+    is_head_only = all(module.name_of(path[1:]).startswith(module.head_prefixes) for path in own)
     network = dataclasses.replace(
         network, frozen=unflatten_dict(frozen), takes_features=is_head_only and not is_augmented
     )
@@ -150,7 +146,7 @@ class Architecture:
 
     network: Network
     shapes: PyTree
-    identity: dict[str, Any]
+    identity: Json
     activations: int
     pretrained: Variables | None = None
     source: Checkpoint | None = None
@@ -163,14 +159,18 @@ class Architecture:
 
 def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architecture:
     """Builds `model.module`, or if there is none or `by_name` is set, the built-in `model.name`."""
-    dataset, trainable = task.dataset, model.trainable
-    classes, source = task.outputs, None
-    identity: dict[str, Any] = {"classes": classes}
+    dataset = task.dataset
+    trainable = model.trainable
+    classes = task.outputs
+    source = None
+    identity: Json = {"classes": classes}
     if trainable:
         identity["trainable"] = trainable
-    if (own := "" if by_name else model.module) == "":
+    own = "" if by_name else model.module
+    if own == "":
         choice = task.model(model)
-        options, source = _options(choice, model), choice.checkpoint
+        options = _options(choice, model)
+        source = choice.checkpoint
         module = ALL_MODELS[choice.name](classes=classes, **options)
         network = _built_in(module, trained(module, source, trainable))
         identity |= {"name": choice.name, **options}
@@ -189,8 +189,8 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
         shapes, logits, _ = jax.eval_shape(exercise, *sample)
     except Exception as error:  # The module is the user's program, so anything may go wrong in it.
         raise UsageError(
-            f"The model fails on a batch of shape {sample[1].shape}: {type(error).__name__}: "
-            f"{' '.join(str(error).split())} It must map a batch of inputs to logits."
+            f"The model fails on a batch of shape {sample[1].shape}: {cause_of(error)}. "
+            "It must map a batch of inputs to logits."
         ) from error
     if source:
         require_targets(network, shapes)
@@ -199,7 +199,8 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
         identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
         identity["gradient"] = fingerprints.of_gradient(network, shapes, *sample)
         refuse_probabilities(network, shapes, dataset.inputs[:8])
-    start, activations = None, _activations(network, shapes, sample[1])
+    start = None
+    activations = _activations(network, shapes, sample[1])
     if source:
         is_augmented = task.can_augment and model.read(TrainFields.augment.path)
         network, shapes, start = divide(source, network, shapes, is_augmented)
@@ -208,7 +209,7 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
     return Architecture(network, shapes, identity, activations, start, source)
 
 
-def _options(choice: ModelChoice, model: ModelFields) -> dict[str, Any]:
+def _options(choice: ModelChoice, model: ModelFields) -> Json:
     """Adds the config's value for each of the module's fields that the data leaves free."""
     fields = {field.name for field in dataclasses.fields(ALL_MODELS[choice.name])}
     paths = {key: model.prefix + key for key in sorted(fields - choice.options.keys() - {"name"})}
@@ -216,48 +217,12 @@ def _options(choice: ModelChoice, model: ModelFields) -> dict[str, Any]:
     return choice.options | {key: value for key, value in given.items() if value is not None}
 
 
-def own_module(given: Any, classes: int) -> nn.Module:
-    """From a module, a function or class that builds one, or `package.module:name` of either."""
-    try:
-        if isinstance(given, str):
-            sys.path.append("")  # The working directory, which an installed command leaves out.
-            try:
-                given = pkgutil.resolve_name(given)
-            finally:
-                sys.path.pop()
-        if callable(given) and not isinstance(given, nn.Module):
-            given = _construct(given, classes)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+def _check(
+    shapes: PyTree, actual: tuple[int, ...], expected: tuple[int, ...], only: tuple[str, ...] | None
+) -> None:
+    if actual != expected:
         raise UsageError(
-            f"Cannot build model.module: {error}. Give a Flax linen module, or 'package:name'."
-        ) from error
-    if not isinstance(given, nn.Module):
-        raise UsageError(
-            f"model.module is of type {type(given).__name__}. Give a Flax linen module; "
-            "flax.nnx.bridge.to_linen wraps an NNX class."
-        )
-    return given
-
-
-def _construct(make: Callable[..., Any], classes: int) -> Any:
-    """Calls a class or function with the number of classes, and with a mode if it needs one."""
-    accepted = inspect.signature(make).parameters
-    sizes = {name: classes for name in ("classes", "num_classes") if name in accepted}
-    required = {name for name, each in accepted.items() if each.default is each.empty}
-    mode = {name: not on for name, on in modes.MODE_NAMES.items() if name in required}
-    module = make(**sizes, **mode)
-    if mode and isinstance(module, nn.Module) and not modes.fields(module):
-        raise ValueError(
-            f"it takes {next(iter(mode))!r}, but the module has no such field, and so would never "
-            "be in training mode. Make the mode a field, or an argument of __call__"
-        )
-    return module
-
-
-def _check(shapes: PyTree, found: tuple[int, ...], expected: tuple[int, ...], only: Any) -> None:
-    if found != expected:
-        raise UsageError(
-            f"For two records the model gives outputs of shape {found}, not {expected}. "
+            f"For two records the model gives outputs of shape {actual}, not {expected}. "
             f"Make it return one logit for each of the {expected[-1]} classes, or for a "
             "regression, one column of predictions."
         )

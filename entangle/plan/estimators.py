@@ -2,7 +2,6 @@
 
 import copy
 import os
-from typing import Any
 
 import numpy as np
 from flax import struct
@@ -13,7 +12,7 @@ from entangle.data.limits import require_memory
 from entangle.engine import estimators
 from entangle.engine.procedure import FAILURE, Data, OutsideProcedure
 from entangle.errors import NotApplicableError, UsageError, running_users_code, unknown
-from entangle.models.network import as_floats
+from entangle.models.network import flattened
 from entangle.settings.arms import ArmSettings
 from entangle.store.fingerprints import CodeFingerprint
 from entangle.tasks import Task
@@ -23,7 +22,8 @@ from entangle.types import Examples
 
 def configured(arm: ArmSettings, task: Task) -> "FitEstimator":
     """Checks an arm's estimator, and gives a copy of it the arm's settings."""
-    estimator, name = arm.procedure, type(arm.procedure).__name__
+    estimator = arm.procedure
+    name = type(arm.procedure).__name__
     if isinstance(estimator, type):
         raise UsageError(
             f"arms.{arm.series} has the class {label(estimator)}. Call it, to make one."
@@ -42,7 +42,8 @@ def configured(arm: ArmSettings, task: Task) -> "FitEstimator":
         estimator = copy.deepcopy(estimator)
         known = estimator.get_params() if hasattr(estimator, "get_params") else vars(estimator)
         # XGBoost and LightGBM would take a misspelled setting in silence.
-        if strays := sorted(arm.keywords.keys() - known.keys()):
+        strays = sorted(arm.keywords.keys() - known.keys())
+        if strays:
             raise unknown(f"setting of {name} in arms.{arm.series}", strays[0], known)
         if arm.keywords:
             getattr(estimator, "set_params", vars(estimator).update)(**arm.keywords)
@@ -60,7 +61,7 @@ class FitEstimator(OutsideProcedure):
     `logits` that the surrogates are fitted on.
     """
 
-    estimator: Any = struct.field(pytree_node=False)
+    estimator: object = struct.field(pytree_node=False)
     code: CodeFingerprint = struct.field(pytree_node=False)
     task: Prediction = struct.field(pytree_node=False)
 
@@ -73,24 +74,28 @@ class FitEstimator(OutsideProcedure):
         return f"the estimator {type(self.estimator).__name__}"
 
     def run(self, seeds: list[int], members: np.ndarray, data: Data) -> dict[str, np.ndarray]:
-        pool, queries = flattened(data.pool[0]), self._queries(data)
+        pool = flattened(data.pool[0])
+        queries = self._queries(data)
         given = self.estimator, self.code.users_modules, seeds, members, (pool, data.pool[1])
         blank = np.zeros((len(queries), self.task.outputs))
-        each = [
-            self._read(blank, data, found) if isinstance(found, str) else self._read(found, data)
-            for found in estimators.fit_each(*given, queries, self.task.outputs)
-        ]
-        return {name: np.stack([read[name] for read in each]) for name in each[0]}
+        readings = []
+        for outputs in estimators.fit_each(*given, queries, self.task.outputs):
+            if isinstance(outputs, str):
+                readings.append(self._read(blank, data, failure=outputs))
+            else:
+                readings.append(self._read(outputs, data))
+        return {name: np.stack([read[name] for read in readings]) for name in readings[0]}
 
-    def fit_one(self, records: Examples) -> Any:
+    def fit_one(self, records: Examples) -> object:
         """Returns a copy of the estimator, fitted on some records in this process with no seed."""
         with running_users_code(f"In fitting, {self.users_code()}", "Check its settings."):
             fresh = estimators.unseeded(self.estimator)
             return estimators.fit(fresh, flattened(records[0]), records[1], self.task.outputs)
 
-    def read_one(self, fitted: Any, targets: np.ndarray, data: Data) -> dict[str, np.ndarray]:
+    def read_one(self, fitted: object, targets: np.ndarray, data: Data) -> dict[str, np.ndarray]:
         """Gives what `run` does for one model, of an estimator that was fitted on these targets."""
-        queries, seen = self._queries(data), np.unique(targets)
+        queries = self._queries(data)
+        seen = np.unique(targets)
         read = self._read(estimators.outputs_of(fitted, queries, self.task.outputs, seen), data)
         return {name: values for name, values in read.items() if name != FAILURE}
 
@@ -106,18 +111,13 @@ class FitEstimator(OutsideProcedure):
         ends = np.cumsum([len(each) for each in targets.values()])
         *own, nearby = np.split(outputs, ends)
         read = {"logits": outputs[: ends[1]]}
-        for (name, truth), found in zip(targets.items(), own, strict=True):
-            read |= {name + key: v for key, v in self.task.read_outputs(found, truth).items()}
+        for (name, truth), part in zip(targets.items(), own, strict=True):
+            read |= {name + key: v for key, v in self.task.read_outputs(part, truth).items()}
         probes = nearby.reshape(len(OUTSIDE_PROBES), DRAWS, ends[0], -1).mean(1)
-        for name, found in zip(OUTSIDE_PROBES, probes, strict=True):
-            read[name] = self.task.probe_signals(found, targets["pool"])
+        for name, part in zip(OUTSIDE_PROBES, probes, strict=True):
+            read[name] = self.task.probe_signals(part, targets["pool"])
         read = {name: v if v.dtype == bool else v.astype(np.float32) for name, v in read.items()}
         return read | {FAILURE: np.frombuffer(failure.encode()[:512].ljust(512, b"\0"), np.uint8)}
-
-
-def flattened(inputs: np.ndarray) -> np.ndarray:
-    """Returns records as an estimator takes them: one row of floats for each."""
-    return np.asarray(as_floats(inputs)).reshape(len(inputs), -1)
 
 
 def _nearby(records: np.ndarray, others: np.ndarray) -> list[np.ndarray]:

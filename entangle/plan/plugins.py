@@ -7,21 +7,20 @@ it, so an edit trains anew, and a new name or comment does not.
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from entangle import procedures
-from entangle.components import Component
-from entangle.defenses import DEFENSES, Defense
+from entangle.defenses import Defense
 from entangle.defenses.base import Ensemble, Step, Taught, TrainingRun
 from entangle.engine.stages import Workload
 from entangle.errors import UsageError, running_users_code
-from entangle.models.network import split_state
+from entangle.models.network import mismatch, split_state
 from entangle.numerics import trees
-from entangle.scorers import SCORES, ScoringData
+from entangle.scorers import ScoringData
+from entangle.settings.components import is_built_in
 from entangle.store import fingerprints
 from entangle.types import Array, Examples, PyTree, Variables
 
@@ -32,22 +31,18 @@ _TRACED = (
 )
 
 
-def is_built_in(component: Component) -> bool:
-    """Whether it is one of ours, and not a subclass or a class that a user added to our tables."""
-    ours = *DEFENSES.values(), *SCORES.values()
-    return type(component) in ours and type(component).__module__.startswith("entangle.")
-
-
 def identified_defense(
     defense: Defense, workload: Workload, run: TrainingRun, known: int
 ) -> Defense:
     """Returns the defense with its `program_hash`. `known` is the size of its reference set."""
     if is_built_in(defense):
         return defense
-    what, network = f"The defense {type(defense).__name__}", workload.network
+    what = f"The defense {type(defense).__name__}"
+    network = workload.network
     if all(getattr(type(defense), name) is getattr(Defense, name) for name in _HOOKS):
         raise UsageError(f"{what} changes nothing. Override one of: {', '.join(_HOOKS)}.")
-    members, reference = _shaped(workload, run.records), _shaped(workload, known)
+    members = _shaped(workload, run.records)
+    reference = _shaped(workload, known)
     taught = None
     people = workload.data.people[: run.people].clip(max=0) if run.people else None
     teacher = defense.teacher()
@@ -60,8 +55,13 @@ def identified_defense(
         taught = jax.eval_shape(network.apply, workload.shapes, labeled[0])
 
     def exercise(
-        defense: Defense, key: Array, epoch: Array, variables: Variables, frozen: Any, *sets: Any
-    ) -> Any:
+        defense: Defense,
+        key: Array,
+        epoch: Array,
+        variables: Variables,
+        frozen: Variables | None,
+        *sets: PyTree,
+    ) -> PyTree:
         network = workload.network.holding(frozen)
         if isinstance(teacher, Ensemble):
             sets = *sets[:2], Taught(functools.partial(network.apply, variables), key)
@@ -85,9 +85,8 @@ def identified_defense(
 
     def trace(reference: Examples | None) -> str:
         arguments = defense, jax.random.key(0), np.int32(0), workload.shapes, network.frozen
-        with _naming(
-            what, "Its loss(logits, targets, epoch) must return one number for the batch."
-        ):
+        remedy = "Its loss(logits, targets, epoch) must return one number for the batch."
+        with _naming(what, remedy):
             return fingerprints.of_plug_in(what, exercise, *arguments, members, reference, taught)
 
     program = trace(reference)
@@ -114,9 +113,8 @@ def identified_score(
     """Returns the procedure, with its score's `program_hash` for so many members and others."""
     if is_built_in(score.score):
         return score
-    return score.replace(
-        score=score.score.replace(program_hash=_trace_score(score, workload, counts)[0])
-    )
+    program, _ = _trace_score(score, workload, counts)
+    return score.replace(score=score.score.replace(program_hash=program))
 
 
 def sets_read(score: procedures.Score, workload: Workload, counts: tuple[int, int]) -> set[str]:
@@ -127,16 +125,21 @@ def sets_read(score: procedures.Score, workload: Workload, counts: tuple[int, in
 def _trace_score(
     score: procedures.Score, workload: Workload, counts: tuple[int, int]
 ) -> tuple[str, set[str]]:
-    what, read = f"The score {score.name}", set[str]()
+    what = f"The score {score.name}"
+    read = set[str]()
 
     def exercise(
-        score: procedures.Score, key: Array, sets: Any, frozen: Any, *models: Variables
+        score: procedures.Score,
+        key: Array,
+        sets: list[Examples],
+        frozen: Variables | None,
+        *models: Variables,
     ) -> PyTree:
         records = ScoringData(*sets)
-        found = score.on(key, workload.network.holding(frozen), records, *models)
-        _require_like(workload.shapes["params"], found, what, "a pytree shaped like given.params")
+        scores = score.on(key, workload.network.holding(frozen), records, *models)
+        _require_like(workload.shapes["params"], scores, what, "a pytree shaped like given.params")
         read.update(records.sets_read)
-        return found
+        return scores
 
     sets = [_shaped(workload, count) for count in counts]
     models = workload.network.frozen, workload.shapes, workload.shapes
@@ -153,12 +156,10 @@ def _shaped(workload: Workload, count: int) -> Examples:
     )
 
 
-def _require_like(expected: PyTree, found: PyTree, what: str, demand: str) -> None:
-    try:
-        trees.check_alike(expected, found, "")
-    except UsageError as error:
-        cause = str(error).partition(": ")[2].partition(". ")[0]
-        raise UsageError(f"{what} has the wrong shape: {cause}. Return {demand}.") from None
+def _require_like(expected: PyTree, actual: PyTree, what: str, demand: str) -> None:
+    cause = mismatch(expected, actual)
+    if cause:
+        raise UsageError(f"{what} has the wrong shape: {cause}. Return {demand}.")
 
 
 def _try_on_random_logits(defense: Defense, what: str, workload: Workload, size: int) -> None:
@@ -169,7 +170,7 @@ def _try_on_random_logits(defense: Defense, what: str, workload: Workload, size:
     kind = type(defense)
 
     @jax.jit
-    def run(defense: Defense, logits: Array, others: Array, targets: Array) -> Any:
+    def run(defense: Defense, logits: Array, others: Array, targets: Array) -> PyTree:
         keeps_class = defense.release(logits, others).argmax(-1) == logits.argmax(-1)
         if kind.training_set is not Defense.training_set or kind.gradient is not Defense.gradient:
             return keeps_class, ()

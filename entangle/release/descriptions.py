@@ -5,47 +5,52 @@ records. A folder keeps a fixed set of such logits, and so neither the records n
 """
 
 import dataclasses
-import pkgutil
 import sys
-from typing import Any, Self
+from typing import Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from entangle.components import is_plain, recorded, setting_fields, settings_of
+from entangle.components import class_of, is_plain, recorded, setting_fields, settings_of
 from entangle.data.encoder import Encoder
 from entangle.defenses import DEFENSES, Defense
 from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose, running_users_code
 from entangle.models import ALL_MODELS
-from entangle.models.network import Network, as_floats, sample_inputs
+from entangle.models.network import (
+    Network,
+    as_floats,
+    imported,
+    mismatch,
+    own_module,
+    sample_inputs,
+)
 from entangle.numerics import trees
-from entangle.plan.architecture import own_module
-from entangle.plan.plugins import is_built_in
 from entangle.settings.arms import ArmSettings
+from entangle.settings.components import is_built_in
 from entangle.settings.fields import ModelFields
-from entangle.types import Array, Variables
+from entangle.types import Array, Json, Variables
 
 
-def imported(given: Any) -> Any:
+def _resolved(given: object) -> object:
     """Imports what the caller names as `package:name`, and returns anything else as it is."""
     if not isinstance(given, str):
         return given
-    sys.path.append("")  # The working directory, which an installed command leaves out.
-    try:
-        with running_users_code(f"Importing {given}", "Write it as package:name."):
-            return pkgutil.resolve_name(given)
-    finally:
-        sys.path.pop()
+    with running_users_code(f"Importing {given}", "Write it as package:name."):
+        return imported(given)
 
 
-def already_imported(name: str, kind: type) -> Any:
-    """Returns what a folder names, only if it is a `kind` that this program has loaded itself."""
+def _loaded_module(name: str) -> object:
+    """Returns what a folder names, only if it is a module that this program has loaded itself."""
     package, _, attribute = name.partition(":")
-    found = vars(sys.modules[package]).get(attribute) if package in sys.modules else None
-    return found if issubclass(found if isinstance(found, type) else type(found), kind) else None
+    value = vars(sys.modules[package]).get(attribute) if package in sys.modules else None
+    return value if issubclass(class_of(value), nn.Module) else None
+
+
+def _with_tuples(stored: Json) -> Json:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
 
 
 _SAMPLE_OUTPUTS = 16
@@ -66,7 +71,7 @@ class ModuleDescription:
     """
 
     name: str
-    options: dict[str, Any] | None = None
+    options: Json | None = None
     trainable: tuple[str, ...] | None = None
     sample_outputs: tuple[float, ...] = ()
 
@@ -75,7 +80,8 @@ class ModuleDescription:
         cls, network: Network, settings: ArmSettings, variables: Variables, encoder: Encoder
     ) -> Self:
         """Describes the network that an arm with these settings trained."""
-        module, names = network.module, {kind: name for name, kind in ALL_MODELS.items()}
+        module = network.module
+        names = {kind: name for name, kind in ALL_MODELS.items()}
         fields = (f.name for f in dataclasses.fields(module) if f.name not in ("parent", "name"))
         options = {name: getattr(module, name) for name in fields}
         if type(module) in names and all(map(is_plain, options.values())):
@@ -85,20 +91,21 @@ class ModuleDescription:
         outputs = _sample_outputs(network, variables, encoder).tolist()
         return cls(name, None, network.trainable, tuple(outputs))
 
-    def network(self, given: Any, outputs: int) -> Network:
+    def network(self, given: object, outputs: int) -> Network:
         """Builds the network, from the caller's module if there is one."""
         if given is None and self.options is not None:
-            options = {k: tuple(v) if isinstance(v, list) else v for k, v in self.options.items()}
             with running_users_code(f"Building the model {self.name}", "Upgrade Entangle."):
-                given = choose("model", self.name, ALL_MODELS)(**options)
-        if given is None and (given := already_imported(self.name, nn.Module)) is None:
+                given = choose("model", self.name, ALL_MODELS)(**_with_tuples(self.options))
+        if given is None:
+            given = _loaded_module(self.name)
+        if given is None:
             named = self.name if ":" in self.name else f"PACKAGE:{self.name}"
             raise UsageError(
                 f"This model was made with the module {self.name}, and Entangle never imports code "
                 f"that a folder names. If you trust that code, pass --module={named}, or in "
                 "Python, entangle.load(folder, module=...)."
             )
-        return Network(own_module(imported(given), outputs), self.trainable)
+        return Network(own_module(_resolved(given), outputs), self.trainable)
 
     def check(self, network: Network, variables: Variables, encoder: Encoder) -> None:
         """Raises unless the variables are those of this network, on inputs of this form."""
@@ -107,17 +114,13 @@ class ModuleDescription:
         with running_users_code(what, remedy):
             inputs = sample_inputs(encoder.shape, encoder.dtype)
             shapes = jax.eval_shape(network.init, jax.random.key(0), inputs)
-        try:
-            trees.check_alike(shapes, variables, "")
-        except UsageError as error:
-            cause = str(error).partition(": ")[2].partition(". ")[0]
-            raise UsageError(f"{what} does not fit the stored weights: {cause}. {remedy}") from None
+        cause = mismatch(shapes, variables)
+        if cause:
+            raise UsageError(f"{what} does not fit the stored weights: {cause}. {remedy}")
         if self.sample_outputs:
-            found, scale = (
-                _sample_outputs(network, variables, encoder),
-                max(map(abs, self.sample_outputs)),
-            )
-            if not np.allclose(found, self.sample_outputs, rtol=0, atol=_TOLERANCE * scale):
+            outputs = _sample_outputs(network, variables, encoder)
+            scale = max(map(abs, self.sample_outputs))
+            if not np.allclose(outputs, self.sample_outputs, rtol=0, atol=_TOLERANCE * scale):
                 raise UsageError(f"{what} gives other outputs than {self.name} did. {remedy}")
 
 
@@ -132,7 +135,8 @@ _DRAWS = 251
 _MOST_LOGITS = 2**22
 _BATCH_SIZE = 16
 #: To pick a draw, inputs are rounded to steps of this size, of which so many fit in an int32.
-_STEP, _STEPS = 2**-10, 2**29
+_STEP = 2**-10
+_STEPS = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,22 +151,22 @@ class OutputDefense:
 
     name: str
     is_built_in: bool
-    settings: dict[str, Any]
+    settings: Json
 
     @classmethod
     def of(cls, defense: Defense) -> Self:
         """Describes a defense."""
-        ours, names = is_built_in(defense), {kind: name for name, kind in DEFENSES.items()}
-        name = names[type(defense)] if ours else type(defense).__name__
+        names = {kind: name for name, kind in DEFENSES.items()}
+        name = names[type(defense)] if is_built_in(defense) else type(defense).__name__
         settings = {key: value for key, value in settings_of(defense).items() if is_plain(value)}
-        return cls(name, ours, recorded(settings))
+        return cls(name, is_built_in(defense), recorded(settings))
 
-    def restored(self, given: Any) -> Defense:
+    def restored(self, given: object) -> Defense:
         """Returns the defense with its stored settings, from the caller's code if it needs any."""
-        given = imported(given)
+        given = _resolved(given)
         if given is None and self.is_built_in:
             given = choose("defense", self.name, DEFENSES)
-        kind = given if isinstance(given, type) else type(given)
+        kind = class_of(given)
         is_named = (
             DEFENSES.get(self.name) is kind if self.is_built_in else kind.__name__ == self.name
         )
@@ -171,12 +175,10 @@ class OutputDefense:
                 f"This model's outputs must pass through the defense {self.name}. Pass "
                 f"--defense=PACKAGE:{self.name}, or in Python, entangle.load(folder, defense=...)."
             )
-        stored = {
-            f.name: self.settings[f.name] for f in setting_fields(kind) if f.name in self.settings
-        }
-        settings: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        names = [field.name for field in setting_fields(kind) if field.name in self.settings]
+        settings = _with_tuples({name: self.settings[name] for name in names})
         with running_users_code(f"The defense {self.name}", "Pass it with its settings."):
-            return given(**settings) if given is kind else given.replace(**settings)
+            return given.replace(**settings) if isinstance(given, Defense) else kind(**settings)
 
 
 def released(defense: Defense, logits: Array, record: Array, draws: np.ndarray) -> Array:
@@ -193,17 +195,11 @@ def released(defense: Defense, logits: Array, record: Array, draws: np.ndarray) 
     return defense.release(logits, jnp.take(draws, chosen[None], axis=0, mode="clip"))
 
 
-def usual_range(encoder: Encoder) -> np.ndarray:
-    """Returns two records that span a plausible range, for a folder that has no random logits."""
-    low, high = (-1, 1) if np.dtype(encoder.dtype).kind == "f" else (0, 255)
-    return np.stack([np.full(encoder.shape, end, encoder.dtype) for end in (low, high)])
-
-
 def random_logits(network: Network, variables: Variables, records: np.ndarray) -> np.ndarray:
     """Returns the logits of inputs that are drawn evenly within the range of some records."""
     low, high = (np.asarray(as_floats(end)) for end in (records.min(0), records.max(0)))
-    each = jax.eval_shape(network.apply, variables, low[None]).size
-    count = min(_DRAWS, max(_MOST_LOGITS // each, 1))
+    logits_per_input = jax.eval_shape(network.apply, variables, low[None]).size
+    count = min(_DRAWS, max(_MOST_LOGITS // logits_per_input, 1))
     # With known draws, the range could be worked out from the logits.
     rng = np.random.default_rng(int(digest(records), 16))
     inputs = (low + (high - low) * rng.random((count, *low.shape), np.float32)).astype(low.dtype)

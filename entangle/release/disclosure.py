@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from entangle import files
 from entangle.errors import UsageError
@@ -33,7 +32,8 @@ _PLACES = ("data", "source"), ("data", "dir"), ("model", "pretrained")
 def published(summary: Shipped | Protected) -> Json:
     """Returns the part of a summary that goes into the model's folder."""
     content = as_json(summary)
-    config, series = content["config"], summary.arm.partition(":")[0]
+    config = content["config"]
+    series = summary.arm.partition(":")[0]
     config["arms"] = _without_folders({n: arm for n, arm in config["arms"].items() if n == series})
     for section, name in _PLACES:
         config[section][name] = _without_folders(config[section][name])
@@ -57,9 +57,10 @@ def require_nothing_rare(folder: Path, task: Task) -> None:
     for file in folder.rglob("*.json"):
         if file.name in INPUT_FILES:  # Copies of the pretrained model's, with every word there is.
             continue
-        if found := sorted(secrets.intersection(_strings(json.loads(file.read_bytes())))):
+        exposed = sorted(secrets.intersection(_strings(json.loads(file.read_bytes()))))
+        if exposed:
             raise UsageError(
-                f"{file.name} would publish {some(found)}, which is an id in the data or a value "
+                f"{file.name} would publish {some(exposed)}, which is an id in the data or a value "
                 "that few people hold. If it is the name of an arm, rename that. Otherwise, "
                 "remove it from the data."
             )
@@ -94,7 +95,7 @@ def _note(name: str) -> Path:
     return files.cache_folder() / "models" / f"{name}.json"
 
 
-def _without_folders(value: Any) -> Any:
+def _without_folders(value: object) -> object:
     if isinstance(value, dict):
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -102,7 +103,7 @@ def _without_folders(value: Any) -> Any:
     return files.without_folders(value) if isinstance(value, str) else value
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings(value: object) -> Iterator[str]:
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in _NOT_FROM_DATA]
     if isinstance(value, list):

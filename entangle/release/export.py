@@ -8,7 +8,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -144,21 +144,21 @@ def write(output: Path, predictor: NetworkPredictor, source: Path, name: str | N
         output: The new folder.
         predictor: The model.
         source: The folder that the model was loaded from.
-        name: A key of `portable.FORMATS`, or None for ONNX where that works.
+        name: A key of `FORMATS`, or None for ONNX where that works.
     """
     encoder = predictor.encoder
     if name is not None:
         choose("format", name, FORMATS)
-    parts: dict[str, Any] = {"inputs": encoder, "answers": predictor.answers}
     with files.new_folder(output, "--output") as draft:
-        chosen = _save(draft, predictor, name) if name else _save_as_it_can(draft, predictor)
+        chosen = _save_as_asked(draft, predictor, name)
         described = {
             "format": FORMAT,
             "model": chosen.file,
             "dtype": encoder.dtype,
             "shape": encoder.shape,
+            "inputs": dataclasses.asdict(cast(Any, encoder)),
+            "answers": dataclasses.asdict(cast(Any, predictor.answers)),
         }
-        described |= {key: dataclasses.asdict(part) for key, part in parts.items()}
         for file in encoder.files_in(source):
             shutil.copyfile(file, draft / file.name)
         (draft / "preprocessing.json").write_text(files.to_json(described), encoding="utf-8")
@@ -166,31 +166,36 @@ def write(output: Path, predictor: NetworkPredictor, source: Path, name: str | N
     return output / chosen.file
 
 
-def _save_as_it_can(folder: Path, predictor: NetworkPredictor) -> Portable:
-    try:
-        return _save(folder, predictor, "onnx")
-    except UsageError as error:
-        say(f"Writing StableHLO. {str(error).partition(' Try the format')[0]}")
-        files.remove(folder / FORMATS["onnx"].file)
-        return _save(folder, predictor, "stablehlo")
+def _save_as_asked(folder: Path, predictor: NetworkPredictor, name: str | None) -> Portable:
+    if name is None:
+        try:
+            return _save(folder, predictor, "onnx", remedy="")
+        except UsageError as error:
+            say(f"Writing StableHLO. {error}".rstrip())
+            files.remove(folder / FORMATS["onnx"].file)
+            name = "stablehlo"
+    other = next(key for key in FORMATS if key != name)
+    return _save(folder, predictor, name, f"Try the format {other}.")
 
 
-def _save(folder: Path, predictor: NetworkPredictor, name: str) -> Portable:
+def _save(folder: Path, predictor: NetworkPredictor, name: str, remedy: str) -> Portable:
     """Writes the model's file, and refuses one that does not give the model's own outputs."""
-    encoder, other = predictor.encoder, next(key for key in FORMATS if key != name)
-    inputs, remedy = sample_inputs(encoder.shape, encoder.dtype), f"Try the format {other}."
-    chosen, expected = FORMATS[name], predictor(inputs)
+    encoder = predictor.encoder
+    chosen = FORMATS[name]
+    inputs = sample_inputs(encoder.shape, encoder.dtype)
+    expected = predictor(inputs)
     with running_users_code(f"Exporting this model as {name}", remedy):
         of_record = functools.partial(predictor.of_record, predictor.variables)
         record = jax.ShapeDtypeStruct(encoder.shape, encoder.dtype)
-        found = chosen.save(folder / chosen.file, of_record, record)(inputs)
-    if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE * abs(expected).max(0)):
+        exported_outputs = chosen.save(folder / chosen.file, of_record, record)(inputs)
+    if not np.allclose(exported_outputs, expected, rtol=0, atol=_TOLERANCE * abs(expected).max(0)):
         raise UsageError(f"As {name}, this model gives other outputs than it does here. {remedy}")
     return chosen
 
 
 def _readme(predictor: NetworkPredictor, chosen: Portable) -> str:
-    encoder, defense = predictor.encoder, predictor.defense
+    encoder = predictor.encoder
+    defense = predictor.defense
     return _README.format(
         file=chosen.file,
         dtype=encoder.dtype,

@@ -2,19 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydantic
 
 from entangle import files
 from entangle.data.arrays import read_npz
+from entangle.data.encoder import Encoder
 from entangle.errors import UsageError
+from entangle.models.network import Network
 from entangle.progress import say
 from entangle.release import descriptions, legacy, serving
 from entangle.release.serving import Serving
 from entangle.store import checkpoints
-from entangle.types import Variables
+from entangle.types import Json, Variables
 
 _COPY_AGAIN = "Copy the whole folder again."
 
@@ -38,20 +39,22 @@ def read(folder: Path) -> tuple[Serving, Variables | None]:
     except (ValueError, LookupError, TypeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UsageError(f"{file} is damaged ({cause}). {_COPY_AGAIN}") from error
-    if warning := legacy.warning(folder, described):
+    warning = legacy.warning(folder, described)
+    if warning:
         say(warning)
     return described, variables
 
 
-def _checked(folder: Path, stored: dict[str, Any]) -> Serving:
+def _checked(folder: Path, stored: Json) -> Serving:
     """Returns the content of `serving.json`, if that and the files that it lists are whole."""
     if stored["format"] > serving.FORMAT:
         raise UsageError(
             f"{folder / serving.FILE} is from a later release of Entangle, or is damaged. "
             "Upgrade, to use it."
         )
-    has_checksums = stored["format"] != 1 or {"checksum", "checksums"} & stored.keys()
-    if has_checksums and stored.get("checksum") != serving.checksum_of(stored):
+    if not legacy.predates_checksums(stored) and stored.get("checksum") != serving.checksum_of(
+        stored
+    ):
         raise ValueError("it has changed since it was written")
     described = pydantic.TypeAdapter(Serving).validate_python(stored)
     for name, expected in described.checksums.items():
@@ -60,19 +63,23 @@ def _checked(folder: Path, stored: dict[str, Any]) -> Serving:
     return described
 
 
-def random_logits(folder: Path) -> np.ndarray | None:
-    """Returns the logits that an output defense draws from, if the folder's format has them."""
+def random_logits(
+    folder: Path, network: Network, variables: Variables, encoder: Encoder
+) -> np.ndarray:
+    """Returns the logits that an output defense draws from."""
     if not (folder / serving.FILE).is_file():
-        return None
-    if not (file := folder / descriptions.LOGITS_FILE).is_file():
+        return descriptions.random_logits(network, variables, legacy.usual_range(encoder))
+    file = folder / descriptions.LOGITS_FILE
+    if not file.is_file():
         raise UsageError(f"{file} is missing, and the output defense needs it. {_COPY_AGAIN}")
     return read_npz(file)["logits"]
 
 
 def _description_in(folder: Path) -> Path:
     names = serving.FILE, legacy.FILE
-    for file in (folder / name for name in names if (folder / name).is_file()):
-        return file
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
     if any((folder.parent / name).is_file() for name in names):
         raise UsageError(f"{folder} is only part of a model. Pass its folder, {folder.parent}.")
     what = f"has no {serving.FILE}" if folder.is_dir() else "is not a folder"

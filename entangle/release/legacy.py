@@ -15,7 +15,7 @@ from entangle.data.archives import ARCHIVE_SUFFIXES
 from entangle.data.array_encoder import ArrayEncoder, array_of, holds_array
 from entangle.data.arrays import as_images
 from entangle.data.dataset import Layout
-from entangle.data.encoder import Notes, as_path
+from entangle.data.encoder import Encoder, Notes, as_path
 from entangle.data.images.encoder import ImageEncoder, image_files
 from entangle.data.images.pixels import usual_shape
 from entangle.data.images.reader import is_image
@@ -30,7 +30,7 @@ from entangle.models import MODELS, pretrained
 from entangle.release.descriptions import ModuleDescription, OutputDefense
 from entangle.release.serving import Serving
 from entangle.settings.fields import DataFields
-from entangle.types import Variables
+from entangle.types import Json, PyTree, Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Unsized:
     channels: int | None = None
     image_size: int | None = None
 
-    def encoder_for(self, rows: Any, notes: Notes) -> ArrayEncoder | ImageEncoder:
+    def encoder_for(self, rows: object, notes: Notes) -> ArrayEncoder | ImageEncoder:
         """Returns the form that training would have given these records, or None of them."""
         if self.image_size and (self.channels or self.values):
             return self._images(self.image_size, self.image_size, 3)
@@ -58,7 +58,8 @@ class Unsized:
                     "like those that it was trained on; to an export, as its example."
                 )
             return ArrayEncoder((self.values,))
-        if files := image_files(rows, notes):
+        files = image_files(rows, notes)
+        if files:
             height, width, channels = usual_shape(dict(files), self.image_size)
             notes.add(
                 "The folder does not record the size of its training images, so it was taken to "
@@ -77,8 +78,9 @@ class Unsized:
         return ImageEncoder((height, width, self.channels or channels))
 
 
-def _is_table(rows: Any) -> bool:
-    if not (path := as_path(rows)) or path.is_dir():
+def _is_table(rows: object) -> bool:
+    path = as_path(rows)
+    if not path or path.is_dir():
         return False
     name = path.name.lower()
     return not (holds_array(path) or is_image(name) or name.endswith(ARCHIVE_SUFFIXES))
@@ -88,32 +90,48 @@ FILE = "protect.json"
 _CLASSES = "the label"
 
 
-def describe(folder: Path, summary: dict[str, Any], variables: Variables) -> Serving:
+def describe(folder: Path, summary: Json, variables: Variables) -> Serving:
     """Returns what `serving.json` would hold, except that its inputs may be `Unsized`."""
-    data, shared, used = summary["config"]["data"], summary["config"]["model"], summary["settings"]
+    data = summary["config"]["data"]
+    shared = summary["config"]["model"]
+    used = summary["settings"]
     model = shared | {key: used[key] for key in shared if key in used}
     if "model" in used:
         model |= {"name": used["model"], "module": used.get("module")}
     inputs: Any
     answers: AnyAnswers
-    if classes := summary["classes"]:
-        answers = Classes(tuple(classes))
-    elif target := summary.get("target"):
-        answers = Quantity(**target)
+    if summary["classes"]:
+        answers = Classes(tuple(summary["classes"]))
+    elif summary.get("target"):
+        answers = Quantity(**summary["target"])
     else:
         inputs, sizes = _texts(folder, data, bool(model["pretrained"]))
-        answers, model = Perplexity(inputs.vocabulary, inputs.start), model | sizes
+        answers = Perplexity(inputs.vocabulary, inputs.start)
+        model = model | sizes
     if not isinstance(answers, Perplexity):
         model["name"] = model["name"] or ("cnn" if "Conv_0" in variables["params"] else "mlp")
         inputs = _table(summary["encoding"], data) or _unsized(model, data, variables["params"])
-    module, defense = _module(model, answers.outputs), _defense(summary)
+    module = _module(model, answers.outputs)
+    defense = _defense(summary)
     return Serving(format=1, inputs=inputs, answers=answers, module=module, output_defense=defense)
+
+
+def predates_checksums(stored: Json) -> bool:
+    """Whether a `serving.json` was written before it had any."""
+    return stored["format"] == 1 and not {"checksum", "checksums"} & stored.keys()
+
+
+def usual_range(encoder: Encoder) -> np.ndarray:
+    """Returns two records that span a plausible range, for a folder that has no random logits."""
+    ends = (-1, 1) if np.dtype(encoder.dtype).kind == "f" else (0, 255)
+    return np.stack([np.full(encoder.shape, end, encoder.dtype) for end in ends])
 
 
 def warning(folder: Path, described: Serving) -> str | None:
     """Says which values a folder lists however few people hold them, if any."""
     listed = [name for name in _listed(described) if name != _CLASSES]
-    if names := list(dict.fromkeys([*listed, *_crowded(folder, described)])):
+    names = list(dict.fromkeys([*listed, *_crowded(folder, described)]))
+    if names:
         return (
             f"Warning: {folder} was written before rare categories were pooled. It names every "
             f"value of {some(names)}, however few people hold it. Do not publish it unchecked. To "
@@ -124,7 +142,8 @@ def warning(folder: Path, described: Serving) -> str | None:
 
 def refuse_rare(folder: Path, described: Serving) -> None:
     """Raises if the folder surely lists a value that few people hold."""
-    if crowded := _crowded(folder, described):
+    crowded = _crowded(folder, described)
+    if crowded:
         raise UsageError(
             f"An export would publish values of {some(crowded)} that few people hold. Make the "
             "model again, with `entangle ship` or `protect`, and export that."
@@ -151,31 +170,35 @@ def _crowded(folder: Path, described: Serving) -> list[str]:
     return [name for name, count in _listed(described).items() if count > most]
 
 
-def _module(model: dict[str, Any], outputs: int) -> ModuleDescription:
+def _module(model: Json, outputs: int) -> ModuleDescription:
     trainable = tuple(model["trainable"] or ()) or None
-    if own := model["module"]:  # A name, or else how the module printed itself.
-        return ModuleDescription(re.split(r"[(\s]", own)[0].strip("<>"), None, trainable)
+    if model["module"]:  # A name, or else how the module printed itself.
+        name = re.split(r"[(\s]", model["module"])[0].strip("<>")
+        return ModuleDescription(name, None, trainable)
     fields = {field.name for field in dataclasses.fields(MODELS[model["name"]])} - {"name"}
     options = {key: value for key, value in model.items() if key in fields and value is not None}
     return ModuleDescription(model["name"], options | {"classes": outputs}, trainable)
 
 
-def _texts(
-    folder: Path, data: dict[str, Any], is_pretrained: bool
-) -> tuple[TextEncoder, dict[str, Any]]:
+def _texts(folder: Path, data: Json, is_pretrained: bool) -> tuple[TextEncoder, Json]:
     """Returns the form, and the fields of the model that follow from it."""
-    vocabulary, start, sizes = Bytes.size, Bytes.start, {"positions": data["length"]}
+    vocabulary = Bytes.size
+    start = Bytes.start
+    sizes = {"positions": data["length"]}
     if is_pretrained:
-        if not (saved := folder / "transformers").is_dir():  # Or it would be sought on the hub.
+        saved = folder / "transformers"
+        if not saved.is_dir():  # Or it would be sought on the hub.
             raise LookupError(f"{saved} is missing")
         source = pretrained.find(str(saved))
-        vocabulary, start, sizes = source.vocabulary, source.start_token, source.options
+        vocabulary = source.vocabulary
+        start = source.start_token
+        sizes = source.options
     reading = data["text"] or "text", data["separator"], data.get("encoding")
     encoder = TextEncoder(data["length"], vocabulary, start, is_pretrained, *reading)
     return encoder, {"name": "gpt2", **sizes}
 
 
-def _unsized(model: dict[str, Any], data: dict[str, Any], params: dict[str, Any]) -> Unsized:
+def _unsized(model: Json, data: Json, params: PyTree) -> Unsized:
     known = Unsized(image_size=data["image_size"])
     if model["module"]:
         return known
@@ -185,10 +208,11 @@ def _unsized(model: dict[str, Any], data: dict[str, Any], params: dict[str, Any]
     return dataclasses.replace(known, channels=first["kernel"].shape[2])
 
 
-def _table(encoding: list[dict[str, Any]], data: dict[str, Any]) -> TableEncoder | None:
+def _table(encoding: list[Json], data: Json) -> TableEncoder | None:
     if not encoding:
         return None
-    names, label = tuple(column["name"] for column in encoding), str(data["label"])
+    names = tuple(column["name"] for column in encoding)
+    label = str(data["label"])
     layout = Layout(names, tuple(range(len(names))), None, has_header=True)
     if not data["header"] and all(re.fullmatch(r"-?\d+", name) for name in (*names, label)):
         layout = _without_header(tuple(map(int, names)), int(label))
@@ -204,11 +228,11 @@ def _without_header(features: tuple[int, ...], label: int) -> Layout:
     return Layout(tuple(map(str, range(width))), features, label % width, has_header=False)
 
 
-def _defense(summary: dict[str, Any]) -> OutputDefense | None:
+def _defense(summary: Json) -> OutputDefense | None:
     name = summary["settings"].get("defense", "none")
     if name in DEFENSES:
         return OutputDefense(name, True, {}) if DEFENSES[name]().masks_outputs else None
-    # Only a caution tells that a user's defense has a release step.
+    # Format 1 recorded that a user's defense has a release step only in these fixed words.
     if any("release step" in caution for caution in summary["cautions"]):
         return OutputDefense(name.removeprefix("your "), False, summary["settings"])
     return None

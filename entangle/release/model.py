@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,18 @@ from entangle.data.encoder import Chunk, Encoder, Notes
 from entangle.defenses import Defense
 from entangle.engine.estimators import outputs_of
 from entangle.errors import UsageError, running_users_code
-from entangle.models.network import Network
-from entangle.plan.estimators import flattened
+from entangle.models.network import Network, flattened
 from entangle.progress import Progress, say
-from entangle.release import descriptions, legacy
 from entangle.release import folder as stored
+from entangle.release import legacy
 from entangle.release.descriptions import released
 from entangle.release.legacy import Unsized
 from entangle.release.serving import EstimatorDescription
-from entangle.types import Array, Variables
+from entangle.types import Array, PathLike, Variables
 
 _LARGEST_BATCH = 512
-_INPUTS_IN_A_BATCH, _OUTPUTS_IN_A_BATCH = 2**16, 2**23
+_INPUTS_IN_A_BATCH = 2**16
+_OUTPUTS_IN_A_BATCH = 2**23
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,10 +45,10 @@ class NetworkPredictor:
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         # With one batch size, there is one program, and a record is always rounded alike.
-        size, (run, weights) = self._batch_size, self._compiled
-        filled = np.concatenate(
-            [inputs, np.zeros((-len(inputs) % size, *inputs.shape[1:]), inputs.dtype)]
-        )
+        size = self._batch_size
+        run, weights = self._compiled
+        padding = np.zeros((-len(inputs) % size, *inputs.shape[1:]), inputs.dtype)
+        filled = np.concatenate([inputs, padding])
         batches = [run(weights, batch) for batch in filled.reshape(-1, size, *inputs.shape[1:])]
         return np.concatenate(jax.device_get(batches))[: len(inputs)]
 
@@ -62,18 +61,15 @@ class NetworkPredictor:
         return self.answers.values(jnp, outputs, inputs)[0]
 
     @functools.cached_property
-    def _compiled(self) -> tuple[Any, Variables]:
+    def _compiled(self) -> tuple[Callable[[Variables, np.ndarray], Array], Variables]:
         return jax.jit(jax.vmap(self.of_record, (None, 0))), jax.device_put(self.variables)
 
     @functools.cached_property
     def _batch_size(self) -> int:
         record = jax.ShapeDtypeStruct((1, *self.encoder.shape), self.encoder.dtype)
         outputs = jax.eval_shape(self.network.apply, self.variables, record).size
-        fitting = (
-            _INPUTS_IN_A_BATCH // math.prod(self.encoder.shape),
-            _OUTPUTS_IN_A_BATCH // outputs,
-        )
-        return max(min(_LARGEST_BATCH, *fitting), 1)
+        by_inputs = _INPUTS_IN_A_BATCH // math.prod(self.encoder.shape)
+        return max(min(_LARGEST_BATCH, by_inputs, _OUTPUTS_IN_A_BATCH // outputs), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,17 +88,16 @@ class EstimatorPredictor:
                 "was given. In Python, call entangle.load(folder, estimator=fitted)."
             )
         labels = np.asarray(getattr(self.estimator, "classes_", [])).tolist()
-        if labels and labels not in (
-            list(range(len(self.described.seen))),
-            list(self.described.seen),
-        ):
+        seen = list(self.described.seen)
+        if labels and labels not in (list(range(len(seen))), seen):
             raise UsageError(
                 "The estimator was fitted on other labels than this folder's. Pass the one that "
                 "was made with the folder."
             )
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        flat, seen = flattened(inputs), np.array(self.described.seen, int)
+        flat = flattened(inputs)
+        seen = np.array(self.described.seen, int)
         remedy = "Pass the fitted estimator that was made with this folder."
         with running_users_code(f"The estimator {self.described.name}", remedy):
             if not hasattr(self.estimator, "predict_proba"):
@@ -126,8 +121,9 @@ class LoadedModel:
         estimator: The outside estimator that `load` was given, if any.
     """
 
-    def __init__(self, folder: Path, module: Any, defense: Any, estimator: Any):
-        self.folder, self.estimator = folder, estimator
+    def __init__(self, folder: Path, module: object, defense: object, estimator: Any):
+        self.folder = folder
+        self.estimator = estimator
         self.serving, saved = stored.read(folder)
         self.classes = self.serving.answers.classes
         self.target_scaling = self.serving.answers.target_scaling
@@ -139,12 +135,13 @@ class LoadedModel:
         if self.serving.module and saved:
             self.network = self.serving.module.network(module, self.serving.answers.outputs)
             self.variables = self.network.from_module(saved)
-        self._defense = (described := self.serving.output_defense) and described.restored(defense)
-        self._predictors: dict[tuple[Any, ...], _Predictor] = {}
+        described = self.serving.output_defense
+        self._defense = described.restored(defense) if described else None
+        self._predictors: dict[tuple[tuple[int, ...], str], _Predictor] = {}
         if not isinstance(self.serving.inputs, Unsized):
             self._predictor(self.serving.inputs)  # A mismatch shows now, and not at first use.
 
-    def predict(self, rows: Any) -> np.ndarray:
+    def predict(self, rows: object) -> np.ndarray:
         """Returns one prediction for each record, in order.
 
         Args:
@@ -162,7 +159,7 @@ class LoadedModel:
         """
         return self.serving.answers.columns(self._all_values(rows))[PREDICTION]
 
-    def predict_proba(self, rows: Any) -> np.ndarray:
+    def predict_proba(self, rows: object) -> np.ndarray:
         """Returns the probability of each class for each record, after any output defense.
 
         Args:
@@ -181,7 +178,7 @@ class LoadedModel:
         return self._all_values(rows)
 
     def export(
-        self, output: str | os.PathLike[str], *, format: str | None = None, example: Any = None
+        self, output: PathLike, *, format: str | None = None, example: object = None
     ) -> Path:
         """Writes the model to a new folder, in a form that runs without Entangle.
 
@@ -207,10 +204,12 @@ class LoadedModel:
             raise UsageError("Only Flax models can be exported. Use the estimator's own library.")
         return export.write(files.local_path(output), predictor, self.folder, format)
 
-    def values(self, rows: Any) -> Iterator[tuple[Chunk, np.ndarray]]:
+    def values(self, rows: object) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Yields each chunk of records with its `Answers.values`, and then says what it found."""
         notes = Notes()
-        encoder, done, count = self._encoder(rows, notes), 0.0, 0
+        encoder = self._encoder(rows, notes)
+        done = 0.0
+        count = 0
         predictor = self._predictor(encoder)
         with Progress(1) as progress:
             for chunk in encoder.read(rows, notes, self.folder):
@@ -218,7 +217,8 @@ class LoadedModel:
                     with progress.step(f"{count:,} records predicted", chunk.share - done):
                         done = chunk.share
                 values = predictor(chunk.inputs)
-                if not (finite := np.isfinite(values).all(1)).all():
+                finite = np.isfinite(values).all(1)
+                if not finite.all():
                     raise UsageError(
                         f"The model gives no finite answer for record {count + finite.argmin()}, "
                         "counted from 0. Check it for a value that is far too large."
@@ -230,39 +230,39 @@ class LoadedModel:
         for note in notes:
             say(note)
 
-    def _all_values(self, rows: Any) -> np.ndarray:
+    def _all_values(self, rows: object) -> np.ndarray:
         return np.concatenate([values for _, values in self.values(rows)])
 
-    def _encoder(self, rows: Any, notes: Notes) -> Encoder:
+    def _encoder(self, rows: object, notes: Notes) -> Encoder:
         inputs: Encoder | Unsized = self.serving.inputs
         return inputs.encoder_for(rows, notes) if isinstance(inputs, Unsized) else inputs
 
     def _predictor(self, encoder: Encoder) -> _Predictor:
-        if (key := (encoder.shape, encoder.dtype)) not in self._predictors:
+        key = encoder.shape, encoder.dtype
+        if key not in self._predictors:
             self._predictors[key] = self._new_predictor(encoder)
         return self._predictors[key]
 
     def _new_predictor(self, encoder: Encoder) -> _Predictor:
-        serving, network, variables = self.serving, self.network, self.variables
+        serving = self.serving
+        network = self.network
+        variables = self.variables
         if serving.estimator:
             return EstimatorPredictor(self.estimator, serving.estimator, serving.answers)
         assert serving.module and network and variables
         serving.module.check(network, variables, encoder)
         if not self._defense:
             return NetworkPredictor(network, variables, encoder, serving.answers)
-        if (logits := stored.random_logits(self.folder)) is None:
-            logits = descriptions.random_logits(
-                network, variables, descriptions.usual_range(encoder)
-            )
+        logits = stored.random_logits(self.folder, network, variables, encoder)
         return NetworkPredictor(network, variables, encoder, serving.answers, self._defense, logits)
 
 
 def load(
-    folder: str | os.PathLike[str],
+    folder: PathLike,
     *,
     module: nn.Module | Callable[..., nn.Module] | str | None = None,
     defense: Defense | type[Defense] | str | None = None,
-    estimator: Any = None,
+    estimator: object = None,
 ) -> LoadedModel:
     """Opens a finished model, to predict with it or to export it.
 
@@ -287,6 +287,6 @@ def load(
     return LoadedModel(files.local_path(folder).absolute(), module, defense, estimator)
 
 
-def _refuse_unused(what: str, given: Any, described: object) -> None:
+def _refuse_unused(what: str, given: object, described: object) -> None:
     if given is not None and described is None:
         raise UsageError(f"This model does not use {what}. Leave it out.")

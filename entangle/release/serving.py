@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pydantic
@@ -16,11 +16,13 @@ from entangle.data.array_encoder import ArrayEncoder
 from entangle.data.images.encoder import ImageEncoder
 from entangle.data.tables.encoder import TableEncoder
 from entangle.data.texts.encoder import TextEncoder
-from entangle.plan.arm import Arm
 from entangle.release import descriptions
 from entangle.release.descriptions import ModuleDescription, OutputDefense
-from entangle.tasks import Task
-from entangle.types import Variables
+from entangle.types import Json, Variables
+
+if TYPE_CHECKING:  # Only writing needs these, and reading must not import the planner.
+    from entangle.plan.arm import Arm
+    from entangle.tasks import Task
 
 FORMAT = 2
 FILE = "serving.json"
@@ -64,7 +66,7 @@ class Serving:
             raise ValueError("it must have either a module or an estimator")
 
 
-def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> None:
+def write(folder: Path, task: "Task", arm: "Arm", variables: Variables | None) -> None:
     """Writes `serving.json`, and the files that it needs, beside the caller's `model/`.
 
     Args:
@@ -73,12 +75,16 @@ def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> No
         arm: The arm that made the model.
         variables: The model's variables, or None for an outside estimator.
     """
-    data, module, estimator, masking = arm.base_model.workload.data, None, None, None
+    data = arm.base_model.workload.data
+    module = None
+    estimator = None
+    masking = None
     if variables is None or arm.recipe is None:
         seen = np.unique(data.pool[1]).tolist() if task.class_names else []
         estimator = EstimatorDescription(type(arm.settings.procedure).__name__, tuple(seen))
     else:
-        network, defense = arm.base_model.architecture.network, arm.recipe.defense
+        network = arm.base_model.architecture.network
+        defense = arm.recipe.defense
         module = ModuleDescription.of(network, arm.settings, variables, task.encoder)
         if defense.masks_outputs:
             masking = OutputDefense.of(defense)
@@ -102,7 +108,7 @@ def write(folder: Path, task: Task, arm: Arm, variables: Variables | None) -> No
     (folder / FILE).write_text(files.to_json(content), encoding="utf-8")
 
 
-def checksum_of(content: dict[str, Any]) -> str:
+def checksum_of(content: Json) -> str:
     """Hashes all of `serving.json` but its own `checksum`, whatever its spacing and line ends."""
     others = {key: value for key, value in content.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()

@@ -1,12 +1,16 @@
 """One arm's settings: its own where it has them, and else the config's."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from entangle.components import Rule, recorded
 from entangle.errors import UsageError, unknown
 from entangle.results import Role
 from entangle.settings.config import Settings
 from entangle.settings.fields import FIELDS, Sections
+from entangle.types import Json
+
+T = TypeVar("T")
 
 
 def _by_last_name(*prefixes: str) -> dict[str, str]:
@@ -40,20 +44,23 @@ class ArmSettings(Sections):
         self,
         shared: Settings,
         series: str = "",
-        given: dict[str, Any] | None = None,
-        point: dict[str, Any] | None = None,
+        given: Mapping[str, Any] | None = None,
+        point: Json | None = None,
         role: Role = Role.CONTROL,
         is_main: bool = False,
     ):
         super().__init__(self._use)
-        self.shared, self.series, self.point, self.role = shared, series, point or {}, role
+        self.shared = shared
+        self.series = series
+        self.point = point or {}
+        self.role = role
         self.is_main = is_main
         values = ",".join(f"{key}={value}" for key, value in self.point.items())
         self.name = f"{series}:{values}" if point else series
         self._own = dict(given or {})
         self._checked: set[str] = set()
         self.procedure = self._own.pop("procedure", None)
-        self.used: dict[str, Any] = {"procedure": recorded(self.procedure)}
+        self.used: Json = {"procedure": recorded(self.procedure)}
 
     @property
     def is_candidate(self) -> bool:
@@ -77,11 +84,11 @@ class ArmSettings(Sections):
         self._checked.add(key)
         return rule.check(f"arms.{self.series}.{key}", self._own[key])
 
-    def own_or(self, key: str, default: Any) -> Any:
+    def own_or(self, key: str, default: object) -> Any:
         """Uses the arm's own value for a keyword, or else a default in place of the shared one."""
         return self.read(ARM_FIELDS[key]) if key in self else default
 
-    def record(self, key: str, value: Any) -> Any:
+    def record(self, key: str, value: T) -> T:
         """Notes that the arm uses a value, and returns it."""
         if value is not None:
             self.used[key] = recorded(value)

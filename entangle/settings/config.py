@@ -9,9 +9,10 @@ from ml_collections import ConfigDict, config_dict
 from entangle.components import is_plain, label
 from entangle.errors import UsageError, unknown
 from entangle.settings.fields import FIELDS, Sections
+from entangle.types import Json
 
 
-def arm(procedure: Any, **settings: Any) -> ConfigDict:
+def arm(procedure: object, **settings: object) -> ConfigDict:
     """Describes one way of making models, for a study to compare with its other arms.
 
     Args:
@@ -63,7 +64,7 @@ def default_config() -> ConfigDict:
     return config
 
 
-def with_module(config: ConfigDict | None, module: Any) -> ConfigDict:
+def with_module(config: ConfigDict | None, module: object) -> ConfigDict:
     """Returns a config, by default the default one, with `model.module` set if one is given."""
     config = default_config() if config is None else config
     if module is None or not isinstance(config, ConfigDict):
@@ -109,9 +110,9 @@ class Settings(Sections):
                     "and defenses do not use it. Leave it at its default."
                 )
 
-    def resolved(self) -> dict[str, Any]:
+    def resolved(self) -> Json:
         """Returns the whole config, defaults included, for `config.json`."""
-        tree: dict[str, Any] = {}
+        tree: Json = {}
         for path, value in self.values.items():
             section, _, name = path.rpartition(".")
             (tree.setdefault(section, {}) if section else tree)[name] = value
@@ -124,13 +125,13 @@ class Settings(Sections):
         return self.values[path]
 
 
-def names_code(value: Any) -> bool:
+def names_code(value: object) -> bool:
     """Whether a value, or an item of it, is what `as_json` writes in place of a user's code."""
-    items = value if type(value) in (tuple, list) else [value]
+    items = value if isinstance(value, tuple | list) else [value]
     return any(isinstance(item, str) and item[:1] + item[-1:] == "<>" for item in items)
 
 
-def refuse_lost_code(name: str, value: Any) -> None:
+def refuse_lost_code(name: str, value: object) -> None:
     """Raises for a value that only names a user's code."""
     if names_code(value):
         raise UsageError(
@@ -150,7 +151,7 @@ def as_json(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(tree: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in tree.items():
         if isinstance(value, dict) and f"{prefix}{name}" not in FIELDS:
             yield from _flatten(value, f"{prefix}{name}.")

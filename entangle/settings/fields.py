@@ -1,7 +1,7 @@
 """Every config field, with its default, the values that it takes, and what it means."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from entangle.components import (
@@ -18,6 +18,7 @@ from entangle.components import (
     TEXT,
     WHOLE,
     WIDTHS,
+    Component,
     Rule,
     one_of,
     rule_of,
@@ -55,7 +56,7 @@ class Field(Generic[T]):
     @overload
     def __get__(self, section: "Section", owner: type) -> T: ...
 
-    def __get__(self, section: "Section | None", owner: type) -> Any:
+    def __get__(self, section: "Section | None", owner: type) -> "Self | T":
         return self if section is None else section.read(self.path)
 
 
@@ -101,7 +102,7 @@ class DataFields(Section):
     group = Field[str | int](
         "", COLUMN, "The column that says whose record this is. A person's records stay together."
     )
-    drop = Field[tuple[Any, ...] | None](None, _COLUMNS, "Columns of a table to leave out.")
+    drop = Field[tuple[str | int, ...] | None](None, _COLUMNS, "Columns of a table to leave out.")
     min_people = Field(
         10,
         COUNT._replace(describes_data=True),
@@ -292,7 +293,7 @@ class AuditFields(Section):
         "for those in a list. A query that no listed attack reads is not made.",
         True,
     )
-    by = Field[tuple[Any, ...] | None](
+    by = Field[tuple[str | int, ...] | None](
         None,
         _COLUMNS,
         "Columns of a table by whose values leakage is reported, as it always is by class.",
@@ -376,15 +377,22 @@ class Sections(Section):
 
     def __init__(self, read: Callable[[str], Any]):
         super().__init__(read)
-        self.data, self.model, self.train = DataFields(read), ModelFields(read), TrainFields(read)
-        self.score, self.rewind = ScoreFields(read), RewindFields(read)
-        self.finetune, self.audit = FinetuneFields(read), AuditFields(read)
-        self.frontier, self.run = FrontierFields(read), RunFields(read)
+        self.data = DataFields(read)
+        self.model = ModelFields(read)
+        self.train = TrainFields(read)
+        self.score = ScoreFields(read)
+        self.rewind = RewindFields(read)
+        self.finetune = FinetuneFields(read)
+        self.audit = AuditFields(read)
+        self.frontier = FrontierFields(read)
+        self.run = RunFields(read)
 
 
-def _settings_of(components: dict[str, Any], prefix: str, *, defaults: bool) -> list[Field[Any]]:
+def _settings_of(
+    components: Mapping[str, type[Component]], prefix: str, *, defaults: bool
+) -> list[Field[Any]]:
     """Makes a config field of each setting that some of the built-in components have."""
-    owners: dict[str, dict[str, Any]] = {}
+    owners: dict[str, dict[str, dataclasses.Field[object]]] = {}
     for name, component in components.items():
         for setting in setting_fields(component):
             owners.setdefault(setting.name, {})[name] = setting

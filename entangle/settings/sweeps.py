@@ -1,8 +1,7 @@
 """Spreads `config.arms` into single arms, and gives each its role."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from entangle.components import (
     Component,
@@ -48,7 +47,7 @@ def arms_of(settings: Settings) -> Iterator[ArmSettings]:
             yield ArmSettings(settings, name, given | values, point, roles[name], is_main)
 
 
-def _keywords(name: str, given: Any) -> dict[str, Any]:
+def _keywords(name: str, given: object) -> dict[str, object]:
     """An arm's keywords, with any sweep that is written inside a component brought out."""
     if not isinstance(given, dict) or "procedure" not in given:
         raise UsageError(f"arms.{name} has no procedure. Build it with entangle.arm(...).")
@@ -56,7 +55,8 @@ def _keywords(name: str, given: Any) -> dict[str, Any]:
         refuse_lost_code(f"arms.{name}.{key}", value)
     inner = {}
     for kind in ("defense", "score"):
-        if isinstance(component := given.get(kind), Component):
+        component = given.get(kind)
+        if isinstance(component, Component):
             for field in setting_fields(component):
                 value = getattr(component, field.name)
                 if type(value) in (tuple, list) and rule_of(field).kind in (int, float):
@@ -64,26 +64,25 @@ def _keywords(name: str, given: Any) -> dict[str, Any]:
     return given | {key: value for key, value in inner.items() if key not in given}
 
 
-def _swept(given: dict[str, Any]) -> dict[str, Any]:
-    def is_sweep(key: str, value: Any) -> bool:
-        if type(value) not in (tuple, list):  # An optax transformation is a named tuple.
-            return False
+def _swept(given: Mapping[str, object]) -> dict[str, Sequence[object]]:
+    """The keywords whose values are to be tried one by one."""
+    procedure = given["procedure"]
+    swept: dict[str, Sequence[object]] = {}
+    for key, value in given.items():
+        # An optax transformation is a named tuple, and so the type must be exact.
+        if not (type(value) is tuple or type(value) is list):
+            continue
         # `widths=(64, 32)` is one model, so a sweep of widths is a tuple of tuples.
         takes_tuple = key in ARM_FIELDS and FIELDS[ARM_FIELDS[key]].rule.kind is tuple
-        if key != "procedure" and _has_parameters(
-            given["procedure"]
-        ):  # Such as hidden_layer_sizes.
-            takes_tuple = type(given["procedure"].get_params().get(key)) in (tuple, list)
-        return not takes_tuple or any(isinstance(item, tuple | list) for item in value)
-
-    return {key: value for key, value in given.items() if is_sweep(key, value)}
-
-
-def _has_parameters(procedure: object) -> bool:
-    return hasattr(procedure, "get_params") and not isinstance(procedure, type)
+        is_estimator = not isinstance(procedure, type) and key != "procedure"
+        if is_estimator and hasattr(procedure, "get_params"):  # Such as hidden_layer_sizes.
+            takes_tuple = type(procedure.get_params().get(key)) in (tuple, list)
+        if not takes_tuple or any(isinstance(item, tuple | list) for item in value):
+            swept[key] = value
+    return swept
 
 
-def _roles(arms: dict[str, dict[str, Any]]) -> dict[str, Role]:
+def _roles(arms: dict[str, dict[str, object]]) -> dict[str, Role]:
     """A role that one arm states is taken from the arm that would have it by its name."""
     is_series = {name: bool(_swept(given)) for name, given in arms.items()}
     stated = {

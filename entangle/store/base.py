@@ -1,7 +1,7 @@
 """What a store of results must do, and one that keeps them in memory."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -41,10 +41,10 @@ class Storage(Protocol):
         self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
     ) -> None: ...
 
-    def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, Any] | None: ...
+    def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, PyTree] | None: ...
 
     def save_snapshot(
-        self, stage: Stage, models: Sequence[int], snapshot: dict[str, Any]
+        self, stage: Stage, models: Sequence[int], snapshot: dict[str, PyTree]
     ) -> None: ...
 
 
@@ -65,8 +65,8 @@ class MemoryStore:
         return False
 
     def load(self, stage: Stage, models: Sequence[int]) -> PyTree:
-        found = (self._results[stage.key, model] for model in models)
-        return jax.tree.map(lambda *rows: np.stack(rows), *found)
+        results = (self._results[stage.key, model] for model in models)
+        return jax.tree.map(lambda *rows: np.stack(rows), *results)
 
     def one(self, stage: Stage) -> PyTree:
         """Returns the result of model 0."""
@@ -85,5 +85,7 @@ class MemoryStore:
     def snapshot(self, stage: Stage, models: Sequence[int]) -> None:
         return None
 
-    def save_snapshot(self, stage: Stage, models: Sequence[int], snapshot: dict[str, Any]) -> None:
+    def save_snapshot(
+        self, stage: Stage, models: Sequence[int], snapshot: dict[str, PyTree]
+    ) -> None:
         """Keeps nothing, since it would end with the process that it is meant to outlast."""

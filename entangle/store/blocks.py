@@ -3,35 +3,42 @@
 A stage's folder holds blocks, each with the stacked results of some models. A block appears by
 one rename, so it is whole or absent, and its manifest has checksums that catch later damage. The
 manifest also names the results that the block was computed from, so that it goes when they change.
+
+Weights that never train are stored once, however many models and stages have them. Each set is a
+file that is named by its hash, and a block's checkpoint keeps only their places in the model.
 """
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from flax import serialization
 
 from entangle import files
 from entangle.engine import hosts
 from entangle.engine.stages import Stage, digest
 from entangle.errors import UsageError
+from entangle.models.network import FIXED
 from entangle.numerics import trees
-from entangle.store import buckets, checkpoints, frozen, snapshots
+from entangle.store import buckets, checkpoints, snapshots
 from entangle.store.base import Address, DamagedError
-from entangle.types import PyTree
+from entangle.types import Json, PyTree
 
 FORMAT = 1
 #: The format of a block whose frozen weights are stored apart.
 WITH_FROZEN = 2
 MANIFEST = "manifest.json"
+FROZEN = "frozen"
 GRADIENTS = "gradients.json"
-_NO_GRADIENTS: dict[str, Any] = {"format": FORMAT, "gradients": {}}
+_NO_GRADIENTS: Json = {"format": FORMAT, "gradients": {}}
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -66,7 +73,8 @@ class Store:
     """The `store` folder of a workdir. To write, the caller must hold the workdir's lock."""
 
     def __init__(self, root: Path, *, read_only: bool = False):
-        self._root, self._read_only = root.absolute(), read_only
+        self._root = root.absolute()
+        self._read_only = read_only
         self._blocks: dict[str, list[Block]] = {}
         self._dropped = 0
         if hosts.is_leader() and not read_only:
@@ -95,7 +103,8 @@ class Store:
         path = self._root / GRADIENTS
         try:
             stored = json.loads(path.read_bytes()) if path.exists() else _NO_GRADIENTS
-            newer, recorded = stored["format"] > FORMAT, dict(stored["gradients"])
+            newer = stored["format"] > FORMAT
+            recorded = dict(stored["gradients"])
         except (ValueError, KeyError, TypeError):
             return False  # The record is lost, so nothing vouches for them.
         if newer:
@@ -130,20 +139,16 @@ class Store:
 
         `restored` says that they equal lost results that had no digest, so they get none either.
         """
-        blocks, folder = self._find(stage), self._root / stage.key
+        blocks = self._find(stage)
+        folder = self._root / stage.key
         sources = {name: self._digests(needed) for name, needed in stage.needs.items()}
         if not (folder / "stage.json").exists():
             described = files.to_json(stage.description)
             files.write_texts({folder / "stage.json": described}, private=True)
-        finite = np.all(
-            [
-                np.isfinite(leaf).reshape(len(models), -1).all(1)
-                for leaf in jax.tree.leaves(results)
-            ],
-            axis=0,
-        )
+        leaves = jax.tree.leaves(results)
+        finite = np.all([np.isfinite(leaf).reshape(len(models), -1).all(1) for leaf in leaves], 0)
         path = folder / f"models-{models[0]:04}-{models[-1]:04}-{uuid.uuid4().hex[:6]}"
-        own, apart = frozen.set_apart(self._root / frozen.FOLDER, results)
+        own, apart = _set_apart(self._root / FROZEN, results)
         with files.staged(path, private=True) as draft:
             draft.mkdir()
             if stage.holds_weights:
@@ -165,34 +170,37 @@ class Store:
             }
             if apart:
                 manifest |= {"format": WITH_FROZEN, "frozen": apart}
-                buckets.upload(self._root / frozen.FOLDER)
+                buckets.upload(self._root / FROZEN)
             (draft / MANIFEST).write_text(files.to_json(manifest))
         blocks.append(_open(path))
         snapshots.remove_finished(folder, self._digests(stage))
         buckets.upload(folder)
 
     @_on_leader
-    def save_snapshot(self, stage: Stage, models: Sequence[int], snapshot: dict[str, Any]) -> None:
+    def save_snapshot(
+        self, stage: Stage, models: Sequence[int], snapshot: dict[str, PyTree]
+    ) -> None:
         """Keeps the fields of a `Snapshot` of these models, until they are finished."""
         snapshots.write(self._root / stage.key, snapshot, self._sources(stage, models))
         buckets.upload(self._root / stage.key)
 
     @_on_leader
-    def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, Any] | None:
+    def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, PyTree] | None:
         """The fields of a `Snapshot` that these models can go on from, if there is one."""
         return snapshots.read(self._root / stage.key, self._sources(stage, models))
 
     @_on_leader
     def load(self, stage: Address, models: Sequence[int]) -> PyTree:
         """The stacked results of these models, all of which are stored."""
-        found: dict[int, PyTree] = {}
+        by_model: dict[int, PyTree] = {}
         for block in self._find(stage):
-            if wanted := set(block.models) & set(models) - found.keys():
+            wanted = set(block.models) & set(models) - by_model.keys()
+            if wanted:
                 results = self._read(stage, block)
                 if block.models == list(models):
                     return results
-                found |= {m: trees.take(results, block.models.index(m)) for m in wanted}
-        return jax.tree.map(lambda *rows: np.stack(rows), *(found[model] for model in models))
+                by_model |= {m: trees.take(results, block.models.index(m)) for m in wanted}
+        return jax.tree.map(lambda *rows: np.stack(rows), *(by_model[model] for model in models))
 
     def _read(self, stage: Address, block: Block) -> PyTree:
         try:
@@ -200,7 +208,7 @@ class Store:
                 raise DamagedError(block.path)
             if stage.holds_weights:
                 own = checkpoints.load(block.path / "checkpoint")
-                return frozen.put_back(self._root / frozen.FOLDER, own, block.frozen)
+                return _put_back(self._root / FROZEN, own, block.frozen)
         except DamagedError:
             self._drop(stage, block)
             raise
@@ -218,7 +226,8 @@ class Store:
     def _is_outdated(self, stage: Address, block: Block) -> bool:
         """Whether a result that the block was computed from has since come out differently."""
         for name, needed in stage.needs.items():
-            now, then = self._digests(needed), block.sources.get(name, [None] * len(block.models))
+            now = self._digests(needed)
+            then = block.sources.get(name, [None] * len(block.models))
             if any(now.get(m, old) != old for m, old in zip(block.models, then, strict=True)):
                 return True
         return False
@@ -251,9 +260,59 @@ def _open(path: Path) -> Block:
             raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
         if all((path / name).stat().st_size == size for name, size in manifest["sizes"].items()):
             models = manifest["models"]
-            lineage = manifest.get("digests", [None] * len(models)), manifest.get("sources", {})
-            checked = manifest["not_finite"], manifest["sha256"]
-            return Block(path, models, *checked, *lineage, manifest.get("frozen", []))
+            return Block(
+                path,
+                models,
+                manifest["not_finite"],
+                manifest["sha256"],
+                manifest.get("digests", [None] * len(models)),
+                manifest.get("sources", {}),
+                manifest.get("frozen", []),
+            )
     except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
         raise DamagedError(path) from error
     raise DamagedError(path)
+
+
+def _set_apart(folder: Path, results: PyTree) -> tuple[PyTree, list[str]]:
+    """Stores any frozen weights of stacked models. Returns the rest, and each model's name."""
+    stacked = results.get("variables", {}).get(FIXED)
+    if not stacked:
+        return results, []
+    names: list[str] = []
+    for row in range(trees.length(stacked)):
+        content = serialization.msgpack_serialize(trees.named_leaves(trees.take(stacked, row)))
+        name = _frozen_name(content)
+        if name not in names and not _is_whole(folder / name):
+            with files.staged(folder / name, private=True) as draft:
+                draft.write_bytes(content)
+        names.append(name)
+    return _with_frozen(results, jax.tree.map(lambda _: np.zeros(len(names), bool), stacked)), names
+
+
+def _put_back(folder: Path, results: PyTree, names: Sequence[str]) -> PyTree:
+    """Undoes `_set_apart`."""
+    if not names:
+        return results
+    read = {name: _read_frozen(folder / name) for name in set(names)}
+    places = results["variables"][FIXED]
+    stacked = [np.stack([read[n][path] for n in names]) for path in trees.named_leaves(places)]
+    return _with_frozen(results, jax.tree.unflatten(jax.tree.structure(places), stacked))
+
+
+def _with_frozen(results: PyTree, frozen: PyTree) -> PyTree:
+    return {**results, "variables": {**results["variables"], FIXED: frozen}}
+
+
+def _is_whole(path: Path) -> bool:
+    return path.exists() and _frozen_name(path.read_bytes()) == path.name
+
+
+def _read_frozen(path: Path) -> PyTree:
+    if not _is_whole(path):
+        raise DamagedError(path)
+    return serialization.msgpack_restore(path.read_bytes())
+
+
+def _frozen_name(content: bytes) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:32]}.msgpack"

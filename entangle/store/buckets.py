@@ -6,7 +6,6 @@ local copy, and whatever is finished there is uploaded at once.
 
 import atexit
 import contextlib
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +15,7 @@ from etils import epath
 from entangle import files
 from entangle.engine import hosts
 from entangle.errors import UsageError
+from entangle.types import PathLike
 
 #: These say that the files beside them are whole, so they are uploaded last.
 _LAST = ("manifest.json", "results.json")
@@ -26,7 +26,8 @@ class _Copy:
     """The local copy of one workdir, which lasts as long as the process."""
 
     def __init__(self, url: str):
-        self.remote, cleanup = epath.Path(url), contextlib.ExitStack()
+        self.remote = epath.Path(url)
+        cleanup = contextlib.ExitStack()
         scratch = cleanup.enter_context(files.scratch_folder(files.cache_folder() / "buckets"))
         atexit.register(cleanup.close)
         self.local = scratch.absolute() / self.remote.name
@@ -50,10 +51,10 @@ class _Copy:
             for is_last in (False, True):
                 list(pool.map(self._upload, [p for p in changed if (p.name in _LAST) == is_last]))
             for gone in {p for p in self._synced if p.is_relative_to(folder)} - set(present):
-                self._twin(gone).unlink(missing_ok=True)
+                self._remote_path(gone).unlink(missing_ok=True)
                 del self._synced[gone]
 
-    def _twin(self, path: Path) -> epath.Path:
+    def _remote_path(self, path: Path) -> epath.Path:
         return self.remote / path.relative_to(self.local).as_posix()
 
     def _is_finished(self, path: Path) -> bool:
@@ -61,18 +62,19 @@ class _Copy:
         return not any(part.startswith(".") for part in path.relative_to(self.local).parts)
 
     def _listed(self, folder: Path) -> Iterator[Path]:
-        for entry in self._twin(folder).iterdir():
+        for entry in self._remote_path(folder).iterdir():
             # An object's name can be anything, and a folder can list a marker for itself.
-            if entry != self._twin(folder) and self._is_finished(path := folder / entry.name):
+            path = folder / entry.name
+            if entry != self._remote_path(folder) and self._is_finished(path):
                 yield from self._listed(path) if entry.is_dir() else [path]
 
     def _download(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._twin(path).copy(path, overwrite=True)
+        self._remote_path(path).copy(path, overwrite=True)
         self._synced[path] = _stamp(path)
 
     def _upload(self, path: Path) -> None:
-        epath.Path(path).copy(self._twin(path), overwrite=True)
+        epath.Path(path).copy(self._remote_path(path), overwrite=True)
         self._synced[path] = _stamp(path)
 
     @contextlib.contextmanager
@@ -90,7 +92,7 @@ class _Copy:
 _copies: dict[str, _Copy] = {}
 
 
-def workdir(given: str | os.PathLike[str]) -> Path:
+def workdir(given: PathLike) -> Path:
     """Returns the local folder of a workdir. One that is in a bucket is downloaded first."""
     url = files.url_in(given)
     if url is None or not url.startswith("gs://"):

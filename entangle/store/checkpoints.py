@@ -28,10 +28,12 @@ def _checkpointer() -> Any:
 
 def require_plain_path(path: Path) -> None:
     """Refuses a path that orbax would take as a pattern, and so write to but never read."""
-    if found := re.search(r"\[[^/]+?\]|\\", path.resolve().as_posix()):
+    pattern = re.search(r"\[[^/]+?\]|\\", path.resolve().as_posix())
+    if pattern:
         raise UsageError(
-            f"The path {path.resolve()} holds {found[0]}, and orbax cannot read checkpoints under "
-            "a name with square brackets or a backslash. Rename that folder, or choose another."
+            f"The path {path.resolve()} holds {pattern[0]}, and orbax cannot read checkpoints "
+            "under a name with square brackets or a backslash. Rename that folder, or choose "
+            "another."
         )
 
 
@@ -44,8 +46,9 @@ def save(path: Path, tree: PyTree) -> None:
     except ValueError as error:
         _checkpointer.cache_clear()  # It would raise the same error in every later call.
         # TensorStore, which writes the arrays, gives the system's error only in its message.
-        if found := re.search(r"os_error_code='(\d+)'", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        if code:
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
         raise
     for marker in path.glob("commit_success.txt"):
         marker.write_text("")  # orbax needs only the file, and puts this machine's path in it.
@@ -63,7 +66,7 @@ def load_any(path: Path) -> PyTree:
     """Like `load`, for a pytree that another program saved, with leaves of any type."""
     import orbax.checkpoint as ocp
 
-    def on_host(leaf: Any) -> Any:
+    def on_host(leaf: object) -> ocp.RestoreArgs:
         is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
         return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)
 

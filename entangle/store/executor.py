@@ -24,7 +24,9 @@ class Executor:
     """Brings stages to completion for a set of models, in studies, searches and `protect`."""
 
     def __init__(self, store: Storage, fleet: Fleet, models: Sequence[int]):
-        self._store, self._fleet, self._models = store, fleet, list(models)
+        self._store = store
+        self._fleet = fleet
+        self._models = list(models)
         self._labels: dict[str, str] = {}
         self._queries: dict[str, Stage] = {}
         #: By stage, why an outside estimator failed. It is not stored, so the next run tries again.
@@ -69,7 +71,8 @@ class Executor:
     def divergence(self, goals: list[Stage]) -> tuple[Stage, list[int]] | None:
         """The first stage on the way to the goals that gave NaN, and for which models."""
         for stage in in_order(goals):
-            if failed := self._store.not_finite(stage, self._models):
+            failed = self._store.not_finite(stage, self._models)
+            if failed:
                 return stage, failed
         return None
 
@@ -83,15 +86,13 @@ class Executor:
             (rest, self._fleet.group_size),
         )
         with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
-            for some, size in passes:
-                pending = sorted(set[int]().union(*(missing[stage.key] for stage in some)))
+            for batch, size in passes:
+                pending = sorted(set[int]().union(*(missing[stage.key] for stage in batch)))
                 for start in range(0, len(pending), size):
                     group = set(pending[start : start + size])
-                    todo = [(stage, sorted(missing[stage.key] & group)) for stage in some]
-                    possible = [
-                        (s, models) for s, models in todo if models and not self.failure([s])
-                    ]
-                    self._compute_group(possible, progress)
+                    todo = [(stage, sorted(missing[stage.key] & group)) for stage in batch]
+                    todo = [(s, models) for s, models in todo if models and not self.failure([s])]
+                    self._compute_group(todo, progress)
 
     def _compute_group(self, todo: list[tuple[Stage, list[int]]], progress: Progress) -> None:
         held: dict[tuple[str, tuple[int, ...]], PyTree] = {}
@@ -121,11 +122,11 @@ class Executor:
                     text = f"{stage.procedure.users_code()} failed on model {model}: {cause}."
                     self._failures.setdefault(stage.key, text)
             finished = np.flatnonzero([not cause for cause in causes])
-            models, results = [models[row] for row in finished], trees.take(results, finished)
+            models = [models[row] for row in finished]
+            results = trees.take(results, finished)
         if models:
-            self._store.save(
-                stage, models, results, restored=self._restores(stage, models, results)
-            )
+            restored = self._restores(stage, models, results)
+            self._store.save(stage, models, results, restored=restored)
 
     def _resume(
         self, stage: Stage, models: list[int], earlier: dict[str, PyTree], progress: Progress
@@ -136,11 +137,14 @@ class Executor:
             self._store.save_snapshot(stage, models, snapshot._asdict())
 
         label = f"{self._labels[stage.key]}, models {models[0]}-{models[-1]}"
-        left, snapshot = work(stage) * len(models), None
-        if stored := self._store.snapshot(stage, models):
+        left = work(stage) * len(models)
+        snapshot = None
+        stored = self._store.snapshot(stage, models)
+        if stored:
             snapshot = Snapshot(**stored)
             say(f"Resuming {label}, at step {snapshot.step:,} of {snapshot.steps:,}.")
-            progress.skip(done := left * snapshot.step / snapshot.steps)
+            done = left * snapshot.step / snapshot.steps
+            progress.skip(done)
             left -= done
         with progress.step(label, left) as tell:
             return self._run(stage, models, earlier, Watch(tell, save, snapshot))

@@ -21,7 +21,7 @@ import optax
 
 from entangle.components import is_plain
 from entangle.engine.stages import digest
-from entangle.errors import UsageError
+from entangle.errors import UsageError, cause_of
 from entangle.models.network import Network, split_state
 from entangle.types import PyTree
 
@@ -33,7 +33,7 @@ class CodeFingerprint:
     functions count by their bytecode, so a new comment changes nothing.
 
     Attributes:
-        users_modules: The modules of the user's code that it found.
+        users_modules: The modules of the user's code that it reaches.
     """
 
     def __init__(self, value: object):
@@ -42,7 +42,7 @@ class CodeFingerprint:
         text = json.dumps(self._describe(value))
         self.hash = hashlib.sha256(text.encode()).hexdigest()
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> object:
         if is_plain(value) or isinstance(value, bytes | complex):
             return repr(value)
         if id(value) in self._seen:
@@ -57,16 +57,15 @@ class CodeFingerprint:
         return [self._describe(part) for part in _parts(value)]
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: Any) -> list[object]:
     """What a value's behavior depends on."""
     if isinstance(value, tuple | list):
         return list(value)
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     if isinstance(value, dict):
-        return [
-            part for item in sorted(value.items(), key=lambda item: repr(item[0])) for part in item
-        ]
+        items = sorted(value.items(), key=lambda item: repr(item[0]))
+        return [part for item in items for part in item]
     if isinstance(value, types.ModuleType):
         return [{name: each for name, each in vars(value).items() if not name.startswith("__")}]
     if isinstance(value, types.CodeType):
@@ -102,13 +101,13 @@ def _parts(value: Any) -> list[Any]:
 def _imported_by(code: types.CodeType) -> list[types.ModuleType]:
     """The user's own modules that a function imports when it runs."""
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
-    found = []
+    modules = []
     for name in filter(None, names):
         top = name.partition(".")[0]
         spec = importlib.machinery.PathFinder.find_spec(top)
         if spec and top not in sys.stdlib_module_names and not _in_site(spec.origin):
-            found.append(importlib.import_module(name))
-    return found
+            modules.append(importlib.import_module(name))
+    return modules
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -130,12 +129,12 @@ def _in_site(path: str | None) -> bool:
     return path is not None and path.startswith(folders)
 
 
-def of_function(function: Callable[..., Any], *arguments: PyTree) -> str:
+def of_function(function: Callable[..., PyTree], *arguments: PyTree) -> str:
     """Hashes the traced program, and the arrays that it closes over."""
     return _of_traced(jax.jit(function).trace(*arguments))
 
 
-def of_plug_in(what: str, function: Callable[..., Any], *arguments: PyTree) -> str:
+def of_plug_in(what: str, function: Callable[..., PyTree], *arguments: PyTree) -> str:
     """Like `of_function`, for a program that takes the settings of `what` as arguments."""
     # If unused arguments were dropped, using one setting in place of another would go unseen.
     traced = jax.jit(function, keep_unused=True).trace(*arguments)
@@ -147,7 +146,7 @@ def of_plug_in(what: str, function: Callable[..., Any], *arguments: PyTree) -> s
     return _of_traced(traced)
 
 
-def _of_traced(traced: Any) -> str:
+def _of_traced(traced: jax.stages.Traced) -> str:
     constants = [np.asarray(_plain_array(constant)) for constant in traced.jaxpr.consts]
     return hashlib.sha256((traced.lower().as_text() + digest(constants)).encode()).hexdigest()
 
@@ -169,12 +168,12 @@ def of_gradient(network: Network, shapes: PyTree, key: jax.Array, inputs: np.nda
         return of_function(gradients, shapes, key, inputs)
     except Exception as error:  # The user's program.
         raise UsageError(
-            f"The model has no gradient: {type(error).__name__}: {' '.join(str(error).split())} "
+            f"The model has no gradient: {cause_of(error)}. "
             "Build it from operations that jax.grad can differentiate."
         ) from error
 
 
-def _plain_array(array: Any) -> Any:
+def _plain_array(array: jax.Array) -> jax.Array:
     is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return jax.random.key_data(array) if is_key else array
 
@@ -187,7 +186,9 @@ class OwnOptimizer:
     fingerprint: str
 
     @classmethod
-    def of(cls, make: Callable[..., Any], params: PyTree) -> "OwnOptimizer":
+    def of(
+        cls, make: Callable[..., optax.GradientTransformation], params: PyTree
+    ) -> "OwnOptimizer":
         """`params` gives the shapes to trace with."""
 
         def step(params: PyTree, gradient: PyTree) -> PyTree:

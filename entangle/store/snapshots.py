@@ -7,19 +7,19 @@ passed over, since training from the start gives the same result.
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from flax import serialization
 
 from entangle import files
 from entangle.engine.stages import digest
+from entangle.types import PyTree
 
 FORMAT = 1
 #: By model, the digests of the results that its training builds on.
 Sources = Mapping[int, list[str | None]]
 
 
-def write(folder: Path, snapshot: dict[str, Any], sources: Sources) -> None:
+def write(folder: Path, snapshot: dict[str, PyTree], sources: Sources) -> None:
     """Stores the fields of a `Snapshot`, for the models that `sources` lists."""
     models = list(sources)
     lineage = {"models": models, "sources": list(sources.values())}
@@ -29,13 +29,13 @@ def write(folder: Path, snapshot: dict[str, Any], sources: Sources) -> None:
         draft.write_bytes(serialization.msgpack_serialize(content))
 
 
-def read(folder: Path, sources: Sources) -> dict[str, Any] | None:
+def read(folder: Path, sources: Sources) -> dict[str, PyTree] | None:
     """Returns the furthest snapshot that has all of these models, from these same sources."""
-    found = []
+    usable = []
     for path in (path for path, span in _listed(folder) if set(sources) <= set(span)):
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            found.append(_part(serialization.msgpack_restore(path.read_bytes()), sources))
-    return max(filter(None, found), key=lambda snapshot: snapshot["step"], default=None)
+            usable.append(_part(serialization.msgpack_restore(path.read_bytes()), sources))
+    return max(filter(None, usable), key=lambda snapshot: snapshot["step"], default=None)
 
 
 def remove_finished(folder: Path, finished: Collection[int]) -> None:
@@ -45,7 +45,7 @@ def remove_finished(folder: Path, finished: Collection[int]) -> None:
             files.remove(path)
 
 
-def _part(stored: dict[str, Any], sources: Sources) -> dict[str, Any] | None:
+def _part(stored: dict[str, PyTree], sources: Sources) -> dict[str, PyTree] | None:
     if stored["format"] != FORMAT or stored["digest"] != digest(stored["arrays"]):
         return None
     rows = [stored["models"].index(model) for model in sources]

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import jax
 
@@ -14,7 +14,7 @@ from entangle.data.answers import Classes
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
 from entangle.measure.one_model import read_model
-from entangle.messages import some
+from entangle.messages import Notice, some, warning
 from entangle.models import pretrained
 from entangle.models.family import Family
 from entangle.models.fine_tunes import FineTune
@@ -28,28 +28,34 @@ from entangle.tasks.base import Found
 from entangle.types import Examples, Variables
 
 _BASE = ModelFields.pretrained.path
-NO_BASE = (
+NO_BASE = warning(
+    "unknown_base",
     "The model's base is unknown, so the attacks that compare the two did not run, and they are "
-    "often the strongest. Set model.pretrained to the model that the fine-tuning started from."
+    "often the strongest. Set model.pretrained to the model that the fine-tuning started from.",
 )
 
 
-def fine_tune_at(given: Any) -> FineTune | None:
+def fine_tune_at(given: object) -> FineTune | None:
     """Returns None for a checkpoint of any other kind."""
-    is_path = isinstance(given, str | os.PathLike)
-    return FineTune.at(Path(given).expanduser()) if is_path else None
+    return FineTune.at(Path(given).expanduser()) if isinstance(given, str | os.PathLike) else None
 
 
-def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> list[str]:
+def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> list[Notice]:
     """Sets the `model` fields to those that a fine-tune was made with, and returns any doubts.
 
     `flags` names the fields that the user set on the command line.
     """
-    values, notes = settings.values, list[str]()
-    rank, targets, scale = values[ModelFields.lora_rank.path], None, None
-    if adapter := tuned.adapter:
+    values = settings.values
+    notices = list[Notice]()
+    rank = values[ModelFields.lora_rank.path]
+    targets = None
+    scale = None
+    adapter = tuned.adapter
+    if adapter:
         values[_BASE] = _base_of(tuned.files.name, adapter.base, values[_BASE], _BASE in flags)
-        rank, targets, scale = adapter.rank, adapter.targets, adapter.scale
+        rank = adapter.rank
+        targets = adapter.targets
+        scale = adapter.scale
     elif not values[_BASE]:
         raise UsageError(
             f"{tuned.files.name} is a full fine-tune. Set model.pretrained to the model that it "
@@ -57,17 +63,19 @@ def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> li
         )
     elif rank:  # As in a packaged config, whose base may be wrong too.
         rank = None
-        notes.append(
+        text = (
             f"The checkpoint is no adapter, and was taken as a full fine-tune of {values[_BASE]}. "
             "If it started from another model, set model.pretrained. A learning rate that suits "
             "adapters is usually ten times too high for all the weights."
         )
-    values[ModelFields.lora_rank.path], values[ModelFields.lora_scale.path] = rank, scale
+        notices.append(warning("assumed_full_fine_tune", text, base=values[_BASE]))
+    values[ModelFields.lora_rank.path] = rank
+    values[ModelFields.lora_scale.path] = scale
     values[ModelFields.lora_targets.path] = targets
     source = pretrained.find(values[_BASE])
     if source.options.get("pooling") and not tuned.files.has(preprocessing.MODULES):
         values[ModelFields.sentence_pooling.path] = False
-    return notes
+    return notices
 
 
 def _base_of(name: str, recorded: str | None, configured: str | None, is_flag: bool) -> str:
@@ -78,72 +86,89 @@ def _base_of(name: str, recorded: str | None, configured: str | None, is_flag: b
         with contextlib.suppress(UsageError):
             return ModelFiles.find(recorded).name
     if not configured:
-        raise UsageError(
-            f"The base model of {name} is {recorded or 'not recorded'}"
-            f"{', which is no folder here and did not come from the hub' * bool(recorded)}. Set "
-            "model.pretrained to it."
-        )
+        base = "not recorded"
+        if recorded:
+            base = f"{recorded}, which is no folder here and did not come from the hub"
+        raise UsageError(f"The base model of {name} is {base}. Set model.pretrained to it.")
     return configured
 
 
-def doubts(tuned: FineTune, model: Architecture, task: Task) -> list[str]:
+def doubts(tuned: FineTune, model: Architecture, task: Task) -> list[Notice]:
     """Returns any signs that a fine-tune was made otherwise than it is being read."""
-    if not (base := model.source):
+    base = model.source
+    if not base:
         return []
-    found, recorded = tuned.doubts(base), tuned.adapter and tuned.adapter.base
+    notices = []
+    template, _ = preprocessing.chat_template(tuned.files)
+    if template and template != preprocessing.chat_template(base.files)[0]:
+        text = (
+            f"{tuned.files.name} has another chat template than {base.files.name}, whose own is "
+            "used. For chats, that hides leakage. Copy the base to a folder, put the fine-tune's "
+            "chat_template.jinja in it, and set model.pretrained to that folder."
+        )
+        notices.append(warning("other_chat_template", text))
+    recorded = tuned.adapter and tuned.adapter.base
     # The hub's cache keeps a model in a folder such as `models--owner--name`.
     if recorded and Path(recorded).name not in re.split(r"[/\\]|--", base.files.name):
-        found.append(
+        text = (
             f"The adapter was trained on {recorded}, and was put on {base.files.name}. Unless "
             "those are the same model, these figures mean nothing."
         )
+        notices.append(warning("other_adapter_base", text, recorded=recorded, used=base.files.name))
     if getattr(task.encoder, "prompt", None):
-        found.append(
+        text = (
             "Each prompt and its answer were put in the model's chat template. If training joined "
             "them in another way, leakage is understated. Then give the very strings that it "
             "trained on, in a field named text."
         )
-    return found
+        notices.append(warning("assumed_chat_template", text))
+    return notices
 
 
-def classes_of(tuned: FineTune, task: Task) -> tuple[tuple[str, ...], list[str]]:
-    """Returns the class of each of a fine-tune's outputs, with a note if that is an assumption."""
-    ours = tuple(task.class_names or ())
-    are_numbers = ours == tuple(map(str, range(len(ours))))
-    if not ours or (are_numbers and not {*ours} <= {*(tuned.classes or ())}):
-        return ours, []
+def classes_of(tuned: FineTune, task: Task) -> tuple[tuple[str, ...], list[Notice]]:
+    """Returns the class of each of a fine-tune's outputs, with a warning if that is a guess."""
+    task_classes = tuple(task.class_names or ())
+    are_numbers = task_classes == tuple(map(str, range(len(task_classes))))
+    if not task_classes or (are_numbers and not {*task_classes} <= {*(tuned.classes or ())}):
+        return task_classes, []
     if tuned.classes:
         return tuned.classes, []
-    return ours, [
-        f"The checkpoint does not name its classes, so its outputs were read as {some(ours)}. If "
-        "its order is another, list the classes in that order in a classes.json in its folder."
-    ]
+    text = (
+        f"The checkpoint does not name its classes, so its outputs were read as "
+        f"{some(task_classes)}. If its order is another, list the classes in that order in a "
+        "classes.json in its folder."
+    )
+    return task_classes, [warning("assumed_class_order", text)]
 
 
-def with_its_classes(task: Task, tuned: FineTune) -> tuple[Task, list[str]]:
+def with_its_classes(task: Task, tuned: FineTune) -> tuple[Task, list[Notice]]:
     """Numbers a task's classes as the fine-tune does."""
     classes, assumed = classes_of(tuned, task)
-    task, notes = task.in_terms_of(Classes(classes)) if classes else (task, [])
-    return task, assumed + notes
+    if not classes:
+        return task, assumed
+    task, notices = task.in_terms_of(Classes(classes))
+    return task, assumed + notices
 
 
 def in_order_of(
     task: Task, tuned: FineTune, model: Architecture, variables: Variables
 ) -> Variables:
     """Reorders a fine-tune's outputs to a task's classes, which its shadows have."""
-    theirs, ours = classes_of(tuned, task)[0], task.class_names or []
-    if sorted(theirs) != sorted(ours):
+    model_classes = classes_of(tuned, task)[0]
+    task_classes = task.class_names or []
+    if sorted(model_classes) != sorted(task_classes):
         raise UsageError(
-            f"The model's classes are {some(theirs)}, and the shadows' {some(ours)}. Name them "
-            "alike, or leave out --shadows."
+            f"The model's classes are {some(model_classes)}, and the shadows' "
+            f"{some(task_classes)}. Name them alike, or leave out --shadows."
         )
-    order, params = [theirs.index(name) for name in ours], dict(variables["params"])
+    order = [model_classes.index(name) for name in task_classes]
+    params = dict(variables["params"])
     for layer in cast(Family, model.network.module).head[-1:]:
         params |= {name: params[name][order] for name in (f"{layer}.weight", f"{layer}.bias")}
     return variables | {"params": params}
 
 
-def unknown_start(model: Architecture) -> str:
+def unknown_start(model: Architecture) -> Notice:
     """Says what θ₀ is taken to be, when the user has not kept it."""
     assumed = "The new head's initial values are unknown, and were taken to be"
     if getattr(model.network.module, "lora_rank", None):
@@ -151,19 +176,20 @@ def unknown_start(model: Architecture) -> str:
             "The adapter's initial values are unknown. Each B was taken to start at zero, as in "
             "PEFT, and each A and any new head at"
         )
-    return f"{assumed} a fresh draw. If you saved the model before training, pass it as --initial."
+    text = f"{assumed} a fresh draw. If you saved the model before training, pass it as --initial."
+    return warning("unknown_initial_weights", text)
 
 
 def reading_base(task: Task, model: Architecture, records: Examples) -> Callable[[], Found] | None:
     """Returns a function that reads records off a model's pretrained base, if it has one."""
     if not model.source:
         return None
-    data, network = Data(records, records, records, model.pretrained), model.network
+    data = Data(records, records, records, model.pretrained)
+    network = model.network
 
     def read() -> Found:
-        start = jax.jit(lambda data: procedures.Initialize()(jax.random.key(0), network, data))(
-            data
-        )
+        initialize = jax.jit(lambda data: procedures.Initialize()(jax.random.key(0), network, data))
+        start = initialize(data)
         return read_model(task, network, start["variables"], records)
 
     return read

@@ -4,19 +4,19 @@ import collections
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from entangle.errors import UsageError
-from entangle.messages import some
+from entangle.messages import Notice, note, some
 from entangle.numerics import trees
+from entangle.types import PyTree
 
 #: The parts of a leaf's path, such as `("params", "Dense_0", "kernel")`.
 Name = tuple[str, ...]
-Leaves = dict[Name, Any]
+Leaves = dict[Name, PyTree]
 
 
 def parse(text: str) -> Name:
@@ -34,7 +34,7 @@ def name_of(path: jax.tree_util.KeyPath) -> Name:
     return _unboxed(_parts(path))
 
 
-def flatten(tree: Any) -> Leaves:
+def flatten(tree: PyTree) -> Leaves:
     """Names the leaves of any pytree, or of a plain object that has `params`."""
     if jax.tree_util.all_leaves([tree]) and hasattr(tree, "params"):
         tree = vars(tree)
@@ -47,14 +47,14 @@ def below(leaves: Leaves, place: Name) -> Leaves:
     return {name[depth:]: leaf for name, leaf in leaves.items() if name[:depth] == place}
 
 
-def is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: object) -> bool:
     """Whether a leaf holds numbers or flags, and not text, a random key or an object."""
     if not hasattr(leaf, "dtype"):
         return isinstance(leaf, int | float | complex)
     return jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool
 
 
-def _walk(node: Any, name: Name) -> Iterator[tuple[Name, Any]]:
+def _walk(node: PyTree, name: Name) -> Iterator[tuple[Name, PyTree]]:
     if isinstance(node, Mapping):  # JAX would sort the keys, and they may be of mixed types.
         for key, child in node.items():
             yield from _walk(child, name + parse(str(key)))
@@ -91,13 +91,13 @@ class Search:
         name: What messages call the checkpoint.
         stored: The checkpoint's leaves.
         wanted: For each of the module's collections, the shapes of its leaves.
-        notes: Receives a sentence for each choice that the user should know of.
+        notices: Receives a notice of each choice that the user should know of.
     """
 
     name: str
     stored: Leaves
     wanted: dict[str, Leaves]
-    notes: list[str]
+    notices: list[Notice]
 
     def params(self, choice: str) -> Name:
         """Where the parameters are. `choice` narrows the search to a part of the checkpoint."""
@@ -113,18 +113,23 @@ class Search:
                 f"{_listed(matches)}. {_how_to_choose(matches[0])}"
             )
         place = usual[0]
-        if others := [other for other in matches if other != place]:
-            self.notes.append(
+        others = [other for other in matches if other != place]
+        if others:
+            text = (
                 f"{self.name} holds several sets of weights that match the model. Using "
                 f"{spell(place)!r}, and not {_listed(others)}. {_how_to_choose(others[0])}"
             )
+            self.notices.append(note("several_weight_sets", text, subtree=spell(place)))
         elif set(place) - {"params"}:
-            self.notes.append(f"{self.name} has the model's weights under {spell(place)!r}.")
-        if extras := list(self._extras(place)):
-            self.notes.append(
+            text = f"{self.name} has the model's weights under {spell(place)!r}."
+            self.notices.append(note("weights_subtree", text, subtree=spell(place)))
+        extras = list(self._extras(place))
+        if extras:
+            text = (
                 f"{self.name} has entries among its weights that the model lacks. Leaving out "
                 f"{_listed(extras)}."
             )
+            self.notices.append(note("unused_entries", text, entries=list(map(spell, extras))))
         return place
 
     def state(self, kind: str, params: Name) -> Name | None:
@@ -153,7 +158,9 @@ class Search:
                 f"right one beside the weights, as {{'params': ..., {kind!r}: ...}}."
             )
         if matches[0] != namesake:
-            self.notes.append(f"{self.name} has the model's {kind} under {spell(matches[0])!r}.")
+            subtree = spell(matches[0])
+            text = f"{self.name} has the model's {kind} under {subtree!r}."
+            self.notices.append(note("state_subtree", text, collection=kind, subtree=subtree))
         return matches[0]
 
     def _places(self, kind: str) -> list[Name]:
@@ -182,14 +189,17 @@ class Search:
 
     def _mismatch(self, kind: str, place: Name) -> str | None:
         """Says how a subtree differs from the collection, if it does."""
-        found, leading_axes = below(self.stored, place), set()
+        leaves = below(self.stored, place)
+        leading_axes = set()
         for name, expected in self.wanted[kind].items():
-            path, leaf = repr(spell(place + name)), found.get(name)
+            path = repr(spell(place + name))
+            leaf = leaves.get(name)
             if leaf is None or not is_numeric(leaf):
                 return f"it has no array {path}"
             shape = np.shape(leaf)
             # A replicated state has one more axis, of the same length in every array.
-            leading_axes.add(leading := shape[:1] if len(shape) > expected.ndim else ())
+            leading = shape[:1] if len(shape) > expected.ndim else ()
+            leading_axes.add(leading)
             if shape != leading + expected.shape or len(leading_axes) > 1 or leading == (0,):
                 return f"{path} has shape {shape}, not {expected.shape}"
             if jnp.result_type(leaf) == np.bool_ and not trees.is_integer(expected):

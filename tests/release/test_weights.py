@@ -76,13 +76,13 @@ def stacked(*trees):
 
 
 def load(given, model=MODEL):
-    notes = []
-    found = reader.load(given, model, "The checkpoint", notes=notes)
-    return Network.to_module(found), " ".join(notes)
+    notices = []
+    loaded = reader.load(given, model, "The checkpoint", notices=notices)
+    return Network.to_module(loaded), " ".join(notice.text for notice in notices)
 
 
-def assert_same(found, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), found, expected)
+def assert_same(loaded, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, expected)
 
 
 def manage(root, steps, **options):
@@ -107,12 +107,28 @@ def run(tmp_path_factory):
 
 
 def test_a_root_gives_its_latest_finished_step_and_says_what_it_chose(run, capsys):
-    found, notes = load(run)
-    assert_same(found, LAST)
+    loaded, notes = load(run)
+    assert_same(loaded, LAST)
     for told in (notes, capsys.readouterr().err):
         assert "'10', the latest step" in told
         assert "never finished for '11.orbax-checkpoint-tmp', '12'" in told
         assert "Using 'params', and not 'ema_params'" in told
+
+
+def test_each_choice_is_a_note_with_a_code_and_fields(run):
+    notices = []
+    reader.load(run, MODEL, "The checkpoint", notices=notices)
+    assert [(notice.code, notice.is_warning, notice.fields) for notice in notices] == [
+        ("latest_step", False, {"step": "10", "unfinished": ["11.orbax-checkpoint-tmp", "12"]}),
+        ("several_weight_sets", False, {"subtree": "params"}),
+    ]
+
+
+def test_initial_weights_that_the_checkpoint_has_no_trace_of_are_doubted():
+    start = {"params": np.tile([1.0, -1.0], 50)}
+    assert reader.doubts(start, {"params": 2 * start["params"]}) == []
+    (doubt,) = reader.doubts(start, {"params": np.tile([1.0, 1.0, -1.0, -1.0], 25)})
+    assert (doubt.code, doubt.is_warning) == ("unrelated_initial_weights", True)
 
 
 def test_the_path_can_choose_a_step_and_a_subtree(run):
@@ -127,17 +143,19 @@ def test_the_path_can_choose_a_step_and_a_subtree(run):
 
 
 def test_initial_weights_are_step_0_and_never_a_later_one(run, tmp_path):
-    notes, fresh = [], MODEL.network.from_module(EMA)
-    assert_same(Network.to_module(reader.initial(run, MODEL, X, fresh, notes=notes)), FIRST)
-    assert "step 0" in notes[0]
+    notices = []
+    fresh = MODEL.network.from_module(EMA)
+    assert_same(Network.to_module(reader.initial(run, MODEL, X, fresh, notices=notices)), FIRST)
+    assert "step 0" in notices[0].text
+    assert notices[0].code == "initial_step"
     (tmp_path / "epoch5.msgpack").write_bytes(serialization.to_bytes(LAST))
     with pytest.raises(entangle.UsageError, match=r"no step 0.*--initial=.*epoch5\.msgpack"):
         reader.initial(tmp_path, MODEL, X, fresh)
 
 
 def test_initial_weights_need_no_batch_statistics():
-    found = reader.initial(PARAMS, MODEL, X, MODEL.network.from_module(FIRST))
-    assert_same(Network.to_module(found), {"params": PARAMS, "batch_stats": FIRST["batch_stats"]})
+    loaded = reader.initial(PARAMS, MODEL, X, MODEL.network.from_module(FIRST))
+    assert_same(Network.to_module(loaded), {"params": PARAMS, "batch_stats": FIRST["batch_stats"]})
 
 
 def test_a_composite_step_is_searched_across_its_items(tmp_path):
@@ -149,8 +167,8 @@ def test_a_composite_step_is_searched_across_its_items(tmp_path):
         key=ocp.args.JaxRandomKeySave(jax.random.key(0)),
     )
     manage(tmp_path, {7: step}, step_prefix="run2", step_format_fixed_length=4)
-    found, notes = load(tmp_path)
-    assert_same(found, LAST)
+    loaded, notes = load(tmp_path)
+    assert_same(loaded, LAST)
     assert "'run2_0007'" in notes
     assert "and not 'ema'." in notes
 
@@ -168,20 +186,20 @@ def test_sharded_arrays_and_leaves_of_any_type_are_read(tmp_path):
     split = jax.device_put(STATS, jax.NamedSharding(mesh, jax.P("devices")))
     extras = {"name": "run", "best": None, "loss": 0.5, "seen": [1, True], "empty": {}}
     ocp.PyTreeCheckpointer().save(tmp_path / "c", {"params": PARAMS, "batch_stats": split} | extras)
-    found, notes = load(tmp_path / "c")
-    assert_same(found, LAST)
+    loaded, notes = load(tmp_path / "c")
+    assert_same(loaded, LAST)
     assert not notes
 
 
 @pytest.mark.parametrize("form", ["orbax", "msgpack", "npz", "safetensors"])
-def test_bfloat16_is_read_exactly(tmp_path, encoder):
+def test_bfloat16_is_read_exactly(tmp_path, form):
     halved = jax.tree.map(lambda w: jnp.asarray(w, jnp.bfloat16), LAST)
-    path = tmp_path / f"weights.{encoder}"
-    if encoder == "orbax":
+    path = tmp_path / f"weights.{form}"
+    if form == "orbax":
         checkpoints.save(path, halved)
-    elif encoder == "msgpack":
+    elif form == "msgpack":
         path.write_bytes(serialization.to_bytes(halved))
-    elif encoder == "npz":
+    elif form == "npz":
         np.savez(path, **flatten_dict(halved, sep="/"), comment="third try")
     else:
         pytest.importorskip("safetensors.flax").save_file(flatten_dict(halved, sep="."), path)
@@ -230,15 +248,15 @@ def test_nesting_and_optimizers_never_change_what_is_loaded(path, optimizer, nam
     tree = LAST | {name: optimizer(0.1).init(PARAMS), "extra": extra}
     for key in path:
         tree = {key: tree}
-    found, notes = load(tree)
-    assert_same(found, LAST)
+    loaded, notes = load(tree)
+    assert_same(loaded, LAST)
     assert "several" not in notes
 
 
 def test_each_device_has_statistics_of_its_own_which_are_averaged():
     shifted = jax.tree.map(lambda w: w + 1, STATS)
-    found, notes = load(stacked(LAST, {"params": PARAMS, "batch_stats": shifted}))
-    assert_same(found["batch_stats"], jax.tree.map(lambda w: w + 0.5, STATS))
+    loaded, notes = load(stacked(LAST, {"params": PARAMS, "batch_stats": shifted}))
+    assert_same(loaded["batch_stats"], jax.tree.map(lambda w: w + 0.5, STATS))
     assert "2 in all. Using their mean" in notes
 
 
@@ -250,15 +268,15 @@ def test_an_nnx_state_loads_into_the_wrapped_module(tmp_path):
     net(X)
     checkpoints.save(tmp_path / "c", nnx.state(net))
     for given in (net, tmp_path / "c"):
-        found, _ = load(given, model)
-        assert (found["params"]["layers"][0]["kernel"] == net.layers[0].kernel[...]).all()
-        assert (found["batch_stats"]["layers"][1]["mean"] == net.layers[1].mean[...]).all()
+        loaded, _ = load(given, model)
+        assert (loaded["params"]["layers"][0]["kernel"] == net.layers[0].kernel[...]).all()
+        assert (loaded["batch_stats"]["layers"][1]["mean"] == net.layers[1].mean[...]).all()
 
 
 def test_weights_that_do_not_train_are_loaded_too():
-    found = reader.load(LAST, architecture(Net(train=True), ("head",)), "The checkpoint")
-    assert_same(found["params"], {"head": PARAMS["head"]})
-    assert set(found["fixed"]) == {"order", "hidden", "BatchNorm_0"}
+    loaded = reader.load(LAST, architecture(Net(train=True), ("head",)), "The checkpoint")
+    assert_same(loaded["params"], {"head": PARAMS["head"]})
+    assert set(loaded["fixed"]) == {"order", "hidden", "BatchNorm_0"}
 
 
 def with_params(**changes):

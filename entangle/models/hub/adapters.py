@@ -9,7 +9,8 @@ from typing import NamedTuple
 from entangle.errors import UsageError
 from entangle.models.hub.files import ModelFiles, Tensors, read, write
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 #: The name of each output. PEFT has no place for them, so this file is our own.
 CLASSES = "classes.json"
 _WRAPPER = "base_model.model."
@@ -51,8 +52,8 @@ class Adapter(NamedTuple):
         """Reads a folder that PEFT saved, and refuses any variant of LoRA."""
         with files.interpreting():
             config = files.json(CONFIG)
-            if (kind := config["peft_type"]) != "LORA":
-                raise files.unsupported(f"an adapter of the type {kind}", _MERGE)
+            if config["peft_type"] != "LORA":
+                raise files.unsupported(f"an adapter of the type {config['peft_type']}", _MERGE)
             for key in filter(config.get, sorted(config.keys() - _UNDERSTOOD)):
                 raise files.unsupported(f"{key}={config[key]!r}", _MERGE)
             for key, plain in ("init_lora_weights", _PLAIN_STARTS), ("bias", ("none",)):

@@ -14,10 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from entangle import memory
-from entangle.errors import UsageError
+from entangle.errors import UsageError, cause_of
+from entangle.types import Json
 
-CONFIG, TOKENIZER, PREPROCESSOR = "config.json", "tokenizer.json", "preprocessor_config.json"
-TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+PREPROCESSOR = "preprocessor_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 #: The files that say how records become inputs. They travel with a fine-tuned model.
 INPUT_FILES = (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE, PREPROCESSOR)
 _DOWNLOADED = (
@@ -36,7 +40,7 @@ class ModelFiles:
 
     name: str
     folder: Path
-    _config: dict[str, Any] | None = None
+    _config: Json | None = None
 
     @classmethod
     def find(cls, name: str) -> "ModelFiles":
@@ -77,15 +81,15 @@ class ModelFiles:
             raise UsageError(f"{path} is damaged: {error}. Copy or download it again.") from error
 
     @functools.cached_property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         """The content of `config.json`."""
         return self._config or self.json(CONFIG)
 
-    def configured(self, config: dict[str, Any]) -> "ModelFiles":
+    def configured(self, config: Json) -> "ModelFiles":
         """Returns the same files, with other settings in place of `config.json`."""
         return dataclasses.replace(self, _config=config)
 
-    def assume(self, settings: dict[str, Any], **implemented: Any) -> None:
+    def assume(self, settings: Json, **implemented: object) -> None:
         """Refuses a setting that is there, and has another value than the one that we implement."""
         for key, value in implemented.items():
             if settings.get(key) not in (None, value):
@@ -104,8 +108,8 @@ class ModelFiles:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
             raise UsageError(
-                f"The settings of {self.name} are incomplete or malformed ({type(error).__name__}: "
-                f"{error}). Save the model again with save_pretrained."
+                f"The settings of {self.name} are incomplete or malformed ({cause_of(error)}). "
+                "Save the model again with save_pretrained."
             ) from error
 
 
@@ -123,7 +127,8 @@ def _download(name: str) -> Path:
         ) from error
 
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 #: On CPU, JAX uses an array in place, for all devices at once, if it starts on such a boundary.
 _ALIGNMENT = 64
 
@@ -173,7 +178,8 @@ def write(path: Path, tensors: Tensors) -> None:
 
 
 def _require_room(path: Path, weights: float) -> None:
-    if 4 * weights > (free := memory.available()):
+    free = memory.available()
+    if 4 * weights > free:
         raise UsageError(
             f"The weights in {path} take {4 * weights / 2**30:,.1f} GiB as float32, and "
             f"{free / 2**30:,.1f} GiB are free. Choose a smaller model, or a larger machine."

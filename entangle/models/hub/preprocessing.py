@@ -3,7 +3,7 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -15,6 +15,7 @@ from entangle.models.hub.files import (
     TOKENIZER_CONFIG,
     ModelFiles,
 )
+from entangle.types import Json, PyTree
 
 #: From this side on, the processor of ResNet and ConvNeXt stretches an image and crops nothing.
 _STRETCHED_FROM = 384
@@ -45,7 +46,8 @@ class ImageSteps(NamedTuple):
 def image_steps(files: ModelFiles) -> ImageSteps:
     """Reads the settings for evaluation of `timm`, or of an image processor of `transformers`."""
     with files.interpreting():
-        if timm := files.config.get("pretrained_cfg"):
+        timm = files.config.get("pretrained_cfg")
+        if timm:
             files.assume(timm, crop_mode="center")
             _, height, width = timm["input_size"]
             shorter = int(min(height, width) / timm.get("crop_pct", 0.875))
@@ -55,16 +57,16 @@ def image_steps(files: ModelFiles) -> ImageSteps:
         return _of_processor(files, files.json(PREPROCESSOR))
 
 
-def for_size(files: ModelFiles, config: dict[str, Any], side: int) -> dict[str, dict[str, Any]]:
+def for_size(files: ModelFiles, config: Json, side: int) -> dict[str, Json]:
     """Returns, by file, a model's config and its processor's settings for images of this side."""
     own = min(image_steps(files).size)
-    if timm := config.get("pretrained_cfg"):
-        sizes = (
-            dict.fromkeys(("input_size", "test_input_size"), (3, side, side)) if side != own else {}
-        )
-        return {CONFIG: config | {"pretrained_cfg": timm | sizes}}
+    timm = config.get("pretrained_cfg")
+    if timm:
+        if side != own:
+            timm = timm | dict.fromkeys(("input_size", "test_input_size"), (3, side, side))
+        return {CONFIG: config | {"pretrained_cfg": timm}}
 
-    def scaled(size: Any) -> Any:
+    def scaled(size: PyTree) -> PyTree:
         if isinstance(size, dict):
             return {key: scaled(value) for key, value in size.items()}
         return size and size * side // own
@@ -74,16 +76,18 @@ def for_size(files: ModelFiles, config: dict[str, Any], side: int) -> dict[str, 
     return {CONFIG: config, PREPROCESSOR: given | sizes}
 
 
-def _of_processor(files: ModelFiles, given: dict[str, Any]) -> ImageSteps:
+def _of_processor(files: ModelFiles, given: Json) -> ImageSteps:
     kind = given.get("image_processor_type") or given.get("feature_extractor_type") or "ViT"
     if not kind.startswith(_PROCESSORS):
         raise files.unsupported(f"the image processor {kind}")
     files.assume(given, do_resize=True, do_rescale=True, rescale_factor=1 / 255)
-    size, shorter = _sides(given["size"]), None
+    size = _sides(given["size"])
+    shorter = None
     if kind.startswith("ConvNext") and size[0] < _STRETCHED_FROM:
         shorter = int(size[0] / (given.get("crop_pct") or 0.875))
     elif given.get("do_center_crop"):
-        shorter, size = size[0], _sides(given["crop_size"])
+        shorter = size[0]
+        size = _sides(given["crop_size"])
     filter_ = Image.Resampling(given.get("resample", Image.Resampling.BILINEAR)).name
     if not given.get("do_normalize", True):
         return ImageSteps(shorter, size, filter_, (0.0,) * 3, (1.0,) * 3)
@@ -94,12 +98,12 @@ def _of_processor(files: ModelFiles, given: dict[str, Any]) -> ImageSteps:
 def _sides(size: int | dict[str, int]) -> tuple[int, int]:
     if isinstance(size, int):
         return size, size
-    if side := size.get("shortest_edge"):
-        return side, side
+    if size.get("shortest_edge"):
+        return size["shortest_edge"], size["shortest_edge"]
     return size["height"], size["width"]
 
 
-def _channels(given: dict[str, Any], *keys: str) -> list[tuple[float, ...]]:
+def _channels(given: Json, *keys: str) -> list[tuple[float, ...]]:
     return [tuple(map(float, given[key])) for key in keys]
 
 
@@ -130,7 +134,8 @@ def pooling_of(files: ModelFiles) -> tuple[str | None, bool]:
     steps = _steps(files)
     for kind in steps.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise files.unsupported(f"the step {kind} in its {MODULES}")
-    if files.has(options := "sentence_bert_config.json"):
+    options = "sentence_bert_config.json"
+    if files.has(options):
         files.assume(files.json(options), do_lower_case=False)
     given = files.json(f"{steps['Pooling']}/{CONFIG}")
     flags = [key.removeprefix("pooling_mode_") for key in given if key.startswith("pooling_mode_")]
@@ -143,10 +148,11 @@ def pooling_of(files: ModelFiles) -> tuple[str | None, bool]:
 
 def read_head(files: ModelFiles) -> tensors.Tensors:
     """Returns the head that `write` put in a folder, or nothing if there is none."""
-    if not files.has(file := f"{_HEAD}/{tensors.WEIGHTS}"):
+    file = f"{_HEAD}/{tensors.WEIGHTS}"
+    if not files.has(file):
         return {}
-    found = tensors.read(files.path(file))
-    return {name.replace("linear", _HEAD): tensor for name, tensor in found.items()}
+    head = tensors.read(files.path(file))
+    return {name.replace("linear", _HEAD): tensor for name, tensor in head.items()}
 
 
 def write(folder: Path, source: ModelFiles, head: tensors.Tensors) -> None:
