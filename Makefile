@@ -6,13 +6,8 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/python experiments/main.py --config=configs/quickstart.py --workdir=runs/quickstart
 
-# The numerical core, the report, and the checks on configs and on the store. It trains no study.
-QUICK := tests/attacks tests/audit tests/report --ignore=tests/audit/test_text.py \
-	$(addprefix tests/test_,intervals.py masks.py metrics.py released_api.py scores.py) \
-	$(addprefix tests/study/test_,claims.py settings.py store.py)
-
 quick: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist=worksteal $(QUICK)
+	$(BIN)/python -m pytest -q -n 2 --dist=worksteal -m "not slow"
 
 test: .venv/.installed-dev .venv/.installed-text
 	$(BIN)/python -m pytest -q -n 2 --dist=worksteal
