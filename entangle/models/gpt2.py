@@ -31,6 +31,9 @@ class GPT2(Family):
     """
 
     takes: ClassVar[str] = "texts"
+    architecture = "GPT2LMHeadModel"
+    prefix = "transformer."
+    default_targets = ("c_attn",)  # One layer gives the queries, the keys and the values.
 
     classes: int
     width: int = 128
@@ -53,19 +56,6 @@ class GPT2(Family):
             "positions": int(config["n_positions"]),
         }
         return sizes if config.get("tie_word_embeddings", True) else sizes | {"untied": True}
-
-    @property
-    def architecture(self) -> str:
-        return "GPT2LMHeadModel"
-
-    @property
-    def prefix(self) -> str:
-        return "transformer."
-
-    @property
-    def default_targets(self) -> tuple[str, ...]:
-        """One layer gives the queries, the keys and the values."""
-        return ("c_attn",)
 
     def name_of(self, path: tuple[str, ...]) -> str:
         name = re.sub(r"\b(h|attn|mlp)_", r"\1.", ".".join(path))

@@ -34,6 +34,8 @@ class Llama(Family):
     """
 
     takes: ClassVar[str] = "texts"
+    prefix = "model."
+    default_targets = "q_proj", "v_proj"
 
     classes: int
     variant: str
@@ -81,14 +83,6 @@ class Llama(Family):
     @property
     def architecture(self) -> str:
         return f"{self.variant.capitalize()}ForCausalLM"
-
-    @property
-    def prefix(self) -> str:
-        return "model."
-
-    @property
-    def default_targets(self) -> tuple[str, ...]:
-        return "q_proj", "v_proj"
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:

@@ -115,10 +115,11 @@ def fit(
                 f"to its {CONFIG}" + (", for as many classes as the data has." if head else ".")
             )
         variables[path] = stored[bare.pop(name)]
-    for name in (n for n in bare if _IN_A_BLOCK.search(n) and not n.endswith(_BUFFERS)):
+    strays = [name for name in bare if _IN_A_BLOCK.search(name) and not name.endswith(_BUFFERS)]
+    if strays:
         raise UsageError(
-            f"{source} has the weight {name}, for which its {CONFIG} has no place. Use the weights "
-            "that belong to it, with any adapter merged in."
+            f"{source} has the weight {strays[0]}, for which its {CONFIG} has no place. Use the "
+            "weights that belong to it, with any adapter merged in."
         )
     words = [variables[path] for path in variables if module.name_of(path[1:]) in _EMBEDDINGS]
     output_layer = stored["lm_head.weight"] if "lm_head.weight" in bare else None

@@ -187,6 +187,8 @@ class ImageNetViT(Classifier):
     """
 
     takes: ClassVar[str] = "images"
+    default_targets = "query", "value"
+    head = ("classifier",)
 
     classes: int
     variant: str
@@ -230,14 +232,6 @@ class ImageNetViT(Classifier):
     @property
     def prefix(self) -> str:
         return f"{self.variant}."
-
-    @property
-    def default_targets(self) -> tuple[str, ...]:
-        return "query", "value"
-
-    @property
-    def head(self) -> tuple[str, ...]:
-        return ("classifier",)
 
     def peft_name(self, name: str) -> str:
         for old, new in (_RENAMED | (_RENAMED_IN_VIT if self.variant == "vit" else {})).items():

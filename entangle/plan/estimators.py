@@ -2,6 +2,7 @@
 
 import copy
 import os
+from typing import Any
 
 import numpy as np
 from flax import struct
@@ -86,7 +87,7 @@ class FitEstimator(OutsideProcedure):
                 readings.append(self._read(outputs, data))
         return {name: np.stack([read[name] for read in readings]) for name in readings[0]}
 
-    def fit_one(self, records: Examples) -> object:
+    def fit_one(self, records: Examples) -> Any:
         """Returns a copy of the estimator, fitted on some records in this process with no seed."""
         with running_users_code(f"In fitting, {self.users_code()}", "Check its settings."):
             fresh = estimators.unseeded(self.estimator)

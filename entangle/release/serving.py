@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeAlias, cast
 
 import numpy as np
 import pydantic
@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # Only writing needs these, and reading must not import the p
 FORMAT = 2
 FILE = "serving.json"
 WEIGHTS = "model"
+AnyEncoder: TypeAlias = TableEncoder | ArrayEncoder | ImageEncoder | TextEncoder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +52,7 @@ class Serving:
     """
 
     format: int = FORMAT
-    inputs: Annotated[
-        TableEncoder | ArrayEncoder | ImageEncoder | TextEncoder,
-        pydantic.Field(discriminator="kind"),
-    ]
+    inputs: Annotated[AnyEncoder, pydantic.Field(discriminator="kind")]
     answers: Annotated[AnyAnswers, pydantic.Field(discriminator="kind")]
     module: ModuleDescription | None = None
     estimator: EstimatorDescription | None = None
@@ -94,9 +92,9 @@ def write(folder: Path, task: "Task", arm: "Arm", variables: Variables | None) -
     for name, source in task.encoder_files.items():
         shutil.copyfile(source, folder / name)
     needed = (folder / name for name in (WEIGHTS, descriptions.LOGITS_FILE, *task.encoder_files))
-    paths = (path for each in needed for path in files.files_in(each))
+    paths = (path for entry in needed for path in files.files_in(entry))
     serving = Serving(
-        inputs=task.encoder,
+        inputs=cast(AnyEncoder, task.encoder),
         answers=task.answers,
         module=module,
         estimator=estimator,
