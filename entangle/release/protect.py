@@ -31,7 +31,7 @@ from entangle.results import ArmResult, LeakageChange, Protected, Role, as_json
 from entangle.settings.arms import ArmSettings
 from entangle.settings.config import EVERY_FIELD, Settings
 from entangle.settings.fields import AuditFields, FinetuneFields, ScoreFields
-from entangle.settings.sweeps import arms_of
+from entangle.settings.arms import arms_of
 from entangle.store import checkpoints, workdir
 from entangle.store.base import MemoryStore
 from entangle.tasks.utility import Responses

@@ -24,7 +24,7 @@ from entangle.plan.plan import Plan, plan_study
 from entangle.plan.planner import Planner
 from entangle.results import ArmResult, Results
 from entangle.settings.config import EVERY_FIELD, names_code
-from entangle.settings.sweeps import arms_of
+from entangle.settings.arms import arms_of
 from entangle.store import legacy, workdir
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor

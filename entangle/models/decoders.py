@@ -1,6 +1,11 @@
-"""Decoders in the style of Llama (Touvron et al. 2023), which include SmolLM2, Qwen and Mistral."""
+"""Language models: GPT-2 (Radford et al. 2019), and those like Llama (Touvron et al. 2023).
 
-from typing import Any, ClassVar
+The latter include SmolLM2, Qwen and Mistral. GPT-2's default sizes give a small model of bytes.
+"""
+
+import functools
+import re
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -8,11 +13,85 @@ import jax.numpy as jnp
 import numpy as np
 
 from entangle.models.family import ACTIVATIONS, Family, activation_of
-from entangle.models.hub.files import ModelFiles
+from entangle.models.hub import ModelFiles
+from entangle.models.layers import Block
 from entangle.numerics.products import product
-from entangle.types import Array
+from entangle.types import Array, Json
 
-_ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+
+class GPT2(Family):
+    """A language model that gives the logits of the next token at each position.
+
+    Padding tokens are negative and come last, so causal attention hides them from every real
+    position.
+
+    Attributes:
+        classes: The size of the vocabulary.
+        width: The size of each token's vector.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads in a block.
+        positions: The longest sequence that it can read. By default, the length of its input.
+        dtype: The type to compute in. The weights stay float32.
+        untied: Whether the output layer has weights of its own, and not the token embedding's.
+    """
+
+    takes: ClassVar[str] = "texts"
+    architecture = "GPT2LMHeadModel"
+    prefix = "transformer."
+    default_targets = ("c_attn",)  # One layer gives the queries, the keys and the values.
+
+    classes: int
+    width: int = 128
+    depth: int = 2
+    heads: int = 4
+    positions: int | None = None
+    dtype: str = "float32"
+    untied: bool = False
+
+    @classmethod
+    def options_of(cls, files: ModelFiles) -> Json:
+        config = files.config
+        files.assume(config, activation_function="gelu_new", layer_norm_epsilon=1e-5)
+        files.assume(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+        files.assume(config, n_inner=4 * config["n_embd"], add_cross_attention=False)
+        sizes = {
+            "width": int(config["n_embd"]),
+            "depth": int(config["n_layer"]),
+            "heads": int(config["n_head"]),
+            "positions": int(config["n_positions"]),
+        }
+        return sizes if config.get("tie_word_embeddings", True) else sizes | {"untied": True}
+
+    def name_of(self, path: tuple[str, ...]) -> str:
+        name = re.sub(r"\b(h|attn|mlp)_", r"\1.", ".".join(path))
+        return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
+
+    @nn.compact
+    def __call__(self, tokens: Array) -> Array:
+        length = tokens.shape[1]
+        small = nn.initializers.normal(0.02)
+        words = nn.Embed(self.classes, self.width, self.dtype, embedding_init=small, name="wte")
+        places = nn.Embed(
+            self.positions or length, self.width, self.dtype, embedding_init=small, name="wpe"
+        )
+        x = words(jnp.maximum(tokens, 0)) + places(jnp.arange(length))
+        for index in range(self.depth):
+            block = Block(self.heads, causal=True, dtype=self.dtype, name=f"h_{index}")
+            x = block(x, functools.partial(self._adapt, f"h_{index}"))
+        x = nn.LayerNorm(epsilon=1e-5, dtype=self.dtype, name="ln_f")(x)
+        if self.untied:
+            return self.linear("lm_head", x, self.classes, bias=False)
+        return words.attend(x)
+
+    def _adapt(self, block: str, layer: str, x: Array, y: Array) -> Array:
+        name = self.name_of((block, layer))
+        if not self.is_adapted(name):
+            return y
+        return y + functools.reduce(product, self.adapter(name, x.shape[-1:], y.shape[-1]), x)
+
+
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 class Llama(Family):
@@ -33,6 +112,8 @@ class Llama(Family):
     """
 
     takes: ClassVar[str] = "texts"
+    prefix = "model."
+    default_targets = "q_proj", "v_proj"
 
     classes: int
     variant: str
@@ -50,15 +131,18 @@ class Llama(Family):
     dtype: str = "float32"
 
     @classmethod
-    def options_of(cls, files: ModelFiles) -> dict[str, Any]:
-        config, variant = files.config, files.config["model_type"]
+    def options_of(cls, files: ModelFiles) -> Json:
+        config = files.config
+        variant = files.config["model_type"]
         files.assume(config, use_sliding_window=False, rope_interleaved=False)
-        heads, positions = int(config["num_attention_heads"]), config["max_position_embeddings"]
+        heads = int(config["num_attention_heads"])
+        positions = config["max_position_embeddings"]
         if variant == "mistral":  # Within its window, a sliding attention is an ordinary one.
             positions = min(positions, config.get("sliding_window", 4096) or positions)
-        biased = _ATTENTION * bool(config.get("attention_bias")) + _MLP * bool(
-            config.get("mlp_bias")
-        )
+        biased: tuple[str, ...] = _ATTENTION if config.get("attention_bias") else ()
+        if config.get("mlp_bias"):
+            biased += _MLP
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
         return {
             "variant": variant,
             "width": int(config["hidden_size"]),
@@ -66,9 +150,7 @@ class Llama(Family):
             "hidden": int(config["intermediate_size"]),
             "heads": heads,
             "key_heads": int(config.get("num_key_value_heads") or heads),
-            "frequencies": _frequencies(
-                files, config.get("head_dim") or config["hidden_size"] // heads
-            ),
+            "frequencies": _frequencies(files, head_size),
             "positions": int(positions),
             "biased": _ATTENTION[:3] if variant == "qwen2" else biased,
             "tied": bool(config.get("tie_word_embeddings")),
@@ -79,14 +161,6 @@ class Llama(Family):
     @property
     def architecture(self) -> str:
         return f"{self.variant.capitalize()}ForCausalLM"
-
-    @property
-    def prefix(self) -> str:
-        return "model."
-
-    @property
-    def default_targets(self) -> tuple[str, ...]:
-        return "q_proj", "v_proj"
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
@@ -102,14 +176,16 @@ class Llama(Family):
 
     def _attend(self, name: str, x: Array) -> Array:
         size = 2 * len(self.frequencies)
-        query, key, value = (
-            self._project(name, part, x, heads * size).reshape(*x.shape[:2], heads, size)
-            for part, heads in zip(
-                _ATTENTION[:3], (self.heads, self.key_heads, self.key_heads), strict=True
-            )
-        )
+
+        def split(part: str, heads: int) -> Array:
+            return self._project(name, part, x, heads * size).reshape(*x.shape[:2], heads, size)
+
+        query = split("q_proj", self.heads)
+        key = split("k_proj", self.key_heads)
+        value = split("v_proj", self.key_heads)
         if self.variant == "qwen3":
-            query, key = self._norm(f"{name}.q_norm", query), self._norm(f"{name}.k_norm", key)
+            query = self._norm(f"{name}.q_norm", query)
+            key = self._norm(f"{name}.k_norm", key)
         attended = jax.nn.dot_product_attention(
             self._rotated(query), self._rotated(key), value, is_causal=True
         )
@@ -129,7 +205,8 @@ class Llama(Family):
 
     def _rotated(self, x: Array) -> Array:
         angles = np.outer(np.arange(x.shape[1]), self.frequencies)[:, None]
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        cos = np.cos(angles).astype(np.float32)
+        sin = np.sin(angles).astype(np.float32)
         first, second = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
@@ -140,7 +217,8 @@ def _frequencies(files: ModelFiles, head_size: int) -> tuple[float, ...]:
     rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
     files.assume(rope, partial_rotary_factor=1)
     plain = float(rope.get("rope_theta", 1e4)) ** -(np.arange(0, head_size, 2) / head_size)
-    match kind := rope.get("rope_type") or rope.get("type") or "default":
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    match kind:
         case "default":
             return tuple(plain.tolist())
         case "linear":
