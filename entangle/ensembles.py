@@ -1,6 +1,7 @@
-"""Trains an ensemble of teachers, and keeps them so that a student can ask about any inputs."""
+"""Trains teachers fold by fold, and keeps an ensemble of them for a student to ask."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,45 @@ from entangle.types import Array, PyTree, Scalar, Variables
 _BATCH_SIZE = 256
 
 
+def fold_loop(
+    folds: int,
+    start: Variables,
+    trainer_of: Callable[[Scalar], Trainer],
+    empty: Callable[[], PyTree],
+    keep: Callable[[Array, Variables], PyTree],
+) -> Loop:
+    """Trains each fold's teacher in turn from `start`, and gives what is kept of them, stacked.
+
+    `keep(fold, variables)` returns that for one teacher, and `empty()` the arrays to stack it in.
+    """
+    first_trainer = trainer_of(0)
+    length = first_trainer.steps + 1  # A fold's last step keeps its result.
+
+    def teach(fold: Array, first: Array, last: Array, state: PyTree) -> PyTree:
+        trainer = trainer_of(fold)
+        teacher, kept = state
+        teacher = trainer.advance(teacher, first, jnp.minimum(last, trainer.steps))
+
+        def finish() -> PyTree:
+            result = keep(fold, teacher.variables)
+            stacked = jax.tree.map(lambda rows, row: rows.at[fold].set(row), kept, result)
+            return trainer.begin(start), stacked
+
+        return jax.lax.cond(last == length, finish, lambda: (teacher, kept))
+
+    return Loop(
+        steps=folds * length,
+        begin=lambda: (first_trainer.begin(start), empty()),
+        advance=lambda state, first, last: in_rounds(teach, length, first, last, state),
+        end=lambda state: state[1],
+    )
+
+
+def logits_of(network: Network, variables: Variables, inputs: Array) -> Array:
+    """Returns one teacher's logits, computed in batches."""
+    return trees.in_batches(functools.partial(network.apply, variables), inputs, _BATCH_SIZE)
+
+
 class TrainEnsemble(LoopProcedure):
     """Gives the teachers' trained variables by path, with the teachers along the first axis.
 
@@ -30,44 +70,25 @@ class TrainEnsemble(LoopProcedure):
     with_reference: bool = struct.field(pytree_node=False)
 
     def loop(self, key: Array, network: Network, data: Data, initial: Model) -> Loop:
-        members, start = jax.tree.map(jnp.asarray, data.members), initial["variables"]
+        members = jax.tree.map(jnp.asarray, data.members)
+        start = initial["variables"]
         order = jax.random.permutation(key, trees.length(members))
         left_out = len(order) // self.folds if self.folds > 1 else 0
 
         def trainer_of(fold: Scalar) -> Trainer:
             records = trees.take(members, jnp.roll(order, -fold * left_out)[left_out:])
             if self.with_reference:
-                records = jax.tree.map(lambda *sets: jnp.concatenate(sets), records, data.known)
+                records = trees.concatenate(records, data.known)
             return Trainer(jax.random.fold_in(key, fold), network, self.recipe, records, data.known)
 
-        first_trainer = trainer_of(0)
-        length = first_trainer.steps + 1  # A fold's last step keeps its teacher.
+        def empty() -> dict[str, Array]:
+            return jax.tree.map(lambda leaf: jnp.stack([leaf] * self.folds), _by_path(start))
 
-        def begin() -> PyTree:
-            kept = jax.tree.map(lambda leaf: jnp.stack([leaf] * self.folds), _by_path(start))
-            return first_trainer.begin(start), kept
-
-        def teach(fold: Array, first: Array, last: Array, state: PyTree) -> PyTree:
-            trainer, (teacher, kept) = trainer_of(fold), state
-            teacher = trainer.advance(teacher, first, jnp.minimum(last, trainer.steps))
-
-            def keep() -> PyTree:
-                trained = _by_path(teacher.variables)
-                return trainer.begin(start), {p: kept[p].at[fold].set(trained[p]) for p in kept}
-
-            return jax.lax.cond(last == length, keep, lambda: (teacher, kept))
-
-        return Loop(
-            self.folds * length,
-            begin,
-            lambda state, first, last: in_rounds(teach, length, first, last, state),
-            lambda state: state[1],
-        )
+        return fold_loop(self.folds, start, trainer_of, empty, lambda _, taught: _by_path(taught))
 
     def passes(self) -> float:
-        return (
-            max(self.folds - 1, 1) + self.with_reference * self.folds / 2
-        ) * self.recipe.passes()
+        on_reference = self.folds / 2 if self.with_reference else 0
+        return (max(self.folds - 1, 1) + on_reference) * self.recipe.passes()
 
     def models_kept(self) -> int:
         return self.folds
@@ -79,7 +100,7 @@ def taught_by(key: Array, network: Network, initial: Variables, kept: dict[str, 
 
     def of_one(inputs: Array, trained: dict[str, Array]) -> Array:
         variables = initial | unflatten_dict({paths[name]: leaf for name, leaf in trained.items()})
-        return trees.in_batches(functools.partial(network.apply, variables), inputs, _BATCH_SIZE)
+        return logits_of(network, variables, inputs)
 
     return Taught(lambda inputs: jax.lax.map(functools.partial(of_one, inputs), kept).mean(0), key)
 

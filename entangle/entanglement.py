@@ -3,14 +3,14 @@
 The same code runs on NumPy arrays in float64, and on JAX arrays under `jit`, `vmap` and `pmap`.
 """
 
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from entangle.numerics import trees
-from entangle.types import PyTree
+from entangle.types import ArrayT, PyTree, Scalar
 
 RATES = (0.001, 0.01, 0.1)
 #: Ranks are bounded, so a sample of this size gives their correlation to about 0.001.
@@ -19,7 +19,7 @@ MOST_RANKED = 2**20
 
 def entanglement_statistics(
     privacy: PyTree, learnability: PyTree, params: PyTree
-) -> dict[str, Any]:
+) -> dict[str, Scalar]:
     """Measures whether the weights that leak training data are also those that the model needs.
 
     If they are, the two are *entangled*, and removing the leaking weights costs accuracy. All
@@ -61,16 +61,16 @@ def entanglement_statistics(
     """
     trees.check_alike(params, privacy, "privacy")
     trees.check_alike(params, learnability, "learnability")
-    on_host = all(
-        isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves((privacy, learnability, params))
-    )
-    xp: Any = np if on_host else jnp
+    leaves = jax.tree.leaves((privacy, learnability, params))
+    on_host = all(isinstance(leaf, np.ndarray) for leaf in leaves)
+    xp: ModuleType = np if on_host else jnp
     leak, need, weights = (
         xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)
         for tree in (privacy, learnability, params)
     )
-    values, total = (leak, need, abs(weights)), len(leak)
-    sample: Any = slice(None)
+    values = (leak, need, abs(weights))
+    total = len(leak)
+    sample: slice | np.ndarray = slice(None)
     if total > MOST_RANKED:
         sample = np.random.RandomState(0).randint(total, size=MOST_RANKED)
     ranks = [_ranks(xp, vector[sample]) for vector in values]
@@ -85,17 +85,19 @@ def entanglement_statistics(
     return statistics
 
 
-def _tops(xp: Any, values: Any) -> list[Any]:
+def _tops(xp: ModuleType, values: ArrayT) -> list[ArrayT]:
     """Marks the top fraction at each rate, with ties broken by position."""
-    ordered, marks = xp.sort(values), []
+    ordered = xp.sort(values)
+    marks = []
     for count in (round(rate * len(values)) for rate in RATES):
         cutoff = ordered[-max(count, 1)]
-        above, tied = values > cutoff, values == cutoff
+        above = values > cutoff
+        tied = values == cutoff
         marks.append(above | tied & (xp.cumsum(tied, dtype="int32") <= count - above.sum()))
     return marks
 
 
-def _ranks(xp: Any, values: Any) -> Any:
+def _ranks(xp: ModuleType, values: ArrayT) -> ArrayT:
     """The rank of each value. Tied values share the mean of their ranks."""
     # Imported here to keep `import entangle` quick.
     import jax.scipy.stats
@@ -104,15 +106,17 @@ def _ranks(xp: Any, values: Any) -> Any:
     return (scipy.stats if xp is np else jax.scipy.stats).rankdata(values)
 
 
-def _correlations(xp: Any, x: Any, y: Any, control: Any) -> tuple[Any, Any]:
+def _correlations(xp: ModuleType, x: ArrayT, y: ArrayT, control: ArrayT) -> tuple[Scalar, Scalar]:
     """The correlation of x and y, and their partial correlation given the control."""
 
-    def unit(vector: Any) -> Any:
+    def unit(vector: ArrayT) -> ArrayT:
         centered = vector - vector.mean()
         centered /= centered.max()  # Squares of tiny scores underflow float32.
         centered /= xp.sqrt((centered**2).sum())
         return centered
 
-    x, y, control = unit(x), unit(y), unit(control)
-    xy, xc, yc = (x * y).sum(), (x * control).sum(), (y * control).sum()
+    x, y, control = map(unit, (x, y, control))
+    xy = (x * y).sum()
+    xc = (x * control).sum()
+    yc = (y * control).sum()
     return xy, (xy - xc * yc) / xp.sqrt((1 - xc**2) * (1 - yc**2))

@@ -4,7 +4,7 @@ A mask is a pytree of booleans, shaped like the parameters, in which True marks 
 """
 
 import itertools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -81,12 +81,12 @@ def _pick(scores: PyTree, count: Scalar) -> PyTree:
     bits = 8 * ranks.dtype.itemsize
     start = jnp.zeros((), ranks.dtype), jnp.array(1 << (bits - 1), ranks.dtype)
     (cutoff, _), _ = jax.lax.scan(decide_bit, start, length=bits)
-    above, tied = ranks > cutoff, ranks == cutoff
+    above = ranks > cutoff
+    tied = ranks == cutoff
     chosen = above | (tied & (jnp.cumsum(tied) <= count - jnp.sum(above)))
     pieces = jnp.split(chosen, list(itertools.accumulate(leaf.size for leaf in leaves))[:-1])
-    return jax.tree.map(
-        lambda piece, leaf: piece.reshape(leaf.shape), jax.tree.unflatten(structure, pieces), scores
-    )
+    shaped = [piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
+    return jax.tree.unflatten(structure, shaped)
 
 
 def _ordered_bits(values: Array) -> Array:
@@ -191,7 +191,7 @@ def freeze(
         return wrapped.init(trees.zero_integers(params))
 
     def update(
-        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: PyTree
     ) -> tuple[PyTree, optax.OptState]:
         gradient = jax.tree.map(_with_float_type, updates)
         steps, state = wrapped.update(hold(gradient), state, trees.zero_integers(params), **extra)

@@ -28,9 +28,11 @@ def _under_cgroups() -> Iterator[int]:
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:  # Version 2.
-            mount, names = "", ("memory.max", "memory.current", "")
+            mount = ""
+            names = ("memory.max", "memory.current", "")
         elif "memory" in controllers.split(","):
-            mount, names = "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            mount = "memory"
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
         else:
             continue
         group = Path(path.lstrip("/"))

@@ -99,7 +99,8 @@ def as_membership(values: ArrayLike, name: str) -> np.ndarray:
 
 def _split(scores: ArrayLike, is_member: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Checks the input, and returns the members' scores and the non-members' scores."""
-    values, flags = np.asarray(scores, np.float64), as_membership(is_member, "is_member")
+    values = np.asarray(scores, np.float64)
+    flags = as_membership(is_member, "is_member")
     if values.shape != flags.shape:
         raise UsageError(
             f"scores has shape {values.shape} and is_member {flags.shape}. Pass one flag a score."

@@ -1,19 +1,17 @@
 """The steps of the method for one model: initialize, train, score, and rewind."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from entangle import ensembles, masks, scorers
 from entangle.components import settings_of
-from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, in_rounds
+from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, Rows
 from entangle.engine.stages import describe
 from entangle.engine.train import Recipe, Trainer, reestimate_statistics
 from entangle.models.network import Network, merged, sample_inputs
 from entangle.numerics import trees
-from entangle.types import Array, Examples, PyTree, Scalar, Variables
+from entangle.types import Array, Examples, Json, PyTree, Scalar, Variables
 
 #: Apart from the streams of the epochs, which count from 0.
 _INPUTS_STREAM = 2**31 - 1
@@ -46,26 +44,26 @@ class Training(LoopProcedure):
         defense = self.recipe.defense
         return f"the defense {type(defense).__name__}" if defense.program_hash else None
 
-    def _people(self, data: Data) -> Array | None:
+    def _people(self, data: Data) -> Rows | None:
         return None if self.recipe.on_reference else data.member_people
 
     def _training_set(
-        self, key: Array, network: Network, data: Data, initial: Model, teacher: Any
+        self, key: Array, network: Network, data: Data, initial: Model, teacher: PyTree
     ) -> Examples:
-        defense, own = self.recipe.defense, data.known if self.recipe.on_reference else data.members
+        records = data.known if self.recipe.on_reference else data.members
         if teacher and "logits" not in teacher:  # An ensemble is kept as weights.
             inputs_key = jax.random.fold_in(key, _INPUTS_STREAM)
             taught = ensembles.taught_by(inputs_key, network, initial["variables"], teacher)
         else:
             taught = teacher and teacher["logits"]
-        return defense.training_set(own, data.known, taught)
+        return self.recipe.defense.training_set(records, data.known, taught)
 
 
 class Train(Training):
     """Trains from θ₀: the base model, a defense from scratch, or early stopping."""
 
     def loop(
-        self, key: Array, network: Network, data: Data, initial: Model, teacher: Any = None
+        self, key: Array, network: Network, data: Data, initial: Model, teacher: PyTree = None
     ) -> Loop:
         records = self._training_set(key, network, data, initial, teacher)
         trainer = Trainer(key, network, self.recipe, records, data.known, None, self._people(data))
@@ -89,46 +87,34 @@ class LabelByFolds(LoopProcedure):
     def loop(self, key: Array, network: Network, data: Data, initial: Model) -> Loop:
         members = jax.tree.map(jnp.asarray, data.members)
         records = trees.length(members)
-        order, size = jax.random.permutation(key, records), -(-records // self.folds)
+        order = jax.random.permutation(key, records)
+        size = -(-records // self.folds)
         margin = 0
-        if (people := data.member_people) is not None:
+        people = data.member_people
+        if people is not None:
             # Each person's rows are adjacent, so leaving out a margin around a fold leaves out
             # all who reach into it, and every teacher still has as many rows.
-            listed, margin = jax.random.permutation(key, people).ravel(), people.shape[1] - 1
+            listed = jax.random.permutation(key, people).ravel()
             order = listed[jnp.flatnonzero(listed >= 0, size=records)]
+            margin = people.shape[1] - 1
 
-        def of_fold(fold: Scalar) -> tuple[Trainer, Array]:
-            left_out, rows = jnp.split(jnp.roll(order, -fold * size), [size])
+        def trainer_of(fold: Scalar) -> Trainer:
+            rows = jnp.roll(order, -fold * size)[size:]
             others = trees.take(members, rows[margin : len(rows) - margin])
-            trainer = Trainer(
-                jax.random.fold_in(key, fold), network, self.recipe, others, data.known
-            )
-            return trainer, members[0][left_out]
+            return Trainer(jax.random.fold_in(key, fold), network, self.recipe, others, data.known)
 
-        any_trainer, inputs = of_fold(0)
-        length = any_trainer.steps + 1  # A fold's last step labels the records that it left out.
+        def label(fold: Scalar, teacher: Variables) -> Array:
+            left_out = jnp.roll(order, -fold * size)[:size]
+            return ensembles.logits_of(network, teacher, members[0][left_out])
 
-        def begin() -> PyTree:
-            like = jax.eval_shape(lambda: _logits(network, initial["variables"], inputs))
-            logits = jnp.zeros((self.folds, *like.shape), like.dtype)
-            return any_trainer.begin(initial["variables"]), logits
+        def empty() -> Array:
+            like = jax.eval_shape(label, 0, initial["variables"])
+            return jnp.zeros((self.folds, *like.shape), like.dtype)
 
-        def teach(fold: Array, start: Array, stop: Array, state: PyTree) -> PyTree:
-            (trainer, inputs), (teacher, logits) = of_fold(fold), state
-            teacher = trainer.advance(teacher, start, jnp.minimum(stop, trainer.steps))
-
-            def label() -> PyTree:
-                found = _logits(network, teacher.variables, inputs)
-                return trainer.begin(initial["variables"]), logits.at[fold].set(found)
-
-            return jax.lax.cond(stop == length, label, lambda: (teacher, logits))
-
-        return Loop(
-            self.folds * length,
-            begin,
-            lambda state, first, last: in_rounds(teach, length, first, last, state),
-            # The last fold wraps around, and the records that it repeats are dropped.
-            lambda state: {"logits": jnp.concatenate(state[1])[jnp.argsort(order)]},
+        loop = ensembles.fold_loop(self.folds, initial["variables"], trainer_of, empty, label)
+        # The last fold wraps around, and the records that it repeats are dropped.
+        return loop._replace(
+            end=lambda state: {"logits": jnp.concatenate(loop.end(state))[jnp.argsort(order)]}
         )
 
     def passes(self) -> float:
@@ -139,11 +125,7 @@ class LabelReference(Procedure):
     """Gives each known non-member the base model's logits."""
 
     def __call__(self, key: Array, network: Network, data: Data, base: Model) -> PyTree:
-        return {"logits": _logits(network, base["variables"], data.known[0])}
-
-
-def _logits(network: Network, variables: Variables, inputs: Array) -> Array:
-    return trees.in_batches(lambda batch: network.apply(variables, batch), inputs, 256)
+        return {"logits": ensembles.logits_of(network, base["variables"], data.known[0])}
 
 
 class Score(Procedure):
@@ -157,7 +139,7 @@ class Score(Procedure):
     score: scorers.Score
 
     @property
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Json:
         """Stands for it in a stage's key. Ours are known by name, a user's by what it computes."""
         if self.score.program_hash:
             return {"type": "Score", "score": describe(self.score)}
@@ -216,7 +198,7 @@ class Rewind(Training):
         initial: Model,
         base: Model,
         ranking: PyTree,
-        teacher: Any = None,
+        teacher: PyTree = None,
     ) -> Loop:
         records = self._training_set(key, network, data, initial, teacher)
         people = self._people(data)
@@ -228,9 +210,8 @@ class Rewind(Training):
         def begin() -> PyTree:
             scores = jax.tree.map(lambda score: jnp.where(self.lowest, -score, score), ranking)
             mask = masks.top_count(scores, self.count)
-            origin = jax.tree.map(
-                lambda w: jnp.where(self.to_zero, 0, w), initial["variables"]["params"]
-            )
+            init_params = initial["variables"]["params"]
+            origin = jax.tree.map(lambda w: jnp.where(self.to_zero, 0, w), init_params)
             params = masks.rewind(base["variables"]["params"], origin, mask)
             return mask, trainer(mask).begin({**base["variables"], "params": params})
 
@@ -240,8 +221,8 @@ class Rewind(Training):
 
         def end(state: PyTree) -> Model:
             mask, training = state
-            tuned, batch_size = trainer(None).end(training), self.recipe.batch_size
-            tuned = reestimate_statistics(key, network, tuned, records[0], batch_size)
+            tuned = trainer(None).end(training)
+            tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
             return {"variables": tuned, "mask": mask}
 
         return Loop(trainer(None).steps, begin, advance, end)

@@ -172,7 +172,7 @@ class Fisher(Score):
 
         def add(total: PyTree, example: Examples) -> tuple[PyTree, None]:
             gradient = jax.grad(loss)(given.params, example)
-            return jax.tree.map(lambda before, each: before + each**2, total, gradient), None
+            return jax.tree.map(lambda before, g: before + g**2, total, gradient), None
 
         total, _ = jax.lax.scan(add, optax.tree.zeros_like(given.params), given.data.members)
         return optax.tree.scale(1 / trees.length(given.data.members), total)

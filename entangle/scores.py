@@ -16,7 +16,7 @@ scores it gets an array of False, which `top_fraction` neither picks nor counts.
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ def privacy_scores(
     params: PyTree,
     init_params: PyTree,
     members: Examples,
-    reference: Any,
+    reference: PyTree,
     *,
     steps: Scalar = 30,
     unlearning: Scalar = 0.7,
@@ -104,12 +104,12 @@ def privacy_scores(
         plain SGD and the default settings are Entangle's own choices.
     """
     trees.check_alike(params, init_params, "init_params")
-    _check(apply_fn, params, members, batch_size, reduce, chunk_size)
+    reduction = _checked_reduction(batch_size, reduce, chunk_size)
+    _check_members(apply_fn, params, members)
     if trees.length(reference) == 0:
         raise UsageError("The reference set is empty. Pass inputs that the model never trained on.")
     if not isinstance(unlearning, jax.core.Tracer) and not 0 <= unlearning <= 1:
         raise UsageError(f"unlearning is {unlearning}, but must be from 0 to 1.")
-    reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
     numbers = steps, unlearning, learning_rate
     models = apply_fn, init_apply_fn or apply_fn
     sums = _privacy(models, reduction, key, params, init_params, members, reference, *numbers)
@@ -162,8 +162,8 @@ def learnability_scores(
         Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
         Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
-    _check(apply_fn, params, members, batch_size, reduce, chunk_size)
-    reduction = _Reduction(batch_size, chunk_size if reduce == "example" else None)
+    reduction = _checked_reduction(batch_size, reduce, chunk_size)
+    _check_members(apply_fn, params, members)
     sums = _learnability(apply_fn, reduction, key, params, members)
     return _score_weights(lambda _, total: total, params, sums)
 
@@ -221,7 +221,7 @@ def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
     Args:
         apply_fn: The model, as `apply_fn(params, inputs) -> logits`, in evaluation mode.
         params: The trained weights.
-        inputs: Any batch of inputs. Only its shape is used.
+        inputs: PyTree batch of inputs. Only its shape is used.
 
     Returns:
         Non-negative scores, shaped like `params`.
@@ -278,7 +278,7 @@ def _score_weights(score: Callable[..., Array], params: PyTree, *others: PyTree)
     )
 
 
-def _gradient(loss: Callable[..., Any], params: PyTree, *arguments: Array) -> PyTree:
+def _gradient(loss: Callable[..., Array | int], params: PyTree, *arguments: Array) -> PyTree:
     """The gradient of `loss(params, *arguments)`, with zeros for integer arrays."""
     return trees.zero_integers(jax.grad(loss, allow_int=True)(params, *arguments))
 
@@ -304,14 +304,14 @@ def _privacy(
     params: PyTree,
     init_params: PyTree,
     members: Examples,
-    reference: Any,
+    reference: PyTree,
     steps: Scalar,
     unlearning: Scalar,
     learning_rate: Scalar,
 ) -> PyTree:
     apply_fn, init_apply_fn = map(fast_in_loops, models)
 
-    def divergences(params: PyTree, inputs: Any) -> Array:
+    def divergences(params: PyTree, inputs: PyTree) -> Array:
         logits = apply_fn(params, inputs)
         counted = jnp.ones(logits.shape[:-1], bool)
         if logits.ndim == 3 and getattr(inputs, "shape", None) == counted.shape:
@@ -375,8 +375,8 @@ def _example_gradient_sums(params: PyTree, term: _Term, chunk_size: int) -> tupl
         return weight * term.losses(params, trees.take(term.batch, row[None]))[0]
 
     def add_chunk(sums: PyTree, chunk: tuple[Array, Array]) -> tuple[PyTree, None]:
-        each = jax.vmap(functools.partial(_gradient, example_loss, params))(*chunk)
-        both = each, jax.tree.map(jnp.abs, each)
+        gradients = jax.vmap(functools.partial(_gradient, example_loss, params))(*chunk)
+        both = gradients, jax.tree.map(jnp.abs, gradients)
         return jax.tree.map(lambda total, part: total + part.sum(0), sums, both), None
 
     chunks = _in_chunks(jnp.arange(len(term.weights)), term.weights, chunk_size)
@@ -397,18 +397,15 @@ def _zeros(params: PyTree) -> PyTree:
     )
 
 
-def _check(
-    apply_fn: ApplyFn,
-    params: PyTree,
-    members: Examples,
-    batch_size: int,
-    reduce: str,
-    chunk_size: int,
-) -> None:
+def _checked_reduction(batch_size: int, reduce: str, chunk_size: int) -> _Reduction:
     if reduce not in ("batch", "example"):
         raise unknown("value of reduce", reduce, ("batch", "example"))
     if batch_size < 1 or chunk_size < 1:
         raise UsageError("batch_size and chunk_size must be at least 1.")
+    return _Reduction(batch_size, chunk_size if reduce == "example" else None)
+
+
+def _check_members(apply_fn: ApplyFn, params: PyTree, members: Examples) -> None:
     if not isinstance(members, tuple | list) or len(members) != 2:
         raise UsageError("members must be a pair, (inputs, labels).")
     inputs, labels = members
@@ -427,7 +424,8 @@ def _check(
             f"Pass integer labels of shape {list(shape[:-1])}."
         )
     if not isinstance(labels, jax.core.Tracer):
-        low, high = np.min(np.asarray(labels)), np.max(np.asarray(labels))
+        low = np.min(np.asarray(labels))
+        high = np.max(np.asarray(labels))
         if high >= shape[-1] or (low < 0 and labels.ndim == 1):
             raise UsageError(
                 f"The labels run from {low} to {high}, but the model has {shape[-1]} outputs. "

@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 
 Array: TypeAlias = jax.Array
+#: An array of NumPy or of JAX, in a function that returns the kind that it gets.
+ArrayT = TypeVar("ArrayT", np.ndarray, Array)
 PyTree: TypeAlias = Any
 #: A Python number, or a traced one.
 Scalar: TypeAlias = Any
 #: `apply_fn(params, inputs) -> logits`, for a batch of inputs.
-ApplyFn: TypeAlias = Callable[[PyTree, Any], Array]
+ApplyFn: TypeAlias = Callable[[PyTree, PyTree], Array]
 #: `(inputs, labels)`, with records along the first axis.
-Examples: TypeAlias = tuple[Any, Any]
+Examples: TypeAlias = tuple[PyTree, PyTree]
 #: Flax collections: `"params"`, and state such as `"batch_stats"`.
 Variables: TypeAlias = dict[str, PyTree]
 #: The content of a JSON object.

@@ -116,12 +116,14 @@ def inputs_for(
     def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return values[target].mean(-1, np.float64), values[shadows].mean(-1, np.float64)
 
-    (ours, theirs), is_in = split(signals.records), design.is_member[shadows]
+    of_target, of_shadows = split(signals.records)
+    is_in = design.is_member[shadows]
     # Where a record's IN count would give the target away, the surplus shadow is left out of that
     # record's column, as our own attacks leave it out.
     kept = sides_of(is_in).any(0)
     if not kept.all():
         rows = np.argsort(~kept, axis=0, stable=True)[: kept.sum(0).min()]
-        theirs, is_in = (np.take_along_axis(table, rows, axis=0) for table in (theirs, is_in))
+        of_shadows = np.take_along_axis(of_shadows, rows, axis=0)
+        is_in = np.take_along_axis(is_in, rows, axis=0)
     population = () if signals.population is None else split(signals.population)
-    return AttackInputs(ours, theirs, is_in, signals.labels.copy(), *population)
+    return AttackInputs(of_target, of_shadows, is_in, signals.labels.copy(), *population)

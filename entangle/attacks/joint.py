@@ -13,16 +13,20 @@ from entangle.attacks.base import Attack, Needs, Scored
 from entangle.attacks.design import IN, OUT, Membership
 from entangle.attacks.signals import Signals
 
-#: How far each record's gap between IN and OUT is pulled toward what like records show.
+#: How far `Joint` pulls each record's gap between IN and OUT toward what like records show.
 SHRINKAGE = 0.9
 #: Signals can repeat each other, as φ and the label's logit do with two classes.
-_RIDGE = 1e-4
+_COVARIANCE_RIDGE = 1e-4
 #: The covariance has few entries, and gains nothing from more residuals than about this many.
-_RESIDUALS = 2**16
+_MOST_RESIDUALS = 2**16
 
 
 class Joint(Attack):
-    """Tests several probes of a record together.
+    """One likelihood ratio over all of a record's probes.
+
+    Probes mostly move together from one model to the next. Dividing by their covariance cancels
+    that, and leaves the contrasts that only membership moves, such as a dent between a record and
+    its surroundings.
 
     Attributes:
         signals: The probes to read.
@@ -39,23 +43,25 @@ class Joint(Attack):
         return 64
 
     def score_all(self, signals: Signals, design: Membership) -> Scored:
-        found = [signals.extras[name] for name in self.signals if name in signals.extras]
+        probes = [signals.extras[name] for name in self.signals if name in signals.extras]
         # With augmentation, the further queries are of the mirror image.
-        values = np.concatenate([*found, signals.records[..., 1:]], axis=-1)
-        return scores(values, signals.labels, design)
+        values = np.concatenate([*probes, signals.records[..., 1:]], axis=-1)
+        return joint_scores(values, signals.labels, design)
 
 
-def scores(values: np.ndarray, labels: np.ndarray, design: Membership) -> Scored:
+def joint_scores(values: np.ndarray, labels: np.ndarray, design: Membership) -> Scored:
     """Yields each group of targets, with its scores from `[models, records, signals]` values."""
     values = _less_class_means(values, labels)
     for group, moments in design.moments(values):
-        shadows, centers = design.shadows(group), moments.centers()
-        middle, gap = centers.mean(0), centers[IN] - centers[OUT]
-        sample = slice(None, None, math.ceil(len(shadows) * len(middle) / _RESIDUALS))
+        shadows = design.shadows(group)
+        centers = moments.centers()
+        middle = centers.mean(0)
+        gap = centers[IN] - centers[OUT]
+        sample = slice(None, None, math.ceil(len(shadows) * len(middle) / _MOST_RESIDUALS))
         expected = np.where(design.is_member[shadows, sample, None], *centers[[IN, OUT], sample])
         residuals = (values[shadows, sample] - expected).reshape(-1, values.shape[-1])
         covariance = residuals.T @ residuals / len(residuals)
-        covariance += np.diag(_RIDGE * np.diag(covariance) + 1e-12)
+        covariance += np.diag(_COVARIANCE_RIDGE * np.diag(covariance) + 1e-12)
         predictors = np.c_[np.ones(len(middle)), middle]
         typical = predictors @ np.linalg.lstsq(predictors, gap)[0]
         direction = (SHRINKAGE * typical + (1 - SHRINKAGE) * gap) @ np.linalg.inv(covariance)

@@ -1,12 +1,14 @@
 """What an attacker reads off a model."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
+from types import ModuleType
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from entangle.errors import UsageError
+from entangle.types import Array, ArrayT
 
 #: The further signals that take a model's weights and any mask, which `audit.white_box` adds.
 WHITE_BOX = ("gradient", "refit")
@@ -44,6 +46,15 @@ class Signals:
         """Returns one of the further signals, or with no name, φ."""
         return self.extras[name] if name else self.records
 
+    def of_models(self, models: np.ndarray, extras: Iterable[str] = ()) -> "Signals":
+        """Returns the signals of only some models, with only the named further signals."""
+        return dataclasses.replace(
+            self,
+            records=self.records[models],
+            population=None if self.population is None else self.population[models],
+            extras={name: self.extras[name][models] for name in extras},
+        )
+
 
 def signal(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
     """Measures how sure a model is of each record's true label.
@@ -62,7 +73,8 @@ def signal(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
         >>> signal([[10_000.0, -10_000.0], [1.0, 1.0]], [0, 1]).tolist()
         [20000.0, 0.0]
     """
-    values, classes = np.asarray(logits, np.float64), np.asarray(labels)
+    values = np.asarray(logits, np.float64)
+    classes = np.asarray(labels)
     if values.ndim < 2 or values.shape[-1] < 2 or classes.shape != values.shape[-2:-1]:
         raise UsageError(
             f"logits has shape {values.shape} and labels {classes.shape}. Pass logits as "
@@ -73,7 +85,7 @@ def signal(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
     return log_odds(np, values, classes)
 
 
-def log_odds(xp: Any, logits: Any, labels: Any) -> Any:
+def log_odds(xp: ModuleType, logits: ArrayT, labels: Array | np.ndarray) -> ArrayT:
     """`signal` without the checks, in NumPy or `jax.numpy`."""
     is_label = labels[..., None] == xp.arange(logits.shape[-1])
     others = xp.where(is_label, -xp.inf, logits)
@@ -82,14 +94,14 @@ def log_odds(xp: Any, logits: Any, labels: Any) -> Any:
     return xp.where(is_label, logits, 0).sum(-1) - peak - spread
 
 
-def centered_signals(xp: Any, logits: Any, labels: Any) -> Any:
+def centered_signals(xp: ModuleType, logits: ArrayT, labels: Array | np.ndarray) -> ArrayT:
     """A probe's two signals along a last axis: φ, and the label's logit less the mean logit."""
     is_label = labels[..., None] == xp.arange(logits.shape[-1])
     above_mean = xp.where(is_label, logits, 0).sum(-1) - logits.mean(-1)
     return xp.stack([log_odds(xp, logits, labels), above_mean], -1)
 
 
-def residual_signals(xp: Any, outputs: Any, targets: Any) -> Any:
+def residual_signals(xp: ModuleType, outputs: ArrayT, targets: Array | np.ndarray) -> ArrayT:
     """A regression's two signals along a last axis: minus the log of the error, and the error."""
     residuals = outputs[..., 0] - targets
     return xp.stack([-xp.log(xp.abs(residuals) + SMALLEST_ERROR), residuals], -1)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from entangle.attacks.combined import Combined
 from entangle.attacks.design import Membership
 from entangle.attacks.influence import Influence
 from entangle.attacks.joint import Joint
-from entangle.attacks.likelihood_ratio import LiRA
-from entangle.attacks.robust_mia import RMIA
+from entangle.attacks.likelihood_ratio import RMIA, LiRA
 from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.components import distinct_labels
@@ -61,7 +59,7 @@ DEFAULT = "default"
 _ONLY_BY_NAME = ("lira_record", "lira_global")
 
 
-def defaults(asked: Collection[Any] | None) -> dict[str, Attack]:
+def defaults(asked: Collection[object] | None) -> dict[str, Attack]:
     """Returns the attacks that run where they can, and are skipped where they cannot."""
     if asked and DEFAULT not in asked:
         return {}
@@ -73,13 +71,13 @@ def without_shadows() -> dict[str, Attack]:
     return {name: attack for name, attack in ATTACKS.items() if isinstance(attack, Threshold)}
 
 
-def named(asked: Iterable[Any] | None) -> dict[str, Attack]:
+def named(asked: Iterable[object] | None) -> dict[str, Attack]:
     """Returns the attacks that were asked for one by one: as names, functions or values."""
     listed = [item for item in asked or () if item != DEFAULT]
-    found = {}
+    attacks = {}
     for name, item in zip(distinct_labels(listed), listed, strict=True):
         if isinstance(item, str):
-            found[name] = choose("attack", item, ATTACKS)
+            attacks[name] = choose("attack", item, ATTACKS)
         elif name in ATTACKS:
             raise UsageError(f"Your attack {name} has the name of one of ours. Rename it.")
         elif not callable(item):
@@ -87,14 +85,14 @@ def named(asked: Iterable[Any] | None) -> dict[str, Attack]:
                 f"{item!r} is no attack. Give a name, a function or an entangle.Attack."
             )
         else:
-            with _naming(name):
+            with _errors_naming(name):
                 item = item() if isinstance(item, type) else item
-            found[name] = item if isinstance(item, Attack) else FunctionAttack(item)
-    return found
+            attacks[name] = item if isinstance(item, Attack) else FunctionAttack(item)
+    return attacks
 
 
 def select(
-    asked: Collection[Any] | None,
+    asked: Collection[object] | None,
     design: Membership,
     *,
     has_population: bool,
@@ -115,7 +113,8 @@ def feasible(
     attacks: Attacks, design: Membership, extras: Collection[str], has_population: bool = True
 ) -> tuple[dict[str, Attack], dict[str, str]]:
     """Returns the attacks that a design allows, and why it bars the rest."""
-    chosen, skipped = {}, {}
+    chosen = {}
+    skipped = {}
     for name, attack in applicable(attacks, extras).items():
         try:
             _require(name, attack.needs, design, has_population, extras)
@@ -128,7 +127,7 @@ def feasible(
 
 def applicable(attacks: Attacks, extras: Collection[str]) -> dict[str, Attack]:
     """Keeps the attacks whose further signal is there."""
-    return {name: a for name, a in attacks.items() if set(a.needs.signals[:1]) <= set(extras)}
+    return {name: attack for name, attack in attacks.items() if _has_signal(attack.needs, extras)}
 
 
 def signals_for(attacks: Attacks) -> set[str]:
@@ -141,7 +140,7 @@ def run(
 ) -> np.ndarray:
     """Returns `[targets, records]` scores. Without an `attack`, it runs ours of that name."""
     scores = np.empty((len(design.targets), signals.records.shape[1]))
-    with _naming(name):
+    with _errors_naming(name):
         for group, values in (attack or ATTACKS[name]).score_all(signals, design):
             _check_shape(name, values, signals)
             scores[np.searchsorted(design.targets, group)] = values
@@ -157,21 +156,26 @@ def rehearse(attacks: Attacks, signals: Signals, design: Membership) -> None:
     """Tries users' attacks on one target, so that a mistake shows before anything trains."""
     for name, attack in attacks.items():
         if name not in ATTACKS and not attack.needs.signals:
-            with _naming(name), np.errstate(all="ignore"):
+            with _errors_naming(name), np.errstate(all="ignore"):
                 _check_shape(name, next(attack.score_all(signals, design))[1], signals)
 
 
-def _naming(name: str) -> contextlib.AbstractContextManager[None]:
+def _errors_naming(name: str) -> contextlib.AbstractContextManager[None]:
     remedy = "It takes one argument, `given`, and returns one score for each record."
     return running_users_code(f"The attack {name}", remedy)
 
 
 def _check_shape(name: str, scores: np.ndarray, signals: Signals) -> None:
-    if scores.shape[1:] != (expected := signals.records.shape[1:2]):
+    expected = signals.records.shape[1:2]
+    if scores.shape[1:] != expected:
         raise UsageError(
             f"The attack {name} returned the shape {scores.shape[1:]}, not {expected}. Return one "
             "score for each record, as in given.target."
         )
+
+
+def _has_signal(needs: Needs, extras: Collection[str]) -> bool:
+    return not needs.signals or needs.signals[0] in extras
 
 
 def _require(
@@ -179,13 +183,13 @@ def _require(
 ) -> None:
     if needs.population and not has_population:
         raise UsageError(f"{name} needs a population. Add population_logits and population_labels.")
-    if needs.signals and needs.signals[0] not in extras:
+    if not _has_signal(needs, extras):
         raise UsageError(
             f"{name} does not apply to this kind of model, or needs inputs or queries that this "
             "audit does not have. Leave it out."
         )
     if needs.shadows:
-        design.require(name, online=needs.online, each=needs.shadows)
+        design.require(name, online=needs.online, at_least=needs.shadows)
     if len(design.two_sided) < needs.targets:
         raise UsageError(
             f"{name} needs {needs.targets} models that have both members and non-members, and "

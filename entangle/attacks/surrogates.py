@@ -19,7 +19,8 @@ from entangle.attacks.signals import centered_signals, residual_signals
 #: The names of the signals that `Surrogates.signals` returns.
 SIGNALS = ("own", "spread", "surrogate", "kernel", "dent", "misfit")
 #: Beyond these, the regressions would be too coarse to help, or the logits too many to store.
-MOST_RECORDS, MOST_LOGITS = 2**18, 2**24
+MOST_RECORDS = 2**18
+MOST_LOGITS = 2**24
 #: Wider inputs are projected to this many features.
 MOST_FEATURES = 1024
 #: The kernel regression is exact on up to this many records. More are split into parts.
@@ -53,7 +54,8 @@ class Surrogates:
     names: tuple[str, ...] = SIGNALS
 
     def __init__(self, inputs: np.ndarray, labels: np.ndarray):
-        self._inputs, self._labels = inputs, labels
+        self._inputs = inputs
+        self._labels = labels
 
     def signals(self, logits: np.ndarray) -> dict[str, np.ndarray]:
         """Computes the attacks' signals from one model's `[records, classes]` logits.
@@ -71,14 +73,13 @@ class Surrogates:
         logits = (logits - logits.mean(-1, keepdims=True)).astype(np.float32)
         smooth = self.kernel(logits)
         probes = {"own": logits, "surrogate": self.ridge(logits), "kernel": smooth}
-        found = {name: centered_signals(np, z, self._labels) for name, z in probes.items()}
+        signals = {name: centered_signals(np, z, self._labels) for name, z in probes.items()}
         is_wrong = self._labels[:, None] != np.arange(logits.shape[1])
-        found["dent"] = found["kernel"][:, 1:] - found["own"][:, 1:]
-        found["misfit"] = np.log(
-            np.square(smooth - logits, dtype=float).mean(1, keepdims=True) + 1e-12
-        )
-        found["spread"] = np.log(logits.var(1, float, where=is_wrong, keepdims=True) + 1e-12)
-        return {name: values.astype(np.float32) for name, values in found.items()}
+        misfit = np.square(smooth - logits, dtype=float).mean(1, keepdims=True)
+        signals["dent"] = signals["kernel"][:, 1:] - signals["own"][:, 1:]
+        signals["misfit"] = np.log(misfit + 1e-12)
+        signals["spread"] = np.log(logits.var(1, float, where=is_wrong, keepdims=True) + 1e-12)
+        return {name: values.astype(np.float32) for name, values in signals.items()}
 
     def ridge(self, targets: np.ndarray) -> np.ndarray:
         """Predicts each record's targets by a ridge regression on all the other records.
@@ -103,8 +104,8 @@ class Surrogates:
 
     def along_axes_of(self, rows: slice) -> np.ndarray:
         """Returns all the inputs along the principal axes of some of them, the least first."""
-        some = self._features[rows] - self._features[rows].mean(0)
-        return (self._features @ np.linalg.eigh(some.T @ some)[1]).astype(np.float32)
+        sample = self._features[rows] - self._features[rows].mean(0)
+        return (self._features @ np.linalg.eigh(sample.T @ sample)[1]).astype(np.float32)
 
     @functools.cached_property
     def _features(self) -> np.ndarray:
@@ -125,7 +126,8 @@ class Surrogates:
         features = self._features
         eigenvalues, directions = np.linalg.eigh(features.T @ features)
         penalties = _PENALTIES[:, None] * len(features) / features.shape[1]
-        basis, shrinkages = features @ directions, 1 / (eigenvalues + penalties)
+        basis = features @ directions
+        shrinkages = 1 / (eigenvalues + penalties)
         leverages = 1 / len(features) + shrinkages @ np.square(basis).T
         return basis.astype("f4"), shrinkages.astype("f4"), leverages.astype("f4")
 
@@ -148,17 +150,18 @@ class ResidualSurrogates(Surrogates):
         own = logits.astype(np.float32)
         smooth = self.kernel(own)
         probes = {"own": own, "surrogate": self.ridge(own), "kernel": smooth}
-        found = {name: residual_signals(np, z, self._labels) for name, z in probes.items()}
-        found["dent"] = (own - smooth) * np.sign(self._labels[:, None] - smooth)
-        found["misfit"] = np.log(np.square(own - smooth, dtype=float) + 1e-12)
-        return {name: values.astype(np.float32) for name, values in found.items()}
+        signals = {name: residual_signals(np, z, self._labels) for name, z in probes.items()}
+        signals["dent"] = (own - smooth) * np.sign(self._labels[:, None] - smooth)
+        signals["misfit"] = np.log(np.square(own - smooth, dtype=float) + 1e-12)
+        return {name: values.astype(np.float32) for name, values in signals.items()}
 
 
 def _kernel_smoother(features: np.ndarray) -> np.ndarray:
     """The matrix that maps targets to a kernel regression's leave-one-out predictions."""
-    halves, kernel = np.square(features).sum(1) / 2, features @ features.T
-    kernel -= halves
-    kernel -= halves[:, None]
+    half_norms = np.square(features).sum(1) / 2
+    kernel = features @ features.T
+    kernel -= half_norms
+    kernel -= half_norms[:, None]
     # The bandwidth is the typical distance between two records, and the 1 is an intercept.
     np.exp(kernel / 2, out=kernel)
     kernel += 1
@@ -172,7 +175,8 @@ def _kernel_smoother(features: np.ndarray) -> np.ndarray:
 
 def _project(flat: np.ndarray, width: int) -> np.ndarray:
     """Shrinks inputs to `width` features by adding each, with a random sign, to one of them."""
-    rng, features = np.random.RandomState(0), flat.shape[1]
+    rng = np.random.RandomState(0)
+    features = flat.shape[1]
     places = np.arange(features), rng.permutation(features) % width
     sketch = sparse.csr_array((rng.choice([-1.0, 1.0], features), places), (features, width))
     batches = np.array_split(flat, min(math.ceil(flat.size / 2**24), len(flat)))

@@ -1,7 +1,8 @@
-"""Attacks that need no shadow models: a threshold on one signal, or on a text's tokens.
+"""Attacks that need no shadow models: they put a threshold on one signal.
 
-Each takes `gains`, how much fine-tuning raised each token's log-probability, as `[..., positions]`,
-and `counted`, which marks the positions that are neither padding nor prompt.
+For a text, `window_comparison` and `error_zone` make that signal from its tokens. Both take
+`gains`, how much fine-tuning raised each token's log-probability, as `[..., positions]`, and
+`counted`, which marks the positions that are neither padding nor prompt.
 """
 
 import numpy as np
@@ -9,6 +10,11 @@ import numpy as np
 from entangle.attacks.base import Attack, Needs, Scored
 from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
+
+#: The sizes of `window_comparison`'s windows.
+WINDOWS = (2, 3, 4, 6, 9, 13, 18, 25, 32, 40)
+#: The mean gain, squashed to less than this, only orders texts with the same share of windows.
+_TIE_BREAK = 1e-9
 
 
 class Threshold(Attack):
@@ -28,11 +34,6 @@ class Threshold(Attack):
         yield design.targets, signals.named(self.signal)[design.targets].mean(-1, np.float64)
 
 
-WINDOWS = (2, 3, 4, 6, 9, 13, 18, 25, 32, 40)
-#: The mean gain, squashed to less than this, only orders texts with the same share of windows.
-_TIE_BREAK = 1e-9
-
-
 def window_comparison(gains: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """WBC (arXiv 2601.02751): the share of sliding windows that gained, averaged over their sizes.
 
@@ -47,8 +48,12 @@ def window_comparison(gains: np.ndarray, counted: np.ndarray) -> np.ndarray:
     order = np.argsort(~counted, axis=-1, stable=True)
     packed = np.take_along_axis(np.where(counted, gains, 0).astype(float), order, -1)
     sums = np.cumulative_sum(packed, axis=-1, include_initial=True)
-    lengths, shares, sizes = counted.sum(-1), np.zeros(gains.shape[:-1]), np.zeros(gains.shape[:-1])
-    for size in (size for size in WINDOWS if size <= gains.shape[-1]):
+    lengths = counted.sum(-1)
+    shares = np.zeros(gains.shape[:-1])
+    sizes = np.zeros(gains.shape[:-1])
+    for size in WINDOWS:
+        if size > gains.shape[-1]:
+            break
         windows = np.maximum(lengths - size + 1, 0)
         gained = sums[..., size:] > sums[..., :-size]
         fits = np.arange(gained.shape[-1]) < windows[..., None]
@@ -69,5 +74,6 @@ def error_zone(gains: np.ndarray, counted: np.ndarray, is_right: np.ndarray) -> 
     0.75
     """
     wrong = np.where(counted & ~is_right, gains, 0).astype(float)
-    up, down = np.maximum(wrong, 0).sum(-1), np.maximum(-wrong, 0).sum(-1)
+    up = np.maximum(wrong, 0).sum(-1)
+    down = np.maximum(-wrong, 0).sum(-1)
     return np.divide(up, up + down, out=np.ones_like(up), where=down > 0)

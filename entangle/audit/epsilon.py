@@ -25,7 +25,9 @@ SIGNIFICANCE = 0.05
 #: result counts, so the significance is divided among them (Bonferroni's correction).
 SHARES = (1.0, 0.25, 0.05)
 #: The bound is sought from 0 to `_LARGEST`, and rounded down to a multiple of `_STEP`.
-_LARGEST, _STEP, _TOLERANCE = 16, 2**-10, 1e-10
+_LARGEST = 16
+_STEP = 2**-10
+_TOLERANCE = 1e-10
 
 
 def lower_bound(
@@ -43,7 +45,8 @@ def lower_bound(
         The bound, and as its `ceiling`, the bound if every guess had been correct. That is the most
         that an audit of this size can show.
     """
-    rng, shadows = np.random.RandomState(seed), len(membership) // 4 * 2
+    rng = np.random.RandomState(seed)
+    shadows = len(membership) // 4 * 2
     margins = []
     for target in range(shadows, len(membership), 2):
         scores = lira(signals[target], signals[:shadows], membership[:shadows])

@@ -8,6 +8,7 @@ from scipy import special
 from entangle.attacks.design import IN, OUT, Membership, Moments
 from entangle.attacks.likelihood_ratio import variances
 
+#: The share of the records whose exposure is said to have risen that may be marked by chance.
 FALSE_DISCOVERY_RATE = 0.05
 
 
@@ -30,7 +31,8 @@ class Exposure:
     @classmethod
     def measure(cls, signals: np.ndarray, design: Membership) -> "Exposure":
         """Measures each record's exposure from `[models, records, queries]` signals."""
-        is_in, averaged = design.is_member, signals.mean(-1, keepdims=True)
+        is_in = design.is_member
+        averaged = signals.mean(-1, keepdims=True)
         moments = Moments.of(averaged, np.stack([~is_in, is_in]))
         deviation = np.sqrt(variances(moments).mean(0))[:, 0]
         gap = (moments.mean[IN] - moments.mean[OUT])[:, 0] / deviation

@@ -1,10 +1,11 @@
 """Looks inside a trained model: where its leaking weights are, and how entangled."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
 from flax import struct
+from numpy.typing import ArrayLike
 
 from entangle import masks
 from entangle.audit.leakage import Auditor
@@ -26,19 +27,18 @@ class Inspect(HostProcedure):
 
     def __call__(
         self, base: Model, privacy: PyTree, learnability: PyTree, ranking: PyTree = None
-    ) -> dict[str, Any]:
+    ) -> dict[str, ArrayLike]:
         """The critical weights are the top of `ranking`, by default the privacy score."""
-        layers = [
-            trees.named_leaves(t) for t in (privacy, learnability, base["variables"]["params"])
-        ]
-        paths = list(layers[0])
+        weights = base["variables"]["params"]
+        named = [trees.named_leaves(tree) for tree in (privacy, learnability, weights)]
+        paths = list(named[0])
         by_kind = {"all": paths}
         for path in paths:
             by_kind.setdefault(layer_kind(path), []).append(path)
-        results: dict[str, Any] = {}
-        for kind, members in by_kind.items():
-            flat = [np.concatenate([tree[path].ravel() for path in members]) for tree in layers]
-            same_as_all = kind != "all" and members == paths
+        results: dict[str, ArrayLike] = {}
+        for kind, of_kind in by_kind.items():
+            flat = [np.concatenate([tree[path].ravel() for path in of_kind]) for tree in named]
+            same_as_all = kind != "all" and of_kind == paths
             if not same_as_all:
                 for name, value in entanglement_statistics(*flat).items():
                     results[f"statistic/{kind}/{name}"] = value
@@ -56,21 +56,21 @@ class Inspect(HostProcedure):
 class MeasureEntanglement(HostProcedure):
     """Gives the figures in `ENTANGLEMENT` for a finished model, over the weights that it uses."""
 
-    def __call__(self, model: Model, privacy: PyTree, learnability: PyTree) -> dict[str, Any]:
+    def __call__(self, model: Model, privacy: PyTree, learnability: PyTree) -> PyTree:
         *scores, weights = (
             np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
             for tree in (privacy, learnability, model["variables"]["params"])
         )
         # A removed weight has both scores at zero, which would pass for agreement.
         used = weights != 0 if weights.any() else slice(None)
-        found = entanglement_statistics(scores[0][used], scores[1][used], weights[used])
-        return {figure: np.array([found[name]]) for name, figure in ENTANGLEMENT.items()}
+        statistics = entanglement_statistics(scores[0][used], scores[1][used], weights[used])
+        return {figure: np.array([statistics[name]]) for name, figure in ENTANGLEMENT.items()}
 
 
 def summarize(
     inspected: dict[str, np.ndarray], over_models: Auditor, rate: float, ranked_by: str | None
 ) -> Entanglement:
-    """Averages what `Inspect` found over the models."""
+    """Averages the results of `Inspect` over the models."""
     by_kind: dict[str, Intervals] = {}
     layers = {}
     for key, values in inspected.items():

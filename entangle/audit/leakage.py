@@ -1,11 +1,16 @@
-"""Runs the attacks on some models, and measures how well they find the members."""
+"""Runs the attacks on some models, and measures how well they find the members.
+
+An `Auditor` measures each attack at its best threshold. `from_shadows` measures two of them at a
+threshold that an attacker could really choose, without knowing the target's members.
+"""
 
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import threadpoolctl
@@ -27,10 +32,15 @@ Estimates = dict[str, Estimate | None]
 #: A column's name and one of its values.
 Subgroup = tuple[str, str]
 #: A subgroup needs this many records, or people, and a column has at most so many measured.
-SMALLEST_SUBGROUP, MOST_SUBGROUPS = 5, 200
+SMALLEST_SUBGROUP = 5
+MOST_SUBGROUPS = 200
 #: With more scores than this, the attacks run one at a time to bound memory.
-_SMALL = 2**18
-T = TypeVar("T")
+_MOST_SIDE_BY_SIDE = 2**18
+#: The attacks whose threshold `from_shadows` chooses, and the false-positive rate that it aims at.
+_CALIBRATED_ATTACKS = ("lira", "rmia")
+AIMED_FPR = 0.01
+#: Each group of targets needs an audit among its shadows, so a large audit tries only a few.
+_MOST_CALIBRATION_SCORES = 8_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +64,18 @@ class Leakage:
 
 def worst_of(attacks: list[Estimates]) -> Estimates:
     """Each metric's highest value over some attacks."""
-    resolved = {metric: [rate for each in attacks if (rate := each[metric])] for metric in METRICS}
-    return {
-        metric: intervals.highest(rates) if rates else None for metric, rates in resolved.items()
-    }
+    worst: Estimates = {}
+    for metric in METRICS:
+        resolved = list(filter(None, (estimates[metric] for estimates in attacks)))
+        worst[metric] = intervals.highest(resolved) if resolved else None
+    return worst
+
+
+class _Measured(NamedTuple):
+    """One attack's estimates on one view, and its ROC curve there."""
+
+    estimates: Estimates
+    curve: np.ndarray
 
 
 class _View(NamedTuple):
@@ -66,11 +84,19 @@ class _View(NamedTuple):
     sides: Sides
     select: Callable[[np.ndarray], np.ndarray]
 
-    def measure(self, scores: np.ndarray, fprs: np.ndarray) -> tuple[Estimates, np.ndarray]:
-        """An attack's estimates, and its ROC curve at `fprs`."""
+    @property
+    def fprs(self) -> np.ndarray:
+        return np.geomspace(1 / len(self.sides.others.entries), 1, 60)
+
+    def measure(self, scores: np.ndarray, *, with_curve: bool = True) -> _Measured:
         ranking = Ranking(self.sides, self.select(scores))
         rates = dict(zip(METRICS, [ranking.auc(), *map(ranking.tpr, FPRS)], strict=True))
-        return rates, ranking.roc(fprs)
+        return _Measured(rates, ranking.roc(self.fprs) if with_curve else np.empty(0))
+
+    def leakage(self, by_attack: Mapping[str, _Measured]) -> Leakage:
+        estimates = {name: measured.estimates for name, measured in by_attack.items()}
+        curves = {name: measured.curve for name, measured in by_attack.items()}
+        return Leakage(estimates, worst_of(list(estimates.values())), curves, self.fprs)
 
 
 class Auditor:
@@ -89,7 +115,9 @@ class Auditor:
         Each of the `columns` names a subgroup for every record. The first group is also reported
         by those subgroups, and by person if the design has people.
         """
-        self.design, self._seed, self._count = design, seed, resamples
+        self.design = design
+        self._seed = seed
+        self._count = resamples
         self.groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
         self._resamples: dict[tuple[int, bytes], Resamples] = {}
         self._is_member = design.is_member[design.targets]
@@ -115,47 +143,47 @@ class Auditor:
         `with_start` has all of those and any that need θ₀. They give the group `KNOWN_START`, which
         has the records of the first.
         """
-        found = {
-            name: Leakage({}, {}, {}, np.geomspace(1 / len(view.sides.others.entries), 1, 60))
-            for name, view in self._views.items()
-        }
-        views, parts = self._views, self._subgroups if subgroups else {}
+        views = self._views
+        subgroup_views = self._subgroups if subgroups else {}
         everything = with_start or attacks
+        measured: dict[tuple[str | Subgroup, str], _Measured] = {}
 
-        def measure(attack: str) -> tuple[dict[str, tuple[Estimates, np.ndarray]], list[Estimates]]:
+        def measure(attack: str) -> None:
             scores = suite.run(attack, signals, self.design, everything[attack])
             groups = views if attack in attacks else [self._first]
-            own_parts = parts.values() if attack in attacks else ()
+            parts = subgroup_views if attack in attacks else {}
             # The subgroups are small, so they can take a second core at little cost in memory.
             with ThreadPoolExecutor(1) as pool:
-                within = pool.map(lambda view: view.measure(scores, np.empty(0))[0], own_parts)
-                whole = {name: views[name].measure(scores, found[name].fprs) for name in groups}
-                return whole, list(within)
+                within = pool.map(lambda v: v.measure(scores, with_curve=False), parts.values())
+                for group in groups:
+                    measured[group, attack] = views[group].measure(scores)
+                for subgroup, result in zip(parts, within, strict=True):
+                    measured[subgroup, attack] = result
+
+        def leakage_of(group: str, names: Collection[str]) -> Leakage:
+            return views[group].leakage({name: measured[group, name] for name in names})
 
         # BLAS's own threads gain little here, and stall a busy machine.
         with threadpoolctl.threadpool_limits(1, "blas"):
-            run = _side_by_side if self.design.is_member.size <= _SMALL else map
-            outcomes = dict(zip(everything, run(measure, list(everything)), strict=True))
-        sources = {name: (name, attacks) for name in views}
+            if self.design.is_member.size <= _MOST_SIDE_BY_SIDE:
+                with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+                    # The slowest attacks come last in the table, and must start first.
+                    list(pool.map(measure, list(everything)[::-1]))
+            else:
+                for attack in everything:
+                    measure(attack)
+        by_group = {group: leakage_of(group, attacks) for group in views}
         if with_start:
-            found[KNOWN_START] = Leakage({}, {}, {}, found[self._first].fprs)
-            sources[KNOWN_START] = self._first, with_start
-        for name, (view, counted) in sources.items():
-            group = found[name]
-            for attack in counted:
-                group.attacks[attack], group.curves[attack] = outcomes[attack][0][view]
-            group.worst.update(worst_of(list(group.attacks.values())))
-        for index, part in enumerate(parts):
-            found[self._first].subgroups[part] = worst_of([outcomes[a][1][index] for a in attacks])
-        return found
+            by_group[KNOWN_START] = leakage_of(self._first, with_start)
+        for subgroup in subgroup_views:
+            estimates = [measured[subgroup, name].estimates for name in attacks]
+            by_group[self._first].subgroups[subgroup] = worst_of(estimates)
+        return by_group
 
     def subgroup_sizes(self) -> dict[str, dict[str, int]]:
         """Counts each subgroup's ordinary records, by column."""
-        counted = {name: np.unique_counts(values) for name, values in self._columns.items()}
-        return {
-            name: dict(sorted(zip(v.tolist(), n.tolist(), strict=True)))
-            for name, (v, n) in counted.items()
-        }
+        counts = {name: Counter(values.tolist()) for name, values in self._columns.items()}
+        return {name: dict(sorted(sizes.items())) for name, sizes in counts.items()}
 
     def people_of(self, records: np.ndarray | slice) -> np.ndarray | None:
         """Returns the people of some of the audited records, if they belong to people."""
@@ -184,13 +212,15 @@ class Auditor:
     @functools.cached_property
     def _subgroups(self) -> dict[Subgroup, _View]:
         """Those large enough to measure. Of too many, it keeps the smallest, as most at risk."""
-        drawn, views = self._resample(len(self._ordinary), self.people_of(self._ordinary)), {}
+        drawn = self._resample(len(self._ordinary), self.people_of(self._ordinary))
+        views = {}
         for column, values in self._columns.items():
             names, codes, sizes = np.unique(values, return_inverse=True, return_counts=True)
             large = np.flatnonzero(sizes >= SMALLEST_SUBGROUP)
             for code in np.sort(large[np.argsort(sizes[large], stable=True)][:MOST_SUBGROUPS]):
                 rows = np.flatnonzero(codes == code)
-                records, part = self._ordinary[rows], drawn.among(rows)
+                records = self._ordinary[rows]
+                part = drawn.among(rows)
                 is_member = self._is_member[:, records]
                 people = len(rows) if part.people is None else len(set(part.people))
                 if people >= SMALLEST_SUBGROUP and is_member.any() and not is_member.all():
@@ -204,11 +234,11 @@ class Auditor:
     def _by_person(self, people: np.ndarray) -> _View:
         """A person's score is the mean over their records. One who has a canary is left out."""
         records = np.flatnonzero(~np.isin(people, np.delete(people, self._ordinary)))
-        theirs = numbered(people[records])
-        is_member = mean_by_person(self._is_member[:, records], theirs) > 0
+        numbers = numbered(people[records])
+        is_member = mean_by_person(self._is_member[:, records], numbers) > 0
         unequal = bool(np.ptp(is_member.sum(1))) and not self.design.paired
         sides = Sides(self._resample(is_member.shape[1], None), is_member, unequal)
-        return _View(sides, lambda table: mean_by_person(table[:, records], theirs))
+        return _View(sides, lambda table: mean_by_person(table[:, records], numbers))
 
     def _resample(self, records: int, people: np.ndarray | None) -> Resamples:
         key = records, b"" if people is None else people.tobytes()
@@ -217,28 +247,16 @@ class Auditor:
         return self._resamples[key]
 
 
-def _side_by_side(measure: Callable[[str], T], attacks: Sequence[str]) -> list[T]:
-    """Gives each attack one core."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        # The slowest attacks come last in the table, and must start first.
-        return list(pool.map(measure, attacks[::-1]))[::-1]
-
-
-ATTACKS = ("lira", "rmia")
-AIMED_FPR = 0.01
-#: Each group of targets needs an audit among its shadows, so a large audit tries only a few.
-_MOST_SCORES = 8_000_000
-
-
 def from_shadows(
     auditor: Auditor, signals: Signals, attacks: Collection[str]
 ) -> dict[str, dict[str, OperatingPoint]]:
     """By group of records and attack, the FPR and TPR at the shadows' threshold for 1% FPR."""
-    design, found = auditor.design, dict[str, dict[str, OperatingPoint]]()
-    tried = design.groups[: max(_MOST_SCORES // signals.records.size, 1)]
-    for attack in (name for name in ATTACKS if name in attacks):
+    design = auditor.design
+    tried = design.groups[: max(_MOST_CALIBRATION_SCORES // signals.records.size, 1)]
+    points: dict[str, dict[str, OperatingPoint]] = {}
+    for attack in (name for name in _CALIBRATED_ATTACKS if name in attacks):
         try:
-            cuts = [_thresholds(attack, signals, design.shadows(t), auditor) for t in tried]
+            cuts = [_thresholds(attack, signals, design.shadows(group), auditor) for group in tried]
         except UsageError:
             continue  # The shadows are too few to attack each other.
         scores = np.zeros(design.is_member.shape)
@@ -247,29 +265,34 @@ def from_shadows(
             threshold = np.full((len(scores), 1), np.nan)
             for targets, cut in zip(tried, cuts, strict=True):
                 threshold[targets] = cut[name]
-            flagged, is_member = scores[:, records] > threshold, design.is_member[:, records]
-            others, members = (side & ~np.isnan(threshold) for side in (~is_member, is_member))
-            resolved = AIMED_FPR * others.sum() >= intervals.MIN_FALSE_POSITIVES
-            rates = (
-                auditor.rate(flagged, s, auditor.people_of(records)).interval()
-                if resolved
-                else None
-                for s in (others, members)
-            )
-            found.setdefault(name, {})[attack] = OperatingPoint(*rates)
-    return found
+            point = _operating_point(auditor, records, scores[:, records], threshold)
+            points.setdefault(name, {})[attack] = point
+    return points
+
+
+def _operating_point(
+    auditor: Auditor, records: np.ndarray, scores: np.ndarray, threshold: np.ndarray
+) -> OperatingPoint:
+    """The rates on some records, over the models whose threshold is not NaN."""
+    is_member = auditor.design.is_member[:, records]
+    members = is_member & ~np.isnan(threshold)
+    others = ~is_member & ~np.isnan(threshold)
+    if AIMED_FPR * others.sum() < intervals.MIN_FALSE_POSITIVES:
+        return OperatingPoint(None, None)
+    rate = functools.partial(auditor.rate, scores > threshold, people=auditor.people_of(records))
+    return OperatingPoint(rate(others).interval(), rate(members).interval())
 
 
 def _thresholds(
     attack: str, signals: Signals, shadows: np.ndarray, auditor: Auditor
 ) -> dict[str, float]:
-    among = auditor.design.among(shadows)
-    if not among.groups:
+    """By group of records, the score that gives the aimed rate as shadows attack each other."""
+    design = auditor.design.among(shadows)
+    if not design.groups:
         raise UsageError("No shadow has both members and non-members.")
-    among.require(attack, online=True)
-    population = None if signals.population is None else signals.population[shadows]
-    theirs = dataclasses.replace(signals, records=signals.records[shadows], population=population)
-    scores, outside = suite.run(attack, theirs, among), ~among.is_member[among.targets]
+    design.require(attack, online=True)
+    scores = suite.run(attack, signals.of_models(shadows), design)
+    outside = ~design.is_member[design.targets]
 
     def threshold(records: np.ndarray) -> float:
         others = scores[:, records][outside[:, records]]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from entangle.audit.leakage import Auditor
+from entangle.results import RECORDS
 
 
 def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray) -> bool:
@@ -14,11 +15,12 @@ def classifier_learned(auditor: Auditor, correct: np.ndarray, labels: np.ndarray
     """
     unseen = unseen_by(auditor)
     sizes = np.bincount(labels, unseen.sum(0))
-    if (classes := np.count_nonzero(sizes)) < 2:
+    classes = np.count_nonzero(sizes)
+    if classes < 2:
         return True
     balanced = (correct - 1 / classes) * sizes.max() / np.maximum(sizes, 1)[labels]
-    gains = correct.astype(float) - (labels == sizes.argmax()), balanced
-    return any(_gains(auditor, gain) for gain in gains)
+    plain = correct.astype(float) - (labels == sizes.argmax())
+    return _is_clearly_positive(auditor, plain) or _is_clearly_positive(auditor, balanced)
 
 
 def ranks_two_classes(auditor: Auditor, signal: np.ndarray, labels: np.ndarray) -> bool:
@@ -33,13 +35,13 @@ def ranks_two_classes(auditor: Auditor, signal: np.ndarray, labels: np.ndarray) 
 
 def regression_learned(auditor: Auditor, residuals: np.ndarray, targets: np.ndarray) -> bool:
     """Whether its squared error on unseen records is clearly below that of their mean."""
-    mean = targets[auditor.groups["records"]].mean()
-    return _gains(auditor, (targets - mean) ** 2 - residuals.astype(float) ** 2)
+    mean = targets[auditor.groups[RECORDS]].mean()
+    return _is_clearly_positive(auditor, (targets - mean) ** 2 - residuals.astype(float) ** 2)
 
 
 def language_model_learned(auditor: Auditor, surprise: np.ndarray, constant: np.ndarray) -> bool:
     """Whether unseen texts surprise it clearly less than they do a constant distribution."""
-    return _gains(auditor, constant - surprise)
+    return _is_clearly_positive(auditor, constant - surprise)
 
 
 def unigram_surprise(texts: np.ndarray, others: np.ndarray, vocabulary: int) -> np.ndarray:
@@ -52,11 +54,11 @@ def unseen_by(auditor: Auditor) -> np.ndarray:
     """Marks, for each target, the ordinary records of the pool that it never trained on."""
     design = auditor.design
     unseen = np.zeros_like(design.is_member)
-    rows = np.ix_(design.targets, auditor.groups["records"])
+    rows = np.ix_(design.targets, auditor.groups[RECORDS])
     unseen[rows] = ~design.is_member[rows]
     return unseen
 
 
-def _gains(auditor: Auditor, gain: np.ndarray) -> bool:
+def _is_clearly_positive(auditor: Auditor, gain: np.ndarray) -> bool:
     interval = auditor.mean(gain, unseen_by(auditor), auditor.design.people).interval()
     return interval is not None and interval.low > 0

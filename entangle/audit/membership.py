@@ -15,7 +15,8 @@ from entangle.audit.splits import Splits, count_of
 from entangle.errors import UsageError
 
 #: Random streams. The order of the records has 0, and the canaries have 1 and 4.
-_MEMBERS, _KNOWN = 2, 3
+_MEMBERS = 2
+_KNOWN = 3
 
 
 def membership_of(
@@ -64,7 +65,8 @@ class Unpaired(Membership):
     @functools.cached_property
     def independent(self) -> bool:
         # With free draws, the counts vary as much as coin flips would make them.
-        counts, chances = self.is_member.sum(0), self.is_member.mean(1)
+        counts = self.is_member.sum(0)
+        chances = self.is_member.mean(1)
         excess = counts.var() / np.sum(chances * (1 - chances)) - 1
         return bool(abs(excess) < min(4 * np.sqrt(2 / len(counts)), 0.5))
 
@@ -103,7 +105,8 @@ def outside_the_design(design: Membership) -> np.ndarray:
     counts = design.is_member[design.targets].sum(0)
     constant = counts % targets == 0
     others = counts[~constant]
-    return constant & bool(targets > 2 and others.size and np.ptp(others) <= (targets > 5))
+    slack = 1 if targets > 5 else 0
+    return constant & bool(targets > 2 and others.size and np.ptp(others) <= slack)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,14 +132,15 @@ class Assignment:
     def of(cls, seed: int, splits: Splits, validation: float) -> "Assignment":
         """`validation` is a share of the reference set, or a count."""
         reference = len(splits.reference)
-        people = splits.people_of(splits.pool), splits.people_of(splits.reference)
-        held_out = reference - _whole_twos(reference - count_of(validation, reference), people[1])
+        pool_people = splits.people_of(splits.pool)
+        people = splits.people_of(splits.reference)
+        held_out = reference - _whole_twos(reference - count_of(validation, reference), people)
         if not 0 < held_out < reference:
             raise UsageError(
                 f"data.validation holds out {held_out} of the {reference} reference records. "
                 "It must hold out some, and leave some."
             )
-        return cls(seed, len(splits.pool), reference, held_out, *people)
+        return cls(seed, len(splits.pool), reference, held_out, pool_people, people)
 
     @property
     def audited(self) -> int:
@@ -158,9 +162,8 @@ class Assignment:
     def known(self, models: np.ndarray) -> np.ndarray:
         """`[models, reference]`: the non-members that each model's score and defense get."""
         flags = np.tile(np.arange(self.reference)[::-1] >= self.validation, (len(models), 1))
-        flags[:, : self.audited] = in_pairs(
-            self.seed, models, self.audited, _KNOWN, self.audited_people
-        )
+        halves = in_pairs(self.seed, models, self.audited, _KNOWN, self.audited_people)
+        flags[:, : self.audited] = halves
         return flags
 
 

@@ -13,7 +13,8 @@ def numbered(people: np.ndarray) -> np.ndarray:
 
 def rows_of_each(people: np.ndarray) -> np.ndarray:
     """Returns `[people, most rows]`: each person's rows, padded with -1. `people` is numbered."""
-    sizes, order = np.bincount(people), np.argsort(people, stable=True)
+    sizes = np.bincount(people)
+    order = np.argsort(people, stable=True)
     what = f"Listing {len(sizes):,} people, of whom one has {sizes.max():,} rows,"
     require_memory(16 * len(sizes) * int(sizes.max()), what, "Keep fewer rows of that person.")
     table = np.full((len(sizes), sizes.max()), -1, np.int32)

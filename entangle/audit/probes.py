@@ -8,8 +8,8 @@ from flax import struct
 from entangle.attacks.signals import centered_signals, residual_signals
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit.queries import BATCH_SIZE
-from entangle.engine import train
 from entangle.engine.procedure import Data, HostProcedure, Model, Procedure
+from entangle.engine.train import shift
 from entangle.models.network import Network, as_floats
 from entangle.numerics import trees
 from entangle.types import Array
@@ -19,7 +19,8 @@ SWAPPED = 0.3
 #: An image is swapped in a grid of this many patches a side.
 GRID = 4
 #: How many inputs each probe averages over. Eight double a study's time, and raise no worst case.
-DRAWS, IMAGE_DRAWS = 4, 2
+DRAWS = 4
+IMAGE_DRAWS = 2
 
 
 class QueryNearby(Procedure):
@@ -40,7 +41,7 @@ class QueryNearby(Procedure):
     @property
     def names(self) -> tuple[str, ...]:
         """The probes that it reads."""
-        return ("swapped", "blended", "shifted")[: 2 + self.images]
+        return ("swapped", "blended", "shifted") if self.images else ("swapped", "blended")
 
     @property
     def draws(self) -> int:
@@ -49,7 +50,7 @@ class QueryNearby(Procedure):
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
         audited = trees.take(data.reference, slice(self.audited))
-        inputs, labels = jax.tree.map(lambda *sets: jnp.concatenate(sets), data.pool, audited)
+        inputs, labels = trees.concatenate(data.pool, audited)
         others = jnp.asarray(data.reference[0][-self.validation :])
 
         def read(rows: Array) -> dict[str, Array]:
@@ -64,7 +65,8 @@ class QueryNearby(Procedure):
             logits = jax.lax.map(query, jnp.arange(self.draws)).mean(0)
             return dict(zip(self.names, self.signals(logits, labels[rows]), strict=True))
 
-        return trees.in_batches(read, jnp.arange(len(labels)), BATCH_SIZE // (1 + self.images))
+        batch_size = BATCH_SIZE // 2 if self.images else BATCH_SIZE
+        return trees.in_batches(read, jnp.arange(len(labels)), batch_size)
 
     def signals(self, logits: Array, labels: Array) -> Array:
         """Turns a probe's mean logits into its two signals."""
@@ -82,7 +84,7 @@ class QueryNearby(Procedure):
         else:  # A draw for each record would take as long as the queries.
             taken = jax.random.bernoulli(swap_key, SWAPPED, records.shape[1:])
         nearby = [jnp.where(taken, partners, records), (records + partners) / 2]
-        return [*nearby, train.shift(records, 1 - 2 * (draw % 2))] if self.images else nearby
+        return [*nearby, shift(records, 1 - 2 * (draw % 2))] if self.images else nearby
 
     def passes(self) -> float:
         # The pool is twice a model's members, and a query is about a third of a training step.

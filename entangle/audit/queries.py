@@ -1,5 +1,7 @@
 """Queries a finished model, keeping a few numbers a record."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -28,8 +30,8 @@ class Query(Procedure):
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
         # Joined, the sets share one compiled loop.
         sets = [getattr(data, name) for name in SETS]
-        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *sets)
-        read, start = self.read(network, model["variables"], joined), 0
+        read = self.read(network, model["variables"], trees.concatenate(*sets))
+        start = 0
         signals: dict[str, Array] = {}
         for name, records in zip(SETS, sets, strict=True):
             part = slice(start, start + trees.length(records))
@@ -69,10 +71,8 @@ class QueryScores(Query):
     sets: tuple[str, ...] = struct.field(pytree_node=False, default=("test",))
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
-        found = {
-            name: self.read(network, model["variables"], getattr(data, name)) for name in self.sets
-        }
-        return {f"{name}_scores": read["_scores"] for name, read in found.items()}
+        read = functools.partial(self.read, network, model["variables"])
+        return {f"{name}_scores": read(getattr(data, name))["_scores"] for name in self.sets}
 
     def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
         def read_batch(inputs: Array) -> Array:
@@ -94,11 +94,14 @@ class QueryRelease(Procedure):
     defense: Defense
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
-        variables, others = model["variables"], as_floats(data.reference[0])
-        low, high = others.min(0), others.max(0)
+        variables = model["variables"]
+        others = as_floats(data.reference[0])
+        low = others.min(0)
+        high = others.max(0)
 
         def read(rows: Array) -> dict[str, Array]:
-            inputs, labels = as_floats(data.pool[0][rows]), data.pool[1][rows]
+            inputs = as_floats(data.pool[0][rows])
+            labels = data.pool[1][rows]
 
             def blended(step: tuple[Array, Array]) -> Array:
                 index, share = step
@@ -132,15 +135,17 @@ class QueryWeights(Procedure):
     query: Query | None = None  # What reads φ, unless the model is a classifier.
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
-        variables, mask = model["variables"], model["mask"] if self.recipe else None
-        apply_fn, params = network.apply_fn(variables), variables["params"]
+        variables = model["variables"]
+        mask = model["mask"] if self.recipe else None
+        apply_fn = network.apply_fn(variables)
+        params = variables["params"]
 
         def loss(params: PyTree, example: Examples) -> Array:
             return losses.ordinary(apply_fn(params, example[0][None])[0], example[1])
 
         def squared_norms(batch: Examples) -> Array:
-            each = ExampleGradients.of(loss, params, batch, network.vector_layers(params))
-            return each.squared_norms(mask)
+            gradients = ExampleGradients.of(loss, params, batch, network.vector_layers(params))
+            return gradients.squared_norms(mask)
 
         squares = trees.in_batches(squared_norms, data.pool, 32)
         read = {"gradient": -jnp.log(jnp.maximum(squares, 1e-30))[:, None] / 2}

@@ -6,7 +6,6 @@ record of its person.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import threadpoolctl
@@ -61,7 +60,7 @@ class CrossFitting:
         from sklearn.ensemble import HistGradientBoostingRegressor  # Slow to import.
 
         learner = HistGradientBoostingRegressor(loss="quantile", quantile=level, **_TREES)
-        return signal - self._predicted(learner, learner.predict, signal, ~self.is_member)
+        return signal - self._predicted(learner.fit, learner.predict, signal, ~self.is_member)
 
     def blind_scores(self) -> np.ndarray:
         """Guesses membership from the records alone (Das et al. 2024, arXiv 2406.16201).
@@ -74,25 +73,26 @@ class CrossFitting:
         learner = HistGradientBoostingClassifier(class_weight="balanced", **_TREES)
         # Given weights, the learner takes far longer to bin its features than to grow its trees.
         bins = stats.rankdata(self.features, axis=0) * learner.max_bins // (len(self.folds) + 1)
-        binned, everyone = dataclasses.replace(self, features=bins), np.ones_like(self.is_member)
-        return binned._predicted(learner, learner.decision_function, self.is_member, everyone)
+        binned = dataclasses.replace(self, features=bins)
+        everyone = np.ones_like(self.is_member)
+        return binned._predicted(learner.fit, learner.decision_function, self.is_member, everyone)
 
     def _predicted(
         self,
-        learner: Any,
+        fit: Callable[[np.ndarray, np.ndarray], object],
         predict: Callable[[np.ndarray], np.ndarray],
         answers: np.ndarray,
         usable: np.ndarray,
     ) -> np.ndarray:
-        found = np.empty(len(answers))
+        predicted = np.empty(len(answers))
         # On trees this small, threads only wait for each other.
         with threadpoolctl.threadpool_limits(1, "openmp"):
             for held_out in self.folds == np.unique(self.folds)[:, None]:
                 sides = (usable & ~held_out & (self.is_member == side) for side in (False, True))
                 rows = np.concatenate([_at_most(side, _MOST_FITTED // 2) for side in sides])
-                learner.fit(self.features[rows], answers[rows])
-                found[held_out] = predict(self.features[held_out])
-        return found
+                fit(self.features[rows], answers[rows])
+                predicted[held_out] = predict(self.features[held_out])
+        return predicted
 
 
 def allowing_for_folds(auc: Estimate) -> Estimate:

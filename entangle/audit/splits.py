@@ -13,7 +13,9 @@ from entangle.data.dataset import Dataset
 from entangle.engine.procedure import Data
 from entangle.errors import UsageError
 
-MIN_POOL, MIN_HELD_OUT = 20, 5
+MIN_POOL = 20
+MIN_HELD_OUT = 5
+#: The random stream of the records' order.
 _ORDER = 0
 
 
@@ -66,11 +68,13 @@ def split(
     rest are those of at most so many records.
     """
     sample = min(records, sample or records)
-    pool_size, reference_size = count_of(pool, sample) // 2 * 2, count_of(reference, sample)
+    pool_size = count_of(pool, sample) // 2 * 2
+    reference_size = count_of(reference, sample)
     rest = records - pool_size - reference_size
     # Counts can use up the sample, and the test set then gets a fifth of its size on top.
     left = sample - pool_size - reference_size
-    left = max(left, sample // 5) if max(pool, reference) >= 1 else left
+    if max(pool, reference) >= 1:
+        left = max(left, sample // 5)
     test_size = max(min(rest, left), 0) if test is None else count_of(test, sample)
     sizes = f"a pool of {pool_size}, {reference_size} for reference and {test_size} for testing"
     if test_size > rest:
@@ -89,7 +93,7 @@ def split(
         rows = _by_person(seed, numbered(people), strata, ends)
     else:
         order = shuffled(seed, records)
-        rows = np.split(order if strata is None else _spread(order, strata), ends)
+        rows = np.split(order if strata is None else _stratified(order, strata), ends)
     planted = count_of(canaries, len(rows[0]))
     if planted > len(rows[0]) // 2:
         raise UsageError(
@@ -106,7 +110,7 @@ def _by_person(
     order = shuffled(seed, len(table))
     if strata is not None:  # A person counts toward their rarest stratum.
         rarity = np.argsort(np.argsort(np.bincount(strata)))[strata]
-        order = _spread(order, np.where(table >= 0, rarity[table], rarity.max()).min(1))
+        order = _stratified(order, np.where(table >= 0, rarity[table], rarity.max()).min(1))
     cuts = np.searchsorted(np.cumsum(np.bincount(people)[order]), ends, side="right")
     cuts[:2] -= cuts[:2] % 2
     pool, reference, test, _ = np.split(table[order], cuts)
@@ -120,13 +124,14 @@ def _by_person(
     return [in_matched_twos(pool), in_matched_twos(reference), test[test >= 0]]
 
 
-def _spread(order: np.ndarray, strata: np.ndarray) -> np.ndarray:
+def _stratified(order: np.ndarray, strata: np.ndarray) -> np.ndarray:
     """Reorders shuffled items so that each stratum is spread evenly from start to end."""
-    kinds = strata[order]
-    sizes, by_kind = np.bincount(kinds), np.argsort(kinds, stable=True)
+    stratum = strata[order]
+    sizes = np.bincount(stratum)
+    by_stratum = np.argsort(stratum, stable=True)
     rank = np.empty(len(order))
-    rank[by_kind] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return order[np.argsort((rank + 0.5) / sizes[kinds], stable=True)]
+    rank[by_stratum] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return order[np.argsort((rank + 0.5) / sizes[stratum], stable=True)]
 
 
 def shuffled(seed: int, records: int) -> np.ndarray:

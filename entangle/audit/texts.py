@@ -1,4 +1,8 @@
-"""Queries language models, on texts and on the secrets that were planted among them."""
+"""Queries language models: how well they know each text, and whether they recite secrets.
+
+The secrets are the canaries of a study of texts. `plant` writes them into the pool, and `Secrets`
+asks a trained model for them.
+"""
 
 import string
 from collections.abc import Sequence
@@ -18,8 +22,83 @@ from entangle.models.network import Network
 from entangle.numerics import losses, trees
 from entangle.types import Array, Examples, Variables
 
-DIGITS, LETTERS = 6, 3
+#: The share of a text's tokens that Min-K% keeps.
+LOWEST = 0.2
+_MOST_LOGITS = 2**24
+#: On CPU, reading so many logits at a time is four times as fast as reading a whole batch's.
+_LOGITS_IN_CACHE = 2**18
+#: A secret has so many digits, and its name so many letters.
+DIGITS = 6
+LETTERS = 3
+#: The random stream of the secrets.
 _STREAM = 4
+
+
+class QueryText(Query):
+    """φ is the log-odds of a text's likelihood per token, exp(-L).
+
+    Attributes:
+        by_token: Whether it also keeps each token's log-probability, and whether that was highest.
+    """
+
+    by_token: bool | None = struct.field(pytree_node=False, default=None)
+
+    def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
+        def read_batch(batch: Examples) -> dict[str, Array]:
+            tokens = _read_tokens(network.apply(variables, batch[0]), batch[1])
+            kept = {"_log_p": tokens.log_p, "_is_right": tokens.is_right} if self.by_token else {}
+            return jax.vmap(_summarize)(tokens, batch[1]) | kept
+
+        logits_per_text = jax.eval_shape(network.apply, variables, records[0][:1]).size
+        batch_size = min(BATCH_SIZE, max(_MOST_LOGITS // logits_per_text, 1))
+        return trees.in_batches(read_batch, records, batch_size)
+
+
+class _Tokens(NamedTuple):
+    """What a model says of the true token at each position.
+
+    Attributes:
+        standardized: `log_p`, in standard deviations from what the model itself would expect.
+        is_right: Whether it is the model's first choice.
+    """
+
+    log_p: Array
+    standardized: Array
+    is_right: Array
+
+
+def _read_tokens(logits: Array, labels: Array) -> _Tokens:
+    def read(position: tuple[Array, Array]) -> _Tokens:
+        logits, label = position
+        log_p = jax.nn.log_softmax(logits)
+        chosen = losses.label_log_probability(logits, label)
+        center = (jnp.exp(log_p) * log_p).sum()
+        spread = jnp.sqrt(jnp.maximum((jnp.exp(log_p) * (log_p - center) ** 2).sum(), 1e-12))
+        return _Tokens(chosen, (chosen - center) / spread, logits.argmax() == label)
+
+    size = logits.shape[-1]
+    flat = jnp.ravel(labels)
+    together = max(_LOGITS_IN_CACHE // size, 1) if jax.default_backend() == "cpu" else len(flat)
+    tokens = jax.lax.map(read, (jnp.asarray(logits).reshape(-1, size), flat), batch_size=together)
+    return jax.tree.map(lambda values: values.reshape(labels.shape), tokens)
+
+
+def _summarize(tokens: _Tokens, labels: Array) -> dict[str, Array]:
+    counted = labels >= 0
+    loss = jnp.maximum(-losses.mean_where(tokens.log_p, counted), 1e-12)
+
+    def mean_of_lowest(values: Array) -> Array:
+        kept = jnp.arange(len(values)) < jnp.maximum(jnp.floor(LOWEST * counted.sum() + 1e-4), 1)
+        return losses.mean_where(jnp.sort(jnp.where(counted, values, jnp.inf)), kept)
+
+    return {
+        "": (-loss - jnp.log(-jnp.expm1(-loss)))[None],
+        "_surprise": loss * counted.sum(),
+        "_tokens": counted.sum(),
+        "_correct": tokens.is_right.sum(),
+        "_min_k": mean_of_lowest(tokens.log_p),
+        "_min_k_plus": mean_of_lowest(tokens.standardized),
+    }
 
 
 class Secrets(Procedure):
@@ -40,9 +119,8 @@ class Secrets(Procedure):
 
     def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
         inputs, labels = (part[: self.count, : self.prompt + DIGITS] for part in data.pool)
-        draws = jax.random.choice(
-            key, jnp.array(self.digits), (self.count, self.candidates, DIGITS)
-        )
+        shape = (self.count, self.candidates, DIGITS)
+        draws = jax.random.choice(key, jnp.array(self.digits), shape)
         guesses = jnp.concatenate([labels[:, None, self.prompt :], draws], axis=1)
         prompts = jnp.repeat(inputs[:, : self.prompt + 1], self.candidates + 1, axis=0)
 
@@ -54,8 +132,8 @@ class Secrets(Procedure):
             greedy = (logits.argmax(-1) == guess).all(-1)
             return losses.label_log_probability(logits, guess).sum(-1), greedy
 
-        found = trees.in_batches(read, (prompts, guesses.reshape(-1, DIGITS)), 32)
-        likelihood, greedy = (values.reshape(self.count, -1) for values in found)
+        answers = trees.in_batches(read, (prompts, guesses.reshape(-1, DIGITS)), 32)
+        likelihood, greedy = (values.reshape(self.count, -1) for values in answers)
         ranks = (likelihood >= likelihood[:, :1]).sum(1)
         return {
             "secret_exposure": jnp.log2((self.candidates + 1) / ranks),
@@ -78,16 +156,19 @@ def plant(
 
     In a chat, that line and the chat's answers follow the labels `question`, in place of its own.
     """
-    letters, digits = (_one_each(tokenizer, s) for s in (string.ascii_lowercase, string.digits))
+    letters = _single_tokens(tokenizer, string.ascii_lowercase)
+    digits = _single_tokens(tokenizer, string.digits)
     opening, colon, ending = tokenizer.encode(["Key", ":", "\n"])
     opening = [*question, *opening]
-    prompt, names = len(opening) + LETTERS + len(colon), len(letters) ** LETTERS
+    prompt = len(opening) + LETTERS + len(colon)
+    names = len(letters) ** LETTERS
     if prompt + DIGITS > labels.shape[1] or count > names:
         raise UsageError(
             f"Canaries need data.length of at least {prompt + DIGITS}, and audit.canaries of at "
             f"most {names:,}."
         )
-    rng, planted = np.random.RandomState([seed, _STREAM]), labels.copy()
+    rng = np.random.RandomState([seed, _STREAM])
+    planted = labels.copy()
     for row, name in zip(planted, rng.permutation(names)[:count], strict=False):
         spelled = letters[list(np.unravel_index(name, [len(letters)] * LETTERS))]
         line = [*opening, *spelled, *colon, *rng.choice(digits, DIGITS), *ending]
@@ -95,82 +176,10 @@ def plant(
     return planted, Secrets(count, prompt, tuple(digits.tolist()), candidates)
 
 
-def _one_each(tokenizer: Tokenizer, characters: str) -> np.ndarray:
+def _single_tokens(tokenizer: Tokenizer, characters: str) -> np.ndarray:
     """One token for each character: after a space, as in prose, if there is such a token."""
     spaced = tokenizer.encode([f" {character}" for character in characters])
     is_whole = all(len(tokens) == 1 for tokens in spaced)
     # Some tokenizers put a space of their own before a text, so the character's token is the last.
-    return np.array(
-        [tokens[-1] for tokens in (spaced if is_whole else tokenizer.encode(characters))]
-    )
-
-
-#: The share of a text's tokens that Min-K% keeps.
-LOWEST = 0.2
-_MOST_LOGITS = 2**24
-#: On CPU, reading so many logits at a time is four times as fast as reading a whole batch's.
-_LOGITS_IN_CACHE = 2**18
-
-
-class QueryText(Query):
-    """φ is the log-odds of a text's likelihood per token, exp(-L).
-
-    Attributes:
-        by_token: Whether it also keeps each token's log-probability, and whether that was highest.
-    """
-
-    by_token: bool | None = struct.field(pytree_node=False, default=None)
-
-    def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
-        def read_batch(batch: Examples) -> dict[str, Array]:
-            found = _read_tokens(network.apply(variables, batch[0]), batch[1])
-            kept = {"_log_p": found.log_p, "_is_right": found.is_right} if self.by_token else {}
-            return jax.vmap(_summarize)(found, batch[1]) | kept
-
-        each = jax.eval_shape(network.apply, variables, records[0][:1]).size
-        return trees.in_batches(read_batch, records, min(BATCH_SIZE, max(_MOST_LOGITS // each, 1)))
-
-
-class _Tokens(NamedTuple):
-    """What a model says of the true token at each position.
-
-    Attributes:
-        standardized: `log_p`, in standard deviations from what the model itself would expect.
-        is_right: Whether it is the model's first choice.
-    """
-
-    log_p: Array
-    standardized: Array
-    is_right: Array
-
-
-def _read_tokens(logits: Array, labels: Array) -> _Tokens:
-    def read(position: tuple[Array, Array]) -> _Tokens:
-        logits, label = position
-        log_p, chosen = jax.nn.log_softmax(logits), losses.label_log_probability(logits, label)
-        center = (jnp.exp(log_p) * log_p).sum()
-        spread = jnp.sqrt(jnp.maximum((jnp.exp(log_p) * (log_p - center) ** 2).sum(), 1e-12))
-        return _Tokens(chosen, (chosen - center) / spread, logits.argmax() == label)
-
-    size, flat = logits.shape[-1], jnp.ravel(labels)
-    together = max(_LOGITS_IN_CACHE // size, 1) if jax.default_backend() == "cpu" else len(flat)
-    found = jax.lax.map(read, (jnp.asarray(logits).reshape(-1, size), flat), batch_size=together)
-    return jax.tree.map(lambda values: values.reshape(labels.shape), found)
-
-
-def _summarize(found: _Tokens, labels: Array) -> dict[str, Array]:
-    counted = labels >= 0
-    loss = jnp.maximum(-losses.mean_where(found.log_p, counted), 1e-12)
-
-    def mean_of_lowest(values: Array) -> Array:
-        kept = jnp.arange(len(values)) < jnp.maximum(jnp.floor(LOWEST * counted.sum() + 1e-4), 1)
-        return losses.mean_where(jnp.sort(jnp.where(counted, values, jnp.inf)), kept)
-
-    return {
-        "": (-loss - jnp.log(-jnp.expm1(-loss)))[None],
-        "_surprise": loss * counted.sum(),
-        "_tokens": counted.sum(),
-        "_correct": found.is_right.sum(),
-        "_min_k": mean_of_lowest(found.log_p),
-        "_min_k_plus": mean_of_lowest(found.standardized),
-    }
+    encoded = spaced if is_whole else tokenizer.encode(characters)
+    return np.array([tokens[-1] for tokens in encoded])

@@ -13,9 +13,11 @@ from entangle.data.statistics import Noise
 from entangle.errors import UsageError
 from entangle.numerics.noise import REACH
 
-_LEAST_NOISE, _MOST_NOISE = 0.05, 1000.0
+_LEAST_NOISE = 0.05
+_MOST_NOISE = 1000.0
 #: The shares of a budget, in squared inverse noise, that all columns and that each total get.
-_FOR_COLUMNS, _FOR_A_TOTAL = 0.16, 0.015
+_FOR_COLUMNS = 0.16
+_FOR_A_TOTAL = 0.015
 #: The share of δ that goes to the histograms' thresholds.
 _FOR_THRESHOLDS = 0.25
 #: At most so many totals have a threshold: two for a regression's targets, and one for the rows.
@@ -53,11 +55,12 @@ def epsilon(
     """
     import dp_accounting
 
-    events, least = [], math.inf
+    events = []
+    least_noise = math.inf
     if preprocessing:
         events.append(dp_accounting.GaussianDpEvent(preprocessing))
         delta *= 1 - _FOR_THRESHOLDS
-        least = preprocessing
+        least_noise = preprocessing
     if steps:
         if not noise:
             return math.inf
@@ -65,13 +68,15 @@ def epsilon(
         events.append(dp_accounting.SelfComposedDpEvent(step, steps))
         # A unit's gradient can carry an output past where the noise alone ends.
         delta -= steps * rate * special.ndtr(1 / noise - reach)
-        least = min(least, noise)
-    if not events or delta <= 0:
-        return math.inf if events else 0.0
+        least_noise = min(least_noise, noise)
+    if not events:
+        return 0.0
+    if delta <= 0:
+        return math.inf
     # The range of one step's privacy loss is cut into so many parts that rounding costs little.
     parts = 10_000 * max(math.sqrt(steps / 3000), 1)
     accountant = dp_accounting.pld.PLDAccountant(
-        value_discretization_interval=(1 / least**2 + 10 / least) / parts
+        value_discretization_interval=(1 / least_noise**2 + 10 / least_noise) / parts
     )
     return float(accountant.compose(dp_accounting.ComposedDpEvent(events)).get_epsilon(delta))
 
@@ -92,7 +97,7 @@ def noise_for(
 
     try:
         ends = math.log(_LEAST_NOISE), math.log(_MOST_NOISE)
-        log_noise = optimize.brentq(lambda each: excess(math.exp(each)), *ends, xtol=1e-5)
+        log_noise = optimize.brentq(lambda log: excess(math.exp(log)), *ends, xtol=1e-5)
     except ValueError:
         raise UsageError(
             f"No noise multiplier from 0.05 to 1,000 gives ε = {target} in {steps} steps. "

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
+import numpy as np
 
 from entangle.components import FILLED_IN, Component
 from entangle.numerics import losses, trees
@@ -36,7 +37,7 @@ class Step(NamedTuple):
     reference: Examples
     forward: Callable[[PyTree, Variables, Array, Array], tuple[Array, Variables]]
     vector_layers: tuple[str, ...] = ()
-    people: Array | None = None
+    people: Array | np.ndarray | None = None
     weighted: Callable[[Array, Array], Array] = lambda logits, _: logits
     sizes: tuple[int, int] | None = None
 
@@ -163,7 +164,7 @@ class Defense(Component):
         steps = records // batch_size
         return jax.random.permutation(key, records)[: steps * batch_size].reshape(steps, -1)
 
-    def training_set(self, members: Examples, reference: Examples, taught: Any) -> Examples:
+    def training_set(self, members: Examples, reference: Examples, taught: PyTree) -> Examples:
         """Returns the `(inputs, targets)` to train on.
 
         `taught` is a `Teacher`'s logits, a `Taught` for an `Ensemble`, and else None.

@@ -1,4 +1,8 @@
-"""The defenses that train a student on the answers of teachers."""
+"""The defenses that train a student on the answers of teachers.
+
+They differ in which inputs the teachers answer for: the reference set, the members that a teacher
+never saw, or synthetic inputs. The study trains the teachers that `Defense.teacher` asks for.
+"""
 
 from typing import Annotated, ClassVar
 
@@ -11,6 +15,8 @@ from entangle.defenses.base import Defense, Ensemble, Taught, Teacher, TrainingR
 from entangle.errors import UsageError
 from entangle.numerics import losses
 from entangle.types import Array, Examples
+
+_POSITIVE_SHARE = Rule(float, "above 0 and at most 1", lambda x: 0 < x <= 1)
 
 
 class Distillation(Defense):
@@ -82,9 +88,6 @@ class CrossFit(Distillation):
         return members[0], self._mixed(taught, members[1], self.share)
 
 
-_SIZE = Rule(float, "above 0 and at most 1", lambda x: 0 < x <= 1)
-
-
 class _FromEnsemble(Distillation):
     folds: Annotated[int, COUNT] = 5
     teacher_epochs: Annotated[int | None, COUNT] = None
@@ -140,7 +143,7 @@ class EnsembleToSynthetic(_FromEnsemble):
 
     requires = (Trait.ONE_TARGET, Trait.REAL_INPUTS)
 
-    inputs: Annotated[float, _SIZE] = struct.field(pytree_node=False, default=0.7)
+    inputs: Annotated[float, _POSITIVE_SHARE] = struct.field(pytree_node=False, default=0.7)
 
     def teacher(self) -> Ensemble:
         return Ensemble(self.folds, self.teacher_epochs)
@@ -160,6 +163,7 @@ def crossed(key: Array, records: Examples, count: int) -> Examples:
     tie_key, pair_key, feature_key = jax.random.split(key, 3)
     order = jnp.lexsort([jax.random.permutation(tie_key, len(targets)), targets])
     places = jax.random.permutation(pair_key, len(targets))[:count]
-    first, second = order[places], order[jnp.abs(places - 1)]
+    first = order[places]
+    second = order[jnp.abs(places - 1)]
     from_first = jax.random.bernoulli(feature_key, 0.5, (count, *inputs.shape[1:]))
     return jnp.where(from_first, inputs[first], inputs[second]), targets[first]

@@ -66,22 +66,25 @@ class DPSGD(Defense):
             )
 
     def calibrated(self, run: TrainingRun) -> Self:
-        filled = self.replace(unit=self.unit or "person") if run.people else self
+        with_unit = self.replace(unit=self.unit or "person") if run.people else self
         if self.noise is not None:
-            return filled
-        rate, target = run.batch_size / run.records, self.epsilon or DEFAULT_EPSILON
+            return with_unit
+        rate = run.batch_size / run.records
+        target = self.epsilon or DEFAULT_EPSILON
         noise = accounting.noise_for(target, self.delta, rate, run.steps, run.preprocessing_noise)
-        return filled.replace(noise=noise, epsilon=None)
+        return with_unit.replace(noise=noise, epsilon=None)
 
     def guarantee(self, run: TrainingRun) -> Guarantee:
-        kind, proven = type(self), ("loss", "gradient", "draw", "training_set")
-        changed = [name for name in proven if getattr(kind, name) is not getattr(DPSGD, name)]
-        if changed and kind.guarantee is DPSGD.guarantee:
+        cls = type(self)
+        proven = ("loss", "gradient", "draw", "training_set")
+        changed = [name for name in proven if getattr(cls, name) is not getattr(DPSGD, name)]
+        if changed and cls.guarantee is DPSGD.guarantee:
             raise UsageError(
-                f"{kind.__name__} overrides DP-SGD's {changed[0]}, so DP-SGD's ε is not proven for "
+                f"{cls.__name__} overrides DP-SGD's {changed[0]}, so DP-SGD's ε is not proven for "
                 "it. Also override guarantee, and return None if it has no proof."
             )
-        rate, noise = run.batch_size / run.records, cast(float, self.noise)
+        rate = run.batch_size / run.records
+        noise = cast(float, self.noise)
         spent = accounting.epsilon(noise, self.delta, rate, run.steps, run.preprocessing_noise)
         return Guarantee(
             epsilon=spent if math.isfinite(spent) else None,
@@ -104,33 +107,35 @@ class DPSGD(Defense):
         people = step.people if self.unit == "person" else None
         units = trees.length(step.members) if people is None else len(people)
         records, assumed_units = step.sizes or (trees.length(step.members), units)
-        batch_size, expected = step.batch_size, step.batch_size * assumed_units / records
+        batch_size = step.batch_size
+        expected = step.batch_size * assumed_units / records
         if people is not None:  # With several rows, a layer's gradient is no outer product.
             step = step._replace(vector_layers=(), batch_size=math.ceil(expected))
-        size = self.microbatch or _microbatch(step, params)
+        microbatch = self.microbatch or _microbatch(step, params)
         rows, count = sample(drawn, records, batch_size, units)
-        rows = jnp.pad(rows, (0, size))
+        rows = jnp.pad(rows, (0, microbatch))
 
         def example_loss(params: PyTree, row: Array) -> Array:
             own = row[None] if people is None else jnp.asarray(people)[row]
             inputs, targets = trees.take(step.members, jnp.where(own >= 0, own, own[0]))
             logits, _ = step.forward(params, state, inputs, jax.random.fold_in(example_key, row))
-            each = jax.vmap(self.example_loss)(step.weighted(logits, targets), targets)
-            return losses.mean_where(each, own >= 0)
+            by_row = jax.vmap(self.example_loss)(step.weighted(logits, targets), targets)
+            return losses.mean_where(by_row, own >= 0)
 
         def add_clipped(index: Array, total: PyTree) -> PyTree:
-            positions = index * size + jnp.arange(size)
-            each = ExampleGradients.of(example_loss, params, rows[positions], step.vector_layers)
-            norms = jnp.sqrt(each.squared_norms())
+            positions = index * microbatch + jnp.arange(microbatch)
+            chosen = rows[positions]
+            gradients = ExampleGradients.of(example_loss, params, chosen, step.vector_layers)
+            norms = jnp.sqrt(gradients.squared_norms())
             # A gradient that overflows counts as zero, or its NaN would give the record away.
-            counts = jnp.isfinite(norms) & (positions < count)
-            scales = jnp.where(counts, self.clip / jnp.maximum(norms, self.clip), 0)
-            return optax.tree.add(total, each.only(counts).weighted_sum(scales))
+            is_counted = jnp.isfinite(norms) & (positions < count)
+            scales = jnp.where(is_counted, self.clip / jnp.maximum(norms, self.clip), 0)
+            return optax.tree.add(total, gradients.only(is_counted).weighted_sum(scales))
 
         deviation = cast(float, self.noise) * self.clip
         noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params, normal))
         # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
-        total = jax.lax.fori_loop(0, (count + size - 1) // size, add_clipped, noise)
+        total = jax.lax.fori_loop(0, (count + microbatch - 1) // microbatch, add_clipped, noise)
         return optax.tree.scale(1 / expected, total), state
 
 

@@ -1,7 +1,11 @@
-"""The defenses that change only the loss that a model trains with."""
+"""The defenses that change only the objective that a model trains on.
+
+CCL, RelaxLoss and HAMP reshape the loss, so that members are fitted less tightly. PAST adds a
+penalty on the weights, and Goldfish leaves some tokens out.
+"""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +16,12 @@ from entangle.defenses.base import Defense, Step, TrainingRun
 from entangle.errors import UsageError
 from entangle.numerics import losses, trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
+
+_RELAXLOSS_FORM = one_of("tables", "images")._replace(describes_data=True)
+#: With PAST's γ unbounded, one step's penalty can throw a weight far past zero.
+MOST_SENSITIVE = 10.0
+#: For Goldfish's hash, an odd number whose bits look random.
+_HASH_MULTIPLIER = 0x9E3779B1
 
 
 class CCL(Defense):
@@ -39,9 +49,6 @@ class CCL(Defense):
         return self.beta * jnp.mean(self.alpha * entropy - (1 - self.alpha) * concave)
 
 
-_FORM = one_of("tables", "images")._replace(describes_data=True)
-
-
 class RelaxLoss(Defense):
     """Holds the mean training loss near α, where plain training drives it to zero.
 
@@ -59,7 +66,7 @@ class RelaxLoss(Defense):
 
     alpha: Annotated[float, AMOUNT] = 1.0
     upper: Annotated[float, FRACTION] = 1.0
-    form: Annotated[str | None, _FORM] = None
+    form: Annotated[str | None, _RELAXLOSS_FORM] = None
 
     def check(self, run: TrainingRun) -> None:
         if self.alpha >= math.log(run.classes):
@@ -69,18 +76,19 @@ class RelaxLoss(Defense):
             )
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
-        classes, each = logits.shape[-1], -losses.label_log_probability(logits, targets)
+        classes = logits.shape[-1]
+        by_record = -losses.label_log_probability(logits, targets)
         # A tie with `upper` keeps its whole gradient, as under PyTorch's clamp.
-        kept = jnp.where(jnp.exp(-each) <= self.upper, jnp.exp(-each), self.upper)[:, None]
+        is_below = jnp.exp(-by_record) <= self.upper
+        kept = jnp.where(is_below, jnp.exp(-by_record), self.upper)[:, None]
         if self.form is None:
             kept = jax.lax.stop_gradient(kept)
-        flat = jnp.where(jax.nn.one_hot(targets, classes), kept, (1 - kept) / (classes - 1))
-        flattened = jax.vmap(losses.cross_entropy)(logits, flat)
+        flattened = jax.vmap(losses.cross_entropy)(logits, _soft_labels(targets, classes, kept))
         if self.form == "images":
-            flattened = (logits.argmax(-1) != targets) * flattened - each
+            flattened = (logits.argmax(-1) != targets) * flattened - by_record
         mean = super().loss(logits, targets, epoch)
-        odd = jnp.where(mean > self.alpha, mean, flattened.mean())
-        return jnp.where(epoch % 2 == 0, jnp.abs(mean - self.alpha), odd)
+        in_odd_epochs = jnp.where(mean > self.alpha, mean, flattened.mean())
+        return jnp.where(epoch % 2 == 0, jnp.abs(mean - self.alpha), in_odd_epochs)
 
 
 class HAMP(Defense):
@@ -104,8 +112,7 @@ class HAMP(Defense):
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         classes = logits.shape[-1]
-        kept = label_probability(self.gamma, classes)
-        soft = jnp.where(jax.nn.one_hot(targets, classes), kept, (1 - kept) / (classes - 1))
+        soft = _soft_labels(targets, classes, label_probability(self.gamma, classes))
         divergence = super().loss(logits, soft, epoch) - self.gamma * math.log(classes)
         if self.reduction == "mean":
             divergence /= classes
@@ -117,20 +124,22 @@ class HAMP(Defense):
         return jnp.take_along_axis(jnp.sort(random_logits, descending=True), places, axis=-1)
 
 
+def _soft_labels(labels: Array, classes: int, kept: Array) -> Array:
+    """Puts the probability `kept` on each label, and spreads the rest evenly."""
+    return jnp.where(jax.nn.one_hot(labels, classes), kept, (1 - kept) / (classes - 1))
+
+
 def label_probability(gamma: Scalar, classes: int) -> Array:
     """The probability on the label that gives entropy γ log K, with the rest spread evenly."""
 
     def narrow(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bounds[0] + bounds[1]) / 2
+        low, high = bounds
+        middle = (low + high) / 2
         entropy = special.entr(middle) + (classes - 1) * special.entr((1 - middle) / (classes - 1))
         too_flat = entropy > gamma * math.log(classes)
-        return jnp.where(too_flat, middle, bounds[0]), jnp.where(too_flat, bounds[1], middle)
+        return jnp.where(too_flat, middle, low), jnp.where(too_flat, high, middle)
 
     return jax.lax.fori_loop(0, 24, narrow, (jnp.float32(1 / classes), jnp.float32(1)))[1]
-
-
-#: With γ unbounded, one step's penalty can throw a weight far past zero.
-MOST_SENSITIVE = 10.0
 
 
 class PAST(Defense):
@@ -167,10 +176,6 @@ class PAST(Defense):
         return jax.tree.map(penalized, inside, outside, params), updated
 
 
-#: An odd number whose bits look random.
-_MULTIPLIER = 0x9E3779B1
-
-
 class Goldfish(Defense):
     """Leaves some tokens out of the loss, which makes a text harder for the model to recite.
 
@@ -187,7 +192,7 @@ class Goldfish(Defense):
     drop_one_in: Annotated[int, Rule(int, "from 2 to 65,536", lambda n: 2 <= n <= 2**16)] = 4
     context: Annotated[int, Rule(int, "from 1 to 256", lambda n: 1 <= n <= 256)] = 13
 
-    def training_set(self, members: Examples, reference: Examples, taught: Any) -> Examples:
+    def training_set(self, members: Examples, reference: Examples, taught: None) -> Examples:
         inputs, targets = members
         return inputs, jnp.where(self.dropped(inputs), -1, targets)
 
@@ -196,8 +201,7 @@ class Goldfish(Defense):
         padded = jnp.pad(inputs + 1, ((0, 0), (self.context - 1, 0))).astype(jnp.uint32)
         hashed = jnp.zeros(inputs.shape, jnp.uint32)
         for offset in range(self.context):
-            hashed = (hashed + padded[:, offset : offset + inputs.shape[1]]) * jnp.uint32(
-                _MULTIPLIER
-            )
+            tokens = padded[:, offset : offset + inputs.shape[1]]
+            hashed = (hashed + tokens) * jnp.uint32(_HASH_MULTIPLIER)
             hashed ^= hashed >> 16  # A product's low bits depend only on its factors' low bits.
         return hashed % self.drop_one_in == 0

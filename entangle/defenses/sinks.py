@@ -1,9 +1,12 @@
-"""The defenses that give each record a place to be memorized in, and remove it afterward."""
+"""The defenses that give each record a place to be memorized in, and remove it afterward.
+
+That place, the sink, is an offset on the logits in `LogitSink`, and some hidden units in
+`TiedDropout` and `MemSinks`. What ships is a plain network.
+"""
 
 import dataclasses
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -12,11 +15,13 @@ from entangle.components import AMOUNT, FILLED_IN, FRACTION, Trait
 from entangle.defenses.base import Defense, Step, TrainingRun
 from entangle.errors import NotApplicableError, UsageError
 from entangle.numerics import trees
+from entangle.numerics.example_gradients import changing_outputs
 from entangle.types import Array, PyTree, Variables
 
+#: The Flax collection that holds the offsets during training.
 _SINKS = "logit_sinks"
 #: One step at this rate takes up any error, and a higher power could overflow.
-_FASTEST = 100.0
+_HIGHEST_RATE = 100.0
 
 
 class LogitSink(Defense):
@@ -46,18 +51,20 @@ class LogitSink(Defense):
     def gradient(
         self, step: Step, params: PyTree, state: Variables, drawn: Array
     ) -> tuple[PyTree, Variables]:
-        (inputs, targets), offsets = trees.take(step.members, drawn), state[_SINKS]["offsets"]
+        inputs, targets = trees.take(step.members, drawn)
+        offsets = state[_SINKS]["offsets"]
 
-        def objective(params: PyTree, own: Array) -> tuple[Array, PyTree]:
+        def objective(params: PyTree, own_offsets: Array) -> tuple[Array, PyTree]:
             logits, updated = step.forward(params, state, inputs, step.key)
-            loss = self.loss(step.weighted(logits, targets) + own, targets, step.epoch)
+            loss = self.loss(step.weighted(logits, targets) + own_offsets, targets, step.epoch)
             return loss, (jax.vmap(self.example_loss)(logits, targets), updated)
 
         differentiate = jax.grad(objective, (0, 1), has_aux=True)
-        (gradient, slopes), (bare, updated) = differentiate(params, offsets[drawn])
-        rates = self.strength * (bare / jnp.log(offsets.shape[-1])) ** self.focus
+        (gradient, slopes), (bare_losses, updated) = differentiate(params, offsets[drawn])
+        rates = self.strength * (bare_losses / jnp.log(offsets.shape[-1])) ** self.focus
         # The loss is a mean over the batch, and an offset's step must not depend on its size.
-        moved = offsets.at[drawn].add(-jnp.minimum(rates, _FASTEST)[:, None] * len(drawn) * slopes)
+        changes = -jnp.minimum(rates, _HIGHEST_RATE)[:, None] * len(drawn) * slopes
+        moved = offsets.at[drawn].add(changes)
         return gradient, {**updated, _SINKS: {"offsets": moved}}
 
 
@@ -101,15 +108,12 @@ class TiedDropout(Defense):
     ) -> tuple[PyTree, Variables]:
         numbers = {layer: number for number, (layer, _) in enumerate(self.hidden_layers)}
 
-        def drop(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-            outputs, path = call(*args, **kwargs), "/".join(context.module.path)
-            if context.method_name != "__call__" or path not in numbers:
-                return outputs
+        def drop(path: str, inputs: Array, outputs: Array) -> Array:
             used = self.units_of(drawn, numbers[path], outputs.shape[-1])
             # This comes before the activation, but ReLU and GELU both keep a zero.
             return outputs * jnp.expand_dims(used, range(1, outputs.ndim - 1))
 
-        with nn.intercept_methods(drop):
+        with changing_outputs(numbers, drop):
             return super().gradient(step, params, state, drawn)
 
     def without_sinks(self, variables: Variables) -> Variables:

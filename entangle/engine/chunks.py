@@ -15,13 +15,15 @@ from flax import struct
 
 from entangle.engine import hosts
 from entangle.engine.devices import Waves
-from entangle.engine.procedure import LoopProcedure, Procedure
+from entangle.engine.procedure import Data, LoopProcedure, Procedure
+from entangle.models.network import Network
 from entangle.types import Array, PyTree, Scalar
 
 SECONDS_A_CHUNK = 1.0
 SECONDS_BETWEEN_SNAPSHOTS = 120.0
 #: Starting a chunk may take this share of its time. Chunks get longer where it would take more.
 _MOST_OVERHEAD = 0.02
+#: A chunk has at most so many times the steps of the one before.
 _FASTEST_GROWTH = 32
 
 
@@ -63,8 +65,8 @@ class Pace:
 class _Begin(Procedure):
     whole: LoopProcedure
 
-    def __call__(self, *args: Any, **earlier: Any) -> PyTree:
-        loop = self.whole.loop(*args, **earlier)
+    def __call__(self, key: Array, network: Network, data: Data, **earlier: PyTree) -> PyTree:
+        loop = self.whole.loop(key, network, data, **earlier)
         return _packed(loop.begin()), loop.steps
 
 
@@ -73,7 +75,9 @@ class _Advance(Procedure):
     first: Scalar
     last: Scalar
 
-    def __call__(self, key: Array, network: Any, data: Any, state: PyTree, **earlier: Any) -> Any:
+    def __call__(
+        self, key: Array, network: Network, data: Data, state: PyTree, **earlier: PyTree
+    ) -> PyTree:
         loop = self.whole.loop(key, network, data, **earlier)
         return _packed(loop.advance(_unpacked(state), self.first, self.last))
 
@@ -81,7 +85,9 @@ class _Advance(Procedure):
 class _End(Procedure):
     whole: LoopProcedure
 
-    def __call__(self, key: Array, network: Any, data: Any, state: PyTree, **earlier: Any) -> Any:
+    def __call__(
+        self, key: Array, network: Network, data: Data, state: PyTree, **earlier: PyTree
+    ) -> PyTree:
         return self.whole.loop(key, network, data, **earlier).end(_unpacked(state))
 
 
@@ -99,22 +105,26 @@ def run(
     """
     state = apply(_Begin(procedure))
     steps = int(np.max(jax.device_get(state.parts[0][1])))
-    state.parts, start = [part for part, _ in state.parts], 0
-    if watch.resume and _fits(watch.resume, steps, state):
-        start, structure = watch.resume.step, jax.tree.structure(state.parts[0])
+    state.parts = [part for part, _ in state.parts]
+    start = 0
+    if watch.resume and _can_resume(watch.resume, steps, state):
+        start = watch.resume.step
+        structure = jax.tree.structure(state.parts[0])
         state = spread(jax.tree.unflatten(structure, watch.resume.arrays))
 
     def advanced(state: Waves, first: int, last: int) -> tuple[Waves, float]:
         def tell(share: float) -> None:
             watch.tell((first + share * (last - first) - start) / (steps - start))
 
-        started, part = time.perf_counter(), _Advance(procedure, np.int32(first), np.int32(last))
-        return apply(part, state, tell=tell), (time.perf_counter() - started) / len(state.parts)
+        started = time.perf_counter()
+        state = apply(_Advance(procedure, np.int32(first), np.int32(last)), state, tell=tell)
+        return state, (time.perf_counter() - started) / len(state.parts)
 
     if pace.seconds is None and start < steps:
         state, _ = advanced(state, start, start)  # It only compiles.
         pace.seconds = max(SECONDS_A_CHUNK, advanced(state, start, start)[1] / _MOST_OVERHEAD)
-    step, saved = start, time.monotonic()
+    step = start
+    saved = time.monotonic()
     while step < steps:
         is_due = time.monotonic() - saved >= SECONDS_BETWEEN_SNAPSHOTS
         size, is_due = np.min(hosts.gather([pace.steps, int(is_due)]), axis=0).tolist()
@@ -128,21 +138,21 @@ def run(
     return apply(_End(procedure), state).fetch()
 
 
-def _fits(snapshot: Snapshot, steps: int, state: Waves) -> bool:
+def _can_resume(snapshot: Snapshot, steps: int, state: Waves) -> bool:
     """An upgrade of optax can change what an optimizer keeps."""
-    ours = [(a.dtype, a.shape[len(state.shape) :]) for a in jax.tree.leaves(state.parts[0])]
-    return snapshot.steps == steps and ours == [(a.dtype, a.shape[1:]) for a in snapshot.arrays]
+    expected = [(a.dtype, a.shape[len(state.shape) :]) for a in jax.tree.leaves(state.parts[0])]
+    return snapshot.steps == steps and expected == [(a.dtype, a.shape[1:]) for a in snapshot.arrays]
 
 
 class _Key(struct.PyTreeNode):
     """A random key as plain numbers, which NumPy can hold. Some optimizers keep one."""
 
     data: Array
-    kind: Any = struct.field(pytree_node=False)
+    impl: Any = struct.field(pytree_node=False)
 
 
 def _packed(state: PyTree) -> PyTree:
-    def pack(leaf: Any) -> Any:
+    def pack(leaf: Array) -> Array | _Key:
         if not jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key):
             return leaf
         return _Key(jax.random.key_data(leaf), jax.random.key_impl(leaf))
@@ -151,8 +161,9 @@ def _packed(state: PyTree) -> PyTree:
 
 
 def _unpacked(state: PyTree) -> PyTree:
-    def unpack(leaf: Any) -> Any:
-        is_key = isinstance(leaf, _Key)
-        return jax.random.wrap_key_data(leaf.data, impl=leaf.kind) if is_key else leaf
+    def unpack(leaf: Array | _Key) -> Array:
+        if isinstance(leaf, _Key):
+            return jax.random.wrap_key_data(leaf.data, impl=leaf.impl)
+        return leaf
 
     return jax.tree.map(unpack, state, is_leaf=lambda node: isinstance(node, _Key))

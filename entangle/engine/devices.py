@@ -1,4 +1,8 @@
-"""Finds the devices, and maps a function over them."""
+"""This host's devices: how many there are, their memory, and mapping a function over them.
+
+A `Mapper` runs one function for any number of models. The models go in *waves*, each of which fills
+every device once, so that all waves share one compiled program.
+"""
 
 import contextlib
 import dataclasses
@@ -6,7 +10,6 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import joblib
@@ -16,6 +19,9 @@ from entangle import memory
 from entangle.errors import UsageError
 from entangle.numerics import trees
 from entangle.types import PyTree
+
+#: `function(shared, *per_model)`
+PerModel = Callable[..., PyTree]
 
 
 def use_cores() -> None:
@@ -32,8 +38,8 @@ def use_cores() -> None:
 
 def describe() -> str:
     """The devices in words, such as `2 × cpu`."""
-    hosts = f" in {jax.process_count()} hosts" * (jax.process_count() > 1)
-    return f"{jax.device_count()} × {jax.devices()[0].device_kind}{hosts}"
+    devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    return f"{devices} in {jax.process_count()} hosts" if jax.process_count() > 1 else devices
 
 
 def free_memory() -> int:
@@ -42,19 +48,6 @@ def free_memory() -> int:
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return memory.available() // jax.local_device_count()
-
-
-#: `function(shared, *per_model)`
-PerModel = Callable[..., PyTree]
-
-
-@functools.lru_cache(maxsize=16)
-def _across(function: PerModel, devices: tuple[Any, ...], vectorized: bool) -> Any:
-    def one(shared: PyTree, per_model: tuple[PyTree, ...]) -> PyTree:
-        return function(shared, *per_model)
-
-    on_device = jax.vmap(one, in_axes=(None, 0)) if vectorized else one
-    return jax.pmap(on_device, in_axes=(None, 0), devices=devices)
 
 
 @dataclasses.dataclass
@@ -71,11 +64,12 @@ class Waves:
 
     def fetch(self) -> PyTree:
         """Returns the values in NumPy, stacked by model."""
-        size, axes = math.prod(self.shape), len(self.shape)
+        size = math.prod(self.shape)
+        axes = len(self.shape)
 
-        def join(*parts: Any) -> np.ndarray:
+        def join(*parts: jax.Array) -> np.ndarray:
             flat = [np.asarray(part).reshape(size, *part.shape[axes:]) for part in parts]
-            return (np.concatenate(flat) if flat[1:] else flat[0])[: self.models]
+            return (np.concatenate(flat) if len(flat) > 1 else flat[0])[: self.models]
 
         return jax.tree.map(join, *self.parts)
 
@@ -92,7 +86,7 @@ class Mapper:
         self._mesh = jax.sharding.Mesh(np.array(self._devices), ("devices",))
         self.width = width
         # A sweep over many networks would push its own programs out of the shared cache.
-        self._programs = functools.cache(functools.partial(_across, function, self._devices))
+        self._programs = functools.cache(functools.partial(_pmapped, function, self._devices))
 
     def __call__(self, shared: PyTree, stacked: PyTree) -> PyTree:
         """Returns NumPy results, stacked like the input."""
@@ -104,11 +98,10 @@ class Mapper:
 
     def spread(self, stacked: PyTree) -> Waves:
         """Deals stacked values out to the devices."""
-        models, shape = trees.length(stacked), self._shape
-        # Repeating the last model fills a short wave, so that it needs no compilation of its own.
-        rows = np.minimum(np.arange(models + -models % math.prod(shape)), models - 1)
+        models = trees.length(stacked)
+        shape = self._shape
         sharding = jax.NamedSharding(self._mesh, jax.P("devices"))
-        waves = (trees.take(stacked, wave) for wave in rows.reshape(-1, *shape))
+        waves = (trees.take(stacked, wave) for wave in filled_rows(models, shape))
         return Waves([jax.device_put(wave, sharding) for wave in waves], shape, models)
 
     def apply(
@@ -138,11 +131,32 @@ class Mapper:
     def _in_waves(
         self, shared: PyTree, per_model: tuple[Waves, ...], tell: Callable[[float], None]
     ) -> Waves:
-        for waves in (waves for waves in per_model if waves.shape != self._shape):
-            stacked, waves.parts = waves.fetch(), []  # Frees the devices' memory first.
-            waves.parts, waves.shape = self.spread(stacked).parts, self._shape
-        mapped, parts = self._programs(self.width > 1), []
+        for waves in per_model:
+            if waves.shape != self._shape:
+                stacked = waves.fetch()
+                waves.parts = []  # Frees the devices' memory first.
+                waves.parts = self.spread(stacked).parts
+                waves.shape = self._shape
+        mapped = self._programs(self.width > 1)
+        parts = []
         for wave in zip(*(waves.parts for waves in per_model), strict=True):
             parts.append(jax.block_until_ready(mapped(shared, wave)))
             tell(len(parts) / len(per_model[0].parts))
         return Waves(parts, self._shape, per_model[0].models)
+
+
+def filled_rows(count: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Cuts the indices of so many items into parts of one shape.
+
+    Repeating the last item fills a short part, so that it needs no compilation of its own.
+    """
+    return np.minimum(np.arange(count + -count % math.prod(shape)), count - 1).reshape(-1, *shape)
+
+
+@functools.lru_cache(maxsize=16)
+def _pmapped(function: PerModel, devices: tuple[jax.Device, ...], vectorized: bool) -> PerModel:
+    def one(shared: PyTree, per_model: tuple[PyTree, ...]) -> PyTree:
+        return function(shared, *per_model)
+
+    on_device = jax.vmap(one, in_axes=(None, 0)) if vectorized else one
+    return jax.pmap(on_device, in_axes=(None, 0), devices=devices)

@@ -11,18 +11,27 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Protocol
 
 import cloudpickle
 import joblib
 import numpy as np
+from numpy.typing import ArrayLike
 
 #: A probability of zero is raised to this, or to half of the least other, whichever is lower.
 ZERO = 1e-3
 
 
+class SupportsFit(Protocol):
+    """A user's estimator. More of scikit-learn's methods are used if it has them."""
+
+    def fit(self, inputs: np.ndarray, targets: np.ndarray, /) -> object: ...
+
+    def predict(self, inputs: np.ndarray, /) -> ArrayLike: ...
+
+
 def fit_each(
-    estimator: Any,
+    estimator: SupportsFit,
     users_modules: Collection[str],
     seeds: list[int],
     members: np.ndarray,
@@ -40,7 +49,9 @@ def fit_each(
             cloudpickle.register_pickle_by_value(module)
         packed = cloudpickle.dumps(estimator)
         jobs = (
-            joblib.delayed(_fit)(packed, seed, pool[0][rows], pool[1][rows], queries, outputs)
+            joblib.delayed(_fit_in_worker)(
+                packed, seed, pool[0][rows], pool[1][rows], queries, outputs
+            )
             for seed, rows in zip(seeds, members, strict=True)
         )
         # With one job, joblib would fit in this process, and reseed the caller's generators.
@@ -51,9 +62,9 @@ def fit_each(
             initializer=_end_with,
             initargs=(os.getpid(),),
         )
-        for found in workers(jobs):
+        for result in workers(jobs):
             done += 1
-            yield found
+            yield result
     except Exception as error:  # It cannot be sent, or it took its worker down.
         yield from [_cause(error)] * (len(seeds) - done)
     finally:
@@ -76,7 +87,7 @@ def _is_importable(module: str) -> bool:
     return importlib.machinery.PathFinder.find_spec(module.partition(".")[0]) is not None
 
 
-def _fit(
+def _fit_in_worker(
     packed: bytes,
     seed: int,
     inputs: np.ndarray,
@@ -91,7 +102,9 @@ def _fit(
         return _cause(error)
 
 
-def fit(estimator: Any, inputs: np.ndarray, targets: np.ndarray, outputs: int) -> Any:
+def fit(
+    estimator: SupportsFit, inputs: np.ndarray, targets: np.ndarray, outputs: int
+) -> SupportsFit:
     """Fits the estimator in this process, and returns it."""
     # XGBoost takes only labels with no gaps, and these members may lack a class.
     answers = np.array(targets) if outputs == 1 else np.unique_inverse(targets).inverse_indices
@@ -99,22 +112,24 @@ def fit(estimator: Any, inputs: np.ndarray, targets: np.ndarray, outputs: int) -
     return estimator
 
 
-def outputs_of(fitted: Any, inputs: np.ndarray, outputs: int, seen: np.ndarray) -> np.ndarray:
+def outputs_of(
+    fitted: SupportsFit, inputs: np.ndarray, outputs: int, seen: np.ndarray
+) -> np.ndarray:
     """Returns `[inputs, outputs]` logits or predictions. A classifier knows the `seen` classes."""
     if outputs == 1:
         return _shaped(fitted.predict(np.array(inputs)), len(inputs), 1, "predict")
-    found = _logits(fitted, np.array(inputs), len(seen))
-    logits = np.full((len(inputs), outputs), min(found.min(), np.log(ZERO)))
-    logits[:, seen] = found
+    of_seen = _logits(fitted, np.array(inputs), len(seen))
+    logits = np.full((len(inputs), outputs), min(of_seen.min(), np.log(ZERO)))
+    logits[:, seen] = of_seen
     return logits
 
 
-def unseeded(estimator: Any) -> Any:
+def unseeded(estimator: SupportsFit) -> SupportsFit:
     """Returns a new copy with no `random_state`, since a known seed gives its noise away."""
     return _cloned(estimator, lambda _: None)
 
 
-def _seeded(estimator: Any, seed: int) -> Any:
+def _seeded(estimator: SupportsFit, seed: int) -> SupportsFit:
     """Returns a new copy, and seeds whatever the user left unseeded."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
@@ -123,19 +138,19 @@ def _seeded(estimator: Any, seed: int) -> Any:
     return _cloned(estimator, lambda own: seed if own is None else own)
 
 
-def _cloned(estimator: Any, new_state: Callable[[Any], Any]) -> Any:
+def _cloned(estimator: SupportsFit, new_state: Callable[[object], object]) -> SupportsFit:
     """Forgets any earlier fit, and passes each `random_state` through a function."""
     if not hasattr(estimator, "get_params"):
         return copy.deepcopy(estimator)
     from sklearn.base import clone  # Slow to import.
 
-    estimator = clone(estimator)
-    settings = estimator.get_params()
+    cloned = clone(estimator)
+    settings = cloned.get_params()
     states = {key: new_state(settings[key]) for key in settings if key.endswith("random_state")}
-    return estimator.set_params(**states) if states else estimator
+    return cloned.set_params(**states) if states else cloned
 
 
-def _logits(estimator: Any, inputs: np.ndarray, classes: int) -> np.ndarray:
+def _logits(estimator: SupportsFit, inputs: np.ndarray, classes: int) -> np.ndarray:
     """From the most telling output that the estimator has."""
     if hasattr(estimator, "predict_proba"):
         shares = _shaped(estimator.predict_proba(inputs), len(inputs), classes, "predict_proba")
@@ -152,9 +167,10 @@ def _logits(estimator: Any, inputs: np.ndarray, classes: int) -> np.ndarray:
     return np.log(np.where(shares > 0, shares, min(ZERO, shares[shares > 0].min() / 2)))
 
 
-def _shaped(given: Any, records: int, width: int, method: str) -> np.ndarray:
+def _shaped(given: ArrayLike, records: int, width: int, method: str) -> np.ndarray:
     values = np.asarray(given, np.float64)
-    if values.shape not in ((records, width), (records,) * (width == 1)):
+    is_column = width == 1 and values.shape == (records,)
+    if values.shape != (records, width) and not is_column:
         raise ValueError(f"{method} gave the shape {values.shape}, not {(records, width)}")
     if not np.isfinite(values).all():
         raise ValueError(f"{method} gave NaN or infinity")

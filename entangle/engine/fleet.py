@@ -1,17 +1,21 @@
-"""Maps a procedure over many models, and keeps what they share on the devices."""
+"""Maps a procedure over many models, on all devices and hosts.
+
+A `Fleet` gives each model its key and its rows of the records, as a `Roster` says. What the models
+share, the records and any frozen weights, is placed on the devices once.
+"""
 
 import copy
 import functools
 import time
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
 
 import jax
 import numpy as np
 
 from entangle.engine import chunks, hosts
-from entangle.engine.devices import Mapper, PerModel, Waves
+from entangle.engine.devices import Mapper, PerModel, Waves, filled_rows
 from entangle.engine.procedure import (
     Data,
     HostProcedure,
@@ -25,57 +29,6 @@ from entangle.types import Array, PyTree, Scalar, Variables
 
 #: How many records a frozen backbone takes at once.
 _BATCH_SIZE = 16
-
-
-class Resident:
-    """Places each array once, whichever networks and sets of records it is part of."""
-
-    def __init__(self, mapper: Mapper, devices: int):
-        self._mapper, self._devices = mapper, devices
-        #: By its `id`, each array and its copy. Keeping the array keeps another from taking its id.
-        self._placed: dict[int, tuple[Any, Array]] = {}
-        self._features: dict[tuple[Network, int], np.ndarray] = {}
-        self._backbones = functools.cache(self._backbone)
-
-    def of(
-        self, network: Network, data: Data, tell: Callable[[float], None]
-    ) -> tuple[Data, Variables | None]:
-        """Returns the records and the frozen variables.
-
-        If only a head trains, the records' features take their place. `tell` gets the share of
-        those that has been computed.
-        """
-        if network.takes_features:
-            inputs, targets = zip(data.pool, data.reference, data.test, strict=True)
-            features = self._features_of(network, inputs, tell)
-            pool, reference, test = zip(features, targets, strict=True)
-            data = data._replace(pool=pool, reference=reference, test=test)
-        return jax.tree.map(self._place, (data, network.frozen))
-
-    def _place(self, array: Any) -> Array:
-        if id(array) not in self._placed:
-            self._placed[id(array)] = array, self._mapper.place(array)
-        return self._placed[id(array)][1]
-
-    def _features_of(
-        self, network: Network, sets: Sequence[np.ndarray], tell: Callable[[float], None]
-    ) -> list[np.ndarray]:
-        keys = [(network, id(inputs)) for inputs in sets]
-        if not self._features.keys() >= set(keys):
-            inputs, mapper = np.concatenate(sets), self._backbones(network)
-            rows = np.minimum(np.arange(len(inputs) + -len(inputs) % _BATCH_SIZE), len(inputs) - 1)
-            batches = mapper.spread(inputs[rows.reshape(-1, _BATCH_SIZE)])
-            found = mapper.apply(
-                jax.tree.map(self._place, network.frozen), batches, tell=tell
-            ).fetch()
-            parts = np.split(np.concatenate(found), np.cumsum([len(each) for each in sets]))
-            self._features |= zip(keys, parts, strict=False)  # The last part only fills a batch.
-        return [self._features[key] for key in keys]
-
-    def _backbone(self, network: Network) -> Mapper:
-        return Mapper(lambda frozen, batch: network.holding(frozen).features(batch), self._devices)
-
-
 #: A number, or the words of a `secret_seed`.
 Seed = Scalar | np.ndarray
 
@@ -108,7 +61,8 @@ def stream_number(name: str) -> np.uint32:
 @functools.lru_cache(maxsize=8)  # The same function, so that a second study compiles nothing.
 def _one_model(network: Network) -> PerModel:
     def run(shared: PyTree, per_model: PyTree, *state: PyTree) -> PyTree:
-        (procedure, data, frozen, seed, stream), (model, rows, earlier) = shared, per_model
+        procedure, data, frozen, seed, stream = shared
+        model, rows, earlier = per_model
         key = model_key(seed, model, stream)
         return procedure(key, network.holding(frozen), data._replace(**rows), *state, **earlier)
 
@@ -125,11 +79,13 @@ class Fleet:
     def __init__(self, roster: Roster, network: Network, data: Data, devices: int, per_device: int):
         """Uses `devices` of each host's devices, and gives each `per_device` models a group."""
         self._roster = roster
-        self._devices, self._per_device = devices, per_device
+        self._devices = devices
+        self._per_device = per_device
         self._mapper = Mapper(_one_model(network), devices)
-        self._network, self._data = network, data
-        self._resident = Resident(self._mapper, devices)  # The fleets from `on` share it.
-        self._paces: dict[Any, chunks.Pace] = {}
+        self._network = network
+        self._data = data
+        self._resident = _SharedArrays(self._mapper, devices)  # The fleets from `on` share it.
+        self._paces: dict[Hashable, chunks.Pace] = {}
         self._siblings = {(network, id(data)): self}
         self.group_size = hosts.count() * devices * per_device
 
@@ -138,7 +94,8 @@ class Fleet:
         if (network, id(data)) not in self._siblings:
             other = self._siblings[network, id(data)] = copy.copy(self)
             other._mapper = Mapper(_one_model(network), self._devices, self.width)
-            other._network, other._data = network, data
+            other._network = network
+            other._data = data
         return self._siblings[network, id(data)]
 
     @property
@@ -159,22 +116,25 @@ class Fleet:
         watch: chunks.Watch | None = None,
     ) -> PyTree:
         """The procedure's results for the models with these indices, stacked like `earlier`."""
-        share, watch = hosts.share_of(len(models)), watch or chunks.Watch()
+        share = hosts.share_of(len(models))
+        watch = watch or chunks.Watch()
 
-        def ours(stacked: PyTree) -> PyTree:
+        def local(stacked: PyTree) -> PyTree:
             return trees.take(stacked, share)
 
-        def everyones(stacked: PyTree) -> PyTree:
+        def gathered(stacked: PyTree) -> PyTree:
             first, *others = hosts.gather(stacked)
             if not others:
                 return first
             return jax.tree.map(lambda *rows: np.concatenate(rows)[: len(models)], first, *others)
 
-        if resume := watch.resume:
-            watch = watch._replace(resume=resume._replace(arrays=ours(resume.arrays)))
-        if save := watch.save:
-            watch = watch._replace(save=lambda s: save(s._replace(arrays=everyones(s.arrays))))
-        return everyones(self._run_here(procedure, stream, ours(models), ours(earlier), watch))
+        save = watch.save
+        resume = watch.resume
+        if resume:
+            watch = watch._replace(resume=resume._replace(arrays=local(resume.arrays)))
+        if save:
+            watch = watch._replace(save=lambda s: save(s._replace(arrays=gathered(s.arrays))))
+        return gathered(self._run_here(procedure, stream, local(models), local(earlier), watch))
 
     def tune(self, probe: Callable[[], object]) -> None:
         """Times a probe with a device's models one at a time and all at once; keeps the faster."""
@@ -196,21 +156,21 @@ class Fleet:
         watch: chunks.Watch,
     ) -> PyTree:
         if isinstance(procedure, HostProcedure):
-            each = [procedure(**trees.take(earlier, row)) for row in range(len(models))]
-            return jax.tree.map(lambda *rows: np.stack(rows), *each)
+            results = [procedure(**trees.take(earlier, row)) for row in range(len(models))]
+            return jax.tree.map(lambda *rows: np.stack(rows), *results)
         if isinstance(procedure, OutsideProcedure):
             draws = (np.random.RandomState(np.append(self._roster.seed, model)) for model in models)
             seeds = [rng.randint(2**31) for rng in draws]
             return procedure.run(seeds, self._roster.members(models), self._data)
         rows = {
-            "member_rows": _rows(self._roster.members(models)),
-            "reference_rows": _rows(self._roster.known(models)),
+            "member_rows": _marked_rows(self._roster.members(models)),
+            "reference_rows": _marked_rows(self._roster.known(models)),
         }
         placed = self._resident.of(self._network, self._data, watch.tell)
         common = *placed, np.asarray(self._roster.seed, np.uint32), stream_number(stream)
         inputs = self._mapper.spread((models.astype(np.int32), rows, earlier))
 
-        def apply(part: Procedure, *state: Waves, **options: Any) -> Waves:
+        def apply(part: Procedure, *state: Waves, **options: Callable[[float], None]) -> Waves:
             return self._mapper.apply((part, *common), inputs, *state, **options)
 
         if not isinstance(procedure, LoopProcedure):
@@ -220,5 +180,54 @@ class Fleet:
         return chunks.run(procedure, apply, self._mapper.spread, pace, watch)
 
 
-def _rows(flags: np.ndarray) -> np.ndarray:
+class _SharedArrays:
+    """Places each array once, whichever networks and sets of records it is part of."""
+
+    def __init__(self, mapper: Mapper, devices: int):
+        self._mapper = mapper
+        self._devices = devices
+        #: By its `id`, each array and its copy. Keeping the array keeps another from taking its id.
+        self._placed: dict[int, tuple[np.ndarray, Array]] = {}
+        self._features: dict[tuple[Network, int], np.ndarray] = {}
+        self._backbones = functools.cache(self._backbone)
+
+    def of(
+        self, network: Network, data: Data, tell: Callable[[float], None]
+    ) -> tuple[Data, Variables | None]:
+        """Returns the records and the frozen variables.
+
+        If only a head trains, the records' features take their place. `tell` gets the share of
+        those that has been computed.
+        """
+        if network.takes_features:
+            inputs, targets = zip(data.pool, data.reference, data.test, strict=True)
+            features = self._features_of(network, inputs, tell)
+            pool, reference, test = zip(features, targets, strict=True)
+            data = data._replace(pool=pool, reference=reference, test=test)
+        return jax.tree.map(self._place, (data, network.frozen))
+
+    def _place(self, array: np.ndarray) -> Array:
+        if id(array) not in self._placed:
+            self._placed[id(array)] = array, self._mapper.place(array)
+        return self._placed[id(array)][1]
+
+    def _features_of(
+        self, network: Network, sets: Sequence[np.ndarray], tell: Callable[[float], None]
+    ) -> list[np.ndarray]:
+        keys = [(network, id(inputs)) for inputs in sets]
+        if not self._features.keys() >= set(keys):
+            inputs = np.concatenate(sets)
+            mapper = self._backbones(network)
+            batches = mapper.spread(inputs[filled_rows(len(inputs), (_BATCH_SIZE,))])
+            frozen = jax.tree.map(self._place, network.frozen)
+            features = np.concatenate(mapper.apply(frozen, batches, tell=tell).fetch())
+            parts = np.split(features, np.cumsum(list(map(len, sets))))
+            self._features |= zip(keys, parts, strict=False)  # The last part only fills a batch.
+        return [self._features[key] for key in keys]
+
+    def _backbone(self, network: Network) -> Mapper:
+        return Mapper(lambda frozen, batch: network.holding(frozen).features(batch), self._devices)
+
+
+def _marked_rows(flags: np.ndarray) -> np.ndarray:
     return np.stack([np.flatnonzero(row) for row in flags]).astype(np.int32)

@@ -15,6 +15,7 @@ from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from entangle.errors import HostLostError, UsageError
+from entangle.types import PyTree
 
 T = TypeVar("T")
 _MOST_BYTES_AT_ONCE = 2**24
@@ -112,7 +113,7 @@ def by_leader(function: Callable[[], T], *expected: type[Exception]) -> T:
     if count() == 1:
         return function()
     kinds: tuple[type[Exception], ...] = (*expected, UsageError, OSError)
-    outcome: dict[str, Any] = {}
+    outcome: dict[str, PyTree] = {}
     if is_leader():
         try:
             outcome = {"result": function()}

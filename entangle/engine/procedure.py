@@ -13,6 +13,8 @@ from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
 #: `{"variables": ...}`, with a `"mask"` if weights were chosen.
 Model = dict[str, PyTree]
+#: Indices of records, on the host or on a device.
+Rows = np.ndarray | Array
 #: The entry of an `OutsideProcedure`'s results that says why a model failed.
 FAILURE = "failure"
 
@@ -22,6 +24,8 @@ class Data(NamedTuple):
 
     Attributes:
         pretrained: Those of its variables that every model starts from. The rest are drawn afresh.
+        member_rows: The rows of the pool that it trains on, by default all.
+        reference_rows: The rows of the reference set that it may use, by default all.
         people: If records belong to people, `[people, most rows]`: each one's rows of the pool,
             padded with -1.
     """
@@ -39,11 +43,12 @@ class Data(NamedTuple):
         return _chosen(self.pool, self.member_rows)
 
     @property
-    def member_people(self) -> Any:
+    def member_people(self) -> Rows | None:
         """Like `people`, for the members alone and with rows of `members`."""
         if self.people is None or self.member_rows is None:
             return self.people
-        members, pool = len(self.member_rows), trees.length(self.pool)
+        members = len(self.member_rows)
+        pool = trees.length(self.pool)
         # The entry after the pool's last stays -1, and is where the padding leads.
         place = jnp.full(pool + 1, -1).at[self.member_rows].set(jnp.arange(members))
         rows = place[self.people]
@@ -56,7 +61,7 @@ class Data(NamedTuple):
         return _chosen(self.reference, self.reference_rows)
 
 
-def _chosen(records: Examples, rows: Any) -> Examples:
+def _chosen(records: Examples, rows: Rows | None) -> Examples:
     return records if rows is None else trees.take(records, rows)
 
 
@@ -67,7 +72,7 @@ class Procedure(struct.PyTreeNode):
     the procedures that it builds on. A fleet maps it over models without knowing what it does.
     """
 
-    def __call__(self, *args: Any, **earlier: Any) -> PyTree:
+    def __call__(self, *args: Any, **earlier: PyTree) -> PyTree:
         raise NotImplementedError
 
     def passes(self) -> float:
@@ -110,11 +115,11 @@ class Loop(NamedTuple):
 class LoopProcedure(Procedure):
     """A procedure that a fleet runs in chunks, so that it can show progress, stop and resume."""
 
-    def loop(self, *args: Any, **earlier: Any) -> Loop:
+    def loop(self, *args: Any, **earlier: PyTree) -> Loop:
         """Takes the arguments of a call."""
         raise NotImplementedError
 
-    def __call__(self, *args: Any, **earlier: Any) -> PyTree:
+    def __call__(self, *args: Any, **earlier: PyTree) -> PyTree:
         loop = self.loop(*args, **earlier)
         return loop.end(loop.advance(loop.begin(), 0, loop.steps))
 

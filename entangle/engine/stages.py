@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from entangle.components import Component, setting_fields
 from entangle.engine.procedure import Data, Procedure
 from entangle.models.network import Network
-from entangle.types import PyTree
+from entangle.types import Json, PyTree
 
 #: The kinds of stage whose results are shaped like a model, and so go into an orbax checkpoint.
 KINDS_WITH_WEIGHTS = ("initial", "base", "scores", "defended")
@@ -42,7 +41,7 @@ class Stage:
     kind: str
     procedure: Procedure
     needs: dict[str, "Stage"] = dataclasses.field(default_factory=dict)
-    context: dict[str, Any] | None = None
+    context: Json | None = None
     starts: Workload | None = None
 
     @property
@@ -51,7 +50,7 @@ class Stage:
         return self.starts or next(iter(self.needs.values())).workload
 
     @functools.cached_property
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Json:
         """All that its results depend on, as JSON."""
         needs = {name: stage.key for name, stage in self.needs.items()}
         return {"procedure": describe(self.procedure), "needs": needs, "context": self.context}
@@ -73,7 +72,8 @@ class Stage:
             "scores": "Lower score.learning_rate.",
             "defended": "Lower finetune.learning_rate, or soften the arm's defense.",
         }.get(self.kind, "Lower train.learning_rate, or scale the inputs.")
-        if not (culprit := self.procedure.users_code()):
+        culprit = self.procedure.users_code()
+        if not culprit:
             return f"training gave NaN{where}. {remedy}"
         return (
             f"{culprit} gave NaN or infinity{where}. Look in it for a division by zero, or for a "
@@ -105,7 +105,7 @@ def digest(arrays: PyTree) -> str:
     return hashed.hexdigest()
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> object:
     """Turns a procedure, or any of its parts, into the JSON that a stage's key is a hash of."""
     if hasattr(value, "fingerprint") and not isinstance(value, Component):
         return value.fingerprint

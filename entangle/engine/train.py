@@ -1,8 +1,12 @@
-"""The training loop, and the augmentation of its images."""
+"""The one training loop, which every defense runs in.
+
+A `Recipe` says how to train, and a `Trainer` takes any stretch of its steps. The changes to images
+at the end serve both augmentation and the queries that allow for it.
+"""
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,37 +15,12 @@ from flax import struct
 
 from entangle import masks
 from entangle.defenses.base import Defense, Step
-from entangle.engine.procedure import in_rounds
+from entangle.engine.procedure import Rows, in_rounds
 from entangle.models.network import Network, split_state
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
-
-def crop_and_flip(key: Array, images: Array) -> Array:
-    """Shifts each image by up to an eighth of its size, filling with black, and mirrors half."""
-    count, height, width, _ = images.shape
-    margin = min(height, width) // 8
-    padded = jnp.pad(images, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
-    shift_key, flip_key = jax.random.split(key)
-    shifts = jax.random.randint(shift_key, (count, 2), 0, 2 * margin + 1)
-
-    def crop(image: Array, shift: Array) -> Array:
-        return jax.lax.dynamic_slice(image, (shift[0], shift[1], 0), images.shape[1:])
-
-    cropped = jax.vmap(crop)(padded, shifts)
-    flips = jax.random.bernoulli(flip_key, shape=(count, 1, 1, 1))
-    return jnp.where(flips, mirror(cropped), cropped)
-
-
-def mirror(images: Array) -> Array:
-    """Flips a batch of images left to right."""
-    return images[:, :, ::-1]
-
-
-def shift(images: Array, pixels: Array) -> Array:
-    """Moves a batch of images down and to the right, repeating the edge that comes into view."""
-    down, across = (jnp.clip(jnp.arange(size) - pixels, 0, size - 1) for size in images.shape[1:3])
-    return images[:, down][:, :, across]
+MakeOptimizer = Callable[[Callable[[Array], Array]], optax.GradientTransformation]
 
 
 class Recipe(struct.PyTreeNode):
@@ -64,7 +43,7 @@ class Recipe(struct.PyTreeNode):
     epochs: int
     learning_rate: Scalar
     batch_size: int = struct.field(pytree_node=False)
-    optimizer: str | Callable[..., Any] = struct.field(pytree_node=False, default="sgd")
+    optimizer: str | MakeOptimizer = struct.field(pytree_node=False, default="sgd")
     momentum: float | None = None
     weight_decay: float | None = None
     augment: bool | None = struct.field(pytree_node=False, default=None)
@@ -80,9 +59,10 @@ class Recipe(struct.PyTreeNode):
         """
         if self.class_weights is None:
             return logits
-        weights, fixed = jnp.array(self.class_weights), jax.lax.stop_gradient(logits)
-        each = targets @ weights if targets.shape == logits.shape else weights[targets]
-        return fixed + each[:, None] * (logits - fixed)
+        weights = jnp.array(self.class_weights)
+        fixed = jax.lax.stop_gradient(logits)
+        by_record = targets @ weights if targets.shape == logits.shape else weights[targets]
+        return fixed + by_record[:, None] * (logits - fixed)
 
     def passes(self) -> float:
         """Its cost in epochs of plain training, roughly."""
@@ -141,9 +121,12 @@ class Trainer:
         members: Examples,
         reference: Examples,
         frozen: PyTree = None,
-        people: Array | None = None,
+        people: Rows | None = None,
     ):
-        self._key, self._network, self._recipe, self._people = key, network, recipe, people
+        self._key = key
+        self._network = network
+        self._recipe = recipe
+        self._people = people
         self._members, self._reference = jax.tree.map(jnp.asarray, (members, reference))
         self._records = recipe.sizes[0] if recipe.sizes else trees.length(members)
         self._batch_size = min(recipe.batch_size, self._records)
@@ -184,16 +167,25 @@ class Trainer:
 
     def _step(self, state: TrainingState, key: Array, epoch: Array, drawn: Array) -> TrainingState:
         params, collections, moments = state
-        records, layers = (self._members, self._reference), self._network.vector_layers(params)
-        step = Step(key, epoch, self._batch_size, *records, self._forward, layers)
-        step = step._replace(
-            people=self._people, weighted=self._recipe.weighted, sizes=self._recipe.sizes
+        step = Step(
+            key=key,
+            epoch=epoch,
+            batch_size=self._batch_size,
+            members=self._members,
+            reference=self._reference,
+            forward=self._forward,
+            vector_layers=self._network.vector_layers(params),
+            people=self._people,
+            weighted=self._recipe.weighted,
+            sizes=self._recipe.sizes,
         )
         gradient, collections = self._recipe.defense.gradient(step, params, collections, drawn)
         updates, moments = self._optimizer.update(gradient, moments, params)
         return TrainingState(optax.apply_updates(params, updates), collections, moments)
 
-    def _forward(self, params: PyTree, collections: Variables, inputs: Array, key: Array) -> Any:
+    def _forward(
+        self, params: PyTree, collections: Variables, inputs: Array, key: Array
+    ) -> tuple[Array, Variables]:
         if self._recipe.augment:
             crop_key, key = jax.random.split(key)
             inputs = crop_and_flip(crop_key, inputs)
@@ -208,7 +200,7 @@ def train(
     members: Examples,
     reference: Examples,
     frozen: PyTree = None,
-    people: Array | None = None,
+    people: Rows | None = None,
 ) -> Variables:
     """Trains from `variables` to the end, in one compiled loop. See `Trainer`."""
     trainer = Trainer(key, network, recipe, members, reference, frozen, people)
@@ -239,3 +231,30 @@ def reestimate_statistics(
 
     fresh = jax.tree.map(solve, old, updated_from(1, batches[0]), from_zero)
     return {**variables, "batch_stats": fresh}
+
+
+def crop_and_flip(key: Array, images: Array) -> Array:
+    """Shifts each image by up to an eighth of its size, filling with black, and mirrors half."""
+    count, height, width, _ = images.shape
+    margin = min(height, width) // 8
+    padded = jnp.pad(images, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
+    shift_key, flip_key = jax.random.split(key)
+    shifts = jax.random.randint(shift_key, (count, 2), 0, 2 * margin + 1)
+
+    def crop(image: Array, shift: Array) -> Array:
+        return jax.lax.dynamic_slice(image, (shift[0], shift[1], 0), images.shape[1:])
+
+    cropped = jax.vmap(crop)(padded, shifts)
+    flips = jax.random.bernoulli(flip_key, shape=(count, 1, 1, 1))
+    return jnp.where(flips, mirror(cropped), cropped)
+
+
+def mirror(images: Array) -> Array:
+    """Flips a batch of images left to right."""
+    return images[:, :, ::-1]
+
+
+def shift(images: Array, pixels: Array) -> Array:
+    """Moves a batch of images down and to the right, repeating the edge that comes into view."""
+    down, across = (jnp.clip(jnp.arange(size) - pixels, 0, size - 1) for size in images.shape[1:3])
+    return images[:, down][:, :, across]

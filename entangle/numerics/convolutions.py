@@ -15,13 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from entangle.types import Array
+from entangle.types import Array, PyTree
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 Pair = tuple[int, int]
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 #: XLA keeps its fast kernel for convolutions with more channels than this, in or out.
 _FEW_CHANNELS = 16
+#: How many adjacent output columns share one patch in the kernel's gradient.
 _NEIGHBORS = 4
 
 
@@ -34,7 +35,7 @@ def fast_in_loops(function: F) -> F:
     if jax.default_backend() != "cpu":
         return function
 
-    def rewritten(*args: Any) -> Any:
+    def rewritten(*args: PyTree) -> PyTree:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         outputs = core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
@@ -54,7 +55,7 @@ def _rewrite(program: Any) -> Any:
     return program
 
 
-def _rewrite_equation(equation: Any) -> Any:
+def _rewrite_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
     params = equation.params
     if equation.primitive is lax.conv_general_dilated_p and _is_plain(equation):
         replacement = functools.partial(
@@ -162,9 +163,8 @@ def _kernel_gradient(
         window = rows, columns + _NEIGHBORS - 1
         patches = _patches(images, window, (strides[0], _NEIGHBORS), padding)
         wide = _product(patches, cotangent).reshape(*window, inputs, _NEIGHBORS, outputs)
-        return functools.reduce(
-            jnp.add, (wide[:, i : i + columns, :, i] for i in range(_NEIGHBORS))
-        )
+        by_neighbor = (wide[:, i : i + columns, :, i] for i in range(_NEIGHBORS))
+        return functools.reduce(jnp.add, by_neighbor)
     # Shifting the images down and the cotangent right copies far less than whole patches would.
     moved = columns if strides[1] == 1 else 1
     patches = _patches(images, (rows, columns // moved), strides, padding)
@@ -183,7 +183,8 @@ def _patches(
     """`[batch, rows, columns, window × channels]`: what the kernel sees at each position."""
     padded = jnp.pad(images, ((0, 0), *padding, (0, 0)))
     batch, height, width, channels = padded.shape
-    rows, columns = height - window[0] + 1, width - window[1] + 1
+    rows = height - window[0] + 1
+    columns = width - window[1] + 1
     shifts = [
         lax.slice(padded, (0, i, j, 0), (batch, i + rows, j + columns, channels), (1, *strides, 1))
         for i in range(window[0])

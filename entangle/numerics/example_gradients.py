@@ -4,12 +4,14 @@ For one input vector, a dense layer's gradient is the outer product of two vecto
 two in place of the matrix gives the same norms and sums at about the cost of one backward pass.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.linen.module import InterceptorContext
 
 from entangle.types import Array, PyTree
 
@@ -47,13 +49,7 @@ class ExampleGradients(NamedTuple):
         """
 
         def tapped(whole: PyTree, probes: dict[str, Factors], example: PyTree) -> Array:
-            def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-                outputs, path = call(*args, **kwargs), "/".join(context.module.path)
-                if context.method_name == "__call__" and path in probes:
-                    return _tap(outputs, args[0], probes[path])
-                return outputs
-
-            with nn.intercept_methods(intercept):
+            with changing_outputs(probes, lambda path, x, y: _tap(y, x, probes[path])):
                 return loss({**params, **whole}, example)
 
         whole = {name: layer for name, layer in params.items() if name not in vector_layers}
@@ -68,18 +64,17 @@ class ExampleGradients(NamedTuple):
         parts = [(leaf**2).reshape(len(leaf), -1).sum(1) for leaf in jax.tree.leaves(whole)]
         for name, (inputs, outputs) in self.factored.items():
             if mask is None:
-                reach = (inputs**2).sum(1, keepdims=True) + 1
+                input_squares = (inputs**2).sum(1, keepdims=True) + 1
             else:
-                reach = inputs**2 @ mask[name]["kernel"] + mask[name]["bias"]
-            parts.append((reach * outputs**2).sum(1))
+                input_squares = inputs**2 @ mask[name]["kernel"] + mask[name]["bias"]
+            parts.append((input_squares * outputs**2).sum(1))
         return jnp.stack(parts).sum(0)
 
     def dots(self, direction: PyTree) -> Array:
         """Each example's inner product with a pytree like the parameters."""
-        others = {name: direction[name] for name in self.whole}
-        parts = jax.tree.leaves(
-            jax.tree.map(lambda each, one: jnp.tensordot(each, one, one.ndim), self.whole, others)
-        )
+        along = {name: direction[name] for name in self.whole}
+        products = jax.tree.map(lambda g, d: jnp.tensordot(g, d, d.ndim), self.whole, along)
+        parts = jax.tree.leaves(products)
         for name, (inputs, outputs) in self.factored.items():
             moved = inputs @ direction[name]["kernel"] + direction[name]["bias"]
             parts.append((moved * outputs).sum(1))
@@ -98,6 +93,23 @@ class ExampleGradients(NamedTuple):
             scaled = weights[:, None] * outputs
             total[name] = {"kernel": inputs.T @ scaled, "bias": scaled.sum(0)}
         return total
+
+
+def changing_outputs(
+    paths: Container[str], change: Callable[[str, Array, Array], Array]
+) -> AbstractContextManager[None]:
+    """In this context, the layers at some paths return `change(path, inputs, outputs)`."""
+
+    def intercept(
+        call: Callable[..., PyTree], args: tuple, kwargs: dict, context: InterceptorContext
+    ) -> PyTree:
+        outputs = call(*args, **kwargs)
+        path = "/".join(context.module.path)
+        if context.method_name == "__call__" and path in paths:
+            return change(path, args[0], outputs)
+        return outputs
+
+    return nn.intercept_methods(intercept)
 
 
 @jax.custom_vjp

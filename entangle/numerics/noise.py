@@ -5,12 +5,12 @@ output beyond that could come only from the record that the noise should hide. T
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from entangle.types import Array
 
@@ -20,7 +20,7 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
+def normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
     """Returns standard normal noise."""
     return from_bits(*_two_words(key, shape)).astype(dtype)
 
@@ -49,7 +49,8 @@ def _threefry(key: Array, counters: Array) -> tuple[Array, Array]:
     fuse into one pass.
     """
     words = key[0], key[1], key[0] ^ key[1] ^ _PARITY
-    left, right = words[0], counters + words[1]
+    left = words[0]
+    right = counters + words[1]
     for group in range(1, 6):
         for distance in _ROTATIONS[(group - 1) % 2]:
             left += right

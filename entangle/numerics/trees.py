@@ -1,12 +1,12 @@
 """Small helpers over pytrees of arrays."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from entangle.errors import UsageError
 from entangle.types import PyTree
@@ -17,7 +17,7 @@ def size(tree: PyTree) -> int:
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
-def is_integer(leaf: Any) -> bool:
+def is_integer(leaf: ArrayLike | jax.ShapeDtypeStruct) -> bool:
     """Whether a leaf holds whole numbers or flags, and so has no gradient."""
     return not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
@@ -32,12 +32,17 @@ def length(tree: PyTree) -> int:
     return len(jax.tree.leaves(tree)[0])
 
 
-def take(tree: PyTree, index: Any) -> PyTree:
+def take(tree: PyTree, index: ArrayLike | slice | Sequence[int]) -> PyTree:
     """Indexes every leaf along its first axis."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def named_leaves(tree: PyTree) -> dict[str, Any]:
+def concatenate(*sets: PyTree) -> PyTree:
+    """Joins sets of records along the first axis."""
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *sets)
+
+
+def named_leaves(tree: PyTree) -> dict[str, PyTree]:
     """The leaves in order, under paths such as `Dense_0/kernel`."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
@@ -51,14 +56,15 @@ def check_alike(params: PyTree, other: PyTree, name: str, *, flags: bool = False
     The message calls `other` by `name`. With `flags`, one scalar may stand for a whole array, as
     it may in a mask.
     """
-    ours, theirs = named_leaves(params), named_leaves(other)
+    leaves = named_leaves(params)
+    other_leaves = named_leaves(other)
     remedy = f"Build {name} from the same model, and pass the same part of its variables."
     if len({jax.tree.structure(params), jax.tree.structure(other)}) > 1:
-        stray = sorted(ours.keys() ^ theirs.keys())
+        stray = sorted(leaves.keys() ^ other_leaves.keys())
         cause = f"only one of them has {stray[0]!r}" if stray else "their containers differ"
         raise UsageError(f"{name} does not match params: {cause}. {remedy}")
-    for path, leaf in ours.items():
-        shape = np.shape(theirs[path])
+    for path, leaf in leaves.items():
+        shape = np.shape(other_leaves[path])
         if shape != np.shape(leaf) and not (flags and shape == ()):
             raise UsageError(
                 f"{name} does not match params: {path!r} has shape {shape}, "
@@ -73,8 +79,8 @@ def in_batches(function: Callable[[PyTree], PyTree], records: PyTree, batch_size
     """
     total = length(records)
     batches = -(-total // batch_size)
-    each = -(-total // batches)
-    rows = jnp.minimum(jnp.arange(batches * each), total - 1).reshape(batches, each)
+    per_batch = -(-total // batches)
+    rows = jnp.minimum(jnp.arange(batches * per_batch), total - 1).reshape(batches, per_batch)
     records = jax.tree.map(jnp.asarray, records)
     results = jax.lax.map(lambda batch: function(take(records, batch)), rows)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:total], results)

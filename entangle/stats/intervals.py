@@ -11,6 +11,8 @@ from collections.abc import Iterable
 import numpy as np
 
 CONFIDENCE = 0.95
+#: The chance of lying beyond either one end of an interval.
+_TAIL = (1 - CONFIDENCE) / 2
 #: A rate that rests on fewer false positives than this is unresolved.
 MIN_FALSE_POSITIVES = 10
 #: How many records or entries are taken at once, for all resamples.
@@ -52,7 +54,7 @@ class Estimate:
         draws = self.draws[np.isfinite(self.draws)]
         if not np.isfinite(self.value) or not draws.size:
             return None
-        low, high = np.quantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+        low, high = np.quantile(draws, [_TAIL, (1 + CONFIDENCE) / 2])
         numbers = self.value, min(low, self.value), max(high, self.value)
         return Interval(*(round(float(number), 8) for number in numbers))
 
@@ -75,27 +77,28 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     no lower bound. The rates get bounds that all hold at once, and the largest of these counts.
     """
     listed = list(estimates)
-    values, draws = np.array([e.value for e in listed]), np.array([e.draws for e in listed])
+    values = np.array([rate.value for rate in listed])
+    draws = np.array([rate.draws for rate in listed])
     defined = draws[:, np.isfinite(draws).all(0)]
     if len(listed) == 1 or not defined.size:
         return Estimate(float(values.max()), draws.max(0))
     # On this scale, a rate's spread is much the same near 0 and 1 as in between.
     centers, angles = (np.arcsin(np.sqrt(rates.clip(0, 1))) for rates in (values, defined))
-    spreads, tail = np.maximum(angles.std(1), 1e-12), (1 - CONFIDENCE) / 2
+    spreads = np.maximum(angles.std(1), 1e-12)
     deviations = (angles - angles.mean(1, keepdims=True)) / spreads[:, None]
-    multiple = np.quantile(deviations.max(0), 1 - tail)
-    known = np.array([np.inf if e.error is None else e.error for e in listed])
-    errors = spreads * np.minimum(known / np.maximum(defined.std(1), 1e-12), 1)
+    multiple = np.quantile(deviations.max(0), 1 - _TAIL)
+    known_errors = np.array([np.inf if rate.error is None else rate.error for rate in listed])
+    errors = spreads * np.minimum(known_errors / np.maximum(defined.std(1), 1e-12), 1)
     bounds = np.sin(np.maximum(centers - multiple * errors, 0)) ** 2
     # No rate's bound is above the lower end of its own interval.
-    bounds = np.min([bounds, np.quantile(defined, tail, axis=1), values], axis=0)
+    bounds = np.min([bounds, np.quantile(defined, _TAIL, axis=1), values], axis=0)
     return Highest(float(values.max()), draws.max(0), float(bounds.max()))
 
 
 def one_of_many(interval: Interval, count: int) -> Interval:
     """Widens a rate's interval so that `count` such intervals all hold at once (Bonferroni)."""
-    normal, tail = statistics.NormalDist(), (1 - CONFIDENCE) / 2
-    factor = normal.inv_cdf(tail / count) / normal.inv_cdf(tail)
+    normal = statistics.NormalDist()
+    factor = normal.inv_cdf(_TAIL / count) / normal.inv_cdf(_TAIL)
     center, *ends = np.arcsin(np.sqrt([interval.value, interval.low, interval.high]))
     low, high = np.sin(np.clip(center + factor * (ends - center), 0, np.pi / 2)) ** 2
     return Interval(interval.value, round(float(low), 8), round(float(high), 8))
@@ -124,19 +127,18 @@ class Resamples:
     ) -> "Resamples":
         """Draws `count` resamples. Models with the same entry in `units` are drawn together."""
         model_rng, record_rng = (np.random.RandomState([seed, stream]) for stream in (0, 1))
-        names, unit = np.unique(units, return_inverse=True)
 
         def occurrences(rng: np.random.RandomState, size: int) -> np.ndarray:
             rows = (np.bincount(rng.randint(size, size=size), minlength=size) for _ in range(count))
             return np.stack([row.astype(np.uint16) for row in rows])
 
-        models = np.asfortranarray(occurrences(model_rng, len(names))[:, unit])
+        distinct_units, unit = np.unique(units, return_inverse=True)
+        models = np.asfortranarray(occurrences(model_rng, len(distinct_units))[:, unit])
         if people is None:
             return cls(models, np.asfortranarray(occurrences(record_rng, records)))
         everyone, person = np.unique(people, return_inverse=True)
-        return cls(
-            models, np.asfortranarray(occurrences(record_rng, len(everyone))[:, person]), person
-        )
+        by_person = occurrences(record_rng, len(everyone))
+        return cls(models, np.asfortranarray(by_person[:, person]), person)
 
     def among(self, records: np.ndarray) -> "Resamples":
         """Returns the same resamples, of only some of the records."""
@@ -153,10 +155,11 @@ class Resamples:
     def total(self, table: np.ndarray) -> np.ndarray:
         """The table's sum in each resample."""
         # Counts in a block this small are exact in float32, and the block bounds the copies.
-        kind, by_model = "f4" if table.dtype == bool else "f8", np.zeros(self.models.shape)
+        dtype = "f4" if table.dtype == bool else "f8"
+        by_model = np.zeros(self.models.shape)
         for start in range(0, table.shape[1], BLOCK):
             part = slice(start, start + BLOCK)
-            by_model += self.records[:, part].astype(kind) @ table[:, part].astype(kind).T
+            by_model += self.records[:, part].astype(dtype) @ table[:, part].astype(dtype).T
         return np.sum(by_model * self.models, axis=1)
 
     def occurrences(self, entries: np.ndarray) -> np.ndarray:

@@ -1,6 +1,4 @@
-"""Ranks members among non-members, for the AUC and the TPR and their resamples.
-
-A binary search is several times as fast when the values that it looks up ascend too.
+"""Ranks members among non-members, for an attack's ROC curve, AUC and TPRs with their resamples.
 
 The attack's scores form a `[models, records]` table, which is pooled over the models. The scores
 are sorted once. A bootstrap resample changes only how often each one counts, so it needs no sort
@@ -18,27 +16,6 @@ from entangle.stats.intervals import BLOCK, MIN_FALSE_POSITIVES, Estimate, Resam
 Places = tuple[np.ndarray, np.ndarray]
 
 
-def count_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each value, the number of `others` that are smaller. Neither needs to be sorted."""
-    order, counts = np.argsort(values), np.empty(len(values), int)
-    counts[order] = np.searchsorted(np.sort(others), values[order])
-    return counts
-
-
-def places_among(values: np.ndarray, others: np.ndarray) -> Places:
-    """The places of `values` among `others`. Both must ascend, and `others` must not be empty."""
-    low = np.searchsorted(others, values)
-    high, is_tied = low.copy(), ~(values < others.take(low, mode="clip"))
-    high[is_tied] = np.searchsorted(others, values[is_tied], side="right")
-    return low, high
-
-
-def inverse(found: Places, size: int) -> Places:
-    """Turns the places of one array among `size` others into the places of the others in it."""
-    low, high = (np.bincount(each, minlength=size + 1)[:size].cumsum() for each in found[::-1])
-    return low, high
-
-
 class Side:
     """One side of a `[models, records]` table: its members, or its non-members.
 
@@ -50,13 +27,15 @@ class Side:
     """
 
     def __init__(self, resamples: Resamples, marked: np.ndarray, balanced: bool):
-        self.entries, counts = np.flatnonzero(marked), marked.sum(1)
+        self.entries = np.flatnonzero(marked)
+        counts = marked.sum(1)
         self.weights = counts.mean() / np.maximum(counts, 1) if balanced else None
         self.effective_size = float(counts.sum())
         if self.weights is not None:
             resamples = dataclasses.replace(resamples, models=resamples.models * self.weights)
             self.effective_size = float((counts @ self.weights) ** 2 / (counts @ self.weights**2))
-        self.resamples, self.totals = resamples, resamples.total(marked)
+        self.resamples = resamples
+        self.totals = resamples.total(marked)
         self.shape = marked.shape
 
     def weights_of(self, entries: np.ndarray) -> np.ndarray | None:
@@ -83,19 +62,21 @@ class Sides:
         self.others = Side(resamples, ~is_member, balanced)
 
 
-class _Sorted:
+class _SortedSide:
     """One side's scores in ascending order. `below[i]` is the total weight of the lowest i."""
 
     def __init__(self, side: Side, scores: np.ndarray):
-        self.side, self.entries = side, side.entries[np.argsort(scores.take(side.entries))]
-        self.scores, self.weights = scores.take(self.entries), side.weights_of(self.entries)
+        self.side = side
+        self.entries = side.entries[np.argsort(scores.take(side.entries))]
+        self.scores = scores.take(self.entries)
+        self.weights = side.weights_of(self.entries)
         self.below = np.arange(len(self.entries) + 1)
         if self.weights is not None:
             self.below = np.r_[0, np.cumsum(self.weights)]
 
     def share_below(self, places: Places) -> np.ndarray:
         """The share of this side's weight that scores below each place. Ties count half."""
-        low, high = places if self.weights is None else (self.below[each] for each in places)
+        low, high = places if self.weights is None else (self.below[place] for place in places)
         return (low + high) / (2 * self.below[-1])
 
     def influence(self, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -116,14 +97,18 @@ class Ranking:
     """One attack's sorted scores, from which its ROC curve, AUC and TPRs are read."""
 
     def __init__(self, sides: Sides, scores: np.ndarray):
-        self._members, self._others = _Sorted(sides.members, scores), _Sorted(sides.others, scores)
+        self._members = _SortedSide(sides.members, scores)
+        self._others = _SortedSide(sides.others, scores)
 
     def roc(self, fprs: np.ndarray) -> np.ndarray:
         """For each false-positive rate, the highest TPR of any threshold that stays within it."""
-        members, others = self._members, self._others
+        members = self._members
+        others = self._others
         above = (others.below[-1] - others.below)[::-1]
         passed = np.searchsorted(above, _allowed(fprs, others.below[-1]), side="right") - 1
-        missed = members.below[np.searchsorted(members.scores, self._next(passed), side="right")]
+        missed = members.below[
+            np.searchsorted(members.scores, self._threshold_passing(passed), side="right")
+        ]
         return (members.below[-1] - missed) / members.below[-1]
 
     def auc(self) -> Estimate:
@@ -137,13 +122,16 @@ class Ranking:
         to that from models alone. This counts the noise twice, which is needed when two models
         serve as each other's shadow models.
         """
-        members, others = self._members, self._others
+        members = self._members
+        others = self._others
         wins, losses = self._wins_and_losses()
         value = float(np.average(wins, weights=members.weights))
         draws = self._sum_of_means(wins, 1 - losses) - value
-        ours, theirs = members.influence(wins - value), others.influence(1 - losses - value)
-        by_record, by_models = map(np.add, ours, theirs)
-        if (people := members.side.resamples.people) is not None:  # A person's rows err together.
+        of_members = members.influence(wins - value)
+        of_others = others.influence(1 - losses - value)
+        by_record, by_models = map(np.add, of_members, of_others)
+        people = members.side.resamples.people
+        if people is not None:  # A person's rows err together.
             by_record = np.bincount(people, by_record)
         error = float(np.sqrt(by_record @ by_record + by_models.var()))
         return Estimate(value, np.clip(draws, 0, 1), error=error)
@@ -155,40 +143,49 @@ class Ranking:
         """
         if metrics.false_positives(fpr, self._others.side.effective_size) < MIN_FALSE_POSITIVES:
             return None
-        side, entries = self._members.side, self._members.entries
+        side = self._members.side
+        entries = self._members.entries
         firsts = np.searchsorted(self._members.scores, self._thresholds(fpr), side="right")
         # Members above every threshold are counted at once; only those in between need a look.
-        found = side.total(entries[firsts.max() :], np.True_)
+        flagged = side.total(entries[firsts.max() :], np.True_)
         for start in range(firsts.min(), firsts.max(), BLOCK):
             places = np.arange(start, min(start + BLOCK, int(firsts.max())))
             counts = side.resamples.occurrences(entries[places])
-            found += (counts * (places[:, None] >= firsts)).sum(0)
+            flagged += (counts * (places[:, None] >= firsts)).sum(0)
         with np.errstate(invalid="ignore"):
-            return Estimate(float(self.roc(np.array([fpr]))[0]), found / side.totals)
+            return Estimate(float(self.roc(np.array([fpr]))[0]), flagged / side.totals)
 
     def _wins_and_losses(self) -> tuple[np.ndarray, np.ndarray]:
         """For each member, and each non-member, the share of the other side that it outscores."""
-        members, others = self._members, self._others
+        members = self._members
+        others = self._others
         places = places_among(members.scores, others.scores)
-        wins, places = others.share_below(places), inverse(places, len(others.scores))
-        return wins, members.share_below(places)
+        wins = others.share_below(places)
+        return wins, members.share_below(inverse(places, len(others.scores)))
 
-    def _sum_of_means(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        """In each resample, the members' mean of `ours` plus the non-members' mean of `theirs`."""
-        members, others = self._members, self._others
-        parts = [(members.side, members.entries, ours), (others.side, others.entries, theirs)]
+    def _sum_of_means(self, of_members: np.ndarray, of_others: np.ndarray) -> np.ndarray:
+        """In each resample, the mean of the members' values plus that of the non-members'."""
+        members = self._members
+        others = self._others
+        parts = [
+            (members.side, members.entries, of_members),
+            (others.side, others.entries, of_others),
+        ]
         # Paired models give both sides the same total, so that one matrix product serves both.
         if members.weights is None and np.array_equal(members.side.totals, others.side.totals):
-            parts = [(members.side, np.r_[members.entries, others.entries], np.r_[ours, theirs])]
+            entries = np.r_[members.entries, others.entries]
+            parts = [(members.side, entries, np.r_[of_members, of_others])]
         with np.errstate(invalid="ignore"):
             return np.sum([side.total(*part) / side.totals for side, *part in parts], axis=0)
 
     def _thresholds(self, fpr: float) -> np.ndarray:
         """For each resample, the score that a record must exceed to be flagged at this rate."""
-        side, falling = self._others.side, self._others.entries[::-1]
+        side = self._others.side
+        falling = self._others.entries[::-1]
         # Whole counts add up faster, and give the same answer where all weights are one.
         left = _allowed(fpr, side.totals).astype(np.int32 if side.weights is None else float)
-        passed, step = np.zeros(len(left), int), min(int(left.max()) + 1, BLOCK)
+        passed = np.zeros(len(left), int)
+        step = min(int(left.max()) + 1, BLOCK)
         for start in range(0, len(falling), step):
             counts = side.resamples.occurrences(falling[start : start + step])
             running = np.cumsum(counts, axis=0, dtype=left.dtype)
@@ -196,12 +193,36 @@ class Ranking:
             left -= running[-1]
             if (left < 0).all():
                 break
-        return self._next(passed)
+        return self._threshold_passing(passed)
 
-    def _next(self, passed: np.ndarray) -> np.ndarray:
+    def _threshold_passing(self, passed: np.ndarray) -> np.ndarray:
         """The threshold that lets the `passed` highest non-members through: the next score."""
         scores = self._others.scores
         return np.where(passed < len(scores), scores.take(~passed, mode="wrap"), -np.inf)
+
+
+def count_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each value, the number of `others` that are smaller. Neither needs to be sorted."""
+    # A binary search is several times as fast when the values that it looks up ascend too.
+    order = np.argsort(values)
+    counts = np.empty(len(values), int)
+    counts[order] = np.searchsorted(np.sort(others), values[order])
+    return counts
+
+
+def places_among(values: np.ndarray, others: np.ndarray) -> Places:
+    """The places of `values` among `others`. Both must ascend, and `others` must not be empty."""
+    low = np.searchsorted(others, values)
+    high = low.copy()
+    is_tied = ~(values < others.take(low, mode="clip"))
+    high[is_tied] = np.searchsorted(others, values[is_tied], side="right")
+    return low, high
+
+
+def inverse(places: Places, size: int) -> Places:
+    """Turns the places of one array among `size` others into the places of the others in it."""
+    low, high = (np.bincount(counts, minlength=size + 1)[:size].cumsum() for counts in places[::-1])
+    return low, high
 
 
 def _allowed(fpr: float | np.ndarray, total: float | np.ndarray) -> np.ndarray:

@@ -23,11 +23,12 @@ def best_pairs(costs: np.ndarray, leaks: np.ndarray, budgets: np.ndarray) -> np.
         single point is best, both indices are that point's.
     """
     budget = budgets[:, None, None, None]
-    near, far, near_leak, far_leak = costs[:, None], costs[None], leaks[:, None], leaks[None]
+    near = costs[:, None]
+    far = costs[None]
     spans = far > np.maximum(near, budget)
     along = np.where(spans, (budget - near) / np.where(spans, far - near, 1), 0)
     allowed = (near <= budget) & (spans | np.eye(len(costs), dtype=bool)[..., None])
-    reached = np.where(allowed, near_leak + along * (far_leak - near_leak), np.inf)
+    reached = np.where(allowed, leaks[:, None] + along * (leaks[None] - leaks[:, None]), np.inf)
     best = reached.reshape(len(budgets), -1, costs.shape[1]).argmin(1)
     return np.stack(np.divmod(best, len(costs)))
 
@@ -41,7 +42,8 @@ def leak_between(
         `[budgets, resamples]` leaks. Nothing is extrapolated beyond the two points.
     """
     resamples = np.arange(costs.shape[1])
-    (near, far), (near_leak, far_leak) = costs[pairs, resamples], leaks[pairs, resamples]
+    near, far = costs[pairs, resamples]
+    near_leak, far_leak = leaks[pairs, resamples]
     along = np.clip((budgets[:, None] - near) / np.where(far == near, 1, far - near), 0, 1)
     return near_leak + along * (far_leak - near_leak)
 
@@ -62,10 +64,10 @@ def mean_least_leak(
         largest_budget: The budgets are evenly spaced from 0 to this.
     """
     budgets = np.linspace(0, largest_budget, _BUDGETS)
-    values = np.array([[each.value for each in side] for side in (costs, leaks)])[..., None]
-    draws = np.array([[each.draws for each in side] for side in (costs, leaks)])
+    values = np.array([[point.value for point in side] for side in (costs, leaks)])[..., None]
+    draws = np.array([[point.draws for point in side] for side in (costs, leaks)])
     noise = draws - np.nanmean(draws, axis=-1, keepdims=True)
-    (mirror_cost, mirror_leak), (cost, leak) = values - noise, values + noise
-    pairs = best_pairs(mirror_cost, mirror_leak, budgets)
-    means = leak_between(pairs, cost, leak, budgets).mean(0)
+    mirror_cost, mirror_leak = values - noise
+    cost, leak = values + noise
+    means = leak_between(best_pairs(mirror_cost, mirror_leak, budgets), cost, leak, budgets).mean(0)
     return Estimate(float(np.nanmean(means)), means)

@@ -15,7 +15,7 @@ LABELS = np.arange(120) % 3
 
 def scores(values, labels=LABELS, membership=PAIRED):
     found = np.full(membership.shape, np.nan)
-    for group, each in joint.scores(values, labels, membership_of(membership)):
+    for group, each in joint.joint_scores(values, labels, membership_of(membership)):
         found[group] = each
     return found
 
