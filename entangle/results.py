@@ -545,12 +545,18 @@ _Results = Annotated[Results, *_inlined(Results, "scenarios")]
 
 @dataclasses.dataclass(frozen=True)
 class LeakageChange:
-    """One model's worst-case leakage by group, before and after a defense, on the same records."""
+    """One model's worst-case leakage by group, before and after a defense, on the same records.
+
+    Attributes:
+        by_column: For each value of the columns in `audit.by`, the leakage before and after. It
+            names values of the data, and so is never published.
+    """
 
     audit: OneModel
     before: dict[str, Rates]
     after: dict[str, Rates]
     change: dict[str, Rates]
+    by_column: dict[str, dict[str, tuple[Rates, Rates]]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ from entangle.report import wording
 from entangle.store import workdir
 from entangle.store.blocks import Store
 from entangle.study import resources
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 SINGLE = ("loss", "lira", "lira_offline", "lira_record", "lira_global", "rmia", "rmia_offline")
 
@@ -50,7 +50,7 @@ def row(study: Study, trial: Trial, name: str) -> list[str]:
 
 
 def main(folder: str, *names: str) -> None:
-    study = Study(workdir.read_config(Path(folder)))
+    study = checked_plan(workdir.read_config(Path(folder)))
     store = Store(Path(folder) / "store", read_only=True)
     fleet = resources.build_fleet(study, resources.Layout.fit(study))
     print("arm | models | Δ AUC on the best single | Δ TPR | TPR % | public TPR % | ratio")

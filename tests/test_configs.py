@@ -25,7 +25,7 @@ from entangle.configs import (
 )
 
 import entangle
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 rng = np.random.RandomState(0)
 LABELS = np.arange(120) % 10
@@ -111,7 +111,7 @@ def test_the_study_of_sinks_measures_each_arms_entanglement(tmp_path):
     assert "Does entanglement fall?" in (tmp_path / "report.html").read_text()
     texts = shrunk(sinks.get_config("texts"), width=8, depth=1, heads=1)
     texts.data.length = 16
-    assert Study(texts, TEXTS).arms["memsinks"].recipe.defense.hidden_layers
+    assert checked_plan(texts, TEXTS).arms["memsinks"].recipe.defense.hidden_layers
 
 
 @pytest.mark.parametrize("model", ["cnn", "resnet18"])
@@ -119,7 +119,7 @@ def test_the_fair_trial_gives_every_series_as_many_trials(model):
     config = fair_trial.get_config(model)
     config.data.pool, config.data.reference, config.data.test = 40, 20, 20
     config.data.source, config.model.widths = "digits", (4,)
-    arms = Study(config, IMAGES).arms.values()
+    arms = checked_plan(config, IMAGES).arms.values()
     series = [arm.settings.series for arm in arms if arm.settings.point]
     assert {series.count(name) for name in series} == {4}
     assert {(arm.recipe.cuts, arm.recipe.augment) for arm in arms} == {((0.5, 0.8), None)}
@@ -148,7 +148,7 @@ def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
 def test_the_papers_scale(model, data):
     sizes = {"width": 4, "depth": 1, "heads": 1} if model == "vit" else {"widths": (4,)}
     config = shrunk(paper.get_config(f"{model},{data}"), **sizes)
-    assert len(Study(config, IMAGES).arms) > 20
+    assert len(checked_plan(config, IMAGES).arms) > 20
     # The claims' test runs every arm. Here, each new model meets each kind of gradient.
     kept = {"undefended", "dpsgd_scratch" if model == "resnet18_gn" else "cwrf"}
     config.finetune.epochs = 1 if "cwrf" in kept else entangle.default_config().finetune.epochs
@@ -172,7 +172,7 @@ def test_the_language_study_measures_perplexity_and_secrets(tmp_path):
     assert "test perplexity" in (tmp_path / "report.html").read_text()
     config.finetune.defense = "hamp"
     with pytest.raises(entangle.UsageError, match="hamp needs one label a record"):
-        Study(config, TEXTS)
+        checked_plan(config, TEXTS)
 
 
 @pytest.mark.usefixtures("no_report")
@@ -187,7 +187,7 @@ def test_the_language_study_takes_any_source_as_a_flag(tmp_path):
     (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in TEXTS))
     config = language.get_config()
     config.data.source = str(tmp_path / "texts.jsonl")
-    assert len(Study(config).splits.pool) == 80
+    assert len(checked_plan(config).splits.pool) == 80
 
 
 WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefgh"), (120, 6))]
@@ -207,4 +207,4 @@ def test_the_studies_of_fine_tunes_are_valid(hub, name):
         config.data.source, config.model.pretrained = "digits", str(hub / model / "base")
         config.data.sample, config.data.pool, config.data.reference = None, 40, 20
         config.data.test, config.data.length = 20, 64 if name == "images" else 16
-        assert {"undefended"} < Study(config, records).arms.keys()
+        assert {"undefended"} < checked_plan(config, records).arms.keys()

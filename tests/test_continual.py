@@ -11,7 +11,7 @@ from entangle.engine.train import Recipe
 from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 from entangle.scenarios import continual
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 KEY = jax.random.key(0)
 X = np.random.RandomState(0).randn(20, 6).astype(np.float32)
@@ -72,7 +72,7 @@ def test_the_latest_task_is_tested_in_its_own_order():
 
 def test_a_longer_sequence_goes_on_from_a_shorter_one(config):
     config.arms.later = entangle.arm("continual", later_tasks=(1, 2))
-    arms = Study(config).arms
+    arms = checked_plan(config).arms
     first, second = (arms[f"later:later_tasks={count}"].model for count in (1, 2))
     assert second.needs["previous"].key == first.key
     assert first.needs["previous"].key == arms["undefended"].model.key
@@ -83,4 +83,4 @@ def test_a_regression_has_no_later_tasks(config):
     config.data.label = "x0"
     config.arms.later = entangle.arm("continual")
     with pytest.raises(entangle.UsageError, match="procedure continual needs one label a record"):
-        Study(config)
+        checked_plan(config)

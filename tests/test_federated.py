@@ -15,7 +15,7 @@ from entangle.models.network import Network
 from entangle.numerics.example_gradients import ExampleGradients
 from entangle.scenarios import federated
 from entangle.scenarios.federated import Federate, Federation
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 KEY = jax.random.key(0)
 X = np.random.RandomState(0).randn(24, 10).astype(np.float32)
@@ -162,7 +162,7 @@ def test_inner_products_are_the_same_from_factors():
 def test_a_setting_that_cannot_work_is_refused(config, given, message):
     config.arms.federated = entangle.arm("federated", **given)
     with pytest.raises(entangle.UsageError, match=message):
-        Study(config)
+        checked_plan(config)
 
 
 def test_clients_that_would_not_fit_in_memory_are_refused(config, limit_memory):
@@ -171,10 +171,10 @@ def test_clients_that_would_not_fit_in_memory_are_refused(config, limit_memory):
     config.model.widths = (10_000,)
     config.score.batch_size = 12
     config.arms.federated = entangle.arm("federated", clients=3)
-    assert "federated" in Study(config).arms
+    assert "federated" in checked_plan(config).arms
     config.arms.federated.clients = 18
     with pytest.raises(entangle.UsageError, match="Lower the number of clients"):
-        Study(config)
+        checked_plan(config)
 
 
 def test_noise_cannot_cover_batch_statistics(config):
@@ -183,4 +183,4 @@ def test_noise_cannot_cover_batch_statistics(config):
     config.model.norm = "batch"
     config.arms.federated = entangle.arm("federated", noise=1.0, clients=3)
     with pytest.raises(entangle.UsageError, match="BatchNorm's statistics without noise"):
-        Study(config, (np.zeros((60, 4, 4, 3), np.uint8), np.arange(60) % 2))
+        checked_plan(config, (np.zeros((60, 4, 4, 3), np.uint8), np.arange(60) % 2))

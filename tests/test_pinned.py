@@ -14,7 +14,7 @@ import pytest
 import entangle
 from entangle import arm
 from entangle.engine.stages import in_order
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 PINNED = Path(__file__).parent / "samples/stage-keys.json"
 DEFENSES = (
@@ -99,7 +99,7 @@ STUDIES = (
 def planned_keys(configure, folder):
     """For each arm, the keys of its model, of its queries, and of all that those need."""
     config = entangle.default_config()
-    study = Study(config, configure(config, folder))
+    study = checked_plan(config, configure(config, folder))
     goals = {name: study.stages_of(name) for name in study.arms}
     goals["inspection"] = [study.inspection]
     return {name: sorted(stage.key for stage in in_order(last)) for name, last in goals.items()}

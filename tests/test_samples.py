@@ -15,7 +15,7 @@ from entangle.report import terminal
 from entangle.results import Results
 from entangle.store import workdir
 from entangle.store.blocks import Store
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 @pytest.fixture(params=["format-1"])
@@ -50,7 +50,7 @@ def test_stored_results_still_give_their_verdict_and_their_choice(sample):
 
 
 def test_stored_checkpoints_hold_the_rewound_weights(sample):
-    study, store = Study(workdir.read_config(sample / "run")), Store(sample / "run/store")
+    study, store = checked_plan(workdir.read_config(sample / "run")), Store(sample / "run/store")
     stages = study.base_model.initial, study.arms["cwrf"].model
     initial, defended = (store.load(stage, [0, 3]) for stage in stages)
     then, now = (model["variables"]["params"]["Dense_1"]["kernel"] for model in (initial, defended))

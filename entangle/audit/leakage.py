@@ -116,7 +116,7 @@ class Auditor:
         by those subgroups, and by person if the design has people.
         """
         self.design = design
-        self._seed = seed
+        self.seed = seed
         self._count = resamples
         self.groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
         self._resamples: dict[tuple[int, bytes], Resamples] = {}
@@ -243,7 +243,7 @@ class Auditor:
     def _resample(self, records: int, people: np.ndarray | None) -> Resamples:
         key = records, b"" if people is None else people.tobytes()
         if key not in self._resamples:
-            self._resamples[key] = self.design.resamples(self._seed, records, self._count, people)
+            self._resamples[key] = self.design.resamples(self.seed, records, self._count, people)
         return self._resamples[key]
 
 

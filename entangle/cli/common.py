@@ -1,6 +1,5 @@
 """What several commands do before and after their work."""
 
-import time
 import warnings
 from pathlib import Path
 
@@ -8,12 +7,8 @@ import jax
 from absl import flags
 
 from entangle import files
-from entangle.engine import devices, hosts
+from entangle.engine import devices
 from entangle.errors import UsageError
-from entangle.progress import clock
-from entangle.report import terminal
-from entangle.results import Results
-from entangle.store import buckets
 
 
 def required(values: flags.FlagValues, name: str) -> str:
@@ -40,18 +35,3 @@ def use_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
-
-def show(text: str) -> None:
-    """Prints once, however many hosts run."""
-    if hosts.is_leader():
-        print(text)
-
-
-def close(results: Results, folder: Path, started: float) -> bool:
-    """Prints an audit's outcome, and returns whether every arm has figures."""
-    show(f"\n{terminal.closing_text(results)}\n")
-    name = buckets.name_of(folder)
-    show(f"Done in {clock(time.monotonic() - started)}. The report is {name}/report.html")
-    show(f"A summary to hand over, with no id and no record, is {name}/summary.html")
-    return not results.failures

@@ -57,7 +57,7 @@ def unlike_sides(blind: Interval) -> list[Notice]:
 
 
 def mismatched_columns(name: str, logits: np.ndarray, labels: np.ndarray) -> list[Notice]:
-    """Warns of the first model whose columns would fit the labels clearly better in another order."""
+    """Warns of the first model whose columns fit the labels clearly better in another order."""
     if logits.shape[-1] == 1:  # One column has no other order.
         return []
     order = np.random.RandomState(0).permutation(len(labels))[: 2 * _MATCHED]

@@ -1,4 +1,4 @@
-"""What an audit has to go on. Studies, one model and saved outputs differ only in how they get it."""
+"""What an audit has to go on. The kinds of audit differ only in how they gather it."""
 
 import dataclasses
 from collections.abc import Callable, Iterable

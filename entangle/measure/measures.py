@@ -169,4 +169,4 @@ def _epsilon_bound(attacker: Viewpoint, delta: float | None) -> EpsilonBound | N
     if people is not None:  # Each person is one coin toss.
         values = mean_by_person(values.mean(-1), numbered(people))[..., None]
         is_member = mean_by_person(is_member, numbered(people)) > 0
-    return epsilon.lower_bound(auditor._seed, values, is_member, delta)
+    return epsilon.lower_bound(auditor.seed, values, is_member, delta)

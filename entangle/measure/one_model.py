@@ -1,4 +1,4 @@
-"""The evidence of one given model, from some records that it trained on and some that it did not."""
+"""The evidence of one given model, from records that it trained on and records that it did not."""
 
 import dataclasses
 import functools

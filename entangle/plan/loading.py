@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from entangle.audit import splits
@@ -94,7 +95,10 @@ def describe(task: Task, source: str) -> str:
 
 
 def _read(
-    settings: Settings, given: Source | None, expected: inputs.Expected, prepared: dict[str, object]
+    settings: Settings,
+    given: Source | None,
+    expected: inputs.Expected,
+    prepared: Mapping[str, object],
 ) -> Dataset | Texts:
     """`prepared` has further options, for those readers that take them."""
     texts = isinstance(given, tuple | list) and in_memory.as_texts(given)

@@ -30,8 +30,7 @@ from entangle.plan.architecture import Architecture
 from entangle.progress import say
 from entangle.release import disclosure, legacy, records, ship
 from entangle.release import folder as model_folder
-from entangle.release.descriptions import ModuleDescription
-from entangle.release.serving import Serving
+from entangle.release.serving import ModuleDescription, Serving
 from entangle.results import ArmResult, Guarantee, Results, Role
 from entangle.settings.config import EVERY_FIELD, Settings, default_config
 from entangle.settings.fields import FIELDS, ModelFields
@@ -286,7 +285,9 @@ class _Sources:
             return audited, *study.on_pool(self.reading, stage, rows, from_seed=from_seed)
         examples = audited.examples
         responses = one_model.read_model(model.task, model.network, model.variables, examples)
-        shadows = study and study.shadows_elsewhere(
+        if not study:
+            return audited, responses, None
+        shadows = study.shadows_elsewhere(
             self.reading, model.variables, examples, in_study.examples
         )
         return audited, responses, shadows
@@ -364,7 +365,7 @@ def plan_audit(
         audited, responses, beside = sources.query(loaded, *sides)
         examples = audited.examples
         base = loaded.architecture if sources.knows_base else None
-        roles = Data(examples, examples, examples, base and base.pretrained)
+        roles = Data(examples, examples, examples, base.pretrained if base else None)
         workload = Workload(loaded.network, loaded.variables, roles)
         signals = one_model.read_weights(workload, start, loaded.variables, examples, beside)
         described = ArmResult(Role.CONTROL, privacy=folder.guarantee if folder else None)

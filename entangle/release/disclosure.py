@@ -38,6 +38,7 @@ def published(summary: Shipped | Protected) -> Json:
     for section, name in _PLACES:
         config[section][name] = _without_folders(config[section][name])
     content.pop("held_out_rows", None)
+    content.get("leakage", {}).pop("by_column", None)
     if summary.privacy:
         content = {key: content[key] for key in _COVERED if key in content}
         content["cautions"] = [cautions.guarantee(summary.privacy)]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
@@ -27,11 +28,10 @@ from entangle.progress import say
 from entangle.release import records, training
 from entangle.release.records import Roles
 from entangle.release.training import Preprocessed
-from entangle.results import ArmResult, LeakageChange, Protected, Role, as_json
-from entangle.settings.arms import ArmSettings
+from entangle.results import ArmResult, LeakageChange, OneModel, Protected, Role, as_json
+from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import EVERY_FIELD, Settings
 from entangle.settings.fields import AuditFields, FinetuneFields, ScoreFields
-from entangle.settings.arms import arms_of
 from entangle.store import checkpoints, workdir
 from entangle.store.base import MemoryStore
 from entangle.tasks.utility import Responses
@@ -114,7 +114,7 @@ def plan_protection(
     def lay_out(read: Preprocessed, model: Architecture) -> tuple[Planner, Roles, list[Notice]]:
         if without_members:
             roles = records.without_members(settings, read.task)
-            doubts = []
+            doubts: list[Notice] = []
         else:
             roles, doubts = records.with_members(
                 settings, read.task, held_out, is_trained, privately=bool(read.noisy)
@@ -325,7 +325,15 @@ def _leakage(
         pretrained=hub.reading_base(base_model.task, base_model.architecture, audited.examples),
     )
     findings = measure(evidence)
-    return LeakageChange.of(findings.results), training.doubts_in(findings)
+    before, after = findings.results.arms.values()
+    by_column = {
+        column: {value: (rates, after.by_column[column][value]) for value, rates in own.items()}
+        for column, own in before.by_column.items()
+    }
+    description = cast(OneModel, evidence.audit.one_model)
+    change = findings.results.comparisons["after"]["before"].leakage
+    leakage = LeakageChange(description, before.worst, after.worst, change, by_column)
+    return leakage, training.doubts_in(findings)
 
 
 def _require_apart(output: Path, keep: Path) -> None:

@@ -182,5 +182,5 @@ class ShippingRows(NamedTuple):
     def roles(self, task: Task) -> Roles:
         """Returns the records themselves."""
         records = AuditedRecords.of(task, is_member=True)
-        others = map(records.held_out, (self.reference, self.held_out))
-        return Roles(records.take(self.members), *others, held_out=self.held_out.tolist())
+        reference, test = map(records.held_out, (self.reference, self.held_out))
+        return Roles(records.take(self.members), reference, test, self.held_out.tolist())

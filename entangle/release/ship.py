@@ -19,7 +19,7 @@ from entangle.plan.estimators import FitEstimator
 from entangle.progress import say
 from entangle.release import serving, training
 from entangle.release.records import Roles, ShippingRows, by_coin
-from entangle.report import terminal
+from entangle.report import cautions, terminal
 from entangle.results import Figures, OneModel, Shipped, as_json
 from entangle.settings.config import Settings
 from entangle.store import buckets, ownership, workdir
@@ -132,8 +132,9 @@ def _audit(
         )
     )
     result = findings.results.arms[OUTSIDE_ARM]
+    doubts = [notice.text for notice in training.doubts_in(findings)]
     return _OwnAudit(
-        [notice.text for notice in training.doubts_in(findings)],
+        [*doubts, cautions.not_tested(assessment.assess(findings.results))],
         Figures(roles.members.size, result.utility, result.worst),
         findings.results.audit.one_model,
     )
@@ -151,7 +152,7 @@ def _summary(
         settings=arm.settings.used,
         privacy=training.stated_guarantee(arm),
         differences=list(_differences(study, arm)),
-        cautions=[*audit.cautions, *(each.text for each in judged), *training.cautions_about(arm)],
+        cautions=[*(each.text for each in judged), *training.cautions_about(arm), *audit.cautions],
         fingerprint=study.task.fingerprint,
         held_out=held_out,
         records={

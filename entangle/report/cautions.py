@@ -175,6 +175,11 @@ def blind_spots(assessment: Assessment, *, brief: bool = False) -> list[str]:
     return items
 
 
+def not_tested(assessment: Assessment) -> str:
+    """What the audit could not see, in one sentence."""
+    return f"Not tested: {'; '.join(blind_spots(assessment, brief=True))}."
+
+
 def of_one_model(audit: OneModel) -> list[str]:
     """Says how strong the audit of one model was, and what the blind baseline found."""
     if audit.offline:

@@ -50,7 +50,7 @@ def closing_text(results: Results, additions: Additions = NONE) -> str:
         " ".join([answer, *details]),
         verdict.leak_location(results),
         " ".join(notes),
-        f"Not tested: {'; '.join(cautions.blind_spots(assessment, brief=True))}.",
+        cautions.not_tested(assessment),
     ]
     main = aligned(tables.summary(results, additions, brief=True))
     key = "Leakage is the worst case over the attacks; brackets are 95% intervals."
@@ -73,6 +73,10 @@ def protection_text(summary: Protected) -> str:
             rates = leakage.before[group], leakage.after[group]
             values = (wording.percent(each[metric]) for each in rates)
             rows.append([label, *values, wording.points(leakage.change[group][metric])])
+        for column, by_value in leakage.by_column.items():
+            for value, (before, after) in by_value.items():
+                aucs = wording.percent(before.auc), wording.percent(after.auc)
+                rows.append([f"attack AUC where {column} is {value}, %", *aucs, ""])
         paragraphs += [
             verdict.of_protection(leakage),
             " ".join(cautions.of_one_model(leakage.audit)),

@@ -9,7 +9,6 @@ import dataclasses
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.measure.findings import Findings
-from entangle.measure.measures import Measures
 from entangle.plan.arm import Method
 from entangle.plan.plan import Plan
 from entangle.report.additions import Additions
@@ -38,14 +37,12 @@ def pending(plan: Plan, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
     return StabilityPlan(plan).pending(store, fleet) if is_extended(plan) else []
 
 
-def extend(
-    findings: Findings, plan: Plan, store: Store, fleet: Fleet, measured: dict[str, Measures]
-) -> Findings:
+def extend(findings: Findings, plan: Plan, store: Store, fleet: Fleet) -> Findings:
     """Adds the further results that a study asks for. They need its weights to be inspected."""
     results = findings.results
     if not (is_extended(plan) and results.entanglement):
         return findings
-    judged = claims.judge(results, measured)
+    judged = claims.judge(results, findings.measured)
     added = {
         "claims": {number: as_json(claim) for number, claim in judged.items()},
         "questions": as_json(StabilityPlan(plan).measure(store, fleet)),

@@ -1,6 +1,6 @@
 """Builds a config, and reads one, checking each value and noticing any that nothing uses."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,12 @@ from ml_collections import ConfigDict, config_dict
 
 from entangle.components import is_plain, label
 from entangle.errors import UsageError, unknown
+from entangle.messages import Notice, note
 from entangle.settings.fields import FIELDS, Sections
 from entangle.types import Json
+
+#: The start that every field has.
+EVERY_FIELD = ("",)
 
 
 def arm(procedure: object, **settings: object) -> ConfigDict:
@@ -99,16 +103,34 @@ class Settings(Sections):
         """Whether nothing has used a field so far."""
         return path not in self._used
 
-    def refuse_unused(self, ignored: tuple[str, ...] = ()) -> None:
-        """Raises if a field was changed and yet plays no part, unless it starts as `ignored` do."""
+    def refuse_unused(
+        self, passed_over: tuple[str, ...] = (), flags: Collection[str] = ()
+    ) -> list[Notice]:
+        """Raises if a field was set and yet plays no part.
+
+        A study's config can serve another command, which names the starts of the fields that it
+        has no use for. Unless a flag set them, those are only listed in a notice.
+        """
+        unused = []
         for path, value in self.values.items():
             field = FIELDS[path]
-            excused = field.rule.describes_data or path.startswith(ignored)
-            if self.is_unused(path) and not excused and value != field.default:
+            is_changed = value != field.default and not field.rule.describes_data
+            if not self.is_unused(path) or not (is_changed or path in flags):
+                continue
+            if path in flags:
+                raise UsageError(
+                    f"{path} is set, but here this command does not use it. Leave it out."
+                )
+            if not path.startswith(passed_over):
                 raise UsageError(
                     f"{path} is set to {value!r}, but the chosen data source, model, optimizer "
                     "and defenses do not use it. Leave it at its default."
                 )
+            unused.append(path)
+        if not unused:
+            return []
+        text = f"These settings are for a study, and played no part: {', '.join(unused)}."
+        return [note("unused_settings", text, paths=unused)]
 
     def resolved(self) -> Json:
         """Returns the whole config, defaults included, for `config.json`."""

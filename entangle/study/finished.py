@@ -23,8 +23,8 @@ from entangle.plan.base_model import Counts
 from entangle.plan.plan import Plan, plan_study
 from entangle.plan.planner import Planner
 from entangle.results import ArmResult, Results
-from entangle.settings.config import EVERY_FIELD, names_code
 from entangle.settings.arms import arms_of
+from entangle.settings.config import EVERY_FIELD, names_code
 from entangle.store import legacy, workdir
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor

@@ -1,15 +1,15 @@
-"""Writes the pages and files that a finished run leaves, and the page that compares several runs."""
+"""Writes the files that a finished run leaves, and the page that compares several runs."""
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from entangle import files
+from entangle import files, scenarios
 from entangle.errors import UsageError
 from entangle.measure.evidence import Evidence
 from entangle.measure.findings import Findings, measure
-from entangle.report import records
-from entangle.report.workdirs import Workdir
+from entangle.report import comparison, records
+from entangle.report.comparison import Workdir
 from entangle.results import Results
 from entangle.store import buckets, ownership, workdir
 from entangle.types import Json
@@ -24,14 +24,15 @@ def publish(folder: Path, findings: Findings, config: Json, devices: str) -> Non
 
     provenance = {"format": 1, "config": config, "versions": workdir.versions(), "devices": devices}
     provenance["directory"] = str(Path.cwd())  # Relative paths in the config start from here.
+    additions = scenarios.additions(findings.results)
     ownership.require_workdir(folder)  # A long run leaves time to save a file there.
     files.write_texts(
         {
             folder / "results.json": files.to_json(findings.results.to_json()),
             folder / "config.json": files.to_json(provenance),
             folder / "records.csv": records.to_csv(findings),
-            folder / "report.html": page.render(findings, provenance),
-            folder / "summary.html": summary.render(findings.results, provenance),
+            folder / "report.html": page.render(findings, provenance, additions),
+            folder / "summary.html": summary.render(findings.results, provenance, additions),
         },
         private=True,
     )
@@ -50,8 +51,6 @@ def audit(folder: Path, gather: Callable[[], Evidence], given: Json, devices: st
 
 def compare(folders: Sequence[Path], output: Path) -> list[Workdir]:
     """Writes `report.html` in the folder `output`, and returns what was compared."""
-    from entangle.report import comparison
-
     if len(folders) < 2:
         raise UsageError(
             "A comparison needs at least two workdirs. Run: entangle compare WORKDIR WORKDIR "
@@ -64,7 +63,10 @@ def compare(folders: Sequence[Path], output: Path) -> list[Workdir]:
             f"{output} is a workdir, whose own report would be replaced. Choose another --output."
         )
     ownership.require_page(output / "report.html")
-    workdirs = [Workdir(_name(run.folder), run.results, run.provenance) for run in runs]
+    workdirs = [
+        Workdir(_name(run.folder), run.results, run.provenance, scenarios.additions(run.results))
+        for run in runs
+    ]
     files.write_texts({output / "report.html": comparison.render(workdirs)})
     return workdirs
 

@@ -200,4 +200,4 @@ def _audit(plan: Plan, store: Store, fleet: Fleet, models: range, names: list[st
     findings = dataclasses.replace(findings, score_samples=inspection.samples(inspected))
     entanglement = inspection.summarize(inspected, trial.auditor, rate, ranked_by)
     findings = findings.with_results(entanglement=entanglement)
-    return scenarios.extend(findings, plan, store, fleet, findings.measured)
+    return scenarios.extend(findings, plan, store, fleet)

@@ -16,7 +16,7 @@ from entangle.measure.measures import Measures
 from entangle.measure.trial import Trial
 from entangle.plan.plan import Plan
 from entangle.progress import say
-from entangle.results import AUC, KNOWN_START, REFERENCE, ArmResult, Search
+from entangle.results import AUC, ArmResult, Search, judged_groups
 from entangle.stats.intervals import Estimate
 from entangle.tasks.utility import ACCURACY, Utility
 
@@ -30,8 +30,6 @@ MARGIN = 1.5
 #: By how many an arm may miss that mark after the screening, and after the first attacks.
 HOPELESS = 3.0
 LENIENCY = 1.0
-#: An attacker who knows θ₀ is held off by a secret seed, and the reference set is public.
-_NOT_JUDGED = KNOWN_START, REFERENCE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +83,7 @@ class Candidate:
     @classmethod
     def of(cls, arm: Measures, baseline: Measures, goal: Goal) -> "Candidate":
         """Leakage is on whichever records, canaries, people or subgroups the attacks find most."""
-        aucs = [own.worst[AUC] for group, own in arm.leakage.items() if group not in _NOT_JUDGED]
+        aucs = [arm.leakage[group].worst[AUC] for group in judged_groups(arm.leakage)]
         if goal.whose == "worst_group":
             aucs.append(arm.worst_group_auc)
         leak = max(filter(None, aucs), key=lambda estimate: estimate.value)

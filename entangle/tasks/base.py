@@ -234,7 +234,7 @@ class Task(abc.ABC):
         return None
 
     def learned(self, responses: Responses, targets: np.ndarray, auditor: Auditor) -> bool:
-        """Whether some models clearly beat a constant on the audited records that they never saw."""
+        """Whether some models clearly beat a constant on audited records that they never saw."""
         return True
 
     def read_model(self, network: Network, variables: Variables, records: Examples) -> Responses:

@@ -9,6 +9,7 @@ import numpy as np
 
 from entangle.stats import ranking
 from entangle.stats.intervals import Estimate
+from entangle.types import PyTree
 
 
 class Responses(NamedTuple):
@@ -41,7 +42,7 @@ class Responses(NamedTuple):
     is_right: np.ndarray = np.empty(0)
 
     @classmethod
-    def among(cls, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Self:
+    def among(cls, arrays: Mapping[str, PyTree], prefix: str = "") -> Self:
         """Picks them from a query's arrays, whose names are such as `pool` and `pool_correct`."""
         names = {field: f"{prefix}_{field}" for field in cls._fields}
         further = {field: arrays[name] for field, name in names.items() if name in arrays}
@@ -55,7 +56,7 @@ class Responses(NamedTuple):
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         """Applies a function to each array that is filled."""
-        return self._make(function(values) if values.size else values for values in self)
+        return type(self)(*(function(values) if values.size else values for values in self))
 
     def repeated(self, models: int) -> Self:
         """Returns one model's responses as those of so many, without copying them."""

@@ -23,7 +23,7 @@ from entangle.plan.architecture import Architecture
 from entangle.settings.config import Settings
 from entangle.settings.fields import ModelFields
 from entangle.tasks import Task
-from entangle.tasks.base import Found
+from entangle.tasks.utility import Responses
 from entangle.types import Examples, Variables
 
 _BASE = ModelFields.pretrained.path
@@ -179,14 +179,16 @@ def unknown_start(model: Architecture) -> Notice:
     return warning("unknown_initial_weights", text)
 
 
-def reading_base(task: Task, model: Architecture, records: Examples) -> Callable[[], Found] | None:
+def reading_base(
+    task: Task, model: Architecture, records: Examples
+) -> Callable[[], Responses] | None:
     """Returns a function that reads records off a model's pretrained base, if it has one."""
     if not model.source:
         return None
     data = Data(records, records, records, model.pretrained)
     network = model.network
 
-    def read() -> Found:
+    def read() -> Responses:
         initialize = jax.jit(lambda data: procedures.Initialize()(jax.random.key(0), network, data))
         start = initialize(data)
         return read_model(task, network, start["variables"], records)

@@ -26,7 +26,7 @@ def ours(dtype: str) -> float:
     import entangle
     from entangle.engine import devices
     from entangle.study import resources
-    from entangle.study.run import Study
+    from entangle.study.run import checked_plan
 
     devices.use_cores()
     config = entangle.default_config()
@@ -35,7 +35,7 @@ def ours(dtype: str) -> float:
     config.train.update(optimizer="adamw", batch_size=BATCH, learning_rate=1e-3)
     config.score.batch_size, config.run.models_per_device = BATCH, 1
     config.arms = {"undefended": entangle.arm("base")}
-    study = Study(config, texts(3 * BATCH * STEPS))
+    study = checked_plan(config, texts(3 * BATCH * STEPS))
     fleet = resources.build_fleet(study, resources.Layout(jax.local_device_count(), 1, 0))
     train = resources.probe(study, fleet)
     train(1)  # It compiles.

@@ -35,7 +35,7 @@ def _sweep(workdir: Path) -> None:
     from entangle.measure.trial import Trial
     from entangle.store.blocks import Store
     from entangle.study import resources
-    from entangle.study.run import Study
+    from entangle.study.run import checked_plan
 
     devices.use_cores()
     config = quickstart.get_config()
@@ -44,7 +44,7 @@ def _sweep(workdir: Path) -> None:
         "first": entangle.arm("rewind", rate=0.5),
         "sweep": entangle.arm("rewind", rate=sweep.RATES),
     }
-    study, seconds, run = Study(config), collections.Counter(), Fleet.run
+    study, seconds, run = checked_plan(config), collections.Counter(), Fleet.run
     fleet = resources.build_fleet(study, resources.Layout.fit(study))
     trial = Trial(study, Store(workdir / "store"), fleet, study.models, selecting=False)
     first, *rates = study.arms

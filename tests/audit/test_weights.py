@@ -27,7 +27,7 @@ from entangle.models import CNN, MLP
 from entangle.models.network import Network
 from entangle.report import terminal
 from entangle.results import Results
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 KEY = jax.random.key(0)
 RNG = np.random.RandomState(0)
@@ -149,7 +149,9 @@ def test_pretrained_weights_that_train_in_place_are_a_public_start_and_adapters_
     config = entangle.default_config()
     config.model.pretrained, config.data.length = str(hub / "llama/base"), 8
     config.arms = {"whole": entangle.arm("base"), "lora": entangle.arm("base", lora_rank=2)}
-    study = Study(config, [" ".join(each) for each in RNG.choice(list("abcdefghijkl"), (60, 6))])
+    study = checked_plan(
+        config, [" ".join(each) for each in RNG.choice(list("abcdefghijkl"), (60, 6))]
+    )
     assert [study.readings.start_is_public(study.arms[n].model) for n in ("whole", "lora")] == [
         True,
         False,

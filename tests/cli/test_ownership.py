@@ -196,7 +196,7 @@ def test_an_estimators_workers_end_when_their_study_is_killed():
 
 def test_a_dry_run_keeps_no_copy_of_the_images(command, tmp_path, monkeypatch):
     monkeypatch.setenv("ENTANGLE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("entangle.study.run.Study.estimate", lambda *_: "")
+    monkeypatch.setattr("entangle.study.run.estimate", lambda *_: "")
     for number in range(60):
         (folder := tmp_path / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("L", (8, 8), number).save(folder / f"{number}.png")

@@ -9,7 +9,7 @@ from entangle.engine.fleet import Fleet
 from entangle.plan.planner import METHODS, Method, OutsideEstimator
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 def test_every_implementation_is_covered():
@@ -21,9 +21,9 @@ def test_every_implementation_is_covered():
 @pytest.mark.parametrize("procedure", [*METHODS, LogisticRegression(C=100)], ids=str)
 def test_its_model_can_be_queried_and_depends_on_its_members_alone(config, procedure):
     config.arms = {"any": entangle.arm(procedure)}
-    study = Study(config)
+    study = checked_plan(config)
     model, shared = study.arms["any"].model, study.base_model.initial.workload
-    assert model.key == Study(config).arms["any"].model.key
+    assert model.key == checked_plan(config).arms["any"].model.key
 
     def run():
         fleet = Fleet(study.assignment, shared.network, shared.data, 1, 1)

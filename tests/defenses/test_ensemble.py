@@ -14,7 +14,7 @@ from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe
 from entangle.models.classifiers import MLP
 from entangle.models.network import Network
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 KEY = jax.random.key(0)
 
@@ -70,7 +70,7 @@ def test_students_share_their_teachers(config):
     config.arms.public = entangle.arm("scratch", defense="ensemble", share=(0.0, 0.5))
     config.arms.private = entangle.arm("rewind", defense="synthetic")
     config.arms.brief = entangle.arm("scratch", defense="synthetic", teacher_epochs=2)
-    needs = {name: arm.model.needs for name, arm in Study(config).arms.items()}
+    needs = {name: arm.model.needs for name, arm in checked_plan(config).arms.items()}
     keys = [needs[n]["teacher"].key for n in ("public:share=0.0", "public:share=0.5", "private")]
     assert len(set(keys)) == 1
     assert needs["brief"]["teacher"].procedure.recipe.epochs == 2
@@ -82,10 +82,10 @@ def test_teachers_that_would_not_fit_in_memory_are_refused(config, limit_memory)
     limit_memory(26 * 2**20)
     config.model.widths, config.score.batch_size = (10_000,), 12
     config.arms.student = entangle.arm("scratch", defense="ensemble", folds=2)
-    assert "student" in Study(config).arms
+    assert "student" in checked_plan(config).arms
     config.arms.student.folds = 30
     with pytest.raises(entangle.UsageError, match=r"Training .* weights needs about"):
-        Study(config)
+        checked_plan(config)
 
 
 def test_every_student_faces_the_influence_attack_and_others_only_if_asked(config):
@@ -94,7 +94,7 @@ def test_every_student_faces_the_influence_attack_and_others_only_if_asked(confi
     config.arms.rewound_student = entangle.arm("rewind", base_defense="synthetic")
 
     def attacked():
-        study = Study(config)
+        study = checked_plan(config)
         return [n for n, arm in study.arms.items() if "logits" in study.readings.extras(arm.model)]
 
     assert attacked() == ["rewound_student", "student"]
@@ -124,7 +124,7 @@ def test_a_users_ensemble_must_own_up_to_the_reference_set(config):
             return inputs, jax.nn.softmax(taught.logits(inputs))
 
     config.arms.own = entangle.arm("scratch", defense=Noisy())
-    assert Study(config).arms["own"].model.needs["teacher"].procedure.folds == 2
+    assert checked_plan(config).arms["own"].model.needs["teacher"].procedure.folds == 2
     config.arms.own.public = True
     with pytest.raises(entangle.UsageError, match="uses_reference = True"):
-        Study(config)
+        checked_plan(config)

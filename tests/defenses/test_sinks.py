@@ -12,7 +12,7 @@ from entangle.errors import NotApplicableError
 from entangle.models.classifiers import MLP
 from entangle.models.decoders import GPT2
 from entangle.models.network import Network
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 KEY = jax.random.key(0)
 X, Y = np.random.RandomState(0).randn(12, 5).astype(np.float32), np.arange(12) % 3
@@ -83,7 +83,7 @@ def test_what_ships_is_the_narrow_network_and_holds_no_sink():
 def test_a_model_without_hidden_units_is_refused_with_a_remedy(config):
     config.arms.tied = entangle.arm("scratch", defense="tied_dropout", widths=())
     with pytest.raises(NotApplicableError, match="use the defense logit_sink"):
-        Study(config)
+        checked_plan(config)
 
 
 def test_a_users_sinks_must_be_gone_from_what_ships(config):
@@ -93,7 +93,7 @@ def test_a_users_sinks_must_be_gone_from_what_ships(config):
 
     config.arms.own = entangle.arm("scratch", defense=Kept())
     with pytest.raises(entangle.UsageError, match="plain network's variables"):
-        Study(config)
+        checked_plan(config)
 
 
 def test_a_base_defense_is_the_model_that_gets_rewound(config):
@@ -101,7 +101,7 @@ def test_a_base_defense_is_the_model_that_gets_rewound(config):
     config.arms.sink = entangle.arm("scratch", defense=sink, epochs=config.train.epochs)
     config.arms.after = entangle.arm("rewind", base_defense=sink)
     config.arms.exposing = entangle.arm("rewind", base_defense="past")
-    arms = Study(config).arms
+    arms = checked_plan(config).arms
     assert arms["after"].model.needs["base"].key == arms["sink"].model.key
     assert arms["after"].ranking.needs["base"].key == arms["sink"].model.key
     assert arms["cwrf"].model.needs["base"].key == arms["undefended"].model.key

@@ -8,7 +8,8 @@ import tarfile
 import numpy as np
 import pytest
 
-from entangle.measure.findings import Findings, Records
+from entangle.measure.evidence import Records
+from entangle.measure.findings import Findings
 from entangle.results import (
     ArmResult,
     AuditSummary,

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import entangle
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 def net(scale=1.0, classes=3, activation=nn.relu):
@@ -16,7 +16,7 @@ def net(scale=1.0, classes=3, activation=nn.relu):
 def key(config, **fields):
     config.model.widths = None
     config.update_from_flattened_dict({name.replace("_", "."): v for name, v in fields.items()})
-    return Study(config).base_model.trained.key
+    return checked_plan(config).base_model.trained.key
 
 
 def test_stored_work_is_keyed_by_what_a_module_computes(config):
@@ -66,14 +66,14 @@ def test_a_model_that_cannot_work_is_refused_at_once(config, fields, message):
         section, name = path.split(".")
         config[section][name] = value
     with pytest.raises(entangle.UsageError, match=message):
-        Study(config)
+        checked_plan(config)
 
 
 def test_dp_sgd_refuses_batch_norm(config):
     config.model.name, config.model.norm, config.finetune.defense = "cnn", "batch", "dpsgd"
     config.data.source, config.data.label = "digits", ""
     with pytest.raises(entangle.UsageError, match="cannot train a model with BatchNorm"):
-        Study(config, (np.zeros((60, 4, 4), np.uint8), np.arange(60) % 2))
+        checked_plan(config, (np.zeros((60, 4, 4), np.uint8), np.arange(60) % 2))
 
 
 class Shuffled(nn.Module):
@@ -91,7 +91,7 @@ def test_the_value_of_a_mode_field_does_not_change_the_key(config):
 
 def test_an_integer_parameter_is_not_counted(config):
     config.model.widths, config.model.module = None, Shuffled
-    assert Study(config).base_model.architecture.weights == 12 * 3 + 3
+    assert checked_plan(config).base_model.architecture.weights == 12 * 3 + 3
 
 
 def test_a_mode_that_is_lost_in_building_the_module_is_refused(config):

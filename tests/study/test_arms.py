@@ -8,12 +8,12 @@ import pytest
 
 import entangle
 from entangle import arm
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 def planned(config, **arms):
     config.arms = arms
-    return Study(config).arms
+    return checked_plan(config).arms
 
 
 @pytest.mark.parametrize(

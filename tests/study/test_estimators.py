@@ -19,7 +19,7 @@ from entangle.engine.estimators import ZERO, fit_each
 from entangle.report.verdict import verdict
 from entangle.results import Results
 from entangle.store.fingerprints import CodeFingerprint
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 SOURCE = """
 import os
@@ -65,7 +65,7 @@ def test_estimators_are_audited_beside_a_network_and_resume(config, tmp_path, co
     assert results["arms"]["forest"]["records"].keys() == set(config.audit.attacks)
     assert results["arms"]["forest"]["worst"]["records"]["auc"]["low"] > 0.6
 
-    stored, (pool, _, test) = entangle.open_workdir(tmp_path / "run"), Study(config).data[:3]
+    stored, (pool, _, test) = entangle.open_workdir(tmp_path / "run"), checked_plan(config).data[:3]
     fits = [LogisticRegression(C=0.1).fit(pool[0][m], pool[1][m]) for m in stored.membership]
     expected = [entangle.attacks.signal(fit.predict_log_proba(pool[0]), pool[1]) for fit in fits]
     np.testing.assert_allclose(stored.signals("linear:C=0.1"), expected, atol=1e-4)
@@ -179,12 +179,12 @@ def test_a_class_that_the_members_lack_gets_the_least_probability():
 def test_what_cannot_be_an_arm_is_refused(config, given, message):
     config.arms.mine = given
     with pytest.raises(entangle.UsageError, match=message):
-        Study(config)
+        checked_plan(config)
 
 
 def test_a_setting_that_is_a_tuple_itself_is_no_sweep(config):
     config.arms = {"mlp": arm(MLPClassifier(), hidden_layer_sizes=(4, 4), alpha=(0.1, 1.0))}
-    assert list(Study(config).arms) == ["mlp:alpha=0.1", "mlp:alpha=1.0"]
+    assert list(checked_plan(config).arms) == ["mlp:alpha=0.1", "mlp:alpha=1.0"]
 
 
 @pytest.mark.usefixtures("no_report")

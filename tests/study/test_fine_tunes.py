@@ -14,7 +14,7 @@ from entangle.numerics import trees
 from entangle.numerics.products import product
 from entangle.store import workdir
 from entangle.study import resources
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 rng = np.random.RandomState(0)
 WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefgh"), (60, 4))]
@@ -57,7 +57,7 @@ def test_chats_face_every_attack_and_only_adapters_are_stored_and_rewound(hub, t
 def test_models_under_vmap_and_arms_of_another_rank_share_one_frozen_model(hub):
     config = adapters_on(hub / "sentences/base")
     config.data.length, config.arms.lower = 6, arm("base", lora_rank=1)
-    study = Study(config, (WORDS, LABELS))
+    study = checked_plan(config, (WORDS, LABELS))
     fleet, models = resources.build_fleet(study, study._layout), np.arange(4)
     first, second = (base_model.architecture.network for base_model in study.base_models())
     placed = [fleet._resident.of(each, study.data, print)[1] for each in (first, second)]
@@ -91,7 +91,7 @@ def test_a_head_trains_on_features_that_are_computed_once(hub, tmp_path, monkeyp
     assert sum(batches) == 64
     assert results["arms"]["private"]["privacy"]["epsilon"] <= 8
 
-    study, stored = Study(config, images), entangle.open_workdir(tmp_path)
+    study, stored = checked_plan(config, images), entangle.open_workdir(tmp_path)
     inputs, labels = study.data.pool
     logits = study.architecture.network.apply(stored.weights("undefended", 1), inputs)
     expected = entangle.attacks.signal(logits, labels)

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from entangle.measure.comparisons import Yardstick
 
 import entangle
-from entangle.measure.comparisons import Yardstick
 from entangle.results import ArmResult, Difference, Rates, Results, Role, Search
 from entangle.stats.intervals import Estimate, Interval
 from entangle.study import search as frontier
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 from entangle.study.search import Goal
 from entangle.tasks.utility import points_lost
 
@@ -129,7 +129,7 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
 def test_a_search_never_looks_at_the_test_set(search, tmp_path):
     search.audit.clean_utility, search.audit.models = False, 6
     del search.arms.soft
-    study = Study(search)
+    study = checked_plan(search)
     assert {"rmia", "swapped", "blended", "surrogate", "joint"} < set(study.attacks)
     expected = study.run(tmp_path / "a").results.to_json()["frontier"]
     study.data.test[0][:] = 0
@@ -181,14 +181,14 @@ def test_each_round_keeps_fewer_arms_and_the_last_keeps_a_margin(monkeypatch):
 def test_a_private_reference_set_bars_the_arms_that_train_on_it(search):
     search.arms.only = entangle.arm("scratch", data="reference")
     search.arms.synthetic = entangle.arm("scratch", defense="synthetic")
-    assert len(Study(search).arms) == 6
+    assert len(checked_plan(search).arms) == 6
     search.frontier.public_reference = entangle.default_config().frontier.public_reference
-    study = Study(search)
+    study = checked_plan(search)
     assert list(study.arms) == ["undefended", "cwrf", "synthetic"]
     assert study.summary(0)[0].notes[-1].endswith("passed over: only, soft.")
     search.frontier.budget, search.frontier.public_reference = None, True
     with pytest.raises(entangle.UsageError, match="public_reference is set"):
-        Study(search)
+        checked_plan(search)
 
 
 @pytest.mark.parametrize(("high", "chosen"), [(-0.001, "a"), (0.001, None)])

@@ -11,7 +11,7 @@ import pytest
 
 import entangle
 from entangle.plan import architecture
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 def net(step=lambda x: x):
@@ -32,7 +32,7 @@ def with_jvp(scale):
 
 def plan(config, module):
     config.model.widths, config.model.module = None, module
-    return Study(config)
+    return checked_plan(config)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 import entangle
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 class Net(nn.Module):
@@ -61,11 +61,11 @@ def test_a_module_that_gives_probabilities_is_refused_before_training(config, co
 @pytest.mark.parametrize("name", LOGITS)
 def test_a_module_that_gives_logits_is_accepted(config, name):
     config.model.widths, config.model.module = None, LOGITS[name]
-    assert Study(config).architecture.network.module is LOGITS[name]
+    assert checked_plan(config).architecture.network.module is LOGITS[name]
 
 
 def test_a_module_too_large_to_try_is_refused_without_trying(config):
     config.model.widths = None
     config.model.module = nn.Sequential([nn.Dense(10**6), nn.Dense(10**6), nn.Dense(3)])
     with pytest.raises(entangle.UsageError, match=r"needs about [\d,]+ MiB"):
-        Study(config)
+        checked_plan(config)

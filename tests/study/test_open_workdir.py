@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import entangle
 from entangle.models.classifiers import MLP
 from entangle.store import workdir
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -68,7 +68,7 @@ def test_rows_weights_and_signals_belong_together(config, table, tmp_path):
 def test_a_released_workdir_gives_back_its_own_figures(root, tmp_path, monkeypatch, archive, name):
     unpack(root, archive, tmp_path)
     monkeypatch.chdir(tmp_path)
-    stored, study = entangle.open_workdir(name), Study(workdir.read_config(tmp_path / name))
+    stored, study = entangle.open_workdir(name), checked_plan(workdir.read_config(tmp_path / name))
     assert stored.rows.tolist() == study.dataset.rows[study.splits.pool].tolist()
     for arm, found in stored.results["arms"].items():
         members, signals = (
@@ -86,7 +86,7 @@ def test_texts_from_several_files_keep_their_ids(config, tmp_path):
     config.model.widths, config.model.width, config.model.depth = None, 8, 1
     config.data.length, config.train.epochs = 4, 0
     config.arms = {"undefended": entangle.arm("base")}
-    study = Study(config)
+    study = checked_plan(config)
     study.run(tmp_path / "run")
     stored, pool = entangle.open_workdir(tmp_path / "run"), study.splits.pool
     assert stored.ids.tolist() == study.dataset.ids[pool].tolist()

@@ -16,7 +16,7 @@ from entangle import arm
 from entangle.defenses import CCL, DPSGD
 from entangle.settings.config import Settings
 from entangle.store import checkpoints, workdir
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 def defense(loss, **fields):
@@ -35,7 +35,7 @@ def penalty(power):
 
 def key(config, **settings):
     config.arms = {"mine": arm("rewind", **settings)}
-    return Study(config).arms["mine"].model.key
+    return checked_plan(config).arms["mine"].model.key
 
 
 def flat(tree):
@@ -83,7 +83,7 @@ def test_the_examples_run_together_with_controls_a_report_and_resuming(
     config.arms.smooth = example(root, "defense")["get_config"]().arms.smooth
     assert (entangle.run_study(config, workdir=tmp_path), computed) == (results, [])
     with pytest.raises(entangle.UsageError, match="Also pass the config that defines it"):
-        Study(workdir.read_config(tmp_path))
+        checked_plan(workdir.read_config(tmp_path))
 
 
 @pytest.mark.usefixtures("no_report")
@@ -158,7 +158,7 @@ def test_settings_are_swept_as_keywords_inside_a_value_or_as_values(config):
         "c": arm("rewind", defense=Timed, rate=0.1, defense_rate=(0.25,)),
         "d": arm("rewind", score=Power, score_power=(2.0,)),
     }
-    arms = Study(config).arms
+    arms = checked_plan(config).arms
     assert list(arms) == [
         "a:weight=0.2",
         "a:weight=0.3",
@@ -254,9 +254,9 @@ def test_arrays_and_whole_numbers_are_settings_too(config):
             return jax.lax.top_k(each, self.count)[0].mean()
 
     config.arms = {"mine": arm("scratch", defense=Hardest(np.ones(3), count=(9, 10)))}
-    keys = {found.model.key for found in Study(config).arms.values()}
+    keys = {found.model.key for found in checked_plan(config).arms.values()}
     config.arms = {"mine": arm("scratch", defense=Hardest(np.arange(3.0), count=9))}
-    assert len(keys | {Study(config).arms["mine"].model.key}) == 3
+    assert len(keys | {checked_plan(config).arms["mine"].model.key}) == 3
 
 
 def test_a_score_is_identified_on_the_sizes_that_it_runs_on(config):
@@ -274,9 +274,9 @@ def test_a_score_is_identified_on_the_sizes_that_it_runs_on(config):
 def test_a_stored_config_takes_only_the_code_from_the_file_that_is_passed_again(config, tmp_path):
     config.arms.mine, config.train.epochs = arm("scratch", defense=penalty(2)(0.2)), 77
     (tmp_path / "config.json").write_text(json.dumps({"config": Settings(config).resolved()}))
-    stored, expected = workdir.read_config(tmp_path), Study(config).arms["mine"].model.key
+    stored, expected = workdir.read_config(tmp_path), checked_plan(config).arms["mine"].model.key
     config.train.epochs = 5
-    assert Study(workdir.amended(stored, config, {})).arms["mine"].model.key == expected
+    assert checked_plan(workdir.amended(stored, config, {})).arms["mine"].model.key == expected
     assert workdir.amended(stored, config, {"train.epochs": 5}).train.epochs == 5
     config.arms.mine.defense = penalty(2)(0.3)
     with pytest.raises(entangle.UsageError, match="the config that the study ran with"):
@@ -316,7 +316,7 @@ def test_an_attack_with_the_wrong_shape_is_named_before_anything_trains(config):
 
     config.audit.attacks = ("lira", all_shadows)
     with pytest.raises(entangle.UsageError, match=r"all_shadows returned the shape \(2, 72\)"):
-        Study(config)
+        checked_plan(config)
 
 
 @pytest.mark.usefixtures("no_report")

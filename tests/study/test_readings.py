@@ -5,7 +5,7 @@ import pytest
 
 import entangle
 from entangle.attacks import surrogates
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 PROBES = {"swapped", "blended", "surrogate", "joint", "joint_kernel", "combined_probes"}
 IMAGES = np.random.RandomState(0).randint(0, 256, (60, 5, 6, 1), np.uint8), np.arange(60) % 2
@@ -23,9 +23,9 @@ def queries(study):
 
 
 def test_tables_are_probed_by_default_and_texts_are_not(config):
-    assert set(Study(config).attacks) > PROBES
+    assert set(checked_plan(config).attacks) > PROBES
     config.data.source, config.data.label, config.model.widths = "digits", "", None
-    texts = Study(config, [f"text {number}" for number in range(60)])
+    texts = checked_plan(config, [f"text {number}" for number in range(60)])
     assert not PROBES & {*texts.attacks, *texts.skipped}
     assert set(queries(texts)) == {"QueryText"}
 
@@ -56,14 +56,14 @@ def test_augmented_images_of_two_classes_face_every_probe(config):
 )
 def test_only_the_queries_that_the_attacks_read_are_made(config, attacks, label_only, expected):
     config.audit.attacks, config.audit.label_only = attacks, label_only
-    study = Study(config)
+    study = checked_plan(config)
     assert queries(study) == ["Query", *expected, "QueryScores"]
     assert ("label_only" in study.attacks) == ("QueryRelease" in expected)
 
 
 def test_hamp_alone_faces_the_label_only_attack_by_default(config):
     config.arms.hamp = entangle.arm("scratch", defense="hamp")
-    study = Study(config)
+    study = checked_plan(config)
     assert {"label_only", "lira_released"} < set(study.attacks)
     assert [
         n for n, arm in study.arms.items() if "label_only" in study.readings.extras(arm.model)
@@ -81,9 +81,9 @@ def test_the_label_only_attack_runs_alone_on_any_arm(config):
 @pytest.mark.parametrize("limit", ["MOST_LOGITS", "MOST_RECORDS"])
 def test_surrogates_that_are_too_large_are_skipped_with_the_reason(config, monkeypatch, limit):
     monkeypatch.setattr(surrogates, limit, 10)
-    study = Study(config)
+    study = checked_plan(config)
     assert PROBES & set(study.attacks) == {"swapped", "blended"}
     assert "Lower data.pool" in study.skipped["surrogate"]
     config.audit.attacks = ("surrogate",)
     with pytest.raises(entangle.UsageError, match="take at most"):
-        Study(config)
+        checked_plan(config)

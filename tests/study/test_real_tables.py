@@ -11,7 +11,7 @@ import entangle
 from entangle import arm
 from entangle.models.classifiers import MLP
 from entangle.store import checkpoints
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 @pytest.fixture
@@ -71,10 +71,10 @@ def test_people_and_subgroups_reach_the_results_the_report_and_the_notebook(
 
 def test_without_a_group_the_repeated_id_is_named_and_an_epsilon_by_person_is_refused(config):
     config.data.group = ""
-    assert "Set data.group to 'patient_id'" in Study(config).summary(0)[0].warnings[0]
+    assert "Set data.group to 'patient_id'" in checked_plan(config).summary(0)[0].warnings[0]
     config.arms.private = arm("scratch", defense="dpsgd", unit="person")
     with pytest.raises(entangle.UsageError, match=r"Set data\.group"):
-        Study(config)
+        checked_plan(config)
 
 
 def test_a_regression_faces_the_attacks_with_canaries_and_refuses_other_defenses(config, tmp_path):
@@ -98,7 +98,7 @@ def test_a_regression_faces_the_attacks_with_canaries_and_refuses_other_defenses
         with pytest.raises(
             entangle.UsageError, match=f"{defense} needs .* no sense for regression"
         ):
-            Study(config)
+            checked_plan(config)
 
 
 def test_a_protected_regression_predicts_in_the_targets_units(config, frame, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 import entangle
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 @pytest.mark.parametrize(
@@ -27,23 +27,23 @@ from entangle.study.run import Study
 def test_a_bad_arm_is_refused_by_name(config, arm, message):
     config.arms.extra = arm
     with pytest.raises(entangle.UsageError, match=message):
-        Study(config)
+        checked_plan(config)
 
 
 def test_a_field_invented_in_a_config_file_is_refused(config):
     config.train.epoch = 3
     with pytest.raises(entangle.UsageError, match=r"Did you mean 'train\.epochs'"):
-        Study(config)
+        checked_plan(config)
 
 
 def test_an_arm_with_its_own_defense_does_not_inherit_anothers_numbers(config):
     config.finetune.alpha = 0.5
     config.arms.other = entangle.arm("rewind", defense="relaxloss")
-    arms = Study(config).arms
+    arms = checked_plan(config).arms
     assert [arms[name].settings.used["alpha"] for name in ("cwrf", "other")] == [0.5, 1.0]
 
 
 def test_tuples_spread_into_a_grid(config):
     config.arms = {"grid": entangle.arm("rewind", rate=(0.1, 0.2), epochs=(1, 2))}
     expected = [f"grid:epochs={epochs},rate={rate}" for epochs in (1, 2) for rate in (0.1, 0.2)]
-    assert list(Study(config).arms) == expected
+    assert list(checked_plan(config).arms) == expected

@@ -17,11 +17,11 @@ from entangle.results import Results
 from entangle.scenarios.mask_stability import StabilityPlan
 from entangle.store import checkpoints
 from entangle.store.blocks import Store
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 
 
 def run(config, folder):
-    return Study(config).run(folder).results.to_json()
+    return checked_plan(config).run(folder).results.to_json()
 
 
 def kinds(computed):
@@ -36,7 +36,7 @@ def stored(folder, path):
 
 
 def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
-    study = Study(config)
+    study = checked_plan(config)
     results = study.run(tmp_path).results.to_json()
     assert json.loads((tmp_path / "results.json").read_text()) == results
     arm = results["arms"]["cwrf"]
@@ -259,12 +259,12 @@ def test_the_critical_weights_are_those_that_the_arm_rewinds(config, tmp_path, o
 )
 def test_the_inspected_rate_is_the_arms_unless_they_disagree(config, arms, rate):
     config.arms = arms
-    assert Study(config).inspection.procedure.rate == rate
+    assert checked_plan(config).inspection.procedure.rate == rate
 
 
 def test_an_arms_own_settings_do_not_train_the_agreement_anew(config, tmp_path):
     def keys():
-        pending = StabilityPlan(Study(config)).pending(Store(tmp_path), fleet=None)
+        pending = StabilityPlan(checked_plan(config)).pending(Store(tmp_path), fleet=None)
         return {stage.kind: stage.key for stage, _ in pending}
 
     shared = keys()

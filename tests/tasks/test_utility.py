@@ -9,7 +9,7 @@ import entangle
 from entangle.audit import splits
 from entangle.data.arrays import from_arrays
 from entangle.stats.intervals import Resamples
-from entangle.study.run import Study
+from entangle.study.run import checked_plan
 from entangle.tasks.classification import Classification
 from entangle.tasks.regression import Regression
 from entangle.tasks.utility import Sample
@@ -87,7 +87,7 @@ def test_a_regressions_measures_are_in_the_targets_own_units():
 def test_class_weights_average_to_one(config, given, expected):
     config.data.source, config.data.label, config.train.class_weights = "digits", "", given
     data = np.zeros(120), np.where(np.arange(120) < 90, "no", "yes")
-    assert Study(config, data).arms["cwrf"].recipe.class_weights == pytest.approx(expected)
+    assert checked_plan(config, data).arms["cwrf"].recipe.class_weights == pytest.approx(expected)
 
 
 @pytest.mark.usefixtures("no_report")

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from entangle import api, files
-from entangle.cli.common import close, required, use_compilation_cache
+from entangle.cli.commands.run import close
+from entangle.cli.common import required, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
 from entangle.release.audit import plan_audit

@@ -3,11 +3,16 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from entangle.cli.common import close, prepare_jax, required, show
+from entangle import scenarios
+from entangle.cli.common import prepare_jax, required
 from entangle.cli.flags import define, parse_with_config
 from entangle.data import cache
 from entangle.engine import hosts
+from entangle.progress import clock
+from entangle.report import terminal
+from entangle.results import Results
 from entangle.store import buckets
 from entangle.study import run
 
@@ -38,3 +43,18 @@ def command(arguments: Sequence[str]) -> bool:
         show(run.estimate(plan, folder))
         return True
     return close(run.refresh(plan, folder), folder, started)
+
+
+def show(text: str) -> None:
+    """Prints once, however many hosts run."""
+    if hosts.is_leader():
+        print(text)
+
+
+def close(results: Results, folder: Path, started: float) -> bool:
+    """Prints an audit's outcome, and returns whether every arm has figures."""
+    show(f"\n{terminal.closing_text(results, scenarios.additions(results))}\n")
+    name = buckets.name_of(folder)
+    show(f"Done in {clock(time.monotonic() - started)}. The report is {name}/report.html")
+    show(f"A summary to hand over, with no id and no record, is {name}/summary.html")
+    return not results.failures
