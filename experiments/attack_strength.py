@@ -17,6 +17,7 @@ from entangle.attacks.design import Membership
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import worst_of
 from entangle.measure.trial import Trial
+from entangle.plan.plan import Plan
 from entangle.report import wording
 from entangle.store import workdir
 from entangle.store.blocks import Store
@@ -36,7 +37,7 @@ def public_attacks(signals: Signals, design: Membership) -> Iterator[np.ndarray]
         yield np.stack([lira, attacks.rmia(*given, *population, online=False, break_ties=False)])
 
 
-def row(study: Study, trial: Trial, name: str) -> list[str]:
+def row(study: Plan, trial: Trial, name: str) -> list[str]:
     arm, design, records = study.arms[name], trial.auditor.design, trial.auditor.groups["records"]
     read = study.readings.read(arm.model, trial.executor.results)
     signals = study.readings.signals(arm.model, read, selecting=False)
@@ -50,7 +51,7 @@ def row(study: Study, trial: Trial, name: str) -> list[str]:
 
 
 def main(folder: str, *names: str) -> None:
-    study = checked_plan(workdir.read_config(Path(folder)))
+    study = checked_plan(workdir.read(Path(folder)).config)
     store = Store(Path(folder) / "store", read_only=True)
     fleet = resources.build_fleet(study, resources.Layout.fit(study))
     print("arm | models | Δ AUC on the best single | Δ TPR | TPR % | public TPR % | ratio")

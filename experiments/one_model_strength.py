@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from entangle.measure.one_model import OneModelAudit, read_weights
-from entangle.results import RECORDS
-from entangle.study.finished import FinishedStudy, config_of
+from entangle.measure import one_model
+from entangle.measure.findings import measure
+from entangle.results import RECORDS, ArmResult, Role
+from entangle.study.finished import FinishedStudy, reopen
 
 MODELS = 4
 
@@ -23,11 +24,11 @@ def rates(study: FinishedStudy, position: int) -> dict[str, list[float]]:
     """One model's AUC and TPR at 1% FPR, under each attack without shadows and each audit."""
     rows = np.flatnonzero(~study.plan.splits.is_canary)
     is_member, reading = study.plan.design(study.models).is_member, study.reading_of(study.task)
-    suspects = study.pool_suspects(study.task, is_member[position], rows)
-    variables, examples = study.variables(study.models[position]), suspects.examples
-    found, shadows = study.on_pool(reading, {"variables": variables}, rows)
+    records = study.pool_records(study.task, is_member[position], rows)
+    variables, examples = study.variables(study.models[position]), records.examples
+    responses, shadows = study.on_pool(reading, {"variables": variables}, rows)
     offline = study.shadows_elsewhere(reading, variables, examples, examples)
-    of_weights = read_weights(study.arm.model.workload, None, variables, examples)
+    of_weights = one_model.read_weights(study.arm.model.workload, None, variables, examples)
     # The first row of the signals is the target's, and the target is in one of the pairs too.
     others = np.delete(np.arange(len(offline.is_member) + 1), position // 2 + 1)
     offline = offline._replace(
@@ -38,13 +39,19 @@ def rates(study: FinishedStudy, position: int) -> dict[str, list[float]]:
             population=offline.signals.population[others],
         ),
     )
+    options = one_model.Options.of(study.plan.settings)._replace(attacks=None)
     measured = {}
     for name, given in {"no shadows": None, "offline": offline, "shadows": shadows}.items():
-        audit = OneModelAudit(study.task, suspects, given)
-        leakage = audit.measure(found, None if given is shadows else of_weights).leakage[RECORDS]
+        target = one_model.Target(
+            ArmResult(Role.CONTROL), responses, {} if given is shadows else of_weights
+        )
+        evidence = one_model.evidence_of(
+            study.task, records, {name: target}, options, source=name, shadows=given
+        )
+        leakage = measure(evidence).measured[name].leakage[RECORDS]
         measured |= leakage.attacks if given is None else {}
         measured[name] = leakage.worst
-    blind = {"blind": [audit.description.blind.value, np.nan]}
+    blind = {"blind": [evidence.audit.one_model.blind.value, np.nan]}
     return blind | {
         name: [each[m].value if each[m] else np.nan for m in ("auc", "tpr@0.01")]
         for name, each in measured.items()
@@ -53,7 +60,7 @@ def rates(study: FinishedStudy, position: int) -> dict[str, list[float]]:
 
 def main(folder: Path, arms: list[str]) -> None:
     for arm in arms:
-        study = FinishedStudy(folder, config_of(folder, None, {}), arm=arm)
+        study = reopen(folder, arm=arm)
         each = [rates(study, 2 * pair) for pair in range(min(MODELS, len(study.models) // 2))]
         print(f"\n{arm}: the mean and the range over {len(each)} models, in percent")
         for name in each[0]:

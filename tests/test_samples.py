@@ -30,7 +30,7 @@ def sample(request, root, tmp_path, monkeypatch):
 @pytest.mark.usefixtures("no_report")
 def test_a_stored_search_trains_nothing_and_gives_its_figures(sample, computed, monkeypatch):
     stored = json.loads((sample / "run/results.json").read_text())
-    config, chosen = workdir.read_config(sample / "run"), stored["chosen"]
+    config, chosen = workdir.read(sample / "run").config, stored["chosen"]
     results = entangle.run_study(config, workdir="run")
     assert {"swapped", "blended", "surrogate"} < results["arms"]["undefended"]["records"].keys()
     # The sample's models are too poor to be chosen now. Its choice stands but for that rule.
@@ -50,7 +50,7 @@ def test_stored_results_still_give_their_verdict_and_their_choice(sample):
 
 
 def test_stored_checkpoints_hold_the_rewound_weights(sample):
-    study, store = checked_plan(workdir.read_config(sample / "run")), Store(sample / "run/store")
+    study, store = checked_plan(workdir.read(sample / "run").config), Store(sample / "run/store")
     stages = study.base_model.initial, study.arms["cwrf"].model
     initial, defended = (store.load(stage, [0, 3]) for stage in stages)
     then, now = (model["variables"]["params"]["Dense_1"]["kernel"] for model in (initial, defended))

@@ -39,7 +39,7 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
     monkeypatch.setattr("entangle.tasks.classification.MOST_SCORES", 0)
     stored = leaves(json.loads((study / "results.json").read_text()))
     monkeypatch.setattr("entangle.tasks.readings.dense_layers", lambda _: [])  # So are these.
-    found = leaves(entangle.run_study(workdir.read_config(study), workdir=study))
+    found = leaves(entangle.run_study(workdir.read(study).config, workdir=study))
     assert computed == []
     assert found.keys() >= stored.keys()
     # The fitted attacks work in float32, so another CPU can swap two near ties among few records.

@@ -32,6 +32,7 @@ def _sweep(workdir: Path) -> None:
     from entangle import procedures
     from entangle.engine import devices
     from entangle.engine.fleet import Fleet
+    from entangle.measure.findings import measure
     from entangle.measure.trial import Trial
     from entangle.store.blocks import Store
     from entangle.study import resources
@@ -64,7 +65,7 @@ def _sweep(workdir: Path) -> None:
                 lambda: trial.executor.complete([(n, study.arms[n].model) for n in rates])
             )
             alone = seconds["defended"]
-            audited, _ = timed(lambda: trial.measure(rates))
+            audited, _ = timed(lambda: measure(trial.evidence(rates)))
     print(
         f"{len(rates)} rates: {traces.call_count // _PROGRAMS_A_LOOP} compilation "
         f"({compiling:.1f} s with its arm). Fine-tuning {alone:.2f} s; "

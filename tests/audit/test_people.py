@@ -19,6 +19,7 @@ from entangle.defenses import DPSGD, Defense
 from entangle.defenses.base import Step
 from entangle.engine.procedure import Data
 from entangle.engine.train import Recipe
+from entangle.measure.evidence import ArmEvidence, Viewpoint
 from entangle.measure.measures import Measures
 from entangle.models.classifiers import MLP
 from entangle.models.network import Network
@@ -31,7 +32,8 @@ def measured(signals, design, columns=None, seed=0):
     records = signals.shape[1]
     auditor = Auditor(design, {"records": np.ones(records, bool)}, seed, 100, columns)
     given = Signals(signals[..., None], np.zeros(records, int))
-    return Measures.take(auditor, LOSS, given, {}, True).added_to(ArmResult(Role.CONTROL))
+    evidence = ArmEvidence(Viewpoint(auditor, given, LOSS), utility={}, learned=True)
+    return Measures.of(evidence).added_to(ArmResult(Role.CONTROL))
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(1, 12), st.booleans())

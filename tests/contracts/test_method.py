@@ -5,11 +5,15 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import entangle
+from entangle import scenarios
 from entangle.engine.fleet import Fleet
-from entangle.plan.planner import METHODS, Method, OutsideEstimator
+from entangle.plan import planner
+from entangle.plan.planner import Method, OutsideEstimator
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
 from entangle.study.run import checked_plan
+
+METHODS = planner.METHODS | scenarios.METHODS
 
 
 def test_every_implementation_is_covered():

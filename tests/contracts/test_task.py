@@ -58,13 +58,14 @@ def test_its_signal_falls_as_its_loss_rises_and_gives_every_measure(task):
         return outputs, loss, task.read_model(network, variables, records)
 
     outputs, loss, found = jax.device_get(read())
-    assert np.argsort(found[""][:, 0]).tolist() == np.argsort(-loss).tolist()
+    assert np.argsort(found.signal[:, 0]).tolist() == np.argsort(-loss).tolist()
     if isinstance(task, Prediction):
         close = functools.partial(np.testing.assert_allclose, atol=1e-4)
         jax.tree.map(close, task.read_outputs(outputs, targets), found)
-    stacked = task.completed({key: values[None] for key, values in found.items()}, targets)
     average = Resamples.draw(0, np.zeros(1), 4, 10).mean
-    measured = task.measure("test", Sample(stacked, targets, np.ones((1, 4), bool), average))
+    measured = task.utility(
+        {"test": Sample(found.repeated(1), targets, np.ones((1, 4), bool), average)}
+    )
     assert list(measured) == [f"test_{each.name}" for each in task.utilities]
 
 

@@ -33,7 +33,7 @@ def untrained(tmp_path_factory):
         task = loading.load_task(settings, data)
         records = task.dataset.inputs, task.dataset.labels
         parts = Data(records, records, records), Counts(len(records[1]), len(records[1]))
-        planner = Planner(settings, task, architecture.build(settings.model, task), *parts)
+        planner = Planner(settings, {}, task, architecture.build(settings.model, task), *parts)
         planned, folder = planner.arm(next(arms_of(settings))), tmp_path_factory.mktemp("model")
         variables, rng = None, np.random.RandomState(0)
 

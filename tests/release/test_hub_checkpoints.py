@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 from scipy import special
 
 import entangle
-from entangle.release.audit import ModelAudit
 
 rng = np.random.RandomState(0)
 WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefghijkl"), (100, 6))]
@@ -122,5 +121,6 @@ def test_an_adapter_on_a_base_of_another_name_gets_a_warning(hub, tmp_path, reco
         json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": recorded})
     )
     config.data.length = 8
-    audit = ModelAudit(adapter, config, {}, members=WORDS[:50], non_members=WORDS[50:])
-    assert any("was trained on" in doubt for doubt in audit._doubts) == warns
+    config.audit.attacks = ("loss",)
+    results = entangle.audit_model(adapter, config, members=WORDS[:50], non_members=WORDS[50:])
+    assert any("was trained on" in doubt for doubt in results["data"]["warnings"]) == warns

@@ -280,7 +280,7 @@ def test_a_stored_study_with_rare_values_opens_and_must_train_anew_to_ship(
     pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("then.csv"), atol=1e-5)
     assert "would publish values of 'name'" in command("export", "shipped", "--output=export")[2]
     assert "white_span" in entangle.audit_model("shipped")["audit"]["attacks"]
-    entangle.run_study(workdir.read_config(Path("run")), workdir="run")
+    entangle.run_study(workdir.read(Path("run")).config, workdir="run")
     assert "base" in dict(computed)
     assert command("ship", "run", "--output=again")[0] == 0
     assert leaks(Path("again")) == []

@@ -20,7 +20,7 @@ from entangle.report import one_model, terminal
 from entangle.results import OneModel, Protected, Shipped
 from entangle.stats.intervals import Interval
 from entangle.store import checkpoints
-from entangle.study.finished import FinishedStudy, config_of
+from entangle.study.finished import reopen
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -65,7 +65,7 @@ def summary(folder):
 
 
 def held_out(home, share):
-    plan = FinishedStudy(home / "run", config_of(home / "run", None, {}), arm="cwrf").plan
+    plan = reopen(home / "run", arm="cwrf").plan
     rows = ShippingRows.of(0, 500, plan.splits, share, False).held_out
     return np.isin(np.arange(500), rows)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from entangle.audit.membership import membership_of
 from entangle.data.dataset import Dataset
 from entangle.measure import doubts
 from entangle.stats.intervals import Estimate
@@ -17,7 +18,8 @@ def logits_for(labels, classes, skill, models=1, seed=0):
 @pytest.mark.parametrize(("auc", "doubted"), [(0.23, True), (0.46, False), (0.8, False)])
 def test_only_an_auc_clearly_below_a_half_looks_inverted(auc, doubted):
     draws = auc + 0.02 * np.random.RandomState(0).normal(size=200)
-    assert len(doubts.inverted_membership(Estimate(auc, draws))) == doubted
+    design = membership_of(np.eye(2, dtype=bool))
+    assert len(doubts.inverted_membership(design, Estimate(auc, draws))) == doubted
 
 
 @pytest.mark.parametrize("order", [[1, 2, 3, 4, 0], [4, 3, 2, 1, 0], [0, 1, 2, 4, 3]])
@@ -26,7 +28,9 @@ def test_the_model_whose_columns_are_in_another_order_is_named(order):
     logits[2] = logits[2][:, order]
     (doubt,) = doubts.mismatched_columns("logits", logits, LABELS)
     moved = [(column, label) for column, label in enumerate(order) if column != label]
-    assert any(f"model 2, column {c} mostly wins for the label {y}," in doubt for c, y in moved)
+    assert any(
+        f"model 2, column {c} mostly wins for the label {y}," in doubt.text for c, y in moved
+    )
 
 
 def test_labels_from_one_are_noticed_where_a_spare_column_hides_them():
@@ -72,10 +76,3 @@ def test_thinly_spread_numbers_look_like_a_quantity(values, doubted):
     classes, labels = np.unique_inverse(values)
     dataset = Dataset(np.zeros((len(labels), 1)), labels, tuple(map(str, classes)), labels)
     assert len(quantity_as_classes(dataset)) == doubted
-
-
-def test_arms_that_learned_nothing_are_named():
-    assert doubts.learned_nothing([], alone=False) == []
-    assert doubts.learned_nothing(["a", "b"], alone=False)[0].startswith(
-        "The arms 'a', 'b' learned"
-    )

@@ -8,8 +8,8 @@ from entangle import procedures
 from entangle.audit.leakage import Auditor
 from entangle.defenses import Defense
 from entangle.engine.train import Recipe
-from entangle.plan.plan import Plan
 from entangle.study import resources
+from entangle.study.run import checked_plan
 
 
 @pytest.fixture
@@ -54,5 +54,5 @@ def test_attacks_that_were_timed_on_some_records_are_scaled_to_all(monkeypatch):
     monkeypatch.setattr(Auditor, "leakage", a_second_for_each_record)
     monkeypatch.setattr(resources, "perf_counter", lambda: now[0])
     monkeypatch.setattr(resources, "_MOST_SCORES", 6 * 100)
-    assert resources.of_attacks(Plan(config), range(6)) == 400
+    assert resources.of_attacks(checked_plan(config), range(6)) == 400
     assert shapes == [(6, 100)]

@@ -65,7 +65,10 @@ def test_estimators_are_audited_beside_a_network_and_resume(config, tmp_path, co
     assert results["arms"]["forest"]["records"].keys() == set(config.audit.attacks)
     assert results["arms"]["forest"]["worst"]["records"]["auc"]["low"] > 0.6
 
-    stored, (pool, _, test) = entangle.open_workdir(tmp_path / "run"), checked_plan(config).data[:3]
+    stored, (pool, _, test) = (
+        entangle.open_workdir(tmp_path / "run"),
+        checked_plan(config).readings.data[:3],
+    )
     fits = [LogisticRegression(C=0.1).fit(pool[0][m], pool[1][m]) for m in stored.membership]
     expected = [entangle.attacks.signal(fit.predict_log_proba(pool[0]), pool[1]) for fit in fits]
     np.testing.assert_allclose(stored.signals("linear:C=0.1"), expected, atol=1e-4)

@@ -58,9 +58,9 @@ def test_models_under_vmap_and_arms_of_another_rank_share_one_frozen_model(hub):
     config = adapters_on(hub / "sentences/base")
     config.data.length, config.arms.lower = 6, arm("base", lora_rank=1)
     study = checked_plan(config, (WORDS, LABELS))
-    fleet, models = resources.build_fleet(study, study._layout), np.arange(4)
-    first, second = (base_model.architecture.network for base_model in study.base_models())
-    placed = [fleet._resident.of(each, study.data, print)[1] for each in (first, second)]
+    fleet, models = resources.build_fleet(study, resources.Layout.fit(study)), np.arange(4)
+    first, second = (arm.base_model.architecture.network for arm in (study, study.arms["lower"]))
+    placed = [fleet._resident.of(each, study.readings.data, print)[1] for each in (first, second)]
     assert jax.tree.all(jax.tree.map(lambda one, other: one is other, *placed))
     for array, copy in zip(*map(jax.tree.leaves, (first.frozen, placed[0])), strict=True):
         addresses = {shard.data.unsafe_buffer_pointer() for shard in copy.addressable_shards}
@@ -92,8 +92,8 @@ def test_a_head_trains_on_features_that_are_computed_once(hub, tmp_path, monkeyp
     assert results["arms"]["private"]["privacy"]["epsilon"] <= 8
 
     study, stored = checked_plan(config, images), entangle.open_workdir(tmp_path)
-    inputs, labels = study.data.pool
-    logits = study.architecture.network.apply(stored.weights("undefended", 1), inputs)
+    inputs, labels = study.readings.data.pool
+    logits = study.base_model.architecture.network.apply(stored.weights("undefended", 1), inputs)
     expected = entangle.attacks.signal(logits, labels)
     np.testing.assert_allclose(stored.signals("undefended")[1], expected, atol=1e-3)
 
@@ -132,7 +132,7 @@ def test_stored_fine_tunes_train_nothing_ship_and_predict(root, tmp_path, monkey
     for name, stages in ("layers", {"signals"}), ("adapters", set()):
         before = json.loads((tmp_path / name / "results.json").read_text())["arms"]["undefended"]
         computed.clear()
-        after = entangle.run_study(workdir.read_config(tmp_path / name), workdir=name)["arms"]
+        after = entangle.run_study(workdir.read(tmp_path / name).config, workdir=name)["arms"]
         assert set(dict(computed)) == stages
         assert after["undefended"]["test_perplexity"] == pytest.approx(before["test_perplexity"])
     sources = {"chat": "chats.jsonl", "texts": "labeled.csv", "images": "images.npz"}

@@ -4,15 +4,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from entangle.measure.comparisons import Yardstick
 
 import entangle
+from entangle.measure.assessment import confirmed_choice
 from entangle.results import ArmResult, Difference, Rates, Results, Role, Search
 from entangle.stats.intervals import Estimate, Interval
 from entangle.study import search as frontier
 from entangle.study.run import checked_plan
+from entangle.study.run import run as run_plan
 from entangle.study.search import Goal
-from entangle.tasks.utility import points_lost
 
 
 def candidates(**arms):
@@ -39,9 +39,7 @@ def confirmed(lost, records, canaries, learned=True, utility="test_accuracy"):
         "a": ArmResult(Role.CONTROL, learned=learned, utility={utility: near(0.9 - lost)}),
     }
     fresh = Results(None, None, utility, None, arms, {"a": {"plain": change}}, {})
-    return frontier.confirmed(
-        Search(0.03, {}, "a"), fresh, Goal(0.03, [Yardstick(utility, points_lost)])
-    )
+    return confirmed_choice(dataclasses.replace(fresh, frontier=Search(0.03, {}, "a")))
 
 
 def test_the_first_round_is_lenient_and_the_last_is_cautious():
@@ -131,9 +129,9 @@ def test_a_search_never_looks_at_the_test_set(search, tmp_path):
     del search.arms.soft
     study = checked_plan(search)
     assert {"rmia", "swapped", "blended", "surrogate", "joint"} < set(study.attacks)
-    expected = study.run(tmp_path / "a").results.to_json()["frontier"]
-    study.data.test[0][:] = 0
-    assert study.run(tmp_path / "b").results.to_json()["frontier"] == expected
+    expected = run_plan(study, tmp_path / "a").results.to_json()["frontier"]
+    study.readings.data.test[0][:] = 0
+    assert run_plan(study, tmp_path / "b").results.to_json()["frontier"] == expected
 
 
 def test_when_nothing_fits_it_says_so(search, command, tmp_path):
@@ -164,13 +162,16 @@ def test_each_round_keeps_fewer_arms_and_the_last_keeps_a_margin(monkeypatch):
         accuracy["undefended"] = {"unseen_accuracy": zero}
         return {name: ArmResult(Role.CONTROL) for name in names}, accuracy
 
-    def measure(names, subgroups):
+    def train(names):
         attacked.append(names[1:])
-        measured = {name: SimpleNamespace(name=name, added_to=lambda arm: arm) for name in names}
-        return {name: ArmResult(Role.CONTROL) for name in names}, measured
+        return {name: ArmResult(Role.CONTROL) for name in names}
 
+    def measures_of(name, subgroups):
+        return SimpleNamespace(name=name, added_to=lambda arm: arm)
+
+    monkeypatch.setattr(frontier.Measures, "of", measures_of)
     monkeypatch.setattr(frontier.Candidate, "of", lambda ours, *_: found[ours.name])
-    trial = SimpleNamespace(measure=measure, utility=utility)
+    trial = SimpleNamespace(train=train, observe=lambda name: name, utility=utility)
     searched = frontier.search(lambda models: trial, list(found), "undefended", 8, Goal(0.03))
     assert attacked == [["near", "edge", "safe"], ["edge", "safe"]]
     assert searched.choice == "safe"
@@ -185,7 +186,7 @@ def test_a_private_reference_set_bars_the_arms_that_train_on_it(search):
     search.frontier.public_reference = entangle.default_config().frontier.public_reference
     study = checked_plan(search)
     assert list(study.arms) == ["undefended", "cwrf", "synthetic"]
-    assert study.summary(0)[0].notes[-1].endswith("passed over: only, soft.")
+    assert study.left_out[-1].text.endswith("passed over: only, soft.")
     search.frontier.budget, search.frontier.public_reference = None, True
     with pytest.raises(entangle.UsageError, match="public_reference is set"):
         checked_plan(search)

@@ -11,7 +11,8 @@ import pytest
 
 import entangle
 from entangle.plan import architecture
-from entangle.study.run import checked_plan
+from entangle.study.run import checked_plan, estimate
+from entangle.study.run import run as run_plan
 
 
 def net(step=lambda x: x):
@@ -48,7 +49,8 @@ def plan(config, module):
 def test_a_change_to_the_gradient_alone_changes_the_key(config, make):
     first, again, changed = (plan(config, make(changed)) for changed in (0, 0, 1))
     assert (
-        first.architecture.identity["fingerprint"] == changed.architecture.identity["fingerprint"]
+        first.base_model.architecture.identity["fingerprint"]
+        == changed.base_model.architecture.identity["fingerprint"]
     )
     assert (
         first.base_model.trained.key
@@ -62,10 +64,10 @@ def test_a_new_process_gives_the_same_identity(config):
 import runpy, entangle
 names, config = runpy.run_path({__file__!r}), entangle.default_config()
 config.data.source, config.data.label = {config.data.source!r}, "kind"
-print(names["plan"](config, names["with_vjp"](2.0)).architecture.identity)
+print(names["plan"](config, names["with_vjp"](2.0)).base_model.architecture.identity)
 """
     theirs = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert theirs.strip() == str(plan(config, with_vjp(2.0)).architecture.identity)
+    assert theirs.strip() == str(plan(config, with_vjp(2.0)).base_model.architecture.identity)
 
 
 def test_a_module_without_a_gradient_is_refused(config):
@@ -88,20 +90,20 @@ def test_stages_keyed_by_the_forward_pass_are_trusted_once(config, tmp_path, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(architecture, "build", without_gradient)
-        expected = plan(config, net()).run(tmp_path).results.to_json()
+        expected = run_plan(plan(config, net()), tmp_path).results.to_json()
     computed.clear()
 
     study = plan(config, net())
-    identity = study.architecture.identity
-    assert "leaves 0 stages" in study.estimate(tmp_path)
+    identity = study.base_model.architecture.identity
+    assert "leaves 0 stages" in estimate(study, tmp_path)
     assert not (tmp_path / "store/gradients.json").exists()
-    assert (study.run(tmp_path).results.to_json(), computed) == (expected, [])
+    assert (run_plan(study, tmp_path).results.to_json(), computed) == (expected, [])
     recorded = json.loads((tmp_path / "store/gradients.json").read_text())["gradients"]
     assert recorded == {identity["fingerprint"]: identity["gradient"]}
 
-    stopped = plan(config, net(jax.lax.stop_gradient)).run(tmp_path).results.to_json()
+    stopped = run_plan(plan(config, net(jax.lax.stop_gradient)), tmp_path).results.to_json()
     assert "base" in dict(computed)
     accuracies = [r["arms"]["undefended"]["train_accuracy"]["value"] for r in (stopped, expected)]
     assert accuracies[0] < accuracies[1]
     computed.clear()
-    assert (plan(config, net()).run(tmp_path).results.to_json(), computed) == (expected, [])
+    assert (run_plan(plan(config, net()), tmp_path).results.to_json(), computed) == (expected, [])

@@ -61,7 +61,7 @@ def test_a_module_that_gives_probabilities_is_refused_before_training(config, co
 @pytest.mark.parametrize("name", LOGITS)
 def test_a_module_that_gives_logits_is_accepted(config, name):
     config.model.widths, config.model.module = None, LOGITS[name]
-    assert checked_plan(config).architecture.network.module is LOGITS[name]
+    assert checked_plan(config).base_model.architecture.network.module is LOGITS[name]
 
 
 def test_a_module_too_large_to_try_is_refused_without_trying(config):

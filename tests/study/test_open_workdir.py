@@ -11,6 +11,7 @@ import entangle
 from entangle.models.classifiers import MLP
 from entangle.store import workdir
 from entangle.study.run import checked_plan
+from entangle.study.run import run as run_plan
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -68,8 +69,8 @@ def test_rows_weights_and_signals_belong_together(config, table, tmp_path):
 def test_a_released_workdir_gives_back_its_own_figures(root, tmp_path, monkeypatch, archive, name):
     unpack(root, archive, tmp_path)
     monkeypatch.chdir(tmp_path)
-    stored, study = entangle.open_workdir(name), checked_plan(workdir.read_config(tmp_path / name))
-    assert stored.rows.tolist() == study.dataset.rows[study.splits.pool].tolist()
+    stored, study = entangle.open_workdir(name), checked_plan(workdir.read(tmp_path / name).config)
+    assert stored.rows.tolist() == study.task.dataset.rows[study.splits.pool].tolist()
     for arm, found in stored.results["arms"].items():
         members, signals = (
             t[:, ~stored.is_canary] for t in (stored.membership, stored.signals(arm))
@@ -87,9 +88,9 @@ def test_texts_from_several_files_keep_their_ids(config, tmp_path):
     config.data.length, config.train.epochs = 4, 0
     config.arms = {"undefended": entangle.arm("base")}
     study = checked_plan(config)
-    study.run(tmp_path / "run")
+    run_plan(study, tmp_path / "run")
     stored, pool = entangle.open_workdir(tmp_path / "run"), study.splits.pool
-    assert stored.ids.tolist() == study.dataset.ids[pool].tolist()
+    assert stored.ids.tolist() == study.task.dataset.ids[pool].tolist()
     assert stored.labels.tolist() == study.task.captions(pool).tolist()
 
 

@@ -83,7 +83,7 @@ def test_the_examples_run_together_with_controls_a_report_and_resuming(
     config.arms.smooth = example(root, "defense")["get_config"]().arms.smooth
     assert (entangle.run_study(config, workdir=tmp_path), computed) == (results, [])
     with pytest.raises(entangle.UsageError, match="Also pass the config that defines it"):
-        checked_plan(workdir.read_config(tmp_path))
+        checked_plan(workdir.read(tmp_path).config)
 
 
 @pytest.mark.usefixtures("no_report")
@@ -274,7 +274,7 @@ def test_a_score_is_identified_on_the_sizes_that_it_runs_on(config):
 def test_a_stored_config_takes_only_the_code_from_the_file_that_is_passed_again(config, tmp_path):
     config.arms.mine, config.train.epochs = arm("scratch", defense=penalty(2)(0.2)), 77
     (tmp_path / "config.json").write_text(json.dumps({"config": Settings(config).resolved()}))
-    stored, expected = workdir.read_config(tmp_path), checked_plan(config).arms["mine"].model.key
+    stored, expected = workdir.read(tmp_path).config, checked_plan(config).arms["mine"].model.key
     config.train.epochs = 5
     assert checked_plan(workdir.amended(stored, config, {})).arms["mine"].model.key == expected
     assert workdir.amended(stored, config, {"train.epochs": 5}).train.epochs == 5

@@ -26,7 +26,7 @@ def test_tables_are_probed_by_default_and_texts_are_not(config):
     assert set(checked_plan(config).attacks) > PROBES
     config.data.source, config.data.label, config.model.widths = "digits", "", None
     texts = checked_plan(config, [f"text {number}" for number in range(60)])
-    assert not PROBES & {*texts.attacks, *texts.skipped}
+    assert not PROBES & {*texts.attacks, *texts.readings.skipped}
     assert set(queries(texts)) == {"QueryText"}
 
 
@@ -83,7 +83,7 @@ def test_surrogates_that_are_too_large_are_skipped_with_the_reason(config, monke
     monkeypatch.setattr(surrogates, limit, 10)
     study = checked_plan(config)
     assert PROBES & set(study.attacks) == {"swapped", "blended"}
-    assert "Lower data.pool" in study.skipped["surrogate"]
+    assert "Lower data.pool" in study.readings.skipped["surrogate"]
     config.audit.attacks = ("surrogate",)
     with pytest.raises(entangle.UsageError, match="take at most"):
         checked_plan(config)

@@ -9,6 +9,7 @@ from sklearn import metrics
 
 import entangle
 from entangle import arm
+from entangle.messages import warnings_among
 from entangle.models.classifiers import MLP
 from entangle.store import checkpoints
 from entangle.study.run import checked_plan
@@ -71,7 +72,7 @@ def test_people_and_subgroups_reach_the_results_the_report_and_the_notebook(
 
 def test_without_a_group_the_repeated_id_is_named_and_an_epsilon_by_person_is_refused(config):
     config.data.group = ""
-    assert "Set data.group to 'patient_id'" in checked_plan(config).summary(0)[0].warnings[0]
+    assert "Set data.group to 'patient_id'" in warnings_among(checked_plan(config).notices)[0]
     config.arms.private = arm("scratch", defense="dpsgd", unit="person")
     with pytest.raises(entangle.UsageError, match=r"Set data\.group"):
         checked_plan(config)

@@ -18,10 +18,11 @@ from entangle.scenarios.mask_stability import StabilityPlan
 from entangle.store import checkpoints
 from entangle.store.blocks import Store
 from entangle.study.run import checked_plan
+from entangle.study.run import run as run_plan
 
 
 def run(config, folder):
-    return checked_plan(config).run(folder).results.to_json()
+    return run_plan(checked_plan(config), folder).results.to_json()
 
 
 def kinds(computed):
@@ -37,7 +38,7 @@ def stored(folder, path):
 
 def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
     study = checked_plan(config)
-    results = study.run(tmp_path).results.to_json()
+    results = run_plan(study, tmp_path).results.to_json()
     assert json.loads((tmp_path / "results.json").read_text()) == results
     arm = results["arms"]["cwrf"]
     model, initial = (
@@ -56,7 +57,7 @@ def test_results_follow_from_the_stored_checkpoints(config, tmp_path):
         hidden = np.maximum(inputs @ first["kernel"] + first["bias"][:, None], 0)
         return hidden @ second["kernel"] + second["bias"][:, None]
 
-    (pool, labels), _, (test, test_labels) = study.data[:3]
+    (pool, labels), _, (test, test_labels) = study.readings.data[:3]
     is_member = in_pairs(0, np.arange(4), len(labels))
     signals = entangle.attacks.signal(logits(pool), labels)
     expected = roc_auc_score(is_member.ravel(), signals.ravel())

@@ -12,18 +12,16 @@ from entangle.stats.intervals import Resamples
 from entangle.study.run import checked_plan
 from entangle.tasks.classification import Classification
 from entangle.tasks.regression import Regression
-from entangle.tasks.utility import Sample
+from entangle.tasks.utility import Responses, Sample
 
 
 def measured(task, outputs, count=100, where=None):
     targets = task.dataset.labels
     each = [task.read_outputs(model, targets) for model in outputs]
-    found = task.completed(
-        {key: np.stack([read[key] for read in each]) for key in each[0]}, targets
-    )
+    found = Responses(*map(np.stack, zip(*each, strict=True)))
     average = Resamples.draw(0, np.arange(len(outputs)), len(targets), count).mean
     where = np.ones(outputs.shape[:2], bool) if where is None else where
-    return task.measure("test", Sample(found, targets, where, average))
+    return task.utility({"test": Sample(found, targets, where, average)})
 
 
 def classified(classes, models=2, records=400, seed=0):
@@ -114,7 +112,7 @@ def test_a_stratified_split_gives_each_set_its_share_and_warns_of_too_few(seed):
     found = splits.split(seed, 500, 0.6, 0.2, None, 0, strata=labels)
     assert [labels[rows].sum() for rows in (found.pool, found.reference, found.test)] == [6, 2, 2]
     (warning,) = Classification(from_arrays(labels * 1.0, labels)).doubts(found)
-    assert "6 of '1'" in warning
+    assert "6 of '1'" in warning.text
 
 
 def test_held_out_labels_that_end_in_a_period_match_with_a_note():
@@ -125,6 +123,6 @@ def test_held_out_labels_that_end_in_a_period_match_with_a_note():
     relabeled, notes = theirs.in_terms_of(ours.answers)
     labels = relabeled.dataset.labels
     assert labels.tolist() == [1, 0]
-    assert "'>50K.' as '>50K'" in notes[0]
+    assert "'>50K.' as '>50K'" in notes[0].text
     with pytest.raises(entangle.UsageError, match=r"'low'.*they have '<=50K'"):
         others.in_terms_of(ours.answers)
