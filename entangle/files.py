@@ -11,7 +11,6 @@ import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import platformdirs
@@ -29,13 +28,14 @@ _open_drafts: set[Path] = set()
 
 def url_in(given: str | os.PathLike[str]) -> str | None:
     """Returns the URL that a path stands for, if any. pathlib drops one of a URL's two slashes."""
-    found = re.fullmatch(r"([a-z][a-z0-9]+)://?(.*?)/*", os.fspath(given))
-    return found and f"{found[1]}://{found[2]}"
+    match = re.fullmatch(r"([a-z][a-z0-9]+)://?(.*?)/*", os.fspath(given))
+    return match and f"{match[1]}://{match[2]}"
 
 
 def local_path(given: str | os.PathLike[str]) -> Path:
     """Returns a user's path. It refuses a URL, which pathlib would take for a local folder."""
-    if url := url_in(given):
+    url = url_in(given)
+    if url:
         raise UsageError(
             f"{url} is not on this machine, and only a workdir can be in a gs:// bucket. Use a "
             "local path, and copy the files."
@@ -164,7 +164,7 @@ def write_texts(texts: dict[Path, str], *, private: bool = False) -> None:
             draft.write_text(text, encoding="utf-8", newline="")
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """Strict JSON, indented for people."""
     return json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False) + "\n"
 

@@ -3,14 +3,18 @@
 import abc
 import dataclasses
 import re
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from entangle.data.texts import tokens
 from entangle.numerics import losses
+from entangle.types import Array
 
 PREDICTION = "prediction"
+#: Arrays of `xp`.
+Values = TypeVar("Values", np.ndarray, Array)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -35,12 +39,12 @@ class Answers(abc.ABC):
     def outputs(self) -> int:
         """As `Task.outputs`."""
 
-    def network_inputs(self, xp: Any, inputs: Any) -> Any:
-        """Returns what the network reads, given a batch of a form's inputs."""
+    def network_inputs(self, xp: ModuleType, inputs: Values) -> Values:
+        """Returns what the network reads, given a batch of an encoder's inputs."""
         return inputs
 
     @abc.abstractmethod
-    def values(self, xp: Any, outputs: Any, inputs: Any) -> Any:
+    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
         """Returns the `[records, values]` numbers that a user may see."""
 
     @abc.abstractmethod
@@ -68,7 +72,7 @@ class Classes(Answers):
     def outputs(self) -> int:
         return len(self.names)
 
-    def values(self, xp: Any, outputs: Any, inputs: Any) -> Any:
+    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
         odds = xp.exp(outputs - outputs.max(-1, keepdims=True))
         return odds / odds.sum(-1, keepdims=True)
 
@@ -99,7 +103,7 @@ class Quantity(Answers):
     def outputs(self) -> int:
         return 1
 
-    def values(self, xp: Any, outputs: Any, inputs: Any) -> Any:
+    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
         return outputs * self.scale + self.mean
 
     def columns(self, values: np.ndarray) -> dict[str, np.ndarray]:
@@ -124,12 +128,13 @@ class Perplexity(Answers):
     def outputs(self) -> int:
         return self.vocabulary
 
-    def network_inputs(self, xp: Any, inputs: Any) -> Any:
+    def network_inputs(self, xp: ModuleType, inputs: Values) -> Values:
         return tokens.inputs_for(inputs, self.start, xp)
 
-    def values(self, xp: Any, outputs: Any, inputs: Any) -> Any:
+    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
         counted = (inputs >= 0).astype(outputs.dtype)
-        surprise = -(losses.label_log_probability(outputs, inputs) * counted).sum(-1)
+        log_p = losses.label_log_probability(xp.asarray(outputs), xp.asarray(inputs))
+        surprise = -(log_p * counted).sum(-1)
         return xp.stack([surprise / xp.maximum(counted.sum(-1), 1), counted.sum(-1)], -1)
 
     def columns(self, values: np.ndarray) -> dict[str, np.ndarray]:

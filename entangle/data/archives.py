@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from entangle.data.limits import require_memory, require_unpacked
 from entangle.errors import UsageError
-from entangle.messages import counted, some
+from entangle.messages import Notice, counted, note, some
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 IMAGE_SUFFIXES = (
@@ -34,12 +34,18 @@ class Listing(NamedTuple):
     skipped: list[str]
 
 
+def skipped_files(names: list[str], kind: str) -> list[Notice]:
+    """Says that some files of a kind, such as "hidden", were not read, if any."""
+    text = f"Skipped {counted(len(names), f'{kind} file')}: {some(names)}."
+    return [note("skipped_files", text, count=len(names))] if names else []
+
+
 def list_files(path: Path, is_wanted: Callable[[str], bool]) -> Listing:
     """Lists a folder's files as paths, or reads an archive's into memory in one pass."""
-    found = dict(_walk(path)) if path.is_dir() else _read_archive(path, is_wanted)
-    names = sorted(found)
+    contents = dict(_walk(path)) if path.is_dir() else _read_archive(path, is_wanted)
+    names = sorted(contents)
     return Listing(
-        files={name: found[name] for name in names if is_wanted(name)},
+        files={name: contents[name] for name in names if is_wanted(name)},
         skipped=[name for name in names if not is_wanted(name)],
     )
 
@@ -78,7 +84,8 @@ def _walk(
     folder: Path, prefix: str = "", above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, Path]]:
     """Yields every file below a folder. Follows symbolic links, except those that form a loop."""
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         return
     for entry in list(os.scandir(folder)):
         if entry.is_dir():
@@ -128,31 +135,35 @@ def _read_zip(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
         size = sum(member.file_size for member in wanted.values())
         require_unpacked(size, path.stat().st_size)
         _MemoryBudget().spend(size)
-        found = dict.fromkeys(members, b"")
+        contents = dict.fromkeys(members, b"")
         for name, member in wanted.items():
             try:
-                found[name] = archive.read(member)
+                contents[name] = archive.read(member)
             except RuntimeError as error:
                 raise UsageError(
                     f"{name} is encrypted, or compressed in a way that Python cannot read. "
                     "Extract the archive, and set data.source to what it holds."
                 ) from error
-    return found
+    return contents
 
 
 def _read_tar(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    found, links, budget = {}, {}, _MemoryBudget()
+    contents = {}
+    links = {}
+    budget = _MemoryBudget()
     with tarfile.open(path) as archive:
         for name, member in _tar_members(archive, path):
-            found[name] = b""
+            contents[name] = b""
             if not is_wanted(name):
                 continue
             if member.islnk() or member.issym():
                 base = posixpath.dirname(name) if member.issym() else ""
                 links[name] = _relative(posixpath.join(base, member.linkname))
-            elif file := archive.extractfile(member):
+                continue
+            file = archive.extractfile(member)
+            if file:
                 budget.spend(member.size)
-                found[name] = file.read()
+                contents[name] = file.read()
         # tarfile takes a cut between two files for the end, and stops short of the checksum.
         assert archive.fileobj is not None
         if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -160,13 +171,13 @@ def _read_tar(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
         while archive.fileobj.read(_STEP_BYTES):
             require_unpacked(archive.fileobj.tell(), path.stat().st_size)
     for name, target in links.items():
-        if not found.get(target):
+        if not contents.get(target):
             raise UsageError(
                 f"{name} is a link to {target}, which is not an image in the archive. "
                 "Pack the folder again with tar --dereference."
             )
-        found[name] = found[target]
-    return found
+        contents[name] = contents[target]
+    return contents
 
 
 def _relative(name: str) -> str:
@@ -193,11 +204,11 @@ _MEMORY_PER_BYTE = 8
 
 
 class Unpacked(NamedTuple):
-    """A table's bytes, the suffix that gives their format, and notes on where they were."""
+    """A table's bytes, the suffix that gives their format, and notices of where they were."""
 
     content: bytes
     suffix: str
-    notes: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
 
 
 def format_of(name: str) -> str:
@@ -251,8 +262,9 @@ def _from_archive(path: Path) -> Unpacked:
     assert isinstance(content, bytes)
     _require_room(len(content))
     others = sorted(name for name in (*listing.files, *listing.skipped) if not is_hidden(name))
-    notes = [f"Read {tables[0]!r} from the archive, and skipped {some(others)}."] if others else []
-    return Unpacked(content, format_of(tables[0]), tuple(notes))
+    text = f"Read {tables[0]!r} from the archive, and skipped {some(others)}."
+    notices = (note("skipped_files", text, count=len(others)),) if others else ()
+    return Unpacked(content, format_of(tables[0]), notices)
 
 
 def _require_room(size: int) -> None:

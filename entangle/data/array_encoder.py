@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class ArrayEncoder(Encoder):
     shape: tuple[int, ...]
     kind: Literal["array"] = "array"
 
-    def read(self, rows: Any, notes: Notes, folder: Path) -> Iterator[Chunk]:
+    def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
         path = as_path(rows)
         if path and not holds_array(path) and len(self.shape) == 1:
             yield from self._as_table().read(path, notes, folder)
@@ -46,7 +46,7 @@ class ArrayEncoder(Encoder):
         return "Give each record's numbers as the training data had them. Nothing is scaled."
 
     def _as_table(self) -> TableEncoder:
-        """The form of a file with one column for each number."""
+        """The encoder of a file with one column for each number."""
         names = tuple(map(str, range(self.shape[0])))
         columns = ({"name": name, "fill": math.nan, "mean": 0.0, "scale": 1.0} for name in names)
         return TableEncoder(tuple(columns), Layout(names, tuple(range(len(names))), None, False))
@@ -57,9 +57,10 @@ def holds_array(path: Path) -> bool:
     return path.is_file() and (path.suffix.lower() in (".npy", ".npz") or is_idx(path))
 
 
-def array_of(rows: Any) -> np.ndarray:
+def array_of(rows: object) -> np.ndarray:
     """Returns the array that is given, or that a file holds."""
-    if not (path := as_path(rows)):
+    path = as_path(rows)
+    if not path:
         return as_array(rows, "inputs")
     if not holds_array(path):
         raise UsageError(f"{path}: The model takes arrays. Save them as an .npy or an .npz file.")

@@ -1,22 +1,21 @@
-"""Reads NumPy arrays, in memory or in an .npz file, as a data set."""
+"""Reads NumPy arrays of inputs and labels, in memory or in an .npz file, as a data set."""
 
-import dataclasses
 import math
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
 from entangle.data.dataset import Dataset
-from entangle.data.labels import as_targets, encode_labels
-from entangle.data.limits import require_memory, require_shape
+from entangle.data.limits import require_count, require_memory, require_shape
 from entangle.errors import UsageError, choose
-from entangle.messages import errors_naming, some
+from entangle.messages import Notice, errors_naming, note, some
 
 _KEYS = (("inputs", "labels"), ("x", "y"), ("data", "target"), ("images", "labels"))
 _SPLITS = ("_train", "_val", "_valid", "_validation", "_test")
@@ -55,12 +54,13 @@ def from_arrays(
     Raises:
         UsageError: If the arrays are not labeled records, or are too large.
     """
-    inputs, labels = as_array(inputs, "inputs"), as_array(labels, "labels")
+    inputs = as_array(inputs, "inputs")
+    labels = as_array(labels, "labels")
     _require_one_label_each(inputs, labels)
     require_shape(inputs.shape)
-    encoded = as_targets(labels) if regression else encode_labels(labels, classes)
+    encoded = as_targets(labels) if regression else _encode_labels(labels, classes)
     is_images = inputs.dtype == np.uint8 and inputs.ndim in (3, 4)
-    inputs, notes = as_images(inputs) if is_images else as_features(inputs)
+    inputs, notices = as_images(inputs) if is_images else as_features(inputs)
     rows = np.arange(len(inputs), dtype=np.int64)
     return Dataset(
         inputs,
@@ -68,12 +68,12 @@ def from_arrays(
         encoded.classes,
         rows,
         ids=one_name_each(ids, "ids", len(rows)),
-        notes=(*notes, *encoded.notes),
+        notices=(*notices, *encoded.notices),
         people=one_name_each(people, "groups", len(rows)),
     )
 
 
-def one_name_each(given: ArrayLike | None, what: str, records: int) -> np.ndarray | None:
+def one_name_each(given: object, what: str, records: int) -> np.ndarray | None:
     """Returns `[records]` strings, if any are given."""
     if given is None:
         return None
@@ -103,9 +103,7 @@ def read_arrays(path: Path, *, regression: bool = False, group: str | None = Non
             inputs, labels, people, regression=regression, ids=arrays.pop("ids", None)
         )
         arrays.pop(str(group), None)
-    notes = [f"Joined {some([key for key, _ in keys])}, in that order."] if keys[1:] else []
-    notes += [f"Ignored the arrays {some(list(arrays))}."] if arrays else []
-    return dataclasses.replace(dataset, notes=(*notes, *dataset.notes))
+    return dataset.after(joined([key for key, _ in keys]) + ignored(list(arrays)))
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -153,6 +151,18 @@ def read_inputs(path: Path) -> np.ndarray:
     return arrays[named[0]]
 
 
+def joined(names: list[str], what: str = "") -> list[Notice]:
+    """Says that a source's splits were joined, if it has several."""
+    text = f"Joined {what}{some(names)}, in that order."
+    return [note("joined_splits", text, splits=names)] if names[1:] else []
+
+
+def ignored(names: list[str]) -> list[Notice]:
+    """Says that some arrays were not used, if any."""
+    text = f"Ignored the arrays {some(names)}."
+    return [note("ignored_arrays", text, arrays=names)] if names else []
+
+
 def join(parts: dict[str, np.ndarray]) -> np.ndarray:
     """Concatenates the splits of one array, such as `x_train` and `x_test`."""
     arrays = list(parts.values())
@@ -160,8 +170,8 @@ def join(parts: dict[str, np.ndarray]) -> np.ndarray:
         return arrays[0]
     # Promotion would silently mix pixels up to 255 with pixels up to 1, or words with numbers.
     if len({(array.shape[1:], array.dtype.kind) for array in arrays}) > 1:
-        found = ", ".join(f"{name} is {a.dtype} {a.shape}" for name, a in parts.items())
-        raise UsageError(f"The splits differ: {found}. Give their records one shape and type.")
+        kinds = ", ".join(f"{name} is {a.dtype} {a.shape}" for name, a in parts.items())
+        raise UsageError(f"The splits differ: {kinds}. Give their records one shape and type.")
     require_memory(sum(array.nbytes for array in arrays), "Joining the splits", _SHRINK)
     return np.concatenate(arrays)
 
@@ -186,15 +196,16 @@ def _find_keys(names: list[str]) -> list[tuple[str, str]]:
     for splits in (("",), _SPLITS):
         for inputs, labels in _KEYS:
             pairs = [(inputs + split, labels + split) for split in splits]
-            if found := [(spelled[x], spelled[y]) for x, y in pairs if {x, y} <= set(spelled)]:
-                return found
+            keys = [(spelled[x], spelled[y]) for x, y in pairs if {x, y} <= set(spelled)]
+            if keys:
+                return keys
     raise UsageError(
         f"Found no inputs and labels among the arrays ({some(names, limit=10) or 'none'}). "
         "Save them as numpy.savez(path, inputs=..., labels=...)."
     )
 
 
-def as_array(given: ArrayLike, name: str, remedy: str = "Pad or resize them to one.") -> np.ndarray:
+def as_array(given: object, name: str, remedy: str = "Pad or resize them to one.") -> np.ndarray:
     """Converts to a NumPy array, in which bfloat16 becomes float32."""
     try:
         array = np.asarray(given)
@@ -219,19 +230,19 @@ def _require_one_label_each(inputs: np.ndarray, labels: np.ndarray) -> None:
         )
 
 
-def as_images(pixels: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Returns `[records, H, W, C]` pixels, with notes on what was changed."""
+def as_images(pixels: np.ndarray) -> tuple[np.ndarray, list[Notice]]:
+    """Returns `[records, H, W, C]` pixels, with notices on what was changed."""
     if pixels.ndim == 3:
         return pixels[..., None], []
     if pixels.shape[1] <= 4 < pixels.shape[3]:
         require_memory(pixels.nbytes, "Moving the channels last", _SHRINK)
-        note = f"Moved the channels of the images {pixels.shape} last, from NCHW to NHWC."
-        return np.ascontiguousarray(pixels.transpose(0, 2, 3, 1)), [note]
+        text = f"Moved the channels of the images {pixels.shape} last, from NCHW to NHWC."
+        return np.ascontiguousarray(pixels.transpose(0, 2, 3, 1)), [note("moved_channels", text)]
     return pixels, []
 
 
-def as_features(inputs: np.ndarray, first: int = 0) -> tuple[np.ndarray, list[str]]:
-    """Returns finite float32 inputs, with notes. Messages count the records from `first`."""
+def as_features(inputs: np.ndarray, first: int = 0) -> tuple[np.ndarray, list[Notice]]:
+    """Returns finite float32 inputs, with notices. Messages count the records from `first`."""
     if inputs.dtype != np.float32:
         require_memory(4 * inputs.size, "Converting the inputs to float32", _SHRINK)
     try:
@@ -255,5 +266,115 @@ def as_features(inputs: np.ndarray, first: int = 0) -> tuple[np.ndarray, list[st
             f"{some((first + np.flatnonzero(~finite)).tolist())}. Fill them in, or drop those "
             "records."
         )
-    note = f"Converted the {inputs.dtype} inputs to float32, without scaling."
-    return features, [note] if inputs.dtype.kind in "biu" else []
+    if inputs.dtype.kind not in "biu":
+        return features, []
+    text = f"Converted the {inputs.dtype} inputs to float32, without scaling."
+    return features, [note("converted_inputs", text, dtype=str(inputs.dtype))]
+
+
+class Labels(NamedTuple):
+    """Each record's class index, the names of the classes, and notices for the user."""
+
+    indices: np.ndarray
+    classes: tuple[str, ...]
+    notices: tuple[Notice, ...]
+
+
+def _encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> Labels:
+    """Converts labels to indices from 0. Given `classes`, they must already index into it."""
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        classes = classes or [str(index) for index in range(labels.shape[1])]
+        labels = _from_one_hot(labels)
+    if labels.shape[1:] not in ((), (1,)):
+        raise UsageError(
+            f"The labels have shape {labels.shape}. Give one class per record, as [records] or "
+            "as one-hot [records, classes]."
+        )
+    labels = _as_integers_or_text(labels.ravel())
+    values = np.unique(labels)
+    require_classes(values.tolist())
+    if classes is None and len(values) > max(50, len(labels) / 2):
+        raise UsageError(
+            f"The labels have {len(values):,} different values in {len(labels):,} records, so "
+            "they look continuous or like identifiers. For a quantity, set data.task to "
+            "'regression'."
+        )
+    numbered = labels.dtype.kind == "i"
+    # Column k of a user's checkpoint means label k, so small gaps are not closed.
+    if classes is None and numbered and values[0] >= 0 and values[-1] < max(100, 4 * len(values)):
+        classes = [str(index) for index in range(values[-1] + 1)]
+    notices = []
+    if classes is None:
+        names = tuple(map(str, values))
+        if numbered:
+            text = f"Numbered the labels {some(values.tolist())} from 0."
+            notices.append(note("numbered_classes", text))
+        return Labels(np.searchsorted(values, labels).astype(np.int32), names, tuple(notices))
+
+    require_classes(classes)
+    if not numbered or values[0] < 0 or values[-1] >= len(classes):
+        raise UsageError(
+            f"The labels run from {values[0]} to {values[-1]}, but there are {len(classes):,} "
+            "class names. Give one name per class, and labels that count from 0."
+        )
+    empty = [classes[index] for index in np.setdiff1d(np.arange(len(classes)), values)]
+    if empty:
+        text = f"Some classes have no records: {some(empty)}."
+        notices.append(note("empty_classes", text, classes=empty))
+    return Labels(labels.astype(np.int32), tuple(classes), tuple(notices))
+
+
+def as_targets(labels: np.ndarray) -> Labels:
+    """Checks the targets of a regression, which has no classes."""
+    if labels.dtype.kind not in "biuf" or labels.shape[1:] not in ((), (1,)):
+        raise UsageError(
+            f"The targets are {labels.dtype} {list(labels.shape)}. A regression needs one number "
+            "a record."
+        )
+    finite = np.isfinite(labels.ravel())
+    if not finite.all():
+        raise UsageError(f"The target of record {finite.argmin()} is not finite. Drop that record.")
+    return Labels(labels.ravel().astype(np.float64), (), ())
+
+
+def require_classes(classes: Sequence[object]) -> None:
+    """Raises a `UsageError` if there are fewer than two classes, or too many."""
+    if len(classes) < 2:
+        raise UsageError(
+            f"There is only the class {some(classes)}, and a classifier needs at least two "
+            "classes. Add records of other classes."
+        )
+    require_count(len(classes), "classes", "Merge some of the classes.")
+
+
+def _from_one_hot(labels: np.ndarray) -> np.ndarray:
+    valid = ((labels == 1).sum(1) == 1) & ((labels == 0).sum(1) == labels.shape[1] - 1)
+    if not valid.all():
+        raise UsageError(
+            f"The labels have shape {labels.shape}, but row {valid.argmin()} is not one-hot. "
+            "Give one class per record; for probabilities, that is labels.argmax(1)."
+        )
+    return labels.argmax(1)
+
+
+def _as_integers_or_text(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind == "O":  # As pandas holds text.
+        values = labels.tolist()
+        if len({isinstance(value, str) for value in values}) > 1:
+            raise UsageError("The labels mix text with other values. Drop unlabeled records.")
+        labels = np.array(values)
+    if labels.dtype.kind == "S":
+        return np.strings.decode(labels, "utf-8", "backslashreplace")
+    if labels.dtype.kind == "U":
+        return labels
+    if labels.dtype.kind not in "biuf":
+        raise UsageError(f"The labels are of type {labels.dtype}. Use integers or text.")
+    with np.errstate(invalid="ignore"):
+        integers = labels.astype(np.int64)
+    wrong = integers != labels
+    if wrong.any():
+        raise UsageError(
+            f"The label of record {wrong.argmax()} is {labels[wrong.argmax()]}, which is not a "
+            "class. Drop unlabeled records, or for a quantity, set data.task to 'regression'."
+        )
+    return integers

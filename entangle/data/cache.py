@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterator
@@ -12,12 +13,11 @@ import numpy as np
 from entangle import files
 from entangle.data.arrays import read_npz
 from entangle.data.dataset import Dataset
+from entangle.messages import Notice
 
 #: Raise this whenever the file's layout, or what a cached reader returns, changes.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_ARRAYS = ("inputs", "labels", "rows", "ids")
-_TUPLES = ("classes", "notes", "encoding")
 _may_store = contextvars.ContextVar("may_store", default=True)
 
 
@@ -26,7 +26,7 @@ def cached(identity: object, read: Callable[[], Dataset]) -> Dataset:
 
     Args:
         identity: The source's checksums and options, as JSON values. Their hash is the cache key.
-        read: Decodes the source.
+        read: Decodes the source, and names each record.
     """
     key = hashlib.sha256(json.dumps([FORMAT_VERSION, identity]).encode()).hexdigest()
     path = files.cache_folder() / "data" / f"{key}.npz"
@@ -53,17 +53,21 @@ def read_only() -> Iterator[None]:
 def _load(path: Path) -> Dataset:
     arrays = read_npz(path)
     described = json.loads(arrays["described"].tobytes())
-    classes, notes, encoding = (tuple(described[name]) for name in _TUPLES)
-    inputs, labels, rows = arrays["inputs"], arrays["labels"], arrays["rows"]
-    ids = arrays["ids"] if described["has_ids"] else None
-    return Dataset(inputs, labels, classes, rows, ids, notes, encoding)
+    return Dataset(
+        inputs=arrays["inputs"],
+        labels=arrays["labels"],
+        classes=tuple(described["classes"]),
+        rows=arrays["rows"],
+        ids=arrays["ids"],
+        notices=tuple(Notice(**fields) for fields in described["notices"]),
+    )
 
 
 def _save(dataset: Dataset, path: Path) -> None:
     # The entries are copies of data that may be private.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    described = {name: getattr(dataset, name) for name in _TUPLES}
-    text = json.dumps({**described, "has_ids": dataset.ids is not None})
-    arrays = {name: value for name in _ARRAYS if (value := getattr(dataset, name)) is not None}
+    notices = [dataclasses.asdict(notice) for notice in dataset.notices]
+    described = json.dumps({"classes": dataset.classes, "notices": notices}).encode()
+    arrays = {name: getattr(dataset, name) for name in ("inputs", "labels", "rows", "ids")}
     with files.staged(path, private=True) as draft:
-        np.savez(draft, described=np.frombuffer(text.encode(), np.uint8), **arrays)
+        np.savez(draft, described=np.frombuffer(described, np.uint8), **arrays)

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from entangle.messages import Notice, note, warning
+from entangle.messages import Notice, notes_among, warnings_among
+from entangle.types import Json
 
 if TYPE_CHECKING:  # Only images need Pillow.
     from entangle.data.images.pixels import Resizing
@@ -63,12 +64,11 @@ class Dataset:
         rows: `[records]` int64, where a person finds each record in the source: its line in a
             text file, counted from 1 as editors and spreadsheets do, or else its index from 0.
         ids: `[records]` strings, when the source names its records.
-        notes: Sentences about anything that was dropped, filled or converted.
+        notices: What was dropped, filled or converted, and what would make an audit misleading.
         encoding: JSON-ready description of how the source's columns became `inputs`.
         tokenizer: For texts, the tokenizer that made `inputs` and `labels`.
         people: `[records]` strings that say whose record each is, if the user named such a column.
         subgroups: By column name, `[records]` strings by which leakage is reported apart.
-        warnings: Sentences about anything that would make an audit misleading.
         layout: For a table, how it was saved.
         resizing: For images, how they were brought to a pretrained model's size, if they were.
         rare: For a table that was read for publishing, by column, the texts that few people hold.
@@ -79,21 +79,28 @@ class Dataset:
     classes: tuple[str, ...]
     rows: np.ndarray
     ids: np.ndarray | None = None
-    notes: tuple[str, ...] = ()
-    encoding: tuple[dict[str, Any], ...] = ()
+    notices: tuple[Notice, ...] = ()
+    encoding: tuple[Json, ...] = ()
     tokenizer: Tokenizer | None = None
     people: np.ndarray | None = None
     subgroups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
     layout: Layout | None = None
     resizing: "Resizing | None" = None
     rare: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
 
+    def after(self, notices: Sequence[Notice]) -> "Dataset":
+        """Returns the data set with some notices before its own."""
+        return dataclasses.replace(self, notices=(*notices, *self.notices))
+
     @property
-    def notices(self) -> tuple[Notice, ...]:
-        """All that the user should know of how the records were read."""
-        notes = (note("reading", text) for text in self.notes)
-        return *notes, *(warning("reading", text) for text in self.warnings)
+    def notes(self) -> list[str]:
+        """The sentences of the notices that are no warnings."""
+        return notes_among(self.notices)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The sentences of the warnings."""
+        return warnings_among(self.notices)
 
     @property
     def kind(self) -> str:

@@ -1,4 +1,4 @@
-"""The contract of a form, and what its readers give."""
+"""The contract of an encoder, which turns raw records into a model's inputs."""
 
 import abc
 import collections
@@ -6,12 +6,12 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from entangle.errors import UsageError
-from entangle.messages import counted, some
+from entangle.messages import Notice, counted, note, some
 
 #: About how many cells, pixels or tokens are held at a time.
 CHUNK_VALUES = 2**18
@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
     """Some consecutive records.
 
     Attributes:
-        inputs: `[records, *form.shape]`.
+        inputs: `[records, *encoder.shape]`.
         share: How much of the source has been read, from 0 to 1.
         files: The file of each record, if they come from several.
     """
@@ -32,25 +32,36 @@ class Chunk(NamedTuple):
 
 
 class Notes:
-    """Collects what to tell the user, and adds up the counts of all chunks."""
+    """Collects notices, and adds up the counts of all chunks. Iterating gives their sentences."""
 
     def __init__(self) -> None:
-        self._plain: dict[str, None] = {}
-        self._counts: dict[tuple[str, str], collections.Counter[str]] = {}
+        self._plain: dict[str, Notice] = {}
+        self._counts: dict[tuple[str, str, str], collections.Counter[str]] = {}
 
-    def add(self, *sentences: str) -> None:
-        """Notes some sentences, each only once."""
-        self._plain |= dict.fromkeys(sentences)
+    def add(self, *notices: Notice | str) -> None:
+        """Keeps each notice only once. A bare sentence says what was assumed."""
+        for given in notices:
+            notice = note("assumed", given) if isinstance(given, str) else given
+            self._plain[notice.text] = notice
 
-    def count(self, template: str, noun: str, count: int, where: str = "") -> None:
-        """Counts toward a sentence that has `{}` for the total, and perhaps `{where}`."""
+    def count(self, code: str, template: str, noun: str, count: int, column: str = "") -> None:
+        """Counts toward a sentence that has `{}` for the total, and `{where}` for any columns."""
         if count:
-            self._counts.setdefault((template, noun), collections.Counter())[where] += int(count)
+            counts = self._counts.setdefault((code, template, noun), collections.Counter())
+            counts[column] += int(count)
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        """Those that were added, and then those that count."""
+        notices = list(self._plain.values())
+        for (code, template, noun), counts in self._counts.items():
+            text = template.format(counted(counts.total(), noun), where=some(sorted(counts)))
+            columns = sorted(filter(None, counts))
+            notices.append(note(code, text, count=counts.total(), columns=columns))
+        return tuple(notices)
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._plain
-        for (template, noun), counts in self._counts.items():
-            yield template.format(counted(counts.total(), noun), where=some(sorted(counts)))
+        return (notice.text for notice in self.notices)
 
 
 class Encoder(abc.ABC):
@@ -67,12 +78,12 @@ class Encoder(abc.ABC):
     shape: tuple[int, ...]
 
     @abc.abstractmethod
-    def read(self, rows: Any, notes: Notes, folder: Path) -> Iterator[Chunk]:
+    def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
         """Yields the inputs for a path or for records in memory. `folder` is the model's."""
 
     @abc.abstractmethod
     def in_words(self) -> str:
-        """Says in Markdown how to make the inputs from the form's JSON, without Entangle."""
+        """Says in Markdown how to make the inputs from its JSON, without Entangle."""
 
     def files_in(self, folder: Path) -> list[Path]:
         """The files in a model's folder that `read` needs."""
@@ -90,7 +101,7 @@ class Encoder(abc.ABC):
             yield slice(start, stop), stop / count
 
 
-def as_path(rows: Any) -> Path | None:
+def as_path(rows: object) -> Path | None:
     """Returns the existing file or folder that `rows` names, or None for records in memory."""
     if not isinstance(rows, str | os.PathLike):
         return None

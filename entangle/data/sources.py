@@ -4,7 +4,6 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,8 +23,7 @@ from entangle.data.archives import (
 from entangle.data.arrays import read_arrays
 from entangle.data.dataset import Dataset
 from entangle.data.images.idx import is_idx, read_idx
-from entangle.data.texts.reader import read_text_files
-from entangle.data.texts.records import read_json_lines, read_labeled_texts, read_text_column
+from entangle.data.texts.reader import Texts, read_text_files
 from entangle.errors import UsageError
 from entangle.messages import errors_naming
 
@@ -37,7 +35,8 @@ def read_digits() -> Dataset:
     if package is None or package.origin is None:
         raise ModuleNotFoundError("The digits come with scikit-learn. Install it.", name="sklearn")
     table = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
-    inputs, labels = table[:, :-1], table[:, -1]
+    inputs = table[:, :-1]
+    labels = table[:, -1]
     scale = np.where(inputs.std(0) > 0, inputs.std(0), 1)
     return Dataset(
         inputs=((inputs - inputs.mean(0)) / scale).astype(np.float32),
@@ -47,7 +46,7 @@ def read_digits() -> Dataset:
     )
 
 
-TABLE_SUFFIXES = STRUCTURED + DELIMITED + PLAIN
+_TABLE_SUFFIXES = STRUCTURED + DELIMITED + PLAIN
 #: The files in which each line or row is one text. Any other holds plain text.
 RECORD_SUFFIXES = (
     *(suffix + packing for suffix in STRUCTURED for packing in ("", *DECOMPRESSORS)),
@@ -55,7 +54,9 @@ RECORD_SUFFIXES = (
 )
 
 
-def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> Callable[..., Any]:
+def reader_for(
+    source: str, *, as_text: bool = False, labeled: bool = False
+) -> Callable[..., Dataset | Texts]:
     """Returns the function that reads a source, as a `Dataset` or as `Texts`.
 
     The function's keyword arguments are exactly the options that apply to that source.
@@ -91,13 +92,17 @@ def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> 
                 f"{source} is a folder, and labeled texts must be in one table, such as a CSV file "
                 "with the columns text and label."
             )
+        from entangle.data.texts.records import read_labeled_texts
+
         return functools.partial(read_labeled_texts, path)
     holds_texts = as_text or (format_of(name) in JSON_LINES and not labeled)
-    if holds_texts and name.endswith(JSON_LINES):
-        return functools.partial(read_json_lines, path)
+    if holds_texts and name.endswith(RECORD_SUFFIXES):
+        from entangle.data.texts.records import read_json_lines, read_text_column
+
+        is_lines = name.endswith(JSON_LINES)
+        return functools.partial(read_json_lines if is_lines else read_text_column, path)
     if holds_texts:
-        is_table = name.endswith(RECORD_SUFFIXES)
-        return functools.partial(read_text_column if is_table else read_text_files, path)
+        return functools.partial(read_text_files, path)
     is_archive = name.endswith(ARCHIVE_SUFFIXES)
     if path.is_dir() or (is_archive and not _holds_table(path)):
         from entangle.data.images.reader import has_images, read_images
@@ -105,7 +110,7 @@ def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> 
         with errors_naming(path):
             of_texts = path.is_dir() and not has_images(path)
         return functools.partial(read_text_files if of_texts else read_images, path)
-    if is_archive or format_of(name) in TABLE_SUFFIXES:
+    if is_archive or format_of(name) in _TABLE_SUFFIXES:
         from entangle.data.tables.reader import read_table
 
         return functools.partial(read_table, path)
@@ -120,7 +125,8 @@ def reader_for(source: str, *, as_text: bool = False, labeled: bool = False) -> 
 
 def _holds_table(archive: Path) -> bool:
     """Whether an archive has a table, and at most one image, such as a figure that explains it."""
-    names, images = [], 0
+    names = []
+    images = 0
     with errors_naming(archive):
         for name in names_in(archive):
             images += name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)

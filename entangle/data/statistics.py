@@ -17,7 +17,8 @@ People = np.ndarray | None
 #: A noisy scale can be far too small, so inputs are cut off at so many scales from the center.
 LIMIT = 5.0
 #: The resolutions at which numbers are counted, in bins for each doubling.
-_COARSE, _FINE = 1, 16
+_COARSE = 1
+_FINE = 16
 #: The finer bins serve if they find this share of the people that the coarser ones do.
 _ENOUGH = 0.7
 
@@ -205,8 +206,8 @@ class Noisy(Statistics):
         bins = self._bins_at(rows.astype(float), _COARSE, self._on_a_total())
         # A bin up to 4 holds the numbers 3 and 4, so its middle is half a row above its center.
         middles = np.floor(bins.inner) / 2 + bins.outer / 2 + 0.5
-        each = np.average(middles, weights=bins.counts) if len(middles) else 1
-        return round(count * each), count
+        rows_each = np.average(middles, weights=bins.counts) if len(middles) else 1
+        return round(count * rows_each), count
 
     def _on_a_column(self) -> float:
         self._histograms_left -= 1

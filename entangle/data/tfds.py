@@ -6,19 +6,22 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL
 
-from entangle.data.arrays import from_arrays
+from entangle.data.arrays import from_arrays, joined
 from entangle.data.cache import cached
 from entangle.data.dataset import Dataset
 from entangle.data.images.pixels import decode_images
 from entangle.data.limits import require_memory
 from entangle.errors import UsageError, unknown
 from entangle.files import checksum, files_in
-from entangle.messages import counted, errors_naming, some
+from entangle.messages import counted, errors_naming, note, some
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
 
 _NAME = re.compile(r"[A-Za-z]\w*(/\w[\w.+-]*)?(:(\d+|\*)(\.(\d+|\*)){2})?")
 _INSTALL = 'pip install ".[tfds]"'
@@ -53,7 +56,7 @@ def read_tfds(
         return cached(identity, lambda: _decode(builder, *keys, image_size))
 
 
-def _find_builder(name: str, data_dir: str | None) -> Any:
+def _find_builder(name: str, data_dir: str | None) -> "DatasetBuilder":
     if not _NAME.fullmatch(name):
         raise UsageError(
             "Write the source as tfds:name[/config][:version], such as tfds:cifar10. Community "
@@ -104,7 +107,7 @@ def _damaged(folder: object, error: Exception) -> UsageError:
     )
 
 
-def _find_keys(info: Any, label: str | None) -> tuple[str, str]:
+def _find_keys(info: "DatasetInfo", label: str | None) -> tuple[str, str]:
     """Returns the names of the input feature and the label feature."""
     from tensorflow_datasets.core import features
 
@@ -123,7 +126,7 @@ def _find_keys(info: Any, label: str | None) -> tuple[str, str]:
             f"Set data.label to another of {some(names, limit=30)}."
         )
 
-    def is_numbers(feature: Any) -> bool:
+    def is_numbers(feature: features.FeatureConnector) -> bool:
         is_plain = type(feature) in (features.Tensor, features.Scalar)
         return is_plain and np.dtype(feature.np_dtype).kind in "biuf" and None not in feature.shape
 
@@ -138,7 +141,9 @@ def _find_keys(info: Any, label: str | None) -> tuple[str, str]:
     return usable[0], label
 
 
-def _decode(builder: Any, inputs_key: str, label_key: str, image_size: int | None) -> Dataset:
+def _decode(
+    builder: "DatasetBuilder", inputs_key: str, label_key: str, image_size: int | None
+) -> Dataset:
     from tensorflow_datasets.core import decode, example_parser, features
 
     feature = builder.info.features[inputs_key]
@@ -162,7 +167,7 @@ def _decode(builder: Any, inputs_key: str, label_key: str, image_size: int | Non
         record = used.decode_example_np({key: parsed[key] for key in used}, decoders=decoders)
         records[name] = record[inputs_key], record[label_key]
 
-    notes = [f"Joined the splits {some(splits)}, in that order."] if splits[1:] else []
+    notices = joined(splits, "the splits ")
     rows = np.arange(len(records), dtype=np.int64)
     ids = np.array(list(records), str)
     labels = np.array([label for _, label in records.values()])
@@ -170,24 +175,27 @@ def _decode(builder: Any, inputs_key: str, label_key: str, image_size: int | Non
     if isinstance(builder.info.features[label_key], features.ClassLabel):
         classes = builder.info.features[label_key].names or None
         labeled = labels >= 0  # TFDS gives -1 where a test set's labels are secret.
-        if dropped := ids[~labeled].tolist():
-            notes.append(
-                f"Dropped {counted(len(dropped), 'record')} with no label: {some(dropped)}."
-            )
-        rows, ids, labels = rows[labeled], ids[labeled], labels[labeled]
+        dropped = ids[~labeled].tolist()
+        if dropped:
+            text = f"Dropped {counted(len(dropped), 'record')} with no label: {some(dropped)}."
+            notices.append(note("dropped_unlabeled", text, count=len(dropped)))
+        rows = rows[labeled]
+        ids = ids[labeled]
+        labels = labels[labeled]
     if not len(ids):
         raise UsageError(f"No record has a {label_key!r}. Set data.label to another feature.")
 
     values = {name: records[name][0] for name in ids.tolist()}
     if is_image:
         inputs, changes = decode_images(values, image_size)
+        notices += changes
     else:
-        inputs, changes = np.stack(list(values.values())), []
+        inputs = np.stack(list(values.values()))
     dataset = from_arrays(inputs, labels, ids=ids, classes=classes)
-    return dataclasses.replace(dataset, rows=rows, notes=(*notes, *changes, *dataset.notes))
+    return dataclasses.replace(dataset, rows=rows).after(notices)
 
 
-def _raw_records(builder: Any, splits: list[str]) -> Iterator[tuple[str, bytes]]:
+def _raw_records(builder: "DatasetBuilder", splits: list[str]) -> Iterator[tuple[str, bytes]]:
     from tensorflow_datasets.core.decode import DeserializeMethod
 
     try:

@@ -1,7 +1,7 @@
 """Writes a model's predictions as a CSV file, whole or not at all."""
 
+import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,9 @@ from entangle.errors import UsageError
 from entangle.release.model import LoadedModel
 from entangle.report.records import as_cell
 from entangle.store import ownership
+
+#: Such a label is no formula, and so is written as the training data had it.
+_SIGNED_NUMBER = re.compile(r"[+-][\d.,]+([eE][+-]?\d+)?")
 
 
 def write_csv(model: LoadedModel, rows: Path, output: Path) -> int:
@@ -31,11 +34,12 @@ def write_csv(model: LoadedModel, rows: Path, output: Path) -> int:
     return count
 
 
-def _safe(column: np.ndarray) -> Any:
+def _safe(column: np.ndarray) -> np.ndarray:
     if column.dtype != object:
         return column
     codes, texts = pd.factorize(column)
-    return np.array([as_cell(text) for text in texts], object)[codes]
+    cells = [text if _SIGNED_NUMBER.fullmatch(text) else as_cell(text) for text in texts]
+    return np.array(cells, object)[codes]
 
 
 def _refuse_to_replace_other_files(rows: Path, output: Path) -> None:

@@ -9,6 +9,7 @@ from entangle.data.dataset import Dataset, Tokenizer
 from entangle.data.images.pixels import Resizing
 from entangle.data.texts import tokens
 from entangle.errors import UsageError
+from entangle.messages import note
 from entangle.models import ALL_MODELS, pretrained
 from entangle.models.hub import preprocessing
 from entangle.models.hub.files import TOKENIZER
@@ -51,8 +52,10 @@ class Tokenizing(NamedTuple):
 
     def require_fit(self, source: Checkpoint) -> None:
         """Refuses a model that cannot read these tokens."""
-        name, shared = source.files.name, self.pretrained
-        if self.length > (most := source.options["positions"]):
+        name = source.files.name
+        shared = self.pretrained
+        most = source.options["positions"]
+        if self.length > most:
             raise UsageError(
                 f"data.length is {self.length}, but {name} reads at most {most}. Lower it."
             )
@@ -87,9 +90,10 @@ def resized(dataset: Dataset, resizing: Resizing) -> Dataset:
     """Resizes a data set's images, unless its reader has."""
     if dataset.resizing or dataset.kind != "images":
         return dataset
-    note = f"Resized the images to {resizing.width}×{resizing.height} pixels, as the model expects."
-    inputs, notes = resizing.apply_to_all(dataset.inputs), (*dataset.notes, note)
-    return dataclasses.replace(dataset, inputs=inputs, notes=notes, resizing=resizing)
+    text = f"Resized the images to {resizing.width}×{resizing.height} pixels, as the model expects."
+    inputs = resizing.apply_to_all(dataset.inputs)
+    notices = (*dataset.notices, note("resized_images", text, count=len(inputs)))
+    return dataclasses.replace(dataset, inputs=inputs, notices=notices, resizing=resizing)
 
 
 def tokenizer_files(tokenizing: Tokenizing) -> dict[str, Path]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from entangle.models.pretrained import Checkpoint
 from entangle.tasks.base import ModelChoice, ModelOptions
 from entangle.tasks.classification import Classification
 from entangle.tasks.inputs import Tokenizing, tokenizer_files
+from entangle.types import Examples
 
 
 class TextClassification(Classification):
@@ -28,12 +29,14 @@ class TextClassification(Classification):
 
     def __init__(self, dataset: Dataset, tokenizing: Tokenizing, encoder: TextEncoder):
         super().__init__(dataset)
-        self._tokenizing, self._encoder = tokenizing, encoder
+        self._tokenizing = tokenizing
+        self._encoder = encoder
 
     @classmethod
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
         """Tokenizes the texts."""
-        tokenizer, length = tokenizing.tokenizer(cls.kind), tokenizing.length
+        tokenizer = tokenizing.tokenizer(cls.kind)
+        length = tokenizing.length
         ends = tokenizer.ends() if isinstance(tokenizer, tokens.Pretrained) else (tokenizer.start,)
         encoder = TextEncoder.of(texts, tokenizer, length)
         dataset = datasets.tokenize_labeled(texts, tokenizer, length, ends)
@@ -55,11 +58,11 @@ class TextClassification(Classification):
         counts = tokens.binned_counts(inputs)
         return np.sqrt(counts / counts.sum(1, keepdims=True), dtype=np.float32)
 
-    def features(self, records: tuple[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+    def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
         wide, summaries = super().features(records)
         return wide, np.c_[summaries, (records[0] >= 0).sum(1)]
 
-    def suits(self, estimator: Any) -> bool:
+    def suits(self, estimator: object) -> bool:
         return False  # It would take the tokens' numbers for quantities.
 
     def model(self, options: ModelOptions) -> ModelChoice:

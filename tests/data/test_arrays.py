@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from entangle.data.arrays import from_arrays
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 
 X = np.arange(8.0).reshape(4, 2)
 Y = np.array([0, 1, 1, 0])
@@ -25,7 +26,7 @@ def test_reads_features_words_and_ids(read):
     np.testing.assert_array_equal(data.inputs, X.astype(np.float32), strict=True)
     assert (data.classes, data.labels.tolist()) == (("a", "b", "c"), [1, 0, 0, 2])
     assert data.ids.tolist() == ["7", "8", "9", "10"]
-    assert data.notes == ("Ignored the arrays 'extra'.",)
+    assert tuple(notes_among(data.notices)) == ("Ignored the arrays 'extra'.",)
 
 
 def test_joins_splits_of_channels_first_images_with_one_hot_labels(read):
@@ -34,7 +35,7 @@ def test_joins_splits_of_channels_first_images_with_one_hot_labels(read):
     data = read(x_test=pixels[3:], y_test=hot[3:], x_train=pixels[:3], y_train=hot[:3])
     np.testing.assert_array_equal(data.inputs, pixels.transpose(0, 2, 3, 1), strict=True)
     assert data.labels.tolist() == Y.tolist()
-    assert data.notes[0] == "Joined 'x_train', 'x_test', in that order."
+    assert notes_among(data.notices)[0] == "Joined 'x_train', 'x_test', in that order."
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
+import io
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from entangle.data.charsets import decode
+from entangle.data.charsets import TextFile, decode
 from entangle.errors import UsageError
 
 
@@ -44,3 +46,10 @@ def test_bytes_that_do_not_fit_are_refused_with_the_field_to_set(raw, charset, m
     with pytest.raises(UsageError, match=message) as caught:
         decode(raw, charset)
     assert "data.encoding" in str(caught.value)
+
+
+def test_a_file_that_changes_its_encoding_late_is_refused_with_the_line(monkeypatch):
+    monkeypatch.setattr("entangle.data.charsets._BLOCK_BYTES", 16)
+    raw = "thé\n".encode() * 20 + "thé\n".encode("cp1252")
+    with pytest.raises(UsageError, match="on line 21 goes on in another"):
+        list(TextFile(io.BytesIO(raw)).blocks())

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import entangle
 from entangle.data.texts import chats, tokens
 from entangle.data.texts.records import read_text_column
+from entangle.messages import notes_among
 from entangle.plan import loading
 from entangle.settings.config import Settings
 
@@ -55,7 +56,7 @@ def test_a_table_of_prompts_keeps_its_authors_and_a_model_without_a_template_get
     assert bytes(task.dataset.inputs[0, 1:25].tolist()) == b"user: x, y?\nassistant: n"
     assert task.captions(np.arange(2)).tolist() == ["no\n", "yes\n"]
     assert task.dataset.people.tolist() == ["ann", "cy"]
-    assert "no chat template" in task.dataset.notes[0]
+    assert "no chat template" in notes_among(task.dataset.notices)[0]
 
 
 @given(st.lists(st.tuples(st.text("ab é"), st.text("xy é").filter(str.strip)), min_size=1))
@@ -113,7 +114,7 @@ def test_labeled_texts_fit_between_the_encoders_own_tokens(hub, tmp_path):
     assert dataset.inputs.tolist() == [[0, 18, 19, 20, 1], [0, 19, 1, -1, -1]]
     assert [dataset.classes[label] for label in dataset.labels] == ["sad", "glad"]
     assert (dataset.rows.tolist(), dataset.people.tolist()) == ([2, 3], ["ann", "bo"])
-    assert "Dropped 1 text with no label." in dataset.notes
+    assert "Dropped 1 text with no label." in notes_among(dataset.notices)
     with pytest.raises(entangle.UsageError, match="is for texts, and these are labeled texts"):
         task_of(tmp_path / "a.csv", model_pretrained=str(hub / "llama/base"), **fields)
 
@@ -127,8 +128,8 @@ def test_any_table_of_chats_gives_the_same_messages_with_its_system_prompt(tmp_p
         frame.to_json(tmp_path / name, orient="records")
     else:
         frame.assign(talk=frame.talk.map(json.dumps)).to_csv(tmp_path / name, index=False)
-    found = read_text_column(tmp_path / name, text="talk").chats
-    assert found == [(("system", "be brief"), ("user", "a b"), ("assistant", "c"))]
+    texts = read_text_column(tmp_path / name, text="talk").chats
+    assert texts == [(("system", "be brief"), ("user", "a b"), ("assistant", "c"))]
 
 
 def test_a_template_that_drops_the_start_of_two_answers_is_refused():

@@ -6,6 +6,7 @@ import pytest
 
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 
 PIXELS = np.arange(30, dtype=np.uint8).reshape(5, 2, 3)
 
@@ -34,7 +35,7 @@ def test_joins_a_folder_with_train_first_and_twins_once(folder):
     data = read(folder)
     np.testing.assert_array_equal(data.inputs, PIXELS[..., None], strict=True)
     assert (data.classes, data.labels.tolist()) == (("0", "1", "2"), [0, 1, 2, 1, 0])
-    assert data.notes == (
+    assert tuple(notes_among(data.notices)) == (
         "Joined 'train-images-idx3-ubyte', 't10k-images.idx3-ubyte', in that order.",
     )
 

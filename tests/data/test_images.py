@@ -17,6 +17,7 @@ from entangle.data.images.reader import find_classes
 from entangle.data.limits import LIMITS
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 
 NOISE = np.random.default_rng(0).integers(256, size=(40, 40, 3), dtype=np.uint8)
 
@@ -67,7 +68,7 @@ def test_reads_a_folder_in_path_order(pets):
     assert data.inputs[:, 0, 0, 0].tolist() == [0, 1, 2, 3, 4]
     assert (data.classes, data.labels.tolist()) == (("chaton é", "dog"), [0, 1, 0, 1, 1])
     assert data.ids[[0, 3]].tolist() == ["test/chaton é/a.png", "train/dog/a.PNG"]
-    joined, skipped, resized = data.notes
+    joined, skipped, resized = notes_among(data.notices)
     assert joined == "Joined the splits 'test', 'train'."
     assert skipped.startswith("Skipped 5 hidden or non-image files: '.DS_Store', 'README'")
     assert resized.startswith("Resized 1 image to 4×4 pixels, the most common size")
@@ -136,7 +137,7 @@ def test_converts_every_mode():
     ]
     pixels, notes = decode_images({str(i): file for i, (file, _) in enumerate(cases)}, None)
     assert pixels[:, 0, 0].tolist() == [color for _, color in cases]
-    assert notes == [
+    assert notes_among(notes) == [
         "Converted 5 images from gray to RGB.",
         "Scaled 2 images from 16 to 8 bits.",
         "Put 3 images with transparency on white.",
@@ -158,7 +159,7 @@ def test_turns_images_upright(kind):
     exif[0x0112] = 6
     pixels, notes = decode_images({"a": encode(stored, kind, exif=exif, lossless=True)}, None)
     np.testing.assert_allclose(pixels[0, ..., 0], np.rot90(stored, -1), atol=2)
-    assert notes == ["Turned 1 image upright by the EXIF orientation."]
+    assert notes_among(notes) == ["Turned 1 image upright by the EXIF orientation."]
 
 
 @given(arrays(np.uint8, st.tuples(*[st.integers(1, 4)] * 3, st.sampled_from([1, 3]))))

@@ -104,7 +104,8 @@ def test_too_many_columns(read, monkeypatch, name, text):
 
 
 def test_too_many_classes(read):
-    labels, message = np.arange(150_003) % 50_001, "50,001 classes, and the limit is 50,000"
+    labels = np.arange(150_003) % 50_001
+    message = "50,001 classes, and the limit is 50,000"
     with pytest.raises(UsageError, match=message):
         read("x,label\n" + "".join(f"1,{label}\n" for label in labels))
     with pytest.raises(UsageError, match=message):

@@ -11,9 +11,11 @@ from sklearn.linear_model import LogisticRegression
 from entangle import UsageError
 from entangle.data.arrays import from_arrays, read_npz
 from entangle.data.outputs.reader import check_outputs
+from entangle.messages import notes_among
 
 MEMBERS = np.array([[1, 1, 0], [0, 1, 1]], bool)
-FULL, SHORT = [[0.5, 0.25, 0.25]] * 2 + [[0.1, 0.1, 0.8]], [[0.4, 0.6], [0.7, 0.3], [0.2, 0.8]]
+FULL = [[0.5, 0.25, 0.25]] * 2 + [[0.1, 0.1, 0.8]]
+SHORT = [[0.4, 0.6], [0.7, 0.3], [0.2, 0.8]]
 GIVEN = {"logits": [FULL, SHORT], "labels": [0, 1, 2], "membership": MEMBERS}
 
 
@@ -22,7 +24,8 @@ GIVEN = {"logits": [FULL, SHORT], "labels": [0, 1, 2], "membership": MEMBERS}
 def test_a_model_that_never_saw_a_class(tmp_path, method, names):
     indices = np.arange(60) % 3
     inputs = np.random.RandomState(0).normal(size=(60, 3)) + np.eye(3)[indices]
-    labels, members = names[indices], np.stack([np.arange(60) < 30, indices != 1])
+    labels = names[indices]
+    members = np.stack([np.arange(60) < 30, indices != 1])
     models = [LogisticRegression().fit(inputs[m], labels[m]) for m in members]
     outputs = [getattr(model, method)(inputs) for model in models]
     classes = [model.classes_ for model in models]
@@ -33,15 +36,17 @@ def test_a_model_that_never_saw_a_class(tmp_path, method, names):
     np.savez(tmp_path / "o.npz", **shared, **numbered)
 
     for arrays in (shared | listed, read_npz(tmp_path / "o.npz")):
-        found = check_outputs(arrays)
-        logits = found.records.logits
-        assert found.records.labels.tolist() == indices.tolist()
+        checked = check_outputs(arrays)
+        logits = checked.records.logits
+        assert checked.records.labels.tolist() == indices.tolist()
         np.testing.assert_allclose(np.exp(logits[0]), models[0].predict_proba(inputs))
         np.testing.assert_allclose(np.exp(logits[1, :, ::2]), models[1].predict_proba(inputs))
         assert logits[1, :, 1].max() < logits[1, :, ::2].min()
-        np.testing.assert_allclose(found.population.logits[0], logits[0, :5])
-        assert any(note.startswith("Model 1 has no output for") for note in found.notes)
-        assert not any("Ignored" in note for note in found.notes)
+        np.testing.assert_allclose(checked.population.logits[0], logits[0, :5])
+        assert any(
+            note.startswith("Model 1 has no output for") for note in notes_among(checked.notices)
+        )
+        assert not any("Ignored" in note for note in notes_among(checked.notices))
 
 
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)
@@ -49,8 +54,8 @@ def test_a_model_that_never_saw_a_class(tmp_path, method, names):
 def test_the_order_of_a_models_columns_does_not_matter(orders):
     logits = np.random.RandomState(0).normal(size=(2, 3, 4))
     shuffled = [each[:, order] for each, order in zip(logits, orders, strict=True)]
-    found = check_outputs(GIVEN | {"logits": shuffled, "classes": orders})
-    np.testing.assert_array_equal(found.records.logits, logits)
+    checked = check_outputs(GIVEN | {"logits": shuffled, "classes": orders})
+    np.testing.assert_array_equal(checked.records.logits, logits)
 
 
 def test_one_list_of_classes_serves_one_binary_model():
@@ -79,13 +84,14 @@ def test_says_what_is_wrong(changes, message):
 
 def test_bfloat16_is_read_from_memory_and_from_a_file(tmp_path):
     exact = np.array([[[-1.5, 2], [0.15625, -3], [256, 1]]] * 2, np.float32)
-    narrow, labels = jnp.asarray(exact, jnp.bfloat16), [0, 1, 0]
+    narrow = jnp.asarray(exact, jnp.bfloat16)
+    labels = [0, 1, 0]
     given = {"logits": narrow, "inputs": narrow[0], "labels": labels, "membership": MEMBERS}
     np.savez(tmp_path / "o.npz", **given)
     for arrays in (given, read_npz(tmp_path / "o.npz")):
-        found = check_outputs(arrays)
-        np.testing.assert_array_equal(found.records.logits, exact, strict=True)
-        np.testing.assert_array_equal(found.inputs, exact[0], strict=True)
+        checked = check_outputs(arrays)
+        np.testing.assert_array_equal(checked.records.logits, exact, strict=True)
+        np.testing.assert_array_equal(checked.inputs, exact[0], strict=True)
         np.testing.assert_array_equal(from_arrays(arrays["inputs"], labels).inputs, exact[0])
         targets = {"predictions": arrays["logits"][..., 0], "targets": arrays["inputs"][:, 1]}
         assert check_outputs(targets | {"membership": MEMBERS}).records.labels.tolist() == [
@@ -96,5 +102,5 @@ def test_bfloat16_is_read_from_memory_and_from_a_file(tmp_path):
 
 
 def test_bfloat16_probabilities_are_still_probabilities():
-    found = check_outputs(GIVEN | {"logits": jnp.asarray([FULL, FULL], jnp.bfloat16)})
-    np.testing.assert_allclose(softmax(found.records.logits[0], axis=-1), FULL, atol=0.005)
+    checked = check_outputs(GIVEN | {"logits": jnp.asarray([FULL, FULL], jnp.bfloat16)})
+    np.testing.assert_allclose(softmax(checked.records.logits[0], axis=-1), FULL, atol=0.005)

@@ -7,9 +7,11 @@ from scipy.special import expit, log_expit, log_softmax, softmax
 from entangle import UsageError
 from entangle.attacks import signal
 from entangle.data.outputs.reader import check_outputs
+from entangle.messages import notes_among
 
 RNG = np.random.RandomState(0)
-MEMBERS, LABELS = RNG.rand(2, 400) < 0.5, np.arange(400) % 10
+MEMBERS = RNG.rand(2, 400) < 0.5
+LABELS = np.arange(400) % 10
 LOGITS = RNG.normal(size=(2, 400, 10)) + 2 * np.eye(10)[LABELS]
 SHARES = softmax(LOGITS, axis=-1)
 MARGIN = 2 * RNG.normal(size=400) + 0.3 * RNG.normal(size=(2, 400))
@@ -26,7 +28,7 @@ def shares(outputs):
 
 
 def says(outputs, text):
-    return any(text in note for note in outputs.notes)
+    return any(text in note for note in notes_among(outputs.notices))
 
 
 @pytest.mark.parametrize(
@@ -48,8 +50,10 @@ def test_probabilities_are_read_as_such(saved, tolerance):
 
 
 def test_one_row_of_zeros_does_not_turn_the_others_into_logits():
-    saved, expected = SHARES.copy(), SHARES.copy()
-    saved[1, 7], expected[1, 7] = 0, 0.1
+    saved = SHARES.copy()
+    expected = SHARES.copy()
+    saved[1, 7] = 0
+    expected[1, 7] = 0.1
     outputs = read(saved)
     np.testing.assert_allclose(shares(outputs), expected)
     assert says(outputs, "1 row of only zeros")
@@ -58,9 +62,9 @@ def test_one_row_of_zeros_does_not_turn_the_others_into_logits():
 @pytest.mark.parametrize("saved", [LOGITS, LOGITS.astype("f2"), log_softmax(LOGITS, axis=-1)])
 def test_logits_and_log_probabilities_pass_in_silence(saved):
     outputs = read(saved)
-    found = signal(outputs.records.logits, LABELS)
-    np.testing.assert_allclose(found, signal(LOGITS, LABELS), atol=0.01)
-    assert outputs.notes == ()
+    converted = signal(outputs.records.logits, LABELS)
+    np.testing.assert_allclose(converted, signal(LOGITS, LABELS), atol=0.01)
+    assert notes_among(outputs.notices) == []
 
 
 @pytest.mark.parametrize("odd", [0 * LOGITS[0], 0 * LOGITS[0] + np.arange(10), expit(LOGITS[0])])
@@ -73,7 +77,7 @@ def test_logits_that_are_never_negative_are_kept_and_doubted_unless_the_user_say
     saved = np.maximum(LOGITS, 0)
     np.testing.assert_array_equal(read(saved).records.logits, saved)
     assert says(read(saved), "no negative value")
-    assert read(saved, values="logits").notes == ()
+    assert notes_among(read(saved, values="logits").notices) == []
 
 
 def test_the_user_decides_what_could_be_either():

@@ -6,9 +6,11 @@ import pytest
 from entangle.data.arrays import from_arrays, read_arrays
 from entangle.data.outputs.reader import check_outputs
 from entangle.errors import UsageError
+from entangle.messages import notes_among, warnings_among
 
 VISITS = "who,age,sex,cost,label\n007,30,F,1.5,a\n7,40,,,b\n007,31,F,-2,b\nx,50,M,4,\n"
-INPUTS, TARGETS = np.arange(8.0).reshape(4, 2), np.array([0.5, 1.5, -1, 2])
+INPUTS = np.arange(8.0).reshape(4, 2)
+TARGETS = np.array([0.5, 1.5, -1, 2])
 
 
 def panel(name, people=60):
@@ -43,11 +45,11 @@ def test_targets_are_not_scaled_and_rows_without_one_are_dropped(read):
 @pytest.mark.parametrize("name", ["patient_id", "lfd"])
 def test_a_repeated_id_gets_a_warning_and_stays_a_feature(read, name):
     data = read(panel(name))
-    (warning,) = data.warnings
+    (warning,) = warnings_among(data.notices)
     assert "180 rows hold 60 different values" in warning and f"data.group to {name!r}" in warning
     assert data.encoding[0]["name"] == name
-    assert read(panel(name), group=name).warnings == ()
-    assert read(panel(name, people=10)).warnings == ()
+    assert warnings_among(read(panel(name), group=name).notices) == []
+    assert warnings_among(read(panel(name, people=10)).notices) == []
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,11 @@ def test_arrays_take_people_and_targets(tmp_path):
     np.savez(tmp_path / "a.npz", x=INPUTS, y=TARGETS[:, None], patient=[5, 5, 6, 7])
     saved = read_arrays(tmp_path / "a.npz", regression=True, group="patient")
     for data in (saved, from_arrays(INPUTS, TARGETS, [5, 5, 6, 7], regression=True)):
-        assert (data.labels.tolist(), data.classes, data.notes) == (TARGETS.tolist(), (), ())
+        assert (data.labels.tolist(), data.classes, tuple(notes_among(data.notices))) == (
+            TARGETS.tolist(),
+            (),
+            (),
+        )
         assert data.people.tolist() == ["5", "5", "6", "7"]
     with pytest.raises(UsageError, match="Did you mean 'patient'"):
         read_arrays(tmp_path / "a.npz", regression=True, group="patients")
@@ -92,7 +98,10 @@ def test_a_regressions_outputs_and_their_people(shape):
     given |= {"population_predictions": [[3, 4]], "population_targets": [5, 6]}
     outputs = check_outputs(given)
     assert outputs.records.logits.tolist() == [[[1.5], [2.5], [0], [3]]]
-    assert (outputs.population.logits.tolist(), outputs.notes) == ([[[3], [4]]], ())
+    assert (outputs.population.logits.tolist(), tuple(notes_among(outputs.notices))) == (
+        [[[3], [4]]],
+        (),
+    )
     assert outputs.only(np.array([1, 3])).people.tolist() == ["a", "c"]
     with pytest.raises(UsageError, match="NaN or infinity"):
         check_outputs(given | {"predictions": np.full(shape, np.nan)})

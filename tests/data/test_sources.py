@@ -11,7 +11,7 @@ from entangle.data.sources import reader_for
 from entangle.errors import UsageError
 
 TABLE_OPTIONS = (
-    "label id_column header standardize encoding charset regression group by drop statistics"
+    "label id_column header standardize encoding layout charset regression group by drop statistics"
 )
 
 

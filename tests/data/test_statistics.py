@@ -13,6 +13,7 @@ from entangle.data.statistics import Coarse, Noise, Noisy, Statistics, Unpooled
 from entangle.data.tables import read_table
 from entangle.data.tables.encoder import TableEncoder
 from entangle.defenses import accounting
+from entangle.messages import notes_among
 
 
 @pytest.fixture
@@ -32,8 +33,10 @@ def test_a_category_is_kept_by_its_people_and_the_rest_share_the_zeros(jobs):
     assert dataset.encoding[0]["categories"] == ["clerk", "nurse"]
     expected = [[0, 1]] * 6 + [[1, 0]] * 4 + [[0, 0]] * 6 + [[0, 1]] * 4
     assert dataset.inputs[:, :2].tolist() == expected
-    assert "Pooled 1 rare value as no category, in 'job'." in dataset.notes
-    assert "too few people hold (data.min_people): 'name'." in " ".join(dataset.notes)
+    assert "Pooled 1 rare value as no category, in 'job'." in notes_among(dataset.notices)
+    assert "too few people hold (data.min_people): 'name'." in " ".join(
+        notes_among(dataset.notices)
+    )
 
 
 def test_without_people_rows_are_counted(jobs):
@@ -75,16 +78,19 @@ def test_rounded_scaling_is_near_the_exact_one_and_few_values_can_change_it(seed
 
 
 def test_numbers_that_few_people_have_are_left_out():
-    values, people = np.r_[np.full(12, 7.31), np.full(88, np.nan)], np.arange(100) // 4
+    values = np.r_[np.full(12, 7.31), np.full(88, np.nan)]
+    people = np.arange(100) // 4
     assert Coarse(10).scaling(values, people, True) is None
     assert Coarse(3).scaling(values, people, True) == (7.31, 7.31, 1, None)
 
 
 def test_a_bin_shows_as_often_as_the_gaussian_says_and_a_person_counts_once():
     """The threshold is 10 + 2 × 5. The last category has 500 rows, of 9 people."""
-    sizes, runs = [15, 20, 25, 9], 2000
+    sizes = [15, 20, 25, 9]
+    runs = 2000
     people = np.r_[np.arange(60), 60 + np.arange(500) % 9]
-    codes, noisy = np.repeat(range(4), [15, 20, 25, 500]), Noisy(10, Noise(5, runs, 1, 2))
+    codes = np.repeat(range(4), [15, 20, 25, 500])
+    noisy = Noisy(10, Noise(5, runs, 1, 2))
     shown = [noisy.categories("abcd", codes, people) for _ in range(runs)]
     rates = [np.mean([name in each for each in shown]) for name in "abcd"]
     assert rates[:3] == pytest.approx(stats.norm.sf(20, sizes[:3], 5), abs=0.035)
@@ -122,7 +128,8 @@ def test_noisy_scaling_finds_the_center_and_the_scale(center, spread):
 
 
 def test_with_no_bin_a_column_stays_only_if_enough_people_have_filled_it_in():
-    noisy, thin = Noisy(10, Noise(1, 4, 1, 5)), 2.0 ** np.arange(40)
+    noisy = Noisy(10, Noise(1, 4, 1, 5))
+    thin = 2.0 ** np.arange(40)
     assert noisy.scaling(thin, None, True) == (0, 0, 1, 5)
     assert noisy.scaling(np.r_[thin[:3], np.full(40, np.nan)], None, True) is None
 

@@ -19,6 +19,7 @@ from PIL import Image
 
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 
 FRAME = pd.DataFrame(
     {
@@ -123,8 +124,8 @@ def essence(data):
     ],
 )
 def test_each_format_gives_the_data_set_of_the_csv(tmp_path, name, options):
-    found = load(tmp_path, name, FORMATS[name](FRAME), **options)
-    assert essence(found) == essence(load(tmp_path, "t.csv", CSV, **options))
+    data = load(tmp_path, name, FORMATS[name](FRAME), **options)
+    assert essence(data) == essence(load(tmp_path, "t.csv", CSV, **options))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -143,11 +144,11 @@ def test_any_table_survives_any_format(tmp_path_factory, name, rows):
     frame = pd.DataFrame(rows, columns=["amount", "city"])
     frame["kind"] = ["ab"[index % 2] for index in frame.index]
     folder = tmp_path_factory.getbasetemp()
-    found = load(folder, name, FORMATS[name](frame), label="kind", standardize=False)
-    np.testing.assert_array_equal(found.inputs[:, 0], frame["amount"].to_numpy(np.float32))
-    categories = np.array(found.encoding[1]["categories"])
-    assert categories[found.inputs[:, 1:].argmax(1)].tolist() == frame["city"].tolist()
-    assert [found.classes[label] for label in found.labels] == frame["kind"].tolist()
+    data = load(folder, name, FORMATS[name](frame), label="kind", standardize=False)
+    np.testing.assert_array_equal(data.inputs[:, 0], frame["amount"].to_numpy(np.float32))
+    categories = np.array(data.encoding[1]["categories"])
+    assert categories[data.inputs[:, 1:].argmax(1)].tolist() == frame["city"].tolist()
+    assert [data.classes[label] for label in data.labels] == frame["kind"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -195,7 +196,7 @@ def test_the_sheet_with_the_label_is_read(read):
     data = read(workbook(About=codebook, Visits=visits), "t.xlsx", label="kind")
     assert (data.inputs.tolist(), data.rows.tolist()) == ([[1.5, 1, 1], [2, 0, 1]], [4, 5])
     assert data.encoding[2]["categories"] == ["2024-03-01"]
-    assert data.notes[0] == "Read the sheet 'Visits', and skipped 'About'."
+    assert notes_among(data.notices)[0] == "Read the sheet 'Visits', and skipped 'About'."
 
 
 def test_sparse_arff_with_dates_and_nominal_labels(read):

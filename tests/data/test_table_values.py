@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from entangle.data.tables import read_table
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 
 RNG = np.random.RandomState(0)
-AGES, COSTS = RNG.randint(20, 80, 200), RNG.randint(100, 900_000, 200) / 100
+AGES = RNG.randint(20, 80, 200)
+COSTS = RNG.randint(100, 900_000, 200) / 100
 KINDS = np.arange(200) % 2
 
 
@@ -37,13 +39,18 @@ TOTAL = f"{AGES.sum()},{COSTS.sum():.2f}"
         ("07 7 10", ("07", "7", "10"), "kept apart"),
         ("10000000000000001 10000000000000000", None, "kept apart"),
         ("9 9.0 10", ("9", "10"), "'9', '9.0' as one class"),
-        ("1.50 2.50 01", ("1", "1.5", "2.5"), ""),
+        ("1.50 2.50 01", ("01", "1.50", "2.50"), ""),
+        ("250.00 038.9", ("038.9", "250.00"), ""),
+        ("250.0 401.9", ("250.0", "401.9"), ""),
+        ("+1 -1 1e3", ("-1", "+1", "1e3"), ""),
+        ("$5 $10", ("$5", "$10"), ""),
+        ("0.0 1.0 -2.0", ("-2", "0", "1"), ""),
     ],
 )
-def test_label_codes_that_are_equal_as_numbers(read, labels, classes, note):
+def test_labels_are_named_as_they_were_written(read, labels, classes, note):
     data = read(table(x=AGES[:12], label=(labels.split() * 6)[:12]))
     assert data.classes == (classes or tuple(sorted(labels.split())))
-    assert note in " ".join(data.notes)
+    assert note in " ".join(notes_among(data.notices))
 
 
 def test_codes_stay_apart_in_json_and_as_people_or_subgroups_but_not_as_targets(read):
@@ -93,7 +100,9 @@ def test_another_column_settles_what_a_point_means(read, other, cost):
 def test_a_row_counter_is_dropped_whatever_its_name(read, counter, options):
     data = read(table(visit=counter, age=AGES, cost=COSTS, label=KINDS), **options)
     assert names(data) == ["age", "label" if options else "cost"]
-    assert data.notes == ("Dropped 1 column of row numbers or identifiers: 'visit'.",)
+    assert tuple(notes_among(data.notices)) == (
+        "Dropped 1 column of row numbers or identifiers: 'visit'.",
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,10 +128,14 @@ def test_a_measurement_or_a_repeated_id_is_kept_under_a_counters_name(read, meas
     "options", [{}, {"label": "cost", "regression": True, "group": "city", "by": ["age"]}]
 )
 def test_a_totals_row_is_dropped(read, line, options):
-    data, clean = read(CLEAN + line, **options), read(CLEAN, **options)
+    data = read(CLEAN + line, **options)
+    clean = read(CLEAN, **options)
     np.testing.assert_array_equal(data.inputs, clean.inputs)
     np.testing.assert_array_equal(data.labels, clean.labels)
-    assert data.notes == ("Dropped 1 row of totals (line 202).", *clean.notes)
+    assert tuple(notes_among(data.notices)) == (
+        "Dropped 1 row of totals (line 202).",
+        *notes_among(clean.notices),
+    )
 
 
 def test_subtotals_and_a_total_on_top_are_dropped(read):
@@ -138,7 +151,8 @@ def test_a_summary_that_does_not_add_up_is_refused_by_its_line(read, line):
 
 
 def test_records_that_only_look_like_totals_are_kept(read):
-    surgery, rating = ["partial", "total"] * 100, ["good", "average"] * 100
+    surgery = ["partial", "total"] * 100
+    rating = ["good", "average"] * 100
     assert len(read(table(surgery=surgery, rating=rating, x=AGES, label=KINDS)).rows) == 200
     surgery = ["hip", "total knee", "hip", "hip", "hip"]
     assert len(read(table(surgery=surgery, x=[1, 1, 1, 2, 5], label=KINDS[:5])).rows) == 5
@@ -159,7 +173,7 @@ def test_records_that_only_look_like_totals_are_kept(read):
 def test_numbers_with_one_unit_are_numbers(read, cells, values, unit):
     data = read(labeled(cells, ";"))
     np.testing.assert_allclose(data.inputs[:, 0], values, rtol=1e-6)
-    assert f"Read the numbers without their units in 'x ({unit})'." in data.notes
+    assert f"Read the numbers without their units in 'x ({unit})'." in notes_among(data.notices)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +227,8 @@ def test_a_counter_a_unit_and_a_total_change_no_record(
     tmp_path_factory, seed, count, start, unit, word
 ):
     amounts = np.random.RandomState(seed).randint(1, 10**5, count) / 100
-    cells, numbers = [f"{amount}{unit}" for amount in amounts], range(start, start + count)
+    cells = [f"{amount}{unit}" for amount in amounts]
+    numbers = range(start, start + count)
     path = tmp_path_factory.getbasetemp() / "dressed.csv"
     text = table(n=numbers, x=cells, label=KINDS[:count]) + f"{word},{amounts.sum():.2f}{unit},7"
     path.write_text(text, encoding="utf-8")

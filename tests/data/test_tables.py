@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from entangle.data.tables.reader import read_table
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 
 
 def test_encodes_each_kind_of_column(read):
@@ -32,7 +33,7 @@ def test_encodes_each_kind_of_column(read):
         {"name": "smoker", "fill": 1, "mean": 0, "scale": 1},
         {"name": "city", "categories": ["", "Oslo", "Rome"]},
     ]
-    assert data.notes == (
+    assert tuple(notes_among(data.notices)) == (
         "Dropped 1 row with no label (line 4).",
         "Filled 1 missing cell with the column's median, in 'age'.",
         "One-hot encoded 1 column as 3 inputs: 'city'.",
@@ -93,7 +94,7 @@ def test_drops_identifiers_and_free_text(read):
     rows = "".join(f"{i},{i},{i},note {i},,{i % 3},{i % 2}\n" for i in range(12))
     data = read(",ID,PatientId,comment,unused,site_id,label\n" + rows)
     assert [column["name"] for column in data.encoding] == ["site_id"]
-    assert data.notes == (
+    assert tuple(notes_among(data.notices)) == (
         "Dropped 3 columns of row numbers or identifiers: '', 'ID', 'PatientId'.",
         "Dropped 1 column of free text or identifiers: 'comment'.",
         "Dropped 1 column with no values: 'unused'.",
@@ -112,13 +113,13 @@ def test_drops_identifiers_and_free_text(read):
 def test_unicode_or_a_stated_encoding_is_read_without_a_note(read, saved_as, charset, classes):
     text = "x,label\n" + "".join(f"{i % 7},{classes[i % 2]}\n" for i in range(30))
     data = read(text.encode(saved_as), charset=charset)
-    assert (data.classes, data.notes) == (classes, ())
+    assert (data.classes, tuple(notes_among(data.notices))) == (classes, ())
 
 
 def test_an_assumed_encoding_gets_a_note(read):
     data = read(("x,label\n" + "1,café\n2,thé\n" * 2).encode("cp1252"))
     assert data.classes == ("café", "thé")
-    (note,) = data.notes
+    (note,) = notes_among(data.notices)
     assert "cp1252" in note and "data.encoding" in note
 
 
@@ -146,7 +147,7 @@ def test_categories_that_look_alike_are_one(read):
 def test_frequent_codes_among_numbers_are_categories_with_a_note(read):
     data = read("children,label\n" + "0,a\n1,b\n3+,a\n" * 3)
     assert data.encoding == ({"name": "children", "categories": ["0", "1", "3+"]},)
-    assert "mixed with text" in data.notes[-1]
+    assert "mixed with text" in notes_among(data.notices)[-1]
 
 
 @pytest.mark.parametrize(
@@ -255,11 +256,11 @@ def test_dialects_give_the_same_dataset(
 
 def test_notes_categories_that_look_alike(read):
     data = read("city,label\n" + "Oslo,a\nOSLO,b\nRome,a\n" * 2)
-    assert data.notes[-1].endswith("case or punctuation, so check: 'OSLO', 'Oslo'.")
+    assert notes_among(data.notices)[-1].endswith("case or punctuation, so check: 'OSLO', 'Oslo'.")
 
 
 def test_notes_classes_that_look_alike(read):
     data = read("x,label\n" + "1,ill\n2,well\n3,WELL\n4,well.\n" * 3)
-    assert data.notes == (
+    assert tuple(notes_among(data.notices)) == (
         "Some classes differ only in case or punctuation, so check: 'WELL', 'well', 'well.'.",
     )

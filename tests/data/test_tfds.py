@@ -10,6 +10,7 @@ from PIL import Image
 
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
+from entangle.messages import notes_among
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +75,7 @@ def test_joins_splits_and_drops_unlabeled_records(pets, read):
     assert (data.classes, data.labels.tolist()) == (("dog", "cat"), [0, 1, 0, 1])
     assert data.ids.tolist() == ["train[0]", "train[1]", "train[2]", "test[1]"]
     assert data.rows.tolist() == [0, 1, 2, 4]
-    assert data.notes[1] == "Dropped 1 record with no label: 'test[0]'."
+    assert notes_among(data.notices)[1] == "Dropped 1 record with no label: 'test[0]'."
 
 
 def test_options_are_part_of_the_cache_key(pets, read, cache):

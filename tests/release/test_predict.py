@@ -49,21 +49,23 @@ def test_the_command_writes_labels_then_probabilities(
     classifier, rows, new_visits, mlp_outputs, command, monkeypatch
 ):
     monkeypatch.setattr(encoder, "CHUNK_VALUES", 1)
-    expected, output = special.softmax(mlp_outputs(classifier, new_visits[1]), 1), rows.parent / "o"
+    expected = special.softmax(mlp_outputs(classifier, new_visits[1]), 1)
+    output = rows.parent / "o"
     for _ in range(2):  # The second run replaces the first one's file.
         status, said, notes = command("predict", classifier, rows, f"--output={output}")
     assert (status, said) == (0, f"Wrote 2 predictions to {output}\n")
     assert all(part in notes for part in ("1 cell with an unseen", "1 missing cell", "predicted"))
-    found = pd.read_csv(output)
-    assert list(found) == ["prediction", "probability:=stay", "probability:home"]
-    assert found.prediction.tolist() == [("'=stay", "home")[k] for k in expected.argmax(1)]
-    np.testing.assert_allclose(found.iloc[:, 1:], expected, atol=1e-6)
+    predicted = pd.read_csv(output)
+    assert list(predicted) == ["prediction", "probability:=stay", "probability:home"]
+    assert predicted.prediction.tolist() == [("'=stay", "home")[k] for k in expected.argmax(1)]
+    np.testing.assert_allclose(predicted.iloc[:, 1:], expected, atol=1e-6)
 
 
 def test_a_failure_leaves_every_file_as_it_was(classifier, rows, command, monkeypatch):
     monkeypatch.setattr(encoder, "CHUNK_VALUES", 1)
     rows.write_text(rows.read_text() + "heavy,east,1,1\n")
-    earlier, empty = rows.parent / "earlier.csv", rows.parent / "empty.csv"
+    earlier = rows.parent / "earlier.csv"
+    empty = rows.parent / "empty.csv"
     earlier.write_text("prediction\n1\n")
     empty.write_text("weight,ward,age,cost\n")
     before = {path: path.read_bytes() for path in rows.parent.iterdir()}
@@ -83,9 +85,21 @@ def test_a_failure_leaves_every_file_as_it_was(classifier, rows, command, monkey
     assert {path: path.read_bytes() for path in rows.parent.iterdir()} == before
 
 
+@pytest.mark.parametrize("labels", [("038.9", "250.00"), ("-1", "+1")])
+def test_labels_are_answered_as_they_were_written(untrained, tmp_path, command, labels):
+    rows = tmp_path / "rows.csv"
+    rows.write_text("x,label\n" + f"1,{labels[0]}\n3,{labels[1]}\n" * 3)
+    folder = untrained(rows, model_widths=(3,))
+    assert command("predict", folder, rows, f"--output={tmp_path}/o.csv")[0] == 0
+    table = pd.read_csv(tmp_path / "o.csv", dtype={"prediction": str})
+    assert list(table)[1:] == [f"probability:{label}" for label in labels]
+    assert table.prediction.tolist() == [labels[k] for k in table.iloc[:, 1:].to_numpy().argmax(1)]
+
+
 def test_a_regression_answers_in_its_own_units(on_visits, mlp_outputs):
     folder = on_visits(data_label="weight", data_task="regression", model_widths=(3,))
-    model, row = entangle.load(folder), {"age": 40, "ward": "east", "cost": 1.5, "outcome": "home"}
+    model = entangle.load(folder)
+    row = {"age": 40, "ward": "east", "cost": 1.5, "outcome": "home"}
     expected = 70 + 10 * mlp_outputs(folder, np.array([[1, 0, 1, 0, 0, 0, 1]]))[:, 0]
     np.testing.assert_allclose(model.predict(row), expected, rtol=1e-6)
     assert (model.classes, model.target_scaling) == (None, {"mean": 70, "scale": 10})
@@ -96,7 +110,8 @@ def test_a_regression_answers_in_its_own_units(on_visits, mlp_outputs):
 @pytest.mark.parametrize("old", [False, True])
 def test_images_come_as_arrays_files_or_folders(untrained, old, tmp_path, command):
     folder = untrained(IMAGES, entangle.arm("base", widths=(4,), norm="batch"), old=old)
-    model, variables = entangle.load(folder), checkpoints.load(folder / "model")
+    model = entangle.load(folder)
+    variables = checkpoints.load(folder / "model")
     expected = special.softmax(CNN(3, (4,), "batch").apply(variables, PIXELS / 255), 1)
     paths = [tmp_path / "new" / name for name in ("a.png", "b/=1.png", "b/2/c.bmp")]
     for path, pixels in zip(paths, PIXELS[[0, 2, 1]], strict=True):
@@ -124,14 +139,14 @@ def test_images_come_as_arrays_files_or_folders(untrained, old, tmp_path, comman
 def test_a_language_model_gives_each_texts_perplexity(untrained, old, tmp_path, capsys):
     sizes = {"model_width": 8, "model_depth": 1, "model_heads": 2, "data_length": 3}
     folder = untrained(["one", "two"], old=old, **sizes)
-    run, variables = GPT2(257, 8, 1, 2).apply, checkpoints.load(folder / "model")
+    run = GPT2(257, 8, 1, 2).apply
+    variables = checkpoints.load(folder / "model")
     log_p = special.log_softmax(run(variables, jnp.array([[256, *b"ab"]]))[0], 1)
     surprise = -log_p[range(3), list(b"abc")]
-    texts, expected = (
-        ["ab", "", "abcd", "ab"],
-        np.exp([surprise[:2].mean(), np.nan, surprise.mean()]),
-    )
-    frame, model = pd.DataFrame({"id": range(4), "text": texts}), entangle.load(folder)
+    texts = ["ab", "", "abcd", "ab"]
+    expected = np.exp([surprise[:2].mean(), np.nan, surprise.mean()])
+    frame = pd.DataFrame({"id": range(4), "text": texts})
+    model = entangle.load(folder)
     frame.to_csv(tmp_path / "new.csv", index=False)
     frame.to_json(tmp_path / "new.jsonl", orient="records", lines=True)
     for given in texts, frame, frame.text, tmp_path / "new.csv", tmp_path / "new.jsonl":
@@ -142,15 +157,17 @@ def test_a_language_model_gives_each_texts_perplexity(untrained, old, tmp_path, 
 @pytest.mark.parametrize("old", [False, True])
 def test_hamp_keeps_the_label_and_hides_the_confidence(on_visits, visits, mlp_outputs, old):
     folder = on_visits(entangle.arm("scratch", defense="hamp", widths=(5, 4)), old=old)
-    model, frame = entangle.load(folder), pd.read_csv(visits)
+    model = entangle.load(folder)
+    frame = pd.read_csv(visits)
     inputs = read_table(visits, label="outcome", group="person").inputs
-    raw, found = special.softmax(mlp_outputs(folder, inputs), 1), model.predict_proba(frame)
-    assert (found.argmax(1) == raw.argmax(1)).all() and np.median(abs(found - raw)) > 1e-3
-    assert len(np.unique(found.max(1))) > 12
-    assert (model.predict_proba(frame[:4:-1]) == found[:4:-1]).all()
+    raw = special.softmax(mlp_outputs(folder, inputs), 1)
+    predicted = model.predict_proba(frame)
+    assert (predicted.argmax(1) == raw.argmax(1)).all() and np.median(abs(predicted - raw)) > 1e-3
+    assert len(np.unique(predicted.max(1))) > 12
+    assert (model.predict_proba(frame[:4:-1]) == predicted[:4:-1]).all()
     if not old:
         draws = special.softmax(np.load(folder / "random_logits.npz")["logits"], 1).max(1)
-        assert abs(found.max(1)[:, None] - draws).min(1).max() < 1e-6
+        assert abs(predicted.max(1)[:, None] - draws).min(1).max() < 1e-6
         (folder / "random_logits.npz").unlink()
         with pytest.raises(entangle.UsageError, match=r"logits\.npz is missing"):
             entangle.load(folder)
@@ -159,8 +176,8 @@ def test_hamp_keeps_the_label_and_hides_the_confidence(on_visits, visits, mlp_ou
 def test_own_code_must_be_passed_again(on_visits, rows, new_visits, mlp_outputs):
     folder = on_visits(entangle.arm("scratch", defense=Cooled, temperature=4.0), Net(2))
     expected = special.softmax(mlp_outputs(folder, new_visits[1]) / 4, 1)
-    found = entangle.load(folder, module=Net, defense=Cooled()).predict_proba(rows)
-    np.testing.assert_allclose(found, expected, atol=1e-6)
+    predicted = entangle.load(folder, module=Net, defense=Cooled()).predict_proba(rows)
+    np.testing.assert_allclose(predicted, expected, atol=1e-6)
     for given, message in [
         ({"defense": Cooled}, "made with the module Net"),
         ({"module": Net}, "must pass through the defense Cooled"),
@@ -176,7 +193,8 @@ def test_a_module_that_a_folder_names_is_never_imported(on_visits, rows, command
     source = "import flax.linen as nn\nnet = nn.Dense(2)\ndef make():\n    return net\n"
     (rows.parent / "my_nets.py").write_text(source)
     monkeypatch.syspath_prepend(rows.parent)
-    instance, factory = on_visits(module="my_nets:net"), on_visits(module="my_nets:make")
+    instance = on_visits(module="my_nets:net")
+    factory = on_visits(module="my_nets:make")
     assert len(entangle.load(instance).predict(rows)) == 2
     with pytest.raises(entangle.UsageError, match="--module=my_nets:make"):
         entangle.load(factory)
@@ -245,7 +263,8 @@ def test_an_old_folder_of_a_table_without_a_header(untrained, tmp_path, mlp_outp
 
 def test_the_folder_of_release_one_has_its_stored_accuracy(unpacked):
     sample = unpacked("format-1")
-    model, data = entangle.load(sample / "defended"), np.load(sample / "data.npz")
+    model = entangle.load(sample / "defended")
+    data = np.load(sample / "data.npz")
     stored = json.loads((sample / "defended/protect.json").read_text())["after"]["train_accuracy"]
     right = model.predict(sample / "data.npz") == data["labels"]
     assert right.mean() == pytest.approx(stored["value"])
@@ -257,7 +276,8 @@ def test_the_folder_of_release_one_has_its_stored_accuracy(unpacked):
 def test_a_stored_folder_gives_its_stored_predictions(unpacked):
     """The sample is a model under HAMP. Never regenerate it."""
     sample = unpacked("serving-1")
-    model, stored = entangle.load(sample / "served"), pd.read_csv(sample / "predictions.csv")
+    model = entangle.load(sample / "served")
+    stored = pd.read_csv(sample / "predictions.csv")
     assert model.predict(sample / "rows.csv").tolist() == stored.prediction.tolist()
     np.testing.assert_allclose(
         model.predict_proba(sample / "rows.csv"), stored.iloc[:, 1:], atol=1e-6

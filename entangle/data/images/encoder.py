@@ -5,19 +5,19 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from PIL import Image
 
-from entangle.data.archives import ARCHIVE_SUFFIXES, list_files
+from entangle.data.archives import ARCHIVE_SUFFIXES, list_files, skipped_files
 from entangle.data.array_encoder import array_of, holds_array
 from entangle.data.arrays import as_images
 from entangle.data.encoder import Chunk, Encoder, Notes, as_path
 from entangle.data.images.pixels import Resizing, decode_as
 from entangle.data.images.reader import is_image, printable
 from entangle.errors import UsageError
-from entangle.messages import counted, errors_naming, some
+from entangle.messages import errors_naming, note
 
 #: Each image's name, and its path or its bytes.
 Files = list[tuple[str, Path | bytes]]
@@ -33,8 +33,9 @@ class ImageEncoder(Encoder):
     kind: Literal["image"] = "image"
     resizing: Resizing | None = None
 
-    def read(self, rows: Any, notes: Notes, folder: Path) -> Iterator[Chunk]:
-        if (files := image_files(rows, notes)) is not None:
+    def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
+        files = image_files(rows, notes)
+        if files is not None:
             for part, share in self.slices(len(files)):
                 names = [printable(name) for name, _ in files[part]]
                 yield Chunk(self._decode(files[part], notes), share, names)
@@ -42,12 +43,15 @@ class ImageEncoder(Encoder):
         pixels = self._as_batch(array_of(rows))
         for part, share in self.slices(len(pixels)):
             images, changes = as_images(_as_bytes(pixels[part]))
-            notes.add(*["Moved the images' channels last, from NCHW to NHWC."] * bool(changes))
+            if changes:
+                text = "Moved the images' channels last, from NCHW to NHWC."
+                notes.add(note("moved_channels", text))
             fits = images.shape[1:] == self.shape and not self.resizing
             yield Chunk(images if fits else self._fit(images, notes), share)
 
     def in_words(self) -> str:
-        height, width, channels = self.shape[0], self.shape[1], self.shape[-1]
+        height, width = self.shape[:2]
+        channels = self.shape[-1]
         colors = {1: "gray (Pillow's mode `L`)", 3: "RGB"}.get(channels, f"{channels} channels")
         resizing = (
             f"If it is not {width} pixels wide and {height} high, resize it as Pillow's "
@@ -64,9 +68,7 @@ class ImageEncoder(Encoder):
         if len(self.shape) != 3 or self.shape[2] not in (1, 3):
             raise UsageError(f"The model takes uint8 arrays of shape {self.shape}. Pass those.")
         distinct = dict(files)
-        pixels, changes = decode_as(distinct, self.shape, self.resizing)
-        for template, count in changes.items():
-            notes.count(template, "image", count)
+        pixels = decode_as(distinct, self.shape, self.resizing, notes)
         position = {name: index for index, name in enumerate(distinct)}
         return pixels[[position[name] for name, _ in files]]
 
@@ -90,28 +92,28 @@ class ImageEncoder(Encoder):
         return self._decode(files, notes)
 
 
-def image_files(rows: Any, notes: Notes) -> Files | None:
+def image_files(rows: object, notes: Notes) -> Files | None:
     """Lists a folder, an archive, one image or a list of images. It returns None for arrays."""
-    if (path := as_path(rows)) and holds_array(path):
+    path = as_path(rows)
+    if path and holds_array(path):
         return None
     if path and (path.is_dir() or path.name.lower().endswith(ARCHIVE_SUFFIXES)):
         with errors_naming(path):
             files, skipped = list_files(path, is_image)
             if not files:
                 raise UsageError("Found no images. Pass a folder or an archive that has some.")
-        if skipped:
-            what = counted(len(skipped), "hidden or non-image file")
-            notes.add(f"Skipped {what}: {some(skipped)}.")
+        notes.add(*skipped_files(skipped, "hidden or non-image"))
         return list(files.items())
     items = rows if isinstance(rows, list | tuple) else [rows]
-    if not all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
-        return None
-    return [
-        (f"image {index}", _encoded(item))
-        if isinstance(item, Image.Image)
-        else (str(item), Path(item).expanduser())
-        for index, item in enumerate(items)
-    ]
+    listed: Files = []
+    for index, item in enumerate(items):
+        if isinstance(item, Image.Image):
+            listed.append((f"image {index}", _encoded(item)))
+        elif isinstance(item, str | os.PathLike):
+            listed.append((str(item), Path(item).expanduser()))
+        else:
+            return None
+    return listed
 
 
 def _encoded(image: Image.Image) -> bytes:

@@ -1,6 +1,5 @@
 """Reads IDX files, the format of MNIST and its relatives."""
 
-import dataclasses
 import gzip
 import io
 import math
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from entangle.data.arrays import from_arrays, join
+from entangle.data.arrays import from_arrays, join, joined
 from entangle.data.dataset import Dataset
 from entangle.data.limits import require_memory
 from entangle.errors import UsageError
@@ -33,37 +32,36 @@ def is_idx(path: Path) -> bool:
 def read_idx(path: Path) -> Dataset:
     """Reads one images file and the labels beside it, or joins all such pairs of a folder."""
     with errors_naming(path):
-        pairs = _pairs(path)
-        images, labels = {}, {}
-        for images_path, labels_path in pairs:
-            x, y = read_idx_array(images_path), read_idx_array(labels_path)
+        images = {}
+        labels = {}
+        for images_path, labels_path in _pairs(path):
+            x = images[images_path.name] = read_idx_array(images_path)
+            y = labels[labels_path.name] = read_idx_array(labels_path)
             if len(x) != len(y):
                 raise UsageError(
                     f"{images_path.name} has {len(x):,} records, but {labels_path.name} has "
                     f"{len(y):,}. Use the two files of one split."
                 )
-            images[images_path.name], labels[labels_path.name] = x, y
-        dataset = from_arrays(join(images), join(labels))
-    notes = [f"Joined {some(list(images))}, in that order."] if pairs[1:] else []
-    return dataclasses.replace(dataset, notes=(*notes, *dataset.notes))
+        return from_arrays(join(images), join(labels)).after(joined(list(images)))
 
 
 def _files_by_split(folder: Path, role: str) -> dict[str, Path]:
     """Returns each split's images or labels file. A plain file wins over a gzipped copy."""
-    return {
-        match["split"]: path
-        for path in sorted(folder.iterdir(), reverse=True)
-        if (match := _NAME.fullmatch(path.name))
-        and re.fullmatch(role, match["role"], re.I)
-        and path.is_file()
-    }
+    files = {}
+    for path in sorted(folder.iterdir(), reverse=True):
+        match = _NAME.fullmatch(path.name)
+        if match and re.fullmatch(role, match["role"], re.I) and path.is_file():
+            files[match["split"]] = path
+    return files
 
 
 def _pairs(path: Path) -> list[tuple[Path, Path]]:
     folder = path if path.is_dir() else path.parent
-    images, labels = _files_by_split(folder, "images"), _files_by_split(folder, "labels")
+    images = _files_by_split(folder, "images")
+    labels = _files_by_split(folder, "labels")
     splits = sorted({*images, *labels}, key=lambda split: ("train" not in split.lower(), split))
-    if not path.is_dir() and (match := _NAME.fullmatch(path.name)):
+    match = _NAME.fullmatch(path.name)
+    if match and not path.is_dir():
         splits = [match["split"]]
         (images if match["role"].lower() == "images" else labels)[match["split"]] = path
     if len({_SPLIT.sub("", split) for split in splits}) > 1:
@@ -73,11 +71,10 @@ def _pairs(path: Path) -> list[tuple[Path, Path]]:
         )
     for split in splits:
         if split not in images or split not in labels:
-            found, role = (
-                (images[split], "labels") if split in images else (labels[split], "images")
-            )
+            present = images.get(split) or labels[split]
+            role = "labels" if split in images else "images"
             example = f"{split}{role}-idx{1 if role == 'labels' else 3}-ubyte"
-            raise UsageError(f"{found.name} has no {role}. Put {example} or its .gz beside it.")
+            raise UsageError(f"{present.name} has no {role}. Put {example} or its .gz beside it.")
     return [(images[split], labels[split]) for split in splits]
 
 
@@ -107,8 +104,8 @@ def _parse(file: io.BufferedIOBase, name: str) -> np.ndarray:
     data = np.empty(size, np.uint8)
     # In chunks, because gzip would otherwise hold a second copy of everything.
     chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, size, _CHUNK_BYTES))
-    found = sum(file.readinto(chunk.data) for chunk in chunks)
-    if found < size or file.read(1):
-        held = f"{found:,}" if found < size else "more"
+    size_read = sum(file.readinto(chunk.data) for chunk in chunks)
+    if size_read < size or file.read(1):
+        held = f"{size_read:,}" if size_read < size else "more"
         raise EOFError(f"its header promises {size:,} bytes, and it holds {held}")
     return data.view(dtype).reshape(shape)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from entangle.data.encoder import Notes
 from entangle.data.limits import require_count, require_decoded, require_memory, require_shape
 from entangle.errors import UsageError
-from entangle.messages import counted, errors_naming
+from entangle.messages import Notice, counted, errors_naming
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Resizing:
         width, height = (self.shorter_side * side // min(image.size) for side in image.size)
         require_memory(4 * width * height, "Scaling a very narrow image", "Crop or remove it.")
         margins = (width - self.width) / 2, (height - self.height) / 2
-        left, top = (round(each) if self.rounds_to_even else int(each) for each in margins)
+        left, top = (round(margin) if self.rounds_to_even else int(margin) for margin in margins)
         scaled = image.resize((width, height), resample)
         return scaled.crop((left, top, left + self.width, top + self.height))
 
@@ -78,7 +79,8 @@ class Resizing:
 
     def in_words(self) -> str:
         """Says what `apply` does, as an instruction."""
-        how, size = f"with Pillow's filter {self.filter}", f"{self.width}×{self.height} pixels"
+        how = f"with Pillow's filter {self.filter}"
+        size = f"{self.width}×{self.height} pixels"
         if not self.shorter_side:
             return f"stretch it to {size} {how}"
         return f"scale its shorter side to {self.shorter_side} {how}, and keep the central {size}"
@@ -101,31 +103,31 @@ class _Header(NamedTuple):
 
 def decode_images(
     files: Mapping[str, Path | bytes], image_size: int | None, resizing: Resizing | None = None
-) -> tuple[np.ndarray, list[str]]:
-    """Decodes images into one `[N, H, W, C]` array, with notes on what was converted."""
+) -> tuple[np.ndarray, list[Notice]]:
+    """Decodes images into one `[N, H, W, C]` array, with notices of what was converted."""
+    notes = Notes()
     if resizing:
-        pixels, changes = decode_as(files, resizing.shape, resizing)
-        return pixels, _in_words(changes)
+        pixels = decode_as(files, resizing.shape, resizing, notes)
+        return pixels, list(notes.notices)
     if image_size is not None and image_size < 1:
         raise UsageError(f"data.image_size is {image_size}. Give a side in pixels, such as 32.")
     _refuse_before_decoding(files, (image_size, image_size) if image_size else None)
     headers = [_read_header(name, file) for name, file in files.items()]
     reason = "" if image_size else ", the most common size; data.image_size sets another"
-    pixels, changes = _decode(files, headers, _shape_for(headers, image_size), reason)
-    return pixels, _in_words(changes)
-
-
-def _in_words(changes: dict[str, int]) -> list[str]:
-    return [note.format(counted(count, "image")) for note, count in changes.items() if count]
+    pixels = _decode(files, headers, _shape_for(headers, image_size), notes, reason)
+    return pixels, list(notes.notices)
 
 
 def decode_as(
-    files: Mapping[str, Path | bytes], shape: tuple[int, ...], resizing: Resizing | None = None
-) -> tuple[np.ndarray, dict[str, int]]:
-    """Decodes images to one `(H, W, C)`. It also counts the images that each note is about."""
+    files: Mapping[str, Path | bytes],
+    shape: tuple[int, ...],
+    resizing: Resizing | None,
+    notes: Notes,
+) -> np.ndarray:
+    """Decodes images to one `(H, W, C)`."""
     _refuse_before_decoding(files, (shape[1], shape[0]))
     headers = [_read_header(name, file) for name, file in files.items()]
-    return _decode(files, headers, shape, "", resizing)
+    return _decode(files, headers, shape, notes, resizing=resizing)
 
 
 def usual_shape(files: Mapping[str, Path | bytes], image_size: int | None) -> tuple[int, int, int]:
@@ -144,12 +146,14 @@ def _decode(
     files: Mapping[str, Path | bytes],
     headers: list[_Header],
     shape: tuple[int, ...],
-    reason: str,
+    notes: Notes,
+    reason: str = "",
     resizing: Resizing | None = None,
-) -> tuple[np.ndarray, dict[str, int]]:
+) -> np.ndarray:
     height, width, channels = shape
     _require_room((len(files), height, width, channels))
-    pixels, gray = np.empty((len(files), *shape), np.uint8), channels == 1
+    pixels = np.empty((len(files), *shape), np.uint8)
+    gray = channels == 1
     for index, (name, file) in enumerate(files.items()):
         with _opened(name, file) as image:
             ImageOps.exif_transpose(image, in_place=True)
@@ -160,15 +164,25 @@ def _decode(
                 plain = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
             pixels[index] = np.asarray(plain).reshape(shape)
 
-    resized = sum(header.size != (width, height) for header in headers)
-    recolored = sum(header.gray != gray for header in headers)
-    return pixels, {
-        f"Resized {{}} to {width}×{height} pixels{reason}.": resized,
-        f"Converted {{}} from {'RGB to gray' if gray else 'gray to RGB'}.": recolored,
-        "Scaled {} from 16 to 8 bits.": sum(h.is_16_bit for h in headers),
-        "Put {} with transparency on white.": sum(h.transparent for h in headers),
-        "Turned {} upright by the EXIF orientation.": sum(h.rotated for h in headers),
-    }
+    resized = f"Resized {{}} to {width}×{height} pixels{reason}."
+    recolored = f"Converted {{}} from {'RGB to gray' if gray else 'gray to RGB'}."
+    for code, template, flags in (
+        ("resized_images", resized, [header.size != (width, height) for header in headers]),
+        ("recolored_images", recolored, [header.gray != gray for header in headers]),
+        ("rescaled_images", "Scaled {} from 16 to 8 bits.", [h.is_16_bit for h in headers]),
+        (
+            "flattened_images",
+            "Put {} with transparency on white.",
+            [h.transparent for h in headers],
+        ),
+        (
+            "rotated_images",
+            "Turned {} upright by the EXIF orientation.",
+            [h.rotated for h in headers],
+        ),
+    ):
+        notes.count(code, template, "image", sum(flags))
+    return pixels
 
 
 def _refuse_before_decoding(

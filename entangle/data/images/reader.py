@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 
-from entangle.data.archives import IMAGE_SUFFIXES, Listing, is_hidden, list_files
+from entangle.data.archives import IMAGE_SUFFIXES, Listing, is_hidden, list_files, skipped_files
+from entangle.data.arrays import require_classes
 from entangle.data.cache import cached
 from entangle.data.dataset import Dataset
 from entangle.data.images.pixels import Resizing, decode_images
-from entangle.data.labels import require_classes
 from entangle.errors import UsageError
 from entangle.files import checksum
-from entangle.messages import counted, errors_naming, some
+from entangle.messages import Notice, counted, errors_naming, note, some
 
 _SPLIT = re.compile(
     r"(.*[-_ ])?(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)([-_ ]?(set|data|images))?",
@@ -29,10 +29,10 @@ Folders = dict[str, list[str]]
 
 
 class Classes(NamedTuple):
-    """The class of each file, by its path, and notes for the user."""
+    """The class of each file, by its path, and notices for the user."""
 
     of_file: dict[str, str]
-    notes: list[str]
+    notices: list[Notice]
 
 
 def find_classes(names: Collection[str]) -> Classes:
@@ -49,32 +49,35 @@ def find_classes(names: Collection[str]) -> Classes:
     while len(_outermost(folders.values())) == 1 and _outermost(f[1:] for f in folders.values()):
         folders = {name: parts[1:] for name, parts in folders.items()}
 
-    notes: list[str] = []
+    notices: list[Notice] = []
     outermost = _outermost(folders.values())
     splits = [folder for folder in outermost if _SPLIT.fullmatch(folder)]
     # A folder of trains next to one of cars is a class: a split holds class folders.
     nested = _outermost(f[1:] for f in folders.values() if f and f[0] in splits)
     if splits == outermost or len(nested) > 1:
-        if others := [folder for folder in outermost if folder not in splits]:
+        others = [folder for folder in outermost if folder not in splits]
+        if others:
             raise UsageError(
                 f"The folders {some(splits)} look like splits, but {some(others)} do not. "
                 "Move those away, or set data.source to one folder of class folders."
             )
-        folders, notes = _join_splits(folders, splits)
+        folders, notices = _join_splits(folders, splits)
 
     of_file = {name: parts[0] for name, parts in folders.items() if parts}
     if not of_file:
         raise UsageError(f"No image is in a class folder: {some(list(names), 3)}. {_REMEDY}")
-    if loose := [name for name in names if name not in of_file]:
-        notes.append(f"Skipped {counted(len(loose), 'image')} in no class folder: {some(loose)}.")
-    return Classes(of_file, notes)
+    loose = [name for name in names if name not in of_file]
+    if loose:
+        text = f"Skipped {counted(len(loose), 'image')} in no class folder: {some(loose)}."
+        notices.append(note("dropped_unlabeled", text, count=len(loose)))
+    return Classes(of_file, notices)
 
 
 def _outermost(paths: Iterable[list[str]]) -> list[str]:
     return sorted({parts[0] for parts in paths if parts})
 
 
-def _join_splits(folders: Folders, splits: list[str]) -> tuple[Folders, list[str]]:
+def _join_splits(folders: Folders, splits: list[str]) -> tuple[Folders, list[Notice]]:
     inner: Folders = {}
     classes: dict[str, set[str]] = {split: set() for split in splits}
     for name, parts in folders.items():
@@ -82,20 +85,23 @@ def _join_splits(folders: Folders, splits: list[str]) -> tuple[Folders, list[str
         inner[name] = parts[2:] if parts[2:] and parts[0] == parts[1] else parts[1:]
         if inner[name]:
             classes[parts[0]].add(inner[name][0])
-    classes = {split: found for split, found in classes.items() if found}
+    classes = {split: names for split, names in classes.items() if names}
     if len(classes) < 2:
         return inner, []
     widest = max(classes, key=lambda split: len(classes[split]))
-    for split, found in classes.items():
-        if found.isdisjoint(classes[widest]):
+    for split, names in classes.items():
+        if names.isdisjoint(classes[widest]):
             raise UsageError(
-                f"The split {split!r} has the folders {some(sorted(found))}, and none is a class "
+                f"The split {split!r} has the folders {some(sorted(names))}, and none is a class "
                 f"of {widest!r}. Sort it into the same classes, or set data.source to one split."
             )
-    notes = [f"Joined the splits {some(list(classes))}."]
-    if partial := set.union(*classes.values()) - set.intersection(*classes.values()):
-        notes.append(f"Some classes are not in every split: {some(sorted(partial))}.")
-    return inner, notes
+    text = f"Joined the splits {some(list(classes))}."
+    notices = [note("joined_splits", text, splits=list(classes))]
+    partial = sorted(set.union(*classes.values()) - set.intersection(*classes.values()))
+    if partial:
+        text = f"Some classes are not in every split: {some(partial)}."
+        notices.append(note("classes_not_in_every_split", text, classes=partial))
+    return inner, notices
 
 
 def read_images(
@@ -123,11 +129,11 @@ def read_images(
 
 
 def _checksums(folder: Path, listing: Listing) -> list[tuple[str, str]]:
-    found = []
+    checksums = []
     for name in listing.files:
         with errors_naming(name):
-            found.append((name, checksum(folder / name)))
-    return found
+            checksums.append((name, checksum(folder / name)))
+    return checksums
 
 
 def has_images(folder: Path) -> bool:
@@ -142,9 +148,8 @@ def is_image(name: str) -> bool:
 
 
 def _decode(listing: Listing, image_size: int | None, resizing: Resizing | None) -> Dataset:
-    of_file, notes = find_classes(listing.files)
-    if stray := listing.skipped:
-        notes.append(f"Skipped {counted(len(stray), 'hidden or non-image file')}: {some(stray)}.")
+    of_file, notices = find_classes(listing.files)
+    notices += skipped_files(listing.skipped, "hidden or non-image")
     classes = sorted(set(of_file.values()))
     if all(name.isdecimal() for name in classes):
         classes.sort(key=int)  # As in a table: 2 comes before 10.
@@ -158,7 +163,7 @@ def _decode(listing: Listing, image_size: int | None, resizing: Resizing | None)
         classes=tuple(map(printable, classes)),
         rows=np.arange(len(pixels), dtype=np.int64),
         ids=np.array([printable(name) for name in of_file]),
-        notes=(*notes, *changes),
+        notices=(*notices, *changes),
     )
 
 

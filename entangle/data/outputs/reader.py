@@ -1,18 +1,23 @@
 """Checks the outputs of models that were trained anywhere."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sized
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from entangle.data.arrays import as_array, one_name_each
-from entangle.data.labels import as_targets
+from entangle.data.arrays import as_array, as_targets, ignored, one_name_each
 from entangle.data.limits import require_count
-from entangle.data.outputs.classes import PASS_CLASSES, align_classes, gather_numbered
-from entangle.data.outputs.probabilities import KINDS, as_logits
+from entangle.data.outputs.logits import (
+    KINDS,
+    PASS_CLASSES,
+    align_classes,
+    as_logits,
+    gather_numbered,
+)
 from entangle.errors import UsageError, unknown
-from entangle.messages import counted, some
+from entangle.messages import Notice, counted, note, notes_among, some, warnings_among
 from entangle.metrics import as_membership
 
 REQUIRED = ("logits", "labels", "membership")
@@ -40,7 +45,7 @@ class Outputs:
         records: The models' predictions on the records to attack.
         membership: `[models, records]`, true where a model trained on a record.
         population: Predictions on further records that no model trained on, if given.
-        notes: Sentences about anything that was converted or ignored.
+        notices: What was converted or ignored.
         inputs: The records' inputs, if given, for attacks that train surrogate models.
         people: `[records]` strings that say whose record each is, if given.
     """
@@ -48,23 +53,37 @@ class Outputs:
     records: Predictions
     membership: np.ndarray
     population: Predictions | None
-    notes: tuple[str, ...]
+    notices: tuple[Notice, ...]
     inputs: np.ndarray | None = None
     people: np.ndarray | None = None
 
+    @property
+    def notes(self) -> list[str]:
+        """The sentences of the notices that are no warnings."""
+        return notes_among(self.notices)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The sentences of the warnings."""
+        return warnings_among(self.notices)
+
     def only(self, rows: np.ndarray) -> "Outputs":
         """Keeps the records at `rows`, and notes the rest as seen by all target models or none."""
-        if not (dropped := len(self.records.labels) - len(rows)):
+        dropped = len(self.records.labels) - len(rows)
+        if not dropped:
             return self
-        note = f"Set aside {counted(dropped, 'record')} that all targets saw, or none."
-        records = Predictions(self.records.logits[:, rows], self.records.labels[rows])
-        inputs = None if self.inputs is None else self.inputs[rows]
-        notes = (*self.notes, note)
-        people = None if self.people is None else self.people[rows]
-        return Outputs(records, self.membership[:, rows], self.population, notes, inputs, people)
+        text = f"Set aside {counted(dropped, 'record')} that all targets saw, or none."
+        return Outputs(
+            records=Predictions(self.records.logits[:, rows], self.records.labels[rows]),
+            membership=self.membership[:, rows],
+            population=self.population,
+            notices=(*self.notices, note("dropped_one_sided", text, count=dropped)),
+            inputs=None if self.inputs is None else self.inputs[rows],
+            people=None if self.people is None else self.people[rows],
+        )
 
 
-def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Outputs:
+def check_outputs(given: Mapping[str, object], values: str | None = None) -> Outputs:
     """Checks saved outputs, and converts them to the form that the attacks read.
 
     Args:
@@ -78,31 +97,32 @@ def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Output
         raise unknown("kind of values", values, KINDS)
     given = gather_numbered(given)
     spelled = {name: name for name in REQUIRED + POPULATION}
-    if is_regression := "logits" not in given and "predictions" in given:
+    is_regression = "logits" not in given and "predictions" in given
+    if is_regression:
         spelled |= {
             p + old: p + new for old, new in REGRESSION.items() for p in ("", "population_")
         }
     has_population = any(spelled[name] in given for name in POPULATION)
-    needed = [spelled[name] for name in REQUIRED + POPULATION * has_population]
-    if missing := [name for name in needed if name not in given]:
+    needed = [spelled[name] for name in (REQUIRED + POPULATION if has_population else REQUIRED)]
+    missing = [name for name in needed if name not in given]
+    if missing:
         raise UsageError(
             f"There is no array {some(missing)} among {some(list(given), limit=10) or 'none'}. "
             "Save logits [models, records, classes], labels [records] and "
             "membership [models, records]. A regression has predictions and targets instead."
         )
-    notes: list[str] = []
-    membership = np.atleast_2d(as_membership(given["membership"], "membership"))
+    notices: list[Notice] = []
+    membership = np.atleast_2d(as_membership(cast(ArrayLike, given["membership"]), "membership"))
     if "classes" in given and not is_regression:
-        given = align_classes(given, len(membership), values, notes)
-    if others := [name for name in given if name not in (*needed, "inputs", "groups")]:
-        notes.append(f"Ignored the arrays {some(others)}.")
+        given = align_classes(given, len(membership), values, notices)
+    notices += ignored([name for name in given if name not in (*needed, "inputs", "groups")])
     ragged = "Give one for each record." if is_regression else PASS_CLASSES
     arrays = {name: as_array(given[name], name, ragged) for name in needed}
 
     def read(prefix: str) -> Predictions:
         if is_regression:
             return _regression(prefix, arrays)
-        return _predictions(prefix, arrays, len(membership), values, notes)
+        return _predictions(prefix, arrays, len(membership), values, notices)
 
     records = read("")
     if membership.shape != records.logits.shape[:2]:
@@ -123,13 +143,14 @@ def check_outputs(given: Mapping[str, Any], values: str | None = None) -> Output
                 f"population_logits has shape {population.logits.shape}, and logits "
                 f"{records.logits.shape}. Query the same models on both."
             )
-    inputs = _inputs(given["inputs"], len(records.labels), notes) if "inputs" in given else None
+    inputs = _inputs(given["inputs"], len(records.labels), notices) if "inputs" in given else None
     people = one_name_each(given.get("groups"), "groups", len(records.labels))
-    return Outputs(records, membership, population, tuple(notes), inputs, people)
+    return Outputs(records, membership, population, tuple(notices), inputs, people)
 
 
 def _regression(prefix: str, arrays: dict[str, np.ndarray]) -> Predictions:
-    given, targets = arrays[f"{prefix}predictions"], as_targets(arrays[f"{prefix}targets"]).indices
+    given = arrays[f"{prefix}predictions"]
+    targets = as_targets(arrays[f"{prefix}targets"]).indices
     flat = np.atleast_2d(given[..., 0] if given.shape[-1:] == (1,) else given)
     if flat.dtype.kind not in "fiu" or flat.shape[1:] != targets.shape:
         raise UsageError(
@@ -144,15 +165,22 @@ def _regression(prefix: str, arrays: dict[str, np.ndarray]) -> Predictions:
 
 
 def _predictions(
-    prefix: str, arrays: dict[str, np.ndarray], models: int, values: str | None, notes: list[str]
+    prefix: str,
+    arrays: dict[str, np.ndarray],
+    models: int,
+    values: str | None,
+    notices: list[Notice],
 ) -> Predictions:
-    name, logits, labels = f"{prefix}logits", arrays[f"{prefix}logits"], arrays[f"{prefix}labels"]
+    name = f"{prefix}logits"
+    logits = arrays[name]
+    labels = arrays[f"{prefix}labels"]
     if logits.dtype.kind not in "fiu" or labels.dtype.kind not in "fiub":
         raise UsageError(
             f"{name} is of type {logits.dtype} and its labels {labels.dtype}. Give numbers, with "
             "each label as the index of its logit, or name the columns in an array called classes."
         )
-    labels, shape = labels[:, 0] if labels.shape[1:] == (1,) else labels, logits.shape
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    shape = logits.shape
     if shape == (models, *labels.shape):
         logits = logits[..., None]
     elif models == 1 and logits.ndim in (1, 2):
@@ -173,7 +201,7 @@ def _predictions(
             f"{classes} logits a record. Number the classes from 0."
         )
     labels = labels.astype(np.int64)
-    return Predictions(as_logits(name, logits, labels, values, notes), labels)
+    return Predictions(as_logits(name, logits, labels, values, notices), labels)
 
 
 def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> None:
@@ -188,17 +216,18 @@ def _refuse_regression(prefix: str, outputs: np.ndarray, labels: np.ndarray) -> 
         )
 
 
-def _inputs(given: Any, records: int, notes: list[str]) -> np.ndarray | None:
+def _inputs(given: object, records: int, notices: list[Notice]) -> np.ndarray | None:
     """Returns the inputs, or None with a note if they are unusable, as few attacks need them."""
     try:
         inputs = as_array(given, "inputs")
     except ValueError:  # Records of different lengths, such as texts.
-        inputs = np.empty(len(given), object)
+        inputs = np.empty(len(given) if isinstance(given, Sized) else 0, object)
     if inputs.dtype.kind not in "fiub" or inputs.shape[:1] != (records,) or not inputs.size:
         cause = f"it is {inputs.dtype} {list(inputs.shape)}, not numbers for {records:,} records"
     elif not np.isfinite(inputs).all():
         cause = "it holds NaN or infinity"
     else:
         return inputs
-    notes.append(f"The surrogate attacks cannot use inputs: {cause}. Save what the models take.")
+    text = f"The surrogate attacks cannot use inputs: {cause}. Save what the models take."
+    notices.append(note("unusable_inputs", text))
     return None

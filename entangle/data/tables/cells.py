@@ -3,14 +3,21 @@
 import collections
 import dataclasses
 import functools
+import re
+import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from entangle.errors import UsageError, unknown
+from entangle.messages import Notice, counted, some
+
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 LABEL_NAMES = frozenset({"label", "target", "class"})
 BYTES_PER_CELL = 40
+_INDEX = re.compile(r"-?\d+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +45,11 @@ class Column:
         """How many cells hold each text."""
         return np.bincount(self.codes, minlength=len(self.texts))
 
+    @functools.cached_property
+    def categories(self) -> list[str]:
+        """The category of each text."""
+        return category_names(self.texts)
+
     def locate(self, flagged: np.ndarray) -> str:
         """Starts an error message with the column, text and line of the first flagged cell."""
         first = flagged[self.codes].argmax()
@@ -54,7 +66,7 @@ class Table:
     rows: np.ndarray
     unit: str
     delimiter: str | None = None
-    notes: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     has_header: bool = True
 
     @functools.cached_property
@@ -68,8 +80,39 @@ class Table:
     def column(self, index: int) -> Column:
         """Returns the column at an index."""
         encoded = self.cells[index].dictionary_encode()
-        texts, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        texts = encoded.dictionary.to_pylist()
+        codes = encoded.indices.to_numpy()
         return Column(self.names[index], index, texts, codes, self.rows, self.unit)
+
+    def named(self, name: str) -> list[int]:
+        """Returns the columns with exactly this name, or else with it in another case."""
+        alike = self.indices_by_name.get(normalize_name(name), [])
+        return [index for index in alike if self.names[index] == name.strip()] or alike
+
+    def find(self, key: str | int, option: str) -> int:
+        """Returns the index of the column that an option names."""
+        if isinstance(key, str):
+            matches = self.named(key)
+            if len(matches) == 1:
+                return matches[0]
+            if matches:
+                raise UsageError(
+                    f"Columns {some(matches)} are all called {key!r}. Set {option} to one such "
+                    "index."
+                )
+            if not _INDEX.fullmatch(key.strip()):
+                raise unknown(f"{option} column", key, self.names)
+        width = len(self.names)
+        if not -width <= int(key) < width:
+            raise UsageError(
+                f"{option} is {key}, but the table has {counted(width, 'column')}. "
+                f"Use a name, or an index from 0 to {width - 1}."
+            )
+        return int(key) % width
+
+    def after(self, notices: Sequence[Notice]) -> "Table":
+        """Returns the table with some notices before its own."""
+        return dataclasses.replace(self, notices=(*notices, *self.notices))
 
     def keep(self, kept: np.ndarray) -> "Table":
         """Returns the table with only the rows where `kept` is true."""
@@ -88,3 +131,9 @@ def text_array(texts: list[str]) -> pa.Array:
 def normalize_name(name: str) -> str:
     """Returns a column name without case or outer spaces, for comparing it with another."""
     return name.strip().casefold()
+
+
+def category_names(texts: list[str]) -> list[str]:
+    """Returns each text's category, ignoring how its spaces and accents were typed."""
+    names = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
+    return ["" if name.lower() in MISSING else name for name in names]

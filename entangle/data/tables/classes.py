@@ -6,68 +6,103 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from entangle.data.labels import Labels
+from entangle.data.arrays import Labels
 from entangle.data.limits import require_count
-from entangle.data.tables.cells import Column
-from entangle.data.tables.columns import (
-    alphabetical,
-    category_names,
-    flag_words,
-    look_alikes,
-    nearly_unique,
-    positions_in,
-    refuse_infinite,
-)
+from entangle.data.tables.cells import LABEL_NAMES, Column, Table, normalize_name
+from entangle.data.tables.columns import alphabetical, look_alikes, nearly_unique, positions_in
+from entangle.data.tables.numbers import flag_words, refuse_infinite
 from entangle.errors import UsageError
-from entangle.messages import some
+from entangle.messages import Notice, note, some
 
 _CODE = re.compile(r"\d+([.,]\d+)?")
 _ZERO_FRACTION = re.compile(r"[.,]0+$")
+#: A whole number as a program prints it, which adds ".0" as soon as the column has a gap.
+_PRINTED_INTEGER = re.compile(r"(0|-?[1-9]\d*)([.,]0)?")
 
 
-def fit_classes(column: Column, values: np.ndarray) -> Labels:
-    """Returns the sorted classes and each row's index among them, or -1 if it has no label."""
-    fractional, notes = False, []
+def label_column(table: Table, label: str | int | None) -> int:
+    """Returns the index of the named column, or else of the one that is called like a label."""
+    if label is not None:
+        return table.find(label, "data.label")
+    matches = [i for i, name in enumerate(table.names) if normalize_name(name) in LABEL_NAMES]
+    if len(matches) != 1:
+        raise UsageError(
+            f"{'More than one' if matches else 'No'} column is called label, target or class. "
+            "Set data.label to the name or 0-based index of the column with the classes "
+            f"(-1 is the last). The columns are {some(table.names, limit=30)}."
+        )
+    return matches[0]
+
+
+def fit_classes(column: Column, values: np.ndarray, *, is_further: bool = False) -> Labels:
+    """Returns the sorted classes and each row's index among them, or -1 if it has no label.
+
+    With `is_further`, the rows are for a model that exists, so any number of classes will do.
+    """
+    is_fractional = False
+    notices = []
     if flag_words(column, values).any() or np.isnan(values).all():
-        names = category_names(column.texts)
+        names = column.categories
         classes = alphabetical(set(names) - {""})
     else:
         refuse_infinite(column, values)
         equal = _equal_as_numbers(column, values)
-        # A program writes 9.0 for 9 as soon as the column has a gap, so those are one class.
         codes = [texts for texts in equal if len({_ZERO_FRACTION.sub("", t) for t in texts}) > 1]
         if codes:
             names = ["" if np.isnan(v) else t for t, v in zip(column.texts, values, strict=True)]
-            notes.append(f"The labels {some(codes[0])} are equal as numbers, and were kept apart.")
+            text = f"The labels {some(codes[0])} are equal as numbers, and were kept apart."
+            notices.append(note("labels_kept_apart", text, labels=codes[0]))
         else:
-            names = ["" if np.isnan(value) else _class_name(value) for value in values]
-            fractional = any("." in name for name in names)
-            notes += [f"Read the labels {some(texts)} as one class." for texts in equal[:1]]
+            names = _as_written(column, values)
+            is_fractional = bool((values % 1 > 0).any())
+            if equal:
+                text = f"Read the labels {some(equal[0])} as one class."
+                notices.append(note("merged_labels", text, labels=equal[0]))
         value_of = dict(zip(names, values, strict=True))
         classes = sorted(set(names) - {""}, key=lambda name: (value_of[name], name))
     labels = positions_in(names, classes)[column.codes]
-    labeled = int((labels >= 0).sum())
+    if not is_further:
+        _require_classes(column, classes, int((labels >= 0).sum()), is_fractional)
+        notices += _doubts(classes, labels[labels >= 0])
+    return Labels(labels, tuple(classes), tuple(notices))
 
+
+def _as_written(column: Column, values: np.ndarray) -> list[str]:
+    """Names each text's class by the shortest spelling of its number in the column."""
+    spellings: dict[float, str] = {}
+    for text, value in sorted(zip(column.texts, values, strict=True), key=_by_length):
+        if not np.isnan(value):
+            spellings.setdefault(value, text)
+    if all(map(_PRINTED_INTEGER.fullmatch, spellings.values())):
+        spellings = {value: _ZERO_FRACTION.sub("", text) for value, text in spellings.items()}
+    return [spellings.get(value, "") for value in values]
+
+
+def _by_length(spelled: tuple[str, float]) -> tuple[int, str]:
+    return len(spelled[0]), spelled[0]
+
+
+def _require_classes(column: Column, classes: list[str], rows: int, is_fractional: bool) -> None:
     subject = f"The label column {column.name!r}"
     if len(classes) < 2:
-        found = f"only the class {classes[0]!r}" if classes else "no values"
+        content = f"only the class {classes[0]!r}" if classes else "no values"
         raise UsageError(
-            f"{subject} has {found}, and a classifier needs at least two classes. "
+            f"{subject} has {content}, and a classifier needs at least two classes. "
             "Add rows of other classes, or set data.label to another column."
         )
     remedy = "Set data.label to the column with the classes, or set data.task to 'regression'."
     require_count(len(classes), "classes", f"Merge some if they are classes. {remedy}")
-    if nearly_unique(len(classes), labeled) or (fractional and len(classes) > min(20, labeled / 2)):
+    if nearly_unique(len(classes), rows) or (is_fractional and len(classes) > min(20, rows / 2)):
         raise UsageError(
-            f"{subject} has {len(classes):,} different values in {labeled:,} rows, so it looks "
+            f"{subject} has {len(classes):,} different values in {rows:,} rows, so it looks "
             f"continuous or like an identifier. {remedy}"
         )
-    return Labels(labels, tuple(classes), (*notes, *_doubts(classes, labels[labels >= 0])))
 
 
 def fit_targets(column: Column, values: np.ndarray) -> Labels:
     """Returns each row's target for a regression, or NaN if it has none."""
-    if (words := flag_words(column, values)).any():
+    words = flag_words(column, values)
+    if words.any():
         raise UsageError(
             f"{column.locate(words)}, and a regression needs numbers. Correct the cell, or if the "
             "column holds classes, leave data.task out."
@@ -85,12 +120,12 @@ def _equal_as_numbers(column: Column, values: np.ndarray) -> list[list[str]]:
     return [sorted(texts) for texts in spellings.values() if len(texts) > 1]
 
 
-def _class_name(value: float) -> str:
-    return str(int(value)) if value.is_integer() else str(value)
-
-
-def _doubts(classes: Sequence[str], labels: np.ndarray) -> Iterator[str]:
-    if lone := [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1).tolist()]:
-        yield f"Some classes have only one row, so check for typos or totals: {some(lone)}."
-    if alike := look_alikes(classes):
-        yield f"Some classes differ only in case or punctuation, so check: {some(alike)}."
+def _doubts(classes: Sequence[str], labels: np.ndarray) -> Iterator[Notice]:
+    lone = [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1).tolist()]
+    if lone:
+        text = f"Some classes have only one row, so check for typos or totals: {some(lone)}."
+        yield note("single_row_classes", text, classes=lone)
+    alike = look_alikes(classes)
+    if alike:
+        text = f"Some classes differ only in case or punctuation, so check: {some(alike)}."
+        yield note("similar_classes", text, classes=alike)

@@ -1,49 +1,75 @@
-"""Converts a table's columns to numeric or one-hot features."""
+"""The types of a table's features: how each is fitted, and how its cells become inputs."""
 
 import collections
 import dataclasses
-import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from entangle.data.encoder import Notes
 from entangle.data.statistics import People, Scaling, Statistics, holders
-from entangle.data.tables.cells import MISSING, Column
-from entangle.data.tables.numbers import ANY_SYMBOL, NO_NUMBER, SYMBOL, is_number
+from entangle.data.tables.cells import Column
+from entangle.data.tables.numbers import (
+    ANY_SYMBOL,
+    flag_words,
+    is_number,
+    read_quantities,
+    refuse_infinite,
+    symbol_in,
+)
+from entangle.data.tables.people import is_counter, is_identifier
 from entangle.errors import UsageError
+from entangle.messages import Notice, counted, note, some
+from entangle.types import Json
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
+_IDENTIFIERS = "of row numbers or identifiers"
+#: The categories that `pandas.read_csv` turns into NaN, so that a DataFrame cannot tell them apart.
+_NAN_IN_PANDAS = frozenset(
+    {"", "None", "#NA", "#N/A N/A", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Numeric:
-    """A column of numbers, with the value of each of its texts."""
+    """A column of numbers, which becomes one input."""
 
-    column: Column
-    values: np.ndarray
+    name: str
     scaling: Scaling
     unit: str | None = None
     symbol: str | None = None
     width = 1
 
-    @property
-    def missing(self) -> int:
-        return int(self.column.counts[np.isnan(self.values)].sum())
+    def to_json(self) -> Json:
+        """Returns its entry in `Dataset.encoding`."""
+        entry = {"name": self.name, **self.scaling._asdict()}
+        entry |= {"unit": self.unit, "symbol": self.symbol}
+        return {key: value for key, value in entry.items() if value is not None}
 
-    def write(self, out: np.ndarray) -> None:
+    def write(self, column: Column, values: np.ndarray, out: np.ndarray, notes: Notes) -> None:
+        """Fills `[rows, 1]` inputs, given the value of each of the column's texts."""
+        values = _with_booleans(column, values)
+        refuse_infinite(column, values)
+        words = flag_words(column, values)
+        if words.any():
+            raise UsageError(
+                f"{column.locate(words)}, unlike anything in the training data. Correct or drop "
+                "the row."
+            )
         fill, mean, scale, limit = self.scaling
-        encoded = (np.nan_to_num(self.values, nan=fill) - mean) / scale
+        missing = np.isnan(values)
+        if missing.any() and np.isnan(fill):
+            raise UsageError(f"{column.locate(missing)}, and the model needs a number. Fill it in.")
+        encoded = (np.nan_to_num(values, nan=fill) - mean) / scale
         if limit:
             encoded = encoded.clip(-limit, limit)
-        out[:, 0] = encoded[self.column.codes]
-
-    def describe(self) -> dict[str, Any]:
-        described = {**self.scaling._asdict(), "unit": self.unit, "symbol": self.symbol}
-        return {"name": self.column.name} | {k: v for k, v in described.items() if v is not None}
+        out[:, 0] = encoded[column.codes]
+        text = "Filled {} with the training data's median, in {where}."
+        notes.count("filled_cells", text, "missing cell", column.counts[missing].sum(), column.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,139 +79,221 @@ class Categorical:
     All that are not among the `categories` are pooled, in that they share the inputs of all zeros.
     """
 
-    column: Column
+    name: str
     categories: list[str]
 
     @property
     def width(self) -> int:
         return len(self.categories)
 
-    @functools.cached_property
-    def names(self) -> list[str]:
-        """The category of each of the column's texts."""
-        return category_names(self.column.texts)
+    def to_json(self) -> Json:
+        """Returns its entry in `Dataset.encoding`."""
+        return {"name": self.name, "categories": self.categories}
 
-    @functools.cached_property
-    def positions(self) -> np.ndarray:
-        """Each text's input, or -1. A text can be another spelling of one category."""
-        positions = positions_in(self.names, self.categories)
-        if (positions < 0).any():
-            by_value = collections.defaultdict(list)
-            for position, category in enumerate(self.categories):
-                by_value[_value(category)].append(position)
-            for index in np.flatnonzero(positions < 0):
-                alike = by_value[_value(self.names[index])]
-                if len(alike) == 1:
-                    positions[index] = alike[0]
+    def positions(self, column: Column) -> np.ndarray:
+        """Returns each text's input, or -1. A text can be another spelling of one category."""
+        positions = positions_in(column.categories, self.categories)
+        if (positions >= 0).all():
+            return positions
+        by_value = collections.defaultdict(list)
+        for position, category in enumerate(self.categories):
+            by_value[_value(category)].append(position)
+        nan_like = [place for place, name in enumerate(self.categories) if name in _NAN_IN_PANDAS]
+        for index in np.flatnonzero(positions < 0):
+            name = column.categories[index]
+            alike = by_value[_value(name)]
+            if len(alike) == 1:
+                positions[index] = alike[0]
+            elif nan_like and name in _NAN_IN_PANDAS:
+                positions[index] = nan_like[0]
         return positions
 
-    @property
-    def pooled(self) -> set[str]:
-        """The column's categories that have no input of their own."""
-        return {self.names[index] for index in np.flatnonzero(self.positions < 0)}
+    def write(self, column: Column, out: np.ndarray, notes: Notes) -> None:
+        """Sets one input in each row of `[rows, width]` zeros, or none for another category."""
+        positions = self.positions(column)
+        by_row = positions[column.codes]
+        rows = np.flatnonzero(by_row >= 0)
+        out[rows, by_row[rows]] = 1
 
-    def write(self, out: np.ndarray) -> None:
-        positions = self.positions[self.column.codes]
-        rows = np.flatnonzero(positions >= 0)
-        out[rows, positions[rows]] = 1
+        def count(code: str, text: str, noun: str, flagged: np.ndarray) -> None:
+            cells = column.counts[flagged].sum()
+            notes.count(code, text + ", in {where}.", noun, cells, column.name)
 
-    def describe(self) -> dict[str, Any]:
-        return {"name": self.column.name, "categories": self.categories}
+        empty = np.array([not name for name in column.categories])
+        listed = positions >= 0
+        respelled = listed & (positions_in(column.categories, self.categories) < 0)
+        text = "Read {} as the training data's category for those"
+        count("missing_as_category", text, "missing cell", empty & listed)
+        text = "Read {} as no category, since the model has none for those"
+        count("missing_as_no_category", text, "missing cell", empty & ~listed)
+        text = "Read {} as the training data's category with nearly that spelling"
+        count("respelled_categories", text, "cell", respelled & ~empty)
+        text = "Read {} with an unseen category as no category"
+        count("unseen_categories", text, "cell", ~listed & ~empty)
 
 
-@dataclasses.dataclass(frozen=True)
-class Dropped:
-    """A column that is not used as a feature, with the reason to give the user."""
+Feature = Numeric | Categorical
 
-    column: Column
-    reason: str
+
+def feature_from(entry: Json) -> Feature:
+    """Reads an entry of `Dataset.encoding`, or raises a `ValueError`."""
+    name = entry.get("name")
+    if isinstance(name, str) and "categories" in entry:
+        categories = entry["categories"]
+        if isinstance(categories, list) and all(isinstance(each, str) for each in categories):
+            return Categorical(name, categories)
+    elif isinstance(name, str):
+        numbers = [entry.get(key) for key in ("fill", "mean", "scale")]
+        if all(isinstance(number, int | float) for number in numbers) and entry["scale"]:
+            scaling = Scaling(entry["fill"], entry["mean"], entry["scale"], entry.get("limit"))
+            return Numeric(name, scaling, entry.get("unit"), entry.get("symbol"))
+    raise ValueError(f"the column {name!r} is incomplete")
 
 
 class Fitting(NamedTuple):
-    """How a table's features are fitted. `people` has a number for each row's person."""
+    """How a table's features are fitted.
+
+    Attributes:
+        people: A number for each row's person.
+        mark: The decimal mark that the table's columns agree on.
+    """
 
     statistics: Statistics
     people: People
     standardize: bool
+    mark: str | None
+    delimiter: str | None
 
 
-def fit_feature(
-    column: Column, values: np.ndarray, unit: str | None, fitting: Fitting
-) -> Numeric | Categorical | Dropped:
-    """Chooses how to encode a column, given the numeric value of each of its texts."""
+class Fitted(NamedTuple):
+    """A column of the training table, with its feature, or else with why it was left out.
+
+    Attributes:
+        values: For numbers, the value of each of the column's texts.
+    """
+
+    column: Column
+    feature: Feature | None = None
+    values: np.ndarray = np.empty(0)
+    reason: str = ""
+
+
+def fit_column(column: Column, fitting: Fitting) -> Fitted:
+    """Chooses how to encode a column."""
+    if is_identifier(column):
+        return Fitted(column, reason=_IDENTIFIERS)
+    values, unit = read_quantities(column, fitting.mark, fitting.delimiter)
+    if not unit and is_counter(column, values):
+        return Fitted(column, reason=_IDENTIFIERS)
     words = flag_words(column, values)
-    if words.any() and all(t.lower() in _BOOLEANS for t in np.array(column.texts, object)[words]):
-        values = np.where(words, _as_booleans(column), values)
-    elif words.any():
+    if any(text.lower() not in _BOOLEANS for text in itertools.compress(column.texts, words)):
         _refuse_stray_words(column, values, words)
         return _fit_categories(column, fitting)
+    values = _with_booleans(column, values)
     if np.isnan(values).all():
-        return Dropped(column, "with no values")
+        return Fitted(column, reason="with no values")
     refuse_infinite(column, values)
     scaling = fitting.statistics.scaling(values[column.codes], fitting.people, fitting.standardize)
     if scaling is None:
-        return Dropped(column, fitting.statistics.too_rare)
-    found = SYMBOL.search("".join(column.texts))
-    symbol = found[0] if found else None
+        return Fitted(column, reason=fitting.statistics.too_rare)
+    symbol = symbol_in("".join(column.texts)) or None
     # A percent sign is on all of a column's numbers or on none.
     if fitting.statistics.hides_spelling and symbol != "%":
         symbol = ANY_SYMBOL
-    return Numeric(column, values, scaling, unit, symbol)
+    return Fitted(column, Numeric(column.name, scaling, unit, symbol), values)
 
 
-def apply_feature(
-    column: Column, values: np.ndarray, fitted: dict[str, Any]
-) -> Numeric | Categorical:
-    """Encodes a column the way it was in the training table. `fitted` is from `describe()`."""
-    if "categories" in fitted:
-        return Categorical(column, fitted["categories"])
-    values = np.where(np.isnan(values), _as_booleans(column), values)
-    refuse_infinite(column, values)
-    if (words := flag_words(column, values)).any():
-        raise UsageError(
-            f"{column.locate(words)}, unlike anything in the training data. Correct or drop the "
-            "row."
-        )
-    scaling = Scaling(*map(fitted.get, Scaling._fields))  # type: ignore[arg-type]
-    return Numeric(column, values, scaling, fitted.get("unit"), fitted.get("symbol"))
+def _fit_categories(column: Column, fitting: Fitting) -> Fitted:
+    present = np.array([bool(name) for name in column.categories])
+    if nearly_unique(int(present.sum()), int(column.counts[present].sum())):
+        return Fitted(column, reason="of free text or identifiers")
+    categories = fitting.statistics.categories(*_distinct(column), fitting.people)
+    if not any(categories):
+        return Fitted(column, reason=fitting.statistics.too_rare)
+    # These share the first one's input. Merged any earlier, one cell could rename a category.
+    merged = [name for name in categories if name in _NAN_IN_PANDAS][1:]
+    kept = [name for name in categories if name not in merged]
+    return Fitted(column, Categorical(column.name, kept))
+
+
+def describe_fit(fitted: Sequence[Fitted]) -> Iterator[Notice]:
+    """Says what became of the training table's columns."""
+    for reason in dict.fromkeys(item.reason for item in fitted if item.reason):
+        names = [item.column.name for item in fitted if item.reason == reason]
+        text = f"Dropped {counted(len(names), 'column')} {reason}: {some(names)}."
+        yield note("unused_columns", text, columns=names)
+
+    units = {}
+    missing = collections.Counter[str]()
+    pooled = collections.Counter[str]()
+    merged = []
+    one_hot = []
+    for column, feature, values, _ in fitted:
+        if isinstance(feature, Numeric):
+            missing[column.name] += int(column.counts[np.isnan(values)].sum())
+            if feature.unit:
+                units[column.name] = f"{column.name} ({feature.unit})"
+        elif feature:
+            one_hot.append(feature)
+            is_pooled = feature.positions(column) < 0
+            pooled[column.name] += len(set(itertools.compress(column.categories, is_pooled)))
+            listed = itertools.compress(column.categories, ~is_pooled)
+            if len(_NAN_IN_PANDAS.intersection(listed)) > 1:
+                merged.append(column.name)
+
+    def about(code: str, text: str, names: list[str], **fields: int) -> list[Notice]:
+        return [note(code, f"{text} {some(names)}.", columns=names, **fields)] if names else []
+
+    if units:
+        text = f"Read the numbers without their units in {some(list(units.values()))}."
+        yield note("removed_units", text, columns=list(units))
+    text = f"Filled {counted(missing.total(), 'missing cell')} with the column's median, in"
+    yield from about("filled_cells", text, list(+missing), count=missing.total())
+    inputs = sum(feature.width for feature in one_hot)
+    text = f"One-hot encoded {counted(len(one_hot), 'column')} as {counted(inputs, 'input')}:"
+    yield from about("one_hot_columns", text, [feature.name for feature in one_hot], inputs=inputs)
+    text = f"Pooled {counted(pooled.total(), 'rare value')} as no category, in"
+    yield from about("pooled_values", text, list(+pooled), count=pooled.total())
+    alike = [name for feature in one_hot for name in look_alikes(feature.categories)]
+    if alike:
+        text = f"Some categories differ only in case or punctuation, so check: {some(alike)}."
+        yield note("similar_categories", text, categories=alike)
+    gaps = [feature.name for feature in one_hot if "" in feature.categories]
+    yield from about("missing_as_category", "Missing cells are a category of their own in", gaps)
+    text = "Words such as 'None' and missing cells are one category, as they are for pandas, in"
+    yield from about("none_as_missing", text, merged)
+    mixed = [feature.name for feature in one_hot if any(map(is_number, feature.categories))]
+    text = "Numbers are mixed with text, and so read as categories, in"
+    yield from about("numbers_as_categories", text, mixed)
 
 
 def rare_values(column: Column, people: People, min_people: int) -> frozenset[str]:
     """Returns the column's texts that fewer than so many people hold."""
-    names, codes = _distinct(category_names(column.texts), column)
+    names, codes = _distinct(column)
     is_rare = holders(codes, people, len(names)) < min_people
     return frozenset(itertools.compress(names, is_rare)) - {""}
 
 
-def _as_booleans(column: Column) -> list[float]:
-    return [_BOOLEANS.get(text.lower(), np.nan) for text in column.texts]
+def _with_booleans(column: Column, values: np.ndarray) -> np.ndarray:
+    """Returns the values, with 1 for true and 0 for false."""
+    values = values.copy()
+    others = np.flatnonzero(np.isnan(values))
+    values[others] = [_BOOLEANS.get(column.texts[index].lower(), np.nan) for index in others]
+    return values
 
 
-def _fit_categories(column: Column, fitting: Fitting) -> Categorical | Dropped:
-    names = category_names(column.texts)
-    present = np.array([bool(name) for name in names])
-    if nearly_unique(int(present.sum()), int(column.counts[present].sum())):
-        return Dropped(column, "of free text or identifiers")
-    categories = fitting.statistics.categories(*_distinct(names, column), fitting.people)
-    return (
-        Categorical(column, categories)
-        if any(categories)
-        else Dropped(column, fitting.statistics.too_rare)
-    )
-
-
-def _distinct(names: list[str], column: Column) -> tuple[list[str], np.ndarray]:
-    """Sorts the names of a column's texts, and returns each row's index among them too."""
-    ordered = alphabetical(set(names))
-    return ordered, positions_in(names, ordered)[column.codes]
+def _distinct(column: Column) -> tuple[list[str], np.ndarray]:
+    """Sorts a column's categories, and returns each row's index among them too."""
+    ordered = alphabetical(set(column.categories))
+    return ordered, positions_in(column.categories, ordered)[column.codes]
 
 
 def _value(name: str) -> float | str:
     """What is left of a category when it is typed or saved anew: 2 may be 2.0, and TRUE True."""
     try:
-        return loosely(name) if "_" in name else float(name)
+        return _loosely(name) if "_" in name else float(name)
     except ValueError:
-        return loosely(name)
+        return _loosely(name)
 
 
 def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -> None:
@@ -206,43 +314,20 @@ def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -
         )
 
 
-def refuse_infinite(column: Column, values: np.ndarray) -> None:
-    """Raises a `UsageError` if a value does not fit in a float32."""
-    infinite = np.abs(values) > np.finfo(np.float32).max
-    if infinite.any():
-        raise UsageError(
-            f"{column.locate(infinite)}, which is infinite or too large for float32. "
-            "Replace it with a finite number, or leave the cell empty to mark it missing."
-        )
-
-
-def flag_words(column: Column, values: np.ndarray) -> np.ndarray:
-    """Flags the texts that are neither numbers nor missing."""
-    words = np.isnan(values)
-    words[words] = [column.texts[i].lower() not in NO_NUMBER for i in np.flatnonzero(words)]
-    return words
-
-
 def nearly_unique(distinct: int, count: int) -> bool:
     """Whether some cells hold too many different values to be categories."""
     # In a handful of rows, real categories have had no chance to repeat.
     return distinct > max(50, count / 2) or distinct >= max(10, 0.9 * count)
 
 
-def category_names(texts: list[str]) -> list[str]:
-    """Returns each text's category, ignoring how its spaces and accents were typed."""
-    names = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
-    return ["" if name.lower() in MISSING else name for name in names]
-
-
-def loosely(name: str) -> str:
+def _loosely(name: str) -> str:
     """Returns a name without its case, its letters' width and any final period."""
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def look_alikes(names: Sequence[str]) -> list[str]:
     """Returns the names that differ from another only in case, width or a final period."""
-    keys = list(map(loosely, names))
+    keys = list(map(_loosely, names))
     counts = collections.Counter(keys)
     return [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
 

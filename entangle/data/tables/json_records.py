@@ -1,135 +1,157 @@
-"""Reads JSON and JSON Lines into cells, so that the same rules apply as to a text file."""
+"""Parses JSON and JSON Lines, and reads them as cells, so that the rules of a text file apply."""
 
 import collections
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeGuard, TypeVar
 
 import numpy as np
 
 from entangle.data.archives import SHRINK
 from entangle.data.limits import require_memory
 from entangle.data.tables.cells import BYTES_PER_CELL, Table, text_array
-from entangle.data.tables.rows import Header, Row, from_rows, require_columns
+from entangle.data.tables.rows import ExpectedTable, Row, from_rows, require_columns
 from entangle.errors import UsageError
-from entangle.messages import some
+from entangle.messages import note, some
+from entangle.types import Json
 
+T = TypeVar("T")
 _BYTES_PER_VALUE = 200
 _LAYOUTS = 'Save a list of records, [{"age": 61, ...}, ...], or columns, {"age": [61, ...], ...}.'
 
 
-def read_json(text: str, header: Header, expected_names: Set[str]) -> Table:
-    """Reads a list of records or of rows, or an object of columns. Rows are counted from 0."""
-    _require_room(text)
-    remedy = "Export it again, or rename it to .jsonl if it has one record on each line."
-    found, notes = _parse(text, 1, remedy), []
-    first = 0
-    if isinstance(found, dict) and _is_list_of(found.get("data"), list) and "columns" in found:
-        # pandas' orient="split". Its header is numbered so that the records count from 0.
-        found, header, first = [found["columns"], *found["data"]], True, -1
-    if isinstance(found, dict):
-        lists = [key for key, value in found.items() if _is_list_of(value, dict)]
-        if len(lists) != 1:
-            return _from_columns(found)
-        if others := [key for key in found if key != lists[0]]:
-            notes.append(f"Read the records in {lists[0]!r}, and skipped {some(others)}.")
-        found = found[lists[0]]
-    if _is_list_of(found, list):
-        rows = (
-            Row(
-                number, [_as_text(value, index, f"row {number}") for index, value in enumerate(row)]
-            )
-            for number, row in enumerate(found, first)
-        )
-        return from_rows(rows, header, expected_names, "row", "Give every row the same length.")
-    if not _is_list_of(found, dict):
-        raise UsageError(f"The file holds no table. {_LAYOUTS}")
-    return _from_records(found, range(len(found)), "row", notes)
+class Number(str):
+    """A number as it is spelled. As in a CSV file, 1.10 may be another code than 1.1."""
+
+    __slots__ = ()
 
 
-def read_json_lines(text: str) -> Table:
-    """Reads one record from each line that is not blank."""
-    _require_room(text)
-    records = dict(_records_on(io.StringIO(text, newline=None)))
-    return _from_records(list(records.values()), list(records), "line")
-
-
-def json_lines_in_pieces(lines: Iterable[str], again: Iterable[str], size: int) -> Iterator[Table]:
-    """Yields tables of `size` records. A first pass finds the fields, which a record may omit."""
-    names = dict.fromkeys(name for _, record in _records_on(lines) for name in record)
-    numbered = _records_on(again)
-    while records := dict(itertools.islice(numbered, size)):
-        yield _from_records([names | each for each in records.values()], list(records), "line")
-
-
-def _records_on(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    remedy = "Write one object on each line, and check that the file is not cut short."
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            if not isinstance(record := _parse(line.rstrip(), number, remedy), dict):
-                raise UsageError(f"Line {number} is not a JSON object. {remedy}")
-            yield number, record
-
-
-def _require_room(text: str) -> None:
-    require_memory(_BYTES_PER_VALUE * text.count(","), "Parsing the file", SHRINK)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
+def _unique(pairs: list[tuple[str, object]]) -> Json:
+    record = dict(pairs)
+    if len(record) < len(pairs):
         ((name, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
         raise UsageError(f"An object has the field {name!r} twice. Rename or remove one.")
     return record
 
 
-# Numbers keep their spelling, as in a CSV file, where 1.10 may be another code than 1.1.
 _DECODER = json.JSONDecoder(
-    parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_unique
+    parse_float=Number, parse_int=Number, parse_constant=Number, object_pairs_hook=_unique
 )
 
 
-def _parse(text: str, first_line: int, remedy: str) -> Any:
+def parse(text: str, remedy: str, line: int | None = None) -> object:
+    """Parses a whole file, or the one line with this number."""
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        where = f"Line {first_line + error.lineno - 1}, column {error.colno}"
+        where = f"Line {line or error.lineno}, column {error.colno}"
         raise UsageError(f"{where} is not valid JSON ({error.msg}). {remedy}") from error
     except RecursionError as error:
-        raise UsageError(f"The file is nested too deeply to be a table. {_LAYOUTS}") from error
+        raise UsageError(f"The file is nested too deeply to hold records. {remedy}") from error
+    except UsageError as error:
+        if line is None:
+            raise
+        raise UsageError(f"On line {line}: {error}") from error
 
 
-def _is_list_of(value: object, kind: type) -> bool:
+def parse_lines(blocks: Iterable[str]) -> Iterator[tuple[int, Json]]:
+    """Yields the record on each line that is not blank, after the line's number."""
+    remedy = "Write one object on each line, and check that the file is not cut short."
+    # Not splitlines, which would also split at separators that JSON allows inside a string.
+    lines = (line for block in blocks for line in io.StringIO(block, newline=None))
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            record = parse(line.rstrip(), remedy, number)
+            if not isinstance(record, dict):
+                raise UsageError(f"Line {number} is not a JSON object. {remedy}")
+            yield number, record
+
+
+def read_json_lines(blocks: Callable[[], Iterable[str]], size: int | None) -> Iterator[Table]:
+    """Yields tables of `size` records, or one of all. `blocks` reads the file from its start."""
+    # A record may omit a field, so that only the whole file tells which there are.
+    names: Json = {}
+    if size:
+        names = dict.fromkeys(name for _, record in parse_lines(blocks()) for name in record)
+    numbered = parse_lines(map(_with_room, blocks()))
+    while records := dict(itertools.islice(numbered, size)):
+        yield _from_records(list(records.values()), list(records), "line", names)
+
+
+def read_json(text: str, expected: ExpectedTable) -> Table:
+    """Reads a list of records or of rows, or an object of columns. Rows are counted from 0."""
+    remedy = "Export it again, or rename it to .jsonl if it has one record on each line."
+    content = parse(_with_room(text), remedy)
+    notices = []
+    if isinstance(content, dict):
+        if is_list_of(content.get("data"), list) and "columns" in content:
+            # pandas' orient="split". Its header is numbered so that the records count from 0.
+            rows = [content["columns"], *content["data"]]
+            if is_list_of(rows, list):
+                return _from_lists(rows, -1, expected._replace(header=True))
+        keys = [key for key, value in content.items() if is_list_of(value, dict)]
+        if len(keys) != 1:
+            return _from_columns(content)
+        others = [key for key in content if key != keys[0]]
+        if others:
+            text = f"Read the records in {keys[0]!r}, and skipped {some(others)}."
+            notices.append(note("skipped_fields", text, fields=others))
+        content = content[keys[0]]
+    if is_list_of(content, list):
+        return _from_lists(content, 0, expected)
+    if not is_list_of(content, dict):
+        raise UsageError(f"The file holds no table. {_LAYOUTS}")
+    return _from_records(content, range(len(content)), "row").after(notices)
+
+
+def is_list_of(value: object, kind: type[T]) -> TypeGuard[list[T]]:
+    """Whether a value is a list of one or more items of a type."""
     return isinstance(value, list) and bool(value) and all(isinstance(v, kind) for v in value)
 
 
-def _from_columns(columns: dict[str, Any]) -> Table:
-    if _is_list_of(list(columns.values()), dict):  # pandas' default, and its orient="index".
+def _with_room(text: str) -> str:
+    require_memory(_BYTES_PER_VALUE * text.count(","), "Parsing the file", SHRINK)
+    return text
+
+
+def _from_lists(lists: list[list[object]], first: int, expected: ExpectedTable) -> Table:
+    rows = (
+        Row(number, [_as_text(value, index, f"row {number}") for index, value in enumerate(row)])
+        for number, row in enumerate(lists, first)
+    )
+    return next(from_rows(rows, expected, "row", "Give every row the same length."))
+
+
+def _from_columns(columns: Json) -> Table:
+    if is_list_of(list(columns.values()), dict):  # pandas' default, and its orient="index".
         inner = dict.fromkeys(key for column in columns.values() for key in column)
         if all(map(str.isdecimal, columns)) and not all(map(str.isdecimal, inner)):
             return _from_records(list(columns.values()), range(len(columns)), "row")
         _require_cells(len(inner), len(columns))
         columns = {name: [column.get(key) for key in inner] for name, column in columns.items()}
-    if not _is_list_of(list(columns.values()), list):
+    if not is_list_of(list(columns.values()), list):
         raise UsageError(
             f"The object with the fields {some(list(columns))} is no table. {_LAYOUTS}"
         )
     lengths = {len(values): name for name, values in columns.items()}
     if len(lengths) > 1:
-        found = " and ".join(f"{lengths[n]!r} has {n:,}" for n in (min(lengths), max(lengths)))
-        raise UsageError(f"The columns differ in length: {found}. Write null for a missing value.")
+        extremes = " and ".join(f"{lengths[n]!r} has {n:,}" for n in (min(lengths), max(lengths)))
+        raise UsageError(
+            f"The columns differ in length: {extremes}. Write null for a missing value."
+        )
     require_columns(len(columns))
     return _to_table(columns.items(), range(max(lengths)), "row")
 
 
 def _from_records(
-    records: list[dict[str, Any]], rows: Sequence[int], unit: str, notes: Sequence[str] = ()
+    records: list[Json], rows: Sequence[int], unit: str, known: Iterable[str] = ()
 ) -> Table:
-    names = dict.fromkeys(name for record in records for name in record)
+    names = dict.fromkeys(itertools.chain(known, *records))
     _require_cells(len(records), len(names))
     columns = ((name, [record.get(name) for record in records]) for name in names)
-    return _to_table(columns, rows, unit, notes)
+    return _to_table(columns, rows, unit)
 
 
 def _require_cells(rows: int, columns: int) -> None:
@@ -138,13 +160,9 @@ def _require_cells(rows: int, columns: int) -> None:
     require_memory(BYTES_PER_CELL * rows * columns, what, SHRINK)
 
 
-def _to_table(
-    columns: Iterable[tuple[str, list[Any]]],
-    rows: Sequence[int],
-    unit: str,
-    notes: Sequence[str] = (),
-) -> Table:
-    names, cells = [], []
+def _to_table(columns: Iterable[tuple[str, list[object]]], rows: Sequence[int], unit: str) -> Table:
+    names = []
+    cells = []
     for name, values in columns:
         names.append(name.strip())
         texts = [
@@ -152,7 +170,7 @@ def _to_table(
             for value, row in zip(values, rows, strict=True)
         ]
         cells.append(text_array(texts))
-    return Table(names, cells, np.array(rows, np.int64), unit, notes=tuple(notes))
+    return Table(names, cells, np.array(rows, np.int64), unit)
 
 
 def _as_text(value: object, column: str | int, where: str) -> str:

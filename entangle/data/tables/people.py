@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from entangle.data.tables.cells import MISSING, Column
-from entangle.data.tables.columns import category_names, flag_words
+from entangle.data.tables.numbers import flag_words
 from entangle.errors import UsageError
+from entangle.messages import Notice, warning
 
 _ID_NAME = re.compile(r"(?i:id|unnamed: 0(\.\d+)?|__index_level_\d+__)")
 # Columns with these names can also be real features, so their values have to be unique too.
@@ -47,8 +48,8 @@ def is_counter(column: Column, values: np.ndarray) -> bool:
 
 
 #: A column of numbers with more different values than this is cut into quartiles.
-MOST_NUMBERS = 12
-MOST_SUBGROUPS = 200
+_MOST_NUMBERS = 12
+_MOST_SUBGROUPS = 200
 _PERSON = r"patient|person|subject|user|customer|client|participant|respondent|student|household"
 _PERSON_NAME = re.compile(
     rf"(?i:(.*[ _.-])?id|({_PERSON})([ _.-]?(id|no|nbr|num|number|key))?)|.*[a-z]I[dD]"
@@ -59,37 +60,41 @@ _FEW_PEOPLE = 20
 
 def people_in(column: Column) -> np.ndarray:
     """Returns each row's person. Ids are compared as text, so `007` is not `7`."""
-    if (missing := np.array([text.lower() in MISSING for text in column.texts])).any():
+    missing = np.array([text.lower() in MISSING for text in column.texts])
+    if missing.any():
         raise UsageError(
             f"{column.locate(missing)}, so nothing says whose record that is. Fill in the person, "
             "or drop the row."
         )
-    return np.array(category_names(column.texts))[column.codes]
+    return np.array(column.categories)[column.codes]
 
 
 def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
     """Returns each row's category, or its quartile in a column of many numbers."""
-    names = np.array([name or "missing" for name in category_names(column.texts)], object)
+    names = np.array([name or "missing" for name in column.categories], object)
     known = ~np.isnan(values)
-    if known.sum() > MOST_NUMBERS and not flag_words(column, values).any():
+    if known.sum() > _MOST_NUMBERS and not flag_words(column, values).any():
         names[~known] = "missing"
         cells = np.repeat(values[known], column.counts[known])
         quartile = np.searchsorted(np.quantile(cells, [0.25, 0.5, 0.75]), values)
-        for part in (known & (quartile == each) for each in np.unique(quartile[known])):
-            low, high = values[part].min(), values[part].max()
+        for part in (known & (quartile == number) for number in np.unique(quartile[known])):
+            low = values[part].min()
+            high = values[part].max()
             names[part] = f"{low:g}" if low == high else f"{low:g} to {high:g}"
-    if (count := len(set(names))) > MOST_SUBGROUPS:
+    count = len(set(names))
+    if count > _MOST_SUBGROUPS:
         raise UsageError(
             f"audit.by names {column.name!r}, which has {count:,} different values, and the limit "
-            f"is {MOST_SUBGROUPS}. Merge some. For a column that names people, use data.group."
+            f"is {_MOST_SUBGROUPS}. Merge some. For a column that names people, use data.group."
         )
     return names.astype(str)[column.codes]
 
 
-def repeated_ids(columns: Sequence[Column]) -> list[str]:
+def repeated_ids(columns: Sequence[Column]) -> list[Notice]:
     """Warns of the first column that seems to name people who have several rows."""
     for column in columns:
-        people, rows = len(column.texts), len(column.codes)
+        people = len(column.texts)
+        rows = len(column.codes)
         if not _FEW_PEOPLE <= people <= 0.98 * rows or any("." in t for t in column.texts[:100]):
             continue
         if column.counts.max() > rows / 4:  # Such as a column that is mostly zero or empty.
@@ -99,12 +104,13 @@ def repeated_ids(columns: Sequence[Column]) -> list[str]:
         if _PERSON_NAME.fullmatch(column.name) or (
             is_fine and any(_fixes(column, o) for o in others)
         ):
-            return [
+            text = (
                 f"The column {column.name!r} looks like a repeated id: {rows:,} rows hold "
                 f"{people:,} different values. If those are people, each one's rows were split "
                 "between members and non-members, which understates leakage and flatters accuracy. "
                 f"Set data.group to {column.name!r}."
-            ]
+            )
+            return [warning("repeated_id", text, column=column.name, rows=rows, people=people)]
     return []
 
 

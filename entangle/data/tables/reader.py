@@ -1,41 +1,40 @@
-"""Reads a table as a data set."""
+"""Reads a table as a data set: its records, without rows of totals, and each column in its role."""
 
+import contextlib
+import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from entangle.data.arrays import Labels
 from entangle.data.dataset import Dataset, Layout
-from entangle.data.limits import require_memory, require_shape
+from entangle.data.encoder import Notes
 from entangle.data.statistics import Statistics
-from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
-from entangle.data.tables.classes import fit_classes, fit_targets
-from entangle.data.tables.columns import (
-    Categorical,
-    Dropped,
-    Fitting,
-    Numeric,
-    apply_feature,
-    fit_feature,
-    look_alikes,
-    rare_values,
-)
-from entangle.data.tables.formats import find_column, read_cells
-from entangle.data.tables.numbers import decimal_mark, is_number, read_numbers
-from entangle.data.tables.people import (
-    is_counter,
-    is_identifier,
-    people_in,
-    repeated_ids,
-    subgroups_in,
-)
-from entangle.data.tables.totals import find_totals
-from entangle.data.tables.units import read_quantities
+from entangle.data.tables.cells import Column, Table
+from entangle.data.tables.classes import fit_classes, fit_targets, label_column
+from entangle.data.tables.columns import Fitting, Numeric, rare_values
+from entangle.data.tables.encoder import TableEncoder, find_by_name, find_features
+from entangle.data.tables.formats import read_cells
+from entangle.data.tables.numbers import NO_NUMBER, decimal_mark, read_numbers, read_quantities
+from entangle.data.tables.people import people_in, repeated_ids, subgroups_in
+from entangle.data.tables.rows import ExpectedTable
 from entangle.errors import UsageError
-from entangle.messages import counted, errors_naming, some
+from entangle.messages import Notice, counted, errors_naming, note, some
+from entangle.types import Json
 
-_IDENTIFIERS = "of row numbers or identifiers"
+_TOTAL = (
+    r"(grand |sub-?)?totals?|totale|totaal|sum|summe|suma|gesamt|insgesamt|合计|总计|合計|итого"
+)
+_SUBTOTAL = re.compile(rf"(.{{1,60}} )?({_TOTAL})( .{{1,60}})?:?", re.IGNORECASE)
+_SUMMARY = re.compile(rf"({_TOTAL}|average|avg|mean|median|mittelwert|std|count):?", re.IGNORECASE)
+#: Enough columns to find a total in, at a cost that does not grow with a table's width.
+_MOST_COLUMNS = 50
+#: How many numbers a sum needs before it is no coincidence, in a row that no word marks.
+_MANY_TERMS = 10
+_LAST_ROWS = 5
 
 
 def read_table(
@@ -45,7 +44,8 @@ def read_table(
     id_column: str | int | None = None,
     header: bool | None = None,
     standardize: bool = True,
-    encoding: Sequence[dict[str, Any]] = (),
+    encoding: Sequence[Json] = (),
+    layout: Layout | None = None,
     charset: str | None = None,
     regression: bool = False,
     group: str | int | None = None,
@@ -62,7 +62,10 @@ def read_table(
         id_column: The name or index of a column that names the records.
         header: Whether a text file or a sheet names its columns. By default, detected.
         standardize: Whether to give numeric columns, other than 0/1, mean 0 and variance 1.
-        encoding: Another table's `Dataset.encoding`, to apply in place of fitting one.
+        encoding: Another table's `Dataset.encoding`, to apply in place of fitting one. The rows
+            are then encoded as they would be for a prediction.
+        layout: That table's `Dataset.layout`. It matches columns by position where a header is
+            missing, and settles numbers such as 1,234.
         charset: A text file's character encoding (`data.encoding`). By default, detected.
         regression: Whether the label is a quantity, and not a class.
         group: The column that says whose record a row is. It is not a feature.
@@ -73,13 +76,68 @@ def read_table(
     Raises:
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
     """
+    statistics = statistics or Statistics()
+    named = [label, id_column, group, *by, *drop, *(entry["name"] for entry in encoding)]
+    expected = ExpectedTable(header, named, charset=charset, is_further=bool(encoding))
+    encoder = TableEncoder(tuple(encoding), layout) if encoding and layout else None
+    if encoder:
+        finder = encoder.expected.header if header is None else header
+        expected = expected._replace(header=finder, delimiter=encoder.layout.delimiter)
+    notes = Notes()
     with errors_naming(path):
-        table = read_cells(path, header, [label, id_column, group, *by, *drop], charset=charset)
-        if not len(table.rows):
-            raise UsageError("The table has column names but no records. Export it with its rows.")
+        table = read_cells(path, expected)
+        notes.add(*table.notices)
+        if encoding:
+            encoder = encoder or _encoder_for(table, encoding)
+            indices, matching = find_features(encoder.layout, table)
+            notes.add(*matching)
+            if not table.has_header and len(table.names) == len(encoder.layout.names):
+                table = dataclasses.replace(table, names=list(encoder.layout.names))
         roles = _find_roles(table, label, id_column, group, by, drop)
-        fitting = Fitting(statistics or Statistics(), None, standardize)
-        return _to_dataset(table, roles, fitting, encoding, regression, charset)
+        mark = _shared_decimal_mark(table)
+        table, labels = _labeled_records(table, roles.label, mark, regression, bool(encoder), notes)
+        people = None if roles.group is None else people_in(table.column(roles.group))
+        rare: dict[str, frozenset[str]] = {}
+        if encoder:
+            encoder.require_room(len(table.rows))
+            columns = [table.column(index) for index in indices]
+            numbers = encoder.numbers_in(iter([table]), table.delimiter, indices)
+            inputs = encoder.transform(columns, numbers, notes)
+        else:
+            persons = None if people is None else np.unique_inverse(people).inverse_indices
+            fitting = Fitting(statistics, persons, standardize, mark, table.delimiter)
+            encoder, inputs, columns, rare = _fit(table, roles, fitting, charset, notes)
+        if roles.group is None:
+            ids = [] if roles.id is None else [table.column(roles.id)]
+            notes.add(*repeated_ids(columns + ids))
+        subgroups = {
+            column.name: subgroups_in(column, read_quantities(column, mark, table.delimiter).values)
+            for column in map(table.column, roles.by)
+        }
+    return Dataset(
+        inputs=inputs,
+        labels=labels.indices,
+        classes=labels.classes,
+        rows=table.rows,
+        ids=None if roles.id is None else np.array(table.cells[roles.id].to_pylist(), str),
+        notices=notes.notices,
+        encoding=encoder.columns,
+        people=people,
+        rare=rare,
+        subgroups=subgroups,
+        layout=encoder.layout,
+    )
+
+
+def _encoder_for(table: Table, encoding: Sequence[Json]) -> TableEncoder:
+    """Without the training table's layout, this table is taken to be laid out as that was."""
+    names = [entry["name"] for entry in encoding]
+    if all(map(str.isdecimal, names)):  # The training table had no header.
+        indices = [table.find(name, "feature") for name in names]
+    else:
+        indices = find_by_name(names, table)
+    layout = Layout(tuple(table.names), tuple(indices), None, table.has_header, table.delimiter)
+    return TableEncoder(tuple(encoding), layout)
 
 
 class _Roles(NamedTuple):
@@ -100,136 +158,47 @@ def _find_roles(
     by: Sequence[str | int],
     drop: Sequence[str | int],
 ) -> _Roles:
-    label = label_column(table, label)
-    named = {"data.id": id_column, "data.group": group}
-    found = {o: None if key is None else find_column(table, key, o) for o, key in named.items()}
-    for option, index in found.items():
-        if index == label:
-            raise UsageError(f"data.label and {option} are the same column. Change one of them.")
-    subgroups = [find_column(table, key, "audit.by") for key in by]
-    dropped = [find_column(table, key, "data.drop") for key in drop]
-    if label in dropped:
-        raise UsageError("data.drop names the column of data.label. Change one of them.")
-    return _Roles(label, found["data.id"], found["data.group"], subgroups, dropped)
-
-
-def _to_dataset(
-    table: Table,
-    roles: _Roles,
-    fitting: Fitting,
-    encoding: Sequence[dict[str, Any]],
-    regression: bool,
-    charset: str | None,
-) -> Dataset:
-    mark, notes = _shared_decimal_mark(table), list(table.notes)
-
-    if (totals := find_totals(table, roles.label, mark)).any():
-        notes.append(_dropped_rows(table, totals, "of totals"))
-        table = table.keep(~totals)
-
-    column = table.column(roles.label)
-    if regression:
-        values = read_quantities(column, mark, table.delimiter).values
-        labels, classes, doubts = fit_targets(column, values)
-    else:
-        labels, classes, doubts = fit_classes(column, read_numbers(column, mark, table.delimiter))
-    if (unlabeled := np.isnan(labels) if regression else labels < 0).all():
-        raise UsageError(
-            f"The label column {column.name!r} has no values. Set data.label to another column."
-        )
-    if unlabeled.any():
-        notes.append(_dropped_rows(table, unlabeled, "with no label"))
-        table, labels = table.keep(~unlabeled), labels[~unlabeled]
-    notes += doubts
-    people = None if roles.group is None else people_in(table.column(roles.group))
-    if people is not None:
-        fitting = fitting._replace(people=np.unique_inverse(people).inverse_indices)
-
-    def encode(index: int, known: dict[str, Any] | None) -> Numeric | Categorical | Dropped:
-        column = table.column(index)
-        if known and "unit" in known:
-            values = read_quantities(column, mark, table.delimiter, known["unit"]).values
-            return apply_feature(column, values, known)
-        if known:
-            return apply_feature(column, read_numbers(column, mark, table.delimiter), known)
-        if index in roles.drop:
-            return Dropped(column, "named in data.drop")
-        if is_identifier(column):
-            return Dropped(column, _IDENTIFIERS)
-        values, unit = read_quantities(column, mark, table.delimiter)
-        if not unit and is_counter(column, values):
-            return Dropped(column, _IDENTIFIERS)
-        return fit_feature(column, values, unit, fitting)
-
-    def subgroups(index: int) -> np.ndarray:
-        column = table.column(index)
-        return subgroups_in(column, read_quantities(column, mark, table.delimiter).values)
-
-    fitted = [
-        encode(find_column(table, known["name"], "feature"), known) for known in encoding
-    ] or [
-        encode(index, None)
-        for index in range(len(table.names))
-        if index not in (roles.label, roles.id, roles.group)
-    ]
-    notes += _summarize(fitted)
-    features = [feature for feature in fitted if not isinstance(feature, Dropped)]
-    if not features:
-        problem = "The table has no feature columns. Add a column of numbers or categories."
-        raise UsageError(" ".join([problem, *notes]))
-    suspects = [item.column for item in fitted] + [
-        table.column(i) for i in {roles.id} if i is not None
-    ]
-    return Dataset(
-        inputs=_encode(features, len(labels)),
-        labels=labels,
-        classes=classes,
-        rows=table.rows,
-        ids=None if roles.id is None else np.array(table.cells[roles.id].to_pylist(), str),
-        notes=tuple(notes),
-        encoding=tuple(feature.describe() for feature in features),
-        people=people,
-        rare=_rare(fitted, fitting) if fitting.statistics.is_published else {},
-        subgroups={table.names[index]: subgroups(index) for index in roles.by},
-        warnings=tuple(repeated_ids(suspects) if roles.group is None else ()),
-        layout=Layout(
-            names=tuple(table.names),
-            features=tuple(feature.column.index for feature in features),
-            label=roles.label,
-            has_header=table.has_header,
-            delimiter=table.delimiter,
-            decimal_mark=None if fitting.statistics.hides_spelling else mark,
-            charset=charset,
-        ),
+    roles = _Roles(
+        label=label_column(table, label),
+        id=None if id_column is None else table.find(id_column, "data.id"),
+        group=None if group is None else table.find(group, "data.group"),
+        by=[table.find(key, "audit.by") for key in by],
+        drop=[table.find(key, "data.drop") for key in drop],
     )
+    if roles.label in (roles.id, roles.group):
+        option = "data.id" if roles.label == roles.id else "data.group"
+        raise UsageError(f"data.label and {option} are the same column. Change one of them.")
+    if roles.label in roles.drop:
+        raise UsageError("data.drop names the column of data.label. Change one of them.")
+    return roles
 
 
-def _rare(
-    fitted: Sequence[Numeric | Categorical | Dropped], fitting: Fitting
-) -> dict[str, frozenset[str]]:
-    """Lists the rare values of the columns that are not read as numbers."""
-    columns = [item.column for item in fitted if not isinstance(item, Numeric)]
-    fewest = fitting.statistics.min_people
-    return {column.name: rare_values(column, fitting.people, fewest) for column in columns}
-
-
-def _dropped_rows(table: Table, dropped: np.ndarray, reason: str) -> str:
-    rows = table.rows[dropped].tolist()
-    return f"Dropped {counted(len(rows), 'row')} {reason} ({table.unit} {some(rows)})."
-
-
-def label_column(table: Table, label: str | int | None) -> int:
-    """Returns the index of the named column, or else of the one that is called like a label."""
-    if label is not None:
-        return find_column(table, label, "data.label")
-    matches = [i for i, name in enumerate(table.names) if normalize_name(name) in LABEL_NAMES]
-    if len(matches) != 1:
-        raise UsageError(
-            f"{'More than one' if matches else 'No'} column is called label, target or class. "
-            "Set data.label to the name or 0-based index of the column with the classes "
-            f"(-1 is the last). The columns are {some(table.names, limit=30)}."
-        )
-    return matches[0]
+def _fit(
+    table: Table, roles: _Roles, fitting: Fitting, charset: str | None, notes: Notes
+) -> tuple[TableEncoder, np.ndarray, list[Column], dict[str, frozenset[str]]]:
+    """Returns the encoder, the inputs, the columns that were fitted, and `Dataset.rare`."""
+    others = set(range(len(table.names))) - {roles.label, roles.id, roles.group}
+    layout = Layout(
+        names=tuple(table.names),
+        features=tuple(sorted(others)),
+        label=roles.label,
+        has_header=table.has_header,
+        delimiter=table.delimiter,
+        decimal_mark=None if fitting.statistics.hides_spelling else fitting.mark,
+        charset=charset,
+    )
+    encoder, fitted = TableEncoder.fit(table, layout, roles.drop, fitting, notes)
+    encoder.require_room(len(table.rows))
+    # The numbers were parsed for the fit, and what there is to say of these rows has been said.
+    values = {item.column.index: item.values for item in fitted}
+    features = [item.column for item in fitted if item.feature]
+    inputs = encoder.transform(features, lambda column, _: values[column.index], Notes())
+    rare = {
+        item.column.name: rare_values(item.column, fitting.people, fitting.statistics.min_people)
+        for item in fitted
+        if fitting.statistics.is_published and not isinstance(item.feature, Numeric)
+    }
+    return encoder, inputs, [item.column for item in fitted], rare
 
 
 def _shared_decimal_mark(table: Table) -> str | None:
@@ -238,49 +207,104 @@ def _shared_decimal_mark(table: Table) -> str | None:
     return marks.pop() if len(marks) == 1 and table.delimiter else None
 
 
-def _encode(features: Sequence[Numeric | Categorical], rows: int) -> np.ndarray:
-    width = sum(feature.width for feature in features)
-    widest = max(features, key=lambda feature: feature.width)
-    remedy = "Keep fewer rows or columns in the file."
-    if widest.width > 1:
-        name = widest.column.name
-        remedy = f"Remove column {name!r}, or merge some of its {widest.width:,} categories."
-    require_shape((rows, width), remedy)
-    require_memory(4 * rows * width, f"Encoding {rows:,} rows as {width:,} inputs", remedy)
-    inputs = np.zeros((rows, width), np.float32)
-    start = 0
-    for feature in features:
-        feature.write(inputs[:, start : start + feature.width])
-        start += feature.width
-    return inputs
+def _labeled_records(
+    table: Table, label: int, mark: str | None, regression: bool, is_further: bool, notes: Notes
+) -> tuple[Table, Labels]:
+    """Drops the rows of totals and those without a label."""
+    totals = _find_totals(table, label, mark)
+    if totals.any():
+        notes.add(_dropped_rows("dropped_totals", table, totals, "of totals"))
+        table = table.keep(~totals)
+    column = table.column(label)
+    if regression:
+        labels = fit_targets(column, read_quantities(column, mark, table.delimiter).values)
+        unlabeled = np.isnan(labels.indices)
+    else:
+        values = read_numbers(column, mark, table.delimiter)
+        labels = fit_classes(column, values, is_further=is_further)
+        unlabeled = labels.indices < 0
+    if unlabeled.all():
+        raise UsageError(
+            f"The label column {column.name!r} has no values. Set data.label to another column."
+        )
+    if unlabeled.any():
+        notes.add(_dropped_rows("dropped_unlabeled", table, unlabeled, "with no label"))
+        table = table.keep(~unlabeled)
+    notes.add(*labels.notices)
+    return table, labels._replace(indices=labels.indices[~unlabeled])
 
 
-def _summarize(fitted: Sequence[Numeric | Categorical | Dropped]) -> Iterator[str]:
-    dropped = [item for item in fitted if isinstance(item, Dropped)]
-    for reason in dict.fromkeys(item.reason for item in dropped):
-        names = [item.column.name for item in dropped if item.reason == reason]
-        yield f"Dropped {counted(len(names), 'column')} {reason}: {some(names)}."
-
-    if measured := [item for item in fitted if isinstance(item, Numeric) and item.unit]:
-        units = some([f"{item.column.name} ({item.unit})" for item in measured])
-        yield f"Read the numbers without their units in {units}."
-    if filled := [item for item in fitted if isinstance(item, Numeric) and item.missing]:
-        cells = counted(sum(item.missing for item in filled), "missing cell")
-        yield f"Filled {cells} with the column's median, in {_names(filled)}."
-
-    if one_hot := [item for item in fitted if isinstance(item, Categorical)]:
-        inputs = counted(sum(item.width for item in one_hot), "input")
-        yield f"One-hot encoded {counted(len(one_hot), 'column')} as {inputs}: {_names(one_hot)}."
-    if pooling := [item for item in one_hot if item.pooled]:
-        count = sum(len(item.pooled) for item in pooling)
-        yield f"Pooled {counted(count, 'rare value')} as no category, in {_names(pooling)}."
-    if alike := [name for item in one_hot for name in look_alikes(item.categories)]:
-        yield f"Some categories differ only in case or punctuation, so check: {some(alike)}."
-    if gaps := [item for item in one_hot if "" in item.categories]:
-        yield f"Missing cells are a category of their own in {_names(gaps)}."
-    if mixed := [item for item in one_hot if any(map(is_number, item.categories))]:
-        yield f"Numbers are mixed with text, and so read as categories, in {_names(mixed)}."
+def _dropped_rows(code: str, table: Table, dropped: np.ndarray, reason: str) -> Notice:
+    rows = table.rows[dropped].tolist()
+    text = f"Dropped {counted(len(rows), 'row')} {reason} ({table.unit} {some(rows)})."
+    return note(code, text, count=len(rows))
 
 
-def _names(features: Sequence[Numeric | Categorical]) -> str:
-    return some([feature.column.name for feature in features])
+def _find_totals(table: Table, label: int, mark: str | None) -> np.ndarray:
+    """Flags the rows whose numbers are the sums of other rows.
+
+    Raises:
+        UsageError: If the table ends in a labeled row that is called a total or an average, and
+            that does not add up.
+    """
+    indices = dict.fromkeys([*range(len(table.names))[:_MOST_COLUMNS], label])
+    columns = [table.column(index) for index in indices]
+    matches = (_matching(column, _SUBTOTAL) for column in columns)
+    called = [rows for rows in matches if rows.any()]
+    totals = np.zeros(len(table.rows), bool)
+    for values in _numbers(columns, mark, table.delimiter):
+        for rows in called:
+            totals |= rows & _add_up(values, rows)
+        for end in (0, -1):
+            others = np.delete(values, end)
+            if np.count_nonzero(others) >= _MANY_TERMS and abs(values[end]) > abs(others).max():
+                totals[end] |= _is_close(values[end], others.sum())
+
+    labels = table.column(label)
+    labeled = np.array([text.lower() not in NO_NUMBER for text in labels.texts])[labels.codes]
+    for column in columns:
+        _refuse_summaries(column, labeled & ~totals)
+    return totals
+
+
+def _matching(column: Column, pattern: re.Pattern[str]) -> np.ndarray:
+    """Flags the rows whose cell matches."""
+    return np.array([bool(pattern.fullmatch(text)) for text in column.texts])[column.codes]
+
+
+def _numbers(
+    columns: list[Column], mark: str | None, delimiter: str | None
+) -> Iterator[np.ndarray]:
+    for column in columns:
+        # If the column is used, it is refused later. If not, its faults do not matter.
+        with contextlib.suppress(UsageError):
+            values = read_quantities(column, mark, delimiter).values
+            yield np.where(abs(values) < np.finfo(np.float32).max, values, 0)[column.codes]
+
+
+def _add_up(values: np.ndarray, called: np.ndarray) -> bool:
+    """Whether each of some rows is the sum of all the others, or of those since the last one."""
+    terms = np.where(called, 0, values)
+    fits = _is_close(values[called], terms.sum())
+    if called[-1]:  # Subtotals leave no records after them.
+        fits |= _is_close(values[called], np.diff(np.cumsum(terms)[called], prepend=0))
+    is_trivial = not values[called].all() or np.count_nonzero(terms) <= max(2, called.sum())
+    return bool(fits.all() and not is_trivial)
+
+
+def _is_close(shown: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    # A sheet adds the numbers before it rounds them for export.
+    return np.isclose(shown, exact, rtol=1e-5, atol=0)
+
+
+def _refuse_summaries(column: Column, records: np.ndarray) -> None:
+    last = np.unique(column.codes[-_LAST_ROWS:])
+    words = [code for code in last if _SUMMARY.fullmatch(column.texts[code])]
+    # A word that other rows hold too is a category, such as an "average" rating.
+    lone = np.isin(np.arange(len(column.texts)), words) & (column.counts == 1)
+    lone[column.codes[~records]] = False
+    if len(column.codes) > 2 * _LAST_ROWS and lone[column.codes[records][-1:]].any():
+        raise UsageError(
+            f"{column.locate(lone)}, so that row seems to sum up the others and not to be a "
+            "record. Delete it. If it is a record, move it further up."
+        )

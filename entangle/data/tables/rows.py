@@ -1,19 +1,40 @@
-"""Builds a table from rows of cells, among which may be titles and a header."""
+"""Splits delimited text into rows, and builds tables from rows that may have titles above them."""
 
+import contextlib
+import csv
+import dataclasses
+import io
 import itertools
+import re
 import statistics
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from entangle.data.limits import require_count
-from entangle.data.tables.cells import Table, normalize_name
+from entangle.data.archives import SHRINK
+from entangle.data.limits import LIMITS, require_count, require_memory
+from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
 from entangle.data.tables.numbers import is_number, is_word
 from entangle.errors import UsageError
-from entangle.messages import counted, some
+from entangle.messages import counted, note, some
+
+SAMPLE_ROWS = 100
+_BATCH_ROWS = 1000
+_SAMPLE_CHARACTERS = 2**17
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
+_QUOTED = re.compile(r'(?<![^\t;|, \r\n])"(?:[^"]++|"")*+"?|["\']')
+_RAGGED = (
+    "Complete or delete the line if it is cut off or not a record, and put quotes around any "
+    "value that contains the delimiter. If it was split in the wrong places, add a first line "
+    "such as sep=;"
+)
+#: A character that no table holds, to split lines where no single character does.
+_UNIT_SEPARATOR = "\x1f"
+_SPACED_NUMBERS = re.compile(r"([-+]?\d++\.?\d*+ ){3,}[-+]?\d++\.?\d*+ ?")
+_WIDE_GAP = re.compile(r"(?<=\S)[^\S\r\n]{2,}+(?=\S)")
 
 
 class Row(NamedTuple):
@@ -22,9 +43,39 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether no cell holds anything."""
+        return not any(map(str.strip, self.cells))
+
 
 #: Whether a table has a header, None to detect it, or a function that does `find_header`'s job.
 Header = bool | None | Callable[[list[Row]], tuple[int, bool]]
+
+
+class ExpectedTable(NamedTuple):
+    """What is known about a file before it is read.
+
+    Attributes:
+        header: Whether a text file or a sheet names its columns.
+        columns: Some of its columns. They tell a header from a record, and its sheet from others.
+        only_column: A column that may be its only one, and then may hold any delimiter.
+        charset: The encoding that the user stated.
+        is_further: Whether it has further rows for a model. `charset` is then the training table's.
+        delimiter: The training table's delimiter.
+    """
+
+    header: Header = None
+    columns: Sequence[str | int | None] = ()
+    only_column: str | None = None
+    charset: str | None = None
+    is_further: bool = False
+    delimiter: str | None = None
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The normalized names that its header may hold."""
+        return LABEL_NAMES | {normalize_name(key) for key in self.columns if isinstance(key, str)}
 
 
 def find_header(sample: list[Row], header: Header, expected_names: Set[str]) -> tuple[int, bool]:
@@ -52,7 +103,9 @@ def find_header(sample: list[Row], header: Header, expected_names: Set[str]) -> 
 def _is_header(first: Row, below: list[Row], expected_names: Set[str]) -> bool:
     """Whether a row names the label or id column, or is unlike the rows below it."""
     numbers = [cell for cell in first.cells if is_number(cell)]
-    words_over_numbers, new_words, known_words = [], [], []
+    words_over_numbers = []
+    new_words = []
+    known_words = []
     for index, cell in enumerate(first.cells):
         if not is_word(cell):
             continue
@@ -83,63 +136,52 @@ def _is_header(first: Row, below: list[Row], expected_names: Set[str]) -> bool:
     return False
 
 
-SAMPLE_ROWS = 100
-_BATCH_ROWS = 1000
-
-
 def from_rows(
-    rows: Iterator[Row], header: Header, expected_names: Set[str], unit: str, remedy: str
-) -> Table:
-    """Finds the header among rows that are not blank, and returns the columns below it.
+    rows: Iterator[Row], expected: ExpectedTable, unit: str, remedy: str, size: int | None = None
+) -> Iterator[Table]:
+    """Finds the header among some rows, and yields the columns below it.
 
     Args:
         rows: The rows, in order.
-        header: Whether the table starts with a header, or None to detect it.
-        expected_names: Normalized names. A first row that holds one is a header.
+        expected: What is known about them.
         unit: What the rows' numbers count: "line" or "row".
         remedy: What to do about a row that has too few or too many cells.
+        size: How many rows a table has. With None, there is exactly one table.
     """
-    rows, first, header, notes = _start(rows, header, expected_names, unit)
-    lines, cells = _to_columns(rows, first, unit, remedy)
-    names = _names(first, header)
-    while lines and not first.cells[len(cells) - 1].strip() and not any(cells[-1].to_pylist()):
-        del names[-1], cells[-1]
-    return Table(names, cells, np.array(lines, np.int64), unit, None, notes, header)
-
-
-def in_pieces(rows: Iterator[Row], header: Header, remedy: str, size: int) -> Iterator[Table]:
-    """Like `from_rows` for a text file, but yields tables of `size` rows, and keeps empty rows."""
-    rows, first, header, notes = _start(rows, header, set(), "line")
-    rows = (r for r in rows if len(r.cells) >= len(first.cells) or any(map(str.strip, r.cells)))
-    while True:
-        lines, cells = _to_columns(itertools.islice(rows, size), first, "line", remedy)
-        if not lines:
-            return
-        yield Table(_names(first, header), cells, np.array(lines), "line", None, notes, header)
-
-
-def _start(
-    rows: Iterator[Row], header: Header, expected_names: Set[str], unit: str
-) -> tuple[Iterator[Row], Row, bool, tuple[str, ...]]:
-    """Returns the records, the table's first row, whether that is a header, and any notes."""
     sample = []
     for row in itertools.islice(rows, SAMPLE_ROWS):
         require_columns(len(row.cells))
         sample.append(row)
     if not sample:
         raise UsageError(f"The file is empty. Save the table again, with one record per {unit}.")
-    start, header = find_header(sample, header, expected_names)
+    start, has_header = find_header(sample, expected.header, expected.names)
     first = sample[start]
     # A delimiter at the end of a line does not make a column.
-    while len(first.cells) > len(sample[-1].cells) and header and not first.cells[-1]:
+    while len(first.cells) > len(sample[-1].cells) and has_header and not first.cells[-1]:
         first.cells.pop()
-    titles = [next(filter(str.strip, row.cells), "") for row in sample[:start]]
-    note = f"Skipped {counted(len(titles), unit)} above the table: {some(titles)}."
-    return itertools.chain(sample[start + header :], rows), first, header, (note,) * bool(titles)
+    names = [cell.strip() if has_header else str(index) for index, cell in enumerate(first.cells)]
+    notices = []
+    if start:
+        titles = [next(filter(str.strip, row.cells), "") for row in sample[:start]]
+        text = f"Skipped {counted(start, unit)} above the table: {some(titles)}."
+        notices.append(note("skipped_titles", text, count=start))
+
+    below = itertools.chain(sample[start + has_header :], rows)
+    records = (row for row in below if len(row.cells) >= len(names) or not row.is_blank)
+    while True:
+        lines, cells = _to_columns(itertools.islice(records, size), first, unit, remedy)
+        if size and not lines:
+            return
+        # Only a whole table can show that a last column without a name is empty throughout.
+        while not size and lines and _ends_in_nothing(first, cells):
+            del names[-1], cells[-1]
+        yield Table(names, cells, np.array(lines, np.int64), unit, None, tuple(notices), has_header)
+        if not size:
+            return
 
 
-def _names(first: Row, is_header: bool) -> list[str]:
-    return [cell.strip() if is_header else str(i) for i, cell in enumerate(first.cells)]
+def _ends_in_nothing(first: Row, cells: list[pa.Array]) -> bool:
+    return bool(cells) and not (first.cells[len(cells) - 1].strip() or any(cells[-1].to_pylist()))
 
 
 def require_columns(count: int) -> None:
@@ -153,7 +195,8 @@ def _to_columns(
 ) -> tuple[list[int], list[pa.Array]]:
     """Returns the rows' numbers and their columns. Each row must be as wide as `first`."""
     width = len(first.cells)
-    lines, batches = [], []
+    lines = []
+    batches = []
     # In batches, because Python strings are many times larger than Arrow's.
     while batch := list(itertools.islice(rows, _BATCH_ROWS)):
         flat = []
@@ -169,3 +212,110 @@ def _to_columns(
         batches.append(pa.array(flat, pa.large_string()))
     joined = pc.utf8_trim_whitespace(pa.chunked_array(batches, pa.large_string())).combine_chunks()
     return lines, [joined.take(np.arange(index, len(joined), width)) for index in range(width)]
+
+
+def read_delimited(
+    blocks: Iterator[str], expected: ExpectedTable, size: int | None
+) -> Iterator[Table]:
+    """Reads blocks of whole lines. Only with a `size` is a row of empty cells a record."""
+    blocks = map(_without_long_lines, blocks)
+    first, delimiter, split_at = _find_delimiter(next(blocks, ""), expected)
+    first = _with_plain_gaps(first, delimiter, split_at)
+    lines = max(first.count("\n"), first.count("\r"))
+    require_count(lines - 1, "records", "Keep a sample of the records.")
+    needed = 6 * len(first) + 24 * first.count(split_at) + 100 * lines
+    require_memory(needed, "Parsing the file", SHRINK)
+
+    texts = itertools.chain([first], (_with_plain_gaps(b, delimiter, split_at) for b in blocks))
+    rows = _parse_rows((line for text in texts for line in io.StringIO(text, None)), split_at)
+    if not size:
+        rows = (row for row in rows if not row.is_blank)
+    for table in from_rows(rows, expected, "line", _RAGGED, size):
+        yield dataclasses.replace(table, delimiter=delimiter)
+
+
+def _find_delimiter(text: str, expected: ExpectedTable) -> tuple[str, str, str]:
+    """Returns the text without any hint, its delimiter, and the character to split it at."""
+    hint = _EXCEL_HINT.match(text)
+    if hint:
+        return text[hint.end() :], hint[1], hint[1]
+    sample = text[:_SAMPLE_CHARACTERS]
+    delimiter = _sniff_delimiter(sample, expected)
+    if _has_wide_gaps(sample, delimiter):
+        return text, " ", _UNIT_SEPARATOR
+    return text, delimiter, delimiter
+
+
+def _with_plain_gaps(text: str, delimiter: str, split_at: str) -> str:
+    if delimiter != " ":
+        return text
+    return text.replace("\t", " ") if split_at == " " else _WIDE_GAP.sub(split_at, text)
+
+
+def _without_long_lines(text: str) -> str:
+    start = 0
+    limit = LIMITS["characters in a line"]
+    while len(text) - start > limit:
+        end = max(text.rfind(mark, start, start + limit + 1) for mark in "\r\n")
+        if end < 0:
+            raise UsageError(
+                f"A line is longer than the limit of {limit:,} characters. Put each record on a "
+                "line of its own, or save so many features as an .npz."
+            )
+        start = end + 1
+    return text
+
+
+def _has_wide_gaps(sample: str, delimiter: str) -> bool:
+    """Whether runs of spaces separate the cells, and single spaces belong to them."""
+    lines = [line.strip() for line in sample.splitlines() if line.strip()][:-1][:SAMPLE_ROWS]
+    lines = lines[len(lines) // 10 :]  # Titles.
+    if '"' in sample or (delimiter != " " and any(delimiter in line for line in lines)):
+        return False
+    widths = {len(_WIDE_GAP.split(line)) for line in lines}
+    return len(widths) == 1 and widths != {1} and len({len(line.split()) for line in lines}) > 1
+
+
+def _sniff_delimiter(sample: str, expected: ExpectedTable) -> str:
+    """Returns the delimiter that `csv.Sniffer` finds in the first run of lines that has one."""
+    # The sniffer counts characters, so quoted text and padding would mislead it.
+    lines = re.split(r"[\r\n]+", re.sub(" +", " ", _QUOTED.sub("x", sample)))
+    lines = [line.strip(" ") for line in lines if line.strip()][:SAMPLE_ROWS] or [""]
+    heading = re.split(r"[\r\n]", sample, maxsplit=1)[0].strip('" ')
+    if expected.only_column and normalize_name(heading) == normalize_name(expected.only_column):
+        return _UNIT_SEPARATOR  # The only column's texts may hold any of the usual delimiters.
+    first = lines[-1].split("\t")[0]
+    if _SPACED_NUMBERS.fullmatch(first) and not is_number(first):
+        return " "  # Aligned numbers, perhaps with a tab before the last column.
+    sniffer = csv.Sniffer()
+    # Where two fit, as in 1,5;2,5, the one that leaves more of the cells as numbers wins.
+    sniffer.preferred = sorted(
+        "\t;|,", key=lambda mark: -np.mean([is_number(c) for c in lines[-1].split(mark, 100)])
+    )
+    # Commas prove less, since a table with another delimiter may have them in its numbers.
+    if expected.delimiter in ("\t", ";", "|"):
+        sniffer.preferred.insert(0, expected.delimiter)
+    # A title or a damaged line defeats the sniffer, and the header is its best evidence.
+    run = min(10, (len(lines) + 1) // 2)
+    for delimiters, start in itertools.product(("\t;|,", " "), range(len(lines) - run + 1)):
+        with contextlib.suppress(csv.Error):
+            return sniffer.sniff("\n".join(lines[start : start + run]), delimiters).delimiter
+    return ","
+
+
+def _parse_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    """Yields the rows that have any cells, each with the line on which it starts."""
+    # Not pandas, which reports no line numbers and pads a row that was cut off.
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if cells:
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"Line {line} has a quote that does not close at the end of its cell ({error}). "
+            'Close it, write a quote inside a cell as "", or restore the file if it was cut off.'
+        ) from error

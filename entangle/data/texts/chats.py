@@ -6,9 +6,12 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from entangle.errors import UsageError
+
+if TYPE_CHECKING:
+    import jinja2
 
 ASSISTANT = "assistant"
 _ROLES = {"human": "user", "gpt": ASSISTANT, "bot": ASSISTANT, "model": ASSISTANT}
@@ -19,7 +22,8 @@ PLAIN = (
 #: What a template gets as the date. It is fixed, or the same chats would change from day to day.
 TODAY = datetime.datetime(2024, 7, 26)
 #: Two noncharacters, which mark an answer while the template is rendered.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_OPEN = "\ufdd0"
+_CLOSE = "\ufdd1"
 
 
 class Message(NamedTuple):
@@ -37,15 +41,15 @@ def pair(prompt: str, answer: str) -> Chat:
     return Message("user", prompt.strip()), Message(ASSISTANT, answer.strip())
 
 
-def from_messages(messages: Sequence[Any]) -> Chat:
+def from_messages(messages: Sequence[object]) -> Chat:
     """Reads a list of `{"role", "content"}`, or of `{"from", "value"}` as ShareGPT has them."""
     example = 'Write a list such as [{"role": "user", "content": "..."}, ...].'
-    if not all(isinstance(message, Mapping) for message in messages):
-        raise UsageError(
-            f"The record holds a list that is no chat, {str(messages)[:60]}. {example}"
-        )
     chat = []
     for message in messages:
+        if not isinstance(message, Mapping):
+            raise UsageError(
+                f"The record holds a list that is no chat, {str(messages)[:60]}. {example}"
+            )
         role = message.get("role", message.get("from"))
         if not isinstance(role, str) or not message.keys() & {"content", "value", "tool_calls"}:
             raise UsageError(f"A message is {str(message)[:60]!r}. {example}")
@@ -62,7 +66,7 @@ def answers_in(chat: Chat) -> str:
     return "\n".join(content for role, content in chat if role == ASSISTANT)
 
 
-def _text_of(content: Any) -> str:
+def _text_of(content: object) -> str:
     if not isinstance(content, list | Mapping):
         return "" if content is None else str(content)
     parts = content if isinstance(content, list) else [content]
@@ -85,7 +89,8 @@ class Template:
     def render(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
         """Returns the text that the model reads, and where each answer starts and ends in it."""
         marked = self._text([_marked(message) for message in chat])
-        marks, text = list(re.finditer(f"[{_OPEN}{_CLOSE}]", marked)), self._text(list(chat))
+        marks = list(re.finditer(f"[{_OPEN}{_CLOSE}]", marked))
+        text = self._text(list(chat))
         are_paired = "".join(mark[0] for mark in marks) == (_OPEN + _CLOSE) * (len(marks) // 2)
         if not are_paired or text != re.sub(f"[{_OPEN}{_CLOSE}]", "", marked):
             raise UsageError(
@@ -114,7 +119,7 @@ def _marked(message: Message) -> Message:
 
 
 @functools.lru_cache(maxsize=4)
-def _compiled(source: str) -> Any:
+def _compiled(source: str) -> "jinja2.Template":
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def raise_exception(message: str) -> NoReturn:

@@ -10,62 +10,67 @@ from entangle.data.texts import tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
-from entangle.messages import counted
+from entangle.messages import Notice, counted, note
 
 #: Losing most texts to `data.length` is an error if it leaves fewer than an audit needs.
 _FEWEST = 30
 
 
 def tokenize(
-    found: Texts, tokenizer: Tokenizer, length: int, template: Template | None = None
+    corpus: Texts, tokenizer: Tokenizer, length: int, template: Template | None = None
 ) -> Dataset:
     """Prepares texts for a language model, each cut or padded to `length` tokens.
 
-    With a template, it prepares `found.chats`, and only their answers are labels.
+    With a template, it prepares `corpus.chats`, and only their answers are labels.
     """
-    _require_room(found, length)
-    wholes: Sequence[Hashable] = found.chats or [" ".join(text.split()) for text in found.texts]
+    _require_room(corpus, length)
+    wholes: Sequence[Hashable] = corpus.chats or [" ".join(text.split()) for text in corpus.texts]
     if template:
         encoded = []
-        for row, chat in zip(found.rows, found.chats, strict=True):
+        for row, chat in zip(corpus.rows, corpus.chats, strict=True):
             try:
                 encoded.append(tokens.encode_chat(chat, template, tokenizer))
             except UsageError as error:
                 raise UsageError(f"In row {row}: {error}") from error
-        keys: list[Hashable] = [tuple(each[:length]) for each in encoded]
+        keys: list[Hashable] = [tuple(ids[:length]) for ids in encoded]
     else:
-        encoded = tokens.encode(found.texts, tokenizer, length)
+        encoded = tokens.encode(corpus.texts, tokenizer, length)
         # Texts that differ only in spacing would blur each other's membership.
-        keys = [" ".join(tokenizer.decode(each[:length]).split()) for each in encoded]
-    chosen, notes = _distinct(encoded, keys, wholes, length, length)
-    if template:
-        notes = [note.replace("nothing in it", "no answer by the role assistant") for note in notes]
+        keys = [" ".join(tokenizer.decode(ids[:length]).split()) for ids in encoded]
+    lacking = "no answer by the role assistant" if template else "nothing in it"
+    chosen, notices = _distinct(encoded, keys, wholes, length, length, lacking)
     labels = tokens.padded([encoded[index] for index in chosen], length)
-    inputs, classes = tokens.inputs_for(labels, tokenizer.start), map(str, range(tokenizer.size))
-    return _dataset(found, chosen, notes, inputs, labels, tuple(classes), tokenizer)
+    inputs = tokens.inputs_for(labels, tokenizer.start)
+    classes = tuple(map(str, range(tokenizer.size)))
+    return _dataset(corpus, chosen, notices, inputs, labels, classes, tokenizer)
 
 
 def tokenize_labeled(
-    found: Texts, tokenizer: Tokenizer, length: int, ends: tuple[int, ...]
+    corpus: Texts, tokenizer: Tokenizer, length: int, ends: tuple[int, ...]
 ) -> Dataset:
     """Prepares labeled texts for a classifier, each between the tokens `ends`."""
-    _require_room(found, length)
-    if (room := length - len(ends)) < 1:
+    _require_room(corpus, length)
+    room = length - len(ends)
+    if room < 1:
         raise UsageError(f"data.length is {length}, which leaves no room for a text. Raise it.")
-    assert found.labels is not None
-    labeled = np.flatnonzero(found.labels >= 0)
-    texts = [found.texts[index] for index in labeled]
-    encoded, wholes = tokens.encode(texts, tokenizer, length), [" ".join(t.split()) for t in texts]
-    kept, notes = _distinct(encoded, [tuple(each[:room]) for each in encoded], wholes, room, length)
-    if missing := len(found.texts) - len(labeled):
-        notes.append(f"Dropped {counted(missing, 'text')} with no label.")
+    assert corpus.labels is not None
+    labeled = np.flatnonzero(corpus.labels >= 0)
+    texts = [corpus.texts[index] for index in labeled]
+    encoded = tokens.encode(texts, tokenizer, length)
+    wholes = [" ".join(t.split()) for t in texts]
+    keys = [tuple(ids[:room]) for ids in encoded]
+    kept, notices = _distinct(encoded, keys, wholes, room, length)
+    unlabeled = len(corpus.texts) - len(labeled)
+    notices += _counting("dropped_unlabeled", "Dropped {} with no label.", unlabeled)
     inputs = tokens.padded(tokens.enclosed([encoded[i] for i in kept], ends, length), length)
     chosen = labeled[kept].tolist()
-    return _dataset(found, chosen, notes, inputs, found.labels[chosen], found.classes, tokenizer)
+    return _dataset(
+        corpus, chosen, notices, inputs, corpus.labels[chosen], corpus.classes, tokenizer
+    )
 
 
-def _require_room(found: Texts, length: int) -> None:
-    require_memory(48 * len(found.texts) * length, "Tokenizing the texts", "Lower data.length.")
+def _require_room(corpus: Texts, length: int) -> None:
+    require_memory(48 * len(corpus.texts) * length, "Tokenizing the texts", "Lower data.length.")
 
 
 def _distinct(
@@ -74,51 +79,56 @@ def _distinct(
     wholes: Sequence[Hashable],
     room: int,
     length: int,
-) -> tuple[list[int], list[str]]:
-    """Returns the texts to keep, and notes. `keys` are of the part that fits in `room` tokens."""
+    lacking: str = "nothing in it",
+) -> tuple[list[int], list[Notice]]:
+    """Returns the texts to keep, and notices. `keys` are of the part that fits in `room` tokens."""
     kept: dict[Hashable, int] = {}
-    seen, empty, repeats, alike, unanswered = set[Hashable](), 0, 0, 0, 0
-    for index, (each, key, whole) in enumerate(zip(encoded, keys, wholes, strict=True)):
+    seen = set[Hashable]()
+    empty = repeats = alike = unanswered = 0
+    for index, (ids, key, whole) in enumerate(zip(encoded, keys, wholes, strict=True)):
         if not key:
             empty += 1
-        elif max(each[:room]) < 0:
+        elif max(ids[:room]) < 0:
             unanswered += 1
-        elif (first := kept.setdefault(key, index)) != index:
-            is_cut = whole not in seen and max(len(each), len(encoded[first])) > room
-            alike, repeats = alike + is_cut, repeats + (not is_cut)
+        elif key not in kept:
+            kept[key] = index
+        elif whole not in seen and max(len(ids), len(encoded[kept[key]])) > room:
+            alike += 1
+        else:
+            repeats += 1
         seen.add(whole)
     remedy = f"the first {length} tokens. Raise data.length to keep them."
-    lost = _notes(
-        {
-            f"Dropped {{}} that matched an earlier one in {remedy}": alike,
-            f"Dropped {{}} with no part of an answer in {remedy}": unanswered,
-        }
-    )
+    lost = [
+        *_counting("dropped_alike", "Dropped {} that matched an earlier one in " + remedy, alike),
+        *_counting(
+            "dropped_unanswered", "Dropped {} with no part of an answer in " + remedy, unanswered
+        ),
+    ]
     if len(kept) < min(_FEWEST, alike + unanswered) or (lost and not kept):
-        raise UsageError(f"Too few texts are left: {len(kept)} of {len(keys):,}. {' '.join(lost)}")
+        reasons = " ".join(notice.text for notice in lost)
+        raise UsageError(f"Too few texts are left: {len(kept)} of {len(keys):,}. {reasons}")
     if not kept:
         raise UsageError(
             "The source has no text, or its chats have no answer by the role assistant. Check "
             "data.source and data.text."
         )
-    counts = {
-        "Dropped {} with nothing in it.": empty,
-        "Dropped {} that repeated an earlier one.": repeats,
-        f"Cut {{}} to the first {length} tokens.": sum(
-            len(encoded[i]) > room for i in kept.values()
-        ),
-    }
-    return list(kept.values()), _notes(counts) + lost
+    cut = sum(len(encoded[index]) > room for index in kept.values())
+    return list(kept.values()), [
+        *_counting("dropped_empty", f"Dropped {{}} with {lacking}.", empty),
+        *_counting("dropped_repeats", "Dropped {} that repeated an earlier one.", repeats),
+        *_counting("cut_texts", f"Cut {{}} to the first {length} tokens.", cut),
+        *lost,
+    ]
 
 
-def _notes(counts: dict[str, int]) -> list[str]:
-    return [note.format(counted(count, "text")) for note, count in counts.items() if count]
+def _counting(code: str, template: str, count: int) -> list[Notice]:
+    return [note(code, template.format(counted(count, "text")), count=count)] if count else []
 
 
 def _dataset(
-    found: Texts,
+    corpus: Texts,
     chosen: list[int],
-    notes: list[str],
+    notices: list[Notice],
     inputs: np.ndarray,
     labels: np.ndarray,
     classes: tuple[str, ...],
@@ -128,11 +138,10 @@ def _dataset(
         inputs=inputs,
         labels=labels,
         classes=classes,
-        rows=np.array(found.rows, np.int64)[chosen],
-        ids=np.array(found.ids)[chosen] if found.ids else None,
-        notes=(*found.notes, *notes),
+        rows=np.array(corpus.rows, np.int64)[chosen],
+        ids=np.array(corpus.ids)[chosen] if corpus.ids else None,
+        notices=(*corpus.notices, *notices),
         tokenizer=tokenizer,
-        people=None if found.people is None else found.people[chosen],
-        subgroups={name: values[chosen] for name, values in found.subgroups.items()},
-        warnings=tuple(found.warnings),
+        people=None if corpus.people is None else corpus.people[chosen],
+        subgroups={name: values[chosen] for name, values in corpus.subgroups.items()},
     )

@@ -4,15 +4,16 @@ import dataclasses
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from entangle.data.archives import JSON_LINES
 from entangle.data.dataset import Layout, Tokenizer
 from entangle.data.encoder import Chunk, Encoder, Notes, as_path
-from entangle.data.sources import RECORD_SUFFIXES, reader_for
-from entangle.data.tables.cells import normalize_name, text_array
+from entangle.data.sources import RECORD_SUFFIXES
+from entangle.data.tables.cells import text_array
 from entangle.data.tables.encoder import find_features
-from entangle.data.tables.formats import Expected, Pieces, file_in_pieces, frame_in_pieces
+from entangle.data.tables.formats import Pieces, file_in_pieces, frame_in_pieces
+from entangle.data.tables.rows import ExpectedTable
 from entangle.data.texts import in_memory, records, tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts, read_text_files
@@ -56,7 +57,7 @@ class TextEncoder(Encoder):
 
     @classmethod
     def of(cls, texts: Texts, tokenizer: Tokenizer, length: int) -> Self:
-        """Returns the form of plain texts that are read as these were."""
+        """Returns the encoder of plain texts that are read as these were."""
         is_pretrained = isinstance(tokenizer, tokens.Pretrained)
         reading = texts.column, texts.separator, texts.charset
         return cls(length, tokenizer.size, tokenizer.start, is_pretrained, *reading)
@@ -65,12 +66,12 @@ class TextEncoder(Encoder):
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return (self.length,)
 
-    def read(self, rows: Any, notes: Notes, folder: Path) -> Iterator[Chunk]:
+    def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
         empty = f"Gave {'a' if self.ends else 'no'} prediction for {{}} with nothing in it."
         for encoded, share, files in self._encoded(rows, notes, self._tokenizer(folder)):
-            cut = sum(len(each) + len(self.ends) > self.length for each in encoded)
-            notes.count(f"Cut {{}} to the first {self.length} tokens.", "text", cut)
-            notes.count(empty, "text", encoded.count([]))
+            cut = sum(len(ids) + len(self.ends) > self.length for ids in encoded)
+            notes.count("cut_texts", f"Cut {{}} to the first {self.length} tokens.", "text", cut)
+            notes.count("empty_texts", empty, "text", encoded.count([]))
             encoded = tokens.enclosed(encoded, self.ends, self.length)
             yield Chunk(tokens.padded(encoded, self.length), share, files)
 
@@ -108,60 +109,71 @@ class TextEncoder(Encoder):
         return tokens.Pretrained(self.files_in(folder)[0], self.vocabulary, self.start)
 
     def _encoded(
-        self, rows: Any, notes: Notes, tokenizer: Tokenizer
+        self, rows: object, notes: Notes, tokenizer: Tokenizer
     ) -> Iterator[tuple[list[list[int]], float, Sequence[str]]]:
-        if not (template := self.template):
+        template = self.template
+        if not template:
             for texts, share, files in self._texts(rows, notes):
                 yield tokens.encode(texts, tokenizer, self.length), share, files
             return
-        if path := as_path(rows):
-            reader = reader_for(str(path), as_text=True)
-            names = {"text": self.column, "prompt": self.prompt}
-            is_plain = not path.name.lower().endswith(RECORD_SUFFIXES)
-            found = Texts() if is_plain else reader(**names, charset=self.charset)
+        path = as_path(rows)
+        if path and path.name.lower().endswith(RECORD_SUFFIXES):
+            is_lines = path.suffix.lower() in JSON_LINES
+            reader = records.read_json_lines if is_lines else records.read_text_column
+            corpus = reader(path, text=self.column, prompt=self.prompt, charset=self.charset)
+        elif path:
+            corpus = Texts()
         else:
-            is_one = in_memory.is_chat(rows) or not isinstance(rows, list | tuple)
-            found = in_memory.listed([rows] if is_one else rows)
-        if not found.chats:
+            items = rows if isinstance(rows, list | tuple) else [rows]
+            corpus = in_memory.listed([rows] if in_memory.is_chat(rows) else items)
+        if not corpus.chats:
             raise UsageError(
                 "The model takes chats. Pass a file like its data, or a list of chats."
             )
-        notes.add(*found.notes)
-        for part, share in self.slices(len(found.chats)):
-            yield [tokens.encode_chat(c, template, tokenizer) for c in found.chats[part]], share, ()
+        notes.add(*corpus.notices)
+        for part, share in self.slices(len(corpus.chats)):
+            yield (
+                [tokens.encode_chat(c, template, tokenizer) for c in corpus.chats[part]],
+                share,
+                (),
+            )
 
-    def _texts(self, rows: Any, notes: Notes) -> _Texts:
+    def _texts(self, rows: object, notes: Notes) -> _Texts:
         import pandas as pd  # Slow to import, and only predictions need it.
 
+        path = as_path(rows)
+        is_lines = path and path.suffix.lower() in JSON_LINES
         if isinstance(rows, pd.DataFrame):
             yield from self._column(frame_in_pieces(rows, self.chunk_size), notes)
-        elif not (path := as_path(rows)):
+        elif not path:
             texts = text_array(_as_strings(rows)).to_pylist()
             yield from ((texts[part], share, ()) for part, share in self.slices(len(texts)))
-        elif path.name.lower().endswith(RECORD_SUFFIXES) and path.suffix.lower() not in JSON_LINES:
-            expected = Expected(True, [self.column], normalize_name(self.column), self.charset)
+        elif path.name.lower().endswith(RECORD_SUFFIXES) and not is_lines:
+            expected = ExpectedTable(
+                True, [self.column], self.column, self.charset, is_further=True
+            )
             with errors_naming(path):
                 yield from self._column(file_in_pieces(path, expected, self.chunk_size), notes)
         else:
-            if path.suffix.lower() in JSON_LINES:
-                found = records.read_json_lines(path, text=self.column, charset=self.charset)
+            if is_lines:
+                corpus = records.read_json_lines(path, text=self.column, charset=self.charset)
             else:
-                found = read_text_files(path, separator=self.separator, charset=self.charset)
-            if found.chats:
+                corpus = read_text_files(path, separator=self.separator, charset=self.charset)
+            if corpus.chats:
                 raise UsageError(f"The model takes plain texts, and {path} holds chats.")
-            notes.add(*found.notes)
-            for part, share in self.slices(len(found.texts)):
-                yield found.texts[part], share, found.ids[part] if path.is_dir() else ()
+            notes.add(*corpus.notices)
+            for part, share in self.slices(len(corpus.texts)):
+                yield corpus.texts[part], share, corpus.ids[part] if path.is_dir() else ()
 
     def _column(self, pieces: Pieces, notes: Notes) -> _Texts:
         layout = Layout((self.column,), (0,), None, has_header=True)
         for table, share in pieces:
-            notes.add(*table.notes)
+            notes.add(*table.notices)
             (index,), _ = find_features(layout, table)
             yield table.cells[index].to_pylist(), share, ()
 
 
-def _as_strings(rows: Any) -> list[str]:
+def _as_strings(rows: object) -> list[str]:
     import pandas as pd
 
     items = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]

@@ -1,5 +1,6 @@
 """Takes texts and chats that a caller passes from Python."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,16 +20,16 @@ def as_texts(given: Sequence[Any]) -> Texts | None:
     if len(given) not in (2, 3) or not (is_flat and any(isinstance(text, str) for text in texts)):
         return None
     labeled = from_arrays(np.arange(len(texts))[:, None], *given[1:])
-    found = listed(list(texts))
-    found.labels, found.classes, found.people = labeled.labels, labeled.classes, labeled.people
-    return found
+    return dataclasses.replace(
+        listed(list(texts)), labels=labeled.labels, classes=labeled.classes, people=labeled.people
+    )
 
 
-def listed(items: Sequence[Any]) -> Texts:
+def listed(items: Sequence[object]) -> Texts:
     """Takes strings, or chats."""
     return Fields("text").gather({row: {"text": item} for row, item in enumerate(items)}, "row")
 
 
-def is_chat(item: Any) -> bool:
+def is_chat(item: object) -> bool:
     """Whether a value is a list of messages."""
-    return isinstance(item, list | tuple) and all(isinstance(each, dict) for each in item)
+    return isinstance(item, list | tuple) and all(isinstance(message, dict) for message in item)

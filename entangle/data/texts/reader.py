@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from entangle.data.archives import list_files
-from entangle.data.charsets import decode, encoding_notes
+from entangle.data.archives import list_files, skipped_files
+from entangle.data.charsets import decode, encoding_notices
 from entangle.data.limits import require_count, require_memory
 from entangle.data.texts.chats import Chat, Message
 from entangle.errors import UsageError
-from entangle.messages import counted, errors_naming, some
+from entangle.messages import Notice, counted, errors_naming, note, some
 
 _STRUCTURED = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 SHRINK = "Keep fewer texts, or use a machine with more memory."
@@ -29,7 +29,7 @@ class Texts:
     texts: list[str] = dataclasses.field(default_factory=list)
     rows: list[int] = dataclasses.field(default_factory=list)
     ids: list[str] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
+    notices: list[Notice] = dataclasses.field(default_factory=list)
     column: str = "text"
     separator: str | None = None
     charset: str | None = None
@@ -39,7 +39,6 @@ class Texts:
     labels: np.ndarray | None = None
     classes: tuple[str, ...] = ()
     subgroups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 def read_text_files(
@@ -52,14 +51,18 @@ def read_text_files(
         separator: A line that separates the texts in a file. By default, a file is one text.
         charset: The files' encoding (`data.encoding`). By default, detected for each.
     """
-    found, seen = Texts(separator=separator, charset=charset), set()
+    corpus = Texts(separator=separator, charset=charset)
+    seen = set()
     files_by_assumed: dict[str | None, list[str]] = {}
     with errors_naming(path):
-        files, skipped = {path.name: path}, list[str]()
+        files = {path.name: path}
+        skipped = []
         if path.is_dir():
             listing = list_files(path, lambda name: "/." not in f"/{name}")
-            files, skipped = {name: path / name for name in listing.files}, listing.skipped
-        if structured := [name for name in files if name.lower().endswith(_STRUCTURED)]:
+            files = {name: path / name for name in listing.files}
+            skipped = listing.skipped
+        structured = [name for name in files if name.lower().endswith(_STRUCTURED)]
+        if structured:
             raise UsageError(
                 f"{some(structured)} would count as plain text, syntax included. Join the records "
                 "into one .jsonl or .csv file, and pass that as data.source."
@@ -83,38 +86,41 @@ def read_text_files(
                 continue
             files_by_assumed.setdefault(assumed, []).append(name)
             for line, text in _split(content, separator):
-                found.texts.append(text)
-                found.rows.append(line)
-                found.ids.append(name)
+                corpus.texts.append(text)
+                corpus.rows.append(line)
+                corpus.ids.append(name)
         if files and not files_by_assumed:
             raise UsageError(
                 f"No file is text: {some(skipped)}. If they are in UTF-16, set data.encoding."
             )
     for assumed, names in files_by_assumed.items():
-        found.notes += encoding_notes(assumed, names)
-    if skipped:
-        what = counted(len(skipped), "hidden, binary or linked file")
-        found.notes.append(f"Skipped {what}: {some(skipped)}.")
-    return checked(found)
+        corpus.notices += encoding_notices(assumed, names)
+    corpus.notices += skipped_files(skipped, "hidden, binary or linked")
+    return checked(corpus)
 
 
 def _split(content: str, separator: str | None) -> Iterator[tuple[int, str]]:
     """Yields each text of a file, after the number of the line that it starts on."""
-    lines, start = re.split(r"\r\n?|\n", content.rstrip()), 0
+    lines = re.split(r"\r\n?|\n", content.rstrip())
+    start = 0
     for end in [i for i, line in enumerate(lines) if line.strip() == separator] + [len(lines)]:
         if start < len(lines):
             yield start + 1, "\n".join(lines[start:end])
         start = end + 1
 
 
-def checked(found: Texts) -> Texts:
+def checked(corpus: Texts) -> Texts:
     """Refuses too many texts, and notes those with damaged characters."""
-    require_count(len(found.texts), "records", "Keep a sample of the texts.")
-    found.texts = list(map(_whole, found.texts))
-    found.chats = [tuple(Message(*map(_whole, each)) for each in chat) for chat in found.chats]
-    if count := sum("\ufffd" in text for text in found.texts):
-        found.notes.append(f"Found damaged characters (U+FFFD) in {counted(count, 'text')}.")
-    return found
+    require_count(len(corpus.texts), "records", "Keep a sample of the texts.")
+    corpus.texts = list(map(_whole, corpus.texts))
+    corpus.chats = [
+        tuple(Message(*map(_whole, message)) for message in chat) for chat in corpus.chats
+    ]
+    count = sum("\ufffd" in text for text in corpus.texts)
+    if count:
+        text = f"Found damaged characters (U+FFFD) in {counted(count, 'text')}."
+        corpus.notices.append(note("damaged_characters", text, count=count))
+    return corpus
 
 
 def _whole(text: str) -> str:

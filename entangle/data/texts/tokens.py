@@ -7,14 +7,17 @@ padding, and a lower one stands for a token of a prompt, which the model only re
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 
 from entangle.data.dataset import Tokenizer
 from entangle.data.texts.chats import Chat, Template, answers_in
 from entangle.errors import UsageError
+from entangle.types import Array
 
+Tokens = TypeVar("Tokens", np.ndarray, Array)
 PADDING = -1
 _BINS = 1024
 
@@ -22,7 +25,8 @@ _BINS = 1024
 class Bytes:
     """A tokenizer with one token for each byte of UTF-8, and one that starts a text."""
 
-    size, start = 257, 256
+    size = 257
+    start = 256
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
@@ -45,22 +49,25 @@ class Pretrained:
             raise UsageError(f"Cannot read {path}: {error}. Copy or download it again.") from error
         # From 1.0 only a compiled tokenizer encodes, so the type depends on the version.
         self._tokenizer: Any = loaded.compile() if hasattr(loaded, "compile") else loaded
-        self.size, self.start = size, start
+        self.size = size
+        self.start = start
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        found = [list(each.ids) for each in encoded]
-        if (highest := max((max(each, default=0) for each in found), default=0)) >= self.size:
+        tokens = [list(encoding.ids) for encoding in encoded]
+        highest = max((max(ids, default=0) for ids in tokens), default=0)
+        if highest >= self.size:
             raise UsageError(
                 f"The tokenizer gives the token {highest:,}, and the model has only {self.size:,}. "
                 "Use the tokenizer that belongs to the model."
             )
-        return found
+        return tokens
 
     def ends(self) -> tuple[int, ...]:
         """Returns the two tokens between which an encoder reads a text, such as BERT's [CLS]."""
-        (found,) = self._tokenizer.encode_batch([""], add_special_tokens=True)
-        if len(ends := tuple(found.ids)) != 2:
+        (encoding,) = self._tokenizer.encode_batch([""], add_special_tokens=True)
+        ends = tuple(encoding.ids)
+        if len(ends) != 2:
             raise UsageError(
                 f"The tokenizer puts {len(ends)} special tokens around a text, and an encoder's "
                 "puts two. Use the tokenizer that belongs to the model."
@@ -86,7 +93,7 @@ def encode_chat(chat: Chat, template: Template, tokenizer: Tokenizer) -> list[in
         return []
     text, spans = template.render(chat)
     whole, *beginnings = tokenizer.encode([text, *(text[:end] for span in spans for end in span)])
-    marked = [context(token) for token in whole]
+    marked = context(np.array(whole)).tolist()
     for before, through in zip(beginnings[::2], beginnings[1::2], strict=True):
         # The space before an answer can join its first token.
         first = next((n for n, token in enumerate(before) if token != whole[n]), len(before))
@@ -94,7 +101,7 @@ def encode_chat(chat: Chat, template: Template, tokenizer: Tokenizer) -> list[in
     return marked[1:] if whole[0] == tokenizer.start else marked
 
 
-def context(tokens: Any) -> Any:
+def context(tokens: Tokens) -> Tokens:
     """Turns tokens into labels that a model reads but is not scored on, or those back again."""
     return PADDING - 1 - tokens
 
@@ -112,7 +119,7 @@ def padded(encoded: Sequence[list[int]], length: int) -> np.ndarray:
     return labels
 
 
-def inputs_for(labels: np.ndarray, start: int, xp: Any = np) -> np.ndarray:
+def inputs_for(labels: Tokens, start: int, xp: ModuleType = np) -> Tokens:
     """Returns a model's inputs: the labels shifted right by one, after the start token."""
     read = xp.where(labels < PADDING, context(labels), labels)
     shifted = xp.pad(read[:, :-1], ((0, 0), (1, 0)), constant_values=start)
