@@ -23,6 +23,7 @@ from entangle.components import POSITIVE, Trait
 from entangle.data.answers import Classes
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Statistics
+from entangle.data.tables.numbers import as_number
 from entangle.defenses import Defense
 from entangle.engine.procedure import Procedure
 from entangle.engine.stages import Stage, in_order
@@ -271,8 +272,10 @@ def mislabeled(seed: int, labels: np.ndarray, count: int, classes: int) -> np.nd
     return changed
 
 
-def _loosely(name: str) -> str:
-    return name.casefold().removesuffix(".")
+def _loosely(name: str) -> str | float:
+    """A class may be spelled 038.9 in one file, and 38.9 in another or in an older model."""
+    number = as_number(name)
+    return number if number is not None else name.casefold().removesuffix(".")
 
 
 def _named_weights(given: object) -> Mapping[Any, Any]:

@@ -23,6 +23,7 @@ from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, in_order
+from entangle.messages import Notice, note
 from entangle.models import pretrained
 from entangle.models.hub.preprocessing import chat_template
 from entangle.models.network import Network
@@ -60,8 +61,8 @@ class LanguageModeling(Task):
         """Tokenizes the texts."""
         tokenizer, template = tokenizing.tokenizer(cls.kind), None
         if texts.chats:
-            template, notes = _template_of(tokenizing.pretrained)
-            texts = dataclasses.replace(texts, notes=[*texts.notes, *notes])
+            template, notices = _template_of(tokenizing.pretrained)
+            texts = dataclasses.replace(texts, notices=[*texts.notices, *notices])
             # A model reads a chat from the template's own first token, with none before it.
             if template.source != chats.PLAIN:
                 opening = template.render(chats.pair(_QUESTION, "Key"))[0]
@@ -183,13 +184,14 @@ def _per_token(sample: Sample, suffix: str) -> Estimate:
     return sample.mean(sample.found[suffix]) / sample.mean(sample.found["_tokens"])
 
 
-def _template_of(name: str | None) -> tuple[chats.Template, list[str]]:
+def _template_of(name: str | None) -> tuple[chats.Template, list[Notice]]:
     source, special = chat_template(pretrained.find(name).files) if name else (None, {})
     if source:
         dated = f"The chat template takes the date to be {chats.TODAY:%B %d, %Y}."
-        return chats.Template(source, special), [dated] * ("strftime_now" in source)
-    note = "The model has no chat template, so each message became a line such as 'user: Hello'."
-    return chats.Template(), [note]
+        notices = [note("template_date", dated)] if "strftime_now" in source else []
+        return chats.Template(source, special), notices
+    text = "The model has no chat template, so each message became a line such as 'user: Hello'."
+    return chats.Template(), [note("no_chat_template", text)]
 
 
 class TextReadings(Readings):

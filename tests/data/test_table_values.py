@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from entangle.data.answers import Classes
 from entangle.data.tables import read_table
 from entangle.errors import UsageError
 from entangle.messages import notes_among
+from entangle.tasks.classification import Classification
 
 RNG = np.random.RandomState(0)
 AGES = RNG.randint(20, 80, 200)
@@ -235,3 +237,9 @@ def test_a_counter_a_unit_and_a_total_change_no_record(
     data = read_table(path, standardize=False)
     np.testing.assert_array_equal(data.inputs, amounts[:, None].astype(np.float32))
     np.testing.assert_array_equal(data.labels, KINDS[:count])
+
+
+def test_labels_match_a_model_that_spells_their_numbers_otherwise(read):
+    data = read(table(x=AGES[:4], label=["250.00", "038.9"] * 2))
+    task = Classification(data).in_terms_of(Classes(("250", "38.9")))[0]
+    assert task.dataset.labels.tolist() == [0, 1, 0, 1]
