@@ -9,7 +9,7 @@ from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from entangle.defenses.base import Taught
-from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, in_rounds
+from entangle.engine.stages import Data, Loop, LoopProcedure, Model, in_rounds
 from entangle.engine.train import Recipe, Trainer
 from entangle.models.network import FIXED, Network
 from entangle.numerics import trees

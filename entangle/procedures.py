@@ -6,8 +6,7 @@ from flax import struct
 
 from entangle import ensembles, masks, scorers
 from entangle.components import settings_of
-from entangle.engine.procedure import Data, Loop, LoopProcedure, Model, Procedure, Rows
-from entangle.engine.stages import describe
+from entangle.engine.stages import Data, Loop, LoopProcedure, Model, Procedure, Rows, describe
 from entangle.engine.train import Recipe, Trainer, reestimate_statistics
 from entangle.models.network import Network, merged, sample_inputs
 from entangle.numerics import trees

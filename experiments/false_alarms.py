@@ -15,9 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from entangle.attacks import signal, suite, surrogates
+from entangle.attacks.design import membership_of
 from entangle.attacks.signals import Signals, centered_signals
 from entangle.audit.leakage import Auditor, Leakage
-from entangle.audit.membership import membership_of
 from entangle.stats.intervals import Estimate
 
 MODELS, RECORDS, POPULATION, CLASSES, FEATURES, RESAMPLES = 8, 400, 200, 5, 12, 500

@@ -6,7 +6,7 @@ from scipy.special import softmax
 import entangle
 from entangle import procedures, scorers
 from entangle.defenses import Defense
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.engine.train import Recipe
 from entangle.models.classifiers import MLP
 from entangle.models.network import Network

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import entangle
-from entangle.audit.people import rows_of_each
+from entangle.audit.splits import rows_of_each
 from entangle.defenses import Defense
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.engine.train import Recipe
 from entangle.models.classifiers import MLP
 from entangle.models.network import Network

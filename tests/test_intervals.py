@@ -5,7 +5,7 @@ from hypothesis import strategies
 from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from entangle.audit.membership import in_pairs
+from entangle.audit.splits import in_pairs
 from entangle.stats.intervals import Estimate, Resamples, highest
 from entangle.stats.ranking import Ranking, Sides
 

@@ -5,8 +5,8 @@ import pytest
 
 import entangle
 from entangle import procedures
-from entangle.audit.membership import Assignment
 from entangle.audit.queries import QueryWeights
+from entangle.audit.splits import Assignment
 from entangle.defenses import CCL, Defense
 from entangle.engine.fleet import Fleet, model_key, stream_number
 from entangle.engine.train import Recipe

@@ -9,8 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import entangle
-from entangle.engine.procedure import Procedure
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Procedure, Stage
 from entangle.report import terminal
 from entangle.results import Results
 from entangle.store import workdir

@@ -1,20 +1,20 @@
-"""One attack that joins LiRA, RMIA and per-class calibration, with weights learned from shadows.
+"""The attacks that combine several signals, with weights that they learn from the shadows.
 
-Some of a target's shadows stand in as targets, each attacked by the remaining shadows. Their
-membership is known, so a logistic regression can learn what each piece of evidence, and each pair
-of them, is worth for this kind of model. The target and its partner take no part in that.
+A target and its partner take no part in that learning. It would pick up any pattern in who is a
+member, so these attacks all need an `independent` design.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from scipy import special
+from scipy import ndimage, special
 
 from entangle.attacks import likelihood_ratio
 from entangle.attacks.base import Attack, Needs, Scored
 from entangle.attacks.design import IN, OUT, Membership, Moments
-from entangle.attacks.signals import Signals
+from entangle.attacks.signals import LOGITS, Signals
 
 #: The logistic regression has few weights, and gains little from more examples.
 _STAND_IN_GROUPS = 2
@@ -25,6 +25,20 @@ _NEWTON_STEPS = 6
 _PRODUCT_SCALE = 0.3
 #: The first two views of a record: its probability, and φ less the mean of its class.
 _PROBABILITY, _CALIBRATED = range(2)
+#: In `Influence`, a direction's gain is averaged with those of so many that have a like variance.
+_NEIGHBORS = 15
+#: The ridge penalty of the linear fit, as a share of a direction's mean sum of squares.
+_LINEAR_PENALTY = 0.01
+#: The gains are few, and this bounds the time that each target takes.
+_MOST_GAIN_SHADOWS = 30
+#: Keeps a match finite where the shadows all agree.
+_TINY = 1e-8
+#: How far `Joint` pulls each record's gap between IN and OUT toward what like records show.
+SHRINKAGE = 0.9
+#: Signals can repeat each other, as φ and the label's logit do with two classes.
+_COVARIANCE_RIDGE = 1e-4
+#: The covariance has few entries, and gains nothing from more residuals than about this many.
+_MOST_RESIDUALS = 2**16
 
 
 class Combined(Attack):
@@ -142,3 +156,127 @@ def _logistic(features: np.ndarray, answers: np.ndarray) -> np.ndarray:
         slope = features @ (answers - predicted) - _LOGISTIC_RIDGE * weights
         weights += np.linalg.solve(weighted @ weighted.T + ridge, slope).astype(np.float32)
     return weights
+
+
+class Influence(Attack):
+    """Adds each record's match with its expected push to the evidence of `Combined`.
+
+    It is made for students that learn from a teacher's answers. A student may never see a member,
+    but the member still pushed the teacher along its own gradient. For a model that is nearly
+    linear, that is the member's input times its error in every class. The student copies that push
+    only in the directions that its own inputs cover well. So this attack learns from the shadows
+    how much of a push comes through in each direction, and looks for what is left of it in the
+    target. It reads the wrong classes' logits too, which φ mostly ignores.
+
+    Attributes:
+        signals: Further signals to take as evidence.
+    """
+
+    signals: tuple[str, ...] = ()
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(shadows=2, targets=5, signals=(LOGITS, *self.signals), independent=True)
+
+    def score_all(self, signals: Signals, design: Membership) -> Scored:
+        logits = signals.extras[LOGITS]
+        inputs = signals.inputs
+        assert inputs is not None  # Whatever offers the logits gives the inputs too.
+        slopes = _linear_fits(inputs, logits)
+        further = [name for name in self.signals if name in signals.extras]
+        is_label = signals.labels[:, None] == np.arange(logits.shape[-1])
+        for group in design.groups:
+            shadows = design.shadows(group)[:_MOST_GAIN_SHADOWS]
+            models = np.concatenate([group, shadows])
+            errors = is_label - special.softmax(logits[shadows].mean(0), axis=-1)
+            changes = slopes[models] - slopes[shadows].mean(0)
+            match = matches(inputs, errors.astype(np.float32), changes, design.is_member[shadows])
+            extended = signals.of_models(models, further)
+            extended.extras["match"] = match[..., None]
+            scored = _combined_scores(extended, design.among(models), [*further, "match"])
+            yield group, next(scored)[1]  # The targets come first.
+
+
+def _linear_fits(inputs: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Returns `[models, directions, classes]` slopes of each model's centered logits."""
+    gram = inputs.T.astype(np.float64) @ inputs
+    gram += (_LINEAR_PENALTY * np.trace(gram) / len(gram) + 1e-12) * np.eye(len(gram))
+    slopes = np.linalg.inv(gram).astype(np.float32) @ (inputs.T @ logits)
+    return slopes - slopes.mean(-1, keepdims=True)
+
+
+def matches(
+    inputs: np.ndarray, errors: np.ndarray, changes: np.ndarray, is_in: np.ndarray
+) -> np.ndarray:
+    """Returns `[models, records]`: how well each model's change matches each record's push.
+
+    Args:
+        inputs: `[records, directions]`, with the directions in order of variance.
+        errors: `[records, classes]`, the true label less the typical prediction.
+        changes: `[models, directions, classes]`, the slopes less the shadows' mean. The shadows
+            come last.
+        is_in: `[shadows, records]`, who trained on what.
+    """
+    of_shadows = changes[-len(is_in) :]
+    signs = (is_in - is_in.mean(0)).astype(np.float32)
+    pushes = inputs.T @ (signs[..., None] * errors)
+    gains = (pushes * of_shadows).sum((0, 2)) / (np.square(pushes).sum((0, 2)) + _TINY)
+    gains = ndimage.uniform_filter1d(gains, _NEIGHBORS, mode="nearest")
+    weights = gains / (np.square(of_shadows).mean((0, 2)) + _TINY)
+    return np.stack([(inputs @ (weights[:, None] * change) * errors).sum(-1) for change in changes])
+
+
+class Joint(Attack):
+    """One likelihood ratio over all of a record's probes.
+
+    Probes mostly move together from one model to the next. Dividing by their covariance cancels
+    that, and leaves the contrasts that only membership moves, such as a dent between a record and
+    its surroundings.
+
+    Attributes:
+        signals: The probes to read.
+    """
+
+    signals: tuple[str, ...]
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(shadows=2, targets=5, signals=self.signals, independent=True)
+
+    @property
+    def memory(self) -> int:
+        return 64
+
+    def score_all(self, signals: Signals, design: Membership) -> Scored:
+        probes = [signals.extras[name] for name in self.signals if name in signals.extras]
+        # With augmentation, the further queries are of the mirror image.
+        values = np.concatenate([*probes, signals.records[..., 1:]], axis=-1)
+        return joint_scores(values, signals.labels, design)
+
+
+def joint_scores(values: np.ndarray, labels: np.ndarray, design: Membership) -> Scored:
+    """Yields each group of targets, with its scores from `[models, records, signals]` values."""
+    values = _less_class_means(values, labels)
+    for group, moments in design.moments(values):
+        shadows = design.shadows(group)
+        centers = moments.centers()
+        middle = centers.mean(0)
+        gap = centers[IN] - centers[OUT]
+        sample = slice(None, None, math.ceil(len(shadows) * len(middle) / _MOST_RESIDUALS))
+        expected = np.where(design.is_member[shadows, sample, None], *centers[[IN, OUT], sample])
+        residuals = (values[shadows, sample] - expected).reshape(-1, values.shape[-1])
+        covariance = residuals.T @ residuals / len(residuals)
+        covariance += np.diag(_COVARIANCE_RIDGE * np.diag(covariance) + 1e-12)
+        predictors = np.c_[np.ones(len(middle)), middle]
+        typical = predictors @ np.linalg.lstsq(predictors, gap)[0]
+        direction = (SHRINKAGE * typical + (1 - SHRINKAGE) * gap) @ np.linalg.inv(covariance)
+        yield group, ((values[group] - middle) * direction).sum(-1)
+
+
+def _less_class_means(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Removes each model's bias toward each class. It reads no membership."""
+    centered = values.astype(np.float64)
+    order = np.argsort(labels, stable=True)
+    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        centered[:, rows] -= centered[:, rows].mean(1, keepdims=True)
+    return centered

@@ -7,6 +7,7 @@ signal in the shadows that did not train on it (OUT), and in those that did (IN)
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
@@ -90,9 +91,9 @@ class Membership(abc.ABC):
     def independent(self) -> bool:
         """Whether counting a record's IN shadows says nothing about the target."""
 
-    @abc.abstractmethod
     def among(self, models: np.ndarray, records: np.ndarray | slice = slice(None)) -> "Membership":
         """Returns the membership of only some models, on only some records."""
+        return membership_of(self.is_member[models][:, records])
 
     @functools.cached_property
     def units(self) -> np.ndarray:
@@ -159,6 +160,87 @@ class Membership(abc.ABC):
         Partners stay together.
         """
         return Resamples.draw(seed, self.units[self.targets], records, count, people)
+
+
+class Pairs(Membership):
+    """Models in pairs that split the records between them, so each record is IN for half."""
+
+    paired = True
+    independent = True
+
+    def moments(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, Moments]]:
+        if self.limit is not None or len(self.groups) < 2:
+            yield from super().moments(values)
+            return
+
+        def summarize(pair: np.ndarray) -> Moments:
+            return Moments.of_pair(values[pair], self.is_member[pair[0]])
+
+        # Joining the pairs before a target with those after it takes linear time in all, and
+        # unlike subtracting from a total, never touches the target's own numbers.
+        after = list(itertools.accumulate(map(summarize, self.groups[:0:-1]), Moments.merge))
+        before = summarize(self.groups[0])
+        yield self.groups[0], after.pop()
+        for group in self.groups[1:]:
+            yield group, before.merge(after.pop()) if after else before
+            before = before.merge(summarize(group))
+
+
+class Unpaired(Membership):
+    """Any other design, such as coin flips, or a fixed number of IN models for each record."""
+
+    paired = False
+
+    @functools.cached_property
+    def independent(self) -> bool:
+        # With free draws, the counts vary as much as coin flips would make them.
+        counts = self.is_member.sum(0)
+        chances = self.is_member.mean(1)
+        excess = counts.var() / np.sum(chances * (1 - chances)) - 1
+        return bool(abs(excess) < min(4 * np.sqrt(2 / len(counts)), 0.5))
+
+
+class OneTarget(Membership):
+    """One given model, which comes first. Any others are its shadows, and are not attacked."""
+
+    paired = False
+
+    @functools.cached_property
+    def targets(self) -> np.ndarray:
+        return np.arange(1)
+
+    @functools.cached_property
+    def groups(self) -> list[np.ndarray]:
+        return [self.targets]
+
+    @functools.cached_property
+    def independent(self) -> bool:
+        shadows = self.is_member[self.shadows(self.targets)]
+        return bool(shadows.any()) and membership_of(shadows).independent
+
+
+def membership_of(
+    is_member: np.ndarray, limit: int | None = None, people: np.ndarray | None = None
+) -> Membership:
+    """Returns the design that a `[models, records]` table of booleans follows."""
+    free = Unpaired(is_member, limit, people)
+    paired = len(free.targets) == len(is_member) and all(
+        len(group) == 2 and is_member[group, 0].sum() == 1 for group in free.groups
+    )
+    return Pairs(is_member, limit, people) if paired else free
+
+
+def outside_the_design(design: Membership) -> np.ndarray:
+    """Marks the records that a design with a fixed IN count leaves out: always IN, or never.
+
+    Left in, they would hide the design, and so let the counts give membership away.
+    """
+    targets = len(design.targets)
+    counts = design.is_member[design.targets].sum(0)
+    constant = counts % targets == 0
+    others = counts[~constant]
+    slack = 1 if targets > 5 else 0
+    return constant & bool(targets > 2 and others.size and np.ptp(others) <= slack)
 
 
 def sides_of(is_in: np.ndarray) -> np.ndarray:

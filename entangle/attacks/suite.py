@@ -6,10 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from entangle.attacks.base import Attack, FunctionAttack, Needs
-from entangle.attacks.combined import Combined
+from entangle.attacks.combined import Combined, Influence, Joint
 from entangle.attacks.design import Membership
-from entangle.attacks.influence import Influence
-from entangle.attacks.joint import Joint
 from entangle.attacks.likelihood_ratio import RMIA, LiRA
 from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold

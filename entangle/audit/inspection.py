@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from entangle import masks
 from entangle.audit.leakage import Auditor
-from entangle.engine.procedure import HostProcedure, Model
+from entangle.engine.stages import HostProcedure, Model
 from entangle.entanglement import entanglement_statistics
 from entangle.models.network import layer_kind
 from entangle.numerics import trees

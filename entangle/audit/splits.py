@@ -1,4 +1,7 @@
-"""Splits a data set into the pool, the reference set and the test set.
+"""Deals out a study's records: to the three sets, and then to the models.
+
+`split` divides the data into the pool, the reference set and the test set. An `Assignment` gives
+each pair of models the two halves of the pool. Both keep each person's records together.
 
 Draws use `RandomState`, whose streams NumPy keeps fixed, because stored models depend on them.
 """
@@ -8,15 +11,17 @@ import hashlib
 
 import numpy as np
 
-from entangle.audit.people import in_matched_twos, numbered, rows_of_each
 from entangle.data.dataset import Dataset
-from entangle.engine.procedure import Data
+from entangle.data.limits import require_memory
+from entangle.engine.stages import Data
 from entangle.errors import UsageError
 
 MIN_POOL = 20
 MIN_HELD_OUT = 5
-#: The random stream of the records' order.
+#: Random streams. The canaries have 1 and 4.
 _ORDER = 0
+_MEMBERS = 2
+_KNOWN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,3 +154,134 @@ def has_twin(inputs: np.ndarray) -> np.ndarray:
 def count_of(size: float, total: int) -> int:
     """Reads a size below 1 as a share of the total, and any other as a count."""
     return round(size * total) if size < 1 else int(size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """Which records each model may use.
+
+    Attributes:
+        pool: The size of the pool.
+        reference: The size of the reference set.
+        validation: How many records at the reference set's end no model ever uses.
+        pool_people: If records belong to people, those of the pool, numbered in matched twos.
+        reference_people: Those of the reference set, likewise.
+    """
+
+    seed: int
+    pool: int
+    reference: int
+    validation: int
+    pool_people: np.ndarray | None = None
+    reference_people: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, seed: int, splits: Splits, validation: float) -> "Assignment":
+        """`validation` is a share of the reference set, or a count."""
+        reference = len(splits.reference)
+        pool_people = splits.people_of(splits.pool)
+        people = splits.people_of(splits.reference)
+        held_out = reference - _whole_twos(reference - count_of(validation, reference), people)
+        if not 0 < held_out < reference:
+            raise UsageError(
+                f"data.validation holds out {held_out} of the {reference} reference records. "
+                "It must hold out some, and leave some."
+            )
+        return cls(seed, len(splits.pool), reference, held_out, pool_people, people)
+
+    @property
+    def audited(self) -> int:
+        """How many records at the reference set's start are used by only half of the models.
+
+        That lets the same attacks measure what a defense gives away about the reference set.
+        """
+        return _whole_twos((self.reference - self.validation) // 8 * 2, self.reference_people)
+
+    @property
+    def audited_people(self) -> np.ndarray | None:
+        """The people of the `audited` records."""
+        return None if self.reference_people is None else self.reference_people[: self.audited]
+
+    def members(self, models: np.ndarray) -> np.ndarray:
+        """`[models, pool]`: who trains on what."""
+        return in_pairs(self.seed, models, self.pool, people=self.pool_people)
+
+    def known(self, models: np.ndarray) -> np.ndarray:
+        """`[models, reference]`: the non-members that each model's score and defense get."""
+        flags = np.tile(np.arange(self.reference)[::-1] >= self.validation, (len(models), 1))
+        halves = in_pairs(self.seed, models, self.audited, _KNOWN, self.audited_people)
+        flags[:, : self.audited] = halves
+        return flags
+
+
+def in_pairs(
+    seed: int,
+    models: np.ndarray,
+    records: int,
+    stream: int = _MEMBERS,
+    people: np.ndarray | None = None,
+) -> np.ndarray:
+    """`[models, records]`: models 2i and 2i + 1 split the records, or their people, between them.
+
+    A model's row depends on its index alone, so more models leave the earlier ones as they are.
+    """
+    rows = []
+    for pair, side in zip(*np.divmod(models, 2), strict=True):
+        rng = np.random.RandomState([seed, stream, pair])
+        if people is None:
+            rows.append(rng.permutation(records) % 2 == side)
+        else:  # Each side gets half of the people of each size, and so half of the rows.
+            sizes = np.bincount(people)
+            rank = np.argsort(np.lexsort([rng.permutation(len(sizes)), sizes]))
+            rows.append(rank[people] % 2 == side)
+    return np.stack(rows)
+
+
+def _whole_twos(count: int, people: np.ndarray | None) -> int:
+    """Lowers a number of leading records until it parts no person, and no two who are matched."""
+    if people is None or not 0 < count < len(people):
+        return count
+    return int(np.searchsorted(people, people[count] // 2 * 2))
+
+
+def numbered(people: np.ndarray) -> np.ndarray:
+    """Replaces people's names with numbers from 0, in the order in which they first appear."""
+    _, first, person = np.unique(people, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[person]
+
+
+def rows_of_each(people: np.ndarray) -> np.ndarray:
+    """Returns `[people, most rows]`: each person's rows, padded with -1. `people` is numbered."""
+    sizes = np.bincount(people)
+    order = np.argsort(people, stable=True)
+    what = f"Listing {len(sizes):,} people, of whom one has {sizes.max():,} rows,"
+    require_memory(16 * len(sizes) * int(sizes.max()), what, "Keep fewer rows of that person.")
+    table = np.full((len(sizes), sizes.max()), -1, np.int32)
+    table[np.arange(sizes.max()) < sizes[:, None]] = order
+    return table
+
+
+def in_matched_twos(table: np.ndarray) -> np.ndarray:
+    """Lists the rows of some people, so that each is next to another with as many rows.
+
+    Any split that parts every such two then gives both sides the same number of rows, which lets
+    all models share one compiled program. A person who has no equal is cut to the size of the next
+    smaller such person. If their number is odd, the smallest of them is left out.
+
+    Args:
+        table: Some of the rows of `rows_of_each`, in the order to keep as far as possible.
+    """
+    sizes = (table >= 0).sum(1)
+    order = np.argsort(sizes, stable=True)
+    ends = np.searchsorted(sizes[order], sizes[order], side="right")
+    is_odd = (np.arange(len(order)) == ends - 1) & (np.bincount(sizes)[sizes[order]] % 2 == 1)
+    unmatched = order[is_odd][is_odd.sum() % 2 :]
+    twos = np.concatenate([order[~is_odd], unmatched]).reshape(-1, 2)
+    twos = twos[np.argsort(twos.min(1))]
+    kept = np.arange(table.shape[1]) < sizes[twos].min(1)[:, None, None]
+    return table[twos][np.broadcast_to(kept, (*twos.shape, table.shape[1]))]
+
+
+def mean_by_person(values: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """Turns `[models, records]` into `[models, people]`. `people` is numbered."""
+    return np.stack([np.bincount(people, row) for row in values]) / np.bincount(people)

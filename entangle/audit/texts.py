@@ -16,7 +16,7 @@ from flax import struct
 from entangle.audit.queries import BATCH_SIZE, Query
 from entangle.data.dataset import Tokenizer
 from entangle.data.texts.tokens import PADDING
-from entangle.engine.procedure import Data, Model, Procedure
+from entangle.engine.stages import Data, Model, Procedure
 from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.numerics import losses, trees

@@ -22,8 +22,7 @@ from flax.traverse_util import flatten_dict
 
 from entangle.attacks.signals import KKT, SPAN, log_odds
 from entangle.audit.queries import BATCH_SIZE
-from entangle.engine.procedure import Data, Model, Procedure
-from entangle.engine.stages import Workload
+from entangle.engine.stages import Data, Model, Procedure, Workload
 from entangle.models import ALL_MODELS
 from entangle.models.family import Family
 from entangle.models.network import Network, as_floats, sample_inputs

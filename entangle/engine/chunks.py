@@ -15,7 +15,7 @@ from flax import struct
 
 from entangle.engine import hosts
 from entangle.engine.devices import Waves
-from entangle.engine.procedure import Data, LoopProcedure, Procedure
+from entangle.engine.stages import Data, LoopProcedure, Procedure
 from entangle.models.network import Network
 from entangle.types import Array, PyTree, Scalar
 

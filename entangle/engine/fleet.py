@@ -16,13 +16,7 @@ import numpy as np
 
 from entangle.engine import chunks, hosts
 from entangle.engine.devices import Mapper, PerModel, Waves, filled_rows
-from entangle.engine.procedure import (
-    Data,
-    HostProcedure,
-    LoopProcedure,
-    OutsideProcedure,
-    Procedure,
-)
+from entangle.engine.stages import Data, HostProcedure, LoopProcedure, OutsideProcedure, Procedure
 from entangle.models.network import Network
 from entangle.numerics import secret_keys, trees
 from entangle.types import Array, PyTree, Scalar, Variables

@@ -15,7 +15,7 @@ from flax import struct
 
 from entangle import masks
 from entangle.defenses.base import Defense, Step
-from entangle.engine.procedure import Rows, in_rounds
+from entangle.engine.stages import Rows, in_rounds
 from entangle.models.network import Network, split_state
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables

@@ -7,8 +7,7 @@ import numpy as np
 
 from entangle.attacks import suite
 from entangle.attacks.signals import KKT, SPAN, WHITE_BOX, Signals
-from entangle.audit.exposure import Exposure
-from entangle.audit.leakage import Auditor, Estimates, Leakage, from_shadows, worst_of
+from entangle.audit.leakage import Auditor, Estimates, Exposure, Leakage, from_shadows, worst_of
 from entangle.results import (
     AUC,
     CLASS_COLUMN,

@@ -10,15 +10,14 @@ import numpy as np
 
 from entangle import procedures
 from entangle.attacks import suite
+from entangle.attacks.design import OneTarget
 from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.audit import shadowless, weights
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import OneTarget
-from entangle.audit.people import numbered
+from entangle.audit.splits import numbered
 from entangle.audit.weights import QueryKKT, dense_layers
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Workload
+from entangle.engine.stages import Data, Workload
 from entangle.errors import UsageError
 from entangle.measure import comparisons, doubts
 from entangle.measure.findings import Findings, Records

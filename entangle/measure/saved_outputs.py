@@ -8,12 +8,11 @@ from typing import Any, cast
 import numpy as np
 
 from entangle.attacks import suite, surrogates
-from entangle.attacks.design import Membership
+from entangle.attacks.design import Membership, membership_of, outside_the_design
 from entangle.attacks.signals import Signals
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import membership_of, outside_the_design
-from entangle.audit.people import numbered
+from entangle.audit.splits import numbered
 from entangle.data.limits import require_memory
 from entangle.data.outputs.reader import Outputs, Predictions
 from entangle.errors import UsageError

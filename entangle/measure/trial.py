@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from entangle.attacks import suite
+from entangle.attacks.design import membership_of
 from entangle.attacks.signals import SPAN, Signals
 from entangle.audit import epsilon
 from entangle.audit.leakage import Auditor, Leakage
-from entangle.audit.membership import membership_of
-from entangle.audit.people import mean_by_person, numbered
+from entangle.audit.splits import mean_by_person, numbered
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
 from entangle.measure.measures import Measures

@@ -12,8 +12,7 @@ from entangle import ensembles, procedures
 from entangle.components import Component
 from entangle.defenses import DEFENSES, Defense
 from entangle.defenses.base import Ensemble, TrainingRun
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Stage, Workload
+from entangle.engine.stages import Data, Stage, Workload
 from entangle.engine.train import Recipe
 from entangle.errors import NotApplicableError, UsageError, running_users_code
 from entangle.numerics import trees

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from flax import struct
 
-from entangle.audit.probes import DRAWS, SWAPPED
+from entangle.audit.queries import DRAWS, SWAPPED
 from entangle.components import label, recorded
 from entangle.data.limits import require_memory
 from entangle.engine import estimators
-from entangle.engine.procedure import FAILURE, Data, OutsideProcedure
+from entangle.engine.stages import FAILURE, Data, OutsideProcedure
 from entangle.errors import NotApplicableError, UsageError, running_users_code, unknown
 from entangle.models.network import as_floats
 from entangle.settings.arms import ArmSettings

@@ -8,12 +8,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from entangle.attacks import suite
-from entangle.attacks.design import Membership
+from entangle.attacks.design import Membership, membership_of
 from entangle.attacks.signals import SPAN, Signals
 from entangle.audit.inspection import Inspect, MeasureEntanglement
-from entangle.audit.membership import Assignment, membership_of
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Stage, digest
+from entangle.audit.splits import Assignment
+from entangle.engine.stages import Data, Stage, digest
 from entangle.errors import NotApplicableError, UsageError, choose
 from entangle.measure.comparisons import Yardstick
 from entangle.messages import counted

@@ -5,8 +5,7 @@ import json
 from collections.abc import Callable
 
 from entangle import procedures
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Stage, digest
+from entangle.engine.stages import Data, Stage, digest
 from entangle.errors import choose
 from entangle.plan import architecture, estimators
 from entangle.plan.architecture import Architecture

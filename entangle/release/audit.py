@@ -15,8 +15,7 @@ from entangle import files
 from entangle.data.statistics import Statistics
 from entangle.engine import devices
 from entangle.engine.fleet import model_key, stream_number
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Workload, digest
+from entangle.engine.stages import Data, Workload, digest
 from entangle.errors import UsageError
 from entangle.measure.findings import Findings
 from entangle.measure.one_model import (

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from entangle.audit.people import numbered, rows_of_each
-from entangle.audit.splits import Splits
+from entangle.audit.splits import Splits, numbered, rows_of_each
 from entangle.data.dataset import Dataset
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.errors import UsageError
 from entangle.numerics import trees
 from entangle.plan import loading

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from entangle import files
-from entangle.audit.people import numbered, rows_of_each
-from entangle.engine.procedure import Data
+from entangle.audit.splits import numbered, rows_of_each
+from entangle.engine.stages import Data
 from entangle.errors import UsageError
 from entangle.measure.one_model import OneModelAudit, read_weights
 from entangle.plan import loading

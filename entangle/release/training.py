@@ -14,8 +14,7 @@ from entangle.data.statistics import Coarse, Noisy, holders
 from entangle.defenses import accounting
 from entangle.defenses.dpsgd import DEFAULT_EPSILON
 from entangle.engine.fleet import Fleet
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Data, Stage
 from entangle.errors import UsageError
 from entangle.measure.one_model import read_model
 from entangle.messages import counted, some

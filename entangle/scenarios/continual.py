@@ -14,7 +14,7 @@ from flax import struct
 from entangle import masks
 from entangle.components import AMOUNT, COUNT, Component, Trait, one_of
 from entangle.defenses.base import Defense, Step
-from entangle.engine.procedure import Data, Loop, Model, Procedure
+from entangle.engine.stages import Data, Loop, Model, Procedure
 from entangle.engine.train import Trainer
 from entangle.models.network import Network
 from entangle.numerics import trees

@@ -10,7 +10,7 @@ import optax
 from entangle import masks
 from entangle.components import AMOUNT, COUNT, POSITIVE, Component, Rule, Trait, one_of
 from entangle.defenses import accounting
-from entangle.engine.procedure import Data, Loop, Model
+from entangle.engine.stages import Data, Loop, Model
 from entangle.engine.train import train
 from entangle.models.network import Network
 from entangle.numerics import trees

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from entangle.attacks.base import Attack
-from entangle.attacks.combined import Combined
-from entangle.attacks.joint import Joint
+from entangle.attacks.combined import Combined, Joint
 from entangle.attacks.likelihood_ratio import LiRA
 from entangle.attacks.threshold import Threshold
-from entangle.engine.procedure import HostProcedure, Model
+from entangle.engine.stages import HostProcedure, Model
 from entangle.models.network import Network, as_floats
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients

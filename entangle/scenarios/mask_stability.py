@@ -9,8 +9,7 @@ import numpy as np
 from entangle import masks
 from entangle.audit.inspection import Inspect
 from entangle.engine.fleet import Fleet
-from entangle.engine.procedure import Data, Model, Procedure
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Data, Model, Procedure, Stage
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.plan.arm import Arm

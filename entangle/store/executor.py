@@ -9,8 +9,7 @@ from entangle.audit.queries import Query
 from entangle.engine import hosts
 from entangle.engine.chunks import Snapshot, Watch
 from entangle.engine.fleet import Fleet
-from entangle.engine.procedure import FAILURE, OutsideProcedure
-from entangle.engine.stages import Stage, in_order
+from entangle.engine.stages import FAILURE, OutsideProcedure, Stage, in_order
 from entangle.numerics import trees
 from entangle.progress import Progress, say
 from entangle.store.base import DamagedError, Storage

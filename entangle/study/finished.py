@@ -11,8 +11,7 @@ from entangle import procedures
 from entangle.attacks import suite
 from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
 from entangle.engine.fleet import Fleet
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Data, Stage
 from entangle.errors import UsageError, choose
 from entangle.measure.one_model import AuditedRecords, Shadows, joined, read_model
 from entangle.numerics import trees

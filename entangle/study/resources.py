@@ -15,7 +15,7 @@ from entangle import procedures
 from entangle.attacks import suite
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import Auditor
-from entangle.audit.probes import QueryLogits
+from entangle.audit.queries import QueryLogits
 from entangle.data.limits import require_memory
 from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from entangle.attacks.design import membership_of
 from entangle.audit import splits
-from entangle.audit.membership import in_pairs, membership_of
-from entangle.audit.people import numbered
+from entangle.audit.splits import in_pairs, numbered
 from entangle.engine.stages import KINDS_WITH_WEIGHTS
 from entangle.errors import UsageError, choose
 from entangle.models.network import Network

@@ -7,9 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from entangle.audit.membership import Assignment
 from entangle.audit.queries import Query
-from entangle.audit.splits import Splits
+from entangle.audit.splits import Assignment, Splits
 from entangle.components import Trait
 from entangle.data.answers import AnyAnswers
 from entangle.data.dataset import Dataset

@@ -15,17 +15,14 @@ from entangle.attacks.signals import LOGITS, Signals, centered_signals, signal
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import Assignment
-from entangle.audit.probes import QueryLogits, QueryNearby
-from entangle.audit.queries import Query, QueryRelease, QueryScores
-from entangle.audit.splits import Splits
+from entangle.audit.queries import Query, QueryLogits, QueryNearby, QueryRelease, QueryScores
+from entangle.audit.splits import Assignment, Splits
 from entangle.components import POSITIVE, Trait
 from entangle.data.answers import Classes
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Statistics
 from entangle.defenses import Defense
-from entangle.engine.procedure import Procedure
-from entangle.engine.stages import Stage, in_order
+from entangle.engine.stages import Procedure, Stage, in_order
 from entangle.errors import UsageError, choose
 from entangle.messages import some
 from entangle.models.network import Network

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from entangle.audit.probes import QuerySwappedTokens
+from entangle.audit.queries import QuerySwappedTokens
 from entangle.components import Trait
 from entangle.data.dataset import Dataset
 from entangle.data.texts import datasets, tokens

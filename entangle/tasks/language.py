@@ -12,8 +12,7 @@ import numpy as np
 from entangle.attacks import suite, threshold
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import Assignment
-from entangle.audit.splits import Splits
+from entangle.audit.splits import Assignment, Splits
 from entangle.audit.texts import QueryText, Secrets, plant
 from entangle.components import Trait
 from entangle.data.answers import Perplexity
@@ -21,8 +20,7 @@ from entangle.data.dataset import Dataset, Tokenizer
 from entangle.data.texts import chats, datasets, tokens
 from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Stage, in_order
+from entangle.engine.stages import Data, Stage, in_order
 from entangle.models import pretrained
 from entangle.models.hub.preprocessing import chat_template
 from entangle.models.network import Network

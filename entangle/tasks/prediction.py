@@ -10,17 +10,14 @@ import numpy as np
 from entangle.attacks import suite, surrogates
 from entangle.attacks.signals import WHITE_BOX
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import Assignment
-from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby
-from entangle.audit.queries import Query, QueryWeights
-from entangle.audit.splits import Splits
+from entangle.audit.queries import FitSurrogates, Query, QueryLogits, QueryNearby, QueryWeights
+from entangle.audit.splits import Assignment, Splits
 from entangle.data.array_encoder import ArrayEncoder
 from entangle.data.encoder import Encoder
 from entangle.data.images.encoder import ImageEncoder
 from entangle.data.tables.encoder import TableEncoder
 from entangle.defenses import Defense
-from entangle.engine.procedure import Data, Procedure
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Data, Procedure, Stage
 from entangle.procedures import Training
 from entangle.stats.intervals import Estimate
 from entangle.tasks.base import AuditOptions, Found, Task

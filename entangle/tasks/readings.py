@@ -11,11 +11,9 @@ from entangle.attacks.signals import KKT, LOGITS, SPAN, Signals
 from entangle.audit import weights
 from entangle.audit.leakage import Auditor
 from entangle.audit.learning import unseen_by
-from entangle.audit.membership import Assignment
-from entangle.audit.splits import Splits
+from entangle.audit.splits import Assignment, Splits
 from entangle.audit.weights import DenseLayer, QueryKKT, dense_layers
-from entangle.engine.procedure import Data, Procedure
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Data, Procedure, Stage
 from entangle.stats.intervals import Estimate
 from entangle.tasks.utility import Sample, Utility
 

@@ -10,10 +10,8 @@ from entangle.attacks.signals import residual_signals
 from entangle.attacks.surrogates import ResidualSurrogates
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import Assignment
-from entangle.audit.probes import QueryNearbyResiduals
-from entangle.audit.queries import QueryResiduals
-from entangle.audit.splits import Splits
+from entangle.audit.queries import QueryNearbyResiduals, QueryResiduals
+from entangle.audit.splits import Assignment, Splits
 from entangle.components import Trait
 from entangle.data.answers import Quantity
 from entangle.data.dataset import Dataset

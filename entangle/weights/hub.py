@@ -11,7 +11,7 @@ import jax
 
 from entangle import procedures
 from entangle.data.answers import Classes
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.errors import UsageError
 from entangle.measure.one_model import read_model
 from entangle.messages import some

@@ -8,9 +8,9 @@ from scipy import special, stats
 from timing import python, timed
 
 from entangle.attacks import suite
-from entangle.attacks.design import Membership
+from entangle.attacks.design import Membership, membership_of
 from entangle.attacks.signals import Signals
-from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.splits import in_pairs
 
 MODELS, RECORDS, POPULATION, CLASSES = 64, 50_000, 10_000, 10
 

@@ -8,12 +8,12 @@ import numpy as np
 from workloads import MOMENTUM, WEIGHT_DECAY, Workload
 
 from entangle import procedures
-from entangle.audit.membership import Assignment
 from entangle.audit.queries import Query
+from entangle.audit.splits import Assignment
 from entangle.defenses import DPSGD, Defense
 from entangle.engine import devices
 from entangle.engine.fleet import Fleet
-from entangle.engine.procedure import Data, Procedure
+from entangle.engine.stages import Data, Procedure
 from entangle.engine.train import Recipe
 from entangle.models import MODELS
 from entangle.models.network import Network

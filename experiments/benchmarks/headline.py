@@ -96,9 +96,9 @@ def _attackers(work: Workload, attacks: Sequence[str]) -> Iterator[tuple[int, Sc
     import fleets
 
     from entangle.attacks import signal, suite
+    from entangle.attacks.design import OneTarget
     from entangle.attacks.signals import Signals
     from entangle.attacks.surrogates import Surrogates
-    from entangle.audit.membership import OneTarget
 
     fleet, pool, shadows = fleets.fleet_for(work), work.pool, []
     probed = sorted(suite.signals_for(suite.named(attacks)) & {*Surrogates.names})

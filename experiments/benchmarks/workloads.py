@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from entangle.audit.membership import in_pairs
+from entangle.audit.splits import in_pairs
 
 MOMENTUM, WEIGHT_DECAY, TEST_RECORDS = 0.9, 5e-4, 1000
 # JAX would otherwise reserve most of a GPU that PyTorch needs too.

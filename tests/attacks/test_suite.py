@@ -7,8 +7,9 @@ import pytest
 
 from entangle import UsageError, attacks, metrics
 from entangle.attacks import suite
+from entangle.attacks.design import membership_of
 from entangle.attacks.signals import Signals
-from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.splits import in_pairs
 from entangle.stats.intervals import Resamples
 from entangle.stats.ranking import Ranking, Sides
 

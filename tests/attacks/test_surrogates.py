@@ -8,10 +8,11 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics.pairwise import rbf_kernel
 
 from entangle.attacks import suite, surrogates
+from entangle.attacks.design import membership_of
 from entangle.attacks.signals import Signals
 from entangle.attacks.surrogates import Surrogates
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.splits import in_pairs
 
 ATTACKS = ["lira", "surrogate", "joint", "joint_kernel", "combined_probes"]
 

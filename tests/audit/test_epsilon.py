@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from entangle.audit import epsilon
-from entangle.audit.membership import in_pairs
+from entangle.audit.splits import in_pairs
 
 MEMBERSHIP = in_pairs(0, np.arange(8), 400)
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from entangle.attacks import suite
-from entangle.attacks.design import IN, sides_of
+from entangle.attacks.design import IN, membership_of, sides_of
 from entangle.attacks.signals import Signals
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.splits import in_pairs
 
 MODELS, RECORDS, RUNS = 8, 400, 20
 ATTACKS = "loss", "lira", "lira_offline", "rmia", "rmia_offline"

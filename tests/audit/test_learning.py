@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from entangle.attacks.design import membership_of
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.splits import in_pairs
 
 MEMBERS = in_pairs(0, np.arange(4), 400)
 EVEN, SKEWED = np.arange(400) % 4, (np.arange(400) % 10 == 0).astype(int)

@@ -10,14 +10,14 @@ from sklearn.metrics import roc_auc_score
 
 from entangle import procedures
 from entangle.attacks import suite
+from entangle.attacks.design import membership_of
 from entangle.attacks.signals import Signals
 from entangle.audit import splits
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import Assignment, in_pairs, membership_of
-from entangle.audit.people import rows_of_each
+from entangle.audit.splits import Assignment, in_pairs, rows_of_each
 from entangle.defenses import DPSGD, Defense
 from entangle.defenses.base import Step
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.engine.train import Recipe
 from entangle.measure.measures import Measures
 from entangle.models.classifiers import MLP

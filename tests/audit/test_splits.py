@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from entangle.audit import splits
-from entangle.audit.membership import Assignment, in_pairs
+from entangle.audit.splits import Assignment, in_pairs
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(60, 300))

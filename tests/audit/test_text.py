@@ -9,7 +9,7 @@ from scipy import special
 
 from entangle.audit.texts import QueryText, plant
 from entangle.data.texts import tokens
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 
 
 def test_a_texts_numbers_follow_their_definitions_and_ignore_padding():

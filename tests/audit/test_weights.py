@@ -10,8 +10,9 @@ from sklearn.metrics import roc_auc_score
 
 import entangle
 from entangle.attacks import suite
+from entangle.attacks.design import membership_of
 from entangle.attacks.signals import SPAN, Signals, log_odds
-from entangle.audit.membership import in_pairs, membership_of
+from entangle.audit.splits import in_pairs
 from entangle.audit.weights import (
     KKT_RIDGE,
     MOST_HELD,
@@ -21,8 +22,7 @@ from entangle.audit.weights import (
     coefficients,
     dense_layers,
 )
-from entangle.engine.procedure import Data
-from entangle.engine.stages import Workload
+from entangle.engine.stages import Data, Workload
 from entangle.models import CNN, MLP
 from entangle.models.network import Network
 from entangle.report import terminal

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from entangle.attacks import suite
-from entangle.attacks.design import Membership, Moments, sides_of
+from entangle.attacks.design import Membership, Moments, OneTarget, membership_of, sides_of
 from entangle.attacks.signals import Signals
-from entangle.audit.membership import OneTarget, in_pairs, membership_of
+from entangle.audit.splits import in_pairs
 from entangle.metrics import auc
 
 rng = np.random.RandomState(0)

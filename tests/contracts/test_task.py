@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from entangle.audit import splits
-from entangle.audit.membership import Assignment
+from entangle.audit.splits import Assignment
 from entangle.data.arrays import from_arrays
 from entangle.data.texts.in_memory import as_texts
 from entangle.data.texts.reader import Texts

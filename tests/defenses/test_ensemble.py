@@ -10,7 +10,7 @@ from entangle import ensembles
 from entangle.defenses import CrossFit, Defense, EnsembleToReference, EnsembleToSynthetic
 from entangle.defenses.base import Ensemble, Taught, Teacher
 from entangle.defenses.distillation import crossed
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.engine.train import Recipe
 from entangle.models.classifiers import MLP
 from entangle.models.network import Network

@@ -10,7 +10,7 @@ from entangle.defenses import DPSGD, accounting
 from entangle.defenses import dpsgd as private
 from entangle.defenses.base import Step, TrainingRun
 from entangle.engine.fleet import model_key
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.engine.train import Recipe, train
 from entangle.models import CNN, MLP, ViT
 from entangle.models.network import Network

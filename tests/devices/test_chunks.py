@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from entangle import procedures
-from entangle.audit.membership import Assignment
+from entangle.audit.splits import Assignment
 from entangle.defenses import DPSGD, Defense
 from entangle.engine import chunks
 from entangle.engine.devices import Mapper
 from entangle.engine.fleet import Fleet, model_key, stream_number
-from entangle.engine.procedure import Data, in_rounds
+from entangle.engine.stages import Data, in_rounds
 from entangle.engine.train import Recipe
 from entangle.models.network import Network
 

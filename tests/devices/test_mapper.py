@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from entangle import UsageError
-from entangle.audit.membership import Assignment
+from entangle.audit.splits import Assignment
 from entangle.engine.devices import Mapper
 from entangle.engine.fleet import Fleet
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 
 
 def scaled(factor, row):

@@ -7,7 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import entangle
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.plan import architecture, loading
 from entangle.plan.base_model import Counts
 from entangle.plan.planner import Planner

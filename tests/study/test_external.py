@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import entangle
 from entangle import attacks
-from entangle.audit.membership import in_pairs
+from entangle.audit.splits import in_pairs
 
 
 def aucs(outputs):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import entangle
-from entangle.engine.procedure import Procedure
-from entangle.engine.stages import Stage
+from entangle.engine.stages import Procedure, Stage
 from entangle.store.blocks import Store
 
 FIRST = Stage("initial", Procedure())

@@ -7,8 +7,7 @@ import pytest
 
 from entangle import UsageError
 from entangle.audit.queries import Query
-from entangle.engine.procedure import Procedure
-from entangle.engine.stages import Stage, Workload
+from entangle.engine.stages import Procedure, Stage, Workload
 from entangle.store.blocks import GRADIENTS, Store
 from entangle.store.executor import Executor
 

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import entangle
-from entangle.audit.membership import in_pairs
+from entangle.audit.splits import in_pairs
 from entangle.engine.fleet import Fleet
 from entangle.procedures import Rewind
 from entangle.report import terminal

@@ -5,10 +5,10 @@ import pytest
 from scipy.special import logit, softmax
 
 from entangle.attacks.surrogates import Surrogates
-from entangle.audit import probes
-from entangle.audit.probes import FitSurrogates, QueryLogits, QueryNearby, QuerySwappedTokens
+from entangle.audit import queries
+from entangle.audit.queries import FitSurrogates, QueryLogits, QueryNearby, QuerySwappedTokens
 from entangle.engine import train
-from entangle.engine.procedure import Data
+from entangle.engine.stages import Data
 from entangle.models.network import Network
 
 
@@ -36,8 +36,8 @@ def by_hand(inputs, weights, labels):
 
 
 def test_on_a_table_a_linear_model_gives_the_logits_of_the_mean_mixture(monkeypatch):
-    monkeypatch.setattr(probes, "BATCH_SIZE", 4)
-    monkeypatch.setattr(probes, "DRAWS", 1000)
+    monkeypatch.setattr(queries, "BATCH_SIZE", 4)
+    monkeypatch.setattr(queries, "DRAWS", 1000)
     rng = np.random.RandomState(0)
     inputs, weights = rng.normal(size=(11, 4)).astype("f4"), rng.normal(size=(4, 3)) / 2
     data, labels = split(inputs)
