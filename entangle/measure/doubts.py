@@ -3,8 +3,7 @@
 import numpy as np
 from scipy import special
 
-from entangle.attacks.design import Membership
-from entangle.audit.membership import OneTarget
+from entangle.attacks.design import Membership, OneTarget
 from entangle.messages import Notice, warning
 from entangle.stats.intervals import Estimate, Interval
 

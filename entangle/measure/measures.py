@@ -8,9 +8,8 @@ import numpy as np
 from entangle.attacks import suite
 from entangle.attacks.signals import KKT, SPAN, WHITE_BOX
 from entangle.audit import epsilon
-from entangle.audit.exposure import Exposure
-from entangle.audit.leakage import Estimates, Leakage, from_shadows, worst_of
-from entangle.audit.people import mean_by_person, numbered
+from entangle.audit.leakage import Estimates, Exposure, Leakage, from_shadows, worst_of
+from entangle.audit.splits import mean_by_person, numbered
 from entangle.measure import doubts
 from entangle.measure.evidence import ArmEvidence, Viewpoint
 from entangle.messages import Notice

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from entangle.attacks import suite
+from entangle.attacks.design import membership_of
 from entangle.attacks.signals import SPAN, Signals
 from entangle.audit import splits
 from entangle.audit.leakage import Auditor
-from entangle.audit.membership import membership_of
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
 from entangle.measure.evidence import ArmEvidence, Evidence, Records, Viewpoint, summarize

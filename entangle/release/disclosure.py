@@ -11,8 +11,9 @@ from entangle.messages import some
 from entangle.models.hub import INPUT_FILES
 from entangle.release import serving
 from entangle.report import cautions
-from entangle.results import Json, Protected, Shipped, as_json
+from entangle.results import Protected, Shipped, as_json
 from entangle.tasks import Task
+from entangle.types import Json
 
 #: The entries of a summary that an ε covers. The rest are exact sizes, hashes and figures.
 _COVERED = (

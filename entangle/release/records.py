@@ -7,9 +7,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from entangle.audit.people import numbered, rows_of_each
-from entangle.audit.splits import Splits
-from entangle.engine.procedure import Data
+from entangle.audit.splits import Splits, numbered, rows_of_each
+from entangle.engine.stages import Data
 from entangle.errors import UsageError
 from entangle.measure.one_model import AuditedRecords
 from entangle.messages import Notice, warning

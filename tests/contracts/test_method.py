@@ -8,7 +8,8 @@ import entangle
 from entangle import scenarios
 from entangle.engine.fleet import Fleet
 from entangle.plan import planner
-from entangle.plan.planner import Method, OutsideEstimator
+from entangle.plan.arm import Method
+from entangle.plan.planner import OutsideEstimator
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
 from entangle.study.run import checked_plan

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from entangle.audit.membership import membership_of
+from entangle.attacks.design import membership_of
 from entangle.data.dataset import Dataset
 from entangle.measure import doubts
 from entangle.stats.intervals import Estimate
