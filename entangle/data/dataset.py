@@ -12,6 +12,9 @@ from entangle.types import Json
 if TYPE_CHECKING:  # Only images need Pillow.
     from entangle.data.images.pixels import Resizing
 
+#: A column of numbers with more different values than this is cut into quartiles.
+_MOST_NUMBERS = 12
+
 
 class Tokenizer(Protocol):
     """Converts between texts and token ids, with a vocabulary that is fixed in advance.
@@ -68,7 +71,7 @@ class Dataset:
         encoding: JSON-ready description of how the source's columns became `inputs`.
         tokenizer: For texts, the tokenizer that made `inputs` and `labels`.
         people: `[records]` strings that say whose record each is, if the user named such a column.
-        subgroups: By column name, `[records]` strings by which leakage is reported apart.
+        subgroup_cells: By column name, the cells that `subgroups` are made from.
         layout: For a table, how it was saved.
         resizing: For images, how they were brought to a pretrained model's size, if they were.
         rare: For a table that was read for publishing, by column, the texts that few people hold.
@@ -83,7 +86,7 @@ class Dataset:
     encoding: tuple[Json, ...] = ()
     tokenizer: Tokenizer | None = None
     people: np.ndarray | None = None
-    subgroups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    subgroup_cells: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     layout: Layout | None = None
     resizing: "Resizing | None" = None
     rare: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
@@ -103,6 +106,11 @@ class Dataset:
         return warnings_among(self.notices)
 
     @property
+    def subgroups(self) -> dict[str, np.ndarray]:
+        """By column name, `[records]` strings by which leakage is reported apart."""
+        return {name: subgroup_names(cells) for name, cells in self.subgroup_cells.items()}
+
+    @property
     def kind(self) -> str:
         """The kind of records: `texts`, `images` or `features`."""
         if self.tokenizer:
@@ -113,3 +121,24 @@ class Dataset:
     def persons(self) -> np.ndarray | None:
         """Like `people`, with a number in place of each name."""
         return None if self.people is None else np.unique_inverse(self.people).inverse_indices
+
+
+def subgroup_names(cells: np.ndarray) -> np.ndarray:
+    """Returns each row's category, or its quartile in a column of many numbers.
+
+    Rows of several tables are joined first, so that they share their quartiles. Names that are
+    already made stay as they are.
+    """
+    if not cells.dtype.names:
+        return cells
+    values = cells["number"]
+    known = ~np.isnan(values)
+    if len(set(cells["name"][known])) <= _MOST_NUMBERS:
+        return cells["name"]
+    names = np.full(len(cells), "missing", object)
+    quartile = np.searchsorted(np.quantile(values[known], [0.25, 0.5, 0.75]), values)
+    for part in (known & (quartile == number) for number in np.unique(quartile[known])):
+        low = values[part].min()
+        high = values[part].max()
+        names[part] = f"{low:g}" if low == high else f"{low:g} to {high:g}"
+    return names.astype(str)

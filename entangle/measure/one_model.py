@@ -16,6 +16,7 @@ from entangle.attacks.threshold import Threshold
 from entangle.audit import shadowless, weights
 from entangle.audit.leakage import Auditor
 from entangle.audit.splits import numbered
+from entangle.data.dataset import subgroup_names
 from entangle.engine.stages import Data, Workload
 from entangle.errors import UsageError
 from entangle.measure import doubts
@@ -51,7 +52,7 @@ class AuditedRecords(NamedTuple):
 
     Attributes:
         people: Whose record each is, if that is known.
-        columns: By column, each record's subgroup.
+        columns: By column, the cells from which `subgroup_names` makes subgroups.
         rows: Where each is in its source.
     """
 
@@ -67,7 +68,9 @@ class AuditedRecords(NamedTuple):
         dataset = task.dataset
         sides = np.full(len(dataset.labels), is_member)
         examples = dataset.inputs, dataset.labels
-        return cls(examples, sides, dataset.people, task.subgroups, dataset.rows)
+        return cls(
+            examples, sides, dataset.people, task.subgroups | dataset.subgroups, dataset.rows
+        )
 
     @property
     def size(self) -> int:
@@ -239,7 +242,8 @@ def evidence_of(
     is_member = np.vstack([records.is_member, *(shadows.is_member if shadows else ())])
     design = OneTarget(is_member, None, people)
     everyone = {RECORDS: np.ones(records.size, bool)}
-    auditor = Auditor(design, everyone, options.seed, options.resamples, records.columns)
+    columns = {name: subgroup_names(cells) for name, cells in records.columns.items()}
+    auditor = Auditor(design, everyone, options.seed, options.resamples, columns)
     fitting = shadowless.CrossFitting.of(*task.features(records.examples), is_member[0], people)
     pretrained = pretrained and functools.cache(pretrained)
     observed: dict[str, ArmEvidence] = {}

@@ -72,7 +72,9 @@ def evidence_of(outputs: Outputs, source: str, asked: Sequence[object] | None) -
         notices += doubts.mismatched_columns(
             "population_logits", outputs.population.logits, test.targets
         )
-    notices += [*doubts.people_on_both_sides(design), *outputs.notices]
+    notices += doubts.people_on_both_sides(design)
+    # Whatever was converted casts doubt here, since the arrays are all that the audit sees.
+    notices += [dataclasses.replace(notice, is_warning=True) for notice in outputs.notices]
     # The responses are as large as the logits, so only their figures are kept for the attacks.
     arm = ArmEvidence(
         attacker=Viewpoint(auditor, signals, attacks),
@@ -81,7 +83,6 @@ def evidence_of(outputs: Outputs, source: str, asked: Sequence[object] | None) -
         is_stated=not mismatched,  # Members fit the wrong labels worse too, which is no inversion.
     )
     constant = task.constant_responses(labels, test.targets).repeated(len(logits))
-    # Here whatever was converted casts doubt, since the arrays are all that the audit sees.
     data = summarize(task, source, auditor, notices)
     return Evidence(
         data=dataclasses.replace(data, notes=[notice.text for notice in outputs.notices]),

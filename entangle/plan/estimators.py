@@ -2,7 +2,6 @@
 
 import copy
 import os
-from typing import Any
 
 import numpy as np
 from flax import struct
@@ -62,7 +61,7 @@ class FitEstimator(OutsideProcedure):
     `logits` that the surrogates are fitted on.
     """
 
-    estimator: object = struct.field(pytree_node=False)
+    estimator: estimators.SupportsFit = struct.field(pytree_node=False)
     code: CodeFingerprint = struct.field(pytree_node=False)
     task: Prediction = struct.field(pytree_node=False)
 
@@ -87,13 +86,15 @@ class FitEstimator(OutsideProcedure):
                 readings.append(self._read(outputs, data))
         return {name: np.stack([read[name] for read in readings]) for name in readings[0]}
 
-    def fit_one(self, records: Examples) -> Any:
+    def fit_one(self, records: Examples) -> estimators.SupportsFit:
         """Returns a copy of the estimator, fitted on some records in this process with no seed."""
         with running_users_code(f"In fitting, {self.users_code()}", "Check its settings."):
             fresh = estimators.unseeded(self.estimator)
             return estimators.fit(fresh, flattened(records[0]), records[1], self.task.outputs)
 
-    def read_one(self, fitted: object, targets: np.ndarray, data: Data) -> dict[str, np.ndarray]:
+    def read_one(
+        self, fitted: estimators.SupportsFit, targets: np.ndarray, data: Data
+    ) -> dict[str, np.ndarray]:
         """Gives what `run` does for one model, of an estimator that was fitted on these targets."""
         queries = self._queries(data)
         seen = np.unique(targets)

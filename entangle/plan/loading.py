@@ -8,17 +8,17 @@ from typing import Any
 from entangle.audit import splits
 from entangle.data import arrays, sources
 from entangle.data.dataset import Dataset
+from entangle.data.encoder import Encoder
 from entangle.data.statistics import Statistics
+from entangle.data.tables.encoder import TableEncoder
 from entangle.data.texts import in_memory
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
-from entangle.messages import notes_among
 from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields, DataFields, Field, ModelFields
 from entangle.tasks import Task, Tokenizing, inputs, task_for
-from entangle.types import Json, Source
+from entangle.types import Source
 
-Encoding = tuple[Json, ...]
 #: The readers' keyword arguments, each with the field that sets it.
 _READER_OPTIONS: dict[str, Field[Any]] = {
     "label": DataFields.label,
@@ -40,22 +40,24 @@ _READER_OPTIONS: dict[str, Field[Any]] = {
 def load_task(
     settings: Settings,
     given: Source | None = None,
-    encoding: Encoding = (),
+    like: Encoder | None = None,
     statistics: Statistics | None = None,
 ) -> Task:
     """Reads `(inputs, labels[, people])`, texts, chats, or a source, by default `data.source`.
 
-    A table's columns take another table's `encoding`, if one is given. Otherwise they are fitted
-    with `statistics`, by default as in a study.
+    A table's columns are encoded `like` another table's, if that is given. Otherwise they are
+    fitted with `statistics`, by default as in a study.
     """
     named = (settings.values[field.path] for field in (ModelFields.name, ModelFields.pretrained))
     expected = inputs.Expected.by(*named)
     resizing = None
     if expected.images:
         resizing = inputs.resizing_for(str(settings.model.pretrained), settings.data.image_size)
-    if not (statistics or encoding):
-        statistics = Statistics(settings.data.min_people)
-    prepared = {"encoding": encoding, "resizing": resizing, "statistics": statistics}
+    prepared: dict[str, object] = {"resizing": resizing}
+    if isinstance(like, TableEncoder):
+        prepared |= {"encoding": like.columns, "layout": like.layout}
+    else:
+        prepared["statistics"] = statistics or Statistics(settings.data.min_people)
     records = _read(settings, given, expected, prepared)
     if resizing and isinstance(records, Dataset):
         records = inputs.resized(records, resizing)
@@ -91,7 +93,7 @@ def name_of(settings: Settings, given: Source | None) -> str:
 def describe(task: Task, source: str) -> str:
     """Says what was read, and anything that was dropped or filled."""
     heading = f"Read {len(task.dataset.labels):,} {task.description} from {source}."
-    return "\n".join([heading, *notes_among(task.dataset.notices)])
+    return "\n".join([heading, *task.dataset.notes])
 
 
 def _read(

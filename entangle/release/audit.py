@@ -79,7 +79,7 @@ class _Folder:
         return cls(serving, variables, summary)
 
     @property
-    def encoding(self) -> loading.Encoding:
+    def encoding(self) -> tuple[Json, ...]:
         """How a table's columns become its inputs."""
         return getattr(self.serving.inputs, "columns", ())
 
@@ -143,7 +143,7 @@ class _Sources:
                 "made from different data. Leave out --shadows, or pass the model's own study."
             )
         if self.folder.encoding != task.dataset.encoding:
-            task = loading.load_task(self.settings, study.data, self.folder.encoding)
+            task = loading.load_task(self.settings, study.data, self.folder.serving.inputs)
         return study.reading_of(task.in_terms_of(answers)[0])
 
     def read_members(self, given: Source | None) -> Task:
@@ -164,7 +164,7 @@ class _Sources:
                     "The model's training records are missing. Pass them as --members."
                 )
         elif folder:
-            task = loading.load_task(self.settings, given, folder.encoding)
+            task = loading.load_task(self.settings, given, folder.serving.inputs)
             if task.answers.kind != folder.serving.answers.kind:
                 raise UsageError(f"The members are {task.description}, unlike the model's data.")
             task, notices = task.in_terms_of(folder.serving.answers)

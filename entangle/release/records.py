@@ -1,5 +1,6 @@
 """Sorts the records for making one model: its members, known non-members, and a test set."""
 
+import dataclasses
 import functools
 import numbers
 import secrets
@@ -91,7 +92,7 @@ def without_members(settings: Settings, task: Task) -> Roles:
 
 def read_like(settings: Settings, given: Source, like: Task) -> tuple[Task, list[Notice]]:
     """Reads further records, with their inputs and targets as in another task."""
-    task = loading.load_task(settings, given, like.dataset.encoding)
+    task = loading.load_task(settings, given, like.encoder)
     inputs = task.dataset.inputs, like.dataset.inputs
     further, own = (f"{array.dtype}{list(array.shape[1:])}" for array in inputs)
     if further != own:
@@ -100,10 +101,11 @@ def read_like(settings: Settings, given: Source, like: Task) -> tuple[Task, list
             "Prepare both in the same way."
         )
     task, notices = task.in_terms_of(like.answers)
-    return task, [
-        *(each for each in task.dataset.notices if each not in like.dataset.notices),
-        *notices,
-    ]
+    if like.dataset.layout:  # Such as the categories that the model has never seen.
+        for notice in task.dataset.notices:
+            text = f"In {loading.name_of(settings, given)}: {notice.text}"
+            notices.append(dataclasses.replace(notice, text=text))
+    return task, notices
 
 
 def overlap(members: AuditedRecords, others: AuditedRecords) -> list[Notice]:

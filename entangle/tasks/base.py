@@ -133,11 +133,6 @@ class Task(abc.ABC):
         return digest((self.dataset.inputs, self.dataset.labels))[:16]
 
     @property
-    def target_scaling(self) -> dict[str, float] | None:
-        """The `mean` and `scale` that turn a model's output into a prediction, if it needs any."""
-        return None
-
-    @property
     @abc.abstractmethod
     def encoder(self) -> Encoder:
         """How new records become inputs, as these did."""

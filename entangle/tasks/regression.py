@@ -88,10 +88,6 @@ class Regression(Prediction):
     def strata(self) -> np.ndarray:
         return np.searchsorted(np.quantile(self._raw, np.arange(1, 10) / 10), self._raw)
 
-    @property
-    def target_scaling(self) -> dict[str, float]:
-        return {"mean": self._mean, "scale": self._scale}
-
     def standardized(self, values: np.ndarray) -> np.ndarray:
         """Returns targets or predictions in the units that the models work in."""
         return ((values - self._mean) / self._scale).astype(np.float32)

@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 import entangle
 from entangle.audit import splits
 from entangle.release.records import ShippingRows
-from entangle.report import one_model, terminal
+from entangle.report import cautions, terminal
 from entangle.results import OneModel, Protected, Shipped
 from entangle.stats.intervals import Interval
 from entangle.store import checkpoints
@@ -292,7 +292,7 @@ def test_protects_reference_records_are_no_non_members_and_its_output_defense_is
     assert audit.non_members == made["records"]["test"] == 150
     found, said = results["arms"]["model"]["test_log_loss"], made["after"]["test_log_loss"]
     assert found["value"] == pytest.approx(said["value"], abs=1e-5)
-    assert "of the raw outputs" in one_model.notes(audit)[-1]
+    assert "of the raw outputs" in cautions.of_one_model(audit)[-1]
 
 
 @pytest.mark.parametrize("units", ["raw", "standardized", "neither"])

@@ -17,7 +17,7 @@ from entangle.data.outputs.logits import (
     gather_numbered,
 )
 from entangle.errors import UsageError, unknown
-from entangle.messages import Notice, counted, note, notes_among, some, warnings_among
+from entangle.messages import Notice, counted, note, some
 from entangle.metrics import as_membership
 
 REQUIRED = ("logits", "labels", "membership")
@@ -56,16 +56,6 @@ class Outputs:
     notices: tuple[Notice, ...]
     inputs: np.ndarray | None = None
     people: np.ndarray | None = None
-
-    @property
-    def notes(self) -> list[str]:
-        """The sentences of the notices that are no warnings."""
-        return notes_among(self.notices)
-
-    @property
-    def warnings(self) -> list[str]:
-        """The sentences of the warnings."""
-        return warnings_among(self.notices)
 
     def only(self, rows: np.ndarray) -> "Outputs":
         """Keeps the records at `rows`, and notes the rest as seen by all target models or none."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from entangle.data.dataset import subgroup_names
 from entangle.data.tables.cells import MISSING, Column
 from entangle.data.tables.numbers import flag_words
 from entangle.errors import UsageError
@@ -47,8 +48,6 @@ def is_counter(column: Column, values: np.ndarray) -> bool:
     return bool(distinct == len(cells) and expected_ties >= _MANY_TIES)
 
 
-#: A column of numbers with more different values than this is cut into quartiles.
-_MOST_NUMBERS = 12
 _MOST_SUBGROUPS = 200
 _PERSON = r"patient|person|subject|user|customer|client|participant|respondent|student|household"
 _PERSON_NAME = re.compile(
@@ -70,24 +69,18 @@ def people_in(column: Column) -> np.ndarray:
 
 
 def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
-    """Returns each row's category, or its quartile in a column of many numbers."""
-    names = np.array([name or "missing" for name in column.categories], object)
-    known = ~np.isnan(values)
-    if known.sum() > _MOST_NUMBERS and not flag_words(column, values).any():
-        names[~known] = "missing"
-        cells = np.repeat(values[known], column.counts[known])
-        quartile = np.searchsorted(np.quantile(cells, [0.25, 0.5, 0.75]), values)
-        for part in (known & (quartile == number) for number in np.unique(quartile[known])):
-            low = values[part].min()
-            high = values[part].max()
-            names[part] = f"{low:g}" if low == high else f"{low:g} to {high:g}"
-    count = len(set(names))
+    """Returns each row's `name` and any `number`, from which `subgroup_names` makes subgroups."""
+    names = np.array([name or "missing" for name in column.categories])
+    cells = np.empty(len(names), [("name", names.dtype), ("number", float)])
+    cells["name"] = names
+    cells["number"] = np.nan if flag_words(column, values).any() else values
+    count = len(set(subgroup_names(cells[column.codes])))
     if count > _MOST_SUBGROUPS:
         raise UsageError(
             f"audit.by names {column.name!r}, which has {count:,} different values, and the limit "
             f"is {_MOST_SUBGROUPS}. Merge some. For a column that names people, use data.group."
         )
-    return names.astype(str)[column.codes]
+    return cells[column.codes]
 
 
 def repeated_ids(columns: Sequence[Column]) -> list[Notice]:

@@ -124,7 +124,7 @@ def read_table(
         encoding=encoder.columns,
         people=people,
         rare=rare,
-        subgroups=subgroups,
+        subgroup_cells=subgroups,
         layout=encoder.layout,
     )
 

@@ -143,5 +143,5 @@ def _dataset(
         notices=(*corpus.notices, *notices),
         tokenizer=tokenizer,
         people=None if corpus.people is None else corpus.people[chosen],
-        subgroups={name: values[chosen] for name, values in corpus.subgroups.items()},
+        subgroup_cells={name: values[chosen] for name, values in corpus.subgroups.items()},
     )
