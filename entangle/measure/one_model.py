@@ -68,9 +68,8 @@ class AuditedRecords(NamedTuple):
         dataset = task.dataset
         sides = np.full(len(dataset.labels), is_member)
         examples = dataset.inputs, dataset.labels
-        return cls(
-            examples, sides, dataset.people, task.subgroups | dataset.subgroups, dataset.rows
-        )
+        columns = task.subgroups | dataset.subgroup_cells
+        return cls(examples, sides, dataset.people, columns, dataset.rows)
 
     @property
     def size(self) -> int:

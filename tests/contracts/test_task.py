@@ -17,6 +17,7 @@ from entangle.data.texts.reader import Texts
 from entangle.models import MODELS
 from entangle.models.network import Network
 from entangle.report.wording import MEASURES
+from entangle.results import ERRORS
 from entangle.stats.intervals import Estimate, Resamples
 from entangle.tasks import Task, Tokenizing, task_for
 from entangle.tasks.classification import mislabeled
@@ -73,7 +74,8 @@ def test_its_signal_falls_as_its_loss_rises_and_gives_every_measure(task):
 def test_a_worse_model_has_a_cost_and_the_report_agrees_on_the_direction(task):
     for utility in task.utilities:
         better, worse = (Estimate(value, np.full(2, value)) for value in (0.9, 0.8))
-        if not MEASURES[utility.name].higher_is_better:
+        assert utility.name in MEASURES
+        if utility.name in ERRORS:
             better, worse = worse, better
         assert utility.cost(better, worse).value > 0 == utility.cost(worse, worse).value
 
