@@ -10,6 +10,7 @@ from entangle.configs import sweep
 from ml_collections import ConfigDict
 
 import entangle
+from entangle import arm
 
 
 def get_controls() -> ConfigDict:
@@ -21,5 +22,41 @@ def get_controls() -> ConfigDict:
     return config
 
 
-def get_config() -> ConfigDict:
+def on_the_weights() -> ConfigDict:
+    """Arms whose outputs and weights leak very differently."""
+    config = get_controls()
+    config.arms = {
+        "undefended": arm("base"),
+        "cwrf": arm("rewind"),
+        "early_stop": arm("scratch", defense="none", epochs=8),
+        "crossfit": arm(
+            "scratch",
+            defense="crossfit",
+            folds=20,
+            teacher_epochs=16,
+            epochs=16,
+            share=0.04,
+            temperature=2.0,
+        ),
+        "public_labels": arm(
+            "scratch",
+            defense="ensemble",
+            folds=3,
+            public_labels=True,
+            teacher_epochs=15,
+            epochs=40,
+            share=0.3,
+            temperature=2.0,
+        ),
+    }
+    return config
+
+
+def get_config(study: str = "sweep") -> ConfigDict:
+    if study not in ("sweep", "weights"):
+        raise entangle.UsageError(
+            f"The config is location or location:weights, and not location:{study}."
+        )
+    if study == "weights":
+        return on_the_weights()
     return sweep.add_sweep(get_controls(), rates=(0.001, 0.01, 0.03, 0.1, 0.3))

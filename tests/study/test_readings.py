@@ -51,7 +51,7 @@ def test_augmented_images_of_two_classes_face_every_probe(config):
         (("surrogate",), False, ["FitSurrogates"]),
         (("label_only",), False, ["QueryRelease"]),
         (("lira",), True, ["QueryRelease"]),
-        (None, False, ["QueryNearby", "FitSurrogates"]),
+        (None, False, ["QueryNearby", "FitSurrogates", "QueryKKT", "QuerySpan"]),
     ],
 )
 def test_only_the_queries_that_the_attacks_read_are_made(config, attacks, label_only, expected):
