@@ -43,50 +43,24 @@ plugins:
             show_source: false
 
 nav:
-  - Home: index.md
-  - Quick start: quickstart.md
-  - Tutorial: tutorial.md
-  - How-to guides:
+  - Quick start: index.md
+  - Guides:
       - how-to/own-data.md
-      - how-to/people.md
       - how-to/compare-defenses.md
-      - how-to/estimators.md
-      - how-to/plug-ins.md
-      - how-to/notebook.md
-      - how-to/own-model.md
-      - how-to/outputs.md
-      - how-to/language.md
-      - how-to/pretrained.md
-      - how-to/frontier.md
-      - how-to/federated.md
-      - how-to/continual.md
       - how-to/ship.md
-      - how-to/predict.md
-      - how-to/hand-over.md
-      - how-to/protect.md
-      - how-to/one-model.md
-      - how-to/training-loop.md
+      - how-to/own-model.md
+      - how-to/trained-models.md
+      - how-to/pretrained.md
+      - how-to/plug-ins.md
+      - how-to/scenarios.md
       - how-to/large-studies.md
   - Explanations:
-      - explanation/membership-inference.md
+      - explanation/audits.md
       - explanation/method.md
-      - explanation/defenses.md
-      - explanation/attacks.md
-      - explanation/statistics.md
-      - explanation/claims.md
       - explanation/findings.md
-      - explanation/performance.md
-      - explanation/architecture.md
   - Reference:
       - reference/config.md
       - reference/data.md
-      - reference/tables.md
-      - reference/outputs.md
-      - reference/checkpoints.md
-      - reference/pretrained.md
-      - reference/report.md
       - reference/files.md
-      - reference/publishing.md
       - reference/api.md
-      - reference/glossary.md
   - Development: development.md

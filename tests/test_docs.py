@@ -10,9 +10,16 @@ PAGES = sorted(ROOT.glob("docs/**/*.md"))
 OTHERS = ["README.md", "CHANGELOG.md", "third_party/README.md", "tests/reference/README.md"]
 
 
-def examples(page):
+def examples(page, *, with_onnx=False):
     """A page's Python blocks as one program, since later blocks build on earlier ones."""
-    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    return "".join(block for block in blocks if with_onnx or "import onnxruntime" not in block)
+
+
+def run(program, page):
+    names = {"__name__": "__main__"}
+    exec(compile(program, f"<{name(page)}>", "exec"), names)
+    return names
 
 
 def prose(page):
@@ -29,16 +36,35 @@ def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
 def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
-    program, names = examples(page), {"__name__": "__main__"}
     monkeypatch.chdir(tmp_path)
-    exec(compile(program, f"<{name(page)}>", "exec"), names)
+    program = examples(page)
+    names = run(program, page)
     if "get_config" in names:
         assert names["get_config"]().arms
-    elif page.name == "tutorial.md" or page.parent.name == "how-to":
-        assert "assert " in program, "A guide's example should check its result with an assert."
+    else:
+        assert "assert " in program, "An example should check its result with an assert."
+
+
+@pytest.mark.slow
+def test_the_onnx_example_runs(tmp_path, monkeypatch):
+    pytest.importorskip("jax2onnx")
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/how-to/ship.md"
+    assert "session" in run(examples(page, with_onnx=True), page)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [name(page) for page in PAGES if f"({name(page)})" not in readme] == []
+
+
+def test_every_image_is_shown():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [image.name for image in ROOT.glob("docs/images/*") if image.name not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES + [ROOT / other for other in OTHERS], ids=name)
