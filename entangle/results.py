@@ -331,6 +331,16 @@ class Entanglement:
     layers: dict[str, Layer]
     ranked_by: str | None = None
 
+    @property
+    def by_layer(self) -> dict[str, tuple[float, int]]:
+        """Each layer's mean number of critical weights and its size, bias and kernel together."""
+        layers: dict[str, tuple[float, int]] = {}
+        for path, array in self.layers.items():
+            name = path.rpartition("/")[0] or path
+            critical, size = layers.get(name, (0.0, 0))
+            layers[name] = critical + array.critical.value, size + array.weights
+        return layers
+
 
 _Arm = Annotated[ArmResult, *_inlined(ArmResult, "utility", by_group="leakage")]
 _Difference = Annotated[Difference, *_inlined(Difference, "utility", by_group="leakage")]
@@ -434,6 +444,10 @@ class Headline:
 
     group: str
     metric: str
+
+    def metric_on(self, group: str) -> str:
+        """The metric by which arms are compared on a group."""
+        return self.metric if group == self.group else AUC
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,6 @@ A difference counts only if its paired interval excludes zero.
 
 import dataclasses
 import enum
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from entangle.messages import Notice, some, warning
@@ -13,7 +12,6 @@ from entangle.results import (
     CLEAN,
     ERRORS,
     KNOWN_START,
-    PEOPLE,
     RECORDS,
     REFERENCE,
     ArmResult,
@@ -31,8 +29,6 @@ from entangle.stats.intervals import Interval
 NOT_SHOWN_TO_LEARN = "not_shown_to_learn"
 #: Stands for the most exposed subgroup, among the groups of a comparison.
 WORST_SUBGROUP = "worst_subgroup"
-#: Fewer target models than this say too little about the variation between training runs.
-FEW_TARGETS = 8
 #: A gain over a constant of at most 5 points, or 5% of an error, counts as none.
 NEGLIGIBLE_GAIN = 0.05
 #: A control that costs more than 10 points, or 10% more of an error, is never the best arm.
@@ -50,6 +46,8 @@ class Outcome(enum.Enum):
     BASELINE_FAILED = enum.auto()
     # A candidate against a baseline.
     REDUCED = enum.auto()
+    #: It reduced leakage, but a control that is worth using clearly did more.
+    OUTDONE = enum.auto()
     MIXED = enum.auto()
     NO_DIFFERENCE = enum.auto()
     INCREASED = enum.auto()
@@ -72,6 +70,18 @@ class Learning(enum.Enum):
     SHOWN_NOT = enum.auto()
 
 
+_NO_LEARNING = {
+    Learning.SHOWN_NOT: (
+        "{} learned nothing, doing no better on unseen records than a constant prediction. Low "
+        "leakage is then no achievement."
+    ),
+    Learning.NOT_SHOWN: (
+        "{} could not be shown to beat a constant prediction: there are too few unseen records "
+        "to tell. Low leakage is an achievement only in a useful model."
+    ),
+}
+
+
 class Shortfall(enum.Enum):
     """Why fresh models do not confirm a search's choice."""
 
@@ -79,23 +89,6 @@ class Shortfall(enum.Enum):
     COST = enum.auto()
     NO_CLEAR_FALL = enum.auto()
     ROSE_ELSEWHERE = enum.auto()
-
-
-class BlindSpot(enum.Enum):
-    """Something that an audit could not see."""
-
-    OTHER_ATTACKS = enum.auto()
-    OTHER_HARMS = enum.auto()
-    LATER_VERSIONS = enum.auto()
-    TRAINING = enum.auto()
-    RELEASED_MODEL = enum.auto()
-    WEIGHTS = enum.auto()
-    INITIAL_WEIGHTS = enum.auto()
-    PEOPLE = enum.auto()
-    LEARNING = enum.auto()
-    TWINS = enum.auto()
-    FAILED_ARMS = enum.auto()
-    VARIATION = enum.auto()
 
 
 class Cost(NamedTuple):
@@ -160,7 +153,6 @@ class Assessment:
         exposed: For the baseline and the judged arm, any subgroup that is far worse off.
         reference: For each arm that trains on the reference set, whether the attacks clearly
             beat guessing on it, or None if they did not try.
-        one_answer: The arms that are useful, and yet nearly always predict the same class.
         doubts: The warnings about the input.
         learning_doubts: The warnings about arms that were not shown to learn.
     """
@@ -178,10 +170,8 @@ class Assessment:
     still_leaks: bool
     exposed: dict[str, tuple[str, str]]
     reference: dict[str, bool | None]
-    one_answer: list[str]
     doubts: list[Notice]
     learning_doubts: list[Notice]
-    blind_spots: list[BlindSpot]
 
     @property
     def arms(self) -> dict[str, ArmResult]:
@@ -204,17 +194,38 @@ class Assessment:
         gain = figure.value - constant.value
         return gain >= 0 if key.endswith(ERRORS) else gain <= 0
 
+    @property
+    def is_provisional(self) -> bool:
+        """Whether warnings about the input could overturn a conclusion."""
+        return bool(self.arm and self.doubts) and self.outcome is not Outcome.CANNOT_JUDGE
+
     def is_useful(self, name: str) -> bool:
         """Whether nothing casts doubt on an arm's having learned."""
         return self.learning.get(name, Learning.SHOWN) is Learning.SHOWN
 
+    def gives_one_answer(self, name: str) -> bool:
+        """Whether an arm may have learned, and yet nearly always predicts the same class."""
+        utility = self.results.arms[name].utility
+        key = "test_balanced_accuracy"
+        is_at_chance = _is_at_chance(self.results, utility.get(CLEAN + key, utility.get(key)))
+        return is_at_chance and self.learning.get(name) is not Learning.SHOWN_NOT
+
+    def controls(self, sign: int) -> list[str]:
+        """The controls against which the judged arm has this sign on every group of records."""
+        return [
+            name
+            for name, comparison in self.comparisons.items()
+            if name != self.baseline and comparison.sign == sign and not comparison.disagrees
+        ]
+
 
 def assess(results: Results) -> Assessment:
     """Judges a search by its choice, a study by its candidate, and anything else by one arm."""
+    best = results.chosen if results.frontier else _best(results)
     if results.frontier:
         outcome, arm, baseline = _judge_search(results, results.frontier.choice)
     elif results.candidate and _is_compared(results, results.candidate):
-        outcome = _judge_candidate(results, results.candidate)
+        outcome = _judge_candidate(results, results.candidate, best)
         arm = results.candidate
         baseline = results.baseline
     else:
@@ -225,7 +236,6 @@ def assess(results: Results) -> Assessment:
     judged = {name: results.arms[name] for name in (baseline, arm) if name}
     others = results.comparisons[arm] if arm and baseline else {}
     learning = {name: _learning(results, each) for name, each in results.measured.items()}
-    best = results.chosen if results.frontier else _best(results)
     return Assessment(
         results=results,
         outcome=outcome,
@@ -244,10 +254,8 @@ def assess(results: Results) -> Assessment:
             for name, each in results.measured.items()
             if each.trains_on_reference or REFERENCE in each.worst
         },
-        one_answer=[name for name, each in judged.items() if _gives_one_answer(results, each)],
         doubts=[n for n in results.data.notices if n.is_warning and n.code != NOT_SHOWN_TO_LEARN],
         learning_doubts=learning_notices(results),
-        blind_spots=list(_blind_spots(results, results.arms[arm] if arm else None)),
     )
 
 
@@ -297,18 +305,8 @@ def judge_protection(leakage: LeakageChange) -> tuple[Outcome, str]:
 
 def learning_notices(results: Results) -> list[Notice]:
     """Warnings about the arms that were not shown to beat a constant prediction."""
-    sentences = {
-        Learning.SHOWN_NOT: (
-            "{} learned nothing, doing no better on unseen records than a constant prediction. Low "
-            "leakage is then no achievement."
-        ),
-        Learning.NOT_SHOWN: (
-            "{} could not be shown to beat a constant prediction: there are too few unseen records "
-            "to tell. Low leakage is an achievement only in a useful model."
-        ),
-    }
     notices = []
-    for status, sentence in sentences.items():
+    for status, sentence in _NO_LEARNING.items():
         names = [n for n, arm in results.measured.items() if _learning(results, arm) is status]
         subject = f"The {'arms' if names[1:] else 'arm'} {some(names)}"
         if names:
@@ -325,15 +323,8 @@ def shipping_notices(results: Results, name: str, measured: Figures | None) -> l
     texts = {}
     if arm.procedure == "base":
         texts["no_defense"] = f"The arm {name} has no defense."
-    if learning is Learning.SHOWN_NOT:
-        texts[NOT_SHOWN_TO_LEARN] = (
-            f"In the study, the arm {name} did no better than a constant prediction."
-        )
-    if learning is Learning.NOT_SHOWN:
-        texts[NOT_SHOWN_TO_LEARN] = (
-            f"The study had too few records to tell whether the arm {name} beats a constant "
-            "prediction."
-        )
+    if learning in _NO_LEARNING:
+        texts[NOT_SHOWN_TO_LEARN] = _NO_LEARNING[learning].format(f"In the study, the arm {name}")
     if results.frontier and name != results.chosen:
         texts["not_recommended"] = f"The search did not recommend the arm {name}."
     elif _unsettled(results):
@@ -375,7 +366,7 @@ def _judge_search(results: Results, choice: str | None) -> tuple[Outcome, str | 
     return Outcome.COST_UNSETTLED if _unsettled(results) else Outcome.CONFIRMED, choice, baseline
 
 
-def _judge_candidate(results: Results, name: str) -> Outcome:
+def _judge_candidate(results: Results, name: str, best: str | None) -> Outcome:
     learning = _learning(results, results.arms[name])
     if learning is Learning.SHOWN_NOT:
         return Outcome.LEARNED_NOTHING
@@ -383,7 +374,7 @@ def _judge_candidate(results: Results, name: str) -> Outcome:
         return Outcome.LEARNING_NOT_SHOWN
     comparison = _compare(results, name, results.baseline or "")
     if comparison.is_clearly(-1):
-        return Outcome.REDUCED
+        return Outcome.REDUCED if best == name else Outcome.OUTDONE
     return {-1: Outcome.MIXED, 0: Outcome.NO_DIFFERENCE, 1: Outcome.INCREASED}[comparison.sign]
 
 
@@ -412,10 +403,8 @@ def _is_compared(results: Results, name: str) -> bool:
 
 def _compare(results: Results, name: str, other: str) -> Comparison:
     difference = results.comparisons[name][other]
-    headline = results.headline
-    changes = {headline.group: difference.leakage[headline.group][headline.metric]}
-    for group in judged_groups(difference.leakage):
-        changes.setdefault(group, difference.leakage[group].auc)
+    groups = results.headline.group, *judged_groups(difference.leakage)
+    changes = {g: difference.leakage[g][results.headline.metric_on(g)] for g in groups}
     # Subgroups are small, so that an unclear change in them is no disagreement.
     if direction(difference.worst_group_auc) > 0:
         changes[WORST_SUBGROUP] = difference.worst_group_auc
@@ -510,38 +499,7 @@ def _learning(results: Results, arm: ArmResult) -> Learning | None:
     return Learning.SHOWN_NOT if has_no_gain and all(has_no_gain) else Learning.NOT_SHOWN
 
 
-def _gives_one_answer(results: Results, arm: ArmResult) -> bool:
-    key = "test_balanced_accuracy"
-    balanced_accuracy = arm.utility.get(CLEAN + key, arm.utility.get(key))
-    is_useless = _learning(results, arm) is Learning.SHOWN_NOT
-    return not is_useless and _is_at_chance(results, balanced_accuracy)
-
-
 def _is_at_chance(results: Results, balanced_accuracy: Interval | None) -> bool:
     """Whether a balanced accuracy is at most a point above that of a constant prediction."""
     chance = results.constant.get("test_balanced_accuracy")
     return bool(balanced_accuracy and chance and balanced_accuracy.high <= chance.value + 0.01)
-
-
-def _blind_spots(results: Results, arm: ArmResult | None) -> Iterator[BlindSpot]:
-    audit = results.audit
-    yield BlindSpot.OTHER_ATTACKS
-    yield BlindSpot.OTHER_HARMS
-    if audit.one_model:
-        yield BlindSpot.LATER_VERSIONS
-    else:
-        yield BlindSpot.TRAINING if results.data.reference is None else BlindSpot.RELEASED_MODEL
-    if arm and not any(attack.startswith("white_") for attack in arm.leakage[RECORDS]):
-        yield BlindSpot.WEIGHTS
-    elif audit.one_model and "white_span" not in audit.attacks:
-        yield BlindSpot.INITIAL_WEIGHTS
-    if arm and PEOPLE not in arm.worst:
-        yield BlindSpot.PEOPLE
-    if arm and _learning(results, arm) in (Learning.NOT_SHOWN, None):
-        yield BlindSpot.LEARNING
-    if results.data.duplicates:
-        yield BlindSpot.TWINS
-    if results.failures:
-        yield BlindSpot.FAILED_ARMS
-    if arm and audit.targets < FEW_TARGETS and not audit.one_model:
-        yield BlindSpot.VARIATION

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from entangle.measure.assessment import Assessment, Learning, Outcome, direction
 from entangle.messages import counted
 from entangle.report import cautions, verdict, wording
-from entangle.report.additions import NONE, Additions
+from entangle.report.additions import Additions
 from entangle.results import CANARIES, RECORDS
 
 _PLANTED = "planted test records"
@@ -39,6 +39,11 @@ _ADVICE = {
         "Prefer {arm} to {baseline}, if its cost is acceptable.",
         "It clearly reduced leakage{where}.",
     ),
+    Outcome.OUTDONE: (
+        "Prefer the method {best}, if its cost is acceptable.",
+        "Compared with {baseline}, {arm} clearly reduced leakage{where}, but {best} leaked clearly "
+        "less than it.",
+    ),
     Outcome.MIXED: (
         "Do not rely on {arm} for privacy: it helps some records and harms others.",
         "Compared with {baseline}, it clearly reduced leakage{where}, but not everywhere.",
@@ -52,15 +57,9 @@ _ADVICE = {
         "Do not choose {arm} for privacy.",
         "Compared with {baseline}, it clearly increased leakage{where}.",
     ),
-    Outcome.LEARNED_NOTHING: (
-        "Do not use {subject}: it learned nothing.",
-        "It is no better than an answer that ignores its input. Low leakage is then no "
-        "achievement.",
-    ),
-    Outcome.LEARNING_NOT_SHOWN: (
-        "Test {arm} on more records before you rely on it.",
-        "There were too few records to tell whether it beats an answer that ignores its input.",
-    ),
+    # The warnings about learning give the reasons for these two.
+    Outcome.LEARNED_NOTHING: ("Do not use {subject}: it learned nothing.", ""),
+    Outcome.LEARNING_NOT_SHOWN: ("Test {arm} on more records before you rely on it.", ""),
     Outcome.LEAKS: (
         "Treat {subject} as revealing what it was trained on.",
         "An attacker does clearly better than guessing. Limit who can use it, or find a defense "
@@ -86,11 +85,6 @@ _ADVICE = {
         "Every method failed. The full report says why.",
     ),
 }
-_OUTDONE = (
-    "Prefer the method {best}, if its cost is acceptable.",
-    "Compared with {baseline}, {arm} clearly reduced leakage{where}, but {best} leaked clearly "
-    "less than it.",
-)
 _ALONE = Outcome.LEAKS, Outcome.LEAKS_IN_PART, Outcome.NO_CLEAR_LEAK
 
 
@@ -101,26 +95,25 @@ class Advice(NamedTuple):
     reasons: list[str]
 
 
-def advice(assessment: Assessment, additions: Additions = NONE) -> Advice:
+def advice(assessment: Assessment, additions: Additions) -> Advice:
     """Recommends what the assessment supports, and no more. Doubts about the input come first."""
     outcome = assessment.outcome
     best = assessment.best
     action, reason = _ADVICE[outcome]
-    if outcome is Outcome.REDUCED and best != assessment.arm:
-        action, reason = _OUTDONE
     if outcome in _ALONE and assessment.learning.get(assessment.arm or "") is Learning.SHOWN_NOT:
         action, reason = _ADVICE[Outcome.LEARNED_NOTHING]
         if outcome is not Outcome.NO_CLEAR_LEAK:
-            reason += " It leaks all the same."
+            reason = "It leaks all the same."
     words = _words(assessment)
     action = action.format(**words)
-    reasons = [reason.format(**words), *_disagreements(assessment, additions)]
+    reasons = [reason.format(**words)] if reason else []
+    reasons += _disagreements(assessment, additions)
     if outcome in _ALONE and len(assessment.results.arms) > 1:
         reasons.append("This audit judged no defense. The full report shows the other methods.")
     if best:
         reasons += _about_the_best(assessment, best)
     reasons += cautions.learning_doubts(assessment)
-    if assessment.arm and assessment.doubts and outcome is not Outcome.CANNOT_JUDGE:
+    if assessment.is_provisional:
         provisional = f"If they prove harmless: {action[0].lower()}{action[1:]}"
         return Advice("Check the warnings before you rely on this audit.", [provisional, *reasons])
     return Advice(action, reasons)
@@ -197,24 +190,19 @@ def _about_the_best(assessment: Assessment, best: str) -> list[str]:
     sentences = []
     name = wording.capitalized(wording.method(assessment, best))
     if best != assessment.arm:
-        if assessment.outcome is not Outcome.REDUCED:  # There, it is the recommendation itself.
+        if assessment.outcome is not Outcome.OUTDONE:  # There, it is the recommendation itself.
             sentences.append(f"The best method is {name}.")
         sentences.append(cost(assessment, best))
     if assessment.still_leaks:
         sentences.append(f"{name} still leaks.")
     if assessment.reference.get(best):
         sentences.append("It also exposes the records that were set aside, which must be public.")
-    if best in assessment.one_answer:
+    if assessment.gives_one_answer(best):
         sentences.append("It nearly always predicts the same class, so use its probabilities.")
     if best != assessment.arm:
         return sentences
-    rivals = {
-        rival: comparison.sign
-        for rival, comparison in assessment.comparisons.items()
-        if rival != assessment.baseline and assessment.is_useful(rival)
-    }
     for sign, did in ((1, "leaked even less"), (0, "did not clearly leak more")):
-        names = [rival for rival in rivals if rivals[rival] == sign]
+        names = [rival for rival in assessment.controls(sign) if assessment.is_useful(rival)]
         if names:
             who = wording.quoted_arm(names[0])
             if names[1:]:

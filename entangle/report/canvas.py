@@ -11,13 +11,13 @@ import base64
 import contextlib
 import io
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from entangle.report import wording
-from entangle.results import ArmResult, Results, Role, first_with_role
+from entangle.results import AUC, TPR_AT_1_PERCENT, ArmResult, Results, Role, first_with_role
 from entangle.stats.intervals import Interval
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ _COLORS = (
     "#332288",
     "#999999",
 )
+GUESSING = {AUC: 0.5, TPR_AT_1_PERCENT: 0.01}
 ROLE_COLORS = {Role.BASELINE: "#333333", Role.CANDIDATE: "#D55E00"}
 #: Matplotlib's markers, each with the character that stands for it in a legend.
 _MARKERS = dict(zip("osD^vPX<>", "●■◆▲▼✚✖◄►", strict=True))
@@ -80,6 +81,40 @@ class Key(NamedTuple):
     line: str = "none"
 
 
+class Row(NamedTuple):
+    """A share with its interval.
+
+    Attributes:
+        text: What stands beside it, if not the share itself.
+        continued: Whether it belongs to the label above it.
+    """
+
+    label: str
+    share: Interval
+    color: str
+    text: str = ""
+    continued: bool = False
+
+
+class Chart(NamedTuple):
+    """Rows on one scale, with a line at chance. It is drawn in HTML, so that long names wrap."""
+
+    title: str
+    rows: list[Row]
+    chance: float
+    legend: tuple[Key, ...] = ()
+
+    @property
+    def start(self) -> float:
+        """The left end of the scale. An AUC's is a multiple of 10%, below all that is drawn."""
+        lowest = min(self.chance, *(row.share.low for row in self.rows))
+        return int(10 * lowest) / 10 if self.chance == GUESSING[AUC] else 0
+
+    def place(self, share: float) -> float:
+        """How far along the scale a share lies, in percent. The scale ends at 100%."""
+        return round(100 * (share - self.start) / (1 - self.start), 2)
+
+
 class Plot:
     """One or more panels that answer one question, and share a legend."""
 
@@ -102,13 +137,11 @@ class Plot:
             return [_data_uri(figure) for figure in self._figures]
 
 
-@contextlib.contextmanager
-def styled() -> Iterator[None]:
+def styled() -> contextlib.AbstractContextManager[None]:
     """Applies the style without touching the user's own matplotlib settings."""
     import matplotlib
 
-    with matplotlib.rc_context(_STYLE):
-        yield
+    return matplotlib.rc_context(_STYLE)
 
 
 def styles(
@@ -138,13 +171,6 @@ def unpack(intervals: Iterable[Interval | None], scale: float = 100) -> np.ndarr
     """
     ends = [(each.value, each.low, each.high) if each else (np.nan,) * 3 for each in intervals]
     return scale * np.array(ends).T
-
-
-def crosses(axes: Axes, xs: np.ndarray, ys: np.ndarray, **style: Any) -> None:
-    """Points from `unpack`, with their intervals in both directions."""
-    errors = {"xerr": abs(xs[1:] - xs[0]), "yerr": abs(ys[1:] - ys[0])}
-    axes.errorbar(xs[0], ys[0], **errors, fmt="none", ecolor=style["color"], lw=0.8, alpha=0.45)
-    axes.plot(xs[0], ys[0], lw=1.2 if xs.shape[1] > 1 else 0, **style)
 
 
 def band(axes: Axes, xs: Sequence[float], ys: np.ndarray, **style: Any) -> None:

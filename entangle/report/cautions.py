@@ -3,22 +3,17 @@
 from collections.abc import Iterable
 
 from entangle import files
-from entangle.measure.assessment import Assessment, BlindSpot
+from entangle.measure.assessment import Assessment, Learning
 from entangle.messages import counted
 from entangle.report import wording
-from entangle.report.additions import NONE, Additions
-from entangle.results import KNOWN_START, RECORDS, REFERENCE, ArmResult, Guarantee, OneModel
+from entangle.report.additions import Additions
+from entangle.results import KNOWN_START, PEOPLE, RECORDS, REFERENCE, ArmResult, Guarantee, OneModel
 
 NOT_COVERED = (
     "Unless it says that it is for a person or a client, an ε is for adding or removing one "
     "record. It does not cover the choice of settings, by you or by a search, or which client "
     "holds which record. A study's own models are not for release, since their noise follows from "
     "the seed. The ε of a model from `entangle ship` covers its preprocessing too."
-)
-_COVERS_THE_FOLDER = (
-    "It covers every file of the model's folder, preprocessing included. It does not cover the "
-    "choice of settings, by you or by a search, nor the data's layout: its classes, its columns, "
-    "and which of those hold numbers."
 )
 #: From experiments/one_model_strength.py. docs/explanation/findings.md has the whole table.
 _WITHOUT_SHADOWS = (
@@ -30,15 +25,6 @@ _OFFLINE = (
     "Each record was compared only with shadow models that did not train on it, so this audit "
     "finds less than a full one. On our benchmark it reached an AUC of 88% where the full audit "
     "reached 96%, and at 1% false alarms it found 33% of the members where that found 57%."
-)
-_WITH_SHADOWS = (
-    "The attacks compared it with {count}, and are as strong as in the study that those come from. "
-    "But the intervals are wider, and they can find less in a model that trained on more records "
-    "than the shadows did."
-)
-_RAW = (
-    "The model alters its outputs before its users see them. These figures are of the raw outputs, "
-    "which anyone who has the weights can get."
 )
 #: What each kind of warning means, for pages that must not quote the data as a warning can.
 _MEANINGS = {
@@ -58,47 +44,11 @@ _MEANINGS = {
         "Several records seem to belong to one person, but were audited as if unrelated."
     ),
 }
-#: Each blind spot in a few words, and then what the pages add to those.
-_BLIND_SPOTS = {
-    BlindSpot.OTHER_ATTACKS: (
-        "other attacks",
-        "An audit shows what these attacks found, and is never a guarantee: a better attack may "
-        "find more.{skipped}",
-    ),
-    BlindSpot.OTHER_HARMS: (
-        "other harms",
-        "These include rebuilding a person's record, inferring facts about them, and unfair "
-        "predictions.",
-    ),
-    BlindSpot.LATER_VERSIONS: (
-        "any later version of this model",
-        "Training again calls for a new audit.",
-    ),
-    BlindSpot.TRAINING: (
-        "the training itself",
-        "The audit relies on being told what was in the data.",
-    ),
-    BlindSpot.RELEASED_MODEL: (
-        "the very model that you release",
-        "If it is trained on more or other records, it may leak differently.",
-    ),
-    BlindSpot.WEIGHTS: ("attacks on the model's inner workings by someone who has a copy", ""),
-    BlindSpot.INITIAL_WEIGHTS: ("an attacker who knows the initial weights or their seed", ""),
-    BlindSpot.PEOPLE: ("people with several records", "Each record was attacked by itself."),
-    BlindSpot.LEARNING: ("whether the model beats always giving the same answer", ""),
-    BlindSpot.TWINS: (
-        "the full risk to {twins} records that have an identical twin",
-        "Twins blur membership.",
-    ),
-    BlindSpot.FAILED_ARMS: ("{failures} that failed and gave no figures", ""),
-    BlindSpot.VARIATION: (
-        "the variation between training runs, with only {targets} attacked",
-        "The ranges are too narrow.",
-    ),
-}
+#: Fewer target models than this say too little about the variation between training runs.
+_FEW_TARGETS = 8
 
 
-def cautions(assessment: Assessment, additions: Additions = NONE) -> list[str]:
+def cautions(assessment: Assessment, additions: Additions) -> list[str]:
     """Lists what to keep in mind when reading an audit's figures, as sentences."""
     results = assessment.results
     canaries = results.data.canaries
@@ -116,7 +66,7 @@ def cautions(assessment: Assessment, additions: Additions = NONE) -> list[str]:
             "model's accuracy: a defense that forgets them can look more accurate than it would "
             "on clean data. Set audit.clean_utility to measure that too."
         )
-    if assessment.baseline and assessment.arm in assessment.one_answer:
+    if assessment.baseline and assessment.arm and assessment.gives_one_answer(assessment.arm):
         notes.append(
             f"{assessment.arm} nearly always gives the same class. Use its probabilities, with a "
             "threshold of your own, or audit it with train.class_weights='balanced'."
@@ -158,26 +108,48 @@ def learning_doubts(assessment: Assessment) -> list[str]:
     return [files.without_folders(notice.text) for notice in assessment.learning_doubts]
 
 
-def blind_spots(assessment: Assessment, *, brief: bool = False) -> list[str]:
-    """What the audit could not see, one to an item: as sentences, or in a few words each."""
+def blind_spots(assessment: Assessment) -> dict[str, str]:
+    """What the audit could not see, each in a few words, with what the pages add to those."""
     results = assessment.results
-    skipped = len(results.audit.skipped)
-    words = {
-        "skipped": f" Of the usual ones, {skipped:,} could not run." if skipped else "",
-        "twins": f"{results.data.duplicates or 0:,}",
-        "failures": counted(len(results.failures), "method"),
-        "targets": counted(results.audit.targets, "model"),
+    audit = results.audit
+    name = assessment.arm
+    skipped = f" Of the usual ones, {len(audit.skipped):,} could not run." if audit.skipped else ""
+    spots = {
+        "other attacks": "An audit shows what these attacks found, and is never a guarantee: a "
+        f"better attack may find more.{skipped}",
+        "other harms": "These include rebuilding a person's record, inferring facts about them, "
+        "and unfair predictions.",
     }
-    items = []
-    for spot in assessment.blind_spots:
-        topic, detail = (text.format(**words) for text in _BLIND_SPOTS[spot])
-        items.append(topic if brief else f"{wording.capitalized(topic)}. {detail}".strip())
-    return items
+    if audit.one_model:
+        spots["any later version of this model"] = "Training again calls for a new audit."
+    elif results.data.reference is None:
+        spots["the training itself"] = "The audit relies on being told what was in the data."
+    else:
+        spots["the very model that you release"] = (
+            "If it is trained on more or other records, it may leak differently."
+        )
+    if name and not any(a.startswith("white_") for a in results.arms[name].leakage[RECORDS]):
+        spots["attacks on the model's inner workings by someone who has a copy"] = ""
+    elif audit.one_model and "white_span" not in audit.attacks:
+        spots["an attacker who knows the initial weights or their seed"] = ""
+    if name and PEOPLE not in results.arms[name].worst:
+        spots["people with several records"] = "Each record was attacked by itself."
+    if name and assessment.learning.get(name) in (Learning.NOT_SHOWN, None):
+        spots["whether the model beats always giving the same answer"] = ""
+    if results.data.duplicates:
+        twins = f"{results.data.duplicates:,} records that have an identical twin"
+        spots[f"the full risk to {twins}"] = "Twins blur membership."
+    if results.failures:
+        spots[f"{counted(len(results.failures), 'method')} that failed and gave no figures"] = ""
+    if name and audit.targets < _FEW_TARGETS and not audit.one_model:
+        few = f"with only {counted(audit.targets, 'model')} attacked"
+        spots[f"the variation between training runs, {few}"] = "The ranges are too narrow."
+    return spots
 
 
 def not_tested(assessment: Assessment) -> str:
     """What the audit could not see, in one sentence."""
-    return f"Not tested: {'; '.join(blind_spots(assessment, brief=True))}."
+    return f"Not tested: {'; '.join(blind_spots(assessment))}."
 
 
 def of_one_model(audit: OneModel) -> list[str]:
@@ -185,7 +157,11 @@ def of_one_model(audit: OneModel) -> list[str]:
     if audit.offline:
         notes = [_OFFLINE]
     elif audit.shadows:
-        notes = [_WITH_SHADOWS.format(count=counted(audit.shadows, "shadow model"))]
+        notes = [
+            f"The attacks compared it with {counted(audit.shadows, 'shadow model')}, and are as "
+            "strong as in the study that those come from. But the intervals are wider, and they "
+            "can find less in a model that trained on more records than the shadows did."
+        ]
     else:
         notes = [_WITHOUT_SHADOWS]
     notes.append(
@@ -193,7 +169,10 @@ def of_one_model(audit: OneModel) -> list[str]:
         f"non-members. Its AUC was {wording.percent(audit.blind)}%, and should be near 50%."
     )
     if audit.skips_output_defense:
-        notes.append(_RAW)
+        notes.append(
+            "The model alters its outputs before its users see them. These figures are of the raw "
+            "outputs, which anyone who has the weights can get."
+        )
     return notes
 
 
@@ -209,8 +188,12 @@ def about_the_start(arms: Iterable[ArmResult]) -> str:
 
 def guarantee(guarantee: Guarantee) -> str:
     """States the differential privacy of a model's folder, and what its ε does not cover."""
-    unit = guarantee.unit or "record"
-    return f"{wording.epsilon(guarantee)}, for one {unit}. {_COVERS_THE_FOLDER}"
+    return (
+        f"{wording.epsilon(guarantee)}, for one {guarantee.unit or 'record'}. It covers every file "
+        "of the model's folder, preprocessing included. It does not cover the choice of settings, "
+        "by you or by a search, nor the data's layout: its classes, its columns, and which of "
+        "those hold numbers."
+    )
 
 
 def no_guarantee(partial: Guarantee) -> str:

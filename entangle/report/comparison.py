@@ -3,14 +3,13 @@
 Their figures come from separate resamples, so differences between them have no paired intervals.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from entangle import files
-from entangle.measure.assessment import assess, is_above
+from entangle.measure.assessment import Assessment, assess, is_above
 from entangle.messages import counted
-from entangle.report import advice, canvas, cautions, charts, templating, terminal, verdict, wording
-from entangle.report.additions import NONE, Additions
+from entangle.report import advice, canvas, cautions, page, plots, terminal, verdict, wording
+from entangle.report.additions import Additions
 from entangle.report.plots import Quantity
 from entangle.report.wording import Table
 from entangle.results import AUC, RECORDS, TPR_AT_1_PERCENT, ArmResult, Results
@@ -35,82 +34,26 @@ class Workdir(NamedTuple):
     name: str
     results: Results
     provenance: Json
-    additions: Additions = NONE
+    additions: Additions
+
+    @property
+    def assessment(self) -> Assessment:
+        """The judgment on its results."""
+        return assess(self.results)
 
 
-class Aspect(NamedTuple):
-    """Something that should be the same in audits that are compared.
-
-    Attributes:
-        read: Gives its value in words, or None where a workdir does not record it.
-        effect: Why a difference matters.
-    """
-
-    name: str
-    read: Callable[[Workdir], str | None]
-    effect: str
-
-
-def _sizes(workdir: Workdir) -> str:
-    data = workdir.results.data
-    sizes = {"audited": data.pool, "reference": data.reference, "test": data.test}
-    return ", ".join(f"{size:,} {name}" for name, size in sizes.items() if size is not None)
-
-
-def _people(workdir: Workdir) -> str:
-    people = workdir.results.data.people
-    return f"{people:,}" if people else "not known"
-
-
-def _models(workdir: Workdir) -> str:
-    audit = workdir.results.audit
-    if audit.one_model:
-        return f"one given model, with {audit.one_model.shadows:,} shadows"
-    text = f"{audit.models:,}"
-    if audit.targets != audit.models:
-        text += f", with {audit.targets:,} attacked"
-    shadows = workdir.provenance["config"].get("audit", {}).get("shadows")
-    if shadows:
-        text += f", with {shadows} shadows each"
-    return text
-
-
-def _seed(workdir: Workdir) -> str | None:
-    seed = workdir.provenance["config"].get("seed")
-    return None if seed is None else str(seed)
-
-
-ASPECTS = (
-    Aspect(
-        "data fingerprint",
-        lambda workdir: workdir.results.data.fingerprint,
-        "These audits read different data.",
-    ),
-    Aspect("number of records", _sizes, "A model that trains on fewer records tends to leak more."),
-    Aspect("number of people", _people, "Keeping each person's records together changes leakage."),
-    Aspect(
-        "number of canaries",
-        lambda workdir: f"{workdir.results.data.canaries:,}",
-        "Canaries change both leakage and utility.",
-    ),
-    Aspect("number of models", _models, "Attacks get stronger with more models to learn from."),
-    Aspect(
-        "set of attacks",
-        lambda workdir: ", ".join(sorted(workdir.results.audit.attacks)),
-        "Leakage is the worst case over the attacks, so more of them find more.",
-    ),
-    Aspect(
-        "measure of utility",
-        lambda workdir: wording.utility(workdir.results).name,
-        "Their figures for utility mean different things.",
-    ),
-    Aspect(
-        "measure of leakage",
-        lambda workdir: wording.headline(workdir.results),
-        "Their verdicts rest on different figures.",
-    ),
-    Aspect("seed", _seed, "The seed chooses which records are audited, and which are for testing."),
-)
+#: What should be the same in audits that are compared, and why a difference matters.
+_ASPECTS = {
+    "data fingerprint": "These audits read different data.",
+    "number of records": "A model that trains on fewer records tends to leak more.",
+    "number of people": "Keeping each person's records together changes leakage.",
+    "number of canaries": "Canaries change both leakage and utility.",
+    "number of models": "Attacks get stronger with more models to learn from.",
+    "set of attacks": "Leakage is the worst case over the attacks, so more of them find more.",
+    "measure of utility": "Their figures for utility mean different things.",
+    "measure of leakage": "Their verdicts rest on different figures.",
+    "seed": "The seed chooses which records are audited, and which are for testing.",
+}
 
 
 def render(workdirs: list[Workdir]) -> str:
@@ -119,7 +62,7 @@ def render(workdirs: list[Workdir]) -> str:
     with canvas.styled():
         tradeoff = _tradeoff(workdirs, styles)
     rows = [
-        charts.row(f"{name} in {each.name}", arm.worst[RECORDS].auc, styles[each.name]["color"])
+        canvas.Row(f"{name} in {each.name}", arm.worst[RECORDS].auc, styles[each.name]["color"])
         for each in workdirs
         for name, arm in _main_arms(each.results).items()
     ]
@@ -127,19 +70,17 @@ def render(workdirs: list[Workdir]) -> str:
         [name, *(values.get(each.name, "not recorded") for each in workdirs)]
         for name, values in (_aspects(workdirs) | _other_training(workdirs)).items()
     ]
-    return templating.fill(
+    return page.fill(
         "comparison.html",
         workdirs=workdirs,
         warnings=warnings(workdirs),
         answer=answer(workdirs),
         not_paired=NOT_PAIRED,
-        leakage=charts.Chart("AUC on ordinary records, %", rows, charts.GUESSING[AUC]),
+        leakage=canvas.Chart("AUC on ordinary records, %", rows, canvas.GUESSING[AUC]),
         tradeoff=tradeoff,
         figures=table(workdirs, series=True),
         setups=Table(["", *(each.name for each in workdirs)], setups),
-        assess=assess,
         advice=advice.advice,
-        verdict=verdict,
     )
 
 
@@ -150,7 +91,7 @@ def text(workdirs: list[Workdir]) -> str:
     paragraphs = [f"The report also has the {counted(hidden, 'arm')} in series."] if hidden else []
     paragraphs += [f"Warning: {warning}" for warning in warnings(workdirs)]
     for each in workdirs:
-        assessment = assess(each.results)
+        assessment = each.assessment
         sentences = [verdict.subject(assessment), advice.advice(assessment, each.additions).action]
         sentences += cautions.learning_doubts(assessment)
         if each.results.audit.one_model:
@@ -163,7 +104,7 @@ def warnings(workdirs: list[Workdir]) -> list[str]:
     """How the audits differ, and then any doubts about each one's input."""
     sentences = mismatches(workdirs)
     for each in workdirs:
-        doubts = cautions.plain_doubts(assess(each.results))
+        doubts = cautions.plain_doubts(each.assessment)
         if doubts:
             sentences.append(f"{each.name} has warnings of its own. {' '.join(doubts)}")
     return sentences
@@ -171,11 +112,10 @@ def warnings(workdirs: list[Workdir]) -> list[str]:
 
 def mismatches(workdirs: list[Workdir]) -> list[str]:
     """A warning for each aspect that differs, for other training, and for unknown data."""
-    values = _aspects(workdirs)
     sentences = [
-        f"The {aspect.name} differs ({_who_has(values[aspect.name])}). {aspect.effect}"
-        for aspect in ASPECTS
-        if len(set(values[aspect.name].values())) > 1
+        f"The {aspect} differs ({_who_has(values)}). {_ASPECTS[aspect]}"
+        for aspect, values in _aspects(workdirs).items()
+        if len(set(values.values())) > 1
     ]
     settings = [f"{name} ({_who_has(each)})" for name, each in _other_training(workdirs).items()]
     if settings[_MOST_LISTED:]:
@@ -199,7 +139,7 @@ def answer(workdirs: list[Workdir]) -> list[str]:
     aucs = {}
     left_out = []
     for each in workdirs:
-        assessment = assess(each.results)
+        assessment = each.assessment
         name = assessment.best or assessment.arm
         if name and assessment.is_useful(name):
             aucs[f"{name} in {each.name}"] = each.results.arms[name].worst[RECORDS].auc
@@ -215,9 +155,7 @@ def answer(workdirs: list[Workdir]) -> list[str]:
     def listed(names: list[str]) -> str:
         return wording.listing([f"{name} at {wording.percent(aucs[name])}%" for name in names])
 
-    sentences = [
-        f"Of the arms that the verdicts are about, the lowest AUC is for {listed([lowest])}."
-    ]
+    sentences = [f"Of each audit's best or judged arm, the lowest AUC is for {listed([lowest])}."]
     if higher:
         sentences.append(f"It is clearly lower than for {listed(higher)}.")
     if close:
@@ -233,7 +171,7 @@ def table(workdirs: list[Workdir], *, series: bool) -> Table:
     header = ["workdir: arm", next(iter(labels)) if len(labels) == 1 else "utility"]
     rows = []
     for each in workdirs:
-        assessment = assess(each.results)
+        assessment = each.assessment
         utility = wording.utility(each.results)
         shown = each.results.measured if series else _main_arms(each.results)
         for name, arm in each.results.arms.items():
@@ -251,12 +189,38 @@ def table(workdirs: list[Workdir], *, series: bool) -> Table:
 
 
 def _aspects(workdirs: list[Workdir]) -> dict[str, dict[str, str]]:
-    """By aspect, its value in each workdir that records it."""
-    aspects = {}
-    for aspect in ASPECTS:
-        values = {each.name: aspect.read(each) for each in workdirs}
-        aspects[aspect.name] = {name: value for name, value in values.items() if value is not None}
-    return aspects
+    """For each of `_ASPECTS`, its value in each workdir that records it."""
+    setups = {each.name: _setup(each) for each in workdirs}
+    return {
+        aspect: {name: setup[aspect] for name, setup in setups.items() if setup[aspect]}
+        for aspect in _ASPECTS
+    }
+
+
+def _setup(workdir: Workdir) -> dict[str, str]:
+    data = workdir.results.data
+    audit = workdir.results.audit
+    config = workdir.provenance["config"]
+    sizes = {"audited": data.pool, "reference": data.reference, "test": data.test}
+    shadows = config.get("audit", {}).get("shadows")
+    models = f"{audit.models:,}"
+    if audit.targets != audit.models:
+        models += f", with {audit.targets:,} attacked"
+    if shadows:
+        models += f", with {shadows} shadows each"
+    if audit.one_model:
+        models = f"one given model, with {audit.one_model.shadows:,} shadows"
+    return {
+        "data fingerprint": data.fingerprint or "",
+        "number of records": ", ".join(f"{n:,} {of}" for of, n in sizes.items() if n is not None),
+        "number of people": f"{data.people:,}" if data.people else "not known",
+        "number of canaries": f"{data.canaries:,}",
+        "number of models": models,
+        "set of attacks": ", ".join(sorted(audit.attacks)),
+        "measure of utility": wording.utility(workdir.results).name,
+        "measure of leakage": wording.headline(workdir.results),
+        "seed": "" if config.get("seed") is None else str(config["seed"]),
+    }
 
 
 def _other_training(workdirs: list[Workdir]) -> dict[str, dict[str, str]]:
@@ -313,15 +277,12 @@ def _tradeoff(workdirs: list[Workdir], styles: dict[str, dict[str, str]]) -> can
         lines += [(each.name, name, arms) for name, arms in each.results.series.items()]
     markers = canvas.styles(list(dict.fromkeys(name for _, name, _ in lines)))
     for number, (workdir, name, arms) in enumerate(lines, 1):
-        xs = across.of(arms)
-        ys = up.of(arms)
         color = styles[workdir]["color"]
         label = f"{number}: {name} in {workdir}"
-        canvas.crosses(axes, xs, ys, label=label, color=color, marker=markers[name]["marker"])
+        marker = markers[name]["marker"]
+        end = plots.crosses(axes, arms, across, up, label=label, color=color, marker=marker)[-1]
         # Arms that follow each other often lie close together, so their numbers take turns.
         offset = 3, (4 if number % 2 else -10)
-        end = xs[0, -1], ys[0, -1]
         axes.annotate(str(number), end, offset, textcoords="offset points", size=8, color=color)
-    axes.set(xlabel=f"leakage: {across.label}", ylabel=up.label)
     axes.yaxis.set_inverted(utility.measure.is_error)
     return plot

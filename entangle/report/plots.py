@@ -1,22 +1,27 @@
-"""The plots of a study."""
+"""The plots and charts of a study."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from entangle.measure.assessment import Assessment
 from entangle.measure.findings import Findings
 from entangle.report import canvas, wording
-from entangle.report.additions import NONE, Additions
-from entangle.report.canvas import Plot
+from entangle.report.additions import Additions
+from entangle.report.canvas import GUESSING, Chart, Plot, Row
 from entangle.results import (
     AUC,
     CANARIES,
+    CLASS_COLUMN,
+    KNOWN_START,
+    PEOPLE,
     RECORDS,
     TPR_AT_1_PERCENT,
     ArmResult,
+    Entanglement,
     Results,
     Role,
 )
@@ -32,6 +37,8 @@ SIDES = {"scratch": ("from scratch", "#0072B2"), "rewind": ("after rewinding", "
 #: Values that span this factor get a logarithmic axis.
 _WIDE = 20
 _MOST_TICKS = 7
+#: A chart shows at most this many subgroups or layers.
+_MOST_SHOWN = 12
 
 
 class Quantity(NamedTuple):
@@ -42,15 +49,10 @@ class Quantity(NamedTuple):
     scale: float = 100
 
     @classmethod
-    def leakage(cls, group: str, metric: str, additions: Additions = NONE) -> Quantity:
-        """A measure of leakage under the strongest attack."""
-        label = f"{additions.group(group).label(metric)}, %"
+    def leakage(cls, group: str, metric: str, words: wording.Group | None = None) -> Quantity:
+        """A measure of leakage under the strongest attack. A scenario's group brings its words."""
+        label = f"{(words or wording.GROUPS[group]).label(metric)}, %"
         return cls(label, lambda arm: arm.worst[group][metric] if group in arm.worst else None)
-
-    @classmethod
-    def figure(cls, key: str, label: str) -> Quantity:
-        """A share that only some arms have."""
-        return cls(f"{label}, %", lambda arm: arm.utility.get(key))
 
     @classmethod
     def utility(cls, utility: wording.Utility) -> Quantity:
@@ -61,12 +63,35 @@ class Quantity(NamedTuple):
         """The arms' values, lows and highs, as the rows of an array."""
         return canvas.unpack(map(self.read, arms), self.scale)
 
-    def draw_baseline(self, axes: Axes, results: Results) -> None:
-        """Marks the baseline's value, if the study has a baseline."""
-        name = results.baseline
-        if name and self.read(results.arms[name]):
-            level = self.of([results.arms[name]])[0, 0]
+
+def crosses(
+    axes: Axes, arms: list[ArmResult], across: Quantity, up: Quantity, **style: Any
+) -> list[tuple[float, float]]:
+    """Draws arms as a line of points with their intervals in both directions, and returns those."""
+    xs = across.of(arms)
+    ys = up.of(arms)
+    errors = {"xerr": abs(xs[1:] - xs[0]), "yerr": abs(ys[1:] - ys[0])}
+    axes.errorbar(xs[0], ys[0], **errors, fmt="none", ecolor=style["color"], lw=0.8, alpha=0.45)
+    axes.plot(xs[0], ys[0], lw=1.2 if arms[1:] else 0, **style)
+    axes.set(xlabel=f"leakage: {across.label}", ylabel=up.label)
+    return list(zip(xs[0], ys[0], strict=True))
+
+
+def panels(results: Results, *quantities: Quantity) -> tuple[Plot, list[tuple[Axes, Quantity]]]:
+    """A panel for each quantity, with the baseline's value marked.
+
+    By default they are the AUC and the utility of the same models.
+    """
+    utility = wording.utility(results).as_audited
+    quantities = quantities or (Quantity.leakage(RECORDS, AUC), Quantity.utility(utility))
+    plot = Plot(len(quantities))
+    name = results.baseline
+    for axes, quantity in zip(plot.axes, quantities, strict=True):
+        axes.set(ylabel=quantity.label)
+        if name and quantity.read(results.arms[name]):
+            level = quantity.of([results.arms[name]])[0, 0]
             axes.axhline(level, color=canvas.ROLE_COLORS[Role.BASELINE], ls=":", label=name)
+    return plot, list(zip(plot.axes, quantities, strict=True))
 
 
 def roc(findings: Findings) -> Plot | None:
@@ -99,7 +124,7 @@ def roc(findings: Findings) -> Plot | None:
     return plot
 
 
-def tradeoff(results: Results, additions: Additions = NONE) -> Plot | None:
+def tradeoff(results: Results, additions: Additions) -> Plot | None:
     """Utility against leakage, with a point for each single arm and a line for each series."""
     lines = {name: [arm] for name, arm in results.singles.items()}
     for name, arms in _own_series(results, additions).items():
@@ -114,30 +139,21 @@ def tradeoff(results: Results, additions: Additions = NONE) -> Plot | None:
     views = [(group, metric) for group, metric in views if first.worst[group][metric]]
     plot = Plot(len(views))
     utility = wording.utility(results)
+    up = Quantity.utility(utility)
     styles = canvas.arm_styles(results)
     for axes, (group, metric) in zip(plot.axes, views, strict=True):
+        across = Quantity.leakage(group, metric)
         for name, arms in lines.items():
-            xs = Quantity.leakage(group, metric).of(arms)
-            ys = Quantity.utility(utility).of(arms)
-            canvas.crosses(axes, xs, ys, label=name, **styles[name])
-            for arm, x, y in zip(arms, xs[0], ys[0], strict=True):
-                _label_point(axes, arm, x, y)
-        axes.set(
-            title=wording.GROUPS[group].name,
-            ylabel=utility.label,
-            xlabel=f"leakage: {wording.METRICS[metric]}, %",
-        )
+            points = crosses(axes, arms, across, up, label=name, **styles[name])
+            for arm, point in zip(arms, points, strict=True):
+                # Swept values that are not numbers, such as defenses, have no order to go by.
+                values = [str(v) for v in arm.point.values() if not isinstance(v, int | float)]
+                if values:
+                    text = wording.shortened(", ".join(values))
+                    axes.annotate(text, point, (4, 4), textcoords="offset points", size=7)
+        axes.set(title=wording.GROUPS[group].name)
         axes.yaxis.set_inverted(utility.measure.is_error)
     return plot
-
-
-def _label_point(axes: Axes, arm: ArmResult, x: float, y: float) -> None:
-    """Writes swept values that are not numbers, such as defenses, since they have no order."""
-    values = [str(value) for value in arm.point.values() if not isinstance(value, int | float)]
-    if values:
-        axes.annotate(
-            wording.shortened(", ".join(values)), (x, y), (4, 4), textcoords="offset points", size=7
-        )
 
 
 def scores(findings: Findings) -> Plot | None:
@@ -198,18 +214,6 @@ def frontier(results: Results) -> Plot | None:
     return plot
 
 
-def leakage_and_utility(results: Results) -> tuple[Plot, list[tuple[Axes, Quantity]]]:
-    """Panels for the AUC and the utility of the same models, with the baseline's marked."""
-    utility = wording.utility(results).as_audited
-    quantities = Quantity.leakage(RECORDS, AUC), Quantity.utility(utility)
-    plot = Plot(2)
-    panels = list(zip(plot.axes, quantities, strict=True))
-    for axes, quantity in panels:
-        quantity.draw_baseline(axes, results)
-        axes.set(ylabel=quantity.label)
-    return plot, panels
-
-
 def noise(results: Results) -> Plot | None:
     """Leakage and utility against ε, if the study has at least two values of ε."""
     private = [
@@ -220,21 +224,21 @@ def noise(results: Results) -> Plot | None:
     if len({epsilon for epsilon, _ in private}) < 2:
         return None
     private.sort(key=lambda pair: pair[0])
-    plot, panels = leakage_and_utility(results)
+    plot, shown = panels(results)
     for procedure in dict.fromkeys(arm.procedure or "" for _, arm in private):
         label, color = SIDES.get(procedure, (procedure, "#009E73"))
         line = [pair for pair in private if pair[1].procedure == procedure]
         epsilons, arms = zip(*line, strict=True)
         if any(arm.privacy.covers == "fine-tuning" for arm in arms):
             label += " (no end-to-end guarantee)"
-        for axes, quantity in panels:
+        for axes, quantity in shown:
             canvas.band(axes, epsilons, quantity.of(arms), color=color, marker="o", label=label)
             axes.set(xscale="log", xlabel="ε")
             canvas.log_axis(axes.xaxis, "{:g}".format)
     return plot
 
 
-def rewinding(results: Results, leakage: Quantity, additions: Additions = NONE) -> Plot | None:
+def rewinding(results: Results, leakage: Quantity, additions: Additions) -> Plot | None:
     """The series that vary the share of weights rewound."""
     lines = {
         name: [arm for arm in arms if arm.rewinds]
@@ -250,7 +254,7 @@ def rewinding(results: Results, leakage: Quantity, additions: Additions = NONE) 
     return plot
 
 
-def sweeps(results: Results, leakage: Quantity, additions: Additions = NONE) -> dict[str, Plot]:
+def sweeps(results: Results, leakage: Quantity, additions: Additions) -> dict[str, Plot]:
     """By setting, the other series that vary just one number. ε has a plot of its own."""
     by_setting: dict[str, Lines] = {}
     for name, arms in _own_series(results, additions).items():
@@ -273,6 +277,62 @@ def sweeps(results: Results, leakage: Quantity, additions: Additions = NONE) -> 
     return plots
 
 
+def leakage(results: Results) -> list[Chart]:
+    """The single arms by the headline figure, and by their other main AUCs."""
+    views = [(results.headline.group, results.headline.metric)]
+    views += [(group, AUC) for group in (RECORDS, PEOPLE, KNOWN_START)]
+    styles = canvas.arm_styles(results)
+    charts = []
+    for group, metric in dict.fromkeys(views):
+        shares = {
+            n: arm.worst[group][metric] for n, arm in results.singles.items() if group in arm.worst
+        }
+        rows = [Row(name, share, styles[name]["color"]) for name, share in shares.items() if share]
+        if rows:
+            whose = "by person" if group == PEOPLE else f"on {wording.GROUPS[group].name}"
+            charts.append(Chart(f"{wording.METRICS[metric]} {whose}, %", rows, GUESSING[metric]))
+    return charts
+
+
+def subgroups(assessment: Assessment) -> Chart | None:
+    """The subgroups in which the baseline or the judged arm has its highest AUCs."""
+    results = assessment.results
+    arms = {name: arm.subgroups for name, arm in assessment.arms.items()}
+    highest: dict[tuple[str, str], float] = {}
+    for measured in arms.values():
+        for subgroup, rates in measured.items():
+            highest[subgroup] = max(rates.auc.value, highest.get(subgroup, 0))
+    if not highest:
+        return None
+    styles = canvas.arm_styles(results)
+    rows = []
+    colors = {name: styles[results.arms[name].series or name]["color"] for name in arms}
+    for column, value in sorted(highest, key=lambda key: -highest[key])[:_MOST_SHOWN]:
+        label = f"{'class' if column == CLASS_COLUMN else column}: {value}"
+        names = [name for name in arms if (column, value) in arms[name]]
+        for name in names:
+            auc = arms[name][column, value].auc
+            rows.append(Row(label, auc, colors[name], continued=name != names[0]))
+    legend = tuple(canvas.Key(name, color, "●") for name, color in colors.items() if len(arms) > 1)
+    shown = "each group"
+    if len(highest) > _MOST_SHOWN:
+        shown = f"the {_MOST_SHOWN} most exposed of {len(highest):,} groups"
+    return Chart(f"AUC within {shown}, %", rows, GUESSING[AUC], legend)
+
+
+def layers(entanglement: Entanglement) -> Chart | None:
+    """The share of each layer that is critical, for the layers with the most such weights."""
+    counts = entanglement.by_layer
+    most = sorted(counts, key=lambda name: -counts[name][0])[:_MOST_SHOWN]
+    rows = []
+    for name, (critical, size) in counts.items():
+        share = Interval(critical / size, critical / size, critical / size)
+        if name in most:
+            rows.append(Row(name, share, "#0072B2", f"{critical:,.0f} of {size:,}"))
+    which = f"the {_MOST_SHOWN} layers with the most" if len(counts) > _MOST_SHOWN else "each layer"
+    return Chart(f"Critical weights in {which}", rows, entanglement.rate) if rows else None
+
+
 def _own_series(results: Results, additions: Additions) -> Lines:
     return {name: arms for name, arms in results.series.items() if name not in additions.plotted}
 
@@ -285,21 +345,22 @@ def _sweeps_rewind_rate(arm: ArmResult) -> bool:
 def _curves(
     results: Results, lines: Lines, setting: str, leakage: Quantity, additions: Additions
 ) -> Plot:
-    quantities = [leakage, Quantity.utility(wording.utility(results))]
-    further = [Quantity.leakage(group, AUC, additions) for group in additions.groups]
-    further += [Quantity.figure(key, label) for key, label in additions.figures.items()]
-    quantities += [each for each in further if any(each.read(arms[0]) for arms in lines.values())]
-    plot = Plot(len(quantities))
+    further = [Quantity.leakage(key, AUC, words) for key, words in additions.groups.items()]
+    further += [_figure(key, label) for key, label in additions.figures.items()]
+    further = [each for each in further if any(each.read(arms[0]) for arms in lines.values())]
+    plot, shown = panels(results, leakage, Quantity.utility(wording.utility(results)), *further)
     styles = canvas.arm_styles(results)
-    for axes, quantity in zip(plot.axes, quantities, strict=True):
+    for axes, quantity in shown:
         for name, unordered in lines.items():
             arms = sorted(unordered, key=lambda arm: arm.point[setting])
             dashes = "--" if all(arm.epochs == 0 for arm in arms) else "-"
             values = [arm.point[setting] for arm in arms]
             canvas.band(axes, values, quantity.of(arms), ls=dashes, label=name, **styles[name])
-        quantity.draw_baseline(axes, results)
-        axes.set(ylabel=quantity.label)
     return plot
+
+
+def _figure(key: str, label: str) -> Quantity:
+    return Quantity(f"{label}, %", lambda arm: arm.utility.get(key))
 
 
 def _values(lines: Lines, setting: str) -> list[float]:

@@ -6,8 +6,8 @@ data, so none of them is printed, and it names no person and no record.
 
 from entangle.measure.assessment import Assessment, assess
 from entangle.messages import counted
-from entangle.report import advice, attacker, cautions, templating, verdict, wording
-from entangle.report.additions import NONE, Additions
+from entangle.report import advice, cautions, page, wording
+from entangle.report.additions import Additions
 from entangle.report.wording import Table
 from entangle.results import (
     CANARIES,
@@ -22,21 +22,15 @@ from entangle.results import (
 from entangle.stats.intervals import Interval
 from entangle.types import Json
 
-_QUESTION = (
-    "A model can give away which records it was trained on. This is called leakage, and it matters "
-    "when being in the data is itself private, as being a patient is."
-)
 
-
-def render(results: Results, provenance: Json, additions: Additions = NONE) -> str:
+def render(results: Results, provenance: Json, additions: Additions) -> str:
     """The summary as a page of HTML. `provenance` is the content of `config.json`."""
     assessment = assess(results)
     config = provenance["config"]
-    return templating.fill(
+    return page.fill(
         "summary.html",
         results=results,
         assessment=assessment,
-        subject=verdict.subject(assessment),
         advice=advice.advice(assessment, additions),
         tested=_tested(assessment, config.get("data", {}).get("label"), additions),
         proven=_proven(assessment),
@@ -45,12 +39,11 @@ def render(results: Results, provenance: Json, additions: Additions = NONE) -> s
         quality=_quality(assessment),
         seed=config.get("seed"),
         versions=provenance["versions"],
-        attacker=attacker,
     )
 
 
 def _tested(assessment: Assessment, label: str | int | None, additions: Additions) -> list[str]:
-    """Paragraphs on the question, the audit and the defense. `label` is the predicted column."""
+    """Paragraphs on the audit and the defense. `label` is the predicted column."""
     results = assessment.results
     data = results.data
     given = results.audit.one_model
@@ -74,7 +67,7 @@ def _tested(assessment: Assessment, label: str | int | None, additions: Addition
     if attacks:
         strongest = ", and each figure is from the strongest" if attacks > 1 else ""
         sentences.append(f"The attacker tried {counted(attacks, 'attack')}{strongest}.")
-    paragraphs = [_QUESTION, " ".join(sentences)]
+    paragraphs = [" ".join(sentences)]
     if assessment.arm and assessment.baseline:
         name = wording.quoted_arm(assessment.arm)
         does = _does(results.arms[assessment.arm], additions)
@@ -256,14 +249,12 @@ def _cost(assessment: Assessment) -> list[str]:
         sentences.append(f"Its {measure} is no better than that of always giving the same answer.")
     before, after = (arm.cost_epochs for arm in assessment.arms.values())
     if after and before:
-        sentences.append(f"Its training takes {_times_as_long(after / before)}.")
+        ratio = after / before
+        computing = "as much" if ratio < 1.05 else f"{ratio:.1f} times the"
+        if ratio < 0.95:
+            computing = f"{ratio:.0%} as much"
+        sentences.append(f"Its training takes about {computing} computing.")
     return sentences
-
-
-def _times_as_long(ratio: float) -> str:
-    if ratio < 0.95:
-        return f"about {ratio:.0%} as much computing"
-    return "about as much computing" if ratio < 1.05 else f"about {ratio:.1f} times the computing"
 
 
 def _quality(assessment: Assessment) -> Table:

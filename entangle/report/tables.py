@@ -4,7 +4,7 @@ import math
 
 from entangle.measure.assessment import Assessment, direction
 from entangle.report import verdict, wording
-from entangle.report.additions import NONE, Additions
+from entangle.report.additions import Additions
 from entangle.report.wording import Table
 from entangle.results import (
     AUC,
@@ -25,7 +25,7 @@ MOST_ROWS = 200
 
 def summary(
     results: Results,
-    additions: Additions = NONE,
+    additions: Additions,
     *,
     brief: bool = False,
     series: bool | None = None,
@@ -72,17 +72,16 @@ def summary(
     return Table(header, rows)
 
 
-def comparisons(assessment: Assessment, additions: Additions = NONE) -> Table:
+def comparisons(assessment: Assessment, additions: Additions) -> Table:
     """The judged arm minus each other arm, on each group of records, with paired intervals."""
     results = assessment.results
-    headline = results.headline
     utility = wording.utility(results)
     words = {-1: "leaks less", 0: "no clear difference", 1: "leaks more"}
-    labels = {}
-    for comparison in assessment.comparisons.values():
-        for group in comparison.changes:
-            metric = headline.metric if group == headline.group else AUC
-            labels[group] = additions.group(group).label(metric)
+    labels = {
+        group: additions.group(group).label(results.headline.metric_on(group))
+        for comparison in assessment.comparisons.values()
+        for group in comparison.changes
+    }
     rows = []
     for name, comparison in assessment.comparisons.items():
         changes = comparison.changes
@@ -157,7 +156,7 @@ def privacy(results: Results) -> Table:
     return Table(["arm", "proven ε", "covers", f"{measured} is at least (of a possible)"], rows)
 
 
-def white_box(results: Results, additions: Additions = NONE) -> Table:
+def white_box(results: Results, additions: Additions) -> Table:
     """Whether having the weights and the mask helps an attacker."""
     words = {-1: "does worse", 0: "does not clearly help", 1: "helps"}
     arms = (results.frontier.candidates if results.frontier else {}) | results.measured
@@ -174,7 +173,7 @@ def white_box(results: Results, additions: Additions = NONE) -> Table:
     return Table(["arm", "having the weights", "Δ AUC", "Δ TPR at 1% FPR"], rows)
 
 
-def shadow_thresholds(results: Results, additions: Additions = NONE) -> Table:
+def shadow_thresholds(results: Results, additions: Additions) -> Table:
     """Each attack's rates at a threshold that aims for 1% FPR, set on shadow models alone."""
     rows = [
         [
@@ -216,7 +215,7 @@ def equal_utility(results: Results) -> Table:
     return Table(["series", "least AUC %", f"{candidate} minus it"], rows)
 
 
-def matched(results: Results, additions: Additions = NONE) -> Table:
+def matched(results: Results, additions: Additions) -> Table:
     """Each arm of the candidate series, minus the other series' arms with the same setting."""
     pairs = [
         (f"{name} minus {results.arms[rival].series}", changes)

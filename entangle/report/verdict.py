@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from entangle.measure.assessment import (
     Assessment,
-    Comparison,
     Learning,
     Outcome,
     Shortfall,
@@ -24,8 +23,6 @@ from entangle.results import (
     PEOPLE,
     RECORDS,
     REFERENCE,
-    ArmResult,
-    Entanglement,
     LeakageChange,
     Rates,
     Results,
@@ -41,7 +38,13 @@ LEAKED = {-1: "less", 0: "not clearly less or more", 1: "more"}
 MOVED = {-1: "fell", 0: "did not clearly change", 1: "rose"}
 #: What is said of an arm that was not shown to beat a constant.
 LEARNING = {Learning.SHOWN_NOT: "learned nothing", Learning.NOT_SHOWN: "was not shown to learn"}
-_ALONE = {
+#: What a verdict says of a candidate, or of one arm by itself.
+_FINDINGS = {
+    Outcome.REDUCED: "reduced leakage",
+    Outcome.OUTDONE: "reduced leakage",
+    Outcome.MIXED: "reduced leakage on some records and increased it on others",
+    Outcome.NO_DIFFERENCE: "made no clear difference to leakage",
+    Outcome.INCREASED: "increased leakage",
     Outcome.LEAKS: "leaks membership",
     Outcome.LEAKS_IN_PART: (
         "shows no clear leak on the average record, but does on some groups or people"
@@ -127,22 +130,13 @@ def _of_candidate(assessment: Assessment, candidate: str, baseline: str) -> list
     treatment = wording.treatment(results, candidate)
     if not results.arms[baseline].is_undefended:
         treatment = f"compared with the arm {baseline}, {treatment}"
-    effect = {
-        Outcome.REDUCED: "reduced leakage",
-        Outcome.MIXED: "reduced leakage on some records and increased it on others",
-        Outcome.NO_DIFFERENCE: "made no clear difference to leakage",
-        Outcome.INCREASED: "increased leakage",
-    }[assessment.outcome]
+    effect = _FINDINGS[assessment.outcome]
     sentences = [
         f"{wording.capitalized(treatment)} {effect}: {wording.headline(results)} went from "
         f"{_headline(results, baseline)} to {_headline(results, candidate)}, and {cost}."
     ]
     for sign, phrase in _AGAINST.items():
-        controls = [
-            _control(assessment, candidate, name)
-            for name, comparison in assessment.comparisons.items()
-            if name != baseline and comparison.sign == sign and not comparison.disagrees
-        ]
+        controls = [_control(assessment, candidate, name) for name in assessment.controls(sign)]
         if controls:
             sentences.append(f"It {phrase} {wording.listing(controls)}.")
     return sentences
@@ -157,29 +151,23 @@ def _on_other_groups(
     sentences = []
     if results.headline.group == CANARIES and not against.disagrees:
         moved = MOVED[against.signs[RECORDS]]
-        change = wording.points(against.changes[RECORDS])
-        sentences.append(f"On ordinary records the AUC {moved} in {candidate}: {change} points.")
+        points = wording.points(against.changes[RECORDS])
+        sentences.append(f"On ordinary records the AUC {moved} in {candidate}: {points} points.")
     for name, comparison in assessment.disagreements.items():
         other = name if name == baseline else _control(assessment, candidate, name)
-        groups = _by_group(results, comparison, additions)
-        sentences.append(
-            f"Against {other}, the groups of records disagree: {candidate} leaked {groups}."
-        )
+        parts = []
+        for group, change in comparison.changes.items():
+            metric = wording.METRICS[results.headline.metric_on(group)]
+            figure = f"{metric} {wording.points(change)} points"
+            parts.append(f"{LEAKED[direction(change)]} on {additions.group(group).name} ({figure})")
+        leaked = f"{candidate} leaked {wording.listing(parts)}"
+        sentences.append(f"Against {other}, the groups of records disagree: {leaked}.")
     return sentences
 
 
 def _headline(results: Results, name: str) -> str:
-    headline = results.headline
-    return wording.bare_percent(results.arms[name].worst[headline.group][headline.metric])
-
-
-def _by_group(results: Results, comparison: Comparison, additions: Additions) -> str:
-    parts = []
-    for group, change in comparison.changes.items():
-        metric = results.headline.metric if group == results.headline.group else AUC
-        figure = f"{wording.METRICS[metric]} {wording.points(change)} points"
-        parts.append(f"{LEAKED[direction(change)]} on {additions.group(group).name} ({figure})")
-    return wording.listing(parts)
+    figure = results.arms[name].worst[results.headline.group][results.headline.metric]
+    return f"{figure.value:.1%}" if figure else wording.UNRESOLVED
 
 
 def _control(assessment: Assessment, candidate: str, name: str) -> str:
@@ -189,9 +177,12 @@ def _control(assessment: Assessment, candidate: str, name: str) -> str:
     text = description or name
     judged = results.arms[candidate]
     control = results.arms[name]
-    if judged.procedure == control.procedure == "scratch" and control.defense != "none":
-        text = f"the arm {name}"  # "The defense from scratch" would fit the candidate too.
-    elif description and not _is_like_for_like(judged, control):
+    # Words such as "a random mask" imply the candidate's model, and its defense or none.
+    is_alike = control.defense in (judged.defense, "none", None)
+    is_alike &= wording.own_setup(judged) == wording.own_setup(control)
+    # "The defense from scratch" would fit such a candidate too.
+    is_ambiguous = judged.procedure == control.procedure == "scratch" and control.defense != "none"
+    if is_ambiguous or (description and not is_alike):
         text = f"the arm {name}"
     if not assessment.is_useful(name):
         return f"{text} (which {LEARNING[assessment.learning[name]]})"
@@ -203,18 +194,14 @@ def _control(assessment: Assessment, candidate: str, name: str) -> str:
     return f"{text} ({measure.amount(change)} {measure.comparative(is_higher=change.value < 0)})"
 
 
-def _is_like_for_like(candidate: ArmResult, control: ArmResult) -> bool:
-    """Words such as "a random mask" imply the candidate's model, and its defense or none."""
-    same_defense = control.defense in (candidate.defense, "none", None)
-    return same_defense and wording.own_setup(candidate) == wording.own_setup(control)
-
-
 def _cost(assessment: Assessment, name: str) -> str:
     parts = []
     for cost in assessment.costs[name]:
         utility = wording.Utility(cost.utility)
         moved = f"{utility.name} {MOVED[direction(cost.change)]}"
-        if cost.change and direction(cost.change):
+        if cost.change is None:
+            parts.append(f"the change in {utility.name} could not be measured")
+        elif direction(cost.change):
             parts.append(f"{moved} by {utility.measure.amount(cost.change)}")
         else:
             parts.append(f"{moved} ({utility.measure.change(cost.change)}{utility.measure.unit})")
@@ -254,10 +241,9 @@ def _of_search(assessment: Assessment, search: Search) -> list[str]:
             f"cost up to {unsettled_costs(assessment)}.",
             figures,
         ]
+    opening = f"Nothing was confirmed within {budget}. The search picked {choice}"
     if not assessment.is_useful(choice):
-        choice_then = f"{choice}, which then {LEARNING[assessment.learning[choice]]}"
-    else:
-        choice_then = choice
+        opening += f", which then {LEARNING[assessment.learning[choice]]}"
     deciding = wording.points(deciding_change(results, choice))
     reasons = {
         Shortfall.LEARNING: "On the pool's unseen records, it did not clearly beat a constant.",
@@ -265,8 +251,7 @@ def _of_search(assessment: Assessment, search: Search) -> list[str]:
         Shortfall.NO_CLEAR_FALL: f"The highest AUC did not clearly fall: {deciding} points.",
         Shortfall.ROSE_ELSEWHERE: "On one group of records, the AUC clearly rose.",
     }
-    opening = f"Nothing was confirmed within {budget}. The search picked {choice_then}."
-    return [opening, figures, *(reasons[shortfall] for shortfall in assessment.shortfalls)]
+    return [f"{opening}.", figures, *(reasons[shortfall] for shortfall in assessment.shortfalls)]
 
 
 def unsettled_costs(assessment: Assessment) -> str:
@@ -287,15 +272,8 @@ def _on_fresh_models(assessment: Assessment, search: Search, choice: str, baseli
     if search.worst_group and arms[0].subgroups:
         before, after = (max(rates.auc.value for rates in arm.subgroups.values()) for arm in arms)
         moves.append(f"from {before:.1%} to {after:.1%} in the most exposed group")
-    costs = []
-    for cost in assessment.costs[choice]:
-        utility = wording.Utility(cost.utility)
-        change = utility.measure.change(cost.change)
-        costs.append(f"{utility.name} changed by {change}{utility.measure.unit}")
-    return (
-        f"On fresh models the worst-case AUC went {wording.listing(moves)}, and "
-        f"{' while '.join(costs)}."
-    )
+    cost = _cost(assessment, choice)
+    return f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {cost}."
 
 
 def _of_one_arm(assessment: Assessment) -> str:
@@ -304,7 +282,7 @@ def _of_one_arm(assessment: Assessment) -> str:
         return "No arm has figures."
     auc = wording.percent(arms[assessment.arm].worst[RECORDS].auc)
     name = "The model" if len(arms) == 1 else f"The arm {assessment.arm}"
-    return f"{name} {_ALONE[assessment.outcome]}: the strongest attack reaches an AUC of {auc}%."
+    return f"{name} {_FINDINGS[assessment.outcome]}: the strongest attack reaches an AUC of {auc}%."
 
 
 def _exposed(assessment: Assessment, additions: Additions) -> list[str]:
@@ -402,7 +380,7 @@ def leak_location(results: Results) -> str:
         f"The top 1% of weights hold {top.value:.0%} of the privacy score, which correlates with "
         f"learnability at {wording.number(entanglement.statistics['pearson'])}."
     )
-    layers = by_layer(entanglement)
+    layers = entanglement.by_layer
     total = sum(critical for critical, _ in layers.values())
     if total:
         largest = sorted(layers, key=lambda name: -layers[name][0])[:3]
@@ -411,13 +389,3 @@ def leak_location(results: Results) -> str:
         share = wording.share(entanglement.rate)
         text += f" The top {share}{ranking} lie {wording.listing(parts)}."
     return text
-
-
-def by_layer(entanglement: Entanglement) -> dict[str, tuple[float, int]]:
-    """Each layer's mean number of critical weights, and its size, with bias and kernel together."""
-    layers: dict[str, tuple[float, int]] = {}
-    for path, array in entanglement.layers.items():
-        name = path.rpartition("/")[0] or path
-        critical, size = layers.get(name, (0.0, 0))
-        layers[name] = critical + array.critical.value, size + array.weights
-    return layers

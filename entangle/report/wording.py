@@ -235,28 +235,14 @@ def treatment(results: Results, name: str) -> str:
     return f"the arm {name}"
 
 
-def series_treatment(results: Results, name: str) -> str:
-    """What a series of arms does, for use within a sentence: `rewinding`, or `the series NAME`."""
-    arms = results.series[name]
-    rewinds = any(arm.rewinds for arm in arms) and all(
-        arm.procedure == "rewind" and not own_setup(arm) for arm in arms
-    )
-    return "rewinding" if rewinds else f"the series {name}"
-
-
 def capitalized(text: str) -> str:
     """Makes the first letter a capital, and leaves any names in the rest as they are."""
     return text[:1].upper() + text[1:]
 
 
-def percent(interval: Interval | None, digits: int = 1) -> str:
+def percent(interval: Interval | None) -> str:
     """A percentage such as `95.3 [94.1, 96.2]`. The label beside it carries the % sign."""
-    return number(interval, digits, 100)
-
-
-def bare_percent(interval: Interval | None) -> str:
-    """A percentage without its interval, such as `95.3%`."""
-    return f"{interval.value:.1%}" if interval else UNRESOLVED
+    return number(interval, 1, 100)
 
 
 def number(interval: Interval | None, digits: int = 2, scale: float = 1, sign: str = "") -> str:
@@ -290,9 +276,9 @@ def epsilon(privacy: Guarantee) -> str:
     return f"ε = {privacy.epsilon:.3g} at δ = {privacy.delta:g}"
 
 
-def listing(items: list[str], last: str = "and") -> str:
+def listing(items: list[str]) -> str:
     """Joins items as in `a, b and c`."""
-    return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 # The rest is for a reader who is no specialist.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,13 +20,6 @@ from entangle.scenarios.mask_stability import MaskStability
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-CLAIMS = {
-    "1": "Leakage sits in very few weights",
-    "2": "Accuracy needs those same weights",
-    "3": "Pruning leaves the leak",
-    "4": "Location matters, not value",
-    "5": "Rewinding beats a defense from scratch",
-}
 _AGREEMENT = {
     "scoring_seed": "the scorer's seed",
     "batch_order": "the order of training batches",
@@ -39,14 +31,6 @@ _HOW_JUDGED = (
     "other, and is otherwise undecided at this size. The criteria are fixed in advance. Leakage is "
     "the AUC on ordinary records, and figures are fractions."
 )
-_CAPTIONS = {
-    "1": "Solid lines are after fine-tuning, and dashed lines before it. A model that has lost its "
-    "accuracy leaks little, so read both panels.",
-    "2": "By kind of layer. By chance, the top 1% would overlap by 0.01 and the top 10% by 0.1.",
-    "3": "The weights lowest by learnability are set to zero, and the rest fine-tuned with no "
-    "defense.",
-    "5": "Each line runs over the defense's strength. Up and to the left is better.",
-}
 
 
 def additions(results: Results) -> Additions:
@@ -54,25 +38,53 @@ def additions(results: Results) -> Additions:
     if results.scenarios.get("claims") is None:
         return NONE
     claims = pydantic.TypeAdapter(dict[str, Claim]).validate_python(results.scenarios["claims"])
-    rows = [[f"{number}. {CLAIMS[number]}", claim.verdict] for number, claim in claims.items()]
-    verdicts = Table(["claim", "verdict"], rows)
+    verdicts = Table(["claim", "verdict"], [])
     sections = [Section("Do the paper's claims hold?", verdicts, _HOW_JUDGED)]
-    drawers = {"1": _few, "2": _entangled, "3": _pruning, "4": _location, "5": _against_scratch}
     for number, claim in claims.items():
-        section = Section(
-            f"{number}. {CLAIMS[number]}: {claim.verdict}",
-            _criteria(claim),
-            draw=functools.partial(drawers[number], results),
-            caption=_CAPTIONS.get(number) or _location_caption(results),
-            is_nested=True,
-        )
-        sections.append(section)
+        title, draw, caption = _presentations(results)[number]
+        verdicts.rows.append([f"{number}. {title}", claim.verdict])
+        rows = [
+            [c.what, wording.number(c.figure, 3), f"{c.side} {c.threshold:g}", c.verdict]
+            for c in claim.criteria
+        ]
+        criteria = Table(["criterion", "measured", "must be", "verdict"], rows)
+        heading = f"{number}. {title}: {claim.verdict}"
+        sections.append(Section(heading, criteria, draw=draw, caption=caption, is_nested=True))
     sections.append(Section("What does the paper leave open?"))
     sections += [
         Section(title, table, is_nested=True) for title, table in _questions(results).items()
     ]
     plotted = (name for name, arms in results.series.items() if _is_plotted(arms[0], claims))
     return Additions(tables=(verdicts,), sections=tuple(sections), plotted=frozenset(plotted))
+
+
+def _presentations(results: Results) -> dict[str, tuple[str, Callable[[], Plot | None], str]]:
+    """Each claim's title, plot and caption."""
+    return {
+        "1": (
+            "Leakage sits in very few weights",
+            lambda: plots.rewinding(results, Quantity.leakage(RECORDS, AUC), NONE),
+            "Solid lines are after fine-tuning, and dashed lines before it. A model that has lost "
+            "its accuracy leaks little, so read both panels.",
+        ),
+        "2": (
+            "Accuracy needs those same weights",
+            lambda: _entangled(results),
+            "By kind of layer. By chance, the top 1% would overlap by 0.01 and the top 10% by 0.1.",
+        ),
+        "3": (
+            "Pruning leaves the leak",
+            lambda: _pruning(results),
+            "The weights lowest by learnability are set to zero, and the rest fine-tuned with no "
+            "defense.",
+        ),
+        "4": ("Location matters, not value", lambda: _location(results), _about_location(results)),
+        "5": (
+            "Rewinding beats a defense from scratch",
+            lambda: _against_scratch(results),
+            "Each line runs over the defense's strength. Up and to the left is better.",
+        ),
+    }
 
 
 def _is_plotted(arm: ArmResult, claims: dict[str, Claim]) -> bool:
@@ -83,15 +95,6 @@ def _is_plotted(arm: ArmResult, claims: dict[str, Claim]) -> bool:
 def _sweeps_a_defense(arm: ArmResult) -> bool:
     """Whether an arm's series varies a defense's strength, from scratch or after rewinding."""
     return arm.procedure in SIDES and arm.defense != "none" and arm.varies_strength
-
-
-def _criteria(claim: Claim) -> Table:
-    """What one claim's verdict rests on."""
-    rows = [
-        [c.what, wording.number(c.figure, 3), f"{c.side} {c.threshold:g}", c.verdict]
-        for c in claim.criteria
-    ]
-    return Table(["criterion", "measured", "must be", "verdict"], rows)
 
 
 def _questions(results: Results) -> dict[str, Table]:
@@ -141,7 +144,7 @@ def _migration(stability: MaskStability) -> Table:
     return Table(["arm", *columns.values()], rows)
 
 
-def _location_caption(results: Results) -> str:
+def _about_location(results: Results) -> str:
     """Says what each arm in the plot of the fourth claim does with the critical weights."""
     arms = {name: results.arms[name] for name in _location_arms(results)}
     parts = [
@@ -157,10 +160,6 @@ def _location_caption(results: Results) -> str:
     elif rest:
         parts.append(f"{rest} rewinds them and trains only the others")
     return f"The same mask and the same fine-tuning. {'; '.join(parts)}."
-
-
-def _few(results: Results) -> Plot | None:
-    return plots.rewinding(results, Quantity.leakage(RECORDS, AUC))
 
 
 def _entangled(results: Results) -> Plot | None:
@@ -188,7 +187,7 @@ def _pruning(results: Results) -> Plot:
     arms = [arm for arm in results.measured.values() if arm.procedure == "prune"]
     arms.sort(key=lambda arm: arm.rate or 0)
     rates = [100 * (arm.rate or 0) for arm in arms]
-    plot, panels = plots.leakage_and_utility(results)
+    plot, panels = plots.panels(results)
     for axes, quantity in panels:
         values = quantity.of(arms)
         canvas.band(axes, rates, values, color="#0072B2", marker="o", label="pruned, fine-tuned")
@@ -216,7 +215,7 @@ def _location_arms(results: Results) -> list[str]:
 def _location(results: Results) -> Plot:
     names = _location_arms(results)
     colors = [style["color"] for style in canvas.styles(names, results.singles).values()]
-    plot, panels = plots.leakage_and_utility(results)
+    plot, panels = plots.panels(results)
     for axes, quantity in panels:
         _bars(axes, range(len(names)), quantity.of(results.arms[n] for n in names), colors)
         axes.set_xticks(range(len(names)), names, size=8)
@@ -240,9 +239,8 @@ def _against_scratch(results: Results) -> Plot:
             lines.insert(0, (name, canvas.ROLE_COLORS[Role.BASELINE], [results.arms[name]]))
         for label, color, line in lines:
             if line:
-                points = leakage.of(line), utility.of(line)
-                canvas.crosses(axes, *points, color=color, marker="o", label=label)
-        axes.set(title=defense, xlabel=leakage.label, ylabel=utility.label)
+                plots.crosses(axes, line, leakage, utility, color=color, marker="o", label=label)
+        axes.set(title=defense)
     return plot
 
 

@@ -7,13 +7,14 @@ import pytest
 from entangle.measure.assessment import assess
 from entangle.report import advice as advising
 from entangle.report import verdict as verdicts
+from entangle.report.additions import NONE
 from entangle.results import ArmResult, Headline, Role, Search
 
 FAILED = {role: ArmResult(role, error="It diverged.") for role in Role}
 
 
 def advice(results):
-    return advising.advice(assess(results))
+    return advising.advice(assess(results), NONE)
 
 
 def verdict(results):
@@ -185,3 +186,22 @@ def test_too_few_records_to_tell_is_not_nothing(make):
         assert "too few unseen records to tell" in text
         assert "learned nothing" not in text
         assert "do not use" not in text.lower()
+
+
+def test_a_best_control_that_nearly_always_gives_one_class_is_said_to(make):
+    simple = make.arm(auc=0.6)
+    arms = {"plain": make.baseline(), "mine": make.rewinding(), "simple": simple}
+    results = make.results(arms, constant={"test_balanced_accuracy": make.interval(0.5)})
+    simple.utility["test_balanced_accuracy"] = make.interval(0.49)
+    assert advice(results).reasons[-1].startswith("It nearly always predicts the same class")
+
+
+def test_a_control_is_not_said_to_leak_even_less_where_the_groups_disagree(make):
+    arms = {
+        "plain": make.baseline(worst={"people": make.rates(0.9)}),
+        "mine": make.rewinding(worst={"people": make.rates(0.7)}),
+        "other": make.arm(auc=0.6, worst={"people": make.rates(0.8)}),
+    }
+    reasons = " ".join(advice(make.results(arms)).reasons)
+    assert "leaked more on ordinary records, but less on people" in reasons
+    assert "even less" not in reasons

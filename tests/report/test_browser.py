@@ -12,6 +12,7 @@ from playwright.sync_api import sync_playwright
 
 from entangle.messages import warning
 from entangle.report import comparison, page, summary
+from entangle.report.additions import NONE
 from entangle.report.comparison import Workdir
 from entangle.results import ArmResult, Guarantee, Role
 
@@ -59,9 +60,9 @@ def test_every_page_fits_a_phone_and_fetches_nothing(tab, make, wordy, provenanc
     requests = []
     tab.on("request", lambda request: requests.append(request.url))
     for content in (
-        summary.render(wordy, provenance),
-        comparison.render([Workdir(name, wordy, provenance) for name in (NAME, LABEL)]),
-        page.render(make.findings(wordy), provenance),
+        summary.render(wordy, provenance, NONE),
+        comparison.render([Workdir(name, wordy, provenance, NONE) for name in (NAME, LABEL)]),
+        page.render(make.findings(wordy), provenance, NONE),
     ):
         tab.set_content(content)
         tab.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
@@ -75,7 +76,7 @@ def test_every_page_fits_a_phone_and_fetches_nothing(tab, make, wordy, provenanc
 
 @pytest.mark.parametrize("paper", ["A4", "Letter"])
 def test_a_long_summary_prints_on_two_pages(tab, wordy, provenance, paper):
-    tab.set_content(summary.render(wordy, provenance))
+    tab.set_content(summary.render(wordy, provenance, NONE))
     # This font is wide, and many machines fall back on it.
     tab.add_style_tag(content="body { font-family: 'DejaVu Sans', sans-serif }")
     first, second = printed(tab, paper)
@@ -86,7 +87,7 @@ def test_a_long_summary_prints_on_two_pages(tab, wordy, provenance, paper):
 def test_ids_stay_off_paper_until_they_are_unfolded(tab, make, provenance):
     findings = make.findings(make.results({"plain": make.baseline()}))
     records = dataclasses.replace(findings.records, ids=np.array(["P1", "P2", "P3", "P4711"]))
-    tab.set_content(page.render(dataclasses.replace(findings, records=records), provenance))
+    tab.set_content(page.render(dataclasses.replace(findings, records=records), provenance, NONE))
     assert "P4711" not in "".join(printed(tab, "A4"))
     tab.click(".records summary")
     assert "P4711" in "".join(printed(tab, "A4"))
@@ -116,7 +117,7 @@ def test_a_sweeps_tables_keep_each_number_whole_and_fit_on_paper(
     arms = {n: dataclasses.replace(arm, leakage={"records": attacks}) for n, arm in arms.items()}
     sheet = tab.context.browser.new_page(viewport={"width": width, "height": 740}, offline=True)
     sheet.emulate_media(media=media)
-    sheet.set_content(page.render(make.findings(make.results(arms)), provenance))
+    sheet.set_content(page.render(make.findings(make.results(arms)), provenance, NONE))
     sheet.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
     assert set(sheet.evaluate(LINES_OF_EACH_NUMBER)) == {1}
     assert sheet.evaluate("document.documentElement.scrollWidth") == width

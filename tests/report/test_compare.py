@@ -9,6 +9,7 @@ import pytest
 
 from entangle.messages import warning
 from entangle.report import comparison
+from entangle.report.additions import NONE
 from entangle.report.comparison import Workdir, mismatches
 from entangle.results import ArmResult, Role
 
@@ -18,7 +19,9 @@ def audit(make, provenance):
     def build(name, auc=0.7, seed=7, mine=None, data=None, config=None, **fields):
         arms = {"plain": make.baseline(), "mine": mine or make.rewinding(auc=auc)}
         results = make.results(arms, data={"fingerprint": "aa"} | (data or {}), **fields)
-        return Workdir(name, results, provenance | {"config": {"seed": seed} | (config or {})})
+        return Workdir(
+            name, results, provenance | {"config": {"seed": seed} | (config or {})}, NONE
+        )
 
     return build
 
@@ -82,7 +85,7 @@ def test_only_intervals_that_do_not_overlap_count_as_a_difference(audit, make):
     assert comparison.answer(
         [*workdirs, audit("idle", mine=make.rewinding(utility=0.4, learned=False))]
     ) == [
-        "Of the arms that the verdicts are about, the lowest AUC is for mine in low at "
+        "Of each audit's best or judged arm, the lowest AUC is for mine in low at "
         "60.0 [59.0, 61.0]%.",
         "It is clearly lower than for mine in far at 62.1 [61.1, 63.1]%.",
         "It cannot be told apart from mine in near at 61.9 [60.9, 62.9]%.",
@@ -94,7 +97,10 @@ def test_only_intervals_that_do_not_overlap_count_as_a_difference(audit, make):
 def test_failed_arms_and_audits_of_one_model_are_shown_as_such(make, audit, words, provenance):
     arms = {"plain": ArmResult(Role.BASELINE, error="Bad cell 'SECRET'.")}
     failed = make.results(arms, data={"notices": [warning("odd_cell", "SECRET")]})
-    workdirs = [Workdir("broken", failed, provenance), Workdir("one", make.one_model(), provenance)]
+    workdirs = [
+        Workdir("broken", failed, provenance, NONE),
+        Workdir("one", make.one_model(), provenance, NONE),
+    ]
     for text in words(comparison.render(workdirs)), " ".join(comparison.text(workdirs).split()):
         assert "broken: plain failed" in text
         assert "broken has warnings of its own" in text
@@ -128,7 +134,10 @@ def test_the_command_compares_a_releases_workdirs_with_new_ones(command, saved, 
         ("a b", "--output is missing"),
         ("a absent --output=out", "absent does not exist"),
         ("a b/results.json --output=out", "is a file"),
-        ("a old --output=out", "old is not a finished workdir, since it has no results.json"),
+        (
+            "a old --output=out",
+            "old holds no finished study or audit, since it has no results.json",
+        ),
         ("a newer --output=out", "written by a newer Entangle"),
         ("a damaged --output=out", "in damaged is damaged"),
         ("a foreign --output=out", "is not Entangle's"),

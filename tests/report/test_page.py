@@ -16,7 +16,6 @@ from entangle.measure.assessment import assess
 from entangle.report import (
     canvas,
     cautions,
-    charts,
     comparison,
     page,
     plots,
@@ -25,6 +24,7 @@ from entangle.report import (
     tables,
     terminal,
 )
+from entangle.report.additions import NONE
 from entangle.results import EqualUtility, Guarantee, Role, Search
 
 PROVENANCE = {"config": {}, "devices": "cpu", "versions": {}}
@@ -111,15 +111,16 @@ def test_a_sweep_without_fine_tuning_is_dashed_and_left_out_of_the_tradeoff(make
     for name, epochs in {"critical_tuned": 0, "critical_untuned": 2}.items():
         arms |= make.series(name, "rate", [0.1, 0.2], procedure="rewind", epochs=epochs)
     results = make.results(arms)
-    dashes = {n: line.get_ls() for n, line in lines_of(plots.rewinding(results, AUC)).items()}
+    dashes = {n: line.get_ls() for n, line in lines_of(plots.rewinding(results, AUC, NONE)).items()}
     assert dashes == {"critical_tuned": "--", "critical_untuned": "-", "plain": ":"}
-    assert lines_of(plots.tradeoff(results)).keys() == {"plain", "critical_untuned"}
+    assert lines_of(plots.tradeoff(results, NONE)).keys() == {"plain", "critical_untuned"}
 
 
 def test_colors_follow_roles(make):
     arms = {"cwrf": make.arm(), "plain": make.baseline(), "mine": make.rewinding()}
     colors = {
-        n: line.get_color() for n, line in lines_of(plots.tradeoff(make.results(arms))).items()
+        n: line.get_color()
+        for n, line in lines_of(plots.tradeoff(make.results(arms), NONE)).items()
     }
     assert colors["plain"] == canvas.ROLE_COLORS[Role.BASELINE]
     assert colors["mine"] == canvas.ROLE_COLORS[Role.CANDIDATE]
@@ -190,7 +191,7 @@ def test_ids_appear_only_in_a_folded_table_that_is_marked_sensitive(make):
     findings = make.findings(make.visits())
     named = {"ids": np.array([f"ID-{i}" for i in range(4)]), "people": np.array(["WHO"] * 4)}
     findings = dataclasses.replace(findings, records=dataclasses.replace(findings.records, **named))
-    before, inside = page.render(findings, PROVENANCE).split('<details class="records">')
+    before, inside = page.render(findings, PROVENANCE, NONE).split('<details class="records">')
     inside, after = inside.split("</details>", 1)
     for name in ("ID-3", "WHO"):
         assert (name in before + after, name in inside) == (False, True)
@@ -202,7 +203,7 @@ def test_ids_appear_only_in_a_folded_table_that_is_marked_sensitive(make):
 def test_an_audit_of_one_model_says_so_first_and_lists_no_unknown_exposure(make, words, shadows):
     results = make.one_model(shadows)
     findings = dataclasses.replace(make.findings(results), exposure={"model": np.full(4, np.nan)})
-    text = words(page.render(findings, PROVENANCE))
+    text = words(page.render(findings, PROVENANCE, NONE))
     for note in cautions.of_one_model(results.audit.one_model):
         assert text.count(note) == 1
         assert text.index(note) < text.index("The model leaks membership")
@@ -213,7 +214,7 @@ def test_an_audit_of_one_model_says_so_first_and_lists_no_unknown_exposure(make,
 def test_a_sweep_over_one_number_is_a_curve_in_the_order_of_its_values(make):
     arms = {"plain": make.baseline(), **make.series("decay", "weight_decay", [0.1, 0.001, 0.01])}
     arms |= make.series("wide", "widths", [[8], [16]]) | make.series("on", "augment", [False, True])
-    ((setting, plot),) = plots.sweeps(make.results(arms), AUC).items()
+    ((setting, plot),) = plots.sweeps(make.results(arms), AUC, NONE).items()
     line = lines_of(plot)["decay"]
     assert (setting, plot.axes[0].get_xscale()) == ("weight_decay", "log")
     assert list(line.get_xdata()) == [0.001, 0.01, 0.1]
@@ -225,14 +226,14 @@ def test_odd_names_reach_the_legend_and_the_image_as_they_are(make):
     labels = ["癌症", "$x^$", "<&>"]
     arms = {"_hidden": make.baseline(), **make.series("_child_series", "defense", labels)}
     with canvas.styled():
-        plot = plots.tradeoff(make.results(arms))
+        plot = plots.tradeoff(make.results(arms), NONE)
     assert [key.label for key in plot.legend()] == ["_hidden", "_child_series"]
     svg = ElementTree.fromstring(base64.b64decode(plot.images()[0].partition(",")[2]))
     assert set(labels) <= {element.text for element in svg.iter()}
 
 
 def test_a_chart_puts_the_most_exposed_group_first_on_a_scale_from_guessing(make):
-    chart = charts.subgroups(assess(make.visits()))
+    chart = plots.subgroups(assess(make.visits()))
     assert [(row.label, row.continued) for row in chart.rows] == [
         ("class: yes", False),
         ("class: yes", True),
@@ -253,8 +254,8 @@ def test_a_chart_puts_the_most_exposed_group_first_on_a_scale_from_guessing(make
 )
 def test_each_page_names_its_model_and_its_epsilon(make, words, privacy, stated):
     results = make.one_model(name="triage-v2", arm=make.arm(learned=True, privacy=privacy))
-    workdirs = [comparison.Workdir(name, results, PROVENANCE) for name in "ab"]
-    pages = render(make, results), summary.render(results, PROVENANCE)
+    workdirs = [comparison.Workdir(name, results, PROVENANCE, NONE) for name in "ab"]
+    pages = render(make, results), summary.render(results, PROVENANCE, NONE)
     texts = terminal.closing_text(results), comparison.text(workdirs)
     for text in (*map(words, (*pages, comparison.render(workdirs))), *texts):
         assert f"the model “triage-v2”, {stated}" in " ".join(text.split())

@@ -13,13 +13,14 @@ from sklearn import metrics
 import entangle
 from entangle.messages import note, warning
 from entangle.report import attacker, cautions, summary
+from entangle.report.additions import NONE
 from entangle.results import ArmResult, Guarantee, Results, Role
 from entangle.stats.intervals import Interval
 
 
 @pytest.fixture
 def read(words, provenance):
-    return lambda results, section=None: words(summary.render(results, provenance), section)
+    return lambda results, section=None: words(summary.render(results, provenance, NONE), section)
 
 
 def changed(results, name, **fields):
@@ -89,7 +90,7 @@ def test_results_from_a_release_get_a_summary_with_their_own_figures(released, w
     stored, provenance = (
         json.loads((released / name / file).read_text()) for file in ("results.json", "config.json")
     )
-    text = words(summary.render(Results.from_json(stored), provenance))
+    text = words(summary.render(Results.from_json(stored), provenance, NONE))
     auc = stored["arms"]["undefended"]["worst"]["records"]["auc"]
     value, low, high = (round(100 * auc[end]) for end in ("value", "low", "high"))
     assert f"about {value} times in 100 ({low} to {high}) with no defense" in text
@@ -143,7 +144,7 @@ def test_nothing_that_can_quote_the_data_is_printed(make, provenance):
     audit = dataclasses.replace(results.audit, skipped={"rmia": "SECRET"})
     results = dataclasses.replace(results, arms=results.arms | {"failed": failed}, audit=audit)
     provenance["config"]["data"]["source"] = results.data.source
-    page = summary.render(results, provenance)
+    page = summary.render(results, provenance, NONE)
     assert "SECRET" not in page
     for kept in (
         "visits.csv",
@@ -164,7 +165,7 @@ def test_one_of_many_classes_goes_unnamed_since_it_could_be_a_person(make, read)
 
 
 def test_names_stay_text(make, provenance):
-    page = summary.render(make.visits("<b>{arm}", "<i>癌症", source="<u>.csv"), provenance)
+    page = summary.render(make.visits("<b>{arm}", "<i>癌症", source="<u>.csv"), provenance, NONE)
     for name in ("<b>{arm}", "<i>癌症", "<u>.csv"):
         assert name not in page
         assert name.replace("<", "&lt;").replace(">", "&gt;") in page
@@ -202,7 +203,7 @@ def test_a_slash_in_a_name_is_no_folder(make, words, provenance):
     results = make.visits(name="mine:lr=1/100", label="BP>=140/90")
     results = changed(results, "mine:lr=1/100", by_column={"BP>=160/100": {"1": make.rates(0.99)}})
     provenance["config"]["data"]["label"] = "BP>=140/90"
-    text = words(summary.render(results, provenance))
+    text = words(summary.render(results, provenance, NONE))
     for name in ("the defense “mine:lr=1/100”", "column “BP>=140/90”", "column “BP>=160/100”"):
         assert name in text
 
