@@ -1,5 +1,6 @@
 """The layers and blocks that several models share."""
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable
@@ -10,6 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from entangle.types import Array
+
+#: Whether `convolve` pads three channels to four, which changes its speed and not its result.
+pads_channels = contextvars.ContextVar("pads_channels", default=True)
 
 
 def normalize(x: Array, kind: str, dtype: str, train: bool) -> Array:
@@ -24,7 +28,7 @@ def convolve(images: Array, kernel: Array, *args: Any, **options: Any) -> Array:
 
     On CPU, XLA's kernel can take three times as long for three channels as for four.
     """
-    if images.shape[-1] == 3:
+    if images.shape[-1] == 3 and pads_channels.get():
         images = jnp.pad(images, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
     return jax.lax.conv_general_dilated(images, kernel, *args, **options)

@@ -16,6 +16,7 @@ from jax.extend import core
 
 from entangle import files
 from entangle.errors import UsageError, choose, running_users_code
+from entangle.models import layers
 from entangle.models.network import sample_inputs
 from entangle.progress import say
 from entangle.release.model import NetworkPredictor
@@ -47,7 +48,11 @@ def _save_onnx(
         raise UsageError('ONNX needs the onnx extra. In a clone: pip install ".[onnx]"')
     # The converter swaps Flax's layers for its own, which cannot be mapped over a batch. Traced
     # beforehand, the model is plain JAX operations.
-    traced = core.jaxpr_as_fun(jax.make_jaxpr(of_record)(record))
+    before = layers.pads_channels.set(False)  # The converter cannot pad a batch of any size.
+    try:
+        traced = core.jaxpr_as_fun(jax.make_jaxpr(of_record)(record))
+    finally:
+        layers.pads_channels.reset(before)
     import onnxruntime
     from jax2onnx import to_onnx
 
