@@ -62,6 +62,7 @@ def test_the_readme_example_rewinds_and_holds_five_percent(root):
     leaves = (names["jax"].tree.leaves(names[name]) for name in ("params", "init_params", "mask"))
     triples = list(zip(*leaves, strict=True))
     assert all((now[mask] == then[mask]).all() for now, then, mask in triples)
-    marked, total = sum(mask.sum() for *_, mask in triples), sum(mask.size for *_, mask in triples)
+    marked = sum(mask.sum() for *_, mask in triples)
+    total = sum(mask.size for *_, mask in triples)
     assert marked / total == pytest.approx(0.05, abs=1e-3)
     assert (names["apply_fn"](names["params"], names["x"]).argmax(1) == names["y"]).mean() > 0.9

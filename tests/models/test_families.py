@@ -42,28 +42,36 @@ def test_every_family_is_covered(hub):
 @pytest.mark.parametrize("kind", ["tuned", "adapter"])
 @pytest.mark.parametrize("name", DECODERS + CLASSIFIERS)
 def test_the_logits_and_the_saved_files_are_the_librarys(hub, tmp_path, name, kind):
-    expected, theirs = np.load(hub / name / "expected.npz"), hub / name / kind
+    expected = np.load(hub / name / "expected.npz")
+    theirs = hub / name / kind
     task, model = built(hub / name / "base", expected["records"], theirs)
-    variables, inputs = reader.load(theirs, model, "It"), task.dataset.inputs
+    variables = reader.load(theirs, model, "It")
+    inputs = task.dataset.inputs
     logits = np.array(jax.jit(model.network.apply)(variables, inputs))[: len(expected[kind])]
     wanted = expected[kind]
     if name in DECODERS:
         is_token = inputs[:, : wanted.shape[1]] >= 0
-        logits, wanted = logits[:, : wanted.shape[1]][is_token], wanted[is_token]
+        logits = logits[:, : wanted.shape[1]][is_token]
+        wanted = wanted[is_token]
     np.testing.assert_allclose(logits, wanted, atol=2e-5 * abs(wanted).max())
 
-    saving.save(tmp_path, model.source, model.network, variables, ["x", "y", "z"], task.form.shape)
+    saving.save(
+        tmp_path, model.source, model.network, variables, ["x", "y", "z"], task.encoder.shape
+    )
     (folder,) = tmp_path.iterdir()
     assert (folder / "config.json").exists() == (kind == "tuned")
     assert name in DECODERS or fine_tune_at(folder).classes == ("x", "y", "z")
     (ours,) = folder.glob("*.safetensors")
-    written, stored = load_file(ours), load_file(theirs / ours.name)
+    written = load_file(ours)
+    stored = load_file(theirs / ours.name)
     unused = {n for n in stored if n.endswith(("mask_token", "num_batches_tracked"))}
     assert written.keys() == stored.keys() - unused
     assert all(np.array_equal(written[key], stored[key]) for key in written)
-    file, keys = "config.json", ("architectures", "model_type", "architecture", "num_classes")
+    file = "config.json"
+    keys = ("architectures", "model_type", "architecture", "num_classes")
     if kind == "adapter":
-        file, keys = "adapter_config.json", ("r", "lora_alpha", "task_type", "fan_in_fan_out")
+        file = "adapter_config.json"
+        keys = ("r", "lora_alpha", "task_type", "fan_in_fan_out")
     ours, stored = (json.loads((each / file).read_text()) for each in (folder, theirs))
     assert [ours.get(key) for key in keys] == [stored.get(key) for key in keys]
 
@@ -76,7 +84,8 @@ def test_a_sentence_encoder_pools_as_its_files_say(hub):
 
 
 def test_an_adapter_for_sequence_classification_does_not_pool_as_its_base_would(hub):
-    expected, adapter = np.load(hub / "bert/expected.npz"), hub / "bert/adapter"
+    expected = np.load(hub / "bert/expected.npz")
+    adapter = hub / "bert/adapter"
     task, model = built(hub / "sentences/base", expected["records"], adapter)
     logits = jax.jit(model.network.apply)(reader.load(adapter, model, "It"), task.dataset.inputs)
     np.testing.assert_allclose(logits, expected["adapter"], atol=1e-5)
@@ -141,11 +150,10 @@ def test_a_variant_of_lora_is_refused_by_name(hub, edited, settings, message):
 
 
 def test_an_adapter_that_changes_the_embedding_is_refused(hub, edited):
-    adapter, name = edited("llama/adapter", "adapter_config.json"), "model.embed_tokens.weight"
-    file, words = (
-        adapter / "adapter_model.safetensors",
-        load_file(hub / "llama/base/model.safetensors"),
-    )
+    adapter = edited("llama/adapter", "adapter_config.json")
+    name = "model.embed_tokens.weight"
+    file = adapter / "adapter_model.safetensors"
+    words = load_file(hub / "llama/base/model.safetensors")
     _, model = built(hub / "llama/base", np.array(["a b"]), adapter)
     save_file(load_file(file) | {f"base_model.model.{name}": words[name]}, file)
     assert len(reader.load(adapter, model, "It")["params"]) == 8

@@ -70,7 +70,8 @@ def test_batch_statistics_are_reestimated_for_any_momentum(momentum):
         def __call__(self, x, train):
             return nn.BatchNorm(not train, momentum=momentum)(x)
 
-    network, x = Network(Normed()), 3 + 2 * np.random.RandomState(0).randn(40, 2).astype("f")
+    network = Network(Normed())
+    x = 3 + 2 * np.random.RandomState(0).randn(40, 2).astype("f")
     found = reestimate_statistics(KEY, network, network.init(KEY, x), x, 40)["batch_stats"]
     np.testing.assert_allclose(found["BatchNorm_0"]["mean"], x.mean(0), rtol=1e-3)
     np.testing.assert_allclose(found["BatchNorm_0"]["var"], x.var(0), rtol=1e-3)
@@ -82,14 +83,16 @@ def test_dropout_is_on_in_training_only():
         def __call__(self, x, deterministic):
             return nn.Dropout(0.5)(x, deterministic) * self.param("w", lambda _: 1.0)
 
-    network, x = Network(Dropped()), jnp.ones((1, 100))
+    network = Network(Dropped())
+    x = jnp.ones((1, 100))
     variables = network.init(KEY, x)
     assert (network.apply(variables, x) == 1).all()
     assert set(np.ravel(network.apply_training(variables["params"], {}, x, KEY)[0])) == {0, 2}
 
 
 def test_only_trainable_layers_are_weights():
-    module, x = MODELS["mlp"](3, (4,)), IMAGES / np.float32(255)
+    module = MODELS["mlp"](3, (4,))
+    x = IMAGES / np.float32(255)
     network = Network(module, ("Dense_1",))
     start = network.init(KEY, x)
     trained = train(KEY, network, Recipe(Defense(), 2, 0.1, 12), start, (x, LABELS), (x, LABELS))

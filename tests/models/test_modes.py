@@ -5,7 +5,8 @@ import pytest
 
 from entangle.models.network import Network, split_state
 
-KEY, ONES = jax.random.key(0), np.ones((1, 64), "f")
+KEY = jax.random.key(0)
+ONES = np.ones((1, 64), "f")
 
 
 class Field(nn.Module):

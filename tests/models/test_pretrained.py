@@ -31,7 +31,8 @@ def folder(tmp_path):
     }
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    rng, folder = np.random.RandomState(0), tmp_path / "tiny"
+    rng = np.random.RandomState(0)
+    folder = tmp_path / "tiny"
     folder.mkdir()
     save_file(
         {n: rng.randn(*s).astype("f") / 2 for n, s in shapes.items()}, folder / "model.safetensors"
@@ -51,7 +52,8 @@ def gpt2_in_numpy(weights, tokens):
             return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
-    x, length = weights["wte.weight"][tokens] + weights["wpe.weight"][: len(tokens)], len(tokens)
+    x = weights["wte.weight"][tokens] + weights["wpe.weight"][: len(tokens)]
+    length = len(tokens)
     q, k, v = (
         layer("h.0.attn.c_attn", layer("h.0.ln_1", x)).reshape(-1, 3, 2, 4).transpose(1, 2, 0, 3)
     )
@@ -65,7 +67,8 @@ def gpt2_in_numpy(weights, tokens):
 
 
 def test_the_logits_match_an_independent_implementation_whatever_the_padding(folder):
-    checkpoint, tokens = pretrained.find(str(folder)), np.array([[0, 3, 9, 4, -1]])
+    checkpoint = pretrained.find(str(folder))
+    tokens = np.array([[0, 3, 9, 4, -1]])
     module = GPT2(checkpoint.vocabulary, **checkpoint.options)
     variables = checkpoint.load(module, jax.eval_shape(module.init, jax.random.key(0), tokens))
     expected = gpt2_in_numpy(load_file(folder / "model.safetensors"), tokens[0, :4])
@@ -75,7 +78,9 @@ def test_the_logits_match_an_independent_implementation_whatever_the_padding(fol
 @pytest.fixture
 def config(folder):
     config = entangle.default_config()
-    config.model.pretrained, config.data.length, config.score.steps = str(folder), 5, 2
+    config.model.pretrained = str(folder)
+    config.data.length = 5
+    config.score.steps = 2
     return config
 
 
@@ -134,7 +139,9 @@ def test_a_fine_tuned_folder_is_rewound_to_the_pretrained_one(config, folder, tm
     before = load_file(folder / "model.safetensors")
     tuned = shutil.copytree(folder, tmp_path / "tuned")
     save_file({name: value + 1 for name, value in before.items()}, tuned / "model.safetensors")
-    config.score.name, config.score.steps, config.finetune.epochs = "magnitude", 30, 0
+    config.score.name = "magnitude"
+    config.score.steps = 30
+    config.finetune.epochs = 0
     summary = entangle.protect(tmp_path / "out", config, data=TEXTS, checkpoint=tuned)
     after = load_file(tmp_path / "out/transformers/model.safetensors")
     moves = np.concatenate([(w - before[n.partition(".")[2]]).ravel() for n, w in after.items()])

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 from scipy import special
 
 import entangle
-from entangle.release.audit import ModelAudit
 
 rng = np.random.RandomState(0)
 WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefghijkl"), (100, 6))]
@@ -26,7 +25,8 @@ def config_for(base, **rewind):
 
 
 def test_an_adapter_is_rewound_to_the_assumed_start_and_saved_as_an_adapter(hub, tmp_path):
-    config, theirs = config_for(hub / "llama/base", rate=0.5), hub / "llama/adapter"
+    config = config_for(hub / "llama/base", rate=0.5)
+    theirs = hub / "llama/adapter"
     config.data.length = 8
     summary = entangle.protect(
         tmp_path / "out", config, data=WORDS[:50], held_out=WORDS[50:], checkpoint=theirs
@@ -65,7 +65,8 @@ def test_an_adapter_names_its_base_and_the_blind_baseline_sees_unlike_texts(hub,
 
 
 def test_a_full_fine_tune_without_its_base_is_audited_with_a_warning_but_not_rewound(hub, tmp_path):
-    config, tuned = entangle.default_config(), hub / "gpt2/tuned"
+    config = entangle.default_config()
+    tuned = hub / "gpt2/tuned"
     with pytest.raises(entangle.UsageError, match=r"full fine-tune\. Set model\.pretrained"):
         entangle.protect(tmp_path / "out", config, data=WORDS, checkpoint=tuned)
     (tmp_path / "tuned").mkdir()
@@ -82,10 +83,8 @@ def test_a_full_fine_tune_without_its_base_is_audited_with_a_warning_but_not_rew
 def test_a_classifier_keeps_its_own_order_of_classes_and_serves_its_librarys_answers(
     hub, tmp_path, name, records
 ):
-    config, expected = (
-        config_for(hub / name / "base", rate=0.0),
-        np.load(hub / name / "expected.npz"),
-    )
+    config = config_for(hub / name / "base", rate=0.0)
+    expected = np.load(hub / name / "expected.npz")
     if name == "roberta":
         config.data.length = 10
     sides = {"data": (records[:90], PETS[:90]), "held_out": (records[90:], PETS[90:])}
@@ -97,10 +96,15 @@ def test_a_classifier_keeps_its_own_order_of_classes_and_serves_its_librarys_ans
 
 
 def test_shadows_read_a_fine_tune_in_their_own_order_of_classes(hub, tmp_path):
-    config, data = entangle.default_config(), (WORDS, PETS)
-    config.model.pretrained, config.data.length = str(hub / "roberta/base"), 10
-    config.audit.models, config.audit.attacks, config.data.pool = 4, ("loss", "lira"), 0.8
-    config.data.reference, config.arms = 0.1, {"undefended": entangle.arm("base", epochs=1)}
+    config = entangle.default_config()
+    data = (WORDS, PETS)
+    config.model.pretrained = str(hub / "roberta/base")
+    config.data.length = 10
+    config.audit.models = 4
+    config.audit.attacks = ("loss", "lira")
+    config.data.pool = 0.8
+    config.data.reference = 0.1
+    config.arms = {"undefended": entangle.arm("base", epochs=1)}
     entangle.run_study(config, data=data, workdir=tmp_path / "study")
     pool = entangle.open_workdir(tmp_path / "study").rows
     members, others = ((np.array(WORDS)[rows], PETS[rows]) for rows in (pool[:40], pool[40:]))
@@ -117,10 +121,11 @@ def test_shadows_read_a_fine_tune_in_their_own_order_of_classes(hub, tmp_path):
 @pytest.mark.parametrize(("recorded", "warns"), [("owner/base", False), ("owner/bas", True)])
 def test_an_adapter_on_a_base_of_another_name_gets_a_warning(hub, tmp_path, recorded, warns):
     adapter = shutil.copytree(hub / "llama/adapter", tmp_path / "adapter")
-    file, config = adapter / "adapter_config.json", config_for(hub / "llama/base")
+    file = adapter / "adapter_config.json"
+    config = config_for(hub / "llama/base")
     file.write_text(
         json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": recorded})
     )
     config.data.length = 8
-    audit = ModelAudit(adapter, config, {}, members=WORDS[:50], non_members=WORDS[50:])
-    assert any("was trained on" in doubt for doubt in audit._doubts) == warns
+    results = entangle.audit_model(adapter, config, members=WORDS[:50], non_members=WORDS[50:])
+    assert any("was trained on" in text for text in results["data"].get("warnings", ())) == warns

@@ -63,7 +63,8 @@ def variables(seed):
 
 
 FIRST, LAST, EMA = map(variables, range(3))
-PARAMS, STATS = LAST["params"], LAST["batch_stats"]
+PARAMS = LAST["params"]
+STATS = LAST["batch_stats"]
 MOMENTS = optax.adam(0.1).init(PARAMS)
 
 
@@ -264,7 +265,8 @@ def test_an_nnx_state_loads_into_the_wrapped_module(tmp_path):
     def make(rngs):
         return nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
 
-    net, model = make(nnx.Rngs(5)), architecture(nnx.bridge.to_linen(make))
+    net = make(nnx.Rngs(5))
+    model = architecture(nnx.bridge.to_linen(make))
     net(X)
     checkpoints.save(tmp_path / "c", nnx.state(net))
     for given in (net, tmp_path / "c"):
@@ -328,8 +330,11 @@ def test_a_folder_without_a_clear_checkpoint_is_refused(tmp_path, files, message
 
 
 def test_protect_keeps_an_integer_parameter_and_sets_a_mode_field(run, tmp_path):
-    config, y = entangle.default_config(), np.arange(60) % 3
-    config.score.name, config.finetune.epochs, config.train.batch_size = "movement", 1, 20
+    config = entangle.default_config()
+    y = np.arange(60) % 3
+    config.score.name = "movement"
+    config.finetune.epochs = 1
+    config.train.batch_size = 20
     given = {"module": Net, "data": (X[:40], y[:40]), "held_out": (X[40:], y[40:])}
     summary = entangle.protect(tmp_path / "out", config, checkpoint=run, initial=run, **given)
     saved = checkpoints.load(tmp_path / "out/model")

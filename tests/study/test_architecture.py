@@ -70,8 +70,11 @@ def test_a_model_that_cannot_work_is_refused_at_once(config, fields, message):
 
 
 def test_dp_sgd_refuses_batch_norm(config):
-    config.model.name, config.model.norm, config.finetune.defense = "cnn", "batch", "dpsgd"
-    config.data.source, config.data.label = "digits", ""
+    config.model.name = "cnn"
+    config.model.norm = "batch"
+    config.finetune.defense = "dpsgd"
+    config.data.source = "digits"
+    config.data.label = ""
     with pytest.raises(entangle.UsageError, match="cannot train a model with BatchNorm"):
         Study(config, (np.zeros((60, 4, 4), np.uint8), np.arange(60) % 2))
 
@@ -90,7 +93,8 @@ def test_the_value_of_a_mode_field_does_not_change_the_key(config):
 
 
 def test_an_integer_parameter_is_not_counted(config):
-    config.model.widths, config.model.module = None, Shuffled
+    config.model.widths = None
+    config.model.module = Shuffled
     assert Study(config).base_model.architecture.weights == 12 * 3 + 3
 
 

@@ -32,7 +32,8 @@ def test_equal_weights_share_a_file_across_models_blocks_and_stages(tmp_path):
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("harm", ["cut", "removed"])
 def test_a_study_repairs_them(config, tmp_path, harm):
-    config.model.trainable, folder = ("Dense_1",), tmp_path / "run"
+    config.model.trainable = ("Dense_1",)
+    folder = tmp_path / "run"
     entangle.run_study(config, workdir=folder)
     # Each model draws its own, and shares them with its base and its defended model.
     stored = {path: path.read_bytes() for path in (folder / "store/frozen").iterdir()}

@@ -31,7 +31,8 @@ def with_jvp(scale):
 
 
 def plan(config, module):
-    config.model.widths, config.model.module = None, module
+    config.model.widths = None
+    config.model.module = module
     return Study(config)
 
 

@@ -50,7 +50,8 @@ def test_the_examples_run_together_with_controls_a_report_and_resuming(
     root, config, tmp_path, computed
 ):
     arms = example(root, "defense")["get_config"]().arms
-    config.arms.smooth, config.arms.spreads = arms.smooth, arms.spreads
+    config.arms.smooth = arms.smooth
+    config.arms.spreads = arms.spreads
     config.arms.fisher = example(root, "score")["get_config"]().arms.fisher
     config.arms.fisher.role = "control"
     config.audit.attacks = ("lira", example(root, "attack")["get_config"]().audit.attacks[1])
@@ -74,7 +75,9 @@ def test_the_examples_run_together_with_controls_a_report_and_resuming(
     assert sure[0] > sure[1] > sure[2]
 
     # With four models, a record's one OUT shadow is whichever of the other pair lacks it.
-    signals, is_in, other = stored.signals("undefended"), stored.membership, [2, 2, 0, 0]
+    signals = stored.signals("undefended")
+    is_in = stored.membership
+    other = [2, 2, 0, 0]
     unseen = [np.where(is_in[m], signals[m + 1], signals[m]) for m in other]
     found = results["arms"]["undefended"]["records"]["calibrated"]["auc"]["value"]
     assert found == pytest.approx(roc_auc_score(is_in.ravel(), (signals - unseen).ravel()))
@@ -110,7 +113,8 @@ def test_a_score_that_reads_an_edited_global_is_computed_again(config, tmp_path)
     def signed(given):
         return jax.tree.map(lambda weights: sign[0] * weights, given.params)
 
-    config.arms, found = {"mine": arm("rewind", score=signed, epochs=0)}, []
+    config.arms = {"mine": arm("rewind", score=signed, epochs=0)}
+    found = []
     for sign[0] in (1.0, -1.0):
         entangle.run_study(config, workdir=tmp_path)
         found.append(flat(entangle.open_workdir(tmp_path).scores("mine")))
@@ -184,7 +188,8 @@ class Misspelled(entangle.Defense):
 
 
 class Unclipped(DPSGD):
-    gradient, check = entangle.Defense.gradient, entangle.Defense.check
+    gradient = entangle.Defense.gradient
+    check = entangle.Defense.check
 
 
 class Shuffles(entangle.Defense):
@@ -272,9 +277,11 @@ def test_a_score_is_identified_on_the_sizes_that_it_runs_on(config):
 
 
 def test_a_stored_config_takes_only_the_code_from_the_file_that_is_passed_again(config, tmp_path):
-    config.arms.mine, config.train.epochs = arm("scratch", defense=penalty(2)(0.2)), 77
+    config.arms.mine = arm("scratch", defense=penalty(2)(0.2))
+    config.train.epochs = 77
     (tmp_path / "config.json").write_text(json.dumps({"config": Settings(config).resolved()}))
-    stored, expected = workdir.read_config(tmp_path), Study(config).arms["mine"].model.key
+    stored = workdir.read_config(tmp_path)
+    expected = Study(config).arms["mine"].model.key
     config.train.epochs = 5
     assert Study(workdir.amended(stored, config, {})).arms["mine"].model.key == expected
     assert workdir.amended(stored, config, {"train.epochs": 5}).train.epochs == 5

@@ -25,7 +25,8 @@ class Adder:
     group_size = 2
 
     def __init__(self, start):
-        self.start, self.calls = start, []
+        self.start = start
+        self.calls = []
 
     def on(self, network, data):
         return self
