@@ -10,8 +10,7 @@ import flax.linen as nn
 
 from entangle.models.bert import BERT
 from entangle.models.classifiers import CNN, MLP, ResNet18, ViT
-from entangle.models.gpt2 import GPT2
-from entangle.models.llama import Llama
+from entangle.models.decoders import GPT2, Llama
 from entangle.models.vision import ImageNetResNet, ImageNetViT
 
 MODELS: dict[str, type[nn.Module]] = {

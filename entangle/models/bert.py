@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from entangle.models.family import ACTIVATIONS, Classifier, activation_of
-from entangle.models.hub import preprocessing
-from entangle.models.hub.files import ModelFiles, of_model
+from entangle.models.hub import ModelFiles, of_model, pooling_of
 from entangle.types import Array, Json
 
 
@@ -97,7 +96,7 @@ class BERT(Classifier):
             config, position_embedding_type="absolute", is_decoder=False, add_cross_attention=False
         )
         variant = config["model_type"]
-        pooling, normalized = preprocessing.pooling_of(files)
+        pooling, normalized = pooling_of(files)
         first = config.get("pad_token_id", 1) + 1 if "roberta" in variant else 0
         return {
             "variant": variant,

@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from entangle.models.hub.files import ModelFiles
+from entangle.models.hub import ModelFiles
 from entangle.models.layers import convolve
 from entangle.numerics.products import product
 from entangle.types import Array, Json

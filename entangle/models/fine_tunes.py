@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import json
+import math
 import re
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -12,11 +14,97 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from entangle.errors import UsageError
 from entangle.models import ALL_MODELS, pretrained
 from entangle.models.family import Family
-from entangle.models.hub import adapters, preprocessing
-from entangle.models.hub.adapters import Adapter
-from entangle.models.hub.files import CONFIG, WEIGHTS, ModelFiles, Tensors, of_model, read
+from entangle.models.hub import (
+    CONFIG,
+    WEIGHTS,
+    ModelFiles,
+    Tensors,
+    of_model,
+    read,
+    read_head,
+    write,
+)
 from entangle.models.network import Network
 from entangle.types import Variables
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+#: The name of each output. PEFT has no place for them, so this file is our own.
+CLASSES = "classes.json"
+_WRAPPER = "base_model.model."
+_DOWN = ".lora_A.weight"
+_MERGE = "Merge it with merge_and_unload, save that model, and pass it as a full fine-tune."
+#: The settings that are read, or that change nothing in a finished adapter. PEFT keeps adding
+#: variants of LoRA, so any other that is switched on is refused.
+_UNDERSTOOD = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights", "eva_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "modules_to_save"),
+    *("lora_dropout", "inference_mode", "fan_in_fan_out", "ensure_weight_tying"),
+    *("peft_version", "megatron_core", "qalora_group_size"),
+}
+#: The ways of starting an adapter that leave the base model as it is, and B at zero.
+_PLAIN_STARTS = (True, "gaussian", "eva")
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter.
+
+    Attributes:
+        base: The model that it was trained on, if that was recorded.
+        weights: By PEFT's name for each, without the wrapper's prefix. A head's are among them.
+    """
+
+    base: str | None
+    rank: int
+    scale: float
+    weights: Tensors
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The full name of each layer that it changes."""
+        return tuple(name.removesuffix(_DOWN) for name in self.weights if name.endswith(_DOWN))
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> "Adapter":
+        """Reads a folder that PEFT saved, and refuses any variant of LoRA."""
+        with files.interpreting():
+            config = files.json(ADAPTER_CONFIG)
+            if config["peft_type"] != "LORA":
+                raise files.unsupported(f"an adapter of the type {config['peft_type']}", _MERGE)
+            for key in filter(config.get, sorted(config.keys() - _UNDERSTOOD)):
+                raise files.unsupported(f"{key}={config[key]!r}", _MERGE)
+            for key, plain in ("init_lora_weights", _PLAIN_STARTS), ("bias", ("none",)):
+                if config.get(key, plain[0]) not in plain:
+                    raise files.unsupported(f"{key}={config[key]!r}", _MERGE)
+            rank = int(config["r"])
+            scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        stored = read(files.path(ADAPTER_WEIGHTS))
+        weights = {
+            re.sub(r"\.base_layer\b", "", n.removeprefix(_WRAPPER)): stored[n] for n in stored
+        }
+        return cls(config.get("base_model_name_or_path") or None, rank, scale, weights)
+
+    def write(self, folder: Path, task: str | None, whole_layers: list[str], gpt2: bool) -> None:
+        """Writes the folder. `whole_layers` are those, such as a head, that it replaces."""
+        write(folder / ADAPTER_WEIGHTS, {_WRAPPER + n: w for n, w in self.weights.items()})
+        config = {
+            "peft_type": "LORA",
+            "task_type": task,
+            "base_model_name_or_path": self.base,
+            "r": self.rank,
+            "lora_alpha": self.rank * self.scale,
+            "target_modules": self.targets,
+            "modules_to_save": whole_layers or None,
+            "fan_in_fan_out": gpt2,  # GPT-2 stores its matrices transposed.
+        }
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def foreign_weight(source: str, name: str) -> UsageError:
+    """Builds the error for an adapter that also changes a weight which Entangle holds frozen."""
+    return UsageError(f"{source} also holds {name}, which is no adapter and no head. {_MERGE}")
+
 
 _NAMES_A_MODEL = re.compile(rb'"(model_type|pretrained_cfg)"')
 
@@ -35,9 +123,9 @@ class FineTune:
     @classmethod
     def at(cls, path: Path) -> "FineTune | None":
         """Returns None for any other kind of checkpoint."""
-        folder = path.parent if path.name in (adapters.WEIGHTS, WEIGHTS) else path
+        folder = path.parent if path.name in (ADAPTER_WEIGHTS, WEIGHTS) else path
         files = ModelFiles(str(folder), folder)
-        is_fine_tune = files.has(adapters.CONFIG) or (
+        is_fine_tune = files.has(ADAPTER_CONFIG) or (
             files.has(CONFIG) and _NAMES_A_MODEL.search(files.path(CONFIG).read_bytes())
         )
         return cls(ModelFiles.find(str(folder))) if is_fine_tune else None
@@ -52,7 +140,7 @@ class FineTune:
     @functools.cached_property
     def adapter(self) -> Adapter | None:
         """The adapter, unless all the weights were trained."""
-        if self.file or not self.files.has(adapters.CONFIG):
+        if self.file or not self.files.has(ADAPTER_CONFIG):
             return None
         return Adapter.read(self.files)
 
@@ -60,8 +148,8 @@ class FineTune:
     def classes(self) -> tuple[str, ...] | None:
         """The name of each of a classifier's outputs, if the user gave them names."""
         with self.files.interpreting():
-            if self.files.has(adapters.CLASSES):
-                return tuple(map(str, self.files.json(adapters.CLASSES)))
+            if self.files.has(CLASSES):
+                return tuple(map(str, self.files.json(CLASSES)))
             config = self.files.config if self.files.has(CONFIG) else {}
             numbered = sorted((int(k), v) for k, v in (config.get("id2label") or {}).items())
             names = tuple(map(str, config.get("label_names") or [name for _, name in numbered]))
@@ -73,7 +161,7 @@ class FineTune:
     ) -> Variables:
         """Returns its variables, for a network of `base` with these shapes and initial values."""
         module = cast(Family, network.module)
-        head = preprocessing.read_head(self.files)
+        head = read_head(self.files)
         if self.adapter:
             return self._of_adapter(self.adapter, network, shapes, start, head)
         if module.lora_rank:
@@ -131,7 +219,7 @@ class FineTune:
         places = by_name(network.frozen or {})
         for name, weight in stored.items():
             if name not in places or not np.array_equal(weight, frozen[places[name]]):
-                raise adapters.foreign_weight(source, name)
+                raise foreign_weight(source, name)
         return unflatten_dict(weights)
 
     def _require_settings_of(self, base: pretrained.Checkpoint) -> None:

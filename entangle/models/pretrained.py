@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from entangle.errors import UsageError
 from entangle.models import ALL_MODELS
 from entangle.models.family import ADAPTER, Family
-from entangle.models.hub.files import CONFIG, ModelFiles, Tensors, of_model
+from entangle.models.hub import CONFIG, ModelFiles, Tensors, of_model
 from entangle.models.vision import TIMM_RESNETS
 from entangle.types import Json, Variables
 

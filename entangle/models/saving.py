@@ -10,9 +10,8 @@ from flax.traverse_util import flatten_dict
 
 from entangle import files
 from entangle.models.family import Family
-from entangle.models.hub import preprocessing
-from entangle.models.hub.adapters import CLASSES, Adapter
-from entangle.models.hub.files import CONFIG, INPUT_FILES, WEIGHTS, write
+from entangle.models.fine_tunes import CLASSES, Adapter
+from entangle.models.hub import CONFIG, INPUT_FILES, WEIGHTS, for_size, write, write_head
 from entangle.models.network import Network
 from entangle.models.pretrained import Checkpoint
 from entangle.types import Json, Variables
@@ -43,7 +42,7 @@ def save(
     folder.mkdir()
     if getattr(module, "pooling", None):
         own = {name: named.pop(name) for name in list(named) if name.startswith(head[0])}
-        preprocessing.write(folder, base.files, own)
+        write_head(folder, base.files, own)
         head = []
     if module.lora_rank:
         weights = {module.peft_name(name): weight for name, weight in named.items()}
@@ -58,7 +57,7 @@ def save(
         shutil.copyfile(base.files.path(name), folder / name)
     settings: Json = {CONFIG: _config(base, module, classes)}
     if base.takes == "images":
-        settings = preprocessing.for_size(base.files, settings[CONFIG], input_shape[0])
+        settings = for_size(base.files, settings[CONFIG], input_shape[0])
     if module.lora_rank:  # Beside a config, loaders would look for all the weights.
         del settings[CONFIG]
         if classes:

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from entangle.models.family import ACTIVATIONS, Classifier, activation_of
-from entangle.models.hub.files import ModelFiles
-from entangle.models.hub.preprocessing import image_steps
+from entangle.models.hub import ModelFiles, image_steps
 from entangle.numerics.products import product
 from entangle.types import Array, Json
 

@@ -22,9 +22,9 @@ from entangle.plan.arm import Arm
 from entangle.plan.base_model import BaseModel, Counts
 from entangle.plan.planner import Planner
 from entangle.results import CLEAN, AuditSummary, DataSummary, Role
+from entangle.settings.arms import arms_of
 from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields, FinetuneFields
-from entangle.settings.sweeps import arms_of
 from entangle.store.blocks import Store
 from entangle.tasks.utility import Utility
 

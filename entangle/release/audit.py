@@ -35,8 +35,7 @@ from entangle.plan import architecture, loading
 from entangle.progress import say
 from entangle.release import disclosure, legacy, records, ship
 from entangle.release import folder as model_folder
-from entangle.release.descriptions import ModuleDescription
-from entangle.release.serving import Serving
+from entangle.release.serving import ModuleDescription, Serving
 from entangle.results import CLASS_COLUMN, Json
 from entangle.settings.config import Settings, default_config
 from entangle.settings.fields import ModelFields

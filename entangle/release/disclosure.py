@@ -8,7 +8,7 @@ from pathlib import Path
 from entangle import files
 from entangle.errors import UsageError
 from entangle.messages import some
-from entangle.models.hub.files import INPUT_FILES
+from entangle.models.hub import INPUT_FILES
 from entangle.release import serving
 from entangle.report import cautions
 from entangle.results import Json, Protected, Shipped, as_json

@@ -12,7 +12,7 @@ from entangle.data.encoder import Encoder
 from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.progress import say
-from entangle.release import descriptions, legacy, serving
+from entangle.release import legacy, serving
 from entangle.release.serving import Serving
 from entangle.store import checkpoints
 from entangle.types import Json, Variables
@@ -68,8 +68,8 @@ def random_logits(
 ) -> np.ndarray:
     """Returns the logits that an output defense draws from."""
     if not (folder / serving.FILE).is_file():
-        return descriptions.random_logits(network, variables, legacy.usual_range(encoder))
-    file = folder / descriptions.LOGITS_FILE
+        return serving.random_logits(network, variables, legacy.usual_range(encoder))
+    file = folder / serving.LOGITS_FILE
     if not file.is_file():
         raise UsageError(f"{file} is missing, and the output defense needs it. {_COPY_AGAIN}")
     return read_npz(file)["logits"]

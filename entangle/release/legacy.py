@@ -27,8 +27,7 @@ from entangle.defenses import DEFENSES
 from entangle.errors import UsageError
 from entangle.messages import some
 from entangle.models import MODELS, pretrained
-from entangle.release.descriptions import ModuleDescription, OutputDefense
-from entangle.release.serving import Serving
+from entangle.release.serving import ModuleDescription, OutputDefense, Serving
 from entangle.settings.fields import DataFields
 from entangle.types import Json, PyTree, Variables
 

@@ -22,9 +22,8 @@ from entangle.models.network import Network, flattened
 from entangle.progress import Progress, say
 from entangle.release import folder as stored
 from entangle.release import legacy
-from entangle.release.descriptions import released
 from entangle.release.legacy import Unsized
-from entangle.release.serving import EstimatorDescription
+from entangle.release.serving import EstimatorDescription, released
 from entangle.types import Array, PathLike, Variables
 
 _LARGEST_BATCH = 512

@@ -25,10 +25,9 @@ from entangle.release import disclosure, training
 from entangle.release import records as roles
 from entangle.release.training import Preprocessed, utility_of
 from entangle.results import LeakageChange, Protected, as_json
-from entangle.settings.arms import ArmSettings
+from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import Settings
 from entangle.settings.fields import FinetuneFields, ScoreFields
-from entangle.settings.sweeps import arms_of
 from entangle.store import checkpoints, workdir
 from entangle.store.base import MemoryStore
 from entangle.types import Variables

@@ -8,23 +8,10 @@ from entangle.components import Component, class_of, label, rule_of, setting_fie
 from entangle.defenses import DEFENSES, Defense
 from entangle.errors import UsageError, choose, running_users_code
 from entangle.scorers import SCORES, FunctionScore, Score
-from entangle.settings.arms import ARM_FIELDS, ArmSettings
+from entangle.settings.arms import ARM_FIELDS, ArmSettings, keyword
 from entangle.settings.fields import FinetuneFields
 
 C = TypeVar("C", bound=Component)
-
-#: The keywords that mean something to every arm, whatever its defense.
-_RESERVED = {
-    *(key for key, path in ARM_FIELDS.items() if not path.startswith(FinetuneFields.prefix)),
-    *(field.path.removeprefix(FinetuneFields.prefix) for field in FinetuneFields.fields()),
-    "procedure",
-    "role",
-}
-
-
-def keyword(kind: str, setting: str) -> str:
-    """Returns the keyword of `entangle.arm` for a setting of its defense, method or score."""
-    return setting if kind != "score" and setting not in _RESERVED else f"{kind}_{setting}"
 
 
 def defense_of(arm: ArmSettings, default: str | None = None) -> tuple[str, Defense]:

@@ -22,8 +22,8 @@ from entangle.plan.base_model import Counts
 from entangle.plan.plan import Plan
 from entangle.plan.planner import Planner
 from entangle.results import Results
+from entangle.settings.arms import arms_of
 from entangle.settings.config import names_code
-from entangle.settings.sweeps import arms_of
 from entangle.store import workdir
 from entangle.store.base import DamagedError, MemoryStore
 from entangle.store.blocks import Store

@@ -10,8 +10,8 @@ from entangle.data.images.pixels import Resizing
 from entangle.data.texts import tokens
 from entangle.errors import UsageError
 from entangle.models import ALL_MODELS, pretrained
-from entangle.models.hub import preprocessing
-from entangle.models.hub.files import TOKENIZER
+from entangle.models import hub as preprocessing
+from entangle.models.hub import TOKENIZER
 from entangle.models.pretrained import Checkpoint
 
 

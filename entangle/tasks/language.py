@@ -24,7 +24,7 @@ from entangle.data.texts.reader import Texts
 from entangle.engine.procedure import Data
 from entangle.engine.stages import Stage, in_order
 from entangle.models import pretrained
-from entangle.models.hub.preprocessing import chat_template
+from entangle.models.hub import chat_template
 from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
 from entangle.tasks.base import AuditOptions, Found, ModelChoice, ModelOptions, Task

@@ -18,8 +18,7 @@ from entangle.messages import Notice, some, warning
 from entangle.models import pretrained
 from entangle.models.family import Family
 from entangle.models.fine_tunes import FineTune
-from entangle.models.hub import preprocessing
-from entangle.models.hub.files import ModelFiles
+from entangle.models.hub import MODULES, ModelFiles, chat_template
 from entangle.plan.architecture import Architecture
 from entangle.settings.config import Settings
 from entangle.settings.fields import ModelFields
@@ -73,7 +72,7 @@ def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> li
     values[ModelFields.lora_scale.path] = scale
     values[ModelFields.lora_targets.path] = targets
     source = pretrained.find(values[_BASE])
-    if source.options.get("pooling") and not tuned.files.has(preprocessing.MODULES):
+    if source.options.get("pooling") and not tuned.files.has(MODULES):
         values[ModelFields.sentence_pooling.path] = False
     return notices
 
@@ -99,8 +98,8 @@ def doubts(tuned: FineTune, model: Architecture, task: Task) -> list[Notice]:
     if not base:
         return []
     notices = []
-    template, _ = preprocessing.chat_template(tuned.files)
-    if template and template != preprocessing.chat_template(base.files)[0]:
+    template, _ = chat_template(tuned.files)
+    if template and template != chat_template(base.files)[0]:
         text = (
             f"{tuned.files.name} has another chat template than {base.files.name}, whose own is "
             "used. For chats, that hides leakage. Copy the base to a folder, put the fine-tune's "

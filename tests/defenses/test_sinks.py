@@ -10,7 +10,7 @@ from entangle.defenses.base import Step, TrainingRun
 from entangle.engine.train import Recipe, train
 from entangle.errors import NotApplicableError
 from entangle.models.classifiers import MLP
-from entangle.models.gpt2 import GPT2
+from entangle.models.decoders import GPT2
 from entangle.models.network import Network
 from entangle.study.run import Study
 

@@ -12,8 +12,8 @@ from entangle.plan import architecture, loading
 from entangle.plan.base_model import Counts
 from entangle.plan.planner import Planner
 from entangle.release import serving
+from entangle.settings.arms import arms_of
 from entangle.settings.config import Settings, with_module
-from entangle.settings.sweeps import arms_of
 from entangle.store import checkpoints
 
 
