@@ -71,6 +71,13 @@ def some(items: Sequence[object], limit: int = 5) -> str:
     return f"{listed} and {len(items) - limit:,} more" if len(items) > limit else listed
 
 
+def as_cell(text: str) -> str:
+    """Keeps a spreadsheet from running a user's text as a formula."""
+    is_number = text[:1] == "-" and text[1:].replace(".", "", 1).isdecimal()
+    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if risky and not is_number else str(text)
+
+
 def counted(count: int, noun: str) -> str:
     """Writes a count with its noun, in the singular or the plural.
 

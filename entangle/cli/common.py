@@ -11,7 +11,6 @@ from entangle import files
 from entangle.engine import devices, hosts
 from entangle.errors import UsageError
 from entangle.progress import clock
-from entangle.report import terminal
 from entangle.results import Results
 from entangle.store import buckets
 
@@ -50,6 +49,8 @@ def show(text: str) -> None:
 
 def close(results: Results, folder: Path, started: float) -> bool:
     """Prints an audit's outcome, and returns whether every arm has figures."""
+    from entangle.report import terminal  # `predict` must not import the reports.
+
     show(f"\n{terminal.closing_text(results)}\n")
     name = buckets.name_of(folder)
     show(f"Done in {clock(time.monotonic() - started)}. The report is {name}/report.html")

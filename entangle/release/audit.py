@@ -85,6 +85,10 @@ class _Made:
         return getattr(self.serving.inputs, "columns", ())
 
 
+def _texts(notices: list[Any]) -> list[str]:
+    return [getattr(notice, "text", notice) for notice in notices]
+
+
 class ModelAudit:
     """A checked plan. The arguments are those of `entangle.audit_model`.
 
@@ -106,7 +110,7 @@ class ModelAudit:
     ):
         folder = buckets.workdir(shadows) if shadows else None
         self._made, self._study = _Made.open(model, folder), None
-        self._notes, self._doubts = list[str](), list[str]()
+        self._notes, self._doubts = list[Any](), list[Any]()
         if folder:
             arm = arm or (self._made.summary["arm"] if self._made else None)
             self._study = FinishedStudy(
@@ -153,7 +157,7 @@ class ModelAudit:
             )
             source = str(self._given["members"])
             ours = audit.measure(found, self._read_weights(suspects.examples, shadows))
-            findings = audit.findings(ours, source, self._notes, self._doubts)
+            findings = audit.findings(ours, source, _texts(self._notes), _texts(self._doubts))
             publish(folder, findings, self._given, devices.describe())
         return findings
 
@@ -184,7 +188,7 @@ class ModelAudit:
             return None
         model = self._study.arm.base_model.architecture if self._study else self._architecture
         records = self.task.dataset.inputs
-        return reader.initial(given, model, records, self._variables, notes=self._notes)
+        return reader.initial(given, model, records, self._variables, notices=self._notes)
 
     def _read_weights(self, records: Examples, shadows: Shadows | None) -> Found:
         pretrained = self._architecture.pretrained if self._knows_base else None
@@ -242,7 +246,7 @@ class ModelAudit:
             raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
         if not made:
             model = study.arm.base_model.architecture if study else self._architecture
-            variables = reader.load(given, model, "The checkpoint", notes=self._notes)
+            variables = reader.load(given, model, "The checkpoint", notices=self._notes)
             if tuned := self._tuned:
                 self._doubts += hub.doubts(tuned, model, self.task)
             if tuned and study and model.source:

@@ -8,8 +8,8 @@ import pandas as pd
 
 from entangle import files
 from entangle.errors import UsageError
+from entangle.messages import as_cell
 from entangle.release.model import LoadedModel
-from entangle.report.records import as_cell
 from entangle.store import ownership
 
 

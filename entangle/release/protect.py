@@ -72,7 +72,7 @@ class Protection:
     ):
         self.settings = settings = Settings(config)
         self.source = loading.name_of(settings, data)
-        self._without_members, self._doubts = without_members, list[str]()
+        self._without_members, self._doubts = without_members, list[Any]()
         # A user's own module may have safetensors too.
         tuned = None if settings.model.module else hub.fine_tune_at(checkpoint)
         if tuned:
@@ -81,8 +81,8 @@ class Protection:
         own = None if checkpoint is None else Unpooled(settings.data.min_people)
         task = loading.load_task(settings, data, statistics=own)
         if tuned:
-            task, notes = hub.with_its_classes(task, tuned)
-            self._doubts += notes
+            task, notices = hub.with_its_classes(task, tuned)
+            self._doubts += notices
         shared_model = architecture.build(settings.model, task)
         arms = {each.name: each for each in arms_of(settings)}
         arm = arm or next((name for name, each in arms.items() if each.is_candidate), "cwrf")
@@ -90,7 +90,7 @@ class Protection:
         trained = None
         if checkpoint is not None:
             model = own_architecture(chosen, task) or shared_model
-            trained = reader.load(checkpoint, model, "The checkpoint", notes=self._doubts)
+            trained = reader.load(checkpoint, model, "The checkpoint", notices=self._doubts)
             self._doubts += hub.doubts(tuned, model, task) if tuned else []
             task, notes, warnings = task.as_seen_by(model.network, trained)
             self._doubts += [*warnings, *notes]
@@ -218,7 +218,7 @@ class Protection:
             key, encoder = secret_keys.key_of(secret_keys.secret_seed()), self.task.encoder
             fresh = self.model.network.init(key, sample_inputs(encoder.shape, encoder.dtype))
             start = reader.initial(
-                initial, self.model, self.data.pool[0], fresh, notes=self._doubts
+                initial, self.model, self.data.pool[0], fresh, notices=self._doubts
             )
             given.append((self.base_model.initial, jax.device_get(start)))
             if str(initial) == "fresh":
@@ -267,7 +267,11 @@ class Protection:
             before={name: estimate.interval() for name, estimate in before.items()},
             after={name: estimate.interval() for name, estimate in after.items()},
             change={name: (after[name] - before[name]).interval() for name in before},
-            cautions=[*doubts, *self._doubts, *training.cautions_about(self.arm)],
+            cautions=[
+                *doubts,
+                *(getattr(n, "text", n) for n in self._doubts),
+                *training.cautions_about(self.arm),
+            ],
             classes=self.task.class_names,
             encoding=list(self.task.dataset.encoding),
             config=config,

@@ -7,6 +7,7 @@ import numpy as np
 
 from entangle.measure.assessment import judge
 from entangle.measure.findings import Findings
+from entangle.messages import as_cell
 from entangle.report.tables import Table
 
 SHOWN = 10
@@ -77,13 +78,6 @@ def _table(found: Findings, chosen: np.ndarray) -> Table:
         for i in chosen
     ]
     return Table([*shown, *arms], rows)
-
-
-def as_cell(text: str) -> str:
-    """Keeps a spreadsheet from running a user's text as a formula."""
-    is_number = text[:1] == "-" and text[1:].replace(".", "", 1).isdecimal()
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if risky and not is_number else str(text)
 
 
 def unescaped(cell: str) -> str:

@@ -12,7 +12,7 @@ from entangle.data.encoder import Chunk, Encoder, Notes, as_path
 from entangle.data.sources import RECORD_SUFFIXES, reader_for
 from entangle.data.tables.cells import normalize_name, text_array
 from entangle.data.tables.encoder import find_features
-from entangle.data.tables.formats import Expected, Pieces, file_in_pieces, frame_in_pieces
+from entangle.data.tables.formats import ExpectedTable, Pieces, file_in_pieces, frame_in_pieces
 from entangle.data.texts import in_memory, records, tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts, read_text_files
@@ -139,7 +139,7 @@ class TextEncoder(Encoder):
             texts = text_array(_as_strings(rows)).to_pylist()
             yield from ((texts[part], share, ()) for part, share in self.slices(len(texts)))
         elif path.name.lower().endswith(RECORD_SUFFIXES) and path.suffix.lower() not in JSON_LINES:
-            expected = Expected(True, [self.column], normalize_name(self.column), self.charset)
+            expected = ExpectedTable(True, [self.column], normalize_name(self.column), self.charset)
             with errors_naming(path):
                 yield from self._column(file_in_pieces(path, expected, self.chunk_size), notes)
         else:
