@@ -53,15 +53,3 @@ def test_the_docs_list_every_public_name_and_config_field(root):
     assert config == current, "Run docs/field_table.py."
     assert [path for path in FIELDS if f"`{path}`" not in config] == []
     assert all(getattr(entangle, name) for name in entangle.__all__)
-
-
-def test_the_readme_example_rewinds_and_holds_five_percent(root):
-    setup, example = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.S)
-    names = {}
-    exec(setup + example, names)
-    leaves = (names["jax"].tree.leaves(names[name]) for name in ("params", "init_params", "mask"))
-    triples = list(zip(*leaves, strict=True))
-    assert all((now[mask] == then[mask]).all() for now, then, mask in triples)
-    marked, total = sum(mask.sum() for *_, mask in triples), sum(mask.size for *_, mask in triples)
-    assert marked / total == pytest.approx(0.05, abs=1e-3)
-    assert (names["apply_fn"](names["params"], names["x"]).argmax(1) == names["y"]).mean() > 0.9

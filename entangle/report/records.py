@@ -6,6 +6,7 @@ import io
 import numpy as np
 
 from entangle.measure.findings import Findings
+from entangle.messages import as_cell
 from entangle.report.wording import Table
 
 SHOWN = 10
@@ -71,13 +72,6 @@ def _table(findings: Findings, arms: list[str], chosen: np.ndarray) -> Table:
         for i in chosen
     ]
     return Table([*shown, *arms], rows)
-
-
-def as_cell(text: str) -> str:
-    """Keeps a spreadsheet from running a user's text as a formula."""
-    is_number = text[:1] == "-" and text[1:].replace(".", "", 1).isdecimal()
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if risky and not is_number else str(text)
 
 
 def unescaped(cell: str) -> str:

@@ -74,7 +74,9 @@ def read(folder: Path) -> FinishedRun:
     """Reads a finished workdir of any release, and changes nothing in it."""
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
-        raise UsageError(f"{folder} {problem}. Pass the --workdir of a finished run or audit.")
+        raise UsageError(
+            f"{folder} {problem}, so it holds no finished study or audit. Pass its --workdir."
+        )
     _refuse_newer(folder / "results.json")
     try:
         content = json.loads((folder / "results.json").read_bytes())

@@ -16,6 +16,7 @@ from sklearn.svm import LinearSVC
 import entangle
 from entangle import arm
 from entangle.engine.estimators import ZERO, fit_each
+from entangle.measure.assessment import assess
 from entangle.report.verdict import verdict
 from entangle.results import Results
 from entangle.store.fingerprints import CodeFingerprint
@@ -159,7 +160,7 @@ def test_a_search_reports_a_candidate_that_failed(config):
         "b": arm(LogisticRegression(C=-1)),
     }
     results = Results.from_json(entangle.run_study(config))
-    assert verdict(results).details[-1] == results.failures[0]
+    assert verdict(assess(results)).details[-1] == results.failures[0]
     assert results.failures[0].startswith("Arm b has no figures")
 
 
