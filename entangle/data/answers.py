@@ -4,17 +4,15 @@ import abc
 import dataclasses
 import re
 from types import ModuleType
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
 from entangle.data.texts import tokens
 from entangle.numerics import losses
-from entangle.types import Array
+from entangle.types import ArrayT
 
 PREDICTION = "prediction"
-#: Arrays of `xp`.
-Values = TypeVar("Values", np.ndarray, Array)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -39,12 +37,12 @@ class Answers(abc.ABC):
     def outputs(self) -> int:
         """As `Task.outputs`."""
 
-    def network_inputs(self, xp: ModuleType, inputs: Values) -> Values:
+    def network_inputs(self, xp: ModuleType, inputs: ArrayT) -> ArrayT:
         """Returns what the network reads, given a batch of an encoder's inputs."""
         return inputs
 
     @abc.abstractmethod
-    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
+    def values(self, xp: ModuleType, outputs: ArrayT, inputs: ArrayT) -> ArrayT:
         """Returns the `[records, values]` numbers that a user may see."""
 
     @abc.abstractmethod
@@ -72,7 +70,7 @@ class Classes(Answers):
     def outputs(self) -> int:
         return len(self.names)
 
-    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
+    def values(self, xp: ModuleType, outputs: ArrayT, inputs: ArrayT) -> ArrayT:
         odds = xp.exp(outputs - outputs.max(-1, keepdims=True))
         return odds / odds.sum(-1, keepdims=True)
 
@@ -103,7 +101,7 @@ class Quantity(Answers):
     def outputs(self) -> int:
         return 1
 
-    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
+    def values(self, xp: ModuleType, outputs: ArrayT, inputs: ArrayT) -> ArrayT:
         return outputs * self.scale + self.mean
 
     def columns(self, values: np.ndarray) -> dict[str, np.ndarray]:
@@ -128,10 +126,10 @@ class Perplexity(Answers):
     def outputs(self) -> int:
         return self.vocabulary
 
-    def network_inputs(self, xp: ModuleType, inputs: Values) -> Values:
+    def network_inputs(self, xp: ModuleType, inputs: ArrayT) -> ArrayT:
         return tokens.inputs_for(inputs, self.start, xp)
 
-    def values(self, xp: ModuleType, outputs: Values, inputs: Values) -> Values:
+    def values(self, xp: ModuleType, outputs: ArrayT, inputs: ArrayT) -> ArrayT:
         counted = (inputs >= 0).astype(outputs.dtype)
         log_p = losses.label_log_probability(xp.asarray(outputs), xp.asarray(inputs))
         surprise = -(log_p * counted).sum(-1)

@@ -9,22 +9,36 @@ import posixpath
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from entangle.data.limits import require_memory, require_unpacked
+from entangle.data.limits import SHRINK, require_memory, require_unpacked
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, note, some
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
-IMAGE_SUFFIXES = (
+_IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
     *(".tif", ".tiff", ".pbm", ".pgm", ".ppm"),
 )
+JSON_LINES = (".jsonl", ".ndjson")
+#: The suffixes of files that can only hold records.
+STRUCTURED = (".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", ".arff", ".json", *JSON_LINES)
+#: The suffixes that public data sets give to delimited text.
+DELIMITED = (".data", ".dat", ".tab", ".train", ".test")
+#: These may hold a table too, but beside one they are its README or its license.
+PLAIN = (".txt", "")
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
 
 _READ_ERRORS = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError)
 _STEP_BYTES = 2**24
+# Text takes up to four bytes a character, next to the raw bytes and the cells.
+_MEMORY_PER_BYTE = 8
 
 
 class Listing(NamedTuple):
@@ -34,15 +48,15 @@ class Listing(NamedTuple):
     skipped: list[str]
 
 
-def skipped_files(names: list[str], kind: str) -> list[Notice]:
-    """Says that some files of a kind, such as "hidden", were not read, if any."""
-    text = f"Skipped {counted(len(names), f'{kind} file')}: {some(names)}."
-    return [note("skipped_files", text, count=len(names))] if names else []
-
-
 def list_files(path: Path, is_wanted: Callable[[str], bool]) -> Listing:
     """Lists a folder's files as paths, or reads an archive's into memory in one pass."""
-    contents = dict(_walk(path)) if path.is_dir() else _read_archive(path, is_wanted)
+    contents: Mapping[str, Path | bytes]
+    if path.is_dir():
+        contents = dict(_walk(path))
+    else:
+        read = _read_zip if path.suffix.lower() == ".zip" else _read_tar
+        with unpacking():
+            contents = read(path, is_wanted)
     names = sorted(contents)
     return Listing(
         files={name: contents[name] for name in names if is_wanted(name)},
@@ -50,7 +64,19 @@ def list_files(path: Path, is_wanted: Callable[[str], bool]) -> Listing:
     )
 
 
-def names_in(archive: Path) -> Iterator[str]:
+def holds_table(archive: Path) -> bool:
+    """Whether an archive has a table, and at most one image, such as a figure that explains it."""
+    names = []
+    images = 0
+    for name in _names_in(archive):
+        images += is_image(name)
+        if images > 1:
+            return False
+        names.append(name)
+    return bool(_tables_among(names))
+
+
+def _names_in(archive: Path) -> Iterator[str]:
     """Yields the names of an archive's files, and unpacks no more than it takes to reach them."""
     with unpacking():
         if archive.suffix.lower() == ".zip":
@@ -61,7 +87,17 @@ def names_in(archive: Path) -> Iterator[str]:
                 yield from (name for name, _ in _tar_members(tarred, archive))
 
 
-def is_hidden(name: str) -> bool:
+def is_image(name: str) -> bool:
+    """Whether a file is named as an image is, and is not hidden."""
+    return name.lower().endswith(_IMAGE_SUFFIXES) and not _is_hidden(name)
+
+
+def printable(name: str) -> str:
+    """Escapes the bytes of a file name that are not UTF-8, which no report could hold."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _is_hidden(name: str) -> bool:
     """Whether a file is one that systems add to a folder, and that its owner does not see."""
     return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
 
@@ -105,12 +141,6 @@ class _MemoryBudget:
             remedy = "Extract the archive, and set data.source to the folder."
             require_memory(self.granted, "Holding more of the archive's files", remedy)
         self.granted -= size
-
-
-def _read_archive(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    read = _read_zip if path.suffix.lower() == ".zip" else _read_tar
-    with unpacking():
-        return read(path, is_wanted)
 
 
 def _zip_members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
@@ -184,25 +214,6 @@ def _relative(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
 
-JSON_LINES = (".jsonl", ".ndjson")
-#: The suffixes of files that can only hold records.
-STRUCTURED = (".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", ".arff", ".json", *JSON_LINES)
-#: The suffixes that public data sets give to delimited text.
-DELIMITED = (".data", ".dat", ".tab", ".train", ".test")
-#: These may hold a table too, but beside one they are its README or its license.
-PLAIN = (".txt", "")
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
-SHRINK = "Keep fewer rows or columns in the file, or use a machine with more memory."
-
-_UNPACKING_STEP_BYTES = 2**24
-# Text takes up to four bytes a character, next to the raw bytes and the cells.
-_MEMORY_PER_BYTE = 8
-
-
 class Unpacked(NamedTuple):
     """A table's bytes, the suffix that gives their format, and notices of where they were."""
 
@@ -221,9 +232,9 @@ def format_of(name: str) -> str:
     return posixpath.splitext(stem)[1] if suffix in DECOMPRESSORS else suffix
 
 
-def tables_among(names: Iterable[str]) -> list[str]:
+def _tables_among(names: Iterable[str]) -> list[str]:
     """Returns the files of an archive that could be its table."""
-    suffixes = {name: posixpath.splitext(name.lower())[1] for name in names if not is_hidden(name)}
+    suffixes = {name: posixpath.splitext(name.lower())[1] for name in names if not _is_hidden(name)}
     clear = [name for name, suffix in suffixes.items() if suffix in STRUCTURED + DELIMITED]
     plain = [name for name, suffix in suffixes.items() if suffix in PLAIN]
     about = ("readme", "license", "licence")
@@ -241,7 +252,7 @@ def unpack(path: Path) -> Unpacked:
     chunks = []
     # The size that such a file states cannot be trusted, if it states one.
     with unpacking(), DECOMPRESSORS[path.suffix.lower()](path) as stream:
-        while chunk := stream.read(_UNPACKING_STEP_BYTES):
+        while chunk := stream.read(_STEP_BYTES):
             chunks.append(chunk)
             unpacked = sum(map(len, chunks))
             require_unpacked(unpacked, size)
@@ -250,8 +261,8 @@ def unpack(path: Path) -> Unpacked:
 
 
 def _from_archive(path: Path) -> Unpacked:
-    listing = list_files(path, lambda name: bool(tables_among([name])))
-    tables = tables_among(listing.files)
+    listing = list_files(path, lambda name: bool(_tables_among([name])))
+    tables = _tables_among(listing.files)
     if len(tables) != 1:
         raise UsageError(
             f"The archive holds {counted(len(tables), 'table')} "
@@ -261,7 +272,7 @@ def _from_archive(path: Path) -> Unpacked:
     content = listing.files.pop(tables[0])
     assert isinstance(content, bytes)
     _require_room(len(content))
-    others = sorted(name for name in (*listing.files, *listing.skipped) if not is_hidden(name))
+    others = sorted(name for name in (*listing.files, *listing.skipped) if not _is_hidden(name))
     text = f"Read {tables[0]!r} from the archive, and skipped {some(others)}."
     notices = (note("skipped_files", text, count=len(others)),) if others else ()
     return Unpacked(content, format_of(tables[0]), notices)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
-from entangle.data.dataset import Dataset
+from entangle.data.dataset import Dataset, naming
 from entangle.data.limits import require_count, require_memory, require_shape
 from entangle.errors import UsageError, choose
 from entangle.messages import Notice, errors_naming, note, some
@@ -151,16 +151,15 @@ def read_inputs(path: Path) -> np.ndarray:
     return arrays[named[0]]
 
 
-def joined(names: list[str], what: str = "") -> list[Notice]:
+def joined(names: list[str], lead: str = "Joined") -> list[Notice]:
     """Says that a source's splits were joined, if it has several."""
-    text = f"Joined {what}{some(names)}, in that order."
+    text = f"{lead} {some(names)}, in that order."
     return [note("joined_splits", text, splits=names)] if names[1:] else []
 
 
 def ignored(names: list[str]) -> list[Notice]:
     """Says that some arrays were not used, if any."""
-    text = f"Ignored the arrays {some(names)}."
-    return [note("ignored_arrays", text, arrays=names)] if names else []
+    return naming("ignored_arrays", "Ignored the arrays", "arrays", names)
 
 
 def join(parts: dict[str, np.ndarray]) -> np.ndarray:
@@ -276,8 +275,8 @@ class Labels(NamedTuple):
     """Each record's class index, the names of the classes, and notices for the user."""
 
     indices: np.ndarray
-    classes: tuple[str, ...]
-    notices: tuple[Notice, ...]
+    classes: tuple[str, ...] = ()
+    notices: Sequence[Notice] = ()
 
 
 def _encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> Labels:
@@ -303,13 +302,11 @@ def _encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> 
     # Column k of a user's checkpoint means label k, so small gaps are not closed.
     if classes is None and numbered and values[0] >= 0 and values[-1] < max(100, 4 * len(values)):
         classes = [str(index) for index in range(values[-1] + 1)]
-    notices = []
     if classes is None:
-        names = tuple(map(str, values))
-        if numbered:
-            text = f"Numbered the labels {some(values.tolist())} from 0."
-            notices.append(note("numbered_classes", text))
-        return Labels(np.searchsorted(values, labels).astype(np.int32), names, tuple(notices))
+        text = f"Numbered the labels {some(values.tolist())} from 0."
+        indices = np.searchsorted(values, labels).astype(np.int32)
+        notices = [note("numbered_classes", text)] if numbered else []
+        return Labels(indices, tuple(map(str, values)), notices)
 
     require_classes(classes)
     if not numbered or values[0] < 0 or values[-1] >= len(classes):
@@ -318,10 +315,8 @@ def _encode_labels(labels: np.ndarray, classes: Sequence[str] | None = None) -> 
             "class names. Give one name per class, and labels that count from 0."
         )
     empty = [classes[index] for index in np.setdiff1d(np.arange(len(classes)), values)]
-    if empty:
-        text = f"Some classes have no records: {some(empty)}."
-        notices.append(note("empty_classes", text, classes=empty))
-    return Labels(labels.astype(np.int32), tuple(classes), tuple(notices))
+    notices = naming("empty_classes", "Some classes have no records:", "classes", empty)
+    return Labels(labels.astype(np.int32), tuple(classes), notices)
 
 
 def as_targets(labels: np.ndarray) -> Labels:
@@ -334,7 +329,7 @@ def as_targets(labels: np.ndarray) -> Labels:
     finite = np.isfinite(labels.ravel())
     if not finite.all():
         raise UsageError(f"The target of record {finite.argmin()} is not finite. Drop that record.")
-    return Labels(labels.ravel().astype(np.float64), (), ())
+    return Labels(labels.ravel().astype(np.float64))
 
 
 def require_classes(classes: Sequence[object]) -> None:

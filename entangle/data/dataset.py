@@ -1,4 +1,4 @@
-"""Defines `Dataset`, the labeled records that an audit trains on and attacks."""
+"""Defines `Dataset`, the labeled records that an audit trains on, and words its notices."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from entangle.messages import Notice, notes_among, warnings_among
+from entangle.messages import Notice, counted, note, notes_among, some, warnings_among
 from entangle.types import Json
 
 if TYPE_CHECKING:  # Only images need Pillow.
@@ -142,3 +142,14 @@ def subgroup_names(cells: np.ndarray) -> np.ndarray:
         high = values[part].max()
         names[part] = f"{low:g}" if low == high else f"{low:g} to {high:g}"
     return names.astype(str)
+
+
+def naming(code: str, lead: str, field: str, names: list[str], **counts: int) -> list[Notice]:
+    """Returns a notice that ends in some names and keeps them in `field`, if there are any."""
+    return [note(code, f"{lead} {some(names)}.", **{field: names}, **counts)] if names else []
+
+
+def counting(code: str, template: str, noun: str, names: list[str]) -> list[Notice]:
+    """Returns a notice that counts some names at the template's `{}`, if there are any."""
+    text = f"{template.format(counted(len(names), noun))}: {some(names)}."
+    return [note(code, text, count=len(names))] if names else []

@@ -19,6 +19,7 @@ LIMITS = {
 #: Past its entry in `LIMITS`, what a file holds may be this many times the file's size.
 MOST_UNPACKED_PER_BYTE = 100
 MOST_PIXELS_PER_BYTE = 200
+SHRINK = "Keep fewer rows or columns in the file, or use a machine with more memory."
 
 
 def require_memory(bytes_needed: int, what: str, remedy: str) -> None:

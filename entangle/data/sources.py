@@ -11,14 +11,11 @@ from entangle.data.archives import (
     ARCHIVE_SUFFIXES,
     DECOMPRESSORS,
     DELIMITED,
-    IMAGE_SUFFIXES,
     JSON_LINES,
     PLAIN,
     STRUCTURED,
     format_of,
-    is_hidden,
-    names_in,
-    tables_among,
+    holds_table,
 )
 from entangle.data.arrays import read_arrays
 from entangle.data.dataset import Dataset
@@ -26,6 +23,13 @@ from entangle.data.images.idx import is_idx, read_idx
 from entangle.data.texts.reader import Texts, read_text_files
 from entangle.errors import UsageError
 from entangle.messages import errors_naming
+
+_TABLE_SUFFIXES = STRUCTURED + DELIMITED + PLAIN
+#: The files in which each line or row is one text. Any other holds plain text.
+RECORD_SUFFIXES = (
+    *(suffix + packing for suffix in STRUCTURED for packing in ("", *DECOMPRESSORS)),
+    *ARCHIVE_SUFFIXES,
+)
 
 
 def read_digits() -> Dataset:
@@ -44,14 +48,6 @@ def read_digits() -> Dataset:
         classes=tuple("0123456789"),
         rows=np.arange(len(labels)),
     )
-
-
-_TABLE_SUFFIXES = STRUCTURED + DELIMITED + PLAIN
-#: The files in which each line or row is one text. Any other holds plain text.
-RECORD_SUFFIXES = (
-    *(suffix + packing for suffix in STRUCTURED for packing in ("", *DECOMPRESSORS)),
-    *ARCHIVE_SUFFIXES,
-)
 
 
 def reader_for(
@@ -104,12 +100,12 @@ def reader_for(
     if holds_texts:
         return functools.partial(read_text_files, path)
     is_archive = name.endswith(ARCHIVE_SUFFIXES)
-    if path.is_dir() or (is_archive and not _holds_table(path)):
-        from entangle.data.images.reader import has_images, read_images
+    with errors_naming(path):
+        if path.is_dir() or (is_archive and not holds_table(path)):
+            from entangle.data.images.reader import has_images, read_images
 
-        with errors_naming(path):
             of_texts = path.is_dir() and not has_images(path)
-        return functools.partial(read_text_files if of_texts else read_images, path)
+            return functools.partial(read_text_files if of_texts else read_images, path)
     if is_archive or format_of(name) in _TABLE_SUFFIXES:
         from entangle.data.tables.reader import read_table
 
@@ -121,16 +117,3 @@ def reader_for(
         f"Otherwise save it as a table ({', '.join(STRUCTURED)}), an .npz, IDX files, a folder of "
         f"texts, or class folders of images, which may be in a {', '.join(ARCHIVE_SUFFIXES)}."
     )
-
-
-def _holds_table(archive: Path) -> bool:
-    """Whether an archive has a table, and at most one image, such as a figure that explains it."""
-    names = []
-    images = 0
-    with errors_naming(archive):
-        for name in names_in(archive):
-            images += name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)
-            if images > 1:
-                return False
-            names.append(name)
-    return bool(tables_among(names))

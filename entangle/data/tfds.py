@@ -13,12 +13,12 @@ import PIL
 
 from entangle.data.arrays import from_arrays, joined
 from entangle.data.cache import cached
-from entangle.data.dataset import Dataset
+from entangle.data.dataset import Dataset, counting
 from entangle.data.images.pixels import decode_images
 from entangle.data.limits import require_memory
 from entangle.errors import UsageError, unknown
 from entangle.files import checksum, files_in
-from entangle.messages import counted, errors_naming, note, some
+from entangle.messages import errors_naming, some
 
 if TYPE_CHECKING:
     from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
@@ -167,7 +167,7 @@ def _decode(
         record = used.decode_example_np({key: parsed[key] for key in used}, decoders=decoders)
         records[name] = record[inputs_key], record[label_key]
 
-    notices = joined(splits, "the splits ")
+    notices = joined(splits, "Joined the splits")
     rows = np.arange(len(records), dtype=np.int64)
     ids = np.array(list(records), str)
     labels = np.array([label for _, label in records.values()])
@@ -176,9 +176,7 @@ def _decode(
         classes = builder.info.features[label_key].names or None
         labeled = labels >= 0  # TFDS gives -1 where a test set's labels are secret.
         dropped = ids[~labeled].tolist()
-        if dropped:
-            text = f"Dropped {counted(len(dropped), 'record')} with no label: {some(dropped)}."
-            notices.append(note("dropped_unlabeled", text, count=len(dropped)))
+        notices += counting("dropped_unlabeled", "Dropped {} with no label", "record", dropped)
         rows = rows[labeled]
         ids = ids[labeled]
         labels = labels[labeled]

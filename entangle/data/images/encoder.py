@@ -10,12 +10,12 @@ from typing import ClassVar, Literal
 import numpy as np
 from PIL import Image
 
-from entangle.data.archives import ARCHIVE_SUFFIXES, list_files, skipped_files
+from entangle.data.archives import ARCHIVE_SUFFIXES, is_image, list_files, printable
 from entangle.data.array_encoder import array_of, holds_array
 from entangle.data.arrays import as_images
+from entangle.data.dataset import counting
 from entangle.data.encoder import Chunk, Encoder, Notes, as_path
 from entangle.data.images.pixels import Resizing, decode_as
-from entangle.data.images.reader import is_image, printable
 from entangle.errors import UsageError
 from entangle.messages import errors_naming, note
 
@@ -102,7 +102,7 @@ def image_files(rows: object, notes: Notes) -> Files | None:
             files, skipped = list_files(path, is_image)
             if not files:
                 raise UsageError("Found no images. Pass a folder or an archive that has some.")
-        notes.add(*skipped_files(skipped, "hidden or non-image"))
+        notes.add(*counting("skipped_files", "Skipped {}", "hidden or non-image file", skipped))
         return list(files.items())
     items = rows if isinstance(rows, list | tuple) else [rows]
     listed: Files = []

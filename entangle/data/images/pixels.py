@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,12 +107,10 @@ def decode_images(
     """Decodes images into one `[N, H, W, C]` array, with notices of what was converted."""
     notes = Notes()
     if resizing:
-        pixels = decode_as(files, resizing.shape, resizing, notes)
-        return pixels, list(notes.notices)
+        return decode_as(files, resizing.shape, resizing, notes), list(notes.notices)
     if image_size is not None and image_size < 1:
         raise UsageError(f"data.image_size is {image_size}. Give a side in pixels, such as 32.")
-    _refuse_before_decoding(files, (image_size, image_size) if image_size else None)
-    headers = [_read_header(name, file) for name, file in files.items()]
+    headers = _read_headers(files, (image_size, image_size) if image_size else None)
     reason = "" if image_size else ", the most common size; data.image_size sets another"
     pixels = _decode(files, headers, _shape_for(headers, image_size), notes, reason)
     return pixels, list(notes.notices)
@@ -125,15 +123,13 @@ def decode_as(
     notes: Notes,
 ) -> np.ndarray:
     """Decodes images to one `(H, W, C)`."""
-    _refuse_before_decoding(files, (shape[1], shape[0]))
-    headers = [_read_header(name, file) for name, file in files.items()]
+    headers = _read_headers(files, (shape[1], shape[0]))
     return _decode(files, headers, shape, notes, resizing=resizing)
 
 
 def usual_shape(files: Mapping[str, Path | bytes], image_size: int | None) -> tuple[int, int, int]:
     """Returns the `(H, W, C)` that `decode_images` would give."""
-    _refuse_before_decoding(files, (1, 1))
-    return _shape_for([_read_header(name, file) for name, file in files.items()], image_size)
+    return _shape_for(_read_headers(files, (1, 1)), image_size)
 
 
 def _shape_for(headers: list[_Header], image_size: int | None) -> tuple[int, int, int]:
@@ -164,31 +160,23 @@ def _decode(
                 plain = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
             pixels[index] = np.asarray(plain).reshape(shape)
 
-    resized = f"Resized {{}} to {width}×{height} pixels{reason}."
-    recolored = f"Converted {{}} from {'RGB to gray' if gray else 'gray to RGB'}."
-    for code, template, flags in (
-        ("resized_images", resized, [header.size != (width, height) for header in headers]),
-        ("recolored_images", recolored, [header.gray != gray for header in headers]),
-        ("rescaled_images", "Scaled {} from 16 to 8 bits.", [h.is_16_bit for h in headers]),
-        (
-            "flattened_images",
-            "Put {} with transparency on white.",
-            [h.transparent for h in headers],
-        ),
-        (
-            "rotated_images",
-            "Turned {} upright by the EXIF orientation.",
-            [h.rotated for h in headers],
-        ),
-    ):
+    def count(code: str, template: str, flags: Iterable[bool]) -> None:
         notes.count(code, template, "image", sum(flags))
+
+    text = f"Resized {{}} to {width}×{height} pixels{reason}."
+    count("resized_images", text, (header.size != (width, height) for header in headers))
+    text = f"Converted {{}} from {'RGB to gray' if gray else 'gray to RGB'}."
+    count("recolored_images", text, (header.gray != gray for header in headers))
+    count("rescaled_images", "Scaled {} from 16 to 8 bits.", (h.is_16_bit for h in headers))
+    text = "Put {} with transparency on white."
+    count("flattened_images", text, (header.transparent for header in headers))
+    text = "Turned {} upright by the EXIF orientation."
+    count("rotated_images", text, (header.rotated for header in headers))
     return pixels
 
 
-def _refuse_before_decoding(
-    files: Mapping[str, Path | bytes], size: tuple[int, int] | None
-) -> None:
-    """Checks the sizes alone, as Pillow decodes a whole PNG to find its orientation or palette."""
+def _read_headers(files: Mapping[str, Path | bytes], size: tuple[int, int] | None) -> list[_Header]:
+    """Checks the sizes first, as Pillow decodes a whole PNG to find its orientation or palette."""
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
     channels = 1
     for name, file in files.items():
@@ -202,6 +190,7 @@ def _refuse_before_decoding(
     _require_room((len(files), height, width, channels))
     largest = max(width * height for width, height in sizes)
     require_memory(_BYTES_TO_DECODE_A_PIXEL * largest, "Decoding the largest image", "Shrink it.")
+    return [_read_header(name, file) for name, file in files.items()]
 
 
 def _usual(sizes: collections.Counter[tuple[int, int]]) -> tuple[int, int]:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 
-from entangle.data.archives import IMAGE_SUFFIXES, Listing, is_hidden, list_files, skipped_files
+from entangle.data.archives import Listing, is_image, list_files, printable
 from entangle.data.arrays import require_classes
 from entangle.data.cache import cached
-from entangle.data.dataset import Dataset
+from entangle.data.dataset import Dataset, counting, naming
 from entangle.data.images.pixels import Resizing, decode_images
 from entangle.errors import UsageError
 from entangle.files import checksum
-from entangle.messages import Notice, counted, errors_naming, note, some
+from entangle.messages import Notice, errors_naming, some
 
 _SPLIT = re.compile(
     r"(.*[-_ ])?(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)([-_ ]?(set|data|images))?",
@@ -67,9 +67,7 @@ def find_classes(names: Collection[str]) -> Classes:
     if not of_file:
         raise UsageError(f"No image is in a class folder: {some(list(names), 3)}. {_REMEDY}")
     loose = [name for name in names if name not in of_file]
-    if loose:
-        text = f"Skipped {counted(len(loose), 'image')} in no class folder: {some(loose)}."
-        notices.append(note("dropped_unlabeled", text, count=len(loose)))
+    notices += counting("dropped_unlabeled", "Skipped {} in no class folder", "image", loose)
     return Classes(of_file, notices)
 
 
@@ -95,12 +93,10 @@ def _join_splits(folders: Folders, splits: list[str]) -> tuple[Folders, list[Not
                 f"The split {split!r} has the folders {some(sorted(names))}, and none is a class "
                 f"of {widest!r}. Sort it into the same classes, or set data.source to one split."
             )
-    text = f"Joined the splits {some(list(classes))}."
-    notices = [note("joined_splits", text, splits=list(classes))]
+    notices = naming("joined_splits", "Joined the splits", "splits", list(classes))
     partial = sorted(set.union(*classes.values()) - set.intersection(*classes.values()))
-    if partial:
-        text = f"Some classes are not in every split: {some(partial)}."
-        notices.append(note("classes_not_in_every_split", text, classes=partial))
+    lead = "Some classes are not in every split:"
+    notices += naming("classes_not_in_every_split", lead, "classes", partial)
     return inner, notices
 
 
@@ -142,14 +138,9 @@ def has_images(folder: Path) -> bool:
     return 2 * len(listing.files) >= sum("/." not in f"/{name}" for name in listing.skipped)
 
 
-def is_image(name: str) -> bool:
-    """Whether a file is named as an image is, and is not hidden."""
-    return name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)
-
-
 def _decode(listing: Listing, image_size: int | None, resizing: Resizing | None) -> Dataset:
     of_file, notices = find_classes(listing.files)
-    notices += skipped_files(listing.skipped, "hidden or non-image")
+    notices += counting("skipped_files", "Skipped {}", "hidden or non-image file", listing.skipped)
     classes = sorted(set(of_file.values()))
     if all(name.isdecimal() for name in classes):
         classes.sort(key=int)  # As in a table: 2 comes before 10.
@@ -165,8 +156,3 @@ def _decode(listing: Listing, image_size: int | None, resizing: Resizing | None)
         ids=np.array([printable(name) for name in of_file]),
         notices=(*notices, *changes),
     )
-
-
-def printable(name: str) -> str:
-    """Escapes the bytes of a file name that are not UTF-8, which no report could hold."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

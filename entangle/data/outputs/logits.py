@@ -59,10 +59,8 @@ def as_logits(
         zeros = np.isneginf(values)
         values = np.where(zeros, values[~zeros].min() - 1, values)
         count = int(zeros.sum())
-        text = (
-            f"Raised {counted(count, 'zero')} among the probabilities to just below the least "
-            "other."
-        )
+        raised = counted(count, "zero")
+        text = f"Raised {raised} among the probabilities to just below the least other."
         notices.append(note("raised_zeros", text, array=name, count=count))
     return values
 
@@ -181,10 +179,9 @@ def gather_numbered(given: Mapping[str, object]) -> dict[str, object]:
     arrays = dict(given)
     for name in _BY_MODEL:
         if name not in arrays and f"{name}_0" in arrays:
-            keys = itertools.takewhile(
-                given.__contains__, (f"{name}_{i}" for i in itertools.count())
-            )
-            arrays[name] = [arrays.pop(key) for key in keys]
+            keys = (f"{name}_{number}" for number in itertools.count())
+            present = itertools.takewhile(given.__contains__, keys)
+            arrays[name] = [arrays.pop(key) for key in present]
     return arrays
 
 
@@ -291,10 +288,9 @@ def _spread(
     classes: np.ndarray,
     values: str | None,
 ) -> np.ndarray:
-    """Puts array model's columns in their places, and the least possible output in the others."""
-    if len({array.shape for array in outputs}) == 1 and all(
-        np.array_equal(c, classes) for c in own
-    ):
+    """Puts each model's columns in their places, and the least possible output in the others."""
+    are_aligned = all(np.array_equal(names, classes) for names in own)
+    if are_aligned and len({array.shape for array in outputs}) == 1:
         return np.stack(outputs)
     shape = (len(outputs), len(outputs[0]), len(classes))
     dtype = np.result_type(np.float32, *{array.dtype for array in outputs})

@@ -20,11 +20,6 @@ from entangle.errors import UsageError, unknown
 from entangle.messages import Notice, counted, note, some
 from entangle.metrics import as_membership
 
-REQUIRED = ("logits", "labels", "membership")
-POPULATION = ("population_logits", "population_labels")
-#: What a regression's arrays are called, in place of a classifier's.
-REGRESSION = {"logits": "predictions", "labels": "targets"}
-
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
@@ -77,7 +72,7 @@ def check_outputs(given: Mapping[str, object], values: str | None = None) -> Out
     """Checks saved outputs, and converts them to the form that the attacks read.
 
     Args:
-        given: The arrays, under the names in docs/reference/outputs.md.
+        given: The arrays, under the names in docs/reference/data.md.
         values: Whether `logits` holds "logits" or "probabilities". By default, detected.
 
     Raises:
@@ -86,14 +81,12 @@ def check_outputs(given: Mapping[str, object], values: str | None = None) -> Out
     if values not in (None, *KINDS):
         raise unknown("kind of values", values, KINDS)
     given = gather_numbered(given)
-    spelled = {name: name for name in REQUIRED + POPULATION}
     is_regression = "logits" not in given and "predictions" in given
-    if is_regression:
-        spelled |= {
-            p + old: p + new for old, new in REGRESSION.items() for p in ("", "population_")
-        }
-    has_population = any(spelled[name] in given for name in POPULATION)
-    needed = [spelled[name] for name in (REQUIRED + POPULATION if has_population else REQUIRED)]
+    pair = ["predictions", "targets"] if is_regression else ["logits", "labels"]
+    needed = [*pair, "membership"]
+    has_population = any(f"population_{name}" in given for name in pair)
+    if has_population:
+        needed += [f"population_{name}" for name in pair]
     missing = [name for name in needed if name not in given]
     if missing:
         raise UsageError(

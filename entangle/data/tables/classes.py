@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from entangle.data.arrays import Labels
+from entangle.data.dataset import naming
 from entangle.data.limits import require_count
 from entangle.data.tables.cells import LABEL_NAMES, Column, Table, normalize_name
 from entangle.data.tables.columns import alphabetical, look_alikes, nearly_unique, positions_in
@@ -64,22 +65,19 @@ def fit_classes(column: Column, values: np.ndarray, *, is_further: bool = False)
     if not is_further:
         _require_classes(column, classes, int((labels >= 0).sum()), is_fractional)
         notices += _doubts(classes, labels[labels >= 0])
-    return Labels(labels, tuple(classes), tuple(notices))
+    return Labels(labels, tuple(classes), notices)
 
 
 def _as_written(column: Column, values: np.ndarray) -> list[str]:
     """Names each text's class by the shortest spelling of its number in the column."""
     spellings: dict[float, str] = {}
-    for text, value in sorted(zip(column.texts, values, strict=True), key=_by_length):
+    spelled = zip(column.texts, values, strict=True)
+    for text, value in sorted(spelled, key=lambda pair: (len(pair[0]), pair[0])):
         if not np.isnan(value):
             spellings.setdefault(value, text)
     if all(map(_PRINTED_INTEGER.fullmatch, spellings.values())):
         spellings = {value: _ZERO_FRACTION.sub("", text) for value, text in spellings.items()}
     return [spellings.get(value, "") for value in values]
-
-
-def _by_length(spelled: tuple[str, float]) -> tuple[int, str]:
-    return len(spelled[0]), spelled[0]
 
 
 def _require_classes(column: Column, classes: list[str], rows: int, is_fractional: bool) -> None:
@@ -108,7 +106,7 @@ def fit_targets(column: Column, values: np.ndarray) -> Labels:
             "column holds classes, leave data.task out."
         )
     refuse_infinite(column, values)
-    return Labels(values[column.codes], (), ())
+    return Labels(values[column.codes])
 
 
 def _equal_as_numbers(column: Column, values: np.ndarray) -> list[list[str]]:
@@ -122,10 +120,7 @@ def _equal_as_numbers(column: Column, values: np.ndarray) -> list[list[str]]:
 
 def _doubts(classes: Sequence[str], labels: np.ndarray) -> Iterator[Notice]:
     lone = [classes[index] for index in np.flatnonzero(np.bincount(labels) == 1).tolist()]
-    if lone:
-        text = f"Some classes have only one row, so check for typos or totals: {some(lone)}."
-        yield note("single_row_classes", text, classes=lone)
-    alike = look_alikes(classes)
-    if alike:
-        text = f"Some classes differ only in case or punctuation, so check: {some(alike)}."
-        yield note("similar_classes", text, classes=alike)
+    lead = "Some classes have only one row, so check for typos or totals:"
+    yield from naming("single_row_classes", lead, "classes", lone)
+    lead = "Some classes differ only in case or punctuation, so check:"
+    yield from naming("similar_classes", lead, "classes", look_alikes(classes))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from entangle.data.dataset import naming
 from entangle.data.encoder import Notes
 from entangle.data.statistics import People, Scaling, Statistics, holders
 from entangle.data.tables.cells import Column
@@ -220,8 +221,8 @@ def describe_fit(fitted: Sequence[Fitted]) -> Iterator[Notice]:
     """Says what became of the training table's columns."""
     for reason in dict.fromkeys(item.reason for item in fitted if item.reason):
         names = [item.column.name for item in fitted if item.reason == reason]
-        text = f"Dropped {counted(len(names), 'column')} {reason}: {some(names)}."
-        yield note("unused_columns", text, columns=names)
+        lead = f"Dropped {counted(len(names), 'column')} {reason}:"
+        yield from naming("unused_columns", lead, "columns", names)
 
     units = {}
     missing = collections.Counter[str]()
@@ -241,30 +242,28 @@ def describe_fit(fitted: Sequence[Fitted]) -> Iterator[Notice]:
             if len(_NAN_IN_PANDAS.intersection(listed)) > 1:
                 merged.append(column.name)
 
-    def about(code: str, text: str, names: list[str], **fields: int) -> list[Notice]:
-        return [note(code, f"{text} {some(names)}.", columns=names, **fields)] if names else []
-
     if units:
         text = f"Read the numbers without their units in {some(list(units.values()))}."
         yield note("removed_units", text, columns=list(units))
-    text = f"Filled {counted(missing.total(), 'missing cell')} with the column's median, in"
-    yield from about("filled_cells", text, list(+missing), count=missing.total())
+    lead = f"Filled {counted(missing.total(), 'missing cell')} with the column's median, in"
+    yield from naming("filled_cells", lead, "columns", list(+missing), count=missing.total())
     inputs = sum(feature.width for feature in one_hot)
-    text = f"One-hot encoded {counted(len(one_hot), 'column')} as {counted(inputs, 'input')}:"
-    yield from about("one_hot_columns", text, [feature.name for feature in one_hot], inputs=inputs)
-    text = f"Pooled {counted(pooled.total(), 'rare value')} as no category, in"
-    yield from about("pooled_values", text, list(+pooled), count=pooled.total())
+    names = [feature.name for feature in one_hot]
+    lead = f"One-hot encoded {counted(len(one_hot), 'column')} as {counted(inputs, 'input')}:"
+    yield from naming("one_hot_columns", lead, "columns", names, inputs=inputs)
+    lead = f"Pooled {counted(pooled.total(), 'rare value')} as no category, in"
+    yield from naming("pooled_values", lead, "columns", list(+pooled), count=pooled.total())
     alike = [name for feature in one_hot for name in look_alikes(feature.categories)]
-    if alike:
-        text = f"Some categories differ only in case or punctuation, so check: {some(alike)}."
-        yield note("similar_categories", text, categories=alike)
+    lead = "Some categories differ only in case or punctuation, so check:"
+    yield from naming("similar_categories", lead, "categories", alike)
     gaps = [feature.name for feature in one_hot if "" in feature.categories]
-    yield from about("missing_as_category", "Missing cells are a category of their own in", gaps)
-    text = "Words such as 'None' and missing cells are one category, as they are for pandas, in"
-    yield from about("none_as_missing", text, merged)
+    lead = "Missing cells are a category of their own in"
+    yield from naming("missing_as_category", lead, "columns", gaps)
+    lead = "Words such as 'None' and missing cells are one category, as they are for pandas, in"
+    yield from naming("none_as_missing", lead, "columns", merged)
     mixed = [feature.name for feature in one_hot if any(map(is_number, feature.categories))]
-    text = "Numbers are mixed with text, and so read as categories, in"
-    yield from about("numbers_as_categories", text, mixed)
+    lead = "Numbers are mixed with text, and so read as categories, in"
+    yield from naming("numbers_as_categories", lead, "columns", mixed)
 
 
 def rare_values(column: Column, people: People, min_people: int) -> frozenset[str]:

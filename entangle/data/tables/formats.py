@@ -18,17 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from entangle.data.archives import (
-    ARCHIVE_SUFFIXES,
-    DECOMPRESSORS,
-    JSON_LINES,
-    SHRINK,
-    format_of,
-    unpack,
-    unpacking,
-)
+from entangle.data import archives
 from entangle.data.charsets import TextFile, encoding_notices
-from entangle.data.limits import LIMITS, require_memory, require_shape, require_unpacked
+from entangle.data.dataset import naming
+from entangle.data.limits import LIMITS, SHRINK, require_memory, require_shape, require_unpacked
 from entangle.data.tables.cells import BYTES_PER_CELL, Table, normalize_name, text_array
 from entangle.data.tables.json_records import read_json, read_json_lines
 from entangle.data.tables.rows import (
@@ -41,7 +34,7 @@ from entangle.data.tables.rows import (
     require_columns,
 )
 from entangle.errors import UsageError, running_users_code
-from entangle.messages import Notice, note, some
+from entangle.messages import Notice, some
 
 if TYPE_CHECKING:  # These are slow to import, and few tables need them.
     import pandas as pd
@@ -75,21 +68,22 @@ def file_in_pieces(path: Path, expected: ExpectedTable, size: int | None) -> Pie
 
     With a `size`, blank rows within the table are kept, so that predictions line up with it.
     """
-    suffix = format_of(path.name)
+    suffix = archives.format_of(path.name)
     notices: tuple[Notice, ...] = ()
     with contextlib.ExitStack() as stack:
         stored: IO[bytes]
         stream: IO[bytes]  # What is stored, without any compression.
-        if not size or suffix in _WHOLE or path.name.lower().endswith(ARCHIVE_SUFFIXES):
-            content, suffix, notices = unpack(path)
+        is_archive = path.name.lower().endswith(archives.ARCHIVE_SUFFIXES)
+        if not size or suffix in _WHOLE or is_archive:
+            content, suffix, notices = archives.unpack(path)
             stream = stored = io.BytesIO(content)
             total = len(content)
         else:
             stream = stored = stack.enter_context(path.open("rb"))
             total = path.stat().st_size
-            if path.suffix.lower() in DECOMPRESSORS:
-                stack.enter_context(unpacking())
-                stream = stack.enter_context(DECOMPRESSORS[path.suffix.lower()](stored))
+            if path.suffix.lower() in archives.DECOMPRESSORS:
+                stack.enter_context(archives.unpacking())
+                stream = stack.enter_context(archives.DECOMPRESSORS[path.suffix.lower()](stored))
 
         if suffix == ".parquet":
             pieces = _read_parquet(stream, size)
@@ -122,7 +116,7 @@ def _read_text(
         pieces = _cut(read_json("".join(blocks()), expected), size)
     elif suffix == ".arff":
         pieces = _cut(_read_arff("".join(blocks())), size)
-    elif suffix in JSON_LINES:
+    elif suffix in archives.JSON_LINES:
         pieces = ((table, share()) for table in read_json_lines(blocks, size))
     else:
         tables = read_delimited(blocks(LIMITS["characters in a line"] + 1), expected, size)
@@ -145,7 +139,7 @@ def _cut(table: Table, size: int | None) -> Pieces:
 
 def _read_parquet(stream: IO[bytes], size: int | None) -> Pieces:
     """Reads every cell as text. The rows are counted from 0."""
-    with _reading_parquet():
+    try:
         file = pq.ParquetFile(stream, pre_buffer=False)
         rows = file.metadata.num_rows
         columns = file.metadata.num_columns
@@ -160,12 +154,6 @@ def _read_parquet(stream: IO[bytes], size: int | None) -> Pieces:
             table = _to_cells(pa.Table.from_batches([batch]), done)
             done += len(batch)
             yield table, done / rows
-
-
-@contextlib.contextmanager
-def _reading_parquet() -> Iterator[None]:
-    try:
-        yield
     except MemoryError:
         raise
     except (pa.ArrowException, OSError) as error:
@@ -242,10 +230,8 @@ def _read_excel(stream: IO[bytes], packed: int, expected: ExpectedTable) -> Tabl
     remedy = "Clear the cells beside the table, or give their column a name."
     table = next(from_rows(rows, expected, "row", remedy))
     others = [name for name in samples if name != title]
-    if not others:
-        return table
-    text = f"Read the sheet {title!r}, and skipped {some(others)}."
-    return table.after([note("skipped_sheets", text, sheets=others)])
+    lead = f"Read the sheet {title!r}, and skipped"
+    return table.after(naming("skipped_sheets", lead, "sheets", others))
 
 
 @contextlib.contextmanager

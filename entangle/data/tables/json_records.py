@@ -9,12 +9,12 @@ from typing import TypeGuard, TypeVar
 
 import numpy as np
 
-from entangle.data.archives import SHRINK
-from entangle.data.limits import require_memory
+from entangle.data.dataset import naming
+from entangle.data.limits import SHRINK, require_memory
 from entangle.data.tables.cells import BYTES_PER_CELL, Table, text_array
 from entangle.data.tables.rows import ExpectedTable, Row, from_rows, require_columns
 from entangle.errors import UsageError
-from entangle.messages import note, some
+from entangle.messages import some
 from entangle.types import Json
 
 T = TypeVar("T")
@@ -95,9 +95,8 @@ def read_json(text: str, expected: ExpectedTable) -> Table:
         if len(keys) != 1:
             return _from_columns(content)
         others = [key for key in content if key != keys[0]]
-        if others:
-            text = f"Read the records in {keys[0]!r}, and skipped {some(others)}."
-            notices.append(note("skipped_fields", text, fields=others))
+        lead = f"Read the records in {keys[0]!r}, and skipped"
+        notices = naming("skipped_fields", lead, "fields", others)
         content = content[keys[0]]
     if is_list_of(content, list):
         return _from_lists(content, 0, expected)

@@ -53,7 +53,7 @@ def read_table(
     drop: Sequence[str | int] = (),
     statistics: Statistics | None = None,
 ) -> Dataset:
-    """Reads a table with one record per row. The rules are in docs/reference/tables.md.
+    """Reads a table with one record per row. The rules are in docs/reference/data.md.
 
     Args:
         path: The file. Its suffix gives the format, which is delimited text by default.

@@ -14,8 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from entangle.data.archives import SHRINK
-from entangle.data.limits import LIMITS, require_count, require_memory
+from entangle.data.limits import LIMITS, SHRINK, require_count, require_memory
 from entangle.data.tables.cells import LABEL_NAMES, Table, normalize_name
 from entangle.data.tables.numbers import is_number, is_word
 from entangle.errors import UsageError

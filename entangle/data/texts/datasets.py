@@ -10,7 +10,7 @@ from entangle.data.texts import tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts
 from entangle.errors import UsageError
-from entangle.messages import Notice, counted, note
+from entangle.messages import Notice, counted, errors_naming, note
 
 #: Losing most texts to `data.length` is an error if it leaves fewer than an audit needs.
 _FEWEST = 30
@@ -28,10 +28,8 @@ def tokenize(
     if template:
         encoded = []
         for row, chat in zip(corpus.rows, corpus.chats, strict=True):
-            try:
+            with errors_naming(f"In row {row}"):
                 encoded.append(tokens.encode_chat(chat, template, tokenizer))
-            except UsageError as error:
-                raise UsageError(f"In row {row}: {error}") from error
         keys: list[Hashable] = [tuple(ids[:length]) for ids in encoded]
     else:
         encoded = tokens.encode(corpus.texts, tokenizer, length)
@@ -64,9 +62,8 @@ def tokenize_labeled(
     notices += _counting("dropped_unlabeled", "Dropped {} with no label.", unlabeled)
     inputs = tokens.padded(tokens.enclosed([encoded[i] for i in kept], ends, length), length)
     chosen = labeled[kept].tolist()
-    return _dataset(
-        corpus, chosen, notices, inputs, corpus.labels[chosen], corpus.classes, tokenizer
-    )
+    labels = corpus.labels[chosen]
+    return _dataset(corpus, chosen, notices, inputs, labels, corpus.classes, tokenizer)
 
 
 def _require_room(corpus: Texts, length: int) -> None:
@@ -98,12 +95,9 @@ def _distinct(
             repeats += 1
         seen.add(whole)
     remedy = f"the first {length} tokens. Raise data.length to keep them."
-    lost = [
-        *_counting("dropped_alike", "Dropped {} that matched an earlier one in " + remedy, alike),
-        *_counting(
-            "dropped_unanswered", "Dropped {} with no part of an answer in " + remedy, unanswered
-        ),
-    ]
+    lost = _counting("dropped_alike", "Dropped {} that matched an earlier one in " + remedy, alike)
+    text = "Dropped {} with no part of an answer in " + remedy
+    lost += _counting("dropped_unanswered", text, unanswered)
     if len(kept) < min(_FEWEST, alike + unanswered) or (lost and not kept):
         reasons = " ".join(notice.text for notice in lost)
         raise UsageError(f"Too few texts are left: {len(kept)} of {len(keys):,}. {reasons}")

@@ -132,11 +132,8 @@ class TextEncoder(Encoder):
             )
         notes.add(*corpus.notices)
         for part, share in self.slices(len(corpus.chats)):
-            yield (
-                [tokens.encode_chat(c, template, tokenizer) for c in corpus.chats[part]],
-                share,
-                (),
-            )
+            encoded = [tokens.encode_chat(chat, template, tokenizer) for chat in corpus.chats[part]]
+            yield encoded, share, ()
 
     def _texts(self, rows: object, notes: Notes) -> _Texts:
         import pandas as pd  # Slow to import, and only predictions need it.

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from entangle.data.archives import list_files, skipped_files
+from entangle.data.archives import list_files
 from entangle.data.charsets import decode, encoding_notices
+from entangle.data.dataset import counting
 from entangle.data.limits import require_count, require_memory
 from entangle.data.texts.chats import Chat, Message
 from entangle.errors import UsageError
@@ -95,7 +96,8 @@ def read_text_files(
             )
     for assumed, names in files_by_assumed.items():
         corpus.notices += encoding_notices(assumed, names)
-    corpus.notices += skipped_files(skipped, "hidden, binary or linked")
+    noun = "hidden, binary or linked file"
+    corpus.notices += counting("skipped_files", "Skipped {}", noun, skipped)
     return checked(corpus)
 
 

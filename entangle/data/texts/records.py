@@ -72,15 +72,15 @@ class Fields(NamedTuple):
         corpus = Texts(rows=list(records), column=self.text, prompt=self.prompt)
         read: list[str | Chat] = []
         for row, record in records.items():
-            try:
+            with errors_naming(f"On {unit} {row}"):
                 read.append(self._read(record))
-            except UsageError as error:
-                raise UsageError(f"On {unit} {row}: {error}") from error
         if any(isinstance(item, tuple) for item in read):
-            for row in (r for r, e in zip(records, read, strict=True) if e and isinstance(e, str)):
-                raise UsageError(
-                    f"The records mix chats with plain texts, as on {unit} {row}. Keep one kind."
-                )
+            for row, item in zip(records, read, strict=True):
+                if item and isinstance(item, str):
+                    raise UsageError(
+                        f"The records mix chats with plain texts, as on {unit} {row}. Keep one "
+                        "kind."
+                    )
             corpus.chats = [item if isinstance(item, tuple) else () for item in read]
         corpus.texts = [item if isinstance(item, str) else chats.answers_in(item) for item in read]
         return corpus
@@ -102,12 +102,9 @@ class Fields(NamedTuple):
             parts = asked, *map(further.get, _DETAILS)
             content = "\n\n".join(str(part) for part in parts if part is not None)
             asked = [{"role": "user", "content": content}]
-        answers = (
-            given
-            if isinstance(given, list | tuple)
-            else [{"role": chats.ASSISTANT, "content": given}]
-        )
-        chat = chats.from_messages([*asked, *answers])
+        if not isinstance(given, list | tuple):
+            given = [{"role": chats.ASSISTANT, "content": given}]
+        chat = chats.from_messages([*asked, *given])
         if _SYSTEM in further and all(message.role != _SYSTEM for message in chat):
             return chats.Message(_SYSTEM, str(further[_SYSTEM]).strip()), *chat
         return chat

@@ -8,16 +8,15 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from entangle.data.dataset import Tokenizer
 from entangle.data.texts.chats import Chat, Template, answers_in
 from entangle.errors import UsageError
-from entangle.types import Array
+from entangle.types import ArrayT
 
-Tokens = TypeVar("Tokens", np.ndarray, Array)
 PADDING = -1
 _BINS = 1024
 
@@ -101,7 +100,7 @@ def encode_chat(chat: Chat, template: Template, tokenizer: Tokenizer) -> list[in
     return marked[1:] if whole[0] == tokenizer.start else marked
 
 
-def context(tokens: Tokens) -> Tokens:
+def context(tokens: ArrayT) -> ArrayT:
     """Turns tokens into labels that a model reads but is not scored on, or those back again."""
     return PADDING - 1 - tokens
 
@@ -119,7 +118,7 @@ def padded(encoded: Sequence[list[int]], length: int) -> np.ndarray:
     return labels
 
 
-def inputs_for(labels: Tokens, start: int, xp: ModuleType = np) -> Tokens:
+def inputs_for(labels: ArrayT, start: int, xp: ModuleType = np) -> ArrayT:
     """Returns a model's inputs: the labels shifted right by one, after the start token."""
     read = xp.where(labels < PADDING, context(labels), labels)
     shifted = xp.pad(read[:, :-1], ((0, 0), (1, 0)), constant_values=start)
