@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from entangle import files
 from entangle.data.arrays import read_npz
-from entangle.data.outputs.reader import check_outputs
+from entangle.data.outputs import check_outputs
 from entangle.measure import saved_outputs
 from entangle.messages import errors_naming
 from entangle.release import audit as auditing

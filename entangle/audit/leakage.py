@@ -23,6 +23,7 @@ from entangle.attacks.design import IN, OUT, Membership, Moments
 from entangle.attacks.likelihood_ratio import variances
 from entangle.attacks.signals import Signals
 from entangle.audit.splits import mean_by_person, numbered
+from entangle.data.dataset import MOST_SUBGROUPS
 from entangle.errors import UsageError
 from entangle.results import KNOWN_START, METRICS, PEOPLE, RECORDS, OperatingPoint
 from entangle.stats import intervals
@@ -34,9 +35,8 @@ FPRS = (0.01, 0.001)
 Estimates = dict[str, Estimate | None]
 #: A column's name and one of its values.
 Subgroup = tuple[str, str]
-#: A subgroup needs this many records, or people, and a column has at most so many measured.
+#: A subgroup needs this many records, or people.
 SMALLEST_SUBGROUP = 5
-MOST_SUBGROUPS = 200
 #: With more scores than this, the attacks run one at a time to bound memory.
 _MOST_SIDE_BY_SIDE = 2**18
 #: The attacks whose threshold `from_shadows` chooses, and the false-positive rate that it aims at.

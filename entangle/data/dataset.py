@@ -10,8 +10,10 @@ from entangle.messages import Notice, counted, note, notes_among, some, warnings
 from entangle.types import Json
 
 if TYPE_CHECKING:  # Only images need Pillow.
-    from entangle.data.images.pixels import Resizing
+    from entangle.data.images.encoder import Resizing
 
+#: How many subgroups one column may have.
+MOST_SUBGROUPS = 200
 #: A column of numbers with more different values than this is cut into quartiles.
 _MOST_NUMBERS = 12
 

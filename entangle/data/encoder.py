@@ -38,11 +38,9 @@ class Notes:
         self._plain: dict[str, Notice] = {}
         self._counts: dict[tuple[str, str, str], collections.Counter[str]] = {}
 
-    def add(self, *notices: Notice | str) -> None:
-        """Keeps each notice only once. A bare sentence says what was assumed."""
-        for given in notices:
-            notice = note("assumed", given) if isinstance(given, str) else given
-            self._plain[notice.text] = notice
+    def add(self, *notices: Notice) -> None:
+        """Keeps each notice only once."""
+        self._plain |= {notice.text: notice for notice in notices}
 
     def count(self, code: str, template: str, noun: str, count: int, column: str = "") -> None:
         """Counts toward a sentence that has `{}` for the total, and `{where}` for any columns."""

@@ -14,7 +14,7 @@ import PIL
 from entangle.data.arrays import from_arrays, joined
 from entangle.data.cache import cached
 from entangle.data.dataset import Dataset, counting
-from entangle.data.images.pixels import decode_images
+from entangle.data.images.encoder import decode_images
 from entangle.data.limits import require_memory
 from entangle.errors import UsageError, unknown
 from entangle.files import checksum, files_in

@@ -11,7 +11,7 @@ from scipy import special
 
 from entangle.data.statistics import Noise
 from entangle.errors import UsageError
-from entangle.numerics.noise import REACH
+from entangle.numerics.randomness import REACH
 
 _LEAST_NOISE = 0.05
 _MOST_NOISE = 1000.0

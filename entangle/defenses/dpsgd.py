@@ -13,7 +13,7 @@ from entangle.defenses.base import Defense, Step, TrainingRun
 from entangle.errors import UsageError
 from entangle.numerics import losses, trees
 from entangle.numerics.example_gradients import ExampleGradients
-from entangle.numerics.noise import normal
+from entangle.numerics.randomness import normal
 from entangle.results import Guarantee
 from entangle.types import Array, PyTree, Variables
 

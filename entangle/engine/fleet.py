@@ -18,7 +18,7 @@ from entangle.engine import chunks, hosts
 from entangle.engine.devices import Mapper, PerModel, Waves, filled_rows
 from entangle.engine.stages import Data, HostProcedure, LoopProcedure, OutsideProcedure, Procedure
 from entangle.models.network import Network
-from entangle.numerics import secret_keys, trees
+from entangle.numerics import randomness, trees
 from entangle.types import Array, PyTree, Scalar, Variables
 
 #: How many records a frozen backbone takes at once.
@@ -43,7 +43,7 @@ class Roster(Protocol):
 
 def model_key(seed: Seed, model: Scalar, stream: Scalar) -> Array:
     """A model's key: the same whatever the devices, the grouping and the arm."""
-    root = secret_keys.key_of(seed) if np.ndim(seed) else jax.random.key(seed)
+    root = randomness.key_of(seed) if np.ndim(seed) else jax.random.key(seed)
     return jax.random.fold_in(jax.random.fold_in(root, model), stream)
 
 

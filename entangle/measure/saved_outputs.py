@@ -13,7 +13,7 @@ from entangle.audit import learning
 from entangle.audit.leakage import Auditor
 from entangle.audit.splits import numbered
 from entangle.data.limits import require_memory
-from entangle.data.outputs.reader import Outputs, Predictions
+from entangle.data.outputs import Outputs, Predictions
 from entangle.errors import UsageError
 from entangle.measure import doubts
 from entangle.measure.evidence import (

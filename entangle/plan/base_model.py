@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import optax
 
-from entangle import ensembles, procedures
+from entangle import procedures
 from entangle.components import Component
 from entangle.defenses import DEFENSES, Defense
 from entangle.defenses.base import Ensemble, TrainingRun
@@ -213,7 +213,7 @@ class BaseModel:
             return {}
         recipe = self.recipe.replace(epochs=teacher.epochs or self.recipe.epochs)
         if isinstance(teacher, Ensemble):
-            together = ensembles.TrainEnsemble(recipe, teacher.folds, teacher.with_reference)
+            together = procedures.TrainEnsemble(recipe, teacher.folds, teacher.with_reference)
             return {"teacher": Stage("teacher", together, {"initial": self.initial})}
         if teacher.folds is None:
             return {

@@ -11,8 +11,8 @@ from entangle.data.dataset import Dataset
 from entangle.data.encoder import Encoder
 from entangle.data.statistics import Statistics
 from entangle.data.tables.encoder import TableEncoder
-from entangle.data.texts import in_memory
 from entangle.data.texts.reader import Texts
+from entangle.data.texts.records import as_texts
 from entangle.errors import UsageError
 from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields, DataFields, Field, ModelFields
@@ -103,7 +103,7 @@ def _read(
     prepared: Mapping[str, object],
 ) -> Dataset | Texts:
     """`prepared` has further options, for those readers that take them."""
-    texts = isinstance(given, tuple | list) and in_memory.as_texts(given)
+    texts = isinstance(given, tuple | list) and as_texts(given)
     if texts:
         return texts
     if isinstance(given, tuple | list) and len(given) in (2, 3):

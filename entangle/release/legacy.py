@@ -16,8 +16,7 @@ from entangle.data.array_encoder import ArrayEncoder, array_of, holds_array
 from entangle.data.arrays import as_images
 from entangle.data.dataset import Layout
 from entangle.data.encoder import Encoder, Notes, as_path
-from entangle.data.images.encoder import ImageEncoder, image_files
-from entangle.data.images.pixels import usual_shape
+from entangle.data.images.encoder import ImageEncoder, image_files, usual_shape
 from entangle.data.images.reader import is_image
 from entangle.data.tables.encoder import TableEncoder
 from entangle.data.tables.numbers import ANY_SYMBOL
@@ -25,7 +24,7 @@ from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.tokens import Bytes
 from entangle.defenses import DEFENSES
 from entangle.errors import UsageError
-from entangle.messages import some
+from entangle.messages import note, some
 from entangle.models import MODELS, pretrained
 from entangle.release.serving import ModuleDescription, OutputDefense, Serving
 from entangle.settings.fields import DataFields
@@ -60,10 +59,11 @@ class Unsized:
         files = image_files(rows, notes)
         if files:
             height, width, channels = usual_shape(dict(files), self.image_size)
-            notes.add(
+            text = (
                 "The folder does not record the size of its training images, so it was taken to "
                 f"be {width}×{height} pixels, the most common size of these."
             )
+            notes.add(note("assumed", text))
             return self._images(height, width, channels)
         inputs = array_of(rows)
         if inputs.dtype == np.uint8 and inputs.ndim in (3, 4):

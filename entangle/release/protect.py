@@ -19,7 +19,7 @@ from entangle.measure.findings import measure
 from entangle.measure.one_model import AuditedRecords, Options
 from entangle.messages import Notice, note, warning
 from entangle.models.network import sample_inputs
-from entangle.numerics import secret_keys, trees
+from entangle.numerics import randomness, trees
 from entangle.plan import architecture, loading
 from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm
@@ -219,7 +219,7 @@ def _given(
         if given and not _starts_pretrained(model):
             notices.append(hub.unknown_start(model))
         return given
-    key = secret_keys.key_of(secret_keys.secret_seed())
+    key = randomness.key_of(randomness.secret_seed())
     encoder = base_model.task.encoder
     fresh = model.network.init(key, sample_inputs(encoder.shape, encoder.dtype))
     inputs = base_model.workload.data.pool[0]

@@ -20,7 +20,7 @@ from entangle.measure.assessment import NOT_SHOWN_TO_LEARN
 from entangle.measure.findings import Findings
 from entangle.messages import Notice, counted, some
 from entangle.models import saving
-from entangle.numerics import secret_keys, trees
+from entangle.numerics import randomness, trees
 from entangle.plan import loading, plugins
 from entangle.plan.arm import Arm
 from entangle.plan.base_model import Counts, NoisySizes
@@ -147,7 +147,7 @@ class _AllRecords:
     """
 
     data: Data
-    seed: np.ndarray = dataclasses.field(default_factory=secret_keys.secret_seed, repr=False)
+    seed: np.ndarray = dataclasses.field(default_factory=randomness.secret_seed, repr=False)
 
     def members(self, models: np.ndarray) -> np.ndarray:
         return np.ones((len(models), trees.length(self.data.pool)), bool)

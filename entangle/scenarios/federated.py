@@ -15,7 +15,7 @@ from entangle.engine.train import train
 from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.numerics import trees
-from entangle.numerics.noise import normal
+from entangle.numerics.randomness import normal
 from entangle.plan.arm import Arm, Method, Observer
 from entangle.plan.base_model import BaseModel
 from entangle.procedures import Training

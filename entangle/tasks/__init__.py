@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from entangle.data.dataset import Dataset
-from entangle.data.outputs.reader import Outputs, Predictions
+from entangle.data.outputs import Outputs, Predictions
 from entangle.data.sources import RECORD_SUFFIXES
 from entangle.data.texts.reader import Texts
 from entangle.tasks.base import Task

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from entangle import files
 from entangle.data.dataset import Dataset, Tokenizer
-from entangle.data.images.pixels import Resizing
+from entangle.data.images.encoder import Resizing
 from entangle.data.texts import tokens
 from entangle.errors import UsageError
 from entangle.messages import note

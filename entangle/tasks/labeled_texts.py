@@ -9,7 +9,7 @@ import numpy as np
 from entangle.audit.queries import QuerySwappedTokens
 from entangle.components import Trait
 from entangle.data.dataset import Dataset
-from entangle.data.texts import datasets, tokens
+from entangle.data.texts import tokens
 from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.models.pretrained import Checkpoint
@@ -39,7 +39,7 @@ class TextClassification(Classification):
         length = tokenizing.length
         ends = tokenizer.ends() if isinstance(tokenizer, tokens.Pretrained) else (tokenizer.start,)
         encoder = TextEncoder.of(texts, tokenizer, length)
-        dataset = datasets.tokenize_labeled(texts, tokenizer, length, ends)
+        dataset = tokens.tokenize_labeled(texts, tokenizer, length, ends)
         return cls(dataset, tokenizing, dataclasses.replace(encoder, ends=ends))
 
     @property

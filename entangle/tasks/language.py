@@ -17,7 +17,7 @@ from entangle.audit.texts import QueryText, Secrets, plant
 from entangle.components import Trait
 from entangle.data.answers import Perplexity
 from entangle.data.dataset import Dataset, Tokenizer
-from entangle.data.texts import chats, datasets, tokens
+from entangle.data.texts import chats, tokens
 from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.engine.stages import Data, Stage, in_order
@@ -77,7 +77,7 @@ class LanguageModeling(Task):
                 tokenizer.start = tokenizer.encode([opening])[0][0]
         encoder = TextEncoder.of(texts, tokenizer, tokenizing.length)
         encoder = dataclasses.replace(encoder, template=template, prompt=texts.prompt)
-        dataset = datasets.tokenize(texts, tokenizer, encoder.length, template)
+        dataset = tokens.tokenize(texts, tokenizer, encoder.length, template)
         return cls(dataset, tokenizer, tokenizing, encoder)
 
     @property

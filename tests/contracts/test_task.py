@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from entangle.audit import splits
 from entangle.audit.splits import Assignment
 from entangle.data.arrays import from_arrays
-from entangle.data.texts.in_memory import as_texts
 from entangle.data.texts.reader import Texts
+from entangle.data.texts.records import as_texts
 from entangle.models import MODELS
 from entangle.models.network import Network
 from entangle.report.wording import MEASURES

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from entangle.data.images import reader as images
-from entangle.data.images.pixels import Resizing, decode_images
+from entangle.data.images.encoder import Resizing, decode_images
 from entangle.data.images.reader import find_classes
 from entangle.data.limits import LIMITS
 from entangle.data.sources import reader_for

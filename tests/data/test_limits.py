@@ -15,7 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from entangle.data.arrays import from_arrays
 from entangle.data.limits import LIMITS, require_memory
-from entangle.data.outputs.reader import check_outputs
+from entangle.data.outputs import check_outputs
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
 from entangle.messages import errors_naming

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 from entangle import UsageError
 from entangle.data.arrays import from_arrays, read_npz
-from entangle.data.outputs.reader import check_outputs
+from entangle.data.outputs import check_outputs
 from entangle.messages import notes_among
 
 MEMBERS = np.array([[1, 1, 0], [0, 1, 1]], bool)

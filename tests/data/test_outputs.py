@@ -6,7 +6,7 @@ from scipy.special import expit, log_expit, log_softmax, softmax
 
 from entangle import UsageError
 from entangle.attacks import signal
-from entangle.data.outputs.reader import check_outputs
+from entangle.data.outputs import check_outputs
 from entangle.messages import notes_among
 
 RNG = np.random.RandomState(0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from entangle.data.arrays import from_arrays, read_arrays
-from entangle.data.outputs.reader import check_outputs
+from entangle.data.outputs import check_outputs
 from entangle.errors import UsageError
 from entangle.messages import notes_among, warnings_among
 

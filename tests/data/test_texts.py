@@ -4,7 +4,7 @@ from hypothesis import strategies
 
 from entangle import UsageError
 from entangle.data import sources
-from entangle.data.texts import datasets, tokens
+from entangle.data.texts import tokens
 from entangle.data.texts.reader import Texts, read_text_files
 from entangle.data.texts.records import read_text_column
 from entangle.messages import notes_among
@@ -12,7 +12,7 @@ from entangle.messages import notes_among
 
 def read(path, length=8, as_text=False, **options):
     texts = sources.reader_for(str(path), as_text=as_text)(**options)
-    dataset = datasets.tokenize(texts, tokens.Bytes(), length)
+    dataset = tokens.tokenize(texts, tokens.Bytes(), length)
     return [tokens.text_of(row, dataset.tokenizer) for row in dataset.labels], dataset
 
 
@@ -80,7 +80,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, content, message):
 @hypothesis.given(strategies.lists(strategies.text("ab é", max_size=6), max_size=8))
 def test_records_are_distinct_and_each_input_is_the_token_before(given):
     texts = Texts(["z", *given], list(range(len(given) + 1)))
-    dataset = datasets.tokenize(texts, tokens.Bytes(), 4)
+    dataset = tokens.tokenize(texts, tokens.Bytes(), 4)
     real = dataset.labels >= 0
     assert len({row.tobytes() for row in dataset.labels}) == len(real)
     assert ((dataset.inputs >= 0) == real).all()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import entangle
-from entangle import ensembles
+from entangle import procedures
 from entangle.defenses import CrossFit, Defense, EnsembleToReference, EnsembleToSynthetic
 from entangle.defenses.base import Ensemble, Taught, Teacher
 from entangle.defenses.distillation import crossed
@@ -28,13 +28,13 @@ def test_each_member_is_left_out_of_one_teacher(folds, with_reference, seen):
     data = Data((inputs[:6], labels[:6]), (inputs[6:], labels[6:]), None)
     network, recipe = Network(MLP(2, widths=())), Recipe(Defense(), 2, 0.5, batch_size=9)
     start = network.init(KEY, inputs)
-    kept = ensembles.TrainEnsemble(recipe, folds, with_reference)(
+    kept = procedures.TrainEnsemble(recipe, folds, with_reference)(
         KEY, network, data, {"variables": start}
     )
     kernels, biases = kept["params/Dense_0/kernel"], kept["params/Dense_0/bias"]
     moved = (kernels != start["params"]["Dense_0"]["kernel"]).any(-1).sum(0)
     assert moved.tolist() == [seen] * 6 + [folds * with_reference] * 3
-    taught = ensembles.taught_by(KEY, network, start, kept)
+    taught = procedures.taught_by(KEY, network, start, kept)
     np.testing.assert_allclose(taught.logits(inputs), kernels.mean(0) + biases.mean(0), atol=1e-6)
 
 

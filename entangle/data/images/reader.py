@@ -13,7 +13,7 @@ from entangle.data.archives import Listing, is_image, list_files, printable
 from entangle.data.arrays import require_classes
 from entangle.data.cache import cached
 from entangle.data.dataset import Dataset, counting, naming
-from entangle.data.images.pixels import Resizing, decode_images
+from entangle.data.images.encoder import Resizing, decode_images
 from entangle.errors import UsageError
 from entangle.files import checksum
 from entangle.messages import Notice, errors_naming, some

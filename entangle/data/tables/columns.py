@@ -22,13 +22,19 @@ from entangle.data.tables.numbers import (
     refuse_infinite,
     symbol_in,
 )
-from entangle.data.tables.people import is_counter, is_identifier
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, note, some
 from entangle.types import Json
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
 _IDENTIFIERS = "of row numbers or identifiers"
+_ID_NAME = re.compile(r"(?i:id|unnamed: 0(\.\d+)?|__index_level_\d+__)")
+# Columns with these names can also be real features, so their values have to be unique too.
+_MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
+#: In fewer rows than this, a measurement can count up too.
+_FEW_ROWS = 20
+#: Where this many ties are expected, the chance of none is below one in a million.
+_MANY_TIES = 14
 #: The categories that `pandas.read_csv` turns into NaN, so that a DataFrame cannot tell them apart.
 _NAN_IN_PANDAS = frozenset(
     {"", "None", "#NA", "#N/A N/A", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
@@ -181,10 +187,10 @@ class Fitted(NamedTuple):
 
 def fit_column(column: Column, fitting: Fitting) -> Fitted:
     """Chooses how to encode a column."""
-    if is_identifier(column):
+    if _is_identifier(column):
         return Fitted(column, reason=_IDENTIFIERS)
     values, unit = read_quantities(column, fitting.mark, fitting.delimiter)
-    if not unit and is_counter(column, values):
+    if not unit and _is_counter(column, values):
         return Fitted(column, reason=_IDENTIFIERS)
     words = flag_words(column, values)
     if any(text.lower() not in _BOOLEANS for text in itertools.compress(column.texts, words)):
@@ -202,6 +208,33 @@ def fit_column(column: Column, fitting: Fitting) -> Fitted:
     if fitting.statistics.hides_spelling and symbol != "%":
         symbol = ANY_SYMBOL
     return Fitted(column, Numeric(column.name, scaling, unit, symbol), values)
+
+
+def _is_identifier(column: Column) -> bool:
+    """Whether a column is named as an identifier is."""
+    is_pandas_index = column.index == 0 and not column.name
+    if is_pandas_index or _ID_NAME.fullmatch(column.name):
+        return True
+    if not _MAYBE_ID_NAME.fullmatch(column.name):
+        return False
+    return len(column.texts) == len(column.codes) and not any("." in t for t in column.texts)
+
+
+def _is_counter(column: Column, values: np.ndarray) -> bool:
+    """Whether a column counts the rows, even if they were since sorted or some were removed."""
+    cells = values[column.codes]
+    cells = cells[np.isfinite(cells)]
+    if len(cells) < max(_FEW_ROWS, 0.9 * len(column.codes)) or (cells % 1).any():
+        return False
+    distinct = len(np.unique(cells))
+    if distinct < 0.9 * len(cells):
+        return False
+    steps = np.diff(cells)
+    if np.mean(steps == np.median(steps)) >= 0.9:
+        return True
+    # Measurements tie at least as often as numbers drawn evenly from their range.
+    expected_ties = len(cells) * (len(cells) - 1) / 2 / (np.ptp(cells) + 1)
+    return bool(distinct == len(cells) and expected_ties >= _MANY_TIES)
 
 
 def _fit_categories(column: Column, fitting: Fitting) -> Fitted:

@@ -5,7 +5,6 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +13,19 @@ from entangle.data.dataset import Dataset, Layout
 from entangle.data.encoder import Notes
 from entangle.data.statistics import Statistics
 from entangle.data.tables.cells import Column, Table
-from entangle.data.tables.classes import fit_classes, fit_targets, label_column
 from entangle.data.tables.columns import Fitting, Numeric, rare_values
 from entangle.data.tables.encoder import TableEncoder, find_by_name, find_features
 from entangle.data.tables.formats import read_cells
 from entangle.data.tables.numbers import NO_NUMBER, decimal_mark, read_numbers, read_quantities
-from entangle.data.tables.people import people_in, repeated_ids, subgroups_in
+from entangle.data.tables.roles import (
+    Roles,
+    find_roles,
+    fit_classes,
+    fit_targets,
+    people_in,
+    repeated_ids,
+    subgroups_in,
+)
 from entangle.data.tables.rows import ExpectedTable
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, errors_naming, note, some
@@ -93,7 +99,7 @@ def read_table(
             notes.add(*matching)
             if not table.has_header and len(table.names) == len(encoder.layout.names):
                 table = dataclasses.replace(table, names=list(encoder.layout.names))
-        roles = _find_roles(table, label, id_column, group, by, drop)
+        roles = find_roles(table, label, id_column, group, by, drop)
         mark = _shared_decimal_mark(table)
         table, labels = _labeled_records(table, roles.label, mark, regression, bool(encoder), notes)
         people = None if roles.group is None else people_in(table.column(roles.group))
@@ -140,41 +146,8 @@ def _encoder_for(table: Table, encoding: Sequence[Json]) -> TableEncoder:
     return TableEncoder(tuple(encoding), layout)
 
 
-class _Roles(NamedTuple):
-    """The indices of the columns that the user gave a part to."""
-
-    label: int
-    id: int | None
-    group: int | None
-    by: list[int]
-    drop: list[int]
-
-
-def _find_roles(
-    table: Table,
-    label: str | int | None,
-    id_column: str | int | None,
-    group: str | int | None,
-    by: Sequence[str | int],
-    drop: Sequence[str | int],
-) -> _Roles:
-    roles = _Roles(
-        label=label_column(table, label),
-        id=None if id_column is None else table.find(id_column, "data.id"),
-        group=None if group is None else table.find(group, "data.group"),
-        by=[table.find(key, "audit.by") for key in by],
-        drop=[table.find(key, "data.drop") for key in drop],
-    )
-    if roles.label in (roles.id, roles.group):
-        option = "data.id" if roles.label == roles.id else "data.group"
-        raise UsageError(f"data.label and {option} are the same column. Change one of them.")
-    if roles.label in roles.drop:
-        raise UsageError("data.drop names the column of data.label. Change one of them.")
-    return roles
-
-
 def _fit(
-    table: Table, roles: _Roles, fitting: Fitting, charset: str | None, notes: Notes
+    table: Table, roles: Roles, fitting: Fitting, charset: str | None, notes: Notes
 ) -> tuple[TableEncoder, np.ndarray, list[Column], dict[str, frozenset[str]]]:
     """Returns the encoder, the inputs, the columns that were fitted, and `Dataset.rare`."""
     others = set(range(len(table.names))) - {roles.label, roles.id, roles.group}

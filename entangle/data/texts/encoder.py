@@ -14,7 +14,7 @@ from entangle.data.tables.cells import text_array
 from entangle.data.tables.encoder import find_features
 from entangle.data.tables.formats import Pieces, file_in_pieces, frame_in_pieces
 from entangle.data.tables.rows import ExpectedTable
-from entangle.data.texts import in_memory, records, tokens
+from entangle.data.texts import records, tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts, read_text_files
 from entangle.errors import UsageError
@@ -125,7 +125,7 @@ class TextEncoder(Encoder):
             corpus = Texts()
         else:
             items = rows if isinstance(rows, list | tuple) else [rows]
-            corpus = in_memory.listed([rows] if in_memory.is_chat(rows) else items)
+            corpus = records.listed([rows] if records.is_chat(rows) else items)
         if not corpus.chats:
             raise UsageError(
                 "The model takes chats. Pass a file like its data, or a list of chats."

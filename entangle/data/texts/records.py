@@ -1,23 +1,30 @@
-"""Reads texts, labeled texts and chats from records with named fields: JSON Lines, or a table."""
+"""Reads texts, labeled texts and chats from records: in JSON Lines, a table or Python."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
+from entangle.data.arrays import from_arrays
 from entangle.data.charsets import decode, encoding_notices
 from entangle.data.limits import require_memory
 from entangle.data.tables import json_records
 from entangle.data.tables.cells import Table, category_names
-from entangle.data.tables.classes import fit_classes, label_column
 from entangle.data.tables.formats import read_cells
 from entangle.data.tables.numbers import read_numbers
-from entangle.data.tables.people import people_in, repeated_ids, subgroups_in
+from entangle.data.tables.roles import (
+    fit_classes,
+    label_column,
+    people_in,
+    repeated_ids,
+    subgroups_in,
+)
 from entangle.data.tables.rows import ExpectedTable
 from entangle.data.texts import chats
 from entangle.data.texts.chats import Chat
@@ -283,3 +290,27 @@ def _read_table(
         rest = [n for n, name in enumerate(table.names) if name not in columns]
         corpus.notices += repeated_ids([table.column(index) for index in rest])
     return corpus, table
+
+
+def as_texts(given: Sequence[Any]) -> Texts | None:
+    """Takes texts, chats, or `(texts, labels[, people])`. It returns None for other data."""
+    if all(isinstance(item, str) for item in given) or all(map(is_chat, given)):
+        return listed(given)
+    texts = given[0]
+    is_flat = isinstance(texts, list | tuple) or getattr(texts, "ndim", None) == 1
+    if len(given) not in (2, 3) or not (is_flat and any(isinstance(text, str) for text in texts)):
+        return None
+    labeled = from_arrays(np.arange(len(texts))[:, None], *given[1:])
+    return dataclasses.replace(
+        listed(list(texts)), labels=labeled.labels, classes=labeled.classes, people=labeled.people
+    )
+
+
+def listed(items: Sequence[object]) -> Texts:
+    """Takes strings, or chats."""
+    return Fields("text").gather({row: {"text": item} for row, item in enumerate(items)}, "row")
+
+
+def is_chat(item: object) -> bool:
+    """Whether a value is a list of messages."""
+    return isinstance(item, list | tuple) and all(isinstance(message, dict) for message in item)

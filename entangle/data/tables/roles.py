@@ -1,24 +1,66 @@
-"""Converts a table's label column to classes, or to the targets of a regression."""
+"""Finds and reads the columns that have a role: labels, people and subgroups."""
 
 import collections
+import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from entangle.data.arrays import Labels
-from entangle.data.dataset import naming
+from entangle.data.dataset import MOST_SUBGROUPS, naming, subgroup_names
 from entangle.data.limits import require_count
-from entangle.data.tables.cells import LABEL_NAMES, Column, Table, normalize_name
+from entangle.data.tables.cells import LABEL_NAMES, MISSING, Column, Table, normalize_name
 from entangle.data.tables.columns import alphabetical, look_alikes, nearly_unique, positions_in
 from entangle.data.tables.numbers import flag_words, refuse_infinite
 from entangle.errors import UsageError
-from entangle.messages import Notice, note, some
+from entangle.messages import Notice, note, some, warning
 
 _CODE = re.compile(r"\d+([.,]\d+)?")
 _ZERO_FRACTION = re.compile(r"[.,]0+$")
 #: A whole number as a program prints it, which adds ".0" as soon as the column has a gap.
 _PRINTED_INTEGER = re.compile(r"(0|-?[1-9]\d*)([.,]0)?")
+_PERSON = r"patient|person|subject|user|customer|client|participant|respondent|student|household"
+_PERSON_NAME = re.compile(
+    rf"(?i:(.*[ _.-])?id|({_PERSON})([ _.-]?(id|no|nbr|num|number|key))?)|.*[a-z]I[dD]"
+)
+#: An id has at least this many different values.
+_FEW_PEOPLE = 20
+
+
+class Roles(NamedTuple):
+    """The indices of the columns that the user gave a part to."""
+
+    label: int
+    id: int | None
+    group: int | None
+    by: list[int]
+    drop: list[int]
+
+
+def find_roles(
+    table: Table,
+    label: str | int | None,
+    id_column: str | int | None,
+    group: str | int | None,
+    by: Sequence[str | int],
+    drop: Sequence[str | int],
+) -> Roles:
+    """Finds the columns that the options name."""
+    roles = Roles(
+        label=label_column(table, label),
+        id=None if id_column is None else table.find(id_column, "data.id"),
+        group=None if group is None else table.find(group, "data.group"),
+        by=[table.find(key, "audit.by") for key in by],
+        drop=[table.find(key, "data.drop") for key in drop],
+    )
+    if roles.label in (roles.id, roles.group):
+        option = "data.id" if roles.label == roles.id else "data.group"
+        raise UsageError(f"data.label and {option} are the same column. Change one of them.")
+    if roles.label in roles.drop:
+        raise UsageError("data.drop names the column of data.label. Change one of them.")
+    return roles
 
 
 def label_column(table: Table, label: str | int | None) -> int:
@@ -124,3 +166,63 @@ def _doubts(classes: Sequence[str], labels: np.ndarray) -> Iterator[Notice]:
     yield from naming("single_row_classes", lead, "classes", lone)
     lead = "Some classes differ only in case or punctuation, so check:"
     yield from naming("similar_classes", lead, "classes", look_alikes(classes))
+
+
+def people_in(column: Column) -> np.ndarray:
+    """Returns each row's person. Ids are compared as text, so `007` is not `7`."""
+    missing = np.array([text.lower() in MISSING for text in column.texts])
+    if missing.any():
+        raise UsageError(
+            f"{column.locate(missing)}, so nothing says whose record that is. Fill in the person, "
+            "or drop the row."
+        )
+    return np.array(column.categories)[column.codes]
+
+
+def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
+    """Returns each row's `name` and any `number`, from which `subgroup_names` makes subgroups."""
+    names = np.array([name or "missing" for name in column.categories])
+    cells = np.empty(len(names), [("name", names.dtype), ("number", float)])
+    cells["name"] = names
+    cells["number"] = np.nan if flag_words(column, values).any() else values
+    count = len(set(subgroup_names(cells[column.codes])))
+    if count > MOST_SUBGROUPS:
+        raise UsageError(
+            f"audit.by names {column.name!r}, which has {count:,} different values, and the limit "
+            f"is {MOST_SUBGROUPS}. Merge some. For a column that names people, use data.group."
+        )
+    return cells[column.codes]
+
+
+def repeated_ids(columns: Sequence[Column]) -> list[Notice]:
+    """Warns of the first column that seems to name people who have several rows."""
+    for column in columns:
+        people = len(column.texts)
+        rows = len(column.codes)
+        if not _FEW_PEOPLE <= people <= 0.98 * rows or any("." in t for t in column.texts[:100]):
+            continue
+        if column.counts.max() > rows / 4:  # Such as a column that is mostly zero or empty.
+            continue
+        others = itertools.islice((other for other in columns if other is not column), 50)
+        is_fine = people >= max(rows / 20, 2 * _FEW_PEOPLE)
+        if _PERSON_NAME.fullmatch(column.name) or (
+            is_fine and any(_fixes(column, o) for o in others)
+        ):
+            text = (
+                f"The column {column.name!r} looks like a repeated id: {rows:,} rows hold "
+                f"{people:,} different values. If those are people, each one's rows were split "
+                "between members and non-members, which understates leakage and flatters accuracy. "
+                f"Set data.group to {column.name!r}."
+            )
+            return [warning("repeated_id", text, column=column.name, rows=rows, people=people)]
+    return []
+
+
+def _fixes(column: Column, other: Column) -> bool:
+    """Whether rows with one value in `column` agree in `other`, as a person's rows do in sex."""
+    order = np.argsort(column.codes, stable=True)
+    same = np.diff(column.codes[order]) == 0
+    agrees = np.diff(other.codes[order])[same] == 0
+    by_chance = np.sum((other.counts / len(order)) ** 2)
+    is_coarser = 2 * len(other.texts) < len(column.texts)
+    return bool(is_coarser and by_chance < 0.8 and len(agrees) >= 30 and agrees.mean() > 0.995)

@@ -1,1 +1,0 @@
-"""Reads the outputs of models that were trained elsewhere."""
