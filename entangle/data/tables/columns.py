@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from entangle.data.dataset import naming
 from entangle.data.encoder import Notes
 from entangle.data.statistics import People, Scaling, Statistics, holders
 from entangle.data.tables.cells import Column
@@ -21,13 +22,19 @@ from entangle.data.tables.numbers import (
     refuse_infinite,
     symbol_in,
 )
-from entangle.data.tables.people import is_counter, is_identifier
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, note, some
 from entangle.types import Json
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
 _IDENTIFIERS = "of row numbers or identifiers"
+_ID_NAME = re.compile(r"(?i:id|unnamed: 0(\.\d+)?|__index_level_\d+__)")
+# Columns with these names can also be real features, so their values have to be unique too.
+_MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
+#: In fewer rows than this, a measurement can count up too.
+_FEW_ROWS = 20
+#: Where this many ties are expected, the chance of none is below one in a million.
+_MANY_TIES = 14
 #: The categories that `pandas.read_csv` turns into NaN, so that a DataFrame cannot tell them apart.
 _NAN_IN_PANDAS = frozenset(
     {"", "None", "#NA", "#N/A N/A", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
@@ -180,10 +187,10 @@ class Fitted(NamedTuple):
 
 def fit_column(column: Column, fitting: Fitting) -> Fitted:
     """Chooses how to encode a column."""
-    if is_identifier(column):
+    if _is_identifier(column):
         return Fitted(column, reason=_IDENTIFIERS)
     values, unit = read_quantities(column, fitting.mark, fitting.delimiter)
-    if not unit and is_counter(column, values):
+    if not unit and _is_counter(column, values):
         return Fitted(column, reason=_IDENTIFIERS)
     words = flag_words(column, values)
     if any(text.lower() not in _BOOLEANS for text in itertools.compress(column.texts, words)):
@@ -203,6 +210,33 @@ def fit_column(column: Column, fitting: Fitting) -> Fitted:
     return Fitted(column, Numeric(column.name, scaling, unit, symbol), values)
 
 
+def _is_identifier(column: Column) -> bool:
+    """Whether a column is named as an identifier is."""
+    is_pandas_index = column.index == 0 and not column.name
+    if is_pandas_index or _ID_NAME.fullmatch(column.name):
+        return True
+    if not _MAYBE_ID_NAME.fullmatch(column.name):
+        return False
+    return len(column.texts) == len(column.codes) and not any("." in t for t in column.texts)
+
+
+def _is_counter(column: Column, values: np.ndarray) -> bool:
+    """Whether a column counts the rows, even if they were since sorted or some were removed."""
+    cells = values[column.codes]
+    cells = cells[np.isfinite(cells)]
+    if len(cells) < max(_FEW_ROWS, 0.9 * len(column.codes)) or (cells % 1).any():
+        return False
+    distinct = len(np.unique(cells))
+    if distinct < 0.9 * len(cells):
+        return False
+    steps = np.diff(cells)
+    if np.mean(steps == np.median(steps)) >= 0.9:
+        return True
+    # Measurements tie at least as often as numbers drawn evenly from their range.
+    expected_ties = len(cells) * (len(cells) - 1) / 2 / (np.ptp(cells) + 1)
+    return bool(distinct == len(cells) and expected_ties >= _MANY_TIES)
+
+
 def _fit_categories(column: Column, fitting: Fitting) -> Fitted:
     present = np.array([bool(name) for name in column.categories])
     if nearly_unique(int(present.sum()), int(column.counts[present].sum())):
@@ -220,8 +254,8 @@ def describe_fit(fitted: Sequence[Fitted]) -> Iterator[Notice]:
     """Says what became of the training table's columns."""
     for reason in dict.fromkeys(item.reason for item in fitted if item.reason):
         names = [item.column.name for item in fitted if item.reason == reason]
-        text = f"Dropped {counted(len(names), 'column')} {reason}: {some(names)}."
-        yield note("unused_columns", text, columns=names)
+        lead = f"Dropped {counted(len(names), 'column')} {reason}:"
+        yield from naming("unused_columns", lead, "columns", names)
 
     units = {}
     missing = collections.Counter[str]()
@@ -241,30 +275,28 @@ def describe_fit(fitted: Sequence[Fitted]) -> Iterator[Notice]:
             if len(_NAN_IN_PANDAS.intersection(listed)) > 1:
                 merged.append(column.name)
 
-    def about(code: str, text: str, names: list[str], **fields: int) -> list[Notice]:
-        return [note(code, f"{text} {some(names)}.", columns=names, **fields)] if names else []
-
     if units:
         text = f"Read the numbers without their units in {some(list(units.values()))}."
         yield note("removed_units", text, columns=list(units))
-    text = f"Filled {counted(missing.total(), 'missing cell')} with the column's median, in"
-    yield from about("filled_cells", text, list(+missing), count=missing.total())
+    lead = f"Filled {counted(missing.total(), 'missing cell')} with the column's median, in"
+    yield from naming("filled_cells", lead, "columns", list(+missing), count=missing.total())
     inputs = sum(feature.width for feature in one_hot)
-    text = f"One-hot encoded {counted(len(one_hot), 'column')} as {counted(inputs, 'input')}:"
-    yield from about("one_hot_columns", text, [feature.name for feature in one_hot], inputs=inputs)
-    text = f"Pooled {counted(pooled.total(), 'rare value')} as no category, in"
-    yield from about("pooled_values", text, list(+pooled), count=pooled.total())
+    names = [feature.name for feature in one_hot]
+    lead = f"One-hot encoded {counted(len(one_hot), 'column')} as {counted(inputs, 'input')}:"
+    yield from naming("one_hot_columns", lead, "columns", names, inputs=inputs)
+    lead = f"Pooled {counted(pooled.total(), 'rare value')} as no category, in"
+    yield from naming("pooled_values", lead, "columns", list(+pooled), count=pooled.total())
     alike = [name for feature in one_hot for name in look_alikes(feature.categories)]
-    if alike:
-        text = f"Some categories differ only in case or punctuation, so check: {some(alike)}."
-        yield note("similar_categories", text, categories=alike)
+    lead = "Some categories differ only in case or punctuation, so check:"
+    yield from naming("similar_categories", lead, "categories", alike)
     gaps = [feature.name for feature in one_hot if "" in feature.categories]
-    yield from about("missing_as_category", "Missing cells are a category of their own in", gaps)
-    text = "Words such as 'None' and missing cells are one category, as they are for pandas, in"
-    yield from about("none_as_missing", text, merged)
+    lead = "Missing cells are a category of their own in"
+    yield from naming("missing_as_category", lead, "columns", gaps)
+    lead = "Words such as 'None' and missing cells are one category, as they are for pandas, in"
+    yield from naming("none_as_missing", lead, "columns", merged)
     mixed = [feature.name for feature in one_hot if any(map(is_number, feature.categories))]
-    text = "Numbers are mixed with text, and so read as categories, in"
-    yield from about("numbers_as_categories", text, mixed)
+    lead = "Numbers are mixed with text, and so read as categories, in"
+    yield from naming("numbers_as_categories", lead, "columns", mixed)
 
 
 def rare_values(column: Column, people: People, min_people: int) -> frozenset[str]:
