@@ -4,7 +4,7 @@
         --config.data.source=cifar10.tar.xz
 
 For any images; an hour or so on 2 cores at 32 × 32. `--config=configs/claims.py:location`
-sizes it for Location30 instead. The criteria are in docs/explanation/claims.md.
+sizes it for Location30 instead. The criteria are in docs/explanation/findings.md.
 """
 
 from entangle.configs import location, sweep

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from entangle.data.answers import AnyAnswers, Classes, Perplexity, Quantity
-from entangle.data.archives import ARCHIVE_SUFFIXES
+from entangle.data.archives import ARCHIVE_SUFFIXES, is_image
 from entangle.data.array_encoder import ArrayEncoder, array_of, holds_array
 from entangle.data.arrays import as_images
 from entangle.data.dataset import Layout
 from entangle.data.encoder import Encoder, Notes, as_path
 from entangle.data.images.encoder import ImageEncoder, image_files, usual_shape
-from entangle.data.images.reader import is_image
 from entangle.data.tables.encoder import TableEncoder
 from entangle.data.tables.numbers import ANY_SYMBOL
 from entangle.data.texts.encoder import TextEncoder

@@ -15,7 +15,7 @@ NOT_COVERED = (
     "holds which record. A study's own models are not for release, since their noise follows from "
     "the seed. The ε of a model from `entangle ship` covers its preprocessing too."
 )
-#: From experiments/one_model_strength.py. docs/explanation/findings.md has the whole table.
+#: From experiments/one_model_strength.py. docs/explanation/findings.md has the figures.
 _WITHOUT_SHADOWS = (
     "Without shadow models, this audit finds much less than a full one, so a low figure proves "
     "little. On our benchmark it reached an AUC of 88% where the full audit reached 96%, and at 1% "

@@ -1,4 +1,4 @@
-"""Judges the paper's five claims, by the criteria in docs/explanation/claims.md.
+"""Judges the paper's five claims, by the criteria in docs/explanation/findings.md.
 
 Each criterion is a figure that must lie on one side of a threshold. Arms are found by their
 settings, not their names, and a claim whose arms are missing is not judged.
