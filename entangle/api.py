@@ -63,6 +63,7 @@ def audit_outputs(
     *,
     attacks: Sequence[object] | None = None,
     values: str | None = None,
+    target: int | None = None,
     workdir: PathLike | None = None,
 ) -> Json:
     """Audits models from any framework by their logits, as `entangle audit` does.
@@ -74,6 +75,8 @@ def audit_outputs(
         attacks: Attacks' names, or your own attacks. By default, all that the outputs support.
         values: Whether `logits` holds `"logits"` or `"probabilities"`. By default it is inferred,
             and a case that could be either is refused.
+        target: The index of the one model to attack, with the others as its shadows. By default
+            each is attacked in turn, and the figures pool them.
         workdir: Keeps the report. By default, nothing is kept.
 
     Returns:
@@ -90,7 +93,7 @@ def audit_outputs(
     arrays = outputs if isinstance(outputs, Mapping) else read_npz(files.local_path(outputs))
     with errors_naming(source):
         checked = check_outputs(arrays, values)
-    gather = functools.partial(saved_outputs.evidence_of, checked, source, asked)
+    gather = functools.partial(saved_outputs.evidence_of, checked, source, asked, target)
     given = configs.as_json({"outputs": source, "attacks": asked})
     with _folder_or_scratch(workdir) as folder:
         return publishing.audit(folder, gather, given, "cpu").to_json()
@@ -108,6 +111,7 @@ def protect(
     arm: str | None = None,
     without_members: bool = False,
     keep: PathLike | None = None,
+    shadows: bool = True,
 ) -> Json:
     """Defends one model and writes it to a new folder, as `entangle protect` does.
 
@@ -125,6 +129,8 @@ def protect(
         without_members: `data` holds only non-members, and the training set is not at hand.
         keep: A second new folder, which must stay private. It gets the mask, and the undefended
             model and its initial weights if those were made here. By default they are not kept.
+        shadows: Whether to train `audit.models` shadows for its audit, without which that cannot
+            tell whether the defense helped.
 
     Returns:
         The content of `protect.json`, with the paths, and any figures that an ε keeps out of it.
@@ -143,6 +149,7 @@ def protect(
         checkpoint=checkpoint,
         initial=initial,
         without_members=without_members,
+        shadows=shadows,
     )
     kept = None if keep is None else files.local_path(keep)
     return as_json(protecting.protect(protection, files.local_path(output), kept))
@@ -197,7 +204,7 @@ def audit_model(
     members: Source | None = None,
     non_members: Source | None = None,
     module: nn.Module | None = None,
-    shadows: PathLike | None = None,
+    shadows: PathLike | bool | None = None,
     arm: str | None = None,
     data: Source | None = None,
     initial: PathLike | PyTree = None,
@@ -205,23 +212,27 @@ def audit_model(
 ) -> Json:
     """Audits one model, as `entangle audit MODEL` does.
 
-    Without `shadows` this finds much less than a study does, so a low figure proves little.
+    Given the model's recipe, it first trains `audit.models` shadows by that. Without shadows it can
+    find a leak, but never rule one out.
 
     Args:
-        model: A folder from `ship` or `protect`, or a checkpoint: its variables or their path.
-        config: For a checkpoint, its `model` and `data` fields. A folder or a study has its own,
-            and takes your code from this one. Without `shadows`, its `seed` and its `audit` fields
-            `attacks`, `by`, `resamples` and `utility` shape the audit.
-        members: Records that it trained on, as `(inputs, labels)` or a source. By default,
-            `data.source`. Given its study's data, a shipped model knows which those are.
+        model: A fitted estimator, a folder from `ship` or `protect`, or a checkpoint: its variables
+            or their path.
+        config: For a checkpoint, its `data`, `model` and `train` fields, and for an estimator, its
+            `data` fields. A folder or a study has its own, and takes your code from this one.
+            Unless the shadows are a study's, its `seed` and `audit` fields shape the audit.
+        members: Records that it trained on: a DataFrame, `(inputs, labels)` or a source. By
+            default, `data.source`. Given its study's data, a shipped model knows which those are.
         non_members: Like records that it never trained on. A shipped model has its held-out ones.
         module: A Flax linen module, in place of `model.module`.
-        shadows: The workdir of a study of the same recipe, whose models the attacks then use.
+        shadows: False to train none, or the workdir of a study of the same recipe, whose models
+            then serve.
         arm: That study's arm. By default, the folder's own, or the search's choice.
         data: That study's data, if it was given as arrays or has moved.
         initial: A checkpoint's initial variables, their path, or `"seed:N"`, if an attacker could
             have those too.
-        workdir: Keeps the report. By default, nothing is kept.
+        workdir: Keeps the report and the shadows, so that a second call resumes. By default,
+            nothing is kept.
 
     Returns:
         The content of `results.json`, with one arm, `model`.
@@ -232,7 +243,8 @@ def audit_model(
         results["arms"]["model"]["worst"]["records"]["auc"]
         ```
     """
-    flags = {"model.module": module} if module is not None and not shadows else {}
+    is_study = not isinstance(shadows, bool | None)
+    flags = {"model.module": module} if module is not None and not is_study else {}
     audit = auditing.plan_audit(
         model,
         config if flags else _code(config, module),
@@ -245,7 +257,7 @@ def audit_model(
         initial=initial,
     )
     with _folder_or_scratch(workdir) as folder:
-        return audit(folder).to_json()
+        return audit.run(folder).to_json()
 
 
 def _code(config: ConfigDict | None, module: nn.Module | None) -> ConfigDict | None:

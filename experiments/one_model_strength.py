@@ -26,7 +26,7 @@ def rates(study: FinishedStudy, position: int) -> dict[str, list[float]]:
     is_member, reading = study.plan.design(study.models).is_member, study.reading_of(study.task)
     records = study.pool_records(study.task, is_member[position], rows)
     variables, examples = study.variables(study.models[position]), records.examples
-    responses, shadows = study.on_pool(reading, {"variables": variables}, rows)
+    responses, shadows = study.shadows.beside({"variables": variables}, rows)
     offline = study.shadows_elsewhere(reading, variables, examples, examples)
     of_weights = one_model.read_weights(study.arm.model.workload, None, variables, examples)
     # The first row of the signals is the target's, and the target is in one of the pairs too.
@@ -43,11 +43,9 @@ def rates(study: FinishedStudy, position: int) -> dict[str, list[float]]:
     measured = {}
     for name, given in {"no shadows": None, "offline": offline, "shadows": shadows}.items():
         target = one_model.Target(
-            ArmResult(Role.CONTROL), responses, {} if given is shadows else of_weights
+            ArmResult(Role.CONTROL), responses, {} if given is shadows else of_weights, given
         )
-        evidence = one_model.evidence_of(
-            study.task, records, {name: target}, options, source=name, shadows=given
-        )
+        evidence = one_model.evidence_of(study.task, records, {name: target}, options, source=name)
         leakage = measure(evidence).measured[name].leakage[RECORDS]
         measured |= leakage.attacks if given is None else {}
         measured[name] = leakage.worst

@@ -146,11 +146,12 @@ class Membership(abc.ABC):
 
     @functools.cached_property
     def keeps_people_whole(self) -> bool:
-        """Whether there are people, and each model has either all of a person's records or none."""
+        """Whether there are people, and each target has either all of a person's records or none."""
         if self.people is None:
             return False
         _, first, person = np.unique(self.people, return_index=True, return_inverse=True)
-        return bool((self.is_member == self.is_member[:, first[person]]).all())
+        is_member = self.is_member[self.targets]
+        return bool((is_member == is_member[:, first[person]]).all())
 
     def resamples(
         self, seed: int, records: int, count: int, people: np.ndarray | None = None

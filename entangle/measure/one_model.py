@@ -10,7 +10,7 @@ import numpy as np
 
 from entangle import procedures
 from entangle.attacks import suite
-from entangle.attacks.design import OneTarget
+from entangle.attacks.design import IN, OUT, Moments, OneTarget, sides_of
 from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.audit import shadowless, weights
@@ -21,7 +21,7 @@ from entangle.engine.stages import Data, Workload
 from entangle.errors import UsageError
 from entangle.measure import doubts
 from entangle.measure.evidence import ArmEvidence, Evidence, Records, Viewpoint, summarize
-from entangle.messages import Notice
+from entangle.messages import Notice, warning
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.results import AUC, CLASS_COLUMN, RECORDS, ArmResult, AuditSummary, OneModel
@@ -34,8 +34,8 @@ from entangle.types import Array, Examples, Variables
 
 #: Each side needs this many records, or people.
 FEWEST = 20
-#: One model faces these attacks too, or in a study, their forms with shadows.
-_ALSO_SHADOWLESS = *shadowless.LEVELS, f"white_{KKT[0]}", f"white_{SPAN}"
+#: These attacks have a form without shadows too.
+_ALSO_SHADOWLESS = f"white_{KKT[0]}", f"white_{SPAN}"
 #: The fields that only size a study, which a command on one model passes over in a study's config.
 OF_A_STUDY = (
     *("run.", "frontier.", "data.pool", "data.reference", "data.test", "data.validation"),
@@ -43,6 +43,8 @@ OF_A_STUDY = (
     *("audit.shadows", "audit.white_box", "audit.label_only", "audit.clean_utility"),
     *("audit.entanglement", "audit.claims"),
 )
+#: A model of the shadows' own recipe gives about 1, and more if it trained on more records.
+_MOST_UNLIKE = 2.5
 #: `[records]` signals that are read off a model's weights, by name.
 WeightSignals = dict[str, np.ndarray]
 
@@ -112,20 +114,23 @@ class Shadows(NamedTuple):
     Attributes:
         is_member: `[shadows, records]`, on the audited records.
         signals: Those of the target, and then of each shadow.
-        attacks: Those of the study that they come from.
+        attacks: Those that were planned with them.
+        is_for_it: Whether they were trained for this audit, by a recipe that may not be its own.
     """
 
     is_member: np.ndarray
     signals: Signals
     attacks: suite.Attacks
+    is_for_it: bool = False
 
 
 class Target(NamedTuple):
-    """One model, and what it gave on the audited records."""
+    """One model, what it gave on the audited records, and any shadows of it."""
 
     arm: ArmResult
     responses: Responses
     of_weights: WeightSignals
+    shadows: Shadows | None = None
 
 
 class Options(NamedTuple):
@@ -141,16 +146,21 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, flags: Collection[str] = ()) -> Self:
-        """Reads them. A study's attacks may need shadows, and one that a flag names may not."""
+        """Reads them. `flags` is given if there are no shadows, which no flag may then call for."""
         asked = settings.audit.attacks
-        named = suite.named([attack for attack in asked or () if attack not in _ALSO_SHADOWLESS])
-        for name, attack in named.items():
-            if attack.needs.shadows and AuditFields.attacks.path in flags:
+        for name, attack in suite.named(without_quantiles(asked)).items():
+            is_lacking = attack.needs.shadows and name not in _ALSO_SHADOWLESS
+            if is_lacking and AuditFields.attacks.path in flags:
                 raise UsageError(
-                    f"audit.attacks names {name}, which needs shadow models. Leave it out, or run "
-                    "a study and pass its workdir to `entangle audit` as --shadows."
+                    f"audit.attacks names {name}, which needs shadow models, and this audit has "
+                    "none. Leave it out, or give the config that the model was trained by."
                 )
         return cls(settings.seed, settings.audit.resamples, asked)
+
+
+def without_quantiles(asked: Sequence[object] | None) -> tuple[object, ...] | None:
+    """Leaves the attacks that only one given model faces out of `audit.attacks`."""
+    return tuple(attack for attack in asked or () if attack not in [*shadowless.LEVELS]) or None
 
 
 def read_model(task: Task, network: Network, variables: Variables, records: Examples) -> Responses:
@@ -223,7 +233,6 @@ def evidence_of(
     source: str,
     utility: str | None = None,
     notices: Iterable[Notice] = (),
-    shadows: Shadows | None = None,
     pretrained: Callable[[], Responses] | None = None,
     name: str | None = None,
     skips_output_defense: bool = False,
@@ -238,6 +247,7 @@ def evidence_of(
         raise UsageError(f"{shortage} Add records.")
     labels = records.examples[1]
     people = None if records.people is None else numbered(records.people)
+    shadows = next(iter(targets.values())).shadows  # All versions' have the same members.
     is_member = np.vstack([records.is_member, *(shadows.is_member if shadows else ())])
     design = OneTarget(is_member, None, people)
     everyone = {RECORDS: np.ones(records.size, bool)}
@@ -246,10 +256,13 @@ def evidence_of(
     fitting = shadowless.CrossFitting.of(*task.features(records.examples), is_member[0], people)
     pretrained = pretrained and functools.cache(pretrained)
     observed: dict[str, ArmEvidence] = {}
+    unlike: list[Notice] = []
     for arm, target in targets.items():
         further = task.further_signals(target.responses, labels, pretrained)
-        signals, offered = _signals(target, further, fitting, shadows, len(is_member))
-        attacks, skipped = _attacks(options.attacks, offered, shadows, design)
+        signals, offered = _signals(target, further, fitting, len(is_member))
+        attacks, skipped = _attacks(options.attacks, offered, target.shadows, design)
+        if target.shadows and target.shadows.is_for_it:
+            unlike = unlike or _unlike_shadows(signals, design)
         observed[arm] = ArmEvidence(
             attacker=Viewpoint(auditor, signals, attacks),
             utility=utility_of(task, records, target.responses, options),
@@ -265,7 +278,12 @@ def evidence_of(
         skips_output_defense=skips_output_defense,
         name=name,
     )
-    notices = [*doubts.unlike_sides(model.blind), *doubts.people_on_both_sides(design), *notices]
+    notices = [
+        *doubts.unlike_sides(model.blind),
+        *doubts.people_on_both_sides(design),
+        *unlike,
+        *notices,
+    ]
     constant = task.constant_responses(labels[records.is_member], labels)
     of_constant = utility_of(task, records, constant, options) if constant else {}
     # The two sides can come from two files, and so share row numbers.
@@ -295,12 +313,11 @@ def _signals(
     target: Target,
     further: dict[str, np.ndarray],
     fitting: shadowless.CrossFitting,
-    shadows: Shadows | None,
     models: int,
 ) -> tuple[Signals, suite.Attacks]:
     """Returns all of a target's signals, and the attacks on them that need no shadows."""
     alone = Signals(target.responses.signal[None], np.zeros(len(fitting.folds), int))
-    signals = shadows.signals if shadows else alone
+    signals = target.shadows.signals if target.shadows else alone
     own = signals.records[0].mean(-1, np.float64)
     flat = {name: fitting.above_quantile(own, level) for name, level in shadowless.LEVELS.items()}
     attacks = suite.named(["loss"]) | {name: Threshold(name) for name in flat}
@@ -321,7 +338,7 @@ def _attacks(
     design: OneTarget,
 ) -> tuple[suite.Attacks, dict[str, str]]:
     """Returns the attacks to run, and why others that were wanted cannot."""
-    if shadows:  # Their study has chosen the attacks.
+    if shadows:  # Their plan has chosen the attacks.
         usable, skipped = suite.feasible(shadows.attacks, design, shadows.signals.extras)
         return {**shadowless_attacks, **usable}, skipped
     asked = asked or [suite.DEFAULT]
@@ -334,6 +351,28 @@ def _attacks(
     if skipped or suite.defaults(asked):
         return {**shadowless_attacks, **usable}, skipped
     return offered | usable, skipped
+
+
+def _unlike_shadows(signals: Signals, design: OneTarget) -> list[Notice]:
+    """Warns if the shadows predict the target's signal far worse than they do each other's."""
+    values = signals.records.mean(-1, np.float64)[..., None]
+
+    def error(model: int, others: np.ndarray) -> float:
+        centers = Moments.of(values[others], sides_of(design.is_member[others])).centers()
+        expected = np.where(design.is_member[model, :, None], centers[IN], centers[OUT])
+        return float(abs(values[model] - expected).mean())
+
+    shadows = design.shadows(design.targets)
+    typical = np.mean([error(model, shadows[shadows != model]) for model in shadows[:4]])
+    ratio = error(0, shadows) / max(typical, 1e-9)
+    if ratio <= _MOST_UNLIKE:
+        return []
+    text = (
+        f"The model's outputs are {ratio:,.1f} times as far from the shadows' as those are from "
+        "each other, so the shadows were probably not trained as it was, and the attacks may miss "
+        "its leak. Give the settings that it was trained with."
+    )
+    return [warning("unlike_shadows", text, ratio=float(ratio))]
 
 
 def _blind_auc(auditor: Auditor, fitting: shadowless.CrossFitting) -> Interval:

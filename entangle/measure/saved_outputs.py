@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from entangle.attacks import suite, surrogates
-from entangle.attacks.design import Membership, membership_of, outside_the_design
+from entangle.attacks.design import Membership, OneTarget, membership_of, outside_the_design
 from entangle.attacks.signals import Signals
 from entangle.audit import learning
 from entangle.audit.leakage import Auditor
@@ -25,7 +26,7 @@ from entangle.measure.evidence import (
     attack_bytes,
     summarize,
 )
-from entangle.messages import counted
+from entangle.messages import counted, note
 from entangle.progress import say
 from entangle.results import RECORDS, AuditSummary
 from entangle.settings.fields import AuditFields
@@ -37,14 +38,21 @@ from entangle.tasks.utility import Responses, Sample
 _DEEPEST = 1000
 
 
-def evidence_of(outputs: Outputs, source: str, asked: Sequence[object] | None) -> Evidence:
-    """Prepares the attacks that are asked for, or all that the outputs support."""
+def evidence_of(
+    outputs: Outputs, source: str, asked: Sequence[object] | None, target: int | None = None
+) -> Evidence:
+    """Prepares the attacks that are asked for, or all that the outputs support.
+
+    With a `target`, only that model is attacked, and the others are its shadows.
+    """
+    if target is not None:
+        outputs = _target_first(outputs, target)
     rows = np.flatnonzero(~outside_the_design(membership_of(outputs.membership)))
     task, outputs = task_of_outputs(outputs.only(rows))
     logits = outputs.records.logits
     labels = outputs.records.labels
     people = None if outputs.people is None else numbered(outputs.people)
-    design = membership_of(outputs.membership, None, people)
+    design = (membership_of if target is None else OneTarget)(outputs.membership, None, people)
     audited = _read(task, outputs.records)
     further = task.further_signals(audited, labels)
     attacks, skipped = _attacks(task, outputs, design, asked, further)
@@ -82,10 +90,17 @@ def evidence_of(outputs: Outputs, source: str, asked: Sequence[object] | None) -
         learned=_learned(task, outputs, audited, auditor),
         is_stated=not mismatched,  # Members fit the wrong labels worse too, which is no inversion.
     )
+    if target is not None:
+        text = f"The figures are those of model {target} alone. The others served as its shadows."
+        notices.append(note("one_target", text, target=int(target)))
+    elif len(design.targets) > 1:
+        say("The figures pool those models. For one model's own, pass its index as --target.")
     constant = task.constant_responses(labels, test.targets).repeated(len(logits))
     data = summarize(task, source, auditor, notices)
     return Evidence(
-        data=dataclasses.replace(data, notes=[notice.text for notice in outputs.notices]),
+        data=dataclasses.replace(
+            data, notes=[*(each.text for each in outputs.notices), *data.notes]
+        ),
         audit=AuditSummary(
             models=len(logits),
             targets=len(design.targets),
@@ -100,6 +115,28 @@ def evidence_of(outputs: Outputs, source: str, asked: Sequence[object] | None) -
         observe=lambda _: arm,
         judged=[utility.on("test") for utility in task.judged_by(None)],
         constant=task.utility({"test": test._replace(responses=constant)}),
+    )
+
+
+def _target_first(outputs: Outputs, target: int) -> Outputs:
+    count = len(outputs.membership)
+    if not (isinstance(target, numbers.Integral) and 0 <= target < count):
+        raise UsageError(f"There is no model {target!r}. Choose a target from 0 to {count - 1}.")
+    if not 0 < outputs.membership[target].mean() < 1:
+        raise UsageError(
+            f"Model {target} has only members or only non-members among the records, so it cannot "
+            "be attacked. Choose another target, or add records of the other kind."
+        )
+    order = np.r_[target, np.delete(np.arange(count), target)]
+
+    def reordered(given: Predictions) -> Predictions:
+        return dataclasses.replace(given, logits=given.logits[order])
+
+    return dataclasses.replace(
+        outputs,
+        records=reordered(outputs.records),
+        membership=outputs.membership[order],
+        population=outputs.population and reordered(outputs.population),
     )
 
 

@@ -1,325 +1,59 @@
-"""Audits one model: a folder that Entangle wrote, or any checkpoint."""
+"""Audits one model: a fitted estimator, a folder that Entangle wrote, or any checkpoint."""
 
-import dataclasses
 import functools
-import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, cast
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from entangle import files
-from entangle.data.statistics import Statistics
 from entangle.engine import devices
-from entangle.engine.fleet import model_key, stream_number
-from entangle.engine.stages import Data, Workload, digest
-from entangle.errors import UsageError
+from entangle.engine.estimators import SupportsFit
+from entangle.engine.stages import Data, Workload
+from entangle.errors import UsageError, choose
 from entangle.measure import one_model
 from entangle.measure.evidence import OUTSIDE_ARM, Evidence
-from entangle.measure.one_model import AuditedRecords, Options, Shadows
-from entangle.messages import Notice, note, warning
-from entangle.models import pretrained
-from entangle.models.fine_tunes import FineTune
-from entangle.models.network import Network, sample_inputs
+from entangle.measure.one_model import AuditedRecords, Options, Target
+from entangle.messages import Notice, note
 from entangle.plan import architecture, loading
-from entangle.plan.architecture import Architecture
+from entangle.plan.estimators import FitEstimator
+from entangle.plan.plan import Plan
 from entangle.progress import say
-from entangle.release import disclosure, legacy, records, ship
-from entangle.release import folder as model_folder
-from entangle.release.serving import ModuleDescription, Serving
-from entangle.results import ArmResult, Guarantee, Results, Role
+from entangle.release import records
+from entangle.release.sources import GivenModel, Sources, locate
+from entangle.results import ArmResult, Results, Role
+from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import EVERY_FIELD, Settings, default_config
-from entangle.settings.fields import FIELDS, ModelFields
-from entangle.store import buckets, ownership, workdir
-from entangle.study import finished, publishing
-from entangle.study.finished import FinishedStudy, Reading
-from entangle.tasks import Task
+from entangle.store import ownership, workdir
+from entangle.study import publishing
+from entangle.study import shadows as shadowing
 from entangle.tasks.utility import Responses
-from entangle.types import Json, PathLike, Source, Variables
-from entangle.weights import hub, reader
+from entangle.types import Json, PathLike, Source
+from entangle.weights import hub
 
-#: The fields that are about the audit, and not about how the model was made.
-_OF_THE_AUDIT = "seed", "audit.attacks", "audit.by", "audit.resamples", "audit.utility"
-#: A checkpoint's config may say how it was trained, and where records were that are now given.
-_OF_ITS_TRAINING = "data.", "train.", "score.", "rewind.", "finetune."
-
-
-@dataclasses.dataclass(frozen=True)
-class _Folder:
-    """A folder that `ship` or `protect` wrote. `summary` is its `ship.json` or `protect.json`."""
-
-    serving: Serving
-    variables: Variables
-    summary: Json
-
-    @classmethod
-    def open(cls, model: object, study: Path | None) -> "_Folder | None":
-        """Returns None for anything else, which is then a checkpoint. `study` is its workdir."""
-        if not isinstance(model, str | os.PathLike):
-            return None
-        path = files.local_path(model).absolute()
-        file = next(filter(Path.is_file, (path / ship.FILE, path / legacy.FILE)), None)
-        if file is None:
-            return None
-        serving, variables = model_folder.read(path)
-        if variables is None:
-            raise UsageError(
-                f"{path} is for an outside estimator, which it does not hold. Its audit is in "
-                f"{ship.FILE}. For another, save its outputs and run: entangle audit OUTPUTS.npz"
-            )
-        try:
-            summary = json.loads(file.read_bytes())
-        except ValueError:
-            raise UsageError(f"{file} is damaged. Copy the whole folder again.") from None
-        if serving.format > 1:
-            summary = disclosure.recalled(path, summary, study and study / ownership.SHIPPED)
-        return cls(serving, variables, summary)
-
-    @property
-    def encoding(self) -> tuple[Json, ...]:
-        """How a table's columns become its inputs."""
-        return getattr(self.serving.inputs, "columns", ())
-
-    @property
-    def guarantee(self) -> Guarantee | None:
-        """Its ε, if that covers the whole folder, as none of format 1 does."""
-        stated = self.summary.get("privacy")
-        return Guarantee(**stated) if stated and self.serving.format > 1 else None
-
-    @property
-    def public_seed(self) -> int | None:
-        """The seed from which anyone can draw its θ₀, as for every folder of format 1."""
-        return self.summary["config"]["seed"] if self.serving.format == 1 else None
+#: A model's config may be that of a whole study, and say where records were that are now given.
+_PASSED_OVER = *one_model.OF_A_STUDY, "data.", "train.", "score.", "rewind.", "finetune."
+_NO_SHADOWS = "The audit trains no shadows."
 
 
-class _Model(NamedTuple):
-    """The audited model, with its members in its own terms.
+class Audit(NamedTuple):
+    """A checked plan.
 
     Attributes:
-        architecture: What a checkpoint was read as, or a folder's if it has a pretrained base.
+        gather: Gets the evidence, given a folder in which to keep any shadows that it trains.
+        given: What it is of, for `config.json`.
+        cost: Says what it takes.
     """
 
-    task: Task
-    network: Network
-    variables: Variables
-    architecture: Architecture | None
+    gather: Callable[[Path], Evidence]
+    given: Json
+    cost: str
 
-
-@dataclasses.dataclass(frozen=True)
-class _Sources:
-    """Where the model and its records are from. Reading them adds to `notices`.
-
-    Attributes:
-        tuned: The checkpoint's files, if it is a fine-tune in the hub's format.
-        knows_base: Whether it has a pretrained base that is at hand.
-        study: That of the shadows, if there are any.
-    """
-
-    settings: Settings
-    folder: _Folder | None
-    tuned: FineTune | None
-    knows_base: bool
-    study: FinishedStudy | None
-    notices: list[Notice]
-
-    @functools.cached_property
-    def reading(self) -> Reading:
-        """The queries of the shadows' study, on its records as the model encodes them."""
-        study = cast(FinishedStudy, self.study)
-        task = study.task
-        if not self.folder:
-            return study.reading_of(task)
-        answers = self.folder.serving.answers
-        # Their units may differ.
-        predicts_alike = answers.kind == task.answers.kind and (
-            answers.target_scaling or answers == task.answers
-        )
-        if bool(self.folder.encoding) != bool(task.dataset.encoding) or not predicts_alike:
-            raise UsageError(
-                "The model and the study's models read their records differently, since they were "
-                "made from different data. Leave out --shadows, or pass the model's own study."
-            )
-        if self.folder.encoding != task.dataset.encoding:
-            task = loading.load_task(self.settings, study.data, self.folder.serving.inputs)
-        return study.reading_of(task.in_terms_of(answers)[0])
-
-    def read_members(self, given: Source | None) -> Task:
-        """Reads the records that the model trained on, or the whole table that those are from."""
-        folder = self.folder
-        if given is None and folder and "records" not in folder.summary:
-            raise UsageError(
-                "A model with an ε does not say which records it trained on. Pass those as "
-                "--members, or the workdir that it was shipped from as --shadows."
-            )
-        notices: list[Notice] = []
-        if self.study and given is not None:
-            task, notices = records.read_like(self.settings, given, self.reading.readings.task)
-        elif self.study:
-            task = self.reading.readings.task
-            if not (folder and "held_out" in folder.summary):
-                raise UsageError(
-                    "The model's training records are missing. Pass them as --members."
-                )
-        elif folder:
-            task = loading.load_task(self.settings, given, folder.serving.inputs)
-            if task.answers.kind != folder.serving.answers.kind:
-                raise UsageError(f"The members are {task.description}, unlike the model's data.")
-            task, notices = task.in_terms_of(folder.serving.answers)
-        else:
-            # A checkpoint has an input for every category.
-            task = loading.load_task(self.settings, given, statistics=Statistics())
-            if self.tuned:
-                task, notices = hub.with_its_classes(task, self.tuned)
-        self.notices.extend(notices)
-        return task
-
-    def read_checkpoint(self, given: object, task: Task) -> _Model:
-        """Reads a model that was trained elsewhere."""
-        study = self.study
-        model = self._architecture(task)
-        variables = reader.load(given, model, "The checkpoint", notices=self.notices)
-        if self.tuned:
-            self.notices.extend(hub.doubts(self.tuned, model, task))
-        if self.tuned and study and model.source:
-            variables = hub.in_order_of(task, self.tuned, model, variables)
-            self.notices.extend(hub.classes_of(self.tuned, task)[1])
-        in_its_units, notices = task.as_seen_by(model.network, variables)
-        if study and in_its_units.answers != task.answers:
-            raise UsageError(
-                "The model's outputs are in other units than the shadows'. Leave out --shadows."
-            )
-        self.notices.extend(notices)
-        return _Model(in_its_units, model.network, variables, model)
-
-    def read_folder(self, folder: _Folder, task: Task, trusts_module: bool) -> _Model:
-        """Reads a model of ours. A module that the folder only names is imported if trusted."""
-        for caution in folder.summary["cautions"]:
-            self.notices.append(note("folder_caution", f"Its folder says: {caution}"))
-        described = cast(ModuleDescription, folder.serving.module)
-        if self.study:
-            network = self.reading.arm.base_model.architecture.network
-        else:
-            own = trusts_module and described.options is None and self.settings.model.module
-            network = described.network(own or None, task.outputs)
-        if self.study and folder.summary["settings"] != self.study.result.settings:
-            text = (
-                f"The shadows' arm, {self.study.arm.settings.name}, has other settings than the "
-                "model was made with. The attacks are then weaker than they could be."
-            )
-            self.notices.append(warning("other_recipe", text))
-        variables = network.from_module(folder.variables)
-        if network.frozen and digest(network.whole(variables)) != digest(folder.variables):
-            raise UsageError(
-                "The model and the study's models were made from different pretrained weights. "
-                "Leave out --shadows, or pass the model's own study."
-            )
-        described.check(network, variables, task.encoder)
-        return _Model(
-            task, network, variables, self._architecture(task) if self.knows_base else None
-        )
-
-    def read_start(self, given: object, model: _Model) -> Variables | None:
-        """Returns θ₀, if the user has it or if anyone can draw it from the folder's seed."""
-        if self.folder and given is not None:
-            raise UsageError("--initial is for a checkpoint, and not for a folder. Leave it out.")
-        if self.folder and self.folder.public_seed is not None and not self.knows_base:
-            encoder = model.task.encoder
-            key = model_key(self.folder.public_seed, 0, stream_number("initial"))
-            return model.network.init(key, sample_inputs(encoder.shape, encoder.dtype))
-        if given is None or str(given) == "fresh" or not model.architecture:
-            return None
-        inputs = model.task.dataset.inputs
-        return reader.initial(
-            given, model.architecture, inputs, model.variables, notices=self.notices
-        )
-
-    def read_sides(
-        self, task: Task, members: Source | None, non_members: Source | None
-    ) -> tuple[AuditedRecords, AuditedRecords]:
-        """Returns the records to audit, as the model encodes them and as any shadows do."""
-        inside = self._encodings(task, members, is_member=True)
-        outside = None
-        summary = self.folder.summary if self.folder else {}
-        whole = summary.get("inputs_fingerprint", summary.get("fingerprint"))
-        trained = summary.get("records", {}).get("train", np.inf)
-        if whole == task.fingerprint and ("held_out" in summary or "held_out_rows" in summary):
-            rows = ship.rows_of(summary, task)  # It is the whole table that it was made from.
-            outside = [encoded.held_out(rows.held_out) for encoded in inside]
-            inside = [encoded.take(rows.members) for encoded in inside]
-        elif inside[0].size > trained:
-            raise UsageError(
-                f"There are {inside[0].size:,} members, but the model trained on {trained:,} "
-                "records. Pass only those as --members."
-            )
-        if non_members is not None:
-            further, notices = records.read_like(self.settings, non_members, task)
-            outside = self._encodings(further, non_members, is_member=False)
-            self.notices.extend(notices)
-        if outside is None:
-            raise UsageError("Pass some records that the model never trained on, as --non_members.")
-        unused = self._never_used(outside[0], summary)
-        outside = [encoded.take(unused) for encoded in outside]
-        if non_members is not None:
-            self.notices.extend(records.overlap(inside[0], outside[0]._replace(people=None)))
-        return inside[0].followed_by(outside[0]), inside[1].followed_by(outside[1])
-
-    def query(
-        self, model: _Model, audited: AuditedRecords, in_study: AuditedRecords
-    ) -> tuple[AuditedRecords, Responses, Shadows | None]:
-        """Queries the model and any shadows, on the records that those serve best."""
-        study = self.study
-        shared = study and study.in_pool(self.reading.readings.task, in_study)
-        if study and shared:
-            audited, rows = shared
-            text = (
-                f"Only the {len(rows):,} records that are in the study's pool were audited, since "
-                "some shadows trained on each of those."
-            )
-            self.notices.append(note("only_the_pool", text, count=len(rows)))
-            from_seed = bool(self.folder and self.folder.public_seed == self.settings.seed)
-            stage = {"variables": model.variables}
-            return audited, *study.on_pool(self.reading, stage, rows, from_seed=from_seed)
-        examples = audited.examples
-        responses = one_model.read_model(model.task, model.network, model.variables, examples)
-        if not study:
-            return audited, responses, None
-        shadows = study.shadows_elsewhere(
-            self.reading, model.variables, examples, in_study.examples
-        )
-        return audited, responses, shadows
-
-    def _architecture(self, task: Task) -> Architecture:
-        if self.study:
-            return self.study.arm.base_model.architecture
-        return architecture.build(self.settings.model, task)
-
-    def _encodings(self, task: Task, given: Source | None, is_member: bool) -> list[AuditedRecords]:
-        """Returns the records of `task`, which are from `given`, in both encodings."""
-        studied = self.study.task if self.study else task
-        if (task.dataset.encoding, task.answers) == (studied.dataset.encoding, studied.answers):
-            studied = task
-        elif given is not None:
-            studied, _ = records.read_like(self.settings, given, studied)
-        return [AuditedRecords.of(encoded, is_member=is_member) for encoded in (task, studied)]
-
-    def _never_used(self, others: AuditedRecords, summary: Json) -> np.ndarray:
-        """Marks the non-members to keep. Of those that `protect` held out, it used a half."""
-        sizes = summary.get("records", {})
-        if "held_out" in summary or not sizes.get("reference"):
-            return np.ones(others.size, bool)
-        if others.size != sizes["reference"] + sizes.get("test", 0):
-            text = "The non-members must not include the records that the defense used."
-            self.notices.append(note("reference_unknown", text))
-            return np.ones(others.size, bool)
-        text = (
-            "The non-members are as many as `protect` held out, so the half of those that the "
-            "defense could use was left out."
-        )
-        self.notices.append(note("reference_left_out", text))
-        return records.drawn(summary["config"]["seed"], others.size, others.people, 0.5)
+    def run(self, folder: Path) -> Results:
+        """Attacks the model, and publishes the results in a workdir."""
+        gather = functools.partial(self.gather, folder / ownership.SHADOWS)
+        return publishing.audit(folder, gather, self.given, devices.describe())
 
 
 def plan_audit(
@@ -329,16 +63,23 @@ def plan_audit(
     *,
     members: Source | None = None,
     non_members: Source | None = None,
-    shadows: PathLike | None = None,
+    shadows: PathLike | bool | None = None,
     arm: str | None = None,
     data: Source | None = None,
     initial: object = None,
-) -> Callable[[Path], Results]:
-    """Reads and checks everything. Returns a function that runs the audit in a workdir.
-
-    The arguments are those of `entangle.audit_model`. `flags` has the fields that flags have set.
-    """
-    sources = _locate(model, config, flags, shadows, arm, data)
+) -> Audit:
+    """Takes the arguments of `entangle.audit_model`. `flags` has the fields that flags have set."""
+    study = None if isinstance(shadows, bool | None) else shadows
+    if hasattr(model, "fit"):
+        if study or arm or data is not None or initial is not None:
+            raise UsageError(
+                "An estimator is its own recipe, so it takes no study, arm, data or initial "
+                "weights. Pass only its members and non_members."
+            )
+        settings = Settings(workdir.amended(config or default_config(), None, flags))
+        estimator = cast(SupportsFit, model)
+        return _of_estimator(estimator, settings, members, non_members, shadows is not False)
+    sources = locate(model, config, flags, study, arm, data)
     settings = sources.settings
     folder = sources.folder
     task = sources.read_members(members)
@@ -348,21 +89,32 @@ def plan_audit(
         loaded = sources.read_checkpoint(model, task)
     task = loaded.task
     start = sources.read_start(initial, loaded)
-    sides = sources.read_sides(task, members, non_members)
-    options = Options.of(settings, flags)
+    audited, in_study = sources.read_sides(task, members, non_members)
+    plan = None
+    if shadows is not False and not study and _has_recipe(sources, config, flags):
+        plan = _plan_shadows(sources, loaded, audited)
+    if plan and folder:
+        network = next(iter(plan.arms.values())).base_model.architecture.network
+        loaded = loaded._replace(network=network, variables=folder.variables_for(network))
+    options = Options.of(settings, () if plan or study else flags)
     utility = task.judged_by(settings.audit.utility)[0].name
     source = loading.name_of(settings, members)
-    if folder or sources.study:
+    if folder or study:
         settings.refuse_unused(EVERY_FIELD, flags)
     else:
-        passed_over = *one_model.OF_A_STUDY, *_OF_ITS_TRAINING
-        sources.notices.extend(settings.refuse_unused(passed_over, flags))
+        sources.notices.extend(settings.refuse_unused(_PASSED_OVER, flags))
     path = str(model) if isinstance(model, str | os.PathLike) else None
 
-    def gather() -> Evidence:
+    def gather(store: Path) -> Evidence:
         say(loading.describe(task, source))
-        audited, responses, beside = sources.query(loaded, *sides)
-        examples = audited.examples
+        if plan:
+            say(shadowing.cost(plan))
+            [trained] = shadowing.train(plan, store)
+            attacked = audited.take(plan.splits.pool)
+            responses, beside = trained.beside({"variables": loaded.variables}, initial=start)
+        else:
+            attacked, responses, beside = sources.query(loaded, start, audited, in_study)
+        examples = attacked.examples
         base = loaded.architecture if sources.knows_base else None
         roles = Data(examples, examples, examples, base.pretrained if base else None)
         workload = Workload(loaded.network, loaded.variables, roles)
@@ -370,13 +122,12 @@ def plan_audit(
         described = ArmResult(Role.CONTROL, privacy=folder.guarantee if folder else None)
         return one_model.evidence_of(
             task,
-            audited,
-            {OUTSIDE_ARM: one_model.Target(described, responses, signals)},
+            attacked,
+            {OUTSIDE_ARM: Target(described, responses, signals, beside)},
             options,
             source=source,
             utility=utility,
-            notices=[*task.dataset.notices, *sources.notices],
-            shadows=beside,
+            notices=[*task.dataset.notices, *sources.notices, *_sampled(audited, plan)],
             pretrained=hub.reading_base(task, base, examples) if base else None,
             name=path and Path(path).absolute().name,
             skips_output_defense=bool(folder and folder.serving.output_defense),
@@ -385,52 +136,98 @@ def plan_audit(
     given = {
         "model": path or "variables",
         "members": source,
-        "non_members": non_members and loading.name_of(settings, non_members),
-        "shadows": shadows and str(shadows),
+        "non_members": None if non_members is None else loading.name_of(settings, non_members),
+        "shadows": study and str(study),
     }
-    return lambda place: publishing.audit(place, gather, given, devices.describe())
+    return Audit(gather, given, shadowing.cost(plan) if plan else _NO_SHADOWS)
 
 
-def _locate(
-    model: object,
-    config: ConfigDict | None,
-    flags: Mapping[str, object],
-    shadows: PathLike | None,
-    arm: str | None,
-    data: Source | None,
-) -> _Sources:
-    """Finds what kind of model it is, and the settings that go with it."""
-    place = buckets.workdir(shadows) if shadows else None
-    folder = _Folder.open(model, place)
-    study = None
-    if place:
-        arm = arm or (folder.summary["arm"] if folder else None)
-        study = finished.reopen(place, config, flags, data=data, arm=arm)
-        settings = study.plan.settings
-        if study.arm.recipe is None:
-            raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
-    elif arm or data is not None:
-        raise UsageError("An arm and a study's data serve only with shadows. Pass --shadows.")
-    elif folder:
-        stored = workdir.as_config(folder.summary["config"])
-        stored.audit.attacks = None  # Those two were for its study, with shadows and other tables.
-        stored.audit.by = None
-        asked = Settings(config).values if config else {}
-        own = {
-            key: asked[key] for key in _OF_THE_AUDIT if config and asked[key] != FIELDS[key].default
-        }
-        settings = Settings(workdir.amended(stored, config, {**own, **flags}))
-    else:
-        settings = Settings(workdir.amended(config or default_config(), None, flags))
-    is_ours_or_flax = folder or settings.values[ModelFields.module.path]
-    tuned = None if is_ours_or_flax else hub.fine_tune_at(model)
-    knows_base = bool(settings.values[ModelFields.pretrained.path])
-    notices = []
-    if tuned and not study:
-        knows_base |= bool(tuned.adapter)
-        if not knows_base:  # The fine-tune then serves as its own architecture.
-            settings.values[ModelFields.pretrained.path] = tuned.files.name
-        if not knows_base and pretrained.find(tuned.files.name).takes == "texts":
-            notices.append(hub.NO_BASE)
-        notices += hub.configure(settings, tuned, flags)
-    return _Sources(settings, folder, tuned, knows_base, study, notices)
+def _has_recipe(sources: Sources, config: ConfigDict | None, flags: Mapping[str, object]) -> bool:
+    """Whether the user has said how the model was trained."""
+    if sources.tuned:  # Its files give the architecture, and the defaults suit no fine-tune.
+        is_described = config or any(path.startswith("train.") for path in flags)
+        return sources.knows_base and bool(is_described)
+    return bool(sources.folder or config or flags.keys() - {"model.module"})
+
+
+def _plan_shadows(sources: Sources, model: GivenModel, audited: AuditedRecords) -> Plan | None:
+    settings = sources.settings
+    if audited.shortage() or not shadowing.are_wanted(settings):
+        return None
+    task = model.task.holding(audited.examples, audited.people)
+    if not sources.folder:
+        arm = ArmSettings(settings, "shadows", {"procedure": "base"})
+        network = cast(architecture.Architecture, model.architecture)
+        return shadowing.plan_shadows(settings, task, audited.is_member, network, arm)
+    try:
+        name = sources.folder.summary["arm"]
+        arm = choose("arm", name, {each.name: each for each in arms_of(settings)})
+        network = model.architecture or architecture.build(settings.model, task)
+        return shadowing.plan_shadows(settings, task, audited.is_member, network, arm)
+    except UsageError as error:  # Such as code of its owner's, which a folder only names.
+        text = f"The folder's recipe cannot be followed here, so it got no shadows. {error}"
+        sources.notices.append(note("no_recipe", text))
+        return None
+
+
+def _of_estimator(
+    fitted: SupportsFit,
+    settings: Settings,
+    members: Source | None,
+    non_members: Source | None,
+    with_shadows: bool,
+) -> Audit:
+    if non_members is None:
+        raise UsageError("Pass some records that the model never trained on, as non_members.")
+    source = loading.name_of(settings, members)
+    task, is_member = loading.load_both(settings, members, non_members)
+    audited = AuditedRecords.of(task, is_member=True)._replace(is_member=is_member)
+    shortage = audited.shortage()
+    if shortage:
+        raise UsageError(f"{shortage} Add records.")
+    others = audited.take(~is_member)._replace(people=None)
+    notices = [*task.dataset.notices, *records.overlap(audited.take(is_member), others)]
+    arm = ArmSettings(settings, OUTSIDE_ARM, {"procedure": fitted})
+    # The plan also says how the estimator is queried, so it is made even if nothing trains.
+    network = architecture.build(settings.model, task)
+    plan = shadowing.plan_shadows(settings, task, is_member, network, arm)
+    with_shadows = with_shadows and shadowing.are_wanted(settings)
+    options = Options.of(settings)
+    utility = task.judged_by(settings.audit.utility)[0].name
+    notices += settings.refuse_unused(_PASSED_OVER)
+    cost = shadowing.cost(plan) if with_shadows else _NO_SHADOWS
+
+    def gather(store: Path) -> Evidence:
+        say(loading.describe(task, source))
+        fitting = cast(FitEstimator, plan.arms[OUTSIDE_ARM].model.procedure)
+        read = fitting.read_one(fitted, task.dataset.labels[is_member], plan.readings.data)
+        target = Target(ArmResult(Role.CONTROL), Responses.among(read, "pool"), {})
+        say(cost)
+        if with_shadows:
+            [trained] = shadowing.train(plan, store)
+            target = target._replace(shadows=trained.beside(read)[1])
+        return one_model.evidence_of(
+            task,
+            audited.take(plan.splits.pool),
+            {OUTSIDE_ARM: target},
+            options,
+            source=source,
+            utility=utility,
+            notices=[*notices, *_sampled(audited, plan)],
+            name=type(fitted).__name__,
+        )
+
+    non_member_source = loading.name_of(settings, non_members)
+    given = {"model": type(fitted).__name__, "members": source, "non_members": non_member_source}
+    return Audit(gather, given, cost)
+
+
+def _sampled(audited: AuditedRecords, plan: Plan | None) -> list[Notice]:
+    left_out = audited.size - len(plan.splits.pool) if plan else 0
+    if not left_out:
+        return []
+    text = (
+        f"Left out {left_out:,} of the non-members at random, so that shadows of the model's own "
+        "size train on each record often enough."
+    )
+    return [note("sampled", text, count=left_out)]

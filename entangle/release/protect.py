@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import cast
@@ -16,13 +17,14 @@ from entangle.engine.stages import Stage
 from entangle.errors import NotApplicableError, UsageError, choose
 from entangle.measure import one_model
 from entangle.measure.findings import measure
-from entangle.measure.one_model import AuditedRecords, Options
+from entangle.measure.one_model import AuditedRecords, Options, Shadows
 from entangle.messages import Notice, note, warning
 from entangle.models.network import sample_inputs
 from entangle.numerics import randomness, trees
 from entangle.plan import architecture, loading
 from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm
+from entangle.plan.plan import Plan
 from entangle.plan.planner import Planner, own_architecture
 from entangle.progress import say
 from entangle.release import records, training
@@ -34,6 +36,7 @@ from entangle.settings.config import EVERY_FIELD, Settings
 from entangle.settings.fields import AuditFields, FinetuneFields, ScoreFields
 from entangle.store import checkpoints, workdir
 from entangle.store.base import MemoryStore
+from entangle.study import shadows as shadowing
 from entangle.tasks.utility import Responses
 from entangle.types import Source, Variables
 from entangle.weights import hub, reader
@@ -53,6 +56,7 @@ class Protection:
         source: What to call the data.
         given: The stages whose results the user brings.
         has_own_start: Whether θ₀ is the user's, and so perhaps no secret.
+        shadows: Those of the model `before` and `after` the defense, if it gets any.
     """
 
     settings: Settings
@@ -62,7 +66,13 @@ class Protection:
     given: list[tuple[Stage, Variables]]
     has_own_start: bool
     options: Options
+    shadows: Plan | None
     notices: list[Notice]
+
+    @property
+    def cost(self) -> str:
+        """Says what its audit takes."""
+        return shadowing.cost(self.shadows) if self.shadows else "The audit trains no shadows."
 
 
 def plan_protection(
@@ -75,6 +85,7 @@ def plan_protection(
     checkpoint: object = None,
     initial: object = None,
     without_members: bool = False,
+    shadows: bool = True,
 ) -> Protection:
     """Takes the arguments of `entangle.protect`. `flags` names the fields that flags have set."""
     settings = Settings(config)
@@ -134,15 +145,18 @@ def plan_protection(
         read = training.for_publishing(settings, data, task, planned, has_own_start=has_own_start)
         if task.dataset.encoding:
             shared_model = architecture.build(settings.model, read.task)
-        planner, roles, doubts = lay_out(read, shared_model)
-        planned = planner.arm(wanted)
+        publishing, roles, doubts = lay_out(read, shared_model)
+        planned = publishing.arm(wanted)
     notices += doubts
     _require_usable(planned, roles)
-    options = Options.of(settings, flags)
+    of_shadows = _plan_shadows(settings, wanted, planned, roles) if shadows else None
+    options = Options.of(settings, () if of_shadows else flags)
     source = loading.name_of(settings, data)
     notices += _refuse_unused(settings, planner, wanted, planned, flags)
     given = _given(planned, trained, initial, notices)
-    return Protection(settings, source, roles, planned, given, has_own_start, options, notices)
+    return Protection(
+        settings, source, roles, planned, given, has_own_start, options, of_shadows, notices
+    )
 
 
 def protect(protection: Protection, output: Path, keep: Path | None = None) -> Protected:
@@ -154,6 +168,8 @@ def protect(protection: Protection, output: Path, keep: Path | None = None) -> P
         draft = stack.enter_context(training.new_folder(output))
         kept = keep and stack.enter_context(training.new_folder(keep, "--keep", private=True))
         say(loading.describe(arm.base_model.task, protection.source))
+        if protection.shadows:
+            say(protection.cost)
         store = training.train(arm, draft, protection.given, with_base=True)
         summary = _summary(protection, store)
         training.seal(draft, FILE, summary, arm.base_model.task)
@@ -180,6 +196,16 @@ def _require_usable(arm: Arm, roles: Roles) -> None:
             f"The arm {name} needs records that the model never trained on. Pass some as "
             "--held_out=SOURCE, or rewind by --config.score.name=learnability."
         )
+
+
+def _plan_shadows(settings: Settings, wanted: ArmSettings, arm: Arm, roles: Roles) -> Plan | None:
+    audited = roles.members.followed_by(roles.test)
+    if audited.shortage() or not shadowing.are_wanted(settings):
+        return None
+    everything = audited.followed_by(roles.reference)
+    task = arm.base_model.task.holding(everything.examples, everything.people)
+    model = arm.base_model.architecture
+    return shadowing.plan_shadows(settings, task, audited.is_member, model, wanted, with_base=True)
 
 
 def _refuse_unused(
@@ -310,12 +336,22 @@ def _leakage(
         return None, [warning("not_audited", text)]
     base_model = protection.arm.base_model
     start = store.one(base_model.initial)["variables"] if protection.has_own_start else None
+    beside: dict[str, Shadows] = {}
+    if protection.shadows:
+        audited = audited.take(protection.shadows.splits.pool)
+        with tempfile.TemporaryDirectory(prefix="entangle-") as scratch:
+            trained = shadowing.train(protection.shadows, Path(scratch))
+            responses = {}
+            for (when, variables), models in zip(versions.items(), trained, strict=True):
+                stage = {"variables": variables}
+                responses[when], beside[when] = models.beside(stage, initial=start)
     targets = {}
     for when, role in {"before": Role.BASELINE, "after": Role.CANDIDATE}.items():
+        shadows = beside.get(when)
         signals = one_model.read_weights(
-            base_model.workload, start, versions[when], audited.examples
+            base_model.workload, start, versions[when], audited.examples, shadows
         )
-        targets[when] = one_model.Target(ArmResult(role), responses[when], signals)
+        targets[when] = one_model.Target(ArmResult(role), responses[when], signals, shadows)
     evidence = one_model.evidence_of(
         base_model.task,
         audited,

@@ -23,7 +23,8 @@ from entangle.report import cautions, terminal
 from entangle.results import Figures, OneModel, Shipped, as_json
 from entangle.settings.config import Settings
 from entangle.store import buckets, ownership, workdir
-from entangle.study.finished import FinishedStudy, Reading
+from entangle.study.finished import FinishedStudy
+from entangle.study.shadows import Reading
 from entangle.tasks import Task
 from entangle.types import Json, PyTree
 
@@ -118,18 +119,18 @@ def _audit(
     if shortage:
         return _OwnAudit([f"{untested} {shortage} Raise --held_out."])
     say("Auditing it, with the study's models as shadows.")
-    responses, shadows = study.on_pool(reading, model, rows)
+    responses, shadows = study.shadows.beside(model, rows, reading=reading)
     of_weights = {}
     if arm.recipe:
         of_weights = one_model.read_weights(
             arm.model.workload, None, model["variables"], records.examples, shadows
         )
-    targets = {OUTSIDE_ARM: one_model.Target(OUTSIDE_ARMS[OUTSIDE_ARM], responses, of_weights)}
+    targets = {
+        OUTSIDE_ARM: one_model.Target(OUTSIDE_ARMS[OUTSIDE_ARM], responses, of_weights, shadows)
+    }
     options = one_model.Options.of(study.plan.settings)
     findings = measure(
-        one_model.evidence_of(
-            task, records, targets, options, source=study.plan.source, shadows=shadows
-        )
+        one_model.evidence_of(task, records, targets, options, source=study.plan.source)
     )
     result = findings.results.arms[OUTSIDE_ARM]
     doubts = [notice.text for notice in training.doubts_in(findings)]

@@ -1,6 +1,7 @@
 """Builds a config, and reads one, checking each value and noticing any that nothing uses."""
 
-from collections.abc import Collection, Iterator
+import copy
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,13 @@ class Settings(Sections):
                 raise unknown("config field", path, FIELDS)
             if value is not None:
                 self.values[path] = FIELDS[path].rule.check(path, value)
+
+    def overridden(self, changes: Mapping[str, object]) -> "Settings":
+        """Returns these settings with some other values. Using any of the rest counts for both."""
+        other = copy.copy(self)
+        other.values = self.values | dict(changes)
+        Sections.__init__(other, lambda path: changes[path] if path in changes else self.read(path))
+        return other
 
     def is_unused(self, path: str) -> bool:
         """Whether nothing has used a field so far."""

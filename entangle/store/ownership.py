@@ -29,8 +29,11 @@ _KEYS = {
 _IN_A_STORE = re.compile(r"[a-z]+-[0-9a-f]{16}|frozen|gradients\.json|\..*")
 #: The folder of a workdir with what `ship` kept out of a model's own folder.
 SHIPPED = "shipped-figures"
+#: The store of the shadows that an audit of one model trains.
+SHADOWS = "shadows"
+_STORES = "store", SHADOWS
 #: All that a run can write in a workdir.
-WORKDIR = ".lock", ".receipt", *_KEYS, "records.csv", "report.html", "summary.html", "store"
+WORKDIR = ".lock", ".receipt", *_KEYS, "records.csv", "report.html", "summary.html", *_STORES
 
 
 def require_workdir(folder: Path) -> None:
@@ -68,7 +71,7 @@ def _not_ours(path: Path, flag: str) -> UsageError:
 
 
 def _is_ours(path: Path) -> bool:
-    if path.name == "store":
+    if path.name in _STORES:
         return path.is_dir() and all(_IN_A_STORE.fullmatch(each.name) for each in path.iterdir())
     if not path.is_file():
         return False

@@ -3,15 +3,13 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, cast
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from entangle import procedures, scenarios
+from entangle import scenarios
 from entangle.attacks import suite
-from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
-from entangle.engine.fleet import Fleet
+from entangle.attacks.signals import Signals
 from entangle.engine.stages import Data, Stage
 from entangle.errors import UsageError, choose
 from entangle.measure.one_model import AuditedRecords, Shadows, read_model
@@ -25,22 +23,12 @@ from entangle.results import ArmResult, Results
 from entangle.settings.arms import arms_of
 from entangle.settings.config import EVERY_FIELD, names_code
 from entangle.store import legacy, workdir
-from entangle.store.base import MemoryStore
-from entangle.store.executor import Executor
+from entangle.study.shadows import Reading, ShadowModels
 from entangle.tasks import Task
-from entangle.tasks.readings import Readings
-from entangle.tasks.utility import Responses
 from entangle.types import Examples, PyTree, Source, Variables
 
 #: A stored config may be given anew only where its data is.
 _PLACES = ("data.source", "data.dir")
-
-
-class Reading(NamedTuple):
-    """A study's queries and one of its arms, on its records as some model encodes them."""
-
-    readings: Readings
-    arm: Arm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,40 +105,10 @@ class FinishedStudy:
         shared = self.pool_records(task, is_member, rows)
         return None if shared.shortage() else (shared, rows)
 
-    def on_pool(
-        self, reading: Reading, model: PyTree, rows: np.ndarray, *, from_seed: bool = False
-    ) -> tuple[Responses, Shadows]:
-        """Queries a model as the study did its own, and sets it beside them on some pool rows.
-
-        `model` is what the arm's last stage gives for one model. `from_seed` says that it started
-        from the θ₀ of the study's model 0, which anyone with the seed can draw.
-        """
-        readings = self.plan.readings
-        stage = self.arm.model
-        shadows = readings.signals(stage, readings.read(stage, self._queried), selecting=False)
-        target = self._signals(reading, model)
-        if self.arm.recipe:
-            network = reading.arm.base_model.architecture.network
-            pool = reading.readings.data.pool
-            responses = read_model(reading.readings.task, network, model["variables"], pool)
-        else:
-            responses = Responses.among(model, "pool")
-        # A mask is never shipped, so what the study read through one has no counterpart.
-        unknown = {*WHITE_BOX} if self.arm.ranking else set()
-        if not (from_seed or readings.start_is_public(stage)):
-            unknown.add(SPAN)
-        names = [name for name in shadows.extras if name not in unknown]
-        signals = Signals(
-            np.concatenate([target.records, shadows.records])[:, rows],
-            shadows.labels[rows],
-            np.concatenate(cast(list[np.ndarray], [target.population, shadows.population])),
-            shadows.population_labels,
-            {n: np.concatenate([target.extras[n], shadows.extras[n]])[:, rows] for n in names},
-            None if shadows.inputs is None else shadows.inputs[rows],
-        )
-        is_member = self.plan.design(self.models).is_member[:, rows]
-        responses = responses.map(lambda values: values[rows])
-        return responses, Shadows(is_member, signals, self.plan.attacks)
+    @property
+    def shadows(self) -> ShadowModels:
+        """The arm's models, as shadows on the pool."""
+        return ShadowModels(self.plan, self.arm, self.models, self._queried)
 
     def shadows_elsewhere(
         self, reading: Reading, variables: Variables, own: Examples, records: Examples
@@ -188,18 +146,6 @@ class FinishedStudy:
     def _pool(self) -> Examples:
         """The pool's records, before any became a canary."""
         return self.plan.splits.data(self.task.dataset).pool
-
-    def _signals(self, reading: Reading, model: PyTree) -> Signals:
-        readings, arm = reading
-        stage = arm.model
-        if arm.recipe:
-            training = procedures.Train(arm.recipe)
-            stage = Stage(stage.kind, training, {"initial": arm.base_model.initial})
-        store = MemoryStore()
-        store.put_one(stage, model)
-        fleet = Fleet(self.plan.assignment, stage.workload.network, stage.workload.data, 1, 1)
-        read = readings.read(stage, Executor(store, fleet, [0]).results)
-        return readings.signals(stage, read, selecting=False)
 
     def _queried(self, stage: Stage) -> PyTree:
         """Loads a query's results. A study has none for an attack that came after it."""

@@ -62,7 +62,7 @@ class Layout:
         shared_arrays = jax.tree.leaves([each.network.frozen for each in models])
         frozen = _bytes({id(array): array for array in shared_arrays})
         batches = [arm.recipe.batch_size for arm in plan.arms.values() if arm.recipe]
-        scored = 2 * min(settings.read("score.batch_size"), plan.assignment.pool // 2)
+        scored = 2 * min(settings.values["score.batch_size"], plan.assignment.pool // 2)
         stages = in_order(stage for name in plan.arms for stage in plan.stages_of(name))
         at_once = max(stage.procedure.models_at_once() for stage in stages)
         largest = min(max(at_once * max(batches, default=0), scored), plan.assignment.pool)

@@ -1,6 +1,8 @@
 """The contract of a task."""
 
 import abc
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol, Self
@@ -191,6 +193,21 @@ class Task(abc.ABC):
     def in_terms_of(self, answers: AnyAnswers) -> tuple[Self, list[Notice]]:
         """Returns these records with the targets of a model that has other `answers`."""
         return self, []
+
+    def holding(self, records: Examples, people: np.ndarray | None) -> Self:
+        """Returns this task with other records to train on, which are already encoded."""
+        inputs, labels = records
+        other = copy.copy(self)
+        other.dataset = dataclasses.replace(
+            self.dataset,
+            inputs=inputs,
+            labels=labels,
+            rows=np.arange(len(labels)),
+            ids=None,
+            people=people,
+            subgroup_cells={},
+        )
+        return other
 
     def fitted_with(self, statistics: Statistics) -> Self:
         """Returns these records, with their targets' scale or class sizes from `statistics`."""
