@@ -64,6 +64,15 @@ def _repeatable_secrets():
     _SECRETS.seed(0)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _few_programs():
+    """Each compiled program holds some of the 65,530 memory maps that Linux allows a process."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def root():
     return ROOT

@@ -27,6 +27,8 @@ from entangle.configs import (
 import entangle
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 rng = np.random.RandomState(0)
 LABELS = np.arange(120) % 10
 IMAGES = rng.randint(0, 256, (120, 4, 4, 3)).astype(np.uint8), LABELS

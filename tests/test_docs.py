@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(ROOT.glob("docs/**/*.md"))
 OTHERS = ["README.md", "CHANGELOG.md", "third_party/README.md", "tests/reference/README.md"]

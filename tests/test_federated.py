@@ -17,6 +17,8 @@ from entangle.scenarios import federated
 from entangle.scenarios.federated import Federate, Federation
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 X = np.random.RandomState(0).randn(24, 10).astype(np.float32)
 Y = np.arange(24) % 3

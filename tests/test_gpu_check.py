@@ -7,6 +7,8 @@ import sys
 import jax
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def script(root):

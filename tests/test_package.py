@@ -10,6 +10,8 @@ import pytest
 import entangle
 from entangle.settings.fields import FIELDS
 
+pytestmark = pytest.mark.slow
+
 
 def test_importing_is_light_and_changes_no_setting():
     program = """

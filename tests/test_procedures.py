@@ -14,6 +14,8 @@ from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 from entangle.scorers import SCORES
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 NETWORK = Network(MLP(3, widths=(8,)))  # 67 weights
 rng = np.random.RandomState(0)

@@ -16,6 +16,8 @@ from entangle.store import workdir
 from entangle.store.blocks import Store
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["format-1"])
 def sample(request, root, tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ import entangle
 from entangle.results import Results
 from entangle.store import workdir
 
+pytestmark = pytest.mark.slow
+
 #: Each study's archive.
 STUDIES = dict.fromkeys(["claims", "language", "images"], "studies") | {"scenarios": "scenarios"}
 
@@ -43,6 +45,7 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
     assert computed == []
     assert found.keys() >= stored.keys()
     # The fitted attacks work in float32, so another CPU can swap two near ties among few records.
+    del stored["data", "warnings"]  # Their words now tell "not shown to learn" from "shown not to".
     for path, value in stored.items():
         if path[-2:] == ("privacy", "epsilon") and value:  # It came from a looser accountant.
             assert 0.75 * value < found[path] < value

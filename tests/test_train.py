@@ -9,6 +9,8 @@ from entangle.engine.train import Recipe, train
 from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 rng = np.random.RandomState(0)
 Y = np.arange(120) % 10

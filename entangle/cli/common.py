@@ -31,7 +31,8 @@ def prepare_jax() -> None:
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless the user has chosen a cache."""
-    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # A full disk.
+    # A full disk fails a write, and leaves an entry that cannot be read. Both only cost time.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

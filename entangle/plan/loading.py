@@ -119,15 +119,15 @@ def _read(
     reader = sources.reader_for(
         name_of(settings, given), as_text=as_text, labeled=labeled or expected.labels
     )
-    accepted = inspect.signature(reader).parameters
+    accepted = set(inspect.signature(reader).parameters)
+    if prepared.get("encoding"):  # The first table has settled these.
+        accepted -= {"drop", "standardize", "id_column"}
     options = {
         name: settings.read(field.path)
         for name, field in _READER_OPTIONS.items()
         if name in accepted and settings.read(field.path) != field.default
     }
     options |= {name: value for name, value in prepared.items() if value and name in accepted}
-    if "encoding" in options:
-        options.pop("drop", None)  # A further table needs only the columns that are read.
     if "regression" in accepted:
         options["regression"] = settings.data.task == "regression"
     return reader(**options)

@@ -134,8 +134,8 @@ def plan_protection(
         read = training.for_publishing(settings, data, task, planned, has_own_start=has_own_start)
         if task.dataset.encoding:
             shared_model = architecture.build(settings.model, read.task)
-        planner, roles, doubts = lay_out(read, shared_model)
-        planned = planner.arm(wanted)
+        publishing, roles, doubts = lay_out(read, shared_model)
+        planned = publishing.arm(wanted)
     notices += doubts
     _require_usable(planned, roles)
     options = Options.of(settings, flags)

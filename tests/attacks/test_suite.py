@@ -13,6 +13,8 @@ from entangle.audit.splits import in_pairs
 from entangle.stats.intervals import Resamples
 from entangle.stats.ranking import Ranking, Sides
 
+pytestmark = pytest.mark.slow
+
 PAIRED = in_pairs(0, np.arange(8), 300)
 # Each record is in exactly half of the models, but no two models are complements.
 FIXED_TOTAL = np.random.RandomState(0).rand(8, 300).argsort(0) < 4

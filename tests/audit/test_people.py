@@ -25,6 +25,8 @@ from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 from entangle.results import ArmResult, Role
 
+pytestmark = pytest.mark.slow
+
 KEY, LOSS = jax.random.key(0), suite.named(["loss"])
 
 

@@ -29,6 +29,8 @@ from entangle.report import terminal
 from entangle.results import Results
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 RNG = np.random.RandomState(0)
 X, Y = RNG.randn(40, 6).astype("f"), np.arange(40) % 3

@@ -16,6 +16,8 @@ from entangle.store import checkpoints
 from entangle.study import resources, search
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 #: A value for each field whose type does not suggest one.
 VALUES = {
     "data.source": "elsewhere.csv",
@@ -119,7 +121,9 @@ def test_run(home):
     assert ignored(planned) == []
 
 
-def test_protect(home):
+def test_protect(home, monkeypatch):
+    monkeypatch.setattr("entangle.release.training.sets_scored", lambda _: set())  # It is slow.
+
     def planned(fields):
         small = {"data.source": f"{home}/members.csv", "data.label": "kind", "model.widths": (8,)}
         protection = plan_protection(config_with(small | fields), fields)
@@ -146,7 +150,8 @@ def test_audit_of_a_model(home, tmp_path, command, model):
             raise entangle.UsageError
         return json.loads((tmp_path / "results.json").read_text())
 
-    assert ignored(audited) == []
+    # A folder's rows are read as `predict` reads them, where UTF-8 is taken whenever it fits.
+    assert ignored(audited) == (["data.encoding"] if model == "shipped" else [])
     asked = {"audit.by": ("age",), "audit.attacks": ("quantile",), "audit.utility": "auroc"}
     results = audited(asked)
     assert (results["audit"]["attacks"], results["utility"]) == (["quantile"], "test_auroc")

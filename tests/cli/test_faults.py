@@ -13,6 +13,8 @@ from entangle import cli, files
 from entangle.engine import chunks
 from entangle.store import snapshots
 
+pytestmark = pytest.mark.slow
+
 
 def results(folder):
     return json.loads((folder / "results.json").read_text())

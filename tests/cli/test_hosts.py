@@ -13,6 +13,8 @@ from jax._src import clusters, distributed
 
 from entangle.engine import hosts
 
+pytestmark = pytest.mark.slow
+
 
 def start(launch, folders, flags):
     with socket.socket() as probe:

@@ -18,7 +18,7 @@ from entangle import files
 from entangle.release.export import FORMATS
 from entangle.store import ownership
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 THEIRS = {
     "records.csv": "row,label,age\n1,yes,40\n",
@@ -209,7 +209,7 @@ def test_no_room_for_the_weights_gives_one_line(launch, untrained, tmp_path):
     process = launch(*untrained, "--config.model.widths=(4096,)", f"--output={tmp_path}/out/model")
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
     said = [line for line in process.communicate()[0].splitlines() if line[0] not in "R["]
-    assert (process.returncode, len(said), "free some space" in said[0]) == (1, 1, True)
+    assert (process.returncode, len(said), "free some space" in said[0]) == (1, 1, True), said
     assert list((tmp_path / "out").iterdir()) == []
 
 

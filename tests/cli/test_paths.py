@@ -11,6 +11,8 @@ import pytest
 from entangle import UsageError, files
 from entangle.store import checkpoints
 
+pytestmark = pytest.mark.slow
+
 #: Holds a draft as `protect` does, until it is killed.
 HOLDER = """
 import pathlib, runpy, sys

@@ -7,6 +7,8 @@ import pytest
 
 from entangle.store import workdir
 
+pytestmark = pytest.mark.slow
+
 
 def results(folder):
     return json.loads((folder / "results.json").read_text())

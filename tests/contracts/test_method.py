@@ -14,6 +14,8 @@ from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 METHODS = planner.METHODS | scenarios.METHODS
 
 

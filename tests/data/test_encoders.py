@@ -20,6 +20,8 @@ from entangle.data.tables.encoder import TableEncoder
 from entangle.data.texts.encoder import TextEncoder
 from entangle.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 TRAINING = "id,size,kind,label\n1,1.5,red,a\n2,2.5,blue,b\n3,9.5,,a\n4,2.5,red,b\n"
 #: The categories are "", blue and red, and the median size is 2.5.
 NEW = pd.DataFrame({"kind": ["red", None, "pink", None], "size": [7, 1.25, None, None]})

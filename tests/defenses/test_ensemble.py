@@ -16,6 +16,8 @@ from entangle.models.classifiers import MLP
 from entangle.models.network import Network
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 
 

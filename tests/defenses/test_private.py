@@ -18,6 +18,8 @@ from entangle.numerics import losses
 from entangle.numerics.example_gradients import ExampleGradients
 from entangle.procedures import Initialize
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 X, Y = np.random.RandomState(0).randn(64, 4, 4, 2).astype("f"), np.arange(64) % 3
 NETWORKS = {"mlp": MLP(3, (5,)), "cnn": CNN(3, (4,)), "vit": ViT(3, 4, 1, 1, 2)}

@@ -18,6 +18,8 @@ from entangle.engine.stages import Data, in_rounds
 from entangle.engine.train import Recipe
 from entangle.models.network import Network
 
+pytestmark = pytest.mark.slow
+
 
 class Net(nn.Module):
     @nn.compact

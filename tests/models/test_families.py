@@ -15,6 +15,8 @@ from entangle.settings.config import Settings
 from entangle.weights import reader
 from entangle.weights.hub import configure, fine_tune_at
 
+pytestmark = pytest.mark.slow
+
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "mistral"]
 CLASSIFIERS = ["bert", "distilbert", "roberta", "resnet", "timm", "vit", "dinov2"]
 

@@ -14,6 +14,8 @@ from entangle.models import MODELS, layers
 from entangle.models.network import Network, layer_kind
 from entangle.numerics import trees
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 SMALL = {"widths": (8, 16), "width": 16, "depth": 1, "heads": 2}
 SMALL |= {"vocabulary": 3, "positions": 6}

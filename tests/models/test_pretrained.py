@@ -14,6 +14,8 @@ from entangle.models import GPT2, pretrained
 from entangle.plan import loading
 from entangle.settings.config import Settings
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["<s>", "?", *"abcdefgh"]
 
 

@@ -14,6 +14,8 @@ from PIL import Image
 import entangle
 from entangle.release import export
 
+pytestmark = pytest.mark.slow
+
 needs_onnx = pytest.mark.skipif(
     not importlib.util.find_spec("jax2onnx"), reason="The onnx extra is not installed."
 )

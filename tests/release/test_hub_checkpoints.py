@@ -14,7 +14,7 @@ rng = np.random.RandomState(0)
 WORDS = [" ".join(letters) for letters in rng.choice(list("abcdefghijkl"), (100, 6))]
 PETS = np.array(["ant", "cat", "dog"])[np.arange(100) % 3]
 PHOTOS = rng.randint(0, 256, (100, 20, 24, 3), np.uint8)
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 
 def config_for(base, **rewind):

@@ -19,6 +19,8 @@ from entangle.data.tables import read_table
 from entangle.models import CNN, GPT2
 from entangle.store import checkpoints
 
+pytestmark = pytest.mark.slow
+
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 4, 6, 3), np.uint8)
 IMAGES = PIXELS, np.array([5, 700, 9000] * 2)
 

@@ -17,7 +17,7 @@ from entangle.defenses import accounting
 from entangle.models import MLP
 from entangle.store import checkpoints, workdir
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 PRIVATE = "Madeup Person", "example.org", "P0", "1950-0", "seen on visit", "astronaut"
 
 

@@ -22,7 +22,7 @@ from entangle.stats.intervals import Interval
 from entangle.store import checkpoints
 from entangle.study.finished import reopen
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 
 def people(seed, count):

@@ -26,6 +26,8 @@ from entangle.plan.architecture import Architecture
 from entangle.store import checkpoints
 from entangle.weights import reader
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).normal(size=(60, 4)).astype("f")
 
 

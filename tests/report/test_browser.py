@@ -17,7 +17,10 @@ from entangle.report.comparison import Workdir
 from entangle.results import ArmResult, Guarantee, Role
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH."),
+]
 NAME = "_hidden_$x$_" + "W" * 200
 LABEL = "癌症"
 

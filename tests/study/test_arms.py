@@ -10,6 +10,8 @@ import entangle
 from entangle import arm
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 
 def planned(config, **arms):
     config.arms = arms

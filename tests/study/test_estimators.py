@@ -22,6 +22,8 @@ from entangle.results import Results
 from entangle.store.fingerprints import CodeFingerprint
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """
 import os
 import numpy as np

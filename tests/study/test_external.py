@@ -9,6 +9,8 @@ import entangle
 from entangle import attacks
 from entangle.audit.splits import in_pairs
 
+pytestmark = pytest.mark.slow
+
 
 def aucs(outputs):
     results = entangle.audit_outputs(outputs)
@@ -157,12 +159,12 @@ def test_shifted_labels_are_doubted_among_the_records_and_in_the_population():
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("scale", [1, 0], ids=["only memorized", "constant"])
-def test_a_model_that_learned_nothing_is_told_so(scale):
+@pytest.mark.parametrize(("scale", "said"), [(1, "could not be shown"), (0, "learned nothing")])
+def test_a_model_that_only_memorized_or_is_constant_is_told_so(scale, said):
     outputs = leaky(skill=0)
     results = entangle.audit_outputs(outputs | {"logits": scale * outputs["logits"]})
     (doubt,) = results["data"]["warnings"]
-    assert doubt.startswith("The model learned nothing")
+    assert doubt.startswith(f"The model {said}")
     assert results["arms"]["model"]["learned"] is False
 
 

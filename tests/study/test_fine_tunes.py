@@ -22,7 +22,7 @@ CHATS = [
     [{"role": "user", "content": "z"}, {"role": "assistant", "content": text}] for text in WORDS
 ]
 LABELS = ["yes" if "a" in text else "no" for text in WORDS]
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 
 def adapters_on(base, rank=2):

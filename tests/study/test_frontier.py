@@ -14,6 +14,8 @@ from entangle.study.run import checked_plan
 from entangle.study.run import run as run_plan
 from entangle.study.search import Goal
 
+pytestmark = pytest.mark.slow
+
 
 def candidates(**arms):
     error = 0.005 * np.array([-1, 1])
@@ -92,7 +94,7 @@ def search(config):
     return config
 
 
-def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
+def test_a_search_confirms_on_fresh_models_and_ship_takes_its_choice(
     search, command, tmp_path, computed
 ):
     results = entangle.run_study(search, workdir=tmp_path / "run")
@@ -105,7 +107,8 @@ def test_a_search_confirms_on_fresh_models_and_protect_takes_its_choice(
     assert "auc" in results["arms"][chosen]["worst"]["reference"]
     page = (tmp_path / "run/report.html").read_text()
     assert f"ship {chosen}" in page
-    assert "exposes those records" in page
+    is_exposed = results["arms"][chosen]["worst"]["reference"]["auc"]["low"] > 0.5
+    assert ("exposes those records" if is_exposed else "can expose those records") in page
 
     assert command("ship", tmp_path / "run", f"--output={tmp_path / 'out'}")[0] == 0
     written = json.loads((tmp_path / "out/ship.json").read_text())

@@ -8,6 +8,8 @@ import entangle
 from entangle.engine.stages import Procedure, Stage
 from entangle.store.blocks import Store
 
+pytestmark = pytest.mark.slow
+
 FIRST = Stage("initial", Procedure())
 SECOND = Stage("base", Procedure(), {"initial": FIRST})
 

@@ -14,6 +14,8 @@ from entangle.plan import architecture
 from entangle.study.run import checked_plan, estimate
 from entangle.study.run import run as run_plan
 
+pytestmark = pytest.mark.slow
+
 
 def net(step=lambda x: x):
     return nn.Sequential([nn.Dense(4), step, nn.Dense(3)])

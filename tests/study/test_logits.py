@@ -6,6 +6,8 @@ from flax import nnx
 import entangle
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 
 class Net(nn.Module):
     """BatchNorm and dropout, and a head that starts at zero."""

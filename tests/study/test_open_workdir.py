@@ -13,7 +13,7 @@ from entangle.store import workdir
 from entangle.study.run import checked_plan
 from entangle.study.run import run as run_plan
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 
 def flat(tree):
@@ -98,7 +98,7 @@ def test_other_folders_are_refused_with_the_reason(root, reference_outputs, tmp_
     with pytest.raises(entangle.UsageError, match="holds no finished study"):
         entangle.open_workdir(tmp_path / "absent")
     entangle.audit_outputs(reference_outputs, attacks=["loss"], workdir=tmp_path / "audit")
-    with pytest.raises(entangle.UsageError, match="audit of outputs"):
+    with pytest.raises(entangle.UsageError, match="audit of arrays, and no study"):
         entangle.open_workdir(tmp_path / "audit")
     newer = shutil.copytree(tmp_path / "audit", tmp_path / "newer")
     (newer / "results.json").write_text(json.dumps({"format": 2}))

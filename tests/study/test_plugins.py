@@ -18,6 +18,8 @@ from entangle.settings.config import Settings
 from entangle.store import checkpoints, workdir
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 
 def defense(loss, **fields):
     """A new class on each call, as running an edited file again would make."""

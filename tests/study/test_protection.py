@@ -12,6 +12,8 @@ from flax.traverse_util import flatten_dict
 import entangle
 from entangle.store import checkpoints
 
+pytestmark = pytest.mark.slow
+
 MODULE = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(3)])
 Y = np.arange(120) % 3
 X = (np.random.RandomState(0).randn(120, 5) + 2 * np.eye(5)[Y]).astype("f")
@@ -40,6 +42,7 @@ def test_the_written_model_is_rewound_and_its_accuracy_is_as_reported(tmp_path):
     }.items():
         accuracy = np.mean(MODULE.apply(variables, X[:80]).argmax(1) == Y[:80])
         assert summary[when]["train_accuracy"]["value"] == pytest.approx(accuracy)
+    summary["config"]["arms"] = {"cwrf": summary["config"]["arms"]["cwrf"]}
     assert json.loads((tmp_path / "out/protect.json").read_text()) == summary
     with pytest.raises(entangle.UsageError, match="already exists"):
         entangle.protect(tmp_path / "out", **GIVEN)

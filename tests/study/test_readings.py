@@ -7,6 +7,8 @@ import entangle
 from entangle.attacks import surrogates
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 PROBES = {"swapped", "blended", "surrogate", "joint", "joint_kernel", "combined_probes"}
 IMAGES = np.random.RandomState(0).randint(0, 256, (60, 5, 6, 1), np.uint8), np.arange(60) % 2
 

@@ -14,6 +14,8 @@ from entangle.models.classifiers import MLP
 from entangle.store import checkpoints
 from entangle.study.run import checked_plan
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def frame():
@@ -119,6 +121,7 @@ def test_a_protected_regression_predicts_in_the_targets_units(config, frame, tmp
     config.data.group = ""
     config.data.task = "regression"
     config.train.learning_rate = 0.01
+    config.audit.resamples = 500
     inputs = frame.iloc[:, :8].to_numpy("f")
     targets = frame.cost.to_numpy()
     entangle.protect(

@@ -20,6 +20,8 @@ from entangle.store.blocks import Store
 from entangle.study.run import checked_plan
 from entangle.study.run import run as run_plan
 
+pytestmark = pytest.mark.slow
+
 
 def run(config, folder):
     return run_plan(checked_plan(config), folder).results.to_json()
@@ -159,7 +161,7 @@ def test_records_keep_their_rows_their_twins_and_their_text(config, table, tmp_p
         assert record["label"] == ("'" + label if label.startswith("=") else label)
         assert record["has_twin"] == str(int(record["row"] in ("2", "122")))
     page = (tmp_path / "report.html").read_text()
-    assert "2 records have an identical twin" in page
+    assert "2 records that have an identical twin" in page
     assert "&lt;b&gt;x" in page
     assert "<b>x" not in page
     assert "<script" not in page
@@ -274,17 +276,17 @@ def test_an_arms_own_settings_do_not_train_the_agreement_anew(config, tmp_path):
 
 
 @pytest.mark.parametrize("separation", [3.0])
-def test_an_arm_that_learned_nothing_is_named_first(config, tmp_path):
+def test_an_arm_that_is_not_shown_to_learn_is_named_first(config, tmp_path):
     config.arms.cwrf = entangle.arm("rewind", rate=1.0, epochs=0)
     results = run(config, tmp_path)
     assert [arm["learned"] for arm in results["arms"].values()] == [True, False]
     (warning,) = results["data"]["warnings"]
-    assert warning.startswith("The arm 'cwrf' learned nothing")
+    assert warning.startswith("The arm 'cwrf' could not be shown to beat a constant")
     for text in (
         terminal.closing_text(Results.from_json(results)),
         (tmp_path / "report.html").read_text(),
     ):
-        assert text.index("Warning:") < text.index("The rewound model learned nothing")
+        assert text.index("Warning:") < text.lower().index("rewound model")
         assert "reduced leakage" not in text
 
 

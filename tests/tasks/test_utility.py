@@ -14,6 +14,8 @@ from entangle.tasks.classification import Classification
 from entangle.tasks.regression import Regression
 from entangle.tasks.utility import Responses, Sample
 
+pytestmark = pytest.mark.slow
+
 
 def measured(task, outputs, count=100, where=None):
     targets = task.dataset.labels
