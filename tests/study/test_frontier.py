@@ -116,6 +116,7 @@ def test_a_search_confirms_on_fresh_models_and_ship_takes_its_choice(
 
     # The cost that the search went by is that of the same models on the data as it is.
     search.frontier.budget, search.audit.canaries, search.audit.attacks = None, 0, ("loss",)
+    search.frontier.public_reference = False
     entangle.run_study(search, workdir=tmp_path / "run")
     stored = entangle.open_workdir(tmp_path / "run")
     unseen = ~stored.membership & (np.arange(60) >= 16)  # The canaries' places are left out.
