@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import jax
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Array: TypeAlias = jax.Array
 #: An array of NumPy or of JAX, in a function that returns the kind that it gets.
@@ -22,5 +25,7 @@ Variables: TypeAlias = dict[str, PyTree]
 #: The content of a JSON object.
 Json: TypeAlias = dict[str, Any]
 PathLike: TypeAlias = str | os.PathLike[str]
-#: Records, as a user gives them: a name or a path, `(inputs, labels)`, or texts.
-Source: TypeAlias = PathLike | Sequence[Any]
+#: Records, as a user gives them: a name or a path, a DataFrame, `(inputs, labels)`, or texts.
+Source: TypeAlias = Union[PathLike, Sequence[Any], "pd.DataFrame"]
+#: Records without their labels, as an outside estimator takes them.
+Inputs: TypeAlias = Union[np.ndarray, "pd.DataFrame"]

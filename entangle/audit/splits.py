@@ -13,7 +13,7 @@ import numpy as np
 
 from entangle.data.dataset import Dataset
 from entangle.data.limits import require_memory
-from entangle.engine.stages import Data
+from entangle.engine.stages import Data, Origin
 from entangle.errors import UsageError
 
 MIN_POOL = 20
@@ -47,7 +47,8 @@ class Splits:
         sets = self.pool, self.reference, self.test
         pool, reference, test = ((dataset.inputs[rows], dataset.labels[rows]) for rows in sets)
         people = self.people_of(self.pool)
-        return Data(pool, reference, test, people=None if people is None else rows_of_each(people))
+        table = None if people is None else rows_of_each(people)
+        return Data(pool, reference, test, people=table, origin=Origin(sets))
 
     def people_of(self, rows: np.ndarray) -> np.ndarray | None:
         """Numbers the people of some records from 0, if records belong to people."""

@@ -31,6 +31,24 @@ FAILURE = "failure"
 KINDS_WITH_WEIGHTS = ("initial", "base", "scores", "defended")
 
 
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """The indices in their data set of the pool, the reference set and the test set.
+
+    They stay on the host: as a pytree it is empty, so that no program or hash depends on them.
+    """
+
+    rows: tuple[np.ndarray, ...] = ()
+
+    def tree_flatten(self) -> tuple[tuple[()], None]:
+        return (), None
+
+    @classmethod
+    def tree_unflatten(cls, *_: object) -> "Origin":
+        return cls()
+
+
 class Data(NamedTuple):
     """The records of an audit, and which of them one model may use.
 
@@ -40,6 +58,7 @@ class Data(NamedTuple):
         reference_rows: The rows of the reference set that it may use, by default all.
         people: If records belong to people, `[people, most rows]`: each one's rows of the pool,
             padded with -1.
+        origin: Leads an outside estimator to these records as their user holds them.
     """
 
     pool: Examples
@@ -49,6 +68,7 @@ class Data(NamedTuple):
     member_rows: Any = None
     reference_rows: Any = None
     people: Any = None
+    origin: Origin = Origin()
 
     @property
     def members(self) -> Examples:
