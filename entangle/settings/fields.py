@@ -102,6 +102,9 @@ class DataFields(Section):
     group = Field[str | int](
         "", COLUMN, "The column that says whose record this is. A person's records stay together."
     )
+    not_people = Field[tuple[str | int, ...] | None](
+        None, _COLUMNS, "Columns that look like a repeated person's id, and are not one."
+    )
     drop = Field[tuple[str | int, ...] | None](None, _COLUMNS, "Columns of a table to leave out.")
     min_people = Field(
         10,
