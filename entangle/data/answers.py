@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import re
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Literal
 
@@ -14,6 +15,12 @@ from entangle.types import ArrayT
 
 PREDICTION = "prediction"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def as_labels(values: Sequence[object]) -> np.ndarray:
+    """Returns some labels as an array of numbers if they all are, and else of objects."""
+    labels = np.array(values)
+    return labels if labels.dtype.kind in "biuf" else np.array(values, object)
 
 
 class Answers(abc.ABC):

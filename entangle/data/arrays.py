@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from entangle.data.dataset import Dataset, naming
 from entangle.data.limits import require_count, require_memory, require_shape
+from entangle.data.people import one_spelling
 from entangle.errors import UsageError, choose
 from entangle.messages import Notice, errors_naming, note, some
 
@@ -69,7 +70,7 @@ def from_arrays(
         rows,
         ids=one_name_each(ids, "ids", len(rows)),
         notices=(*notices, *encoded.notices),
-        people=one_name_each(people, "groups", len(rows)),
+        people=people_of(people, len(rows)),
     )
 
 
@@ -83,6 +84,25 @@ def one_name_each(given: object, what: str, records: int) -> np.ndarray | None:
             f"The {what} have shape {names.shape}, for {records:,} records. Give one id each."
         )
     return names.ravel()
+
+
+def people_of(given: object, records: int) -> np.ndarray | None:
+    """Returns each record's person, in one spelling, if an array names those."""
+    names = one_name_each(given, "groups", records)
+    if names is None:
+        return None
+    missing = np.isin(np.strings.strip(names), ("", "nan", "None", "<NA>"))
+    if missing.any():
+        raise UsageError(
+            f"Nothing says whose record {missing.argmax()} is. Fill in the person, or drop it."
+        )
+    ids = as_array(given, "groups")
+    if ids.dtype.kind == "f" and np.spacing(abs(ids).max()) > 1:
+        raise UsageError(
+            f"The people's ids are too large for {ids.dtype}, which has rounded them, so different "
+            "people may have the same id. Read them from their source as integers or as text."
+        )
+    return one_spelling(names)
 
 
 def read_arrays(path: Path, *, regression: bool = False, group: str | None = None) -> Dataset:

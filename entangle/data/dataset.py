@@ -1,13 +1,14 @@
 """Defines `Dataset`, the labeled records that an audit trains on, and words its notices."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from entangle.messages import Notice, counted, note, notes_among, some, warnings_among
-from entangle.types import Json
+from entangle.types import Inputs, Json
 
 if TYPE_CHECKING:  # Only images need Pillow.
     from entangle.data.images.encoder import Resizing
@@ -58,6 +59,28 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
+class Original:
+    """The records as their user holds them, for an estimator that does its own preprocessing.
+
+    Attributes:
+        read: Returns their array, or a DataFrame of all of a table's columns.
+        features: The indices of the table's columns that have no role, and that were not dropped.
+        identifiers: Those among them that only number or name the rows.
+        labels: Each record's label, if those came with a type of their own.
+    """
+
+    read: Callable[[], Inputs]
+    features: tuple[int, ...] = ()
+    identifiers: tuple[int, ...] = ()
+    labels: np.ndarray | None = None
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        """What `read` returns. Only estimators need it."""
+        return self.read()
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     """Labeled records, in the order of their source.
 
@@ -77,6 +100,7 @@ class Dataset:
         layout: For a table, how it was saved.
         resizing: For images, how they were brought to a pretrained model's size, if they were.
         rare: For a table that was read for publishing, by column, the texts that few people hold.
+        original: For a table, or for an estimator that is fitted already, the records as given.
     """
 
     inputs: np.ndarray
@@ -92,6 +116,7 @@ class Dataset:
     layout: Layout | None = None
     resizing: "Resizing | None" = None
     rare: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    original: Original | None = None
 
     def after(self, notices: Sequence[Notice]) -> "Dataset":
         """Returns the data set with some notices before its own."""

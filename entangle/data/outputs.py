@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from entangle.data.arrays import as_array, as_targets, ignored, one_name_each
+from entangle.data.arrays import as_array, as_targets, ignored, people_of
 from entangle.data.limits import require_count, require_memory
 from entangle.errors import UsageError, unknown
 from entangle.messages import Notice, counted, note, some
@@ -137,7 +137,7 @@ def check_outputs(given: Mapping[str, object], values: str | None = None) -> Out
                 f"{records.logits.shape}. Query the same models on both."
             )
     inputs = _inputs(given["inputs"], len(records.labels), notices) if "inputs" in given else None
-    people = one_name_each(given.get("groups"), "groups", len(records.labels))
+    people = people_of(given.get("groups"), len(records.labels))
     return Outputs(records, membership, population, tuple(notices), inputs, people)
 
 

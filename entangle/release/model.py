@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from entangle import files
-from entangle.data.answers import PREDICTION, Answers
+from entangle.data.answers import PREDICTION, Answers, as_labels
 from entangle.data.encoder import Chunk, Encoder, Notes
 from entangle.defenses import Defense
-from entangle.engine.estimators import outputs_of
+from entangle.engine import estimators
 from entangle.errors import UsageError, running_users_code
 from entangle.models.network import Network, flattened
 from entangle.progress import Progress, say
@@ -24,7 +24,7 @@ from entangle.release import folder as stored
 from entangle.release import legacy
 from entangle.release.legacy import Unsized
 from entangle.release.serving import EstimatorDescription, released
-from entangle.types import Array, PathLike, Variables
+from entangle.types import Array, Inputs, PathLike, Variables
 
 _LARGEST_BATCH = 512
 _INPUTS_IN_A_BATCH = 2**16
@@ -73,7 +73,7 @@ class NetworkPredictor:
 
 @dataclasses.dataclass(frozen=True)
 class EstimatorPredictor:
-    """An estimator that was fitted as in a study: on flat floats, and on indices of classes."""
+    """An estimator that was fitted as in a study, on records in the form that its folder names."""
 
     estimator: Any
     described: EstimatorDescription
@@ -86,29 +86,60 @@ class EstimatorPredictor:
                 f"This folder has only the preprocessing for a {self.described.name}, and {given} "
                 "was given. In Python, call entangle.load(folder, estimator=fitted)."
             )
-        labels = np.asarray(getattr(self.estimator, "classes_", [])).tolist()
-        seen = list(self.described.seen)
-        if labels and labels not in (list(range(len(seen))), seen):
+        remedy = "Pass the one that was made with the folder."
+        try:
+            self._labels.indices(self.estimator, self._seen)
+        except ValueError:
             raise UsageError(
-                "The estimator was fitted on other labels than this folder's. Pass the one that "
-                "was made with the folder."
+                f"The estimator was fitted on other labels than this folder's. {remedy}"
+            ) from None
+        has_names = hasattr(self.estimator, "feature_names_in_")
+        is_fitted = has_names or hasattr(self.estimator, "n_features_in_")
+        if is_fitted and self.described.has_names not in (None, has_names):
+            raise UsageError(
+                f"The estimator was fitted on records in another form than this folder's. {remedy}"
             )
 
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        flat = flattened(inputs)
-        seen = np.array(self.described.seen, int)
-        remedy = "Pass the fitted estimator that was made with this folder."
+    def __call__(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `Answers.values`, and its own predictions."""
+        form = self.described.inputs or "encoded"
+        given = flattened(inputs) if form == "encoded" else estimators.in_form(inputs, form)
+        remedy = (
+            "Pass records like its training data, and the estimator that came with this folder."
+        )
         with running_users_code(f"The estimator {self.described.name}", remedy):
-            if not hasattr(self.estimator, "predict_proba"):
-                outputs = outputs_of(self.estimator, flat, self.answers.outputs, seen)
-                return self.answers.values(np, outputs, flat)
+            queries = estimators.Queries(given, len(given))
             # An audit raises a probability of zero a little, which a user must not see.
-            shares = np.zeros((len(flat), self.answers.outputs))
-            shares[:, seen] = self.estimator.predict_proba(np.array(flat))
-            return shares
+            values, chosen = estimators.outputs_of(
+                self.estimator, queries, self._labels, self._seen, exact=True
+            )
+        if self.answers.classes is None:
+            values = (
+                values if self.described.is_in_units else self.answers.values(np, values, values)
+            )
+            return values, values[:, 0]
+        return values, self.classes[chosen if self.described.inputs else values.argmax(1)]
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels that a classifier answers in."""
+        labels = self.described.labels
+        return cast(np.ndarray, self.answers.classes) if labels is None else as_labels(labels)
+
+    @property
+    def _seen(self) -> np.ndarray:
+        return np.array(self.described.seen, int)
+
+    @property
+    def _labels(self) -> estimators.Labels:
+        width = self.answers.outputs
+        if self.described.labels is not None:
+            return estimators.Labels(width, self.classes)
+        has_gaps = np.array_equal(getattr(self.estimator, "classes_", ()), self._seen)
+        return estimators.Labels(width, np.arange(width) if has_gaps else None)
 
 
-_Predictor = Callable[[np.ndarray], np.ndarray]
+_Predictor = NetworkPredictor | EstimatorPredictor
 
 
 class LoadedModel:
@@ -138,7 +169,9 @@ class LoadedModel:
         self._defense = described.restored(defense) if described else None
         self._predictors: dict[tuple[tuple[int, ...], str], _Predictor] = {}
         if not isinstance(self.serving.inputs, Unsized):
-            self._predictor(self.serving.inputs)  # A mismatch shows now, and not at first use.
+            predictor = self._predictor(self.serving.inputs)  # A mismatch shows now.
+            if isinstance(predictor, EstimatorPredictor) and self.classes is not None:
+                self.classes = predictor.classes
 
     def predict(self, rows: object) -> np.ndarray:
         """Returns one prediction for each record, in order.
@@ -156,7 +189,7 @@ class LoadedModel:
             model.predict([{"age": 61, "sex": "F"}, {"age": 34, "sex": "M"}])
             ```
         """
-        return self.serving.answers.columns(self._all_values(rows))[PREDICTION]
+        return np.concatenate([columns[PREDICTION] for _, _, columns in self.values(rows)])
 
     def predict_proba(self, rows: object) -> np.ndarray:
         """Returns the probability of each class for each record, after any output defense.
@@ -174,7 +207,7 @@ class LoadedModel:
         """
         if self.classes is None:
             raise UsageError("This model has no classes, and so no probabilities. Use predict.")
-        return self._all_values(rows)
+        return np.concatenate([values for _, values, _ in self.values(rows)])
 
     def export(
         self, output: PathLike, *, format: str | None = None, example: object = None
@@ -203,8 +236,8 @@ class LoadedModel:
             raise UsageError("Only Flax models can be exported. Use the estimator's own library.")
         return export.write(files.local_path(output), predictor, self.folder, format)
 
-    def values(self, rows: object) -> Iterator[tuple[Chunk, np.ndarray]]:
-        """Yields each chunk of records with its `Answers.values`, and then says what it found."""
+    def values(self, rows: object) -> Iterator[tuple[Chunk, np.ndarray, dict[str, np.ndarray]]]:
+        """Yields each chunk with its `Answers.values` and columns, and then says what it found."""
         notes = Notes()
         encoder = self._encoder(rows, notes)
         done = 0.0
@@ -215,7 +248,11 @@ class LoadedModel:
                 if count:  # What fits in one chunk is done too soon to need a bar.
                     with progress.step(f"{count:,} records predicted", chunk.share - done):
                         done = chunk.share
-                values = predictor(chunk.inputs)
+                own = {}
+                if isinstance(predictor, EstimatorPredictor):
+                    values, own[PREDICTION] = predictor(chunk.inputs)
+                else:
+                    values = predictor(chunk.inputs)
                 finite = np.isfinite(values).all(1)
                 if not finite.all():
                     raise UsageError(
@@ -223,18 +260,17 @@ class LoadedModel:
                         "counted from 0. Check it for a value that is far too large."
                     )
                 count += len(values)
-                yield chunk, values
+                yield chunk, values, self.serving.answers.columns(values) | own
         if not count:
             raise UsageError("There are no records to predict. Give at least one.")
         for note in notes:
             say(note)
 
-    def _all_values(self, rows: object) -> np.ndarray:
-        return np.concatenate([values for _, values in self.values(rows)])
-
     def _encoder(self, rows: object, notes: Notes) -> Encoder:
         inputs: Encoder | Unsized = self.serving.inputs
-        return inputs.encoder_for(rows, notes) if isinstance(inputs, Unsized) else inputs
+        if isinstance(inputs, Unsized):
+            return inputs.encoder_for(rows, notes)
+        return self.serving.estimator.encoder(inputs) if self.serving.estimator else inputs
 
     def _predictor(self, encoder: Encoder) -> _Predictor:
         key = encoder.shape, encoder.dtype

@@ -24,8 +24,7 @@ def write_csv(model: LoadedModel, rows: Path, output: Path) -> int:
         files.staged(output.resolve()) as draft,
         draft.open("w", encoding="utf-8", newline="") as file,
     ):
-        for chunk, values in model.values(rows):
-            columns = model.serving.answers.columns(values)
+        for chunk, _, columns in model.values(rows):
             if chunk.files:
                 columns["file"] = np.array(chunk.files, object)
             table = pd.DataFrame({name: _safe(column) for name, column in columns.items()})

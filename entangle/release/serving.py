@@ -23,11 +23,13 @@ from entangle import files
 from entangle.components import class_of, is_plain, recorded, setting_fields, settings_of
 from entangle.data.answers import AnyAnswers
 from entangle.data.array_encoder import ArrayEncoder
+from entangle.data.dataset import Layout
 from entangle.data.encoder import Encoder
 from entangle.data.images.encoder import ImageEncoder
-from entangle.data.tables.encoder import TableEncoder
+from entangle.data.tables.encoder import FrameEncoder, TableEncoder
 from entangle.data.texts.encoder import TextEncoder
 from entangle.defenses import DEFENSES, Defense
+from entangle.engine.estimators import InputForm
 from entangle.engine.stages import digest
 from entangle.errors import UsageError, choose, running_users_code
 from entangle.models import ALL_MODELS
@@ -47,6 +49,7 @@ from entangle.types import Array, Json, Variables
 
 if TYPE_CHECKING:  # Only writing needs these, and reading must not import the planner.
     from entangle.plan.arm import Arm
+    from entangle.plan.estimators import FitEstimator
     from entangle.tasks import Task
 
 
@@ -240,10 +243,55 @@ class EstimatorDescription:
     Attributes:
         name: The name of its class.
         seen: The indices of the classes that its training records have.
+        inputs: The form in which it takes records. None is `encoded` in a folder that predicts the
+            most likely class, and not by the estimator's own `predict`.
+        columns: Unless that is `encoded`, each column's index in the table, its name and its type.
+            A type never lists its categories, which few people may hold.
+        labels: What it calls each class, unless it counts those in `seen` from 0.
+        is_in_units: Whether it predicts a quantity in the targets' units, and not standardized.
+        has_names: Whether it has `feature_names_in_`, which tells it from one for another form.
     """
 
     name: str
     seen: tuple[int, ...]
+    inputs: InputForm | None = None
+    columns: tuple[tuple[int, str | int, str], ...] = ()
+    labels: tuple[bool | int | float | str, ...] | None = None
+    is_in_units: bool = False
+    has_names: bool | None = None
+
+    @classmethod
+    def of(cls, fitting: "FitEstimator", seen: np.ndarray) -> Self:
+        """Describes the estimator that an arm fits on some targets."""
+        form = fitting.form
+        frame = form.own
+        columns = tuple(
+            (index, name if isinstance(name, int) else str(name), dtype.name)
+            for index, (name, dtype) in zip(
+                form.columns, getattr(frame, "dtypes", {}).items(), strict=True
+            )
+        )
+        written = form.labels.written
+        is_quantity = form.labels.width == 1
+        return cls(
+            type(fitting.estimator).__name__,
+            () if is_quantity else tuple(np.unique(seen).tolist()),
+            form.kind,
+            columns,
+            None if written is None else tuple(written.tolist()),
+            is_quantity and form.written is not None,
+            fitting.has_names,
+        )
+
+    def encoder(self, inputs: Encoder) -> Encoder:
+        """Returns what makes its inputs, given what would make a network's."""
+        if not self.columns:
+            return inputs
+        indices, names, dtypes = zip(*self.columns, strict=True)
+        layout = Layout(tuple(map(str, names)), indices, None, not isinstance(names[0], int))
+        if isinstance(inputs, TableEncoder):
+            layout = dataclasses.replace(inputs.layout, features=indices)
+        return FrameEncoder.of(layout, dict(zip(names, dtypes, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -281,8 +329,7 @@ def write(folder: Path, task: "Task", arm: "Arm", variables: Variables | None) -
     estimator = None
     masking = None
     if variables is None or arm.recipe is None:
-        seen = np.unique(data.pool[1]).tolist() if task.class_names else []
-        estimator = EstimatorDescription(type(arm.settings.procedure).__name__, tuple(seen))
+        estimator = EstimatorDescription.of(cast("FitEstimator", arm.model.procedure), data.pool[1])
     else:
         network = arm.base_model.architecture.network
         defense = arm.recipe.defense

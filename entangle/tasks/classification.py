@@ -18,7 +18,7 @@ from entangle.audit.leakage import Auditor
 from entangle.audit.queries import Query, QueryLogits, QueryNearby, QueryRelease, QueryScores
 from entangle.audit.splits import Assignment, Splits
 from entangle.components import POSITIVE, Trait
-from entangle.data.answers import AnyAnswers, Classes
+from entangle.data.answers import AnyAnswers, Classes, as_labels
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Statistics
 from entangle.data.tables.numbers import as_number
@@ -149,6 +149,15 @@ class Classification(Prediction):
 
     def suits(self, estimator: object) -> bool:
         return not any(kind.__name__ == "RegressorMixin" for kind in type(estimator).__mro__)
+
+    def written(self) -> np.ndarray:
+        original = self.dataset.original
+        if original is None or original.labels is None:
+            return self.answers.classes
+        present, first = np.unique(self.dataset.labels, return_index=True)
+        labels = self.answers.classes.astype(object)
+        labels[present] = original.labels[first]
+        return as_labels(labels.tolist())
 
     def typicality(self, predict: LeaveOneOut, targets: np.ndarray) -> np.ndarray:
         is_label = targets[:, None] == np.arange(self.outputs)

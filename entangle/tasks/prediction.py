@@ -26,8 +26,6 @@ from entangle.types import Examples
 LeaveOneOut = Callable[[np.ndarray], np.ndarray]
 #: How long the white-box attacker refits the masked weights.
 REFIT_EPOCHS = 5
-#: The probes that are read off an outside estimator.
-OUTSIDE_PROBES = ("swapped", "blended")
 
 
 class Prediction(Task):
@@ -71,6 +69,14 @@ class Prediction(Task):
     @abc.abstractmethod
     def suits(self, estimator: object) -> bool:
         """Whether an outside estimator can be for this task, as far as it says."""
+
+    @abc.abstractmethod
+    def written(self) -> np.ndarray:
+        """Returns the label of each class as the user wrote it, or each record's own target."""
+
+    def standardized(self, values: np.ndarray) -> np.ndarray:
+        """Returns targets or predictions in the units that the models work in."""
+        return values
 
     def classes(self, targets: np.ndarray) -> np.ndarray:
         """Returns the classes by which attacks group some records."""
@@ -141,7 +147,7 @@ class ProbingReadings(Readings):
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         # An outside estimator is not kept, so the stage that fits it has read it already.
-        stages = {(*self.further, *OUTSIDE_PROBES): model}
+        stages = {(*self.further, *getattr(model.procedure, "probes", ())): model}
         logits = model
         if isinstance(model.procedure, Training):
             queries = self._network_queries(model.procedure)

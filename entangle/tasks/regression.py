@@ -89,8 +89,10 @@ class Regression(Prediction):
         return np.searchsorted(np.quantile(self._raw, np.arange(1, 10) / 10), self._raw)
 
     def standardized(self, values: np.ndarray) -> np.ndarray:
-        """Returns targets or predictions in the units that the models work in."""
         return ((values - self._mean) / self._scale).astype(np.float32)
+
+    def written(self) -> np.ndarray:
+        return self._raw
 
     def captions(self, rows: np.ndarray) -> np.ndarray:
         return np.array([f"{value:.10g}" for value in self._raw[rows]])

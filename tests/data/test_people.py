@@ -21,9 +21,9 @@ def panel(name, people=60):
     return f"{name},sex,x,label\n" + "".join(rows)
 
 
-def test_people_are_compared_as_text_and_are_no_feature(read):
+def test_people_get_one_spelling_and_are_no_feature(read):
     data = read(VISITS, group="who")
-    assert data.people.tolist() == ["007", "7", "007"]
+    assert data.people.tolist() == ["007", "007", "007"]
     assert [column["name"] for column in data.encoding] == ["age", "sex", "cost"]
 
 

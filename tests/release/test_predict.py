@@ -209,7 +209,8 @@ def test_a_module_that_a_folder_names_is_never_imported(on_visits, rows, command
 def test_an_estimator_gets_the_preprocessing(on_visits, visits, rows, new_visits, kind):
     folder = on_visits(entangle.arm(kind()))
     data = read_table(visits, label="outcome", group="person")
-    model = entangle.load(folder, estimator=kind().fit(data.inputs, data.labels))
+    labels = np.array(data.classes)[data.labels]
+    model = entangle.load(folder, estimator=kind().fit(data.inputs, labels))
     assert model.predict(rows).tolist() == ["=stay", "home"]  # The heavier patients stay.
     if kind is LogisticRegression:
         assert (model.predict_proba(rows) == model.estimator.predict_proba(new_visits[1])).all()
@@ -227,10 +228,10 @@ def test_an_estimators_regression_and_a_class_without_records(untrained):
     folder = untrained(
         (inputs, [0, 0, 4, 4]), entangle.arm(LinearRegression()), data_task="regression"
     )
-    fitted = LinearRegression().fit(inputs, [-1, -1, 1, 1])  # A slope of 0.8, in standard units.
+    fitted = LinearRegression().fit(inputs, [0, 0, 4, 4])  # A slope of 1.6.
     assert entangle.load(folder, estimator=fitted).predict([1.5, 2.5]) == pytest.approx([2, 3.6])
     folder = untrained((inputs, [0, 0, 2, 2]), entangle.arm(LogisticRegression()))
-    model = entangle.load(folder, estimator=LogisticRegression().fit(inputs, [0, 0, 1, 1]))
+    model = entangle.load(folder, estimator=LogisticRegression().fit(inputs, [0, 0, 2, 2]))
     assert model.predict(inputs).tolist() == [0, 0, 2, 2]
 
 

@@ -4,6 +4,7 @@ import logging
 import runpy
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -15,7 +16,7 @@ from sklearn.svm import LinearSVC
 
 import entangle
 from entangle import arm
-from entangle.engine.estimators import ZERO, fit_each
+from entangle.engine.estimators import ZERO, Labels, Queries, fit_each
 from entangle.measure.assessment import assess
 from entangle.report.verdict import verdict
 from entangle.results import Results
@@ -66,10 +67,11 @@ def test_estimators_are_audited_beside_a_network_and_resume(config, tmp_path, co
     assert results["arms"]["forest"]["records"].keys() == set(config.audit.attacks)
     assert results["arms"]["forest"]["worst"]["records"]["auc"]["low"] > 0.6
 
-    stored, (pool, _, test) = (
-        entangle.open_workdir(tmp_path / "run"),
-        checked_plan(config).readings.data[:3],
-    )
+    stored = entangle.open_workdir(tmp_path / "run")
+    splits = checked_plan(config).splits
+    table = pd.read_csv(config.data.source)
+    labels = np.unique_inverse(table.pop("kind")).inverse_indices
+    pool, test = ((table.to_numpy()[rows], labels[rows]) for rows in (splits.pool, splits.test))
     fits = [LogisticRegression(C=0.1).fit(pool[0][m], pool[1][m]) for m in stored.membership]
     expected = [entangle.attacks.signal(fit.predict_log_proba(pool[0]), pool[1]) for fit in fits]
     np.testing.assert_allclose(stored.signals("linear:C=0.1"), expected, atol=1e-4)
@@ -167,7 +169,8 @@ def test_a_search_reports_a_candidate_that_failed(config):
 def test_a_class_that_the_members_lack_gets_the_least_probability():
     pool = np.array([[0.0], [1.0], [5.0]], "f"), np.array([0, 2, 1])
     members = np.array([[True, True, False]])
-    (logits,) = fit_each(written()["Nearest"](), (), [0], members, pool, pool[0], 3)
+    asked = Queries(pool[0], 3), Labels(3)
+    ((logits, _),) = fit_each(written()["Nearest"](), (), [0], members, pool, *asked)
     np.testing.assert_allclose(np.exp(logits), [[1, ZERO, ZERO], [ZERO, ZERO, 1], [ZERO, ZERO, 1]])
 
 

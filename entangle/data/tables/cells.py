@@ -6,6 +6,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,9 @@ import pyarrow.compute as pc
 
 from entangle.errors import UsageError, unknown
 from entangle.messages import Notice, counted, some
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 LABEL_NAMES = frozenset({"label", "target", "class"})
@@ -59,7 +63,11 @@ class Column:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """The trimmed cells of a file, as one array of strings per column."""
+    """The trimmed cells of a file, as one array of strings per column.
+
+    Attributes:
+        typed: The same columns with their own types, if the source has any.
+    """
 
     names: list[str]
     cells: list[pa.Array]
@@ -68,6 +76,7 @@ class Table:
     delimiter: str | None = None
     notices: tuple[Notice, ...] = ()
     has_header: bool = True
+    typed: "pd.DataFrame | pa.Table | None" = None
 
     @functools.cached_property
     def indices_by_name(self) -> dict[str, list[int]]:
@@ -118,7 +127,8 @@ class Table:
         """Returns the table with only the rows where `kept` is true."""
         mask = pa.array(kept)
         cells = [column.filter(mask) for column in self.cells]
-        return dataclasses.replace(self, cells=cells, rows=self.rows[kept])
+        typed = None if self.typed is None else self.typed.take(np.flatnonzero(kept))
+        return dataclasses.replace(self, cells=cells, rows=self.rows[kept], typed=typed)
 
 
 def text_array(texts: list[str]) -> pa.Array:

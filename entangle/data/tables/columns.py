@@ -163,6 +163,7 @@ class Fitting(NamedTuple):
     Attributes:
         people: A number for each row's person.
         mark: The decimal mark that the table's columns agree on.
+        is_strict: Whether a column that cannot be encoded is refused, and not just left out.
     """
 
     statistics: Statistics
@@ -170,6 +171,7 @@ class Fitting(NamedTuple):
     standardize: bool
     mark: str | None
     delimiter: str | None
+    is_strict: bool = True
 
 
 class Fitted(NamedTuple):
@@ -184,9 +186,23 @@ class Fitted(NamedTuple):
     values: np.ndarray = np.empty(0)
     reason: str = ""
 
+    @property
+    def is_identifier(self) -> bool:
+        """Whether it only numbers or names the rows."""
+        return self.reason == _IDENTIFIERS
+
 
 def fit_column(column: Column, fitting: Fitting) -> Fitted:
     """Chooses how to encode a column."""
+    try:
+        return _fit_column(column, fitting)
+    except UsageError:
+        if fitting.is_strict:
+            raise
+        return Fitted(column, reason="that only the estimator can read")
+
+
+def _fit_column(column: Column, fitting: Fitting) -> Fitted:
     if _is_identifier(column):
         return Fitted(column, reason=_IDENTIFIERS)
     values, unit = read_quantities(column, fitting.mark, fitting.delimiter)

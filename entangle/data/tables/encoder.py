@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import difflib
 import functools
+import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
+import pyarrow as pa
 
 from entangle.data.arrays import read_inputs
 from entangle.data.dataset import Layout
@@ -25,8 +27,16 @@ from entangle.data.tables.columns import (
     feature_from,
     fit_column,
 )
-from entangle.data.tables.formats import Pieces, as_frame, file_in_pieces, frame_in_pieces
-from entangle.data.tables.numbers import NO_NUMBER, FurtherNumbers, is_number, is_word, without_unit
+from entangle.data.tables.formats import Pieces, as_frame, file_in_pieces, frame_in_pieces, is_frame
+from entangle.data.tables.frames import frame_of, typed_like
+from entangle.data.tables.numbers import (
+    NO_NUMBER,
+    FurtherNumbers,
+    is_number,
+    is_word,
+    shared_decimal_mark,
+    without_unit,
+)
 from entangle.data.tables.rows import ExpectedTable, Row
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, errors_naming, note, some
@@ -36,6 +46,7 @@ from entangle.types import Json
 ReadNumbers = Callable[[Column, Numeric], np.ndarray]
 #: A shorter row of the numbers 0, 1, 2, ... could well be a record.
 _FEWEST_NUMBERED_COLUMNS = 4
+_NUMBERS = re.compile("u?int|float", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,18 +148,7 @@ class TableEncoder(Encoder):
         )
 
     def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
-        path = as_path(rows)
-        if path and path.suffix.lower() in (".npy", ".npz"):
-            rows = read_inputs(path)
-            path = None
-        if path and path.is_dir():
-            raise UsageError(f"{path} is a folder, and the model takes a table. Pass its file.")
-        pieces: Callable[[], Pieces]
-        if path:
-            pieces = functools.partial(file_in_pieces, path, self.expected, self.chunk_size)
-        else:
-            pieces = functools.partial(frame_in_pieces, as_frame(rows), self.chunk_size)
-        with errors_naming(path) if path else contextlib.nullcontext():
+        with self._pieces(rows) as pieces:
             for count, (table, share) in enumerate(pieces()):
                 if not count:
                     indices, matching = find_features(self.layout, table)
@@ -160,6 +160,21 @@ class TableEncoder(Encoder):
                 text = "Predicted {} with nothing in the model's columns."
                 notes.count("blank_rows", text, "row", _count_blank_rows(columns))
                 yield Chunk(inputs, share)
+
+    @contextlib.contextmanager
+    def _pieces(self, rows: object) -> Iterator[Callable[[], Pieces]]:
+        """Gives a function that reads the rows from their start."""
+        path = as_path(rows)
+        if path and path.suffix.lower() in (".npy", ".npz"):
+            rows = read_inputs(path)
+            path = None
+        if path and path.is_dir():
+            raise UsageError(f"{path} is a folder, and the model takes a table. Pass its file.")
+        if not path:
+            yield functools.partial(frame_in_pieces, as_frame(rows), self.chunk_size)
+            return
+        with errors_naming(path):
+            yield functools.partial(file_in_pieces, path, self.expected, self.chunk_size)
 
     def in_words(self) -> str:
         return (
@@ -177,6 +192,45 @@ class TableEncoder(Encoder):
             "the entry has a `limit`, cut the result off at that and at its negative.\n\n"
             "Compute in 64 bits. These numbers, in that order, are one row of the input."
         )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FrameEncoder(TableEncoder):
+    """Rows for an estimator that takes the table's own columns. Each chunk is a DataFrame.
+
+    Attributes:
+        dtypes: Each column's type in pandas, by its name there.
+    """
+
+    dtypes: dict[str | int, str]
+
+    @classmethod
+    def of(cls, layout: Layout, dtypes: dict[str | int, str]) -> Self:
+        """`layout.features` has the place of each of these columns."""
+        text: Json = {"categories": [""]}
+        number: Json = {"fill": 0.0, "mean": 0.0, "scale": 1.0}
+        columns = tuple(
+            {"name": layout.names[index]} | (number if _NUMBERS.match(dtype) else text)
+            for index, dtype in zip(layout.features, dtypes.values(), strict=True)
+        )
+        return cls(columns, layout, dtypes=dtypes)
+
+    def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
+        with self._pieces(rows) as pieces:
+            for table, share in pieces():
+                indices, matching = find_features(self.layout, table)
+                notes.add(*table.notices, *matching)
+                if is_frame(rows) or isinstance(table.typed, pa.Table):
+                    frame = frame_of(table, None).iloc[:, indices]
+                    yield Chunk(frame.set_axis(list(self.dtypes), axis=1), share)
+                    continue
+                names = [table.names[index] for index in indices]
+                cells = [table.cells[index] for index in indices]
+                wanted = dataclasses.replace(table, names=names, cells=cells)
+                mark = shared_decimal_mark(wanted)
+                if not mark and table.delimiter == self.layout.delimiter:
+                    mark = self.layout.decimal_mark
+                yield Chunk(typed_like(wanted, self.dtypes, mark), share)
 
 
 def _listed(words: frozenset[str]) -> str:

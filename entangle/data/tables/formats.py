@@ -6,11 +6,12 @@ import datetime
 import io
 import itertools
 import re
+import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypeGuard
 
 import arff
 import numpy as np
@@ -55,9 +56,21 @@ _KEPT_AS_TEXT = re.compile(
 _KEYWORD = re.compile(r"^[ \t]*(@attribute|@relation)[ \t]+", re.IGNORECASE | re.MULTILINE)
 
 
-def read_cells(path: Path, expected: ExpectedTable) -> Table:
+def is_frame(given: object) -> TypeGuard["pd.DataFrame"]:
+    """Whether something is a pandas DataFrame. It does not import pandas."""
+    return isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+
+
+def read_cells(source: "Path | pd.DataFrame", expected: ExpectedTable) -> Table:
     """Reads all of a table's cells. The suffix gives the format, by default delimited text."""
-    ((table, _),) = file_in_pieces(path, expected, None)
+    if is_frame(source):
+        if source.empty:
+            raise UsageError("The DataFrame is empty. Pass one with a row for each record.")
+        require_shape(source.shape)
+        require_memory(BYTES_PER_CELL * source.size, "Reading the DataFrame", SHRINK)
+        ((table, _),) = frame_in_pieces(source, len(source))
+    else:
+        ((table, _),) = file_in_pieces(source, expected, None)
     if not len(table.rows):
         raise UsageError("The table has column names but no records. Export it with its rows.")
     return table
@@ -166,7 +179,8 @@ def _read_parquet(stream: IO[bytes], size: int | None) -> Pieces:
 def _to_cells(table: pa.Table, first_row: int) -> Table:
     names = [name.strip() for name in table.column_names]
     cells = [_as_text(name, column) for name, column in zip(names, table.columns, strict=True)]
-    return Table(names, cells, first_row + np.arange(table.num_rows, dtype=np.int64), "row")
+    rows = first_row + np.arange(table.num_rows, dtype=np.int64)
+    return Table(names, cells, rows, "row", typed=table)
 
 
 def _as_text(name: str, column: pa.ChunkedArray) -> pa.Array:
@@ -318,9 +332,14 @@ def as_frame(rows: Any) -> "pd.DataFrame":
         return pd.DataFrame([rows] if is_one_row else rows, dtype=object)
 
 
+def index_columns(frame: "pd.DataFrame") -> list[object]:
+    """Names the levels of a DataFrame's index that count as its first columns."""
+    return [name for name in frame.index.names if name is not None and name not in frame]
+
+
 def frame_in_pieces(frame: "pd.DataFrame", size: int) -> Pieces:
     """Yields a DataFrame's rows as the cells that its CSV file would have."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    levels = index_columns(frame)
     if levels:
         frame = frame.reset_index(levels)
     names = [str(name).strip() for name in frame.columns]
@@ -329,7 +348,8 @@ def frame_in_pieces(frame: "pd.DataFrame", size: int) -> Pieces:
         piece = frame.iloc[start : start + size]
         cells = [_series_as_text(column) for _, column in piece.items()]
         rows = start + np.arange(len(piece))
-        yield Table(names, cells, rows, "row", ",", (), has_header), (rows[-1] + 1) / len(frame)
+        table = Table(names, cells, rows, "row", ",", (), has_header, piece)
+        yield table, (rows[-1] + 1) / len(frame)
 
 
 def _series_as_text(column: "pd.Series") -> pa.Array:

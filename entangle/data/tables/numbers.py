@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from entangle.data.dataset import Layout
-from entangle.data.tables.cells import MISSING, Column
+from entangle.data.tables.cells import MISSING, Column, Table
 from entangle.errors import UsageError
 
 # Among words these can be real categories, so they mean "missing" only among numbers.
@@ -81,6 +81,12 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
             if len(marks) == 1:
                 return marks[0]
     return None
+
+
+def shared_decimal_mark(table: Table) -> str | None:
+    """Returns the decimal mark of the columns whose first rows show one, if they all agree."""
+    marks = {decimal_mark(cells[:100].to_pylist()) for cells in table.cells} - {None}
+    return marks.pop() if len(marks) == 1 and table.delimiter else None
 
 
 def read_numbers(column: Column, table_mark: str | None, delimiter: str | None) -> np.ndarray:

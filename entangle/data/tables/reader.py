@@ -2,26 +2,35 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from entangle.data.arrays import Labels
-from entangle.data.dataset import Dataset, Layout
+from entangle.data.dataset import Dataset, Layout, Original
 from entangle.data.encoder import Notes
 from entangle.data.statistics import Statistics
 from entangle.data.tables.cells import Column, Table
-from entangle.data.tables.columns import Fitting, Numeric, rare_values
+from entangle.data.tables.columns import Fitted, Fitting, Numeric, rare_values
 from entangle.data.tables.encoder import TableEncoder, find_by_name, find_features
-from entangle.data.tables.formats import read_cells
-from entangle.data.tables.numbers import NO_NUMBER, decimal_mark, read_numbers, read_quantities
+from entangle.data.tables.formats import index_columns, is_frame, read_cells
+from entangle.data.tables.frames import Labeled, frame_of
+from entangle.data.tables.numbers import (
+    NO_NUMBER,
+    read_numbers,
+    read_quantities,
+    shared_decimal_mark,
+)
 from entangle.data.tables.roles import (
     Roles,
     find_roles,
     fit_classes,
     fit_targets,
+    label_column,
     people_in,
     repeated_ids,
     subgroups_in,
@@ -30,6 +39,9 @@ from entangle.data.tables.rows import ExpectedTable
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, errors_naming, note, some
 from entangle.types import Json
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TOTAL = (
     r"(grand |sub-?)?totals?|totale|totaal|sum|summe|suma|gesamt|insgesamt|合计|总计|合計|итого"
@@ -44,7 +56,7 @@ _LAST_ROWS = 5
 
 
 def read_table(
-    path: Path,
+    path: "Path | pd.DataFrame",
     *,
     label: str | int | None = None,
     id_column: str | int | None = None,
@@ -58,11 +70,12 @@ def read_table(
     by: Sequence[str | int] = (),
     drop: Sequence[str | int] = (),
     statistics: Statistics | None = None,
+    is_strict: bool = True,
 ) -> Dataset:
     """Reads a table with one record per row. The rules are in docs/reference/data.md.
 
     Args:
-        path: The file. Its suffix gives the format, which is delimited text by default.
+        path: A DataFrame, or a file. Its suffix gives the format, by default delimited text.
         label: The name or index of the column with the classes. By default, the one column
             called label, target or class.
         id_column: The name or index of a column that names the records.
@@ -78,6 +91,7 @@ def read_table(
         by: The columns by whose values leakage is to be reported. They stay features.
         drop: The columns to leave out.
         statistics: How categories and scales are fitted. By default exactly, with none pooled.
+        is_strict: Whether a column that cannot be encoded is refused, and not just left out.
 
     Raises:
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
@@ -90,7 +104,7 @@ def read_table(
         finder = encoder.expected.header if header is None else header
         expected = expected._replace(header=finder, delimiter=encoder.layout.delimiter)
     notes = Notes()
-    with errors_naming(path):
+    with contextlib.nullcontext() if is_frame(path) else errors_naming(path):
         table = read_cells(path, expected)
         notes.add(*table.notices)
         if encoding:
@@ -100,10 +114,13 @@ def read_table(
             if not table.has_header and len(table.names) == len(encoder.layout.names):
                 table = dataclasses.replace(table, names=list(encoder.layout.names))
         roles = find_roles(table, label, id_column, group, by, drop)
-        mark = _shared_decimal_mark(table)
+        if is_frame(path):  # Its index can name the records or their people, but is no feature.
+            roles.drop.extend(range(len(index_columns(path))))
+        mark = shared_decimal_mark(table)
         table, labels = _labeled_records(table, roles.label, mark, regression, bool(encoder), notes)
         people = None if roles.group is None else people_in(table.column(roles.group))
         rare: dict[str, frozenset[str]] = {}
+        original = None
         if encoder:
             encoder.require_room(len(table.rows))
             columns = [table.column(index) for index in indices]
@@ -111,8 +128,10 @@ def read_table(
             inputs = encoder.transform(columns, numbers, notes)
         else:
             persons = None if people is None else np.unique_inverse(people).inverse_indices
-            fitting = Fitting(statistics, persons, standardize, mark, table.delimiter)
-            encoder, inputs, columns, rare = _fit(table, roles, fitting, charset, notes)
+            fitting = Fitting(statistics, persons, standardize, mark, table.delimiter, is_strict)
+            encoder, inputs, fitted, rare = _fit(table, roles, fitting, charset, notes)
+            columns = [item.column for item in fitted]
+            original = _original(table, mark, roles, fitted)
         if roles.group is None:
             ids = [] if roles.id is None else [table.column(roles.id)]
             notes.add(*repeated_ids(columns + ids))
@@ -132,6 +151,40 @@ def read_table(
         rare=rare,
         subgroup_cells=subgroups,
         layout=encoder.layout,
+        original=original,
+    )
+
+
+def read_labeled(
+    source: "Path | pd.DataFrame",
+    *,
+    label: str | int | None = None,
+    header: bool | None = None,
+    charset: str | None = None,
+    group: str | int | None = None,
+) -> tuple[Labeled, np.ndarray]:
+    """Reads a table as pandas would, with nothing encoded. It returns `Dataset.rows` too."""
+    with contextlib.nullcontext() if is_frame(source) else errors_naming(source):
+        table = read_cells(source, ExpectedTable(header, [label, group], charset=charset))
+        frame = frame_of(table, shared_decimal_mark(table))
+        person = None
+        if group is not None:
+            column = table.column(table.find(group, "data.group"))
+            people_in(column)  # Once they are numbers, nothing shows that ids were rounded.
+            person = frame.columns[column.index]
+        labels = frame.columns[label_column(table, label)]
+    levels = index_columns(source) if is_frame(source) else []
+    index = tuple(str(name) for name in levels if name != labels)
+    return Labeled(frame, labels, person, index), table.rows
+
+
+def _original(table: Table, mark: str | None, roles: Roles, fitted: list[Fitted]) -> Original:
+    kept = [item for item in fitted if item.column.index not in roles.drop]
+    return Original(
+        functools.partial(frame_of, table, mark),
+        features=tuple(item.column.index for item in kept),
+        identifiers=tuple(item.column.index for item in kept if item.is_identifier),
+        labels=table.typed.iloc[:, roles.label].to_numpy() if is_frame(table.typed) else None,
     )
 
 
@@ -148,7 +201,7 @@ def _encoder_for(table: Table, encoding: Sequence[Json]) -> TableEncoder:
 
 def _fit(
     table: Table, roles: Roles, fitting: Fitting, charset: str | None, notes: Notes
-) -> tuple[TableEncoder, np.ndarray, list[Column], dict[str, frozenset[str]]]:
+) -> tuple[TableEncoder, np.ndarray, list[Fitted], dict[str, frozenset[str]]]:
     """Returns the encoder, the inputs, the columns that were fitted, and `Dataset.rare`."""
     others = set(range(len(table.names))) - {roles.label, roles.id, roles.group}
     layout = Layout(
@@ -171,13 +224,7 @@ def _fit(
         for item in fitted
         if fitting.statistics.is_published and not isinstance(item.feature, Numeric)
     }
-    return encoder, inputs, [item.column for item in fitted], rare
-
-
-def _shared_decimal_mark(table: Table) -> str | None:
-    """Returns the decimal mark of the columns whose first rows show one, if they all agree."""
-    marks = {decimal_mark(cells[:100].to_pylist()) for cells in table.cells} - {None}
-    return marks.pop() if len(marks) == 1 and table.delimiter else None
+    return encoder, inputs, fitted, rare
 
 
 def _labeled_records(

@@ -11,9 +11,10 @@ import numpy as np
 from entangle.data.arrays import Labels
 from entangle.data.dataset import MOST_SUBGROUPS, naming, subgroup_names
 from entangle.data.limits import require_count
+from entangle.data.people import one_spelling
 from entangle.data.tables.cells import LABEL_NAMES, MISSING, Column, Table, normalize_name
 from entangle.data.tables.columns import alphabetical, look_alikes, nearly_unique, positions_in
-from entangle.data.tables.numbers import flag_words, refuse_infinite
+from entangle.data.tables.numbers import as_number, flag_words, refuse_infinite
 from entangle.errors import UsageError
 from entangle.messages import Notice, note, some, warning
 
@@ -27,6 +28,14 @@ _PERSON_NAME = re.compile(
 )
 #: An id has at least this many different values.
 _FEW_PEOPLE = 20
+#: Unless its name says that it is an id, no value has more than so many times the usual rows.
+_MOST_ROWS = 4
+_DATE_NAME = re.compile(r"birth(?!.*id$)|\bdob\b|\bborn\b|date$", re.IGNORECASE)
+_DATE_OR_FRACTION = re.compile(
+    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[a-z]{3,9})\3\d{2,4}|[a-z]{3,9} \d\d?, \d{4})\b"
+    r"|\d{4}-\d\d-\d\dT|-?\d*[.,]\d*[1-9]\d*$",
+    re.IGNORECASE,
+)
 
 
 class Roles(NamedTuple):
@@ -169,14 +178,14 @@ def _doubts(classes: Sequence[str], labels: np.ndarray) -> Iterator[Notice]:
 
 
 def people_in(column: Column) -> np.ndarray:
-    """Returns each row's person. Ids are compared as text, so `007` is not `7`."""
+    """Returns each row's person. All of a person's rows get one spelling."""
     missing = np.array([text.lower() in MISSING for text in column.texts])
     if missing.any():
         raise UsageError(
             f"{column.locate(missing)}, so nothing says whose record that is. Fill in the person, "
             "or drop the row."
         )
-    return np.array(column.categories)[column.codes]
+    return one_spelling(np.array(column.categories))[column.codes]
 
 
 def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
@@ -195,27 +204,38 @@ def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
 
 
 def repeated_ids(columns: Sequence[Column]) -> list[Notice]:
-    """Warns of the first column that seems to name people who have several rows."""
+    """Warns of each column that seems to name people who have several rows."""
+    notices = []
     for column in columns:
         people = len(column.texts)
         rows = len(column.codes)
-        if not _FEW_PEOPLE <= people <= 0.98 * rows or any("." in t for t in column.texts[:100]):
+        if not _FEW_PEOPLE <= people <= 0.98 * rows:
             continue
         if column.counts.max() > rows / 4:  # Such as a column that is mostly zero or empty.
             continue
-        others = itertools.islice((other for other in columns if other is not column), 50)
-        is_fine = people >= max(rows / 20, 2 * _FEW_PEOPLE)
-        if _PERSON_NAME.fullmatch(column.name) or (
-            is_fine and any(_fixes(column, o) for o in others)
-        ):
+        if _DATE_NAME.search(column.name) or any(map(_DATE_OR_FRACTION.match, column.texts[:100])):
+            continue
+        if _PERSON_NAME.fullmatch(column.name) or _behaves_like_an_id(column, columns):
             text = (
                 f"The column {column.name!r} looks like a repeated id: {rows:,} rows hold "
                 f"{people:,} different values. If those are people, each one's rows were split "
                 "between members and non-members, which understates leakage and flatters accuracy. "
                 f"Set data.group to {column.name!r}."
             )
-            return [warning("repeated_id", text, column=column.name, rows=rows, people=people)]
-    return []
+            fields = {"rows": rows, "people": people}
+            notices.append(warning("repeated_id", text, column=column.name, **fields))
+    return notices
+
+
+def _behaves_like_an_id(column: Column, columns: Sequence[Column]) -> bool:
+    """Whether its values are many, about equally frequent, and settle another column's."""
+    if len(column.texts) < max(len(column.codes) / 20, 2 * _FEW_PEOPLE):
+        return False
+    # Of a measurement, the middling values repeat much more often than the others.
+    if column.counts.max() > _MOST_ROWS * np.median(column.counts):
+        return False
+    others = itertools.islice((other for other in columns if other is not column), 50)
+    return any(_fixes(column, other) for other in others)
 
 
 def _fixes(column: Column, other: Column) -> bool:
@@ -225,4 +245,9 @@ def _fixes(column: Column, other: Column) -> bool:
     agrees = np.diff(other.codes[order])[same] == 0
     by_chance = np.sum((other.counts / len(order)) ** 2)
     is_coarser = 2 * len(other.texts) < len(column.texts)
-    return bool(is_coarser and by_chance < 0.8 and len(agrees) >= 30 and agrees.mean() > 0.995)
+    if not (is_coarser and by_chance < 0.8 and len(agrees) >= 30 and agrees.mean() > 0.995):
+        return False
+    # An age settles its age group too, but each of those is one stretch of ages.
+    numbers = np.array([as_number(text) or 0 for text in column.texts])[column.codes]
+    changes = np.count_nonzero(np.diff(other.codes[np.argsort(numbers, stable=True)]))
+    return bool(not numbers.any() or changes > 2 * len(other.texts))
