@@ -385,7 +385,7 @@ def plan_audit(
     given = {
         "model": path or "variables",
         "members": source,
-        "non_members": non_members and loading.name_of(settings, non_members),
+        "non_members": None if non_members is None else loading.name_of(settings, non_members),
         "shadows": shadows and str(shadows),
     }
     return lambda place: publishing.audit(place, gather, given, devices.describe())

@@ -95,6 +95,7 @@ def plan_protection(
     # A checkpoint has an input for every category, and was trained on their exact scales.
     statistics = Unpooled(settings.data.min_people) if is_trained else None
     task = loading.load_task(settings, data, statistics=statistics)
+    loading.require_people(task)
     if tuned:
         task, assumed = hub.with_its_classes(task, tuned)
         notices += assumed

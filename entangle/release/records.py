@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from entangle.audit.splits import Splits, numbered, rows_of_each
+from entangle.data.people import spelled_like
 from entangle.engine.stages import Data
 from entangle.errors import UsageError
 from entangle.measure.one_model import AuditedRecords
@@ -100,6 +101,9 @@ def read_like(settings: Settings, given: Source, like: Task) -> tuple[Task, list
             f"The held-out records are {further}, and the training records {own}. "
             "Prepare both in the same way."
         )
+    if task.dataset.people is not None and like.dataset.people is not None:
+        people = spelled_like(task.dataset.people, like.dataset.people)
+        task.dataset = dataclasses.replace(task.dataset, people=people)
     task, notices = task.in_terms_of(like.answers)
     if like.dataset.layout:  # Such as the categories that the model has never seen.
         for notice in task.dataset.notices:

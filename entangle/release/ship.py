@@ -60,7 +60,8 @@ def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT)
         raise UsageError(f"Cannot hold out {held_out!r} of the pool. Give a share below 1, or 0.")
     published = training.for_publishing(study.plan.settings, study.data, study.task, study.arm)
     task = published.task
-    roles = _draw_rows(study, task, held_out, privately=bool(published.noisy)).roles(task)
+    rows = _draw_rows(study, task, held_out, privately=bool(published.noisy))
+    roles = rows.roles(task)
     arm = study.arm_for(task, roles.data, published.counts(roles))
     with training.new_folder(output) as draft:
         say(loading.describe(task, study.plan.source))
@@ -68,10 +69,9 @@ def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT)
         fitting = arm.model.procedure
         estimator = None
         if isinstance(fitting, FitEstimator):
-            members = roles.members.examples
-            estimator = fitting.fit_one(members)
+            estimator = fitting.fit_one(rows.members)
             serving.write(draft, task, arm, None)
-            model = fitting.read_one(estimator, members[1], reading.readings.data)
+            model = fitting.read_one(estimator, roles.members.examples[1], reading.readings.data)
         else:
             model = training.train(arm, draft).one(arm.model)
         summary = _summary(study, arm, roles, held_out, _audit(study, arm, roles, reading, model))

@@ -16,7 +16,7 @@ from entangle.engine.stages import Data, Stage
 from entangle.errors import UsageError, choose
 from entangle.measure.one_model import AuditedRecords, Shadows, read_model
 from entangle.numerics import trees
-from entangle.plan import architecture
+from entangle.plan import architecture, loading
 from entangle.plan.arm import Arm
 from entangle.plan.base_model import Counts
 from entangle.plan.plan import Plan, plan_study
@@ -238,8 +238,10 @@ def reopen(
     result = choose("arm", name, searched | run.results.arms)
     if result.error:
         raise UsageError(result.error)
-    if data is None and config.data.source == "arrays":
-        raise UsageError(f"The study in {folder} ran on arrays. From Python, pass them as data.")
+    if data is None and config.data.source in loading.IN_MEMORY:
+        raise UsageError(
+            f"The study in {folder} ran on {config.data.source}. From Python, pass data=."
+        )
     config = _without_lost_arms(config, name)
     plan = plan_study(config, data, scenarios.METHODS)
     earlier = "wbc" in plan.attacks and legacy.with_its_own_attacks(config, run.results)

@@ -1,5 +1,6 @@
 """Runs one study, from its plan to its published findings."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -15,6 +16,7 @@ from entangle.audit import inspection
 from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
+from entangle.errors import UsageError
 from entangle.measure import assessment
 from entangle.measure.findings import Findings, measure
 from entangle.measure.trial import Trial
@@ -50,6 +52,7 @@ def checked_plan(config: ConfigDict, data: Source | None = None) -> Plan:
 def run(plan: Plan, folder: Path) -> Findings:
     """Computes what the workdir lacks, and publishes the results in it."""
     hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
+    hosts.by_leader(lambda: _require_people(plan, folder))
     with workdir.claim(folder):
         say(loading.describe(plan.task, plan.source))
         say(f"Auditing {_size(plan)}, on {devices.describe()}.")
@@ -113,12 +116,23 @@ def estimate(plan: Plan, folder: Path) -> str:
     )
 
 
+def _require_people(plan: Plan, folder: Path) -> None:
+    """A study that has run on these records before goes on, and keeps its warning."""
+    try:
+        loading.require_people(plan.task)
+    except UsageError:
+        with contextlib.suppress(UsageError):
+            if workdir.read(folder).results.data.fingerprint in (None, plan.task.fingerprint):
+                return
+        raise
+
+
 def _origin(plan: Plan) -> tuple[object, ...]:
     code = [path for path in files.files_in(_PACKAGE) if path.suffix != ".pyc"]
     return (
         plan.settings.resolved(),
         str(Path.cwd()),
-        dataclasses.replace(plan.task.dataset, tokenizer=None),
+        dataclasses.replace(plan.task.dataset, tokenizer=None, original=None),
         [arm.model.key for arm in plan.arms.values()] + [plan.inspection.key],
         [files.checksum(path) for path in code],
         workdir.versions() | {name: importlib.metadata.version(name) for name in _LIBRARIES},
