@@ -208,6 +208,12 @@ def forget_digests():
 
 
 @pytest.fixture
+def no_shadows(monkeypatch):
+    """Skips the shadows of `protect` and of an audit of one model, which are most of their time."""
+    monkeypatch.setattr("entangle.study.shadows.are_wanted", lambda _: False)
+
+
+@pytest.fixture
 def no_report(monkeypatch):
     """Skips drawing the page, which is most of a tiny study's time."""
     monkeypatch.setattr("entangle.report.page.render", lambda *_: "")

@@ -146,7 +146,7 @@ class Membership(abc.ABC):
 
     @functools.cached_property
     def keeps_people_whole(self) -> bool:
-        """Whether there are people, and each target has either all of a person's records or none."""
+        """Whether there are people, and each target has all of a person's records or none."""
         if self.people is None:
             return False
         _, first, person = np.unique(self.people, return_index=True, return_inverse=True)

@@ -34,7 +34,6 @@ from entangle.weights import hub
 
 #: A model's config may be that of a whole study, and say where records were that are now given.
 _PASSED_OVER = *one_model.OF_A_STUDY, "data.", "train.", "score.", "rewind.", "finetune."
-_NO_SHADOWS = "The audit trains no shadows."
 
 
 class Audit(NamedTuple):
@@ -43,12 +42,12 @@ class Audit(NamedTuple):
     Attributes:
         gather: Gets the evidence, given a folder in which to keep any shadows that it trains.
         given: What it is of, for `config.json`.
-        cost: Says what it takes.
+        shadows: Those that it trains, if any.
     """
 
     gather: Callable[[Path], Evidence]
     given: Json
-    cost: str
+    shadows: Plan | None
 
     def run(self, folder: Path) -> Results:
         """Attacks the model, and publishes the results in a workdir."""
@@ -139,7 +138,7 @@ def plan_audit(
         "non_members": None if non_members is None else loading.name_of(settings, non_members),
         "shadows": study and str(study),
     }
-    return Audit(gather, given, shadowing.cost(plan) if plan else _NO_SHADOWS)
+    return Audit(gather, given, plan)
 
 
 def _has_recipe(sources: Sources, config: ConfigDict | None, flags: Mapping[str, object]) -> bool:
@@ -177,8 +176,11 @@ def _of_estimator(
     non_members: Source | None,
     with_shadows: bool,
 ) -> Audit:
-    if non_members is None:
-        raise UsageError("Pass some records that the model never trained on, as non_members.")
+    if members is None or non_members is None:
+        raise UsageError(
+            "Pass the records that the estimator was fitted on as members, and like ones that it "
+            "never saw as non_members."
+        )
     source = loading.name_of(settings, members)
     task, is_member = loading.load_both(settings, members, non_members)
     audited = AuditedRecords.of(task, is_member=True)._replace(is_member=is_member)
@@ -195,15 +197,14 @@ def _of_estimator(
     options = Options.of(settings)
     utility = task.judged_by(settings.audit.utility)[0].name
     notices += settings.refuse_unused(_PASSED_OVER)
-    cost = shadowing.cost(plan) if with_shadows else _NO_SHADOWS
 
     def gather(store: Path) -> Evidence:
         say(loading.describe(task, source))
         fitting = cast(FitEstimator, plan.arms[OUTSIDE_ARM].model.procedure)
         read = fitting.read_one(fitted, task.dataset.labels[is_member], plan.readings.data)
         target = Target(ArmResult(Role.CONTROL), Responses.among(read, "pool"), {})
-        say(cost)
         if with_shadows:
+            say(shadowing.cost(plan))
             [trained] = shadowing.train(plan, store)
             target = target._replace(shadows=trained.beside(read)[1])
         return one_model.evidence_of(
@@ -219,7 +220,7 @@ def _of_estimator(
 
     non_member_source = loading.name_of(settings, non_members)
     given = {"model": type(fitted).__name__, "members": source, "non_members": non_member_source}
-    return Audit(gather, given, cost)
+    return Audit(gather, given, plan if with_shadows else None)
 
 
 def _sampled(audited: AuditedRecords, plan: Plan | None) -> list[Notice]:

@@ -69,11 +69,6 @@ class Protection:
     shadows: Plan | None
     notices: list[Notice]
 
-    @property
-    def cost(self) -> str:
-        """Says what its audit takes."""
-        return shadowing.cost(self.shadows) if self.shadows else "The audit trains no shadows."
-
 
 def plan_protection(
     config: ConfigDict,
@@ -106,6 +101,7 @@ def plan_protection(
     # A checkpoint has an input for every category, and was trained on their exact scales.
     statistics = Unpooled(settings.data.min_people) if is_trained else None
     task = loading.load_task(settings, data, statistics=statistics)
+    loading.require_people(task)
     if tuned:
         task, assumed = hub.with_its_classes(task, tuned)
         notices += assumed
@@ -169,7 +165,7 @@ def protect(protection: Protection, output: Path, keep: Path | None = None) -> P
         kept = keep and stack.enter_context(training.new_folder(keep, "--keep", private=True))
         say(loading.describe(arm.base_model.task, protection.source))
         if protection.shadows:
-            say(protection.cost)
+            say(shadowing.cost(protection.shadows))
         store = training.train(arm, draft, protection.given, with_base=True)
         summary = _summary(protection, store)
         training.seal(draft, FILE, summary, arm.base_model.task)

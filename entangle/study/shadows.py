@@ -203,8 +203,10 @@ def plan_shadows(
     return plan
 
 
-def cost(plan: Plan) -> str:
+def cost(plan: Plan | None) -> str:
     """Says what training some shadows takes, and how to decline."""
+    if not plan:
+        return "The audit trains no shadows."
     count = len(plan.models)
     size = cast(Subsets, plan.assignment).size
     opening = f"The audit trains {count} shadow models, each on {size:,} of the records."

@@ -29,7 +29,7 @@ from entangle.report import terminal
 from entangle.results import Results
 from entangle.study.run import checked_plan
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 KEY = jax.random.key(0)
 RNG = np.random.RandomState(0)

@@ -10,6 +10,7 @@ import pytest
 import entangle
 from entangle import cli, scenarios
 from entangle.engine.stages import digest
+from entangle.release.audit import plan_audit
 from entangle.release.protect import plan_protection
 from entangle.settings.fields import FIELDS
 from entangle.store import checkpoints
@@ -126,7 +127,7 @@ def test_protect(home, monkeypatch):
 
     def planned(fields):
         small = {"data.source": f"{home}/members.csv", "data.label": "kind", "model.widths": (8,)}
-        protection = plan_protection(config_with(small | fields), fields)
+        protection = plan_protection(config_with(small | fields), fields, shadows=False)
         roles = protection.roles
         return (
             protection.arm.model.key,
@@ -145,8 +146,9 @@ def test_audit_of_a_model(home, tmp_path, command, model):
         own = {"data.label": "kind", "model.widths": (8,)} if model == "checkpoint" else {}
         fields = own | {"data.source": home / "members.csv"} | fields
         flags = [f"--config.{path}={value}" for path, value in fields.items()]
+        places = f"--workdir={tmp_path}", "--shadows=none"
         others = f"--non_members={home / 'others.csv'}"
-        if command("audit", home / model, others, f"--workdir={tmp_path}", *flags)[0] == 2:
+        if command("audit", home / model, others, *places, *flags)[0] == 2:
             raise entangle.UsageError
         return json.loads((tmp_path / "results.json").read_text())
 
@@ -177,6 +179,21 @@ def test_a_command_that_has_its_settings_takes_no_others(home, monkeypatch, argu
     assert not (home / "out").exists()
 
 
+def test_the_shadows_of_a_checkpoint(home):
+    def planned(fields):
+        small = {"data.source": f"{home}/members.csv", "data.label": "kind", "model.widths": (8,)}
+        flags = small | fields
+        plan = plan_audit(home / "checkpoint", None, flags, non_members=home / "others.csv").shadows
+        layout = resources.Layout.fit(plan)
+        keys = [stage.key for stage in plan.stages_of("shadows")]
+        return keys, plan.models, layout.devices, layout.per_device
+
+    # The test above shows that the others shape the audit itself.
+    of_the_audit = {"audit.by", "audit.resamples", "audit.utility"}
+    paths = [path for path in FIELDS if not path.startswith(("data.", "model."))]
+    assert set(ignored(planned, paths)) == of_the_audit
+
+
 def test_protect_reports_by_column_and_keeps_that_out_of_the_folder(home, tmp_path):
     fields = {"data.label": "kind", "train.epochs": 1, "finetune.epochs": 1, "score.steps": 1}
     config = config_with(SMALL | fields | {"audit.by": ("ward",), "audit.attacks": ("loss",)})
@@ -189,7 +206,7 @@ def test_protect_reports_by_column_and_keeps_that_out_of_the_folder(home, tmp_pa
 @pytest.mark.usefixtures("no_report")
 def test_a_studys_attacks_never_leave_one_model_with_the_weakest(home):
     config = config_with({"audit.attacks": ("loss", "lira")})
-    audit = entangle.audit_model(home / "shipped", config)["audit"]
+    audit = entangle.audit_model(home / "shipped", config, shadows=False)["audit"]
     assert ({"quantile", "white_kkt"} < {*audit["attacks"]}, [*audit["skipped"]]) == (
         True,
         ["lira"],

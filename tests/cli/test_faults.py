@@ -13,7 +13,7 @@ from entangle import cli, files
 from entangle.engine import chunks
 from entangle.store import snapshots
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 
 def results(folder):

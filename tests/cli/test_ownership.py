@@ -18,7 +18,7 @@ from entangle import files
 from entangle.release.export import FORMATS
 from entangle.store import ownership
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report", "no_shadows")]
 
 THEIRS = {
     "records.csv": "row,label,age\n1,yes,40\n",
@@ -58,7 +58,12 @@ def outputs(tmp_path, reference_outputs):
 @pytest.fixture
 def untrained(table):
     settings = {"data.source": table, "data.label": "kind", "model.widths": "()", "train.epochs": 0}
-    return ["protect", "--arm=undefended", *(f"--config.{k}={v}" for k, v in settings.items())]
+    return [
+        "protect",
+        "--arm=undefended",
+        "--shadows=none",
+        *(f"--config.{k}={v}" for k, v in settings.items()),
+    ]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from entangle import UsageError, files
 from entangle.store import checkpoints
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 #: Holds a draft as `protect` does, until it is killed.
 HOLDER = """

@@ -14,7 +14,7 @@ from entangle.models import GPT2, pretrained
 from entangle.plan import loading
 from entangle.settings.config import Settings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 WORDS = ["<s>", "?", *"abcdefgh"]
 

@@ -26,7 +26,7 @@ from entangle.plan.architecture import Architecture
 from entangle.store import checkpoints
 from entangle.weights import reader
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 X = np.random.default_rng(0).normal(size=(60, 4)).astype("f")
 

@@ -13,7 +13,7 @@ from entangle.store import workdir
 from entangle.study.run import checked_plan
 from entangle.study.run import run as run_plan
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report", "no_shadows")]
 
 
 def flat(tree):

@@ -18,7 +18,7 @@ from entangle.settings.config import Settings
 from entangle.store import checkpoints, workdir
 from entangle.study.run import checked_plan
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 
 def defense(loss, **fields):

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict
 import entangle
 from entangle.store import checkpoints
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 MODULE = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(3)])
 Y = np.arange(120) % 3

@@ -14,7 +14,7 @@ from entangle.models.classifiers import MLP
 from entangle.store import checkpoints
 from entangle.study.run import checked_plan
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shadows")]
 
 
 @pytest.fixture

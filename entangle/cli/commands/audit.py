@@ -12,6 +12,7 @@ from entangle.release.audit import plan_audit
 from entangle.results import Results
 from entangle.settings.config import default_config
 from entangle.store import buckets
+from entangle.study.shadows import cost
 
 _OF_OUTPUTS = "attacks", "values", "target"
 _OF_A_MODEL = "members", "non_members", "shadows", "arm", "initial"
@@ -72,6 +73,6 @@ def command(arguments: Sequence[str]) -> bool:
     options["shadows"] = False if values.shadows == "none" else values.shadows
     audit = plan_audit(sources[0], config, fields, **options)
     if values.dry_run:
-        print(audit.cost)
+        print(cost(audit.shadows))
         return True
     return close(audit.run(folder), folder, started)

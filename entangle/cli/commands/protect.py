@@ -10,6 +10,7 @@ from entangle.errors import UsageError
 from entangle.release.protect import plan_protection, protect
 from entangle.report import terminal
 from entangle.settings.config import default_config
+from entangle.study.shadows import cost
 
 
 def command(arguments: Sequence[str]) -> bool:
@@ -50,7 +51,7 @@ def command(arguments: Sequence[str]) -> bool:
         shadows=not values.shadows,
     )
     if values.dry_run:
-        print(protection.cost)
+        print(cost(protection.shadows))
         return True
     summary = protect(protection, output, files.local_path(values.keep) if values.keep else None)
     print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
