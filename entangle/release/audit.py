@@ -14,7 +14,7 @@ from entangle.engine.stages import Data, Workload
 from entangle.errors import UsageError, choose
 from entangle.measure import one_model
 from entangle.measure.evidence import OUTSIDE_ARM, Evidence
-from entangle.measure.one_model import AuditedRecords, Options, Target
+from entangle.measure.one_model import AuditedRecords, Options, Shadows, Target
 from entangle.messages import Notice, note
 from entangle.plan import architecture, loading
 from entangle.plan.estimators import FitEstimator
@@ -106,6 +106,7 @@ def plan_audit(
 
     def gather(store: Path) -> Evidence:
         say(loading.describe(task, source))
+        beside: Shadows | None
         if plan:
             say(shadowing.cost(plan))
             [trained] = shadowing.train(plan, store)
