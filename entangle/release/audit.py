@@ -405,7 +405,9 @@ def _locate(
     study = None
     if place:
         arm = arm or (folder.summary["arm"] if folder else None)
-        study = finished.reopen(place, config, flags, data=data, arm=arm)
+        study = finished.reopen(
+            place, config, flags, data=data, arm=arm, changeable=("audit.by", "audit.resamples")
+        )
         settings = study.plan.settings
         if study.arm.recipe is None:
             raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")

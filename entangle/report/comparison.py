@@ -226,7 +226,7 @@ def _setup(workdir: Workdir) -> dict[str, str]:
 def _other_training(workdirs: list[Workdir]) -> dict[str, dict[str, str]]:
     """The same for the settings that differ: the config's, and those of arms of the same name."""
     settings: dict[str, dict[str, object]] = {}
-    for each in workdirs:
+    for each in (each for each in workdirs if each.results.data.records):  # Only studies train.
         for section in ("model", "train"):
             for key, value in (each.provenance["config"].get(section) or {}).items():
                 settings.setdefault(f"{section}.{key}", {})[each.name] = value

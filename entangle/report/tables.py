@@ -158,7 +158,7 @@ def privacy(results: Results) -> Table:
 
 def white_box(results: Results, additions: Additions) -> Table:
     """Whether having the weights and the mask helps an attacker."""
-    words = {-1: "does worse", 0: "does not clearly help", 1: "helps"}
+    words = {-1: "lowers the AUC", 0: "does not clearly raise the AUC", 1: "raises the AUC"}
     arms = (results.frontier.candidates if results.frontier else {}) | results.measured
     rows = [
         [

@@ -93,8 +93,9 @@ def shipment_text(summary: Shipped) -> str:
     opening = f"This model was trained by the recipe of the arm {summary.arm}."
     if summary.audit:
         opening += (
-            f" It was tested on {summary.audit.non_members:,} held-out records. Leakage is the "
-            "worst case over the attacks, and brackets are 95% intervals."
+            f" It was tested on {summary.audit.non_members:,} held-out records, and attacked on "
+            f"those and {summary.audit.members:,} of its own. Leakage is the worst case over the "
+            "attacks, and brackets are 95% intervals."
         )
     paragraphs = [
         opening,

@@ -158,8 +158,8 @@ class FinishedStudy:
         """Queries a model and the study's own on any records, for the offline attacks.
 
         `own` has the same records in the model's encoding. Of each pair of shadows, a record gets
-        the one that did not train on it. Every record then has as many, so their number cannot tell
-        who is in the pool.
+        the one that did not train on it, or outside the pool, one at random. So neither their
+        number nor their choice can tell who is in the pool.
         """
 
         def signal(reading: Reading, variables: Variables, records: Examples) -> np.ndarray:
@@ -170,8 +170,10 @@ class FinishedStudy:
         stored = Reading(self.plan.readings, self.arm)
         shadows = [signal(stored, self.variables(model), records) for model in self.models]
         places = _places_in(self._pool, _joined(records, stored.readings.data.test))
-        first_saw = self.plan.design(self.models).is_member[::2, places] & (places >= 0)
-        unseen = np.where(first_saw[..., None], shadows[1::2], shadows[::2])
+        first_saw = self.plan.design(self.models).is_member[::2, places]
+        coins = np.random.RandomState(0).rand(*first_saw.shape) < 0.5
+        takes_second = np.where(places >= 0, first_saw, coins)
+        unseen = np.where(takes_second[..., None], shadows[1::2], shadows[::2])
         values = np.concatenate([signal(reading, variables, own)[None], unseen])
         count = len(records[1])
         labels = np.zeros(len(places), int)
@@ -226,13 +228,21 @@ def reopen(
     *,
     data: Source | None = None,
     arm: str | None = None,
+    changeable: Collection[str] = (),
 ) -> FinishedStudy:
     """Plans a study as it ran. By default the arm is the search's choice.
 
-    `code` and `flags` are as in `workdir.amended`.
+    `code` and `flags` are as in `workdir.amended`. The flags may say where the data is now, and
+    set the fields in `changeable`, which the caller must then use.
     """
     run = workdir.read_study(folder)
-    config = _config_of(run, code, flags or {})
+    flags = flags or {}
+    for path in flags.keys() - {*_PLACES, *changeable}:
+        raise UsageError(
+            f"{path} is set, but the recipe must stay as it was audited. To change it, run the "
+            "study again."
+        )
+    config = _config_of(run, code, flags)
     name = arm or _default_arm(folder, run.results)
     searched = run.results.frontier.candidates if run.results.frontier else {}
     result = choose("arm", name, searched | run.results.arms)
@@ -245,7 +255,7 @@ def reopen(
     earlier = "wbc" in plan.attacks and legacy.with_its_own_attacks(config, run.results)
     if earlier:
         plan = plan_study(earlier, data, scenarios.METHODS)
-    plan.settings.refuse_unused(EVERY_FIELD, flags or {})
+    plan.settings.refuse_unused(EVERY_FIELD, flags.keys() - changeable)
     plan = plan.as_stored_in(run.store)
     study = FinishedStudy(run, data, plan, choose("arm", name, plan.arms), result)
     change = _change_since(study)
@@ -257,12 +267,6 @@ def reopen(
 def _config_of(
     run: workdir.FinishedRun, code: ConfigDict | None, flags: Mapping[str, object]
 ) -> ConfigDict:
-    for path in flags:
-        if path not in _PLACES:
-            raise UsageError(
-                f"{path} is set, but the recipe must stay as it was audited. To change it, run "
-                "the study again."
-            )
     stored = run.config
     ran_in = Path(run.provenance.get("directory", Path.cwd()))
     source = ran_in / stored.data.source

@@ -172,7 +172,8 @@ def test_audit_of_a_model(home, tmp_path, command, model):
 )
 def test_a_command_that_has_its_settings_takes_no_others(home, monkeypatch, arguments):
     monkeypatch.chdir(home)
-    for path in FIELDS:
+    own = {"audit.by", "audit.resamples"} if "--shadows" in arguments else set()
+    for path in FIELDS.keys() - own:
         assert cli.status_of([*arguments.split(), f"--config.{path}={value_for(path)}"]) == 2, path
     assert not (home / "out").exists()
 

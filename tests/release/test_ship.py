@@ -21,6 +21,7 @@ from entangle.results import OneModel, Protected, Shipped
 from entangle.stats.intervals import Interval
 from entangle.store import checkpoints
 from entangle.study.finished import reopen
+from entangle.tasks.utility import Responses
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
@@ -215,6 +216,31 @@ def test_outside_the_pool_the_shadows_cannot_tell_who_is_in_it(home):
     assert "lira" not in results["audit"]["attacks"]
     for attack in ("lira_offline", "rmia_offline"):
         assert auc(results, attack) == pytest.approx(0.5, abs=0.05)
+
+
+def test_inside_and_outside_the_pool_a_record_gets_either_shadow_of_a_pair(home, monkeypatch):
+    study = reopen(home / "run", arm="undefended")
+    pool = study.plan.readings.data.pool
+    records = np.concatenate([pool[0], pool[0] + 1]), np.tile(pool[1], 2)
+
+    def by_parity(task, network, model, records):
+        return Responses(np.full((len(records[1]), 1), model % 2))
+
+    monkeypatch.setattr("entangle.study.finished.FinishedStudy.variables", lambda _, model: model)
+    monkeypatch.setattr("entangle.study.finished.read_model", by_parity)
+    shadows = study.shadows_elsewhere(study.reading_of(study.task), 0, records, records)
+    for side in np.split(shadows.signals.records[1:], 2, axis=1):
+        assert side.mean() == pytest.approx(0.5, abs=0.06)
+
+
+def test_an_audit_with_a_studys_shadows_takes_its_own_resamples_and_can_be_compared(
+    home, command, tmp_path
+):
+    shadows = f"--shadows={home / 'run'}", "--config.audit.resamples=123"
+    entangle.ship(home / "run", tmp_path / "model", arm="undefended")
+    assert command("audit", tmp_path / "model", *shadows, f"--workdir={tmp_path / 'own'}")[0] == 0
+    assert json.loads((tmp_path / "own/results.json").read_text())["audit"]["resamples"] == 123
+    assert command("compare", home / "run", tmp_path / "own", f"--output={tmp_path}/both")[0] == 0
 
 
 def test_a_studys_own_model_leaks_as_much_as_the_study_found(home, tmp_path):

@@ -42,5 +42,5 @@ def command(arguments: Sequence[str]) -> bool:
         without_members=values.without_members,
     )
     summary = protect(protection, output, files.local_path(values.keep) if values.keep else None)
-    print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is {output / 'model'}")
+    print(f"\n{terminal.protection_text(summary)}\n\nThe defended model is in {output}")
     return True
