@@ -15,7 +15,7 @@ from entangle.errors import UsageError, choose
 from entangle.measure import one_model
 from entangle.measure.evidence import OUTSIDE_ARM, Evidence
 from entangle.measure.one_model import AuditedRecords, Options, Shadows, Target
-from entangle.messages import Notice, note
+from entangle.messages import Notice, note, notes_among
 from entangle.plan import architecture, loading
 from entangle.plan.estimators import FitEstimator
 from entangle.plan.plan import Plan
@@ -105,7 +105,7 @@ def plan_audit(
     path = str(model) if isinstance(model, str | os.PathLike) else None
 
     def gather(store: Path) -> Evidence:
-        say(loading.describe(task, source))
+        say("\n".join([loading.describe(task, source), *notes_among(sources.notices)]))
         beside: Shadows | None
         if plan:
             say(shadowing.cost(plan))

@@ -44,6 +44,8 @@ _OF_THE_AUDIT = (
     *("seed", "audit.attacks", "audit.by", "audit.models", "audit.resamples", "audit.utility"),
     *("audit.white_box", "audit.label_only", "run.devices", "run.models_per_device"),
 )
+#: With a study's shadows, only these can differ from the study's.
+_OF_ITS_FIGURES = "audit.by", "audit.resamples"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -343,7 +345,9 @@ def locate(
     study = None
     if place:
         arm = arm or (folder.summary["arm"] if folder else None)
-        study = finished.reopen(place, config, flags, data=data, arm=arm)
+        study = finished.reopen(
+            place, config, flags, data=data, arm=arm, changeable=_OF_ITS_FIGURES
+        )
         settings = study.plan.settings
         if study.arm.recipe is None:
             raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
