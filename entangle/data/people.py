@@ -3,6 +3,7 @@
 import decimal
 import re
 import unicodedata
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -35,6 +36,11 @@ def one_spelling(ids: np.ndarray) -> np.ndarray:
         UsageError: If the ids are numbers that have been rounded.
     """
     spellings, first, codes = np.unique(ids, return_index=True, return_inverse=True)
+    for text in map(_bare, spellings.tolist()):
+        if _SCIENTIFIC.fullmatch(text) and _is_rounded(text):
+            raise UsageError(
+                f"The id {text!r} is a number that a spreadsheet has rounded, {_REMEDY}"
+            )
     keys = [_key(text) for text in spellings.tolist()]
     long = sorted({key for key in keys if key.isdecimal() and len(key) > _DIGITS_KEPT})
     if len(long) >= _MANY_IDS and not any(key[_DIGITS_KEPT:].strip("0") for key in long):
@@ -53,25 +59,29 @@ def spelled_like(ids: np.ndarray, known: np.ndarray) -> np.ndarray:
     return one_spelling(np.concatenate([known, ids]))[len(known) :]
 
 
-def _key(text: str) -> str:
-    """What is the same in all spellings of an id."""
+def count_people(spellings: Iterable[str]) -> int:
+    """Returns how many people have these ids."""
+    return len(set(map(_key, spellings)))
+
+
+def _bare(text: str) -> str:
     visible = (c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf")
     # These marks keep a spreadsheet from taking an id for a number.
-    bare = "".join("".join(visible).split()).removeprefix("=").strip("'\"")
+    return "".join("".join(visible).split()).removeprefix("=").strip("'\"")
+
+
+def _key(text: str) -> str:
+    """What is the same in all spellings of an id."""
+    bare = _bare(text)
     if _SCIENTIFIC.fullmatch(bare):
-        return _written_out(bare)
+        return f"{decimal.Decimal(bare.replace(',', '.')).normalize():f}"
     if _GROUPED.fullmatch(bare):
         bare = re.sub("[,'’]", "", bare)
     whole = _WHOLE.fullmatch(bare)
     return whole[1].lstrip("0") or "0" if whole else bare.casefold()
 
 
-def _written_out(text: str) -> str:
+def _is_rounded(text: str) -> bool:
     number = decimal.Decimal(text.replace(",", "."))
     unwritten = number.adjusted() + 1 - len(number.as_tuple().digits)
-    is_rounded = unwritten >= (1 if "E" in text else _MANY_ZEROS)
-    if is_rounded or number > 2**53:
-        raise UsageError(
-            f"The id {text!r} is a number that a spreadsheet or a program has rounded, {_REMEDY}"
-        )
-    return f"{number.normalize():f}"
+    return unwritten >= (1 if "E" in text else _MANY_ZEROS) or number > 2**53

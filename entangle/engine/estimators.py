@@ -3,8 +3,6 @@
 An estimator is sent to the workers in memory. Only its outputs come back, and nothing else is kept.
 """
 
-from __future__ import annotations
-
 import copy
 import importlib.machinery
 import os
@@ -13,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import cloudpickle
 import joblib
@@ -22,9 +20,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from entangle.errors import cause_of
-
-if TYPE_CHECKING:  # A worker would spend seconds on importing JAX.
-    from entangle.types import Inputs
+from entangle.types import Inputs
 
 #: A probability of zero is raised to this, or to half of the least other, whichever is lower.
 ZERO = 1e-3

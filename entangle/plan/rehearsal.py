@@ -21,7 +21,7 @@ from scipy import special, stats
 from entangle.components import is_plain
 from entangle.data.tables.formats import is_frame
 from entangle.engine import estimators
-from entangle.engine.estimators import SupportsFit
+from entangle.engine.estimators import Queries, SupportsFit
 from entangle.errors import UsageError, cause_of
 from entangle.plan import forms
 from entangle.plan.forms import PROBES, Form
@@ -143,7 +143,31 @@ def _taken_by(
             f"{what} is fitted, and fails on these records: {failures[0]}. Give them as it saw "
             "them, as DataFrames or arrays, or put its preprocessing into a Pipeline with it."
         )
-    return [form for form, failure in zip(candidates, failures, strict=True) if not failure]
+    taken = [form for form, failure in zip(candidates, failures, strict=True) if not failure]
+    if _knows_only_padded(fitted, taken[0], rows):
+        raise UsageError(
+            f"{what} was fitted on words that start with a space, as pandas reads them after a "
+            "comma and a space, and does not know these. Pass the DataFrames that it takes."
+        )
+    return taken
+
+
+def _knows_only_padded(fitted: SupportsFit, form: Form, rows: np.ndarray) -> bool:
+    """Whether it takes the table's words for unknown ones, unless they get a space before them."""
+    inputs = form.inputs(rows)
+    if not is_frame(inputs):
+        return False
+
+    def after(prefix: str) -> np.ndarray:
+        words = inputs.select_dtypes(["object", "string"])
+        changed = inputs.copy()
+        changed[words.columns] = prefix + words
+        seen = np.unique(form.task.dataset.labels)
+        return estimators.outputs_of(fitted, Queries(changed, len(rows)), form.labels, seen).values
+
+    with contextlib.suppress(Exception):  # Then it does not pass over unknown words.
+        return np.allclose(after("~"), after("")) and not np.allclose(after(" "), after(""))
+    return False
 
 
 def _failure(fitted: SupportsFit, form: Form, rows: np.ndarray, *, probed: bool = False) -> str:

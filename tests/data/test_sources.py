@@ -10,7 +10,10 @@ from sklearn.datasets import load_digits
 from entangle.data.sources import reader_for
 from entangle.errors import UsageError
 
-TABLE_OPTIONS = "label id_column header standardize encoding layout charset regression group by drop statistics is_strict"
+TABLE_OPTIONS = (
+    "label id_column header standardize encoding layout charset regression group by drop "
+    "statistics is_strict"
+)
 
 
 def test_digits_are_those_of_scikit_learn():

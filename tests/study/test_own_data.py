@@ -288,6 +288,29 @@ def test_a_fitted_estimator_for_other_data_is_refused(inputs, labels, message):
         planned(RandomForestClassifier(2).fit(inputs, labels), frame[:250], others=frame[250:])
 
 
+def test_a_fitted_pipeline_that_knows_only_padded_words_is_not_given_trimmed_ones(tmp_path):
+    padded = TABLE[[*FEATURES, "ill"]].assign(ward=" " + TABLE.ward)
+    padded.to_csv(tmp_path / "t.csv", index=False)
+    words = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["ward"]))
+    fitted = make_pipeline(words, LogisticRegression()).fit(padded[FEATURES], padded.ill)
+    planned(fitted, padded[:250], others=padded[250:])
+    with pytest.raises(entangle.UsageError, match="start with a space"):
+        planned(fitted, tmp_path / "t.csv", others=tmp_path / "t.csv")
+
+
+def test_a_dataframe_and_its_file_are_one_table(tmp_path):
+    frame = TABLE[[*FEATURES, "ill"]].rename_axis("key").astype({"ward": "category"})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_parquet(tmp_path / "t.parquet", index=False)
+    settings = Settings(config_for(None))
+    sources = frame, (frame[FEATURES], frame.ill), tmp_path / "t.csv", tmp_path / "t.parquet"
+    tasks = [loading.load_task(settings, source) for source in sources]
+    assert len({task.fingerprint for task in tasks}) == 1
+    assert tasks[-1].dataset.original.inputs.dtypes.equals(frame.dtypes)
+    further = loading.load_task(settings, frame[:9].iloc[:, ::-1], tasks[2].encoder)
+    np.testing.assert_array_equal(further.dataset.inputs, tasks[2].dataset.inputs[:9])
+
+
 def test_a_canarys_target_is_another_records_own():
     procedure, _, data = planned(PoissonRegressor(), TABLE[[*NUMBERS, "visits"]], "visits")
     targets = procedure.form.targets(np.arange(400), data.pool[1][::-1])

@@ -11,7 +11,7 @@ import numpy as np
 from entangle.data.arrays import Labels
 from entangle.data.dataset import MOST_SUBGROUPS, naming, subgroup_names
 from entangle.data.limits import require_count
-from entangle.data.people import one_spelling
+from entangle.data.people import count_people, one_spelling
 from entangle.data.tables.cells import LABEL_NAMES, MISSING, Column, Table, normalize_name
 from entangle.data.tables.columns import alphabetical, look_alikes, nearly_unique, positions_in
 from entangle.data.tables.numbers import as_number, flag_words, refuse_infinite
@@ -22,7 +22,10 @@ _CODE = re.compile(r"\d+([.,]\d+)?")
 _ZERO_FRACTION = re.compile(r"[.,]0+$")
 #: A whole number as a program prints it, which adds ".0" as soon as the column has a gap.
 _PRINTED_INTEGER = re.compile(r"(0|-?[1-9]\d*)([.,]0)?")
-_PERSON = r"patient|person|subject|user|customer|client|participant|respondent|student|household"
+_PERSON = (
+    "patient|person|subject|user|customer|client|participant|respondent|student|household|employee"
+    "|member|pid|uid|ptid|patid|u?subj|mrn|ssn|e-?mail"
+)
 _PERSON_NAME = re.compile(
     rf"(?i:(.*[ _.-])?id|({_PERSON})([ _.-]?(id|no|nbr|num|number|key))?)|.*[a-z]I[dD]"
 )
@@ -30,10 +33,15 @@ _PERSON_NAME = re.compile(
 _FEW_PEOPLE = 20
 #: Unless its name says that it is an id, no value has more than so many times the usual rows.
 _MOST_ROWS = 4
-_DATE_NAME = re.compile(r"birth(?!.*id$)|\bdob\b|\bborn\b|date$", re.IGNORECASE)
+#: Names of things that many people share.
+_NO_PERSON = re.compile(
+    r"\b(birth(day|date|year)?|born|dob|date|year|age|zip|postal|post|country|county|state|region|city"
+    r"|district|village|location|school|sch|class|hospital|site|store|product|item|category|type)"
+    r"(id|nr|code)?\b"
+)
 _DATE_OR_FRACTION = re.compile(
     r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[a-z]{3,9})\3\d{2,4}|[a-z]{3,9} \d\d?, \d{4})\b"
-    r"|\d{4}-\d\d-\d\dT|-?\d*[.,]\d*[1-9]\d*$",
+    r"|(19|20)\d\d[01]\d[0-3]\d$|\d{4}-\d\d-\d\dT|-?\d*[.,]\d*[1-9]\d*$",
     re.IGNORECASE,
 )
 
@@ -207,15 +215,16 @@ def repeated_ids(columns: Sequence[Column]) -> list[Notice]:
     """Warns of each column that seems to name people who have several rows."""
     notices = []
     for column in columns:
-        people = len(column.texts)
-        rows = len(column.codes)
-        if not _FEW_PEOPLE <= people <= 0.98 * rows:
+        counts = column.counts[[text.lower() not in MISSING for text in column.texts]]
+        rows = int(counts.sum())
+        # With one value in a quarter of the rows, it is mostly zero or the like.
+        if len(counts) < _FEW_PEOPLE or counts.max() > rows / 4:
             continue
-        if column.counts.max() > rows / 4:  # Such as a column that is mostly zero or empty.
+        is_named = bool(_PERSON_NAME.fullmatch(column.name))
+        if _is_shared(column.name) or not (is_named or _acts_as_id(column, columns)):
             continue
-        if _DATE_NAME.search(column.name) or any(map(_DATE_OR_FRACTION.match, column.texts[:100])):
-            continue
-        if _PERSON_NAME.fullmatch(column.name) or _behaves_like_an_id(column, columns):
+        people = count_people([text for text in column.texts if text.lower() not in MISSING])
+        if people <= 0.98 * rows:
             text = (
                 f"The column {column.name!r} looks like a repeated id: {rows:,} rows hold "
                 f"{people:,} different values. If those are people, each one's rows were split "
@@ -227,9 +236,20 @@ def repeated_ids(columns: Sequence[Column]) -> list[Notice]:
     return notices
 
 
-def _behaves_like_an_id(column: Column, columns: Sequence[Column]) -> bool:
-    """Whether its values are many, about equally frequent, and settle another column's."""
+def _is_shared(name: str) -> bool:
+    """Whether a name such as `zipCode` or `birth_date` is of something that many people share."""
+    words = re.sub("(?<=[a-z])(?=[A-Z])|_", " ", name).lower()
+    is_personal = re.search(rf"\b({_PERSON}) ?(id|no|nbr|num|number|key)\b", words)
+    return bool(_NO_PERSON.search(words) and not is_personal)
+
+
+def _acts_as_id(column: Column, columns: Sequence[Column]) -> bool:
+    """Whether its values are many codes, about equally frequent, that settle another column's."""
     if len(column.texts) < max(len(column.codes) / 20, 2 * _FEW_PEOPLE):
+        return False
+    first = [text for text in column.texts[:100] if text.lower() not in MISSING]
+    are_codes = all(re.search(r"\d", text) for text in first) or "name" in column.name.lower()
+    if not are_codes or any(map(_DATE_OR_FRACTION.match, first)):
         return False
     # Of a measurement, the middling values repeat much more often than the others.
     if column.counts.max() > _MOST_ROWS * np.median(column.counts):
