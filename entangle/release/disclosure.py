@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +37,9 @@ def published(summary: Shipped | Protected) -> Json:
     config = content["config"]
     series = summary.arm.partition(":")[0]
     config["arms"] = _without_folders({n: arm for n, arm in config["arms"].items() if n == series})
+    if content["settings"]["procedure"] == "estimator":
+        content["settings"] = _without_values(content["settings"])
+        config["arms"][series] = _without_values(config["arms"][series])
     for section, name in _PLACES:
         config[section][name] = _without_folders(config[section][name])
     content.pop("held_out_rows", None)
@@ -95,6 +99,17 @@ def recalled(folder: Path, summary: Json, records: Path | None = None) -> Json:
 
 def _note(name: str) -> Path:
     return files.cache_folder() / "models" / f"{name}.json"
+
+
+def _without_values(settings: Json) -> Json:
+    """An estimator's parameters can list the data's own words, as an encoder's categories do."""
+    kept = {}
+    for key, value in settings.items():
+        if isinstance(value, str):
+            kept[key] = re.sub(r"\(.*[^>]", "(...)", value)
+        else:
+            kept[key] = "..." if any(_strings(value)) or isinstance(value, dict) else value
+    return kept
 
 
 def _without_folders(value: object) -> object:
