@@ -291,7 +291,9 @@ class EstimatorDescription:
         layout = Layout(tuple(map(str, names)), indices, None, not isinstance(names[0], int))
         if isinstance(inputs, TableEncoder):
             layout = dataclasses.replace(inputs.layout, features=indices)
-        return FrameEncoder.of(layout, dict(zip(names, dtypes, strict=True)))
+        return FrameEncoder.of(
+            layout, dict(zip(names, dtypes, strict=True)), getattr(inputs, "columns", ())
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,9 @@ from sklearn.svm import SVC
 import entangle
 from entangle import arm
 from entangle.audit.splits import Splits
+from entangle.data.encoder import Notes
 from entangle.plan import estimators, loading
+from entangle.release.serving import EstimatorDescription
 from entangle.settings.arms import arms_of
 from entangle.settings.config import Settings
 
@@ -120,7 +122,8 @@ def test_a_dataframe_keeps_its_types_and_its_categories_stay_private(tmp_path):
     frame = TABLE[[*FEATURES, "ill"]].assign(ill=TABLE.ill == "Yes")
     frame.loc[3, ["ward", "dose"]] = "SECRET", np.nan
     frame = frame.astype({"ward": "category"})
-    config = config_for(HistGradientBoostingClassifier(max_iter=5))
+    listing = FunctionTransformer(lambda rows, wards: rows, kw_args={"wards": ["SECRET"]})
+    config = config_for(make_pipeline(listing, HistGradientBoostingClassifier(max_iter=5)))
     config.audit.models = 4
     config.audit.attacks = ("loss",)
     config.audit.resamples = 100
@@ -128,14 +131,14 @@ def test_a_dataframe_keeps_its_types_and_its_categories_stay_private(tmp_path):
     with pytest.raises(entangle.UsageError, match="ran on a DataFrame"):
         entangle.ship(tmp_path / "run", tmp_path / "out", config)
     model = entangle.ship(tmp_path / "run", tmp_path / "out", config, data=frame)
-    assert model.estimator.is_categorical_.tolist() == [False, False, True]
+    assert model.estimator[-1].is_categorical_.tolist() == [False, False, True]
     assert model.predict(frame).tolist() == model.estimator.predict(frame[FEATURES]).tolist()
     assert not any("SECRET" in file.read_text() for file in (tmp_path / "out").iterdir())
     columns = json.loads((tmp_path / "out/serving.json").read_text())["estimator"]["columns"]
     assert columns == [[0, "age", "int64"], [1, "dose", "float64"], [2, "ward", "category"]]
     with pytest.raises(entangle.UsageError, match="'ward' as a pandas category"):
         model.predict(frame.to_dict("records"))
-    unnamed = HistGradientBoostingClassifier(max_iter=1).fit(np.eye(3), [False, True, True])
+    unnamed = make_pipeline(LogisticRegression()).fit(np.eye(3), [False, True, True])
     with pytest.raises(entangle.UsageError, match="in another form"):
         entangle.load(tmp_path / "out", estimator=unnamed)
 
@@ -309,6 +312,17 @@ def test_a_dataframe_and_its_file_are_one_table(tmp_path):
     assert tasks[-1].dataset.original.inputs.dtypes.equals(frame.dtypes)
     further = loading.load_task(settings, frame[:9].iloc[:, ::-1], tasks[2].encoder)
     np.testing.assert_array_equal(further.dataset.inputs, tasks[2].dataset.inputs[:9])
+
+
+def test_numbers_as_people_write_them_reach_an_estimator_as_numbers(tmp_path):
+    text = "cost;weight;flag;ill\n(3,5);70 kg;TRUE;a\n$2,25;81 kg;FALSE;b\n?;9 kg;TRUE;a\n"
+    (tmp_path / "t.csv").write_text(text)
+    procedure, _, data = planned(DummyClassifier(), tmp_path / "t.csv")
+    expected = {"cost": [-3.5, 2.25, np.nan], "weight": [70.0, 81, 9], "flag": [True, False, True]}
+    pd.testing.assert_frame_equal(procedure.form.inputs(np.arange(3)), pd.DataFrame(expected))
+    encoder = EstimatorDescription.of(procedure, data.pool[1]).encoder(procedure.form.task.encoder)
+    (chunk,) = encoder.read(tmp_path / "t.csv", Notes(), tmp_path)
+    pd.testing.assert_frame_equal(chunk.inputs, pd.DataFrame(expected))
 
 
 def test_a_canarys_target_is_another_records_own():

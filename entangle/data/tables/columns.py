@@ -57,8 +57,9 @@ class Numeric:
         entry |= {"unit": self.unit, "symbol": self.symbol}
         return {key: value for key, value in entry.items() if value is not None}
 
-    def write(self, column: Column, values: np.ndarray, out: np.ndarray, notes: Notes) -> None:
-        """Fills `[rows, 1]` inputs, given the value of each of the column's texts."""
+    @staticmethod
+    def checked(column: Column, values: np.ndarray) -> np.ndarray:
+        """Returns the value of each of a column's texts, none of which may be a word."""
         values = _with_booleans(column, values)
         refuse_infinite(column, values)
         words = flag_words(column, values)
@@ -67,6 +68,11 @@ class Numeric:
                 f"{column.locate(words)}, unlike anything in the training data. Correct or drop "
                 "the row."
             )
+        return values
+
+    def write(self, column: Column, values: np.ndarray, out: np.ndarray, notes: Notes) -> None:
+        """Fills `[rows, 1]` inputs, given the value of each of the column's texts."""
+        values = self.checked(column, values)
         fill, mean, scale, limit = self.scaling
         missing = np.isnan(values)
         if missing.any() and np.isnan(fill):

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-import pyarrow as pa
 
 from entangle.data.arrays import read_inputs
 from entangle.data.dataset import Layout
 from entangle.data.encoder import Chunk, Encoder, Notes, as_path
 from entangle.data.limits import require_memory, require_shape
+from entangle.data.statistics import Scaling
 from entangle.data.tables.cells import MISSING, Column, Table, normalize_name
 from entangle.data.tables.columns import (
     Feature,
@@ -27,26 +27,26 @@ from entangle.data.tables.columns import (
     feature_from,
     fit_column,
 )
-from entangle.data.tables.formats import Pieces, as_frame, file_in_pieces, frame_in_pieces, is_frame
-from entangle.data.tables.frames import frame_of, typed_like
+from entangle.data.tables.formats import Pieces, as_frame, file_in_pieces, frame_in_pieces
+from entangle.data.tables.frames import frame_of
 from entangle.data.tables.numbers import (
+    ANY_SYMBOL,
     NO_NUMBER,
     FurtherNumbers,
     is_number,
     is_word,
-    shared_decimal_mark,
     without_unit,
 )
 from entangle.data.tables.rows import ExpectedTable, Row
-from entangle.errors import UsageError
+from entangle.errors import UsageError, running_users_code
 from entangle.messages import Notice, counted, errors_naming, note, some
-from entangle.types import Json
+from entangle.types import Inputs, Json
 
 #: Returns the value of each of a column's texts, or NaN where it is not a number.
 ReadNumbers = Callable[[Column, Numeric], np.ndarray]
 #: A shorter row of the numbers 0, 1, 2, ... could well be a record.
 _FEWEST_NUMBERED_COLUMNS = 4
-_NUMBERS = re.compile("u?int|float", re.IGNORECASE)
+_NUMBERS = re.compile("u?int|float|bool", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,33 +148,34 @@ class TableEncoder(Encoder):
         )
 
     def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
-        with self._pieces(rows) as pieces:
-            for count, (table, share) in enumerate(pieces()):
-                if not count:
-                    indices, matching = find_features(self.layout, table)
-                    notes.add(*table.notices, *matching)
-                    ahead = (piece for piece, _ in pieces())
-                    numbers = self.numbers_in(ahead, table.delimiter, indices)
-                columns = [table.column(index) for index in indices]
-                inputs = self.transform(columns, numbers, notes)
-                text = "Predicted {} with nothing in the model's columns."
-                notes.count("blank_rows", text, "row", _count_blank_rows(columns))
-                yield Chunk(inputs, share)
-
-    @contextlib.contextmanager
-    def _pieces(self, rows: object) -> Iterator[Callable[[], Pieces]]:
-        """Gives a function that reads the rows from their start."""
         path = as_path(rows)
         if path and path.suffix.lower() in (".npy", ".npz"):
             rows = read_inputs(path)
             path = None
         if path and path.is_dir():
             raise UsageError(f"{path} is a folder, and the model takes a table. Pass its file.")
-        if not path:
-            yield functools.partial(frame_in_pieces, as_frame(rows), self.chunk_size)
-            return
-        with errors_naming(path):
-            yield functools.partial(file_in_pieces, path, self.expected, self.chunk_size)
+        pieces: Callable[[], Pieces]
+        if path:
+            pieces = functools.partial(file_in_pieces, path, self.expected, self.chunk_size)
+        else:
+            pieces = functools.partial(frame_in_pieces, as_frame(rows), self.chunk_size)
+        with errors_naming(path) if path else contextlib.nullcontext():
+            for count, (table, share) in enumerate(pieces()):
+                if not count:
+                    indices, matching = find_features(self.layout, table)
+                    notes.add(*table.notices, *matching)
+                    ahead = (piece for piece, _ in pieces())
+                    numbers = self.numbers_in(ahead, table.delimiter, indices)
+                yield Chunk(self._inputs(table, indices, numbers, notes), share)
+
+    def _inputs(
+        self, table: Table, indices: list[int], numbers: ReadNumbers, notes: Notes
+    ) -> Inputs:
+        columns = [table.column(index) for index in indices]
+        inputs = self.transform(columns, numbers, notes)
+        text = "Predicted {} with nothing in the model's columns."
+        notes.count("blank_rows", text, "row", _count_blank_rows(columns))
+        return inputs
 
     def in_words(self) -> str:
         return (
@@ -205,32 +206,41 @@ class FrameEncoder(TableEncoder):
     dtypes: dict[str | int, str]
 
     @classmethod
-    def of(cls, layout: Layout, dtypes: dict[str | int, str]) -> Self:
-        """`layout.features` has the place of each of these columns."""
-        text: Json = {"categories": [""]}
-        number: Json = {"fill": 0.0, "mean": 0.0, "scale": 1.0}
-        columns = tuple(
-            {"name": layout.names[index]} | (number if _NUMBERS.match(dtype) else text)
-            for index, dtype in zip(layout.features, dtypes.values(), strict=True)
-        )
-        return cls(columns, layout, dtypes=dtypes)
+    def of(cls, layout: Layout, dtypes: dict[str | int, str], encoding: Sequence[Json]) -> Self:
+        """`layout.features` has the place of each of these columns, and `encoding` any units."""
+        known = {entry["name"]: entry for entry in encoding if "categories" not in entry}
+        columns = []
+        for index, dtype in zip(layout.features, dtypes.values(), strict=True):
+            name = layout.names[index]
+            number = Numeric(name, Scaling(0.0, 0.0, 1.0), symbol=ANY_SYMBOL).to_json()
+            text = {"name": name, "categories": [""]}
+            columns.append(known.get(name, number) if _NUMBERS.match(dtype) else text)
+        return cls(tuple(columns), layout, dtypes=dtypes)
 
-    def read(self, rows: object, notes: Notes, folder: Path) -> Iterator[Chunk]:
-        with self._pieces(rows) as pieces:
-            for table, share in pieces():
-                indices, matching = find_features(self.layout, table)
-                notes.add(*table.notices, *matching)
-                if is_frame(rows) or isinstance(table.typed, pa.Table):
-                    frame = frame_of(table, None).iloc[:, indices]
-                    yield Chunk(frame.set_axis(list(self.dtypes), axis=1), share)
+    def _inputs(
+        self, table: Table, indices: list[int], numbers: ReadNumbers, notes: Notes
+    ) -> Inputs:
+        frame = frame_of(table, as_text=True).iloc[:, indices]
+        for place, dtype in enumerate(self.dtypes.values()):
+            feature = self.features[place]
+            given = frame.iloc[:, place]
+            if dtype == "category" and given.dtype != "category":
+                raise UsageError(  # Few people may hold its categories, so no folder lists them.
+                    f"The estimator was fitted with {feature.name!r} as a pandas category. Pass a "
+                    "DataFrame in which that column has the same type."
+                )
+            if given.dtype.kind != "O" or dtype == "category":  # It came with a type of its own.
+                continue
+            if isinstance(feature, Numeric):
+                column = table.column(indices[place])
+                values = feature.checked(column, numbers(column, feature))[column.codes]
+                frame.isetitem(place, values)
+                # As in pandas, a gap makes floats of whole numbers.
+                if "float" not in dtype.lower() and (values % 1 != 0).any():
                     continue
-                names = [table.names[index] for index in indices]
-                cells = [table.cells[index] for index in indices]
-                wanted = dataclasses.replace(table, names=names, cells=cells)
-                mark = shared_decimal_mark(wanted)
-                if not mark and table.delimiter == self.layout.delimiter:
-                    mark = self.layout.decimal_mark
-                yield Chunk(typed_like(wanted, self.dtypes, mark), share)
+            with running_users_code(f"Reading {feature.name!r} as {dtype}", "Correct its cells."):
+                frame.isetitem(place, frame.iloc[:, place].astype(dtype))
+        return frame.set_axis(list(self.dtypes), axis=1)
 
 
 def _listed(words: frozenset[str]) -> str:

@@ -1,8 +1,7 @@
 """Tables as pandas holds them, which is how a user's own estimator takes them."""
 
-import dataclasses
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -18,13 +17,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def frame_of(table: Table, mark: str | None, texts: Collection[int] = ()) -> "pd.DataFrame":
+def frame_of(table: Table, mark: str | None = None, *, as_text: bool = False) -> "pd.DataFrame":
     """Returns all columns with their source's own types, or else with those that pandas infers.
 
-    Args:
-        table: The cells.
-        mark: Their decimal mark, if it is known.
-        texts: The indices of columns that stay text, whatever they look like.
+    `mark` is the decimal mark, if that is known. With `as_text`, no type is inferred.
     """
     import pandas as pd
 
@@ -42,10 +38,24 @@ def frame_of(table: Table, mark: str | None, texts: Collection[int] = ()) -> "pd
         saved,
         header=0 if table.has_header else None,
         decimal=mark or ".",
-        dtype=dict.fromkeys(texts, str),
+        dtype=str if as_text else None,
         skip_blank_lines=False,
         low_memory=False,
     )
+
+
+def with_numbers(
+    table: Table, mark: str | None, numbers: Mapping[int, np.ndarray]
+) -> "pd.DataFrame":
+    """Like `frame_of`, but where pandas takes a file's (3) or $12 for words, they become numbers.
+
+    `numbers` has, by column, the value of each of its distinct texts.
+    """
+    frame = frame_of(table, mark)
+    for index, values in numbers.items():
+        if table.typed is None and frame.dtypes.iloc[index].kind == "O":
+            frame.isetitem(index, values[table.column(index).codes])
+    return frame
 
 
 class Labeled(NamedTuple):
@@ -126,29 +136,3 @@ def _joined(parts: Sequence["pd.Series"]) -> "pd.Series":
         )
     joined = pd.concat(parts, ignore_index=True)
     return joined.astype(filled[0].dtype) if not filled[1:] and kinds == {"O"} else joined
-
-
-def typed_like(table: Table, dtypes: dict[str | int, str], mark: str | None) -> "pd.DataFrame":
-    """Gives further rows, with one column for each of `dtypes`, the training data's types."""
-    import pandas as pd
-
-    types = [pd.api.types.pandas_dtype(dtype) for dtype in dtypes.values()]
-    texts = [index for index, dtype in enumerate(types) if dtype.kind not in "biuf"]
-    frame = frame_of(dataclasses.replace(table, has_header=False, typed=None), mark, texts)
-    for index, dtype in enumerate(types):
-        name = table.names[index]
-        column = frame[index]
-        if dtype == "category":  # Its categories may be rare, so no folder lists them.
-            raise UsageError(
-                f"The estimator was fitted with {name!r} as a pandas category. Pass a DataFrame "
-                "in which that column has the same type."
-            )
-        if index not in texts and column.dropna().infer_objects().dtype.kind == "O":
-            raise UsageError(
-                f"The column {name!r} holds words, and in the training data it is {dtype}. Write "
-                "plain numbers, and leave a missing cell empty."
-            )
-        # A whole number's column becomes one of floats if it has a gap, as it does in pandas.
-        if dtype.kind not in "biu" or column.dtype.kind == dtype.kind:
-            frame[index] = column.astype(dtype) if dtype.kind != "i" else column
-    return frame.set_axis(list(dtypes), axis=1)

@@ -18,7 +18,7 @@ from entangle.data.tables.cells import Column, Table
 from entangle.data.tables.columns import Fitted, Fitting, Numeric, rare_values
 from entangle.data.tables.encoder import TableEncoder, find_by_name, find_features
 from entangle.data.tables.formats import index_columns, is_frame, read_cells
-from entangle.data.tables.frames import Labeled, frame_of
+from entangle.data.tables.frames import Labeled, frame_of, with_numbers
 from entangle.data.tables.numbers import (
     NO_NUMBER,
     read_numbers,
@@ -180,8 +180,9 @@ def read_labeled(
 
 def _original(table: Table, mark: str | None, roles: Roles, fitted: list[Fitted]) -> Original:
     kept = [item for item in fitted if item.column.index not in roles.drop]
+    numbers = {item.column.index: item.values for item in kept if isinstance(item.feature, Numeric)}
     return Original(
-        functools.partial(frame_of, table, mark),
+        functools.partial(with_numbers, table, mark, numbers),
         features=tuple(item.column.index for item in kept),
         identifiers=tuple(item.column.index for item in kept if item.is_identifier),
         labels=table.typed.iloc[:, roles.label].to_numpy() if is_frame(table.typed) else None,
