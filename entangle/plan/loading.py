@@ -27,7 +27,7 @@ from entangle.data.tables.rows import ExpectedTable
 from entangle.data.texts.reader import Texts
 from entangle.data.texts.records import as_texts
 from entangle.errors import UsageError
-from entangle.messages import errors_naming
+from entangle.messages import Notice, errors_naming
 from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields, DataFields, Field, ModelFields
 from entangle.tasks import Task, Tokenizing, inputs, task_for
@@ -171,12 +171,13 @@ def describe(task: Task, source: str) -> str:
 
 
 def _task_of(settings: Settings, records: Dataset | Texts) -> Task:
-    cleared = {normalize_name(str(name)) for name in settings.data.not_people or ()}
-    notices = [
-        each
-        for each in records.notices
-        if each.code != "repeated_id" or normalize_name(str(each.fields["column"])) not in cleared
-    ]
+    def is_cleared(notice: Notice) -> bool:
+        if notice.code != "repeated_id":
+            return False
+        cleared = (normalize_name(str(name)) for name in settings.data.not_people or ())
+        return normalize_name(str(notice.fields["column"])) in cleared
+
+    notices = [notice for notice in records.notices if not is_cleared(notice)]
     if isinstance(records, Texts):
         people = None if records.people is None else one_spelling(records.people)
         records = dataclasses.replace(records, notices=notices, people=people)

@@ -5,6 +5,7 @@ members alone. Copies that share what they know would all seem to leak nothing.
 """
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import io
@@ -122,9 +123,10 @@ def _sample(form: Form) -> _Sample:
 
 def _is_fitted(given: SupportsFit, candidates: list[Form], rows: np.ndarray) -> bool:
     """Whether it has learned something itself, and does not just hold a part that has."""
+    floats = [dataclasses.replace(form, kind="float32") for form in candidates if form.columns]
 
     def answers(estimator: SupportsFit) -> bool:
-        return any(not _failure(estimator, form, rows) for form in candidates)
+        return any(not _failure(estimator, form, rows) for form in candidates + floats)
 
     if not hasattr(given, "get_params"):
         return answers(given)
@@ -173,8 +175,8 @@ def _knows_only_padded(fitted: SupportsFit, form: Form, rows: np.ndarray) -> boo
 def _failure(fitted: SupportsFit, form: Form, rows: np.ndarray, *, probed: bool = False) -> str:
     """Says why an estimator cannot answer about some records, if it cannot."""
     rows = rows[: 2 * _RECORDS] if probed else rows
-    queries = form.queries(rows, (rows, rows) if probed else None)
     try:
+        queries = form.queries(rows, (rows, rows) if probed else None)
         estimators.outputs_of(fitted, queries, form.labels, np.unique(form.task.dataset.labels))
     except Exception as error:  # The user's program.
         return cause_of(error)[:400]

@@ -281,12 +281,13 @@ def test_arrays_reach_a_fitted_estimator_as_they_are():
     ("inputs", "labels", "message"),
     [
         (TABLE[["age", "visits"]], TABLE.ill, "non-members lack: 'visits'"),
-        (TABLE[["age"]].to_numpy(), TABLE.ill, "fitted on 1 column, and the records have 2"),
+        (TABLE[["age"]].to_numpy(), TABLE.ill, "fitted on 1 column, and the records have 3"),
         (TABLE[NUMBERS], TABLE.grade, "fitted on the labels 10, 20, 30"),
+        (TABLE[[*NUMBERS, "grade"]].to_numpy(), TABLE.ill, "is fitted, and fails on these"),
     ],
 )
 def test_a_fitted_estimator_for_other_data_is_refused(inputs, labels, message):
-    frame = TABLE[[*NUMBERS, "ill"]]
+    frame = TABLE[[*FEATURES, "ill"]]
     with pytest.raises(entangle.UsageError, match=message):
         planned(RandomForestClassifier(2).fit(inputs, labels), frame[:250], others=frame[250:])
 
