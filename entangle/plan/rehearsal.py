@@ -5,6 +5,7 @@ members alone. Copies that share what they know would all seem to leak nothing.
 """
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import io
@@ -21,7 +22,7 @@ from scipy import special, stats
 from entangle.components import is_plain
 from entangle.data.tables.formats import is_frame
 from entangle.engine import estimators
-from entangle.engine.estimators import SupportsFit
+from entangle.engine.estimators import Queries, SupportsFit
 from entangle.errors import UsageError, cause_of
 from entangle.plan import forms
 from entangle.plan.forms import PROBES, Form
@@ -122,9 +123,10 @@ def _sample(form: Form) -> _Sample:
 
 def _is_fitted(given: SupportsFit, candidates: list[Form], rows: np.ndarray) -> bool:
     """Whether it has learned something itself, and does not just hold a part that has."""
+    floats = [dataclasses.replace(form, kind="float32") for form in candidates if form.columns]
 
     def answers(estimator: SupportsFit) -> bool:
-        return any(not _failure(estimator, form, rows) for form in candidates)
+        return any(not _failure(estimator, form, rows) for form in candidates + floats)
 
     if not hasattr(given, "get_params"):
         return answers(given)
@@ -143,14 +145,38 @@ def _taken_by(
             f"{what} is fitted, and fails on these records: {failures[0]}. Give them as it saw "
             "them, as DataFrames or arrays, or put its preprocessing into a Pipeline with it."
         )
-    return [form for form, failure in zip(candidates, failures, strict=True) if not failure]
+    taken = [form for form, failure in zip(candidates, failures, strict=True) if not failure]
+    if _knows_only_padded(fitted, taken[0], rows):
+        raise UsageError(
+            f"{what} was fitted on words that start with a space, as pandas reads them after a "
+            "comma and a space, and does not know these. Pass the DataFrames that it takes."
+        )
+    return taken
+
+
+def _knows_only_padded(fitted: SupportsFit, form: Form, rows: np.ndarray) -> bool:
+    """Whether it takes the table's words for unknown ones, unless they get a space before them."""
+    inputs = form.inputs(rows)
+    if not is_frame(inputs):
+        return False
+
+    def after(prefix: str) -> np.ndarray:
+        words = inputs.select_dtypes(["object", "string"])
+        changed = inputs.copy()
+        changed[words.columns] = prefix + words
+        seen = np.unique(form.task.dataset.labels)
+        return estimators.outputs_of(fitted, Queries(changed, len(rows)), form.labels, seen).values
+
+    with contextlib.suppress(Exception):  # Then it does not pass over unknown words.
+        return np.allclose(after("~"), after("")) and not np.allclose(after(" "), after(""))
+    return False
 
 
 def _failure(fitted: SupportsFit, form: Form, rows: np.ndarray, *, probed: bool = False) -> str:
     """Says why an estimator cannot answer about some records, if it cannot."""
     rows = rows[: 2 * _RECORDS] if probed else rows
-    queries = form.queries(rows, (rows, rows) if probed else None)
     try:
+        queries = form.queries(rows, (rows, rows) if probed else None)
         estimators.outputs_of(fitted, queries, form.labels, np.unique(form.task.dataset.labels))
     except Exception as error:  # The user's program.
         return cause_of(error)[:400]
