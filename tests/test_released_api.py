@@ -34,6 +34,7 @@ INTENDED_BREAKS = {
     "entangle protect --choice: str": "`entangle ship` trains a search's choice.",
     "entangle.protect: parameter_changed_default arm": "None stands for the config's candidate.",
     "config.frontier.public_reference: bool = True": "A reference set is private by default.",
+    "config.data.length: int = 64": "A pretrained model reads whole texts by default.",
 }
 #: What the guides show, beside the reference. A class has the members that they use.
 IN_THE_GUIDES = {

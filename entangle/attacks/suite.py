@@ -49,6 +49,8 @@ ATTACKS: dict[str, Attack] = {
     "reference": Threshold("against_initial"),
     "min_k": Threshold("min_k"),
     "min_k_plus": Threshold("min_k_plus"),
+    "whole_loss": Threshold("whole_loss"),
+    "whole_reference": Threshold("whole_against_initial"),
     "wbc": Threshold("windows"),
     "ez_mia": Threshold("error_zone"),
 }

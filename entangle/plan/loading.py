@@ -11,6 +11,7 @@ from entangle.data.dataset import Dataset
 from entangle.data.encoder import Encoder
 from entangle.data.statistics import Statistics
 from entangle.data.tables.encoder import TableEncoder
+from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.data.texts.records import as_texts
 from entangle.errors import UsageError
@@ -42,11 +43,13 @@ def load_task(
     given: Source | None = None,
     like: Encoder | None = None,
     statistics: Statistics | None = None,
+    beside: Source | None = None,
 ) -> Task:
     """Reads `(inputs, labels[, people])`, texts, chats, or a source, by default `data.source`.
 
     A table's columns are encoded `like` another table's, if that is given. Otherwise they are
-    fitted with `statistics`, by default as in a study.
+    fitted with `statistics`, by default as in a study. Texts get room for the longest of those
+    `beside` them too, which are read later.
     """
     named = (settings.values[field.path] for field in (ModelFields.name, ModelFields.pretrained))
     expected = inputs.Expected.by(*named)
@@ -61,7 +64,17 @@ def load_task(
     records = _read(settings, given, expected, prepared)
     if resizing and isinstance(records, Dataset):
         records = inputs.resized(records, resizing)
-    return task_for(records, lambda: Tokenizing(settings.data.length, settings.model.pretrained))
+
+    def tokenizing() -> Tokenizing:
+        name = settings.model.pretrained
+        length = settings.data.length or (like.length if isinstance(like, TextEncoder) else None)
+        own = Tokenizing(length, name, name and settings.data.tokenizer, settings.data.verbatim)
+        if beside is None or not own.fits_the_texts:
+            return own
+        tasks = task_for(records, lambda: own), load_task(settings, beside)
+        return own._replace(length=max(task.encoder.shape[0] for task in tasks))
+
+    return task_for(records, tokenizing)
 
 
 def split(settings: Settings, task: Task) -> splits.Splits:

@@ -146,7 +146,7 @@ class _Sources:
             task = loading.load_task(self.settings, study.data, self.folder.serving.inputs)
         return study.reading_of(task.in_terms_of(answers)[0])
 
-    def read_members(self, given: Source | None) -> Task:
+    def read_members(self, given: Source | None, others: Source | None) -> Task:
         """Reads the records that the model trained on, or the whole table that those are from."""
         folder = self.folder
         if given is None and folder and "records" not in folder.summary:
@@ -170,7 +170,7 @@ class _Sources:
             task, notices = task.in_terms_of(folder.serving.answers)
         else:
             # A checkpoint has an input for every category.
-            task = loading.load_task(self.settings, given, statistics=Statistics())
+            task = loading.load_task(self.settings, given, statistics=Statistics(), beside=others)
             if self.tuned:
                 task, notices = hub.with_its_classes(task, self.tuned)
         self.notices.extend(notices)
@@ -181,6 +181,7 @@ class _Sources:
         study = self.study
         model = self._architecture(task)
         variables = reader.load(given, model, "The checkpoint", notices=self.notices)
+        self.notices.extend(hub.blind_spots(task))
         if self.tuned:
             self.notices.extend(hub.doubts(self.tuned, model, task))
         if self.tuned and study and model.source:
@@ -341,7 +342,7 @@ def plan_audit(
     sources = _locate(model, config, flags, shadows, arm, data)
     settings = sources.settings
     folder = sources.folder
-    task = sources.read_members(members)
+    task = sources.read_members(members, non_members)
     if folder:
         loaded = sources.read_folder(folder, task, "model.module" in flags or bool(config))
     else:

@@ -27,7 +27,7 @@ _NOT_FROM_DATA = frozenset(
     {"kind", "config", "settings", "versions", "privacy", "module", "estimator", "output_defense"}
     | {"unit", "symbol", "delimiter", "decimal_mark", "charset"}
 )
-_PLACES = ("data", "source"), ("data", "dir"), ("model", "pretrained")
+_PLACES = ("data", "source"), ("data", "dir"), ("data", "tokenizer"), ("model", "pretrained")
 
 
 def published(summary: Shipped | Protected) -> Json:
@@ -86,7 +86,7 @@ def recalled(folder: Path, summary: Json, records: Path | None = None) -> Json:
         with contextlib.suppress(OSError, ValueError):
             whole = json.loads(path.read_bytes())
             for section, key in _PLACES:  # What has moved may be in the working directory.
-                place = whole["config"][section][key]
+                place = whole["config"][section].get(key)
                 if place and not Path(place).expanduser().exists():
                     whole["config"][section][key] = summary["config"][section][key]
             return whole

@@ -94,7 +94,8 @@ def plan_protection(
     notices = hub.configure(settings, tuned, flags) if tuned else []
     # A checkpoint has an input for every category, and was trained on their exact scales.
     statistics = Unpooled(settings.data.min_people) if is_trained else None
-    task = loading.load_task(settings, data, statistics=statistics)
+    further = None if isinstance(held_out, int | float) else held_out
+    task = loading.load_task(settings, data, statistics=statistics, beside=further)
     if tuned:
         task, assumed = hub.with_its_classes(task, tuned)
         notices += assumed
@@ -106,6 +107,7 @@ def plan_protection(
     if is_trained:
         model = own_architecture(wanted, task) or shared_model
         trained = reader.load(checkpoint, model, "The checkpoint", notices=notices)
+        notices += hub.blind_spots(task)
         if tuned:
             notices += hub.doubts(tuned, model, task)
         task, units = task.as_seen_by(model.network, trained)

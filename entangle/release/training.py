@@ -11,6 +11,7 @@ import numpy as np
 from entangle import files, procedures
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Coarse, Noisy, holders
+from entangle.data.texts.tokens import LENGTH_STEP
 from entangle.defenses import accounting
 from entangle.defenses.dpsgd import DEFAULT_EPSILON
 from entangle.engine.fleet import Fleet
@@ -68,6 +69,12 @@ def for_publishing(
     guarantee = _end_to_end(arm)
     noisy = None
     if guarantee and not has_own_start:
+        length = getattr(task.encoder, "length", 0)
+        if length > LENGTH_STEP and not settings.data.length:
+            raise UsageError(
+                "The folder would show how long the longest text is, which its ε does not cover. "
+                f"Set data.length. With {length}, a study that is run again trains nothing anew."
+            )
         budget = _budget(arm.settings.used)
         noise = accounting.preprocessing_noise(budget, guarantee.delta, _histograms(task.dataset))
         # With a class of one, a table with that person could not be told to be like one without.

@@ -142,7 +142,24 @@ class DataFields(Section):
         TEXT._replace(describes_data=True),
         "A line that ends a text, in plain files that hold many.",
     )
-    length = Field(64, COUNT, "The most tokens that are kept of a text.")
+    length = Field[int | None](
+        None,
+        COUNT,
+        "The most tokens that are kept of a text. By default a pretrained model reads whole texts "
+        "up to its own limit, and any other model 64 bytes.",
+    )
+    tokenizer = Field[str | None](
+        None,
+        TEXT,
+        "A folder with a tokenizer or a chat template, in place of the pretrained model's. By "
+        "default a fine-tune gets its own.",
+    )
+    verbatim = Field(
+        True,
+        FLAG._replace(describes_data=True),
+        "Reads chats, and a pretrained model's texts, as `transformers` and TRL do. With False, "
+        "texts are trimmed and follow a start token, and a chat has only its messages' text.",
+    )
     sample = Field[int | None](
         None, COUNT, "Audits a random sample: the shares below are of at most so many records."
     )
@@ -165,7 +182,10 @@ class ModelFields(Section):
     )
     module = Field[Any]("", ANYTHING, "Your own Flax module, in place of `model.name`.", True)
     pretrained = Field[str | None](
-        None, TEXT, "A model on the Hugging Face hub, or its folder, in place of `model.name`."
+        None,
+        TEXT,
+        "A model on the Hugging Face hub, as `NAME` or `NAME@REVISION`, or its folder, in place of "
+        "`model.name`.",
     )
     lora_rank = Field[int | None](
         None,

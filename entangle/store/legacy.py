@@ -43,6 +43,16 @@ def was_public(resolved: Json) -> bool:
     return frontier.get("public_reference", True) and frontier.get("budget") is not None
 
 
+def with_its_reading(resolved: Json) -> Json:
+    """Keeps the way in which texts were read before there was `data.verbatim`."""
+    data = resolved.get("data", {})
+    if "verbatim" in data:
+        return dict(resolved)
+    # That way has 64 tokens by default, and a length that is set is refused for other data.
+    length = None if data.get("length") == 64 else data.get("length")
+    return resolved | {"data": data | {"verbatim": False, "length": length}}
+
+
 def with_its_own_attacks(config: ConfigDict, results: Results) -> ConfigDict | None:
     """Limits the attacks of a study of texts that was stored without each token's numbers.
 

@@ -28,6 +28,7 @@ class Responses(NamedTuple):
         min_k_plus: The same, after each token's was standardized.
         log_p: `[records, tokens]` log-probabilities.
         is_right: `[records, tokens]`, whether each token was the most likely one.
+        whole_loss: A chat's mean loss for a token, with its prompts.
     """
 
     signal: np.ndarray
@@ -40,6 +41,7 @@ class Responses(NamedTuple):
     min_k_plus: np.ndarray = np.empty(0)
     log_p: np.ndarray = np.empty(0)
     is_right: np.ndarray = np.empty(0)
+    whole_loss: np.ndarray = np.empty(0)
 
     @classmethod
     def among(cls, arrays: Mapping[str, PyTree], prefix: str = "") -> Self:
