@@ -37,11 +37,11 @@ class Threshold(Attack):
 def window_comparison(gains: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """WBC (arXiv 2601.02751): the share of sliding windows that gained, averaged over their sizes.
 
-    Sizes longer than the text are left out. A text of one token is its own window.
+    As in the authors' code, a window that is longer than the text shrinks to the whole text.
 
     >>> gains = np.array([3.0, -1.0, -1.0])  # One of two pairs gains, and so do all three tokens.
     >>> float(window_comparison(gains, np.ones(3, bool)).round(6))
-    0.75
+    0.95
     """
     counted = np.broadcast_to(counted, gains.shape)
     # The counted positions come first, so that a window passes over a chat's prompts.
@@ -49,31 +49,30 @@ def window_comparison(gains: np.ndarray, counted: np.ndarray) -> np.ndarray:
     packed = np.take_along_axis(np.where(counted, gains, 0).astype(float), order, -1)
     sums = np.cumulative_sum(packed, axis=-1, include_initial=True)
     lengths = counted.sum(-1)
+    total = sums[..., -1]
     shares = np.zeros(gains.shape[:-1])
-    sizes = np.zeros(gains.shape[:-1])
     for size in WINDOWS:
-        if size > gains.shape[-1]:
-            break
-        windows = np.maximum(lengths - size + 1, 0)
+        windows = lengths - size + 1
         gained = sums[..., size:] > sums[..., :-size]
         fits = np.arange(gained.shape[-1]) < windows[..., None]
-        shares += (gained & fits).sum(-1) / np.maximum(windows, 1)
-        sizes += windows > 0
-    mean = sums[..., -1] / np.maximum(lengths, 1)
-    return np.where(sizes, shares / np.maximum(sizes, 1), mean > 0) + _TIE_BREAK * np.arctan(mean)
+        shares += np.where(windows > 0, (gained & fits).sum(-1) / np.maximum(windows, 1), total > 0)
+    return shares / len(WINDOWS) + _TIE_BREAK * np.arctan(total / np.maximum(lengths, 1))
 
 
 def error_zone(gains: np.ndarray, counted: np.ndarray, is_right: np.ndarray) -> np.ndarray:
     """EZ-MIA (arXiv 2601.12104): gains against losses, where the model's first choice is wrong.
 
     With P the sum of the gains there and N that of the losses, it returns P / (P + N). That ranks
-    texts as the paper's P / N does, and is 1, the highest, where nothing was lost.
+    texts as the paper's P / N does. As in the authors' code, it is 0, the lowest, for a text with
+    fewer than two errors or with no loss.
 
     >>> gains, is_right = np.array([3.0, -1.0, 9.0]), np.array([False, False, True])
     >>> float(error_zone(gains, np.ones(3, bool), is_right))
     0.75
     """
-    wrong = np.where(counted & ~is_right, gains, 0).astype(float)
+    is_error = counted & ~is_right
+    wrong = np.where(is_error, gains, 0).astype(float)
     up = np.maximum(wrong, 0).sum(-1)
     down = np.maximum(-wrong, 0).sum(-1)
-    return np.divide(up, up + down, out=np.ones_like(up), where=down > 0)
+    is_defined = (down > 0) & (is_error.sum(-1) >= 2)
+    return np.divide(up, up + down, out=np.zeros_like(up), where=is_defined)
