@@ -3,7 +3,8 @@
     pip install ".[text]"
     entangle run --config=decoder:chats.jsonl --workdir=runs/decoder
 
-It is sized for 2 cores. On an accelerator, raise `data.sample`, `data.length` and `audit.models`.
+It is sized for 2 cores. On an accelerator, raise `data.sample` and `audit.models`. Your own
+texts are read whole, unless you set `data.length`.
 """
 
 from entangle.configs import language
@@ -30,6 +31,8 @@ def with_adapters(config: ConfigDict, model: str) -> ConfigDict:
 def get_config(source: str = language.FORTUNES) -> ConfigDict:
     config = with_adapters(language.on_texts(source), "HuggingFaceTB/SmolLM2-135M-Instruct")
     config.data.sample = 120
+    if source == language.FORTUNES:
+        config.data.length = 64
     config.train.epochs, config.train.batch_size, config.train.learning_rate = 3, 4, 2e-3
     config.score.steps, config.score.batch_size = 4, 4
     config.audit.models = 4

@@ -55,6 +55,7 @@ def of_secrets() -> ConfigDict:
 
 def of_texts() -> ConfigDict:
     config = text_classifier.get_config()
+    config.data.length = 32
     config.model.dtype = "bfloat16"
     rivals(config, (2,), {"epochs": (1, 2, 4)}, ranks=(0, 1))
     return config

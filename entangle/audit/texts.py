@@ -4,8 +4,9 @@ The secrets are the canaries of a study of texts. `plant` writes them into the p
 asks a trained model for them.
 """
 
+import functools
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,18 +16,20 @@ from flax import struct
 
 from entangle.audit.queries import BATCH_SIZE, Query
 from entangle.data.dataset import Tokenizer
-from entangle.data.texts.tokens import PADDING
+from entangle.data.texts.tokens import LENGTH_STEP, NO_START, PADDING, after_start, with_prompts
 from entangle.engine.stages import Data, Model, Procedure
 from entangle.errors import UsageError
 from entangle.models.network import Network
 from entangle.numerics import losses, trees
-from entangle.types import Array, Examples, Variables
+from entangle.types import Array, Examples, PyTree, Variables
 
 #: The share of a text's tokens that Min-K% keeps.
 LOWEST = 0.2
 _MOST_LOGITS = 2**24
 #: On CPU, reading so many logits at a time is four times as fast as reading a whole batch's.
 _LOGITS_IN_CACHE = 2**18
+#: Texts are read at a few widths, each so many times the last, since each is compiled anew.
+_WIDENING = 3
 #: A secret has so many digits, and its name so many letters.
 DIGITS = 6
 LETTERS = 3
@@ -39,19 +42,66 @@ class QueryText(Query):
 
     Attributes:
         by_token: Whether it also keeps each token's log-probability, and whether that was highest.
+        prompts: Whether it also reads `whole_loss`, the mean loss on a chat with its prompts.
     """
 
     by_token: bool | None = struct.field(pytree_node=False, default=None)
+    prompts: bool | None = struct.field(pytree_node=False, default=None)
 
     def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
         def read_batch(batch: Examples) -> dict[str, Array]:
-            tokens = _read_tokens(network.apply(variables, batch[0]), batch[1])
-            kept = {"_log_p": tokens.log_p, "_is_right": tokens.is_right} if self.by_token else {}
-            return jax.vmap(_summarize)(tokens, batch[1]) | kept
+            inputs, labels = batch
+            tokens = _read_tokens(network.apply(variables, inputs), with_prompts(labels, jnp))
+            tokens = tokens._replace(is_right=tokens.is_right & (labels >= 0))
+            read = jax.vmap(_summarize)(tokens, labels)
+            if self.prompts:
+                read["_whole_loss"] = -jax.vmap(losses.mean_where)(tokens.log_p, inputs >= 0)
+            if self.by_token:
+                rest = (0, 0), (0, records[1].shape[1] - labels.shape[1])
+                read["_log_p"] = jnp.pad(tokens.log_p, rest)
+                read["_is_right"] = jnp.pad(tokens.is_right, rest)
+            return read
 
-        logits_per_text = jax.eval_shape(network.apply, variables, records[0][:1]).size
-        batch_size = min(BATCH_SIZE, max(_MOST_LOGITS // logits_per_text, 1))
-        return trees.in_batches(read_batch, records, batch_size)
+        vocabulary = jax.eval_shape(network.apply, variables, records[0][:1]).shape[-1]
+        return _by_length(read_batch, records, vocabulary)
+
+
+def _by_length(
+    read: Callable[[Examples], dict[str, Array]], records: Examples, vocabulary: int
+) -> dict[str, Array]:
+    """Reads texts in batches of like length, so that a short one costs little beside a long one."""
+    count, length = records[1].shape
+    widths = [length]
+    while widths[0] > 2 * LENGTH_STEP:
+        widths.insert(0, -(-widths[0] // _WIDENING))
+
+    def batch_size(width: int) -> int:
+        # Each token has its logits, and a score of attention for each other token.
+        return min(BATCH_SIZE, count, max(_MOST_LOGITS // (width * max(vocabulary, 16 * width)), 1))
+
+    if len(widths) == 1:
+        return trees.in_batches(read, records, batch_size(length))
+    inputs, labels = map(jnp.asarray, records)
+    lengths = (labels != PADDING).sum(1)
+    order = jnp.argsort(lengths)
+
+    def add_batch(width: int, start: Array, stop: Array, batch: Array, found: PyTree) -> PyTree:
+        size = batch_size(width)
+        rows = order[jnp.minimum(start + batch * size + jnp.arange(size), stop - 1)]
+        own = read((inputs[rows, :width], labels[rows, :width]))
+        return {name: found[name].at[rows].set(own[name]) for name in own}
+
+    shapes = jax.eval_shape(read, (inputs[:1], labels[:1]))
+    found = {name: jnp.zeros((count, *one.shape[1:]), one.dtype) for name, one in shapes.items()}
+    start = jnp.zeros((), int)
+    for width in widths:
+        stop = (lengths <= width).sum()
+        batches = -((start - stop) // batch_size(width))
+        found = jax.lax.fori_loop(
+            0, batches, functools.partial(add_batch, width, start, stop), found
+        )
+        start = stop
+    return found
 
 
 class _Tokens(NamedTuple):
@@ -160,6 +210,8 @@ def plant(
     digits = _single_tokens(tokenizer, string.digits)
     opening, colon, ending = tokenizer.encode(["Key", ":", "\n"])
     opening = [*question, *opening]
+    if tokenizer.start == NO_START:
+        opening = after_start(opening, NO_START)
     prompt = len(opening) + LETTERS + len(colon)
     names = len(letters) ** LETTERS
     if prompt + DIGITS > labels.shape[1] or count > names:

@@ -19,11 +19,17 @@ from entangle.numerics.products import product
 from entangle.types import Array, Json
 
 
+def _rolled(x: Array, is_late: Array, steps: int) -> Array:
+    """Moves the positions of the texts that begin one place late."""
+    moved = jnp.concatenate([x[:, -steps:], x[:, :-steps]], 1)
+    return jnp.where(is_late.reshape(-1, *[1] * (x.ndim - 1)), moved, x)
+
+
 class GPT2(Family):
     """A language model that gives the logits of the next token at each position.
 
     Padding tokens are negative and come last, so causal attention hides them from every real
-    position.
+    position. A negative first token is passed over, as for a model that has no start token.
 
     Attributes:
         classes: The size of the vocabulary.
@@ -69,6 +75,8 @@ class GPT2(Family):
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         length = tokens.shape[1]
+        is_late = tokens[:, 0] < 0
+        tokens = _rolled(tokens, is_late, -1)
         small = nn.initializers.normal(0.02)
         words = nn.Embed(self.classes, self.width, self.dtype, embedding_init=small, name="wte")
         places = nn.Embed(
@@ -78,16 +86,13 @@ class GPT2(Family):
         for index in range(self.depth):
             block = Block(self.heads, causal=True, dtype=self.dtype, name=f"h_{index}")
             x = block(x, functools.partial(self._adapt, f"h_{index}"))
-        x = nn.LayerNorm(epsilon=1e-5, dtype=self.dtype, name="ln_f")(x)
+        x = nn.LayerNorm(epsilon=1e-5, dtype=self.dtype, name="ln_f")(_rolled(x, is_late, 1))
         if self.untied:
             return self.linear("lm_head", x, self.classes, bias=False)
-        return words.attend(x)
+        return self.adapted("lm_head", x, words.attend(x))
 
     def _adapt(self, block: str, layer: str, x: Array, y: Array) -> Array:
-        name = self.name_of((block, layer))
-        if not self.is_adapted(name):
-            return y
-        return y + functools.reduce(product, self.adapter(name, x.shape[-1:], y.shape[-1]), x)
+        return self.adapted(self.name_of((block, layer)), x, y)
 
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -97,7 +102,8 @@ _MLP = ("gate_proj", "up_proj", "down_proj")
 class Llama(Family):
     """A language model with rotary positions, RMSNorm, grouped queries and a gated MLP.
 
-    Padding tokens are negative and come last, so causal attention hides them.
+    Padding tokens are negative and come last, so causal attention hides them. A negative first
+    token is passed over, as for a model that has no start token.
 
     Attributes:
         classes: The size of the vocabulary.
@@ -135,6 +141,8 @@ class Llama(Family):
         config = files.config
         variant = files.config["model_type"]
         files.assume(config, use_sliding_window=False, rope_interleaved=False)
+        if "sliding_attention" in (config.get("layer_types") or ()) and variant != "mistral":
+            raise files.unsupported("layers with sliding_attention")
         heads = int(config["num_attention_heads"])
         positions = config["max_position_embeddings"]
         if variant == "mistral":  # Within its window, a sliding attention is an ordinary one.
@@ -165,13 +173,14 @@ class Llama(Family):
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         words = self.weight("embed_tokens.weight", self.classes, self.width)
-        x = jnp.take(words, jnp.maximum(tokens, 0), axis=0)
+        is_late = tokens[:, 0] < 0
+        x = jnp.take(words, jnp.maximum(_rolled(tokens, is_late, -1), 0), axis=0)
         for layer in (f"layers.{index}" for index in range(self.depth)):
             x += self._attend(f"{layer}.self_attn", self._norm(f"{layer}.input_layernorm", x))
             x += self._mlp(f"{layer}.mlp", self._norm(f"{layer}.post_attention_layernorm", x))
-        x = self._norm("norm", x)
+        x = self._norm("norm", _rolled(x, is_late, 1))
         if self.tied:
-            return product(x, words, self.dtype)
+            return self.adapted("lm_head", x, product(x, words, self.dtype))
         return self.linear("lm_head", x, self.classes, bias=False)
 
     def _attend(self, name: str, x: Array) -> Array:

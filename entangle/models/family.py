@@ -107,6 +107,12 @@ class Family(nn.Module, kw_only=True):  # type: ignore[call-arg]
         up = self.param(f"{name}.lora_B.weight", nn.initializers.zeros, shape)
         return down, up.reshape(outputs, rank) * (self.lora_scale or 1.0)
 
+    def adapted(self, name: str, x: Array, y: Array) -> Array:
+        """Adds any adapter's output to `y`, which a dense layer made of `x`."""
+        if not self.is_adapted(name):
+            return y
+        return y + functools.reduce(product, self.adapter(name, x.shape[-1:], y.shape[-1]), x)
+
     def weight(self, name: str, *shape: int) -> Array:
         """Declares a weight that starts small and random, unless a checkpoint has it."""
         return self.param(name, _SMALL, shape)
@@ -115,8 +121,7 @@ class Family(nn.Module, kw_only=True):  # type: ignore[call-arg]
         """A dense layer, with its adapter if it has one. Adapters and heads stay float32."""
         dtype = "float32" if name in self.head else getattr(self, "dtype", "float32")
         y = product(x, self.weight(f"{name}.weight", outputs, x.shape[-1]), dtype)
-        if self.is_adapted(name):
-            y += functools.reduce(product, self.adapter(name, x.shape[-1:], outputs), x)
+        y = self.adapted(name, x, y)
         return y + self.param(f"{name}.bias", nn.initializers.zeros, (outputs,)) if bias else y
 
     def convolution(self, name: str, x: Array, outputs: int, side: int, stride: int) -> Array:

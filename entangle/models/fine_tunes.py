@@ -53,12 +53,14 @@ class Adapter(NamedTuple):
     Attributes:
         base: The model that it was trained on, if that was recorded.
         weights: By PEFT's name for each, without the wrapper's prefix. A head's are among them.
+        revision: The base's branch, tag or commit on the hub, if it is not the main one.
     """
 
     base: str | None
     rank: int
     scale: float
     weights: Tensors
+    revision: str | None = None
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -83,7 +85,11 @@ class Adapter(NamedTuple):
         weights = {
             re.sub(r"\.base_layer\b", "", n.removeprefix(_WRAPPER)): stored[n] for n in stored
         }
-        return cls(config.get("base_model_name_or_path") or None, rank, scale, weights)
+        for name in weights:
+            if ".lora_embedding_" in name:
+                raise files.unsupported(f"an adapter on an embedding, {name}", _MERGE)
+        base = config.get("base_model_name_or_path") or None
+        return cls(base, rank, scale, weights, config.get("revision") or None)
 
     def write(self, folder: Path, task: str | None, whole_layers: list[str], gpt2: bool) -> None:
         """Writes the folder. `whole_layers` are those, such as a head, that it replaces."""
@@ -92,6 +98,7 @@ class Adapter(NamedTuple):
             "peft_type": "LORA",
             "task_type": task,
             "base_model_name_or_path": self.base,
+            "revision": self.revision,
             "r": self.rank,
             "lora_alpha": self.rank * self.scale,
             "target_modules": self.targets,
@@ -103,7 +110,10 @@ class Adapter(NamedTuple):
 
 def foreign_weight(source: str, name: str) -> UsageError:
     """Builds the error for an adapter that also changes a weight which Entangle holds frozen."""
-    return UsageError(f"{source} also holds {name}, which is no adapter and no head. {_MERGE}")
+    return UsageError(
+        f"{source} also holds {name}, which is no adapter and no head, and is not the base's. "
+        f"Check the base. If that weight was trained, as by modules_to_save: {_MERGE}"
+    )
 
 
 _NAMES_A_MODEL = re.compile(rb'"(model_type|pretrained_cfg)"')
@@ -156,10 +166,34 @@ class FineTune:
         is_named = len(set(names)) > 1 and not all(re.fullmatch(r"LABEL_\d+", n) for n in names)
         return names if is_named else None
 
+    def require_vocabulary_of(self, base: pretrained.Checkpoint) -> None:
+        """Refuses a fine-tune whose vocabulary was resized."""
+        if base.takes == "images" or self.file:
+            return
+        if self.adapter:
+            tables = *pretrained.EMBEDDINGS, "word_embeddings.weight", "lm_head.weight"
+            sizes = {len(w) for name, w in self.adapter.weights.items() if name.endswith(tables)}
+            remedy = (
+                "Load it with AutoPeftModel, save the result of unload() as the base, and set "
+                "model.pretrained to that folder."
+            )
+        else:
+            sizes = {self.files.config.get("vocab_size", base.vocabulary)}
+            remedy = (
+                "Save the base after the same resize_token_embeddings, and set model.pretrained to "
+                "that folder."
+            )
+        for size in sizes - {base.vocabulary}:
+            raise UsageError(
+                f"{self.files.name} has a resized vocabulary of {size:,} tokens, and "
+                f"{base.files.name} has {base.vocabulary:,}. {remedy}"
+            )
+
     def variables(
         self, base: pretrained.Checkpoint, network: Network, shapes: Variables, start: Variables
     ) -> Variables:
         """Returns its variables, for a network of `base` with these shapes and initial values."""
+        self.require_vocabulary_of(base)
         module = cast(Family, network.module)
         head = read_head(self.files)
         if self.adapter:
@@ -217,6 +251,8 @@ class FineTune:
                 )
         # PEFT sometimes saves an embedding that never changed.
         places = by_name(network.frozen or {})
+        for name in [name for name in places if name.endswith(pretrained.EMBEDDINGS)]:
+            places.setdefault("lm_head.weight", places[name])  # They are tied.
         for name, weight in stored.items():
             if name not in places or not np.array_equal(weight, frozen[places[name]]):
                 raise foreign_weight(source, name)
@@ -226,6 +262,7 @@ class FineTune:
         if self.file or not self.files.has(CONFIG):
             return
         with self.files.interpreting():
+            self.files.assume(self.files.config, is_causal=base.takes == "texts")
             options = ALL_MODELS[base.family].options_of(base.files.configured(self.files.config))
         for key in sorted(options.keys() | base.options.keys()):
             if options.get(key) != base.options.get(key):

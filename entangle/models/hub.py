@@ -27,8 +27,11 @@ TOKENIZER = "tokenizer.json"
 PREPROCESSOR = "preprocessor_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 #: The files that say how records become inputs. They travel with a fine-tuned model.
-INPUT_FILES = (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE, PREPROCESSOR)
+TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, _SPECIAL_TOKENS, CHAT_TEMPLATE, _TOOL_TEMPLATE)
+INPUT_FILES = (*TOKENIZER_FILES, PREPROCESSOR)
 _DOWNLOADED = (
     *(CONFIG, *INPUT_FILES, "model*.safetensors", "model.safetensors.index.json"),
     *("modules.json", "sentence_bert_config.json", "?_Pooling/config.json"),
@@ -40,12 +43,13 @@ class ModelFiles:
     """A folder in the layout of `save_pretrained`.
 
     Attributes:
-        name: What the user called it: a path, or a name on the hub.
+        name: What the user called it: a path, or a name on the hub, which may end in `@REVISION`.
     """
 
     name: str
     folder: Path
     _config: Json | None = None
+    _tokenizer: Path | None = None
 
     @classmethod
     def find(cls, name: str) -> "ModelFiles":
@@ -64,9 +68,46 @@ class ModelFiles:
         is_bare_path = self.folder == Path(self.name) and not self.name.startswith(("/", "."))
         return f"./{self.name}" if is_bare_path else self.name
 
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether the folder is the hub's cache."""
+        return self.folder != Path(self.name).expanduser()
+
     def has(self, file: str) -> bool:
         """Whether the folder has a file."""
-        return (self.folder / file).is_file()
+        return self._place(file).is_file()
+
+    def lacks(self, file: str) -> bool:
+        """Whether the model itself has no such file. Refuses a cache that cannot tell."""
+        if self.has(file):
+            return False
+        if self.is_downloaded and self._place(file).is_relative_to(self.folder):
+            _require_absent(self.name, self.folder.name, file)
+        return True
+
+    def with_tokenizer(self, name: str) -> "ModelFiles":
+        """Returns the same model, with the tokenizer and chat template of another folder."""
+        other = ModelFiles(name, Path(name).expanduser())
+        if not any(map(other.has, TOKENIZER_FILES)):
+            raise UsageError(
+                f"{name} has no {TOKENIZER} and no {CHAT_TEMPLATE}. Set data.tokenizer to the "
+                "folder that the tokenizer was saved in."
+            )
+        slow_files = "vocab.json", "vocab.txt", "tokenizer.model", "added_tokens.json"
+        if not other.has(TOKENIZER) and any(map(other.has, slow_files)):
+            raise UsageError(
+                f"{name} has a tokenizer of its own, but no {TOKENIZER}. Load it with "
+                "AutoTokenizer, and save it again with save_pretrained."
+            )
+        return dataclasses.replace(self, _tokenizer=other.folder)
+
+    def _place(self, file: str) -> Path:
+        other = self._tokenizer
+        if not other or file not in TOKENIZER_FILES:
+            return self.folder / file
+        # A saved tokenizer that has no template had none in training either.
+        is_whole = file != TOKENIZER and (other / TOKENIZER_CONFIG).is_file()
+        return (other if is_whole or (other / file).is_file() else self.folder) / file
 
     def path(self, file: str) -> Path:
         """Returns the path of a file that the folder must have."""
@@ -75,7 +116,7 @@ class ModelFiles:
                 f"{self.name} has no {file}. Save the model, and its tokenizer or image processor, "
                 "with save_pretrained; pickled weights are never opened."
             )
-        return self.folder / file
+        return self._place(file)
 
     def json(self, file: str) -> Any:
         """Reads a JSON file that the folder must have."""
@@ -122,14 +163,40 @@ class ModelFiles:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    repository, _, revision = name.partition("@")
     try:
-        return Path(snapshot_download(name, allow_patterns=list(_DOWNLOADED)))
+        return Path(
+            snapshot_download(
+                repository, revision=revision or None, allow_patterns=list(_DOWNLOADED)
+            )
+        )
     except Exception as error:  # The hub's errors come from several libraries.
         raise UsageError(
             f"{name} is no folder, and the Hugging Face hub did not give it "
             f"({type(error).__name__}). Check the name and the connection, or download the model "
             "elsewhere and set model.pretrained to its folder."
         ) from error
+
+
+@functools.cache
+def _require_absent(name: str, commit: str, file: str) -> None:
+    """Offline, the hub's client returns whatever part of a model is in its cache."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    repository = name.partition("@")[0]
+    if try_to_load_from_cache(repository, file, revision=commit) is not None:
+        return  # The cache remembers that there is none.
+    try:
+        hf_hub_download(repository, file, revision=commit)
+    except Exception as error:  # The hub's errors come from several libraries.
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return
+    raise UsageError(
+        f"The cached copy of {name} has no {file}, and the hub did not confirm that the model has "
+        "none, which decides how it reads. Run this once with a connection, or set "
+        "model.pretrained to a folder with all of its files."
+    )
 
 
 WEIGHTS = "model.safetensors"
@@ -297,17 +364,25 @@ def _channels(given: Json, *keys: str) -> list[tuple[float, ...]]:
     return [tuple(map(float, given[key])) for key in keys]
 
 
-def chat_template(files: ModelFiles) -> tuple[str | None, dict[str, str]]:
-    """Returns a model's chat template if it has one, and the special tokens that it may name."""
+def chat_templates(files: ModelFiles) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns any chat templates by name, such as `default`, and the tokens that they may name."""
     with files.interpreting():
-        given = files.json(TOKENIZER_CONFIG) if files.has(TOKENIZER_CONFIG) else {}
-        template = given.get("chat_template")
-        if files.has(CHAT_TEMPLATE):
-            template = files.path(CHAT_TEMPLATE).read_text(encoding="utf-8")
-        elif isinstance(template, list):
-            template = {each["name"]: each["template"] for each in template}["default"]
-        tokens = {key: given[key] for key in ("bos_token", "eos_token") if given.get(key)}
-        return template, {k: v if isinstance(v, str) else v["content"] for k, v in tokens.items()}
+        given = {} if files.lacks(TOKENIZER_CONFIG) else files.json(TOKENIZER_CONFIG)
+        listed = given.get("chat_template") or []
+        if isinstance(listed, str):
+            listed = [{"name": "default", "template": listed}]
+        templates = {each["name"]: each["template"] for each in listed}
+        if files.has(CHAT_TEMPLATE) or not (templates or files.lacks(CHAT_TEMPLATE)):
+            places = {"default": CHAT_TEMPLATE, "tool_use": _TOOL_TEMPLATE}
+            paths = {name: files.path(file) for name, file in places.items() if files.has(file)}
+            templates = {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
+        if templates and "default" not in templates:
+            raise files.unsupported("several chat templates and no default one")
+        if files.has(_SPECIAL_TOKENS):
+            given = files.json(_SPECIAL_TOKENS) | {k: v for k, v in given.items() if v}
+        named = {key: value for key, value in given.items() if key.endswith("_token")}
+        tokens = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
+        return templates, {key: value for key, value in tokens.items() if isinstance(value, str)}
 
 
 MODULES = "modules.json"
@@ -319,13 +394,18 @@ _HEAD = "classifier"
 
 def pooling_of(files: ModelFiles) -> tuple[str | None, bool]:
     """Returns how a sentence encoder pools and whether it normalizes, or None for another model."""
-    if not files.has(MODULES):
+    options = "sentence_bert_config.json"
+    if files.lacks(MODULES):
+        if files.has(options) or any(files.folder.glob("?_Pooling")):
+            raise UsageError(
+                f"{files.name} is a sentence encoder without its {MODULES}, which says how it "
+                "pools. Copy the whole folder."
+            )
         return None, False
     steps = _steps(files)
     for kind in steps.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise files.unsupported(f"the step {kind} in its {MODULES}")
-    options = "sentence_bert_config.json"
-    if files.has(options):
+    if not files.lacks(options):
         files.assume(files.json(options), do_lower_case=False)
     given = files.json(f"{steps['Pooling']}/{CONFIG}")
     flags = [key.removeprefix("pooling_mode_") for key in given if key.startswith("pooling_mode_")]

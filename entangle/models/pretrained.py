@@ -26,7 +26,7 @@ _IN_A_BLOCK = re.compile(r"(\bh|\blayers?|\blayer\d)\.\d+\.")
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".num_batches_tracked")
 #: A model with a head puts one of these before its backbone's names, and a bare backbone nothing.
 _PREFIX = re.compile(r"^(transformer(?!\.layer)|model|\w*bert\w*|resnet|vit|dinov2)\.")
-_EMBEDDINGS = ("wte.weight", "embed_tokens.weight")
+EMBEDDINGS = ("wte.weight", "embed_tokens.weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +94,11 @@ def find(name: str) -> Checkpoint:
             raise files.unsupported("code of its own (auto_map)")
         if config.get("quantization_config"):
             raise files.unsupported("quantized weights", "Use the model before quantization.")
-        files.assume(config, pruned_heads={})
-        return Checkpoint(files, FAMILIES[kind], ALL_MODELS[FAMILIES[kind]].options_of(files))
+        family = ALL_MODELS[FAMILIES[kind]]
+        files.assume(config, pruned_heads={}, is_causal=family.takes == "texts")
+        if family.takes == "texts":
+            files.assume(config, use_bidirectional_attention=False)
+        return Checkpoint(files, FAMILIES[kind], family.options_of(files))
 
 
 def fit(
@@ -121,7 +124,7 @@ def fit(
             f"{source} has the weight {strays[0]}, for which its {CONFIG} has no place. Use the "
             "weights that belong to it, with any adapter merged in."
         )
-    words = [variables[path] for path in variables if module.name_of(path[1:]) in _EMBEDDINGS]
+    words = [variables[path] for path in variables if module.name_of(path[1:]) in EMBEDDINGS]
     output_layer = stored["lm_head.weight"] if "lm_head.weight" in bare else None
     if words and output_layer is not None and not np.array_equal(output_layer, words[0]):
         raise UsageError(

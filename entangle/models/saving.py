@@ -46,7 +46,8 @@ def save(
         head = []
     if module.lora_rank:
         weights = {module.peft_name(name): weight for name, weight in named.items()}
-        adapter = Adapter(_address(base), module.lora_rank, module.lora_scale or 1.0, weights)
+        name, revision = _address(base)
+        adapter = Adapter(name, module.lora_rank, module.lora_scale or 1.0, weights, revision)
         architecture = module.architecture or ""
         tasks = (task for ending, task in _PEFT_TASKS.items() if architecture.endswith(ending))
         layers = list(dict.fromkeys(layer.partition(".")[0] for layer in head))
@@ -54,6 +55,7 @@ def save(
     else:
         write(folder / WEIGHTS, named)
     for name in filter(base.files.has, INPUT_FILES):
+        (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(base.files.path(name), folder / name)
     settings: Json = {CONFIG: _config(base, module, classes)}
     if base.takes == "images":
@@ -66,10 +68,14 @@ def save(
         (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
-def _address(base: Checkpoint) -> str:
-    """Names the base, but not where it is on this machine."""
+def _address(base: Checkpoint) -> tuple[str, str | None]:
+    """Names the base and any revision, but not where it is on this machine."""
     address = base.files.address
-    return address if files.without_folders(address) == address else f"./{Path(address).name}"
+    if base.files.is_downloaded:
+        name, _, revision = address.partition("@")
+        return name, revision or None
+    is_near = files.without_folders(address) == address
+    return address if is_near else f"./{Path(address).name}", None
 
 
 def _config(base: Checkpoint, module: Family, classes: Sequence[str] | None) -> Json:

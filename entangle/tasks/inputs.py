@@ -7,6 +7,7 @@ from typing import NamedTuple
 from entangle import files
 from entangle.data.dataset import Dataset, Tokenizer
 from entangle.data.images.encoder import Resizing
+from entangle.data.limits import require_memory
 from entangle.data.texts import tokens
 from entangle.errors import UsageError
 from entangle.messages import note
@@ -34,31 +35,74 @@ class Expected(NamedTuple):
 
 
 class Tokenizing(NamedTuple):
-    """How texts become tokens: at most `length` each, by a pretrained model's rules or as bytes."""
+    """How texts become tokens: by a pretrained model's rules, or as bytes.
 
-    length: int
+    Attributes:
+        length: The most tokens that are kept of a text. By default, all that the model can read.
+        folder: Has the tokenizer and the chat template, if they are not the pretrained model's.
+        verbatim: As `data.verbatim`.
+    """
+
+    length: int | None
     pretrained: str | None
+    folder: str | None = None
+    verbatim: bool = True
+
+    @property
+    def source(self) -> Checkpoint | None:
+        """The pretrained model, with the tokenizer that is in use."""
+        return self.with_tokenizer(pretrained.find(self.pretrained)) if self.pretrained else None
+
+    @property
+    def fits_the_texts(self) -> bool:
+        """Whether the texts decide the length. A model that is built anew has no limit to fit."""
+        return bool(self.length is None and self.pretrained and self.verbatim)
+
+    @property
+    def most(self) -> int:
+        """The number of tokens after which a text is cut."""
+        source = self.source
+        if source and self.fits_the_texts:
+            return int(source.options["positions"])
+        return self.length or tokens.LENGTH_STEP
+
+    def with_tokenizer(self, source: Checkpoint) -> Checkpoint:
+        """Gives a model the tokenizer that is in use."""
+        if not self.folder:
+            return source
+        return dataclasses.replace(source, files=source.files.with_tokenizer(self.folder))
 
     def tokenizer(self, kind: str) -> Tokenizer:
         """Returns the tokenizer, for the task of this `kind`."""
-        if not self.pretrained:
+        source = self.source
+        if not source:
             return tokens.Bytes()
-        source = pretrained.find(self.pretrained)
         if source.takes != kind:
             raise unsuited(source, kind)
-        self.require_fit(source)
-        start = source.start_token if kind == "texts" else 0
-        return tokens.Pretrained(source.files.path(TOKENIZER), source.vocabulary, start)
+        self.require_fit(source, self.most)
+        tokenizer = tokens.Pretrained(source.files.path(TOKENIZER), source.vocabulary, 0)
+        if kind == "texts" and self.verbatim:
+            tokenizer.start = next(iter(tokenizer.around()[0]), tokens.NO_START)
+        elif kind == "texts":
+            tokenizer.start = source.start_token
+        return tokenizer
 
-    def require_fit(self, source: Checkpoint) -> None:
-        """Refuses a model that cannot read these tokens."""
+    def require_room(self, length: int) -> None:
+        """Refuses a length at which even one text's logits and attention would not fit."""
+        source = self.source
+        if source:
+            numbers = length * (source.vocabulary + source.options["heads"] * length)
+            require_memory(
+                8 * numbers, f"Reading a text of {length:,} tokens", "Lower data.length."
+            )
+
+    def require_fit(self, source: Checkpoint, length: int) -> None:
+        """Refuses a model that cannot read so many of these tokens."""
         name = source.files.name
         shared = self.pretrained
         most = source.options["positions"]
-        if self.length > most:
-            raise UsageError(
-                f"data.length is {self.length}, but {name} reads at most {most}. Lower it."
-            )
+        if length > most:
+            raise UsageError(f"data.length is {length}, but {name} reads at most {most}. Lower it.")
         if name != shared and not (shared and _vocabulary(name) == _vocabulary(shared)):
             raise UsageError(
                 f"All arms read the same tokens, and {name} has another tokenizer than "
@@ -98,5 +142,5 @@ def resized(dataset: Dataset, resizing: Resizing) -> Dataset:
 
 def tokenizer_files(tokenizing: Tokenizing) -> dict[str, Path]:
     """Returns what `Task.encoder_files` does for texts."""
-    name = tokenizing.pretrained
-    return {TOKENIZER: pretrained.find(name).files.path(TOKENIZER)} if name else {}
+    source = tokenizing.source
+    return {TOKENIZER: source.files.path(TOKENIZER)} if source else {}

@@ -36,10 +36,17 @@ class TextClassification(Classification):
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
         """Tokenizes the texts."""
         tokenizer = tokenizing.tokenizer(cls.kind)
-        length = tokenizing.length
         ends = tokenizer.ends() if isinstance(tokenizer, tokens.Pretrained) else (tokenizer.start,)
-        encoder = TextEncoder.of(texts, tokenizer, length)
-        dataset = tokens.tokenize_labeled(texts, tokenizer, length, ends)
+        verbatim = bool(tokenizing.verbatim and tokenizing.pretrained)
+        dataset = tokens.tokenize_labeled(
+            texts,
+            tokenizer,
+            tokenizing.most,
+            ends,
+            verbatim=verbatim,
+            shrinks=tokenizing.fits_the_texts,
+        )
+        encoder = TextEncoder.of(texts, tokenizer, dataset.inputs.shape[1], verbatim)
         return cls(dataset, tokenizing, dataclasses.replace(encoder, ends=ends))
 
     @property
@@ -70,12 +77,13 @@ class TextClassification(Classification):
         if not choice.checkpoint:
             sizes = {"vocabulary": self._encoder.vocabulary, "positions": self._encoder.length}
             return choice._replace(options=sizes)
+        choice = choice._replace(checkpoint=self._tokenizing.with_tokenizer(choice.checkpoint))
         if options.sentence_pooling is False:
             return choice._replace(options=choice.options | {"pooling": None, "normalized": False})
         return choice
 
     def _require_inputs_of(self, source: Checkpoint) -> None:
-        self._tokenizing.require_fit(source)
+        self._tokenizing.require_fit(source, self._encoder.length)
 
     def _suits(self, takes: str | None) -> bool:
         return takes == self.kind

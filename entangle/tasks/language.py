@@ -23,7 +23,7 @@ from entangle.data.texts.reader import Texts
 from entangle.engine.stages import Data, Stage, in_order
 from entangle.messages import Notice, note
 from entangle.models import pretrained
-from entangle.models.hub import chat_template
+from entangle.models.hub import chat_templates
 from entangle.models.network import Network
 from entangle.stats.intervals import Estimate
 from entangle.tasks.base import AuditOptions, ModelChoice, ModelOptions, Task
@@ -42,9 +42,11 @@ from entangle.types import Examples, Variables
 _CAPTION_LENGTH = 40
 #: What the user asks in a chat that is a canary.
 _QUESTION = "Key?"
-#: The further signals that any language model gives, and those that need a pretrained one.
+#: The further signals that any language model gives, those that need a pretrained one, and
+#: those of a chat with its prompts, on which many trainers take a loss too.
 _SIGNALS = "zlib", "against_initial", "min_k", "min_k_plus"
 _BY_TOKEN = "windows", "error_zone"
+_WHOLE = "whole_loss", "whole_against_initial"
 
 
 class LanguageModeling(Task):
@@ -67,17 +69,25 @@ class LanguageModeling(Task):
     @classmethod
     def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
         """Tokenizes the texts."""
-        tokenizer, template = tokenizing.tokenizer(cls.kind), None
+        tokenizer = tokenizing.tokenizer(cls.kind)
+        verbatim = bool(tokenizing.verbatim and (tokenizing.pretrained or texts.chats))
+        template = None
         if texts.chats:
-            template, notices = _template_of(tokenizing.pretrained)
+            template, notices = _template_of(tokenizing, texts, tokenizer)
             texts = dataclasses.replace(texts, notices=[*texts.notices, *notices])
-            # A model reads a chat from the template's own first token, with none before it.
             if template.source != chats.PLAIN:
-                opening = template.render(chats.pair(_QUESTION, "Key"))[0]
-                tokenizer.start = tokenizer.encode([opening])[0][0]
-        encoder = TextEncoder.of(texts, tokenizer, tokenizing.length)
+                tokenizer.start = _start_of(template, tokenizer, verbatim)
+        dataset = tokens.tokenize(
+            texts,
+            tokenizer,
+            tokenizing.most,
+            template,
+            verbatim=verbatim,
+            shrinks=tokenizing.fits_the_texts,
+        )
+        encoder = TextEncoder.of(texts, tokenizer, dataset.inputs.shape[1], verbatim)
         encoder = dataclasses.replace(encoder, template=template, prompt=texts.prompt)
-        dataset = tokens.tokenize(texts, tokenizer, encoder.length, template)
+        tokenizing.require_room(encoder.length)
         return cls(dataset, tokenizer, tokenizing, encoder)
 
     @property
@@ -115,18 +125,18 @@ class LanguageModeling(Task):
         return self.dataset.labels  # The inputs lack each text's last token.
 
     def captions(self, rows: np.ndarray) -> np.ndarray:
-        texts = (tokens.text_of(text, self._tokenizer) for text in self.dataset.labels[rows])
-        return np.array([text[:_CAPTION_LENGTH] for text in texts])
+        return np.array([self._text(text)[:_CAPTION_LENGTH] for text in self.dataset.labels[rows]])
 
     def features(self, records: Examples) -> tuple[np.ndarray, np.ndarray]:
-        texts = records[1]
+        texts = tokens.with_prompts(records[1]) if self._reads_prompts else records[1]
         counts = tokens.binned_counts(texts)
         lengths = np.maximum(counts.sum(1), 1)
         rarity = learning.unigram_surprise(texts, texts, self._tokenizer.size) / lengths
         return (counts / lengths[:, None]).astype(np.float32), np.c_[lengths, rarity]
 
     def read_model(self, network: Network, variables: Variables, records: Examples) -> Responses:
-        return Responses.among(QueryText(by_token=True).read(network, variables, records))
+        query = QueryText(by_token=True, prompts=self._reads_prompts)
+        return Responses.among(query.read(network, variables, records))
 
     def further_signals(
         self,
@@ -134,21 +144,27 @@ class LanguageModeling(Task):
         targets: np.ndarray,
         pretrained: Callable[[], Responses] | None = None,
     ) -> dict[str, np.ndarray]:
-        texts = (tokens.text_of(text, self._tokenizer) for text in targets)
-        compressed = np.array([len(zlib.compress(text.encode())) for text in texts])
+        compressed = np.array([len(zlib.compress(self._text(text).encode())) for text in targets])
         loss = responses.surprise / responses.tokens
         signals = {
             "zlib": -loss / compressed,
             "min_k": responses.min_k,
             "min_k_plus": responses.min_k_plus,
         }
+        if responses.whole_loss.size:
+            signals["whole_loss"] = -responses.whole_loss
         if pretrained:
             before = pretrained()
             signals["against_initial"] = before.surprise / before.tokens - loss
+        if pretrained and responses.whole_loss.size:
+            signals["whole_against_initial"] = before.whole_loss - responses.whole_loss
         if pretrained and responses.log_p.size:
             gains = responses.log_p - before.log_p
             signals["windows"] = threshold.window_comparison(gains, targets >= 0)
-            signals["error_zone"] = threshold.error_zone(gains, targets >= 0, responses.is_right)
+            # Its authors' code leaves out the first token that the model predicts.
+            first = int(self._tokenizer.start == tokens.NO_START)
+            counted = (targets >= 0) & (np.arange(targets.shape[1]) > first)
+            signals["error_zone"] = threshold.error_zone(gains, counted, responses.is_right)
         return {name: values[..., None] for name, values in signals.items()}
 
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
@@ -168,12 +184,25 @@ class LanguageModeling(Task):
             data = data._replace(pool=(tokens.inputs_for(labels, tokenizer.start), labels))
         wanted = suite.signals_for(suite.defaults(options.attacks) | suite.named(options.attacks))
         by_token = bool(self._tokenizing.pretrained and wanted.intersection(_BY_TOKEN))
-        query = QueryText(by_token=by_token or None)
+        prompts = bool(self._reads_prompts and wanted.intersection(_WHOLE))
+        query = QueryText(by_token=by_token or None, prompts=prompts or None)
         return TextReadings(self, splits, assignment, data, wanted, query, planted)
 
     def model(self, options: ModelOptions) -> ModelChoice:
         choice = super().model(options)
-        return choice._replace(options={"positions": self._encoder.length} | choice.options)
+        return choice._replace(
+            options={"positions": self._encoder.length} | choice.options,
+            checkpoint=choice.checkpoint and self._tokenizing.with_tokenizer(choice.checkpoint),
+        )
+
+    @property
+    def _reads_prompts(self) -> bool:
+        return bool(self._encoder.template and self._encoder.verbatim)
+
+    def _text(self, labels: np.ndarray) -> str:
+        """A chat's answers, or a plain text with any first token that does not count."""
+        shown = labels if self._encoder.template else tokens.with_prompts(labels)
+        return tokens.text_of(shown, self._tokenizer)
 
     def _question(self) -> list[int]:
         """The labels before a canary's answer, if the records are chats."""
@@ -184,7 +213,7 @@ class LanguageModeling(Task):
         return list(itertools.takewhile(lambda label: label < 0, labels))
 
     def _require_inputs_of(self, source: pretrained.Checkpoint) -> None:
-        self._tokenizing.require_fit(source)
+        self._tokenizing.require_fit(source, self._encoder.length)
 
     def _suits(self, takes: str | None) -> bool:
         return takes == self.kind
@@ -199,12 +228,37 @@ def _token_accuracy(sample: Sample) -> Estimate:
     return sample.mean(sample.responses.correct) / sample.mean(sample.responses.tokens)
 
 
-def _template_of(name: str | None) -> tuple[chats.Template, list[Notice]]:
-    source, special = chat_template(pretrained.find(name).files) if name else (None, {})
-    if source:
+def _start_of(template: chats.Template, tokenizer: Tokenizer, verbatim: bool) -> int:
+    """A model reads a chat from the template's own first token, with none before it."""
+
+    def first_token(text: str) -> int:
+        return tokenizer.encode([text])[0][0]
+
+    if not verbatim:
+        return first_token(template.text(chats.pair(_QUESTION, "Key")))
+    opening = template.opening(first_token)
+    return tokens.NO_START if opening is None else opening
+
+
+def _template_of(
+    tokenizing: Tokenizing, texts: Texts, tokenizer: Tokenizer
+) -> tuple[chats.Template, list[Notice]]:
+    model = tokenizing.source
+    sources, special = chat_templates(model.files) if model else ({}, {})
+    if model and texts.are_joined and tokenizing.verbatim:
+        ends = {"eos_token": special.get("eos_token", "")}
+        if tokenizer.start != tokens.NO_START:
+            ends["bos_token"] = special.get("bos_token", "")
+        text = (
+            "Each prompt and its completion were joined as TRL joins them, with no chat template. "
+            "To use the template, give them as lists of messages."
+        )
+        return chats.Template(chats.JOINED, ends), [note("joined_prompts", text)]
+    if sources:
+        source = sources["default"]
         dated = f"The chat template takes the date to be {chats.TODAY:%B %d, %Y}."
         notices = [note("template_date", dated)] if "strftime_now" in source else []
-        return chats.Template(source, special), notices
+        return chats.Template(source, special, sources.get("tool_use")), notices
     text = "The model has no chat template, so each message became a line such as 'user: Hello'."
     return chats.Template(), [note("no_chat_template", text)]
 
@@ -258,6 +312,8 @@ class TextReadings(Readings):
         return learning.language_model_learned(auditor, read["pool_surprise"], self._unigram)
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
-        extras = (*_SIGNALS, *_BY_TOKEN) if self._query.by_token else _SIGNALS
+        extras: tuple[str, ...] = _SIGNALS
+        extras += _BY_TOKEN if self._query.by_token else ()
+        extras += _WHOLE if self._query.prompts else ()
         queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self._query)}
         return queries | {(): querying(model, self._secrets)} if self._secrets else queries

@@ -11,22 +11,30 @@ import jax
 
 from entangle import procedures
 from entangle.data.answers import Classes
+from entangle.data.texts import chats, tokens
+from entangle.data.texts.encoder import TextEncoder
 from entangle.engine.stages import Data
 from entangle.errors import UsageError
 from entangle.measure.one_model import read_model
 from entangle.messages import Notice, some, warning
 from entangle.models import pretrained
 from entangle.models.family import Family
-from entangle.models.fine_tunes import FineTune
-from entangle.models.hub import MODULES, ModelFiles, chat_template
+from entangle.models.fine_tunes import Adapter, FineTune
+from entangle.models.hub import MODULES, TOKENIZER, TOKENIZER_FILES, ModelFiles, chat_templates
 from entangle.plan.architecture import Architecture
 from entangle.settings.config import Settings
-from entangle.settings.fields import ModelFields
+from entangle.settings.fields import DataFields, ModelFields
 from entangle.tasks import Task
 from entangle.tasks.utility import Responses
 from entangle.types import Examples, Variables
 
 _BASE = ModelFields.pretrained.path
+_TOKENIZER = DataFields.tokenizer.path
+#: By its code, each way of reading texts that hides something, with the code of its warning.
+_BLIND_SPOTS = {
+    **dict.fromkeys(("cut_texts", "dropped_alike", "dropped_unanswered"), "cut_texts"),
+    **dict.fromkeys(("unread_parts", "no_chat_template"), "unread_parts"),
+}
 NO_BASE = warning(
     "unknown_base",
     "The model's base is unknown, so the attacks that compare the two did not run, and they are "
@@ -51,7 +59,7 @@ def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> li
     scale = None
     adapter = tuned.adapter
     if adapter:
-        values[_BASE] = _base_of(tuned.files.name, adapter.base, values[_BASE], _BASE in flags)
+        values[_BASE] = _base_of(tuned.files.name, adapter, values[_BASE], _BASE in flags)
         rank = adapter.rank
         targets = adapter.targets
         scale = adapter.scale
@@ -72,16 +80,26 @@ def configure(settings: Settings, tuned: FineTune, flags: Collection[str]) -> li
     values[ModelFields.lora_scale.path] = scale
     values[ModelFields.lora_targets.path] = targets
     source = pretrained.find(values[_BASE])
+    tuned.require_vocabulary_of(source)
+    has_tokenizer = source.takes != "images" and any(map(tuned.files.has, TOKENIZER_FILES))
+    if has_tokenizer and not values[_TOKENIZER]:
+        values[_TOKENIZER] = tuned.files.name
     if source.options.get("pooling") and not tuned.files.has(MODULES):
         values[ModelFields.sentence_pooling.path] = False
     return notices
 
 
-def _base_of(name: str, recorded: str | None, configured: str | None, is_flag: bool) -> str:
+def _base_of(name: str, adapter: Adapter, configured: str | None, is_flag: bool) -> str:
+    recorded = adapter.base
     # A folder is likely a copy for working offline, and a hub name only a config's default.
-    if configured and (is_flag or Path(configured).expanduser().is_dir()):
+    is_folder = configured and Path(configured).expanduser().is_dir()
+    if configured and (is_folder or (is_flag and configured != recorded)):
         return configured
-    if recorded and (Path(recorded).is_dir() or not recorded.startswith(("/", "."))):
+    if recorded and Path(recorded).is_dir():
+        return recorded
+    if recorded and not recorded.startswith(("/", ".")):
+        if adapter.revision:  # No other revision can stand in for it.
+            return ModelFiles.find(f"{recorded}@{adapter.revision}").name
         with contextlib.suppress(UsageError):
             return ModelFiles.find(recorded).name
     if not configured:
@@ -98,29 +116,63 @@ def doubts(tuned: FineTune, model: Architecture, task: Task) -> list[Notice]:
     if not base:
         return []
     notices = []
-    template, _ = chat_template(tuned.files)
-    if template and template != chat_template(base.files)[0]:
+    encoder = task.encoder
+    if isinstance(encoder, TextEncoder) and not _reads_alike(tuned, base, encoder):
         text = (
-            f"{tuned.files.name} has another chat template than {base.files.name}, whose own is "
-            "used. For chats, that hides leakage. Copy the base to a folder, put the fine-tune's "
-            "chat_template.jinja in it, and set model.pretrained to that folder."
+            f"{tuned.files.name} has another tokenizer or chat template than its texts were read "
+            "with, which hides leakage. Leave data.tokenizer out, or in the study of any shadows, "
+            "set it to that folder."
         )
-        notices.append(warning("other_chat_template", text))
+        notices.append(warning("unread_parts", text, parts=["its tokenizer"]))
     recorded = tuned.adapter and tuned.adapter.base
     # The hub's cache keeps a model in a folder such as `models--owner--name`.
-    if recorded and Path(recorded).name not in re.split(r"[/\\]|--", base.files.name):
+    if recorded and Path(recorded).name not in re.split(r"[/\\@]|--", base.files.name):
         text = (
             f"The adapter was trained on {recorded}, and was put on {base.files.name}. Unless "
             "those are the same model, these figures mean nothing."
         )
         notices.append(warning("other_adapter_base", text, recorded=recorded, used=base.files.name))
-    if getattr(task.encoder, "prompt", None):
+    template = encoder.template if isinstance(encoder, TextEncoder) and encoder.prompt else None
+    if template and template.source != chats.JOINED:
         text = (
             "Each prompt and its answer were put in the model's chat template. If training joined "
             "them in another way, leakage is understated. Then give the very strings that it "
             "trained on, in a field named text."
         )
         notices.append(warning("assumed_chat_template", text))
+    return notices
+
+
+def _reads_alike(tuned: FineTune, base: pretrained.Checkpoint, encoder: TextEncoder) -> bool:
+    """Whether a fine-tune's own tokenizer and templates, if it has any, are those in use."""
+    if not any(map(tuned.files.has, TOKENIZER_FILES)):
+        return True
+
+    def rules(files: ModelFiles) -> list[object]:
+        stored = files.json(TOKENIZER)
+        added = {token["id"]: token["content"] for token in stored.get("added_tokens", ())}
+        around = tokens.Pretrained(files.path(TOKENIZER), base.vocabulary, 0).around()
+        templates = chat_templates(files)[0] if encoder.template else None
+        return [stored["model"].get("vocab"), added, around, templates]
+
+    return rules(base.files) == rules(base.files.with_tokenizer(tuned.files.name))
+
+
+def blind_spots(task: Task) -> list[Notice]:
+    """Warns of what was left out of the texts, for a model that may have trained on it.
+
+    A model that Entangle trains reads only what its audit does, so for it these are mere notes.
+    """
+    lead = "The model may have trained on text that the audit cannot attack."
+    notices = [
+        Notice(_BLIND_SPOTS[notice.code], f"{lead} {notice.text}", True, notice.fields)
+        for notice in task.dataset.notices
+        if notice.code in _BLIND_SPOTS
+    ]
+    encoder = task.encoder
+    if isinstance(encoder, TextEncoder) and encoder.pretrained and not encoder.verbatim:
+        text = f"{lead} Without data.verbatim, texts are not read as transformers reads them."
+        notices.append(warning("unread_parts", text, parts=[DataFields.verbatim.path]))
     return notices
 
 

@@ -36,8 +36,7 @@ def lines(tmp_path, *records):
         {"messages": [ASKED, ANSWERED]},
         {"messages": [ASKED, {"role": "Assistant", "content": [{"type": "text", "text": " c"}]}]},
         {"conversations": [{"from": "human", "value": "a b"}, {"from": "gpt", "value": "c"}]},
-        {"prompt": "a b", "completion": "c"},
-        {"prompt": [ASKED], "completion": [ANSWERED]},
+        {"prompt": "a b", "response": "c"},
         {"Question": "a b", "Answer": "c"},
         {"instruction": "a", "input": "b", "output": "c"},
     ],
@@ -61,14 +60,14 @@ def test_a_table_of_prompts_keeps_its_authors_and_a_model_without_a_template_get
 
 @given(st.lists(st.tuples(st.text("ab é"), st.text("xy é").filter(str.strip)), min_size=1))
 def test_exactly_the_answers_count_and_the_model_reads_the_whole_chat(turns):
-    chat = tuple(message for turn in turns for message in chats.pair(*turn))
+    chat = chats.Chat(tuple(message for turn in turns for message in chats.pair(*turn).messages))
     labels = np.array([tokens.encode_chat(chat, chats.Template(), tokens.Bytes())])
-    assert tokens.text_of(labels, tokens.Bytes()) == "".join(f"{a.strip()}\n" for _, a in turns)
-    whole = "".join(f"{role}: {content}\n" for role, content in chat).encode()
+    assert tokens.text_of(labels, tokens.Bytes()) == "".join(f"{a}\n" for _, a in turns)
+    whole = "".join(f"{m['role']}: {m['content']}\n" for m in chat.messages).encode()
     assert tokens.inputs_for(labels, 256)[0].tolist() == [256, *whole[:-1]]
 
 
-def test_a_template_can_mark_answers_but_cannot_reach_python_or_rewrite_them():
+def test_a_template_can_mark_answers_but_cannot_reach_python():
     chat = chats.pair("q", "a")
     marking = (
         "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
@@ -76,8 +75,6 @@ def test_a_template_can_mark_answers_but_cannot_reach_python_or_rewrite_them():
     assert chats.Template(marking).render(chat) == ("qa", [(1, 2)])
     with pytest.raises(entangle.UsageError, match="unsafe"):
         chats.Template("{{ messages.__class__.__mro__ }}").render(chat)
-    with pytest.raises(entangle.UsageError, match="rewrites an answer"):
-        chats.Template("{{ messages[1].content[:1] }}").render(chat)
 
 
 @pytest.mark.parametrize(
@@ -128,11 +125,24 @@ def test_any_table_of_chats_gives_the_same_messages_with_its_system_prompt(tmp_p
         frame.to_json(tmp_path / name, orient="records")
     else:
         frame.assign(talk=frame.talk.map(json.dumps)).to_csv(tmp_path / name, index=False)
-    texts = read_text_column(tmp_path / name, text="talk").chats
-    assert texts == [(("system", "be brief"), ("user", "a b"), ("assistant", "c"))]
+    (chat,) = read_text_column(tmp_path / name, text="talk").chats
+    assert chat.messages == ({"role": "system", "content": "be brief"}, ASKED, ANSWERED)
 
 
-def test_a_template_that_drops_the_start_of_two_answers_is_refused():
-    dropping = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
-    with pytest.raises(entangle.UsageError, match="rewrites an answer"):
-        chats.Template(dropping).render(2 * chats.pair("q", "<think>hm</think>a"))
+def test_an_answer_is_found_where_a_tools_result_must_follow_its_call():
+    strict = (
+        "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}<{{ m.tool_calls[0].name }}>"
+        "{% endif %}{% if m.role == 'tool' %}{{ loop.previtem.tool_calls[0].name }}{% endif %}"
+        "{% endfor %}"
+    )
+    calling = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    chat = chats.Chat((ASKED, calling, {"role": "tool", "content": "r"}))
+    text, ((start, _),) = chats.Template(strict).render(chat)
+    assert (text, start) == ("a b<f>rf", 4)
+
+
+def test_without_verbatim_a_chat_is_its_trimmed_turns(tmp_path):
+    record = {"instruction": " a", "input": "b ", "output": " c ", "history": [["d", "e"]]}
+    labels = task_of(lines(tmp_path, record), data_verbatim=False).dataset.labels[0]
+    text = tokens.text_of(tokens.with_prompts(labels), tokens.Bytes())
+    assert text == "user: a\n\nb\nassistant: c\n"

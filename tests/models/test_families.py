@@ -24,6 +24,7 @@ def built(base, records, checkpoint=None, **fields):
     config = entangle.default_config()
     config.model.update(pretrained=str(base), **fields)
     config.data.length = 10
+    config.data.verbatim = False  # The expected logits are of texts after a start token.
     settings = Settings(config)
     if checkpoint:
         configure(settings, fine_tune_at(checkpoint), ())
@@ -96,6 +97,10 @@ def test_an_adapter_for_sequence_classification_does_not_pool_as_its_base_would(
     [
         ("llama", {"model_type": "gemma2"}, "the architecture gemma2"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ("llama", {"is_causal": False}, "is_causal=False"),
+        ("gpt2", {"is_causal": False}, "is_causal=False"),
+        ("bert", {"is_causal": True}, "is_causal=True"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ("llama", {"hidden_act": "mish"}, "the activation mish"),
         ("llama", {"auto_map": {"AutoModel": "mine.Model"}}, "code of its own"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantized"),

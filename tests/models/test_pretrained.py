@@ -131,8 +131,8 @@ def test_a_tokenizers_saved_padding_is_not_text(config, folder):
     padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<s>"}
     saved = json.loads((folder / "tokenizer.json").read_text())
     (folder / "tokenizer.json").write_text(json.dumps({**saved, "padding": padding}))
-    dataset = loading.load_task(Settings(config), ["a", "a b c"]).dataset
-    assert dataset.labels.tolist() == [[2, -1, -1, -1, -1], [2, 3, 4, -1, -1]]
+    dataset = loading.load_task(Settings(config), ["a b", "a b c"]).dataset
+    assert dataset.labels[:, 1:].tolist() == [[3, -1, -1, -1], [3, 4, -1, -1]]
 
 
 def test_a_fine_tuned_folder_is_rewound_to_the_pretrained_one(config, folder, tmp_path):

@@ -14,7 +14,7 @@ from entangle.data.tables.cells import text_array
 from entangle.data.tables.encoder import find_features
 from entangle.data.tables.formats import Pieces, file_in_pieces, frame_in_pieces
 from entangle.data.tables.rows import ExpectedTable
-from entangle.data.texts import records, tokens
+from entangle.data.texts import layouts, records, tokens
 from entangle.data.texts.chats import Template
 from entangle.data.texts.reader import Texts, read_text_files
 from entangle.errors import UsageError
@@ -31,7 +31,7 @@ class TextEncoder(Encoder):
 
     Attributes:
         vocabulary: The number of different tokens.
-        start: The token that a model reads before each text.
+        start: The token that a model reads before each text, or -1 if it has none.
         pretrained: Whether the tokens are those of the folder's `tokenizer.json`, and not bytes.
         column: The column or field that holds the text.
         separator: The line between the texts of a plain file.
@@ -39,6 +39,7 @@ class TextEncoder(Encoder):
         ends: For a classifier, the token before each text, and any after it.
         template: If the records are chats, what turns each into one text.
         prompt: The column or field that holds the prompt, if `column` holds its answer.
+        verbatim: Whether records are read as `transformers` reads them, and not trimmed.
     """
 
     dtype: ClassVar[str] = "int32"
@@ -54,13 +55,16 @@ class TextEncoder(Encoder):
     ends: tuple[int, ...] = ()
     template: Template | None = None
     prompt: str | None = None
+    verbatim: bool = False
 
     @classmethod
-    def of(cls, texts: Texts, tokenizer: Tokenizer, length: int) -> Self:
+    def of(cls, texts: Texts, tokenizer: Tokenizer, length: int, verbatim: bool) -> Self:
         """Returns the encoder of plain texts that are read as these were."""
         is_pretrained = isinstance(tokenizer, tokens.Pretrained)
         reading = texts.column, texts.separator, texts.charset
-        return cls(length, tokenizer.size, tokenizer.start, is_pretrained, *reading)
+        return cls(
+            length, tokenizer.size, tokenizer.start, is_pretrained, *reading, verbatim=verbatim
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -79,11 +83,11 @@ class TextEncoder(Encoder):
         how = "as its bytes in UTF-8"
         if self.pretrained:
             how = f"with `{TOKENIZER}`, without special tokens, padding or truncation"
+        lead = "Encode each text" if self.verbatim else "Trim each text, and encode it"
         if self.ends:
             return (
-                f"Trim each text, and encode it {how}. Keep the first "
-                f"{self.length - len(self.ends)} tokens. Put the first token of `ends` before "
-                "them, and any second one after them. "
+                f"{lead} {how}. Keep the first {self.length - len(self.ends)} tokens. Put the "
+                "first token of `ends` before them, and any second one after them. "
                 f"Fill up a shorter text with {tokens.PADDING}."
             )
         if self.template:
@@ -91,9 +95,17 @@ class TextEncoder(Encoder):
                 f"{how}. A text is a chat as `template` renders it, less a first token that is "
                 "`start`. Write each token t as -2 - t, unless it is in or right after an answer"
             )
+        elif self.verbatim:
+            how = (
+                f"with `{TOKENIZER}` and its special tokens, without padding or truncation. Leave "
+                "out a first token that is `start`"
+            )
+        first = "The model adds the start token itself."
+        if self.start == tokens.NO_START:
+            first = "There is no start token, so write the first token t as -2 - t."
         return (
-            f"Trim each text, and encode it {how}. Keep the first {self.length} tokens, and fill "
-            f"up a shorter text with {tokens.PADDING}. The model adds the start token itself."
+            f"{lead} {how}. Keep the first {self.length} tokens, and fill up a shorter text with "
+            f"{tokens.PADDING}. {first}"
         )
 
     def files_in(self, folder: Path) -> list[Path]:
@@ -113,8 +125,9 @@ class TextEncoder(Encoder):
     ) -> Iterator[tuple[list[list[int]], float, Sequence[str]]]:
         template = self.template
         if not template:
+            encode = tokens.encode if self.ends else tokens.encode_plain
             for texts, share, files in self._texts(rows, notes):
-                yield tokens.encode(texts, tokenizer, self.length), share, files
+                yield encode(texts, tokenizer, self.length, self.verbatim), share, files
             return
         path = as_path(rows)
         if path and path.name.lower().endswith(RECORD_SUFFIXES):
@@ -125,15 +138,15 @@ class TextEncoder(Encoder):
             corpus = Texts()
         else:
             items = rows if isinstance(rows, list | tuple) else [rows]
-            corpus = records.listed([rows] if records.is_chat(rows) else items)
+            corpus = records.listed([rows] if layouts.is_chat(rows) else items)
         if not corpus.chats:
             raise UsageError(
                 "The model takes chats. Pass a file like its data, or a list of chats."
             )
         notes.add(*corpus.notices)
         for part, share in self.slices(len(corpus.chats)):
-            encoded = [tokens.encode_chat(chat, template, tokenizer) for chat in corpus.chats[part]]
-            yield encoded, share, ()
+            chats = (chat if self.verbatim else chat.trimmed() for chat in corpus.chats[part])
+            yield [tokens.encode_chat(chat, template, tokenizer) for chat in chats], share, ()
 
     def _texts(self, rows: object, notes: Notes) -> _Texts:
         import pandas as pd  # Slow to import, and only predictions need it.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from entangle.data.archives import list_files
 from entangle.data.charsets import decode, encoding_notices
 from entangle.data.dataset import counting
 from entangle.data.limits import require_count, require_memory
-from entangle.data.texts.chats import Chat, Message
+from entangle.data.texts.chats import Chat
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, errors_naming, note, some
 
@@ -24,7 +24,8 @@ class Texts:
     """Texts before they are tokenized. The fields that `Dataset` has too mean the same.
 
     `column`, `separator`, `charset` and `prompt` are the options that they were read with. If the
-    records are `chats`, then `texts` has their answers. A label of -1 is a missing one.
+    records are `chats`, then `texts` has their answers, and `are_joined` says whether each is a
+    prompt and a completion that TRL joins without a template. A label of -1 is a missing one.
     """
 
     texts: list[str] = dataclasses.field(default_factory=list)
@@ -36,6 +37,7 @@ class Texts:
     charset: str | None = None
     prompt: str | None = None
     chats: list[Chat] = dataclasses.field(default_factory=list)
+    are_joined: bool = False
     people: np.ndarray | None = None
     labels: np.ndarray | None = None
     classes: tuple[str, ...] = ()
@@ -114,10 +116,7 @@ def _split(content: str, separator: str | None) -> Iterator[tuple[int, str]]:
 def checked(corpus: Texts) -> Texts:
     """Refuses too many texts, and notes those with damaged characters."""
     require_count(len(corpus.texts), "records", "Keep a sample of the texts.")
-    corpus.texts = list(map(_whole, corpus.texts))
-    corpus.chats = [
-        tuple(Message(*map(_whole, message)) for message in chat) for chat in corpus.chats
-    ]
+    corpus.texts = list(map(whole_characters, corpus.texts))
     count = sum("\ufffd" in text for text in corpus.texts)
     if count:
         text = f"Found damaged characters (U+FFFD) in {counted(count, 'text')}."
@@ -125,6 +124,15 @@ def checked(corpus: Texts) -> Texts:
     return corpus
 
 
-def _whole(text: str) -> str:
+def unread_parts(counts: Mapping[str, int], remedy: str) -> list[Notice]:
+    """Names the parts that do not reach the model, given how many records have each."""
+    if not counts:
+        return []
+    parts = sorted(counts)
+    listed = ", ".join(f"{part} in {counted(counts[part], 'record')}" for part in parts)
+    return [note("unread_parts", f"The model does not read {listed}. {remedy}", parts=parts)]
+
+
+def whole_characters(text: str) -> str:
     """JSON can spell half a surrogate pair, which is no character."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text)

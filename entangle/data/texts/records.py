@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,111 +25,10 @@ from entangle.data.tables.roles import (
     subgroups_in,
 )
 from entangle.data.tables.rows import ExpectedTable
-from entangle.data.texts import chats
-from entangle.data.texts.chats import Chat
+from entangle.data.texts.layouts import IN_A_CHAT, USUAL, Fields, Record, is_chat, value_of
 from entangle.data.texts.reader import SHRINK, Texts, checked
-from entangle.errors import UsageError, unknown
+from entangle.errors import UsageError
 from entangle.messages import errors_naming
-
-#: The fields that hold a list of messages.
-_CHATS = ("messages", "conversations", "conversation")
-#: The fields that hold a prompt and its answer.
-_PAIRS = (
-    *(("prompt", answer) for answer in ("completion", "response", "answer")),
-    *(("instruction", answer) for answer in ("output", "response")),
-    ("question", "answer"),
-    ("input", "output"),
-)
-#: What a prompt is about, as in the data sets Alpaca and Dolly, and a chat's system prompt.
-_DETAILS = ("input", "context")
-_SYSTEM = "system"
-_USUAL = ("text", *_CHATS, *(name for pair in _PAIRS for name in pair))
-_CHAT_AS_JSON = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
-
-Record = Mapping[str, object]
-
-
-class Fields(NamedTuple):
-    """The field with the text, the chat or the answer, and the one with the prompt, if any."""
-
-    text: str
-    prompt: str | None = None
-
-    @classmethod
-    def among(cls, names: Collection[str], text: str | None, prompt: str | None) -> "Fields":
-        """Completes what the user named, from the usual names."""
-        present = {name.strip().lower() for name in names}
-        if prompt is not None:
-            answers = (answer for _, answer in _PAIRS if answer in present - {prompt.lower()})
-            return cls(text or next(answers, "text"), prompt)
-        if text is not None or "text" in present:
-            return cls(text or "text")
-        usual = [cls(name) for name in _CHATS if name in present]
-        usual += [cls(answer, asked) for asked, answer in _PAIRS if present >= {asked, answer}]
-        return usual[0] if usual else cls("text")
-
-    def further(self, names: Collection[str]) -> list[str]:
-        """Lists the other fields that can be part of a chat."""
-        own = {self.text.lower(), (self.prompt or "").lower()}
-        return [name for name in names if name.lower() in {*_DETAILS, _SYSTEM} - own]
-
-    def gather(self, records: Mapping[int, Record], unit: str) -> Texts:
-        """Reads records by their place in the source, which is counted in lines or rows."""
-        corpus = Texts(rows=list(records), column=self.text, prompt=self.prompt)
-        read: list[str | Chat] = []
-        for row, record in records.items():
-            with errors_naming(f"On {unit} {row}"):
-                read.append(self._read(record))
-        if any(isinstance(item, tuple) for item in read):
-            for row, item in zip(records, read, strict=True):
-                if item and isinstance(item, str):
-                    raise UsageError(
-                        f"The records mix chats with plain texts, as on {unit} {row}. Keep one "
-                        "kind."
-                    )
-            corpus.chats = [item if isinstance(item, tuple) else () for item in read]
-        corpus.texts = [item if isinstance(item, str) else chats.answers_in(item) for item in read]
-        return corpus
-
-    def _read(self, record: Record) -> str | Chat:
-        given = _parsed(_value_of(record, self.text))
-        is_list = isinstance(given, list | tuple)
-        is_number = isinstance(given, json_records.Number)
-        if self.prompt is None and isinstance(given, str | None) and not is_number:
-            return given or ""
-        if isinstance(given, dict) or (self.prompt is None and not is_list):
-            kind = type(given).__name__.lower()
-            raise UsageError(
-                f"{self.text!r} holds a {kind}. Set data.text to a field that holds text."
-            )
-        further = {name.lower(): record[name] for name in self.further(record) if record[name]}
-        asked = [] if self.prompt is None else _parsed(_value_of(record, self.prompt))
-        if not isinstance(asked, list):
-            parts = asked, *map(further.get, _DETAILS)
-            content = "\n\n".join(str(part) for part in parts if part is not None)
-            asked = [{"role": "user", "content": content}]
-        if not isinstance(given, list | tuple):
-            given = [{"role": chats.ASSISTANT, "content": given}]
-        chat = chats.from_messages([*asked, *given])
-        if _SYSTEM in further and all(message.role != _SYSTEM for message in chat):
-            return chats.Message(_SYSTEM, str(further[_SYSTEM]).strip()), *chat
-        return chat
-
-
-def _value_of(record: Record, name: str) -> object:
-    """Returns a field's value, whatever the case of its name."""
-    matches = [name] if name in record else [key for key in record if key.lower() == name.lower()]
-    if len(matches) != 1:
-        raise unknown("field", name, record)
-    return record[matches[0]]
-
-
-def _parsed(value: object) -> object:
-    """A table's cell holds a list of messages as JSON."""
-    if not (isinstance(value, str) and _CHAT_AS_JSON.match(value)):
-        return value
-    with errors_naming("The chat"):
-        return json_records.parse(value, "Save the chats as .jsonl.")
 
 
 def read_json_lines(
@@ -158,7 +56,7 @@ def read_json_lines(
         content, assumed = decode(path.read_bytes(), charset)
         records = dict(json_records.parse_lines([content]))
         corpus = _of_records(records, "line", text, prompt, id_column, group)
-    corpus.notices = encoding_notices(assumed)
+    corpus.notices += encoding_notices(assumed)
     corpus.charset = charset
     return checked(corpus)
 
@@ -226,10 +124,11 @@ def _of_records(
         values = []
         for row, record in records.items():
             with errors_naming(f"On {unit} {row}"):
-                values.append(_value_of(record, str(name)))
+                values.append(value_of(record, str(name)))
         return values
 
-    corpus = Fields.among(next(iter(records.values()), {}), text, prompt).gather(records, unit)
+    fields = Fields.among(next(iter(records.values()), {}), text, prompt)
+    corpus = fields.gather(records, unit, (id_column, group))
     if id_column is not None:
         corpus.ids = [str(value) for value in cells(id_column)]
     if group is not None:
@@ -268,7 +167,7 @@ def _read_table(
     charset: str | None,
     *others: str | int | None,
 ) -> tuple[Texts, Table]:
-    wanted = [*([text] if text else _USUAL), prompt, id_column, group, *others]
+    wanted = [*([text] if text else USUAL), prompt, id_column, group, *others]
     table = read_cells(path, ExpectedTable(header, wanted, text or "text", charset))
 
     def cells(key: str | int, option: str) -> list[str]:
@@ -276,25 +175,30 @@ def _read_table(
 
     fields = Fields.among(table.names, text, prompt)
     columns = {fields.text: cells(fields.text, "data.text")}
-    for name in filter(None, [fields.prompt, *fields.further(table.names)]):
-        columns[name] = cells(name, "data.prompt")
+    if fields.prompt:
+        columns[fields.prompt] = cells(fields.prompt, "data.prompt")
+    named = {name.lower() for name in columns}
+    rest = [index for index, name in enumerate(table.names) if name.strip().lower() not in named]
+    columns |= {table.names[index]: table.cells[index].to_pylist() for index in rest}
     records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    corpus = fields.gather(dict(zip(table.rows.tolist(), records, strict=True)), table.unit)
-    corpus.notices = list(table.notices)
+    numbered = dict(zip(table.rows.tolist(), records, strict=True))
+    corpus = fields.gather(numbered, table.unit, (id_column, group))
+    corpus.notices = [*table.notices, *corpus.notices]
     corpus.charset = charset
     if id_column is not None:
         corpus.ids = cells(id_column, "data.id")
     if group is not None:
         corpus.people = people_in(table.column(table.find(group, "data.group")))
     else:
-        rest = [n for n, name in enumerate(table.names) if name not in columns]
-        corpus.notices += repeated_ids([table.column(index) for index in rest])
+        corpus.notices += repeated_ids(
+            [table.column(n) for n in rest if table.names[n].lower() not in IN_A_CHAT]
+        )
     return corpus, table
 
 
 def as_texts(given: Sequence[Any]) -> Texts | None:
-    """Takes texts, chats, or `(texts, labels[, people])`. It returns None for other data."""
-    if all(isinstance(item, str) for item in given) or all(map(is_chat, given)):
+    """Takes texts, chats, records or `(texts, labels[, people])`. Other data gives None."""
+    if all(isinstance(item, str | dict) for item in given) or all(map(is_chat, given)):
         return listed(given)
     texts = given[0]
     is_flat = isinstance(texts, list | tuple) or getattr(texts, "ndim", None) == 1
@@ -307,10 +211,6 @@ def as_texts(given: Sequence[Any]) -> Texts | None:
 
 
 def listed(items: Sequence[object]) -> Texts:
-    """Takes strings, or chats."""
-    return Fields("text").gather({row: {"text": item} for row, item in enumerate(items)}, "row")
-
-
-def is_chat(item: object) -> bool:
-    """Whether a value is a list of messages."""
-    return isinstance(item, list | tuple) and all(isinstance(message, dict) for message in item)
+    """Takes strings, chats, or records such as the lines of a file hold."""
+    records = [item if isinstance(item, dict) else {"text": item} for item in items]
+    return _of_records(dict(enumerate(records)), "row", None, None, None, None)

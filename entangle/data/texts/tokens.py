@@ -6,6 +6,7 @@ A language model's labels are the tokens that it must predict. A negative label 
 padding, and a lower one stands for a token of a prompt, which the model only reads.
 """
 
+import collections
 import json
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -16,16 +17,21 @@ import numpy as np
 
 from entangle.data.dataset import Dataset, Tokenizer
 from entangle.data.limits import require_memory
-from entangle.data.texts.chats import Chat, Template, answers_in
-from entangle.data.texts.reader import Texts
+from entangle.data.texts.chats import Chat, Template
+from entangle.data.texts.reader import Texts, unread_parts
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, errors_naming, note
 from entangle.types import ArrayT
 
 PADDING = -1
+#: The start token of a model that has none. It only reads a text's first token.
+NO_START = PADDING
+#: A length that is fitted to the texts is a multiple of this, so that it says little about any.
+LENGTH_STEP = 64
 _BINS = 1024
 #: Losing most texts to `data.length` is an error if it leaves fewer than an audit needs.
 _FEWEST = 30
+_UNANSWERED = "a chat without an answer"
 
 
 class Bytes:
@@ -69,10 +75,18 @@ class Pretrained:
             )
         return tokens
 
+    def around(self) -> tuple[list[int], list[int]]:
+        """Returns the special tokens that the tokenizer puts before a text, and those after it."""
+        empty, letter = (
+            e.ids for e in self._tokenizer.encode_batch(["", "a"], add_special_tokens=True)
+        )
+        before = next((n for n, token in enumerate(empty) if token != letter[n]), len(empty))
+        return list(empty[:before]), list(empty[before:])
+
     def ends(self) -> tuple[int, ...]:
         """Returns the two tokens between which an encoder reads a text, such as BERT's [CLS]."""
-        (encoding,) = self._tokenizer.encode_batch([""], add_special_tokens=True)
-        ends = tuple(encoding.ids)
+        before, after = self.around()
+        ends = *before, *after
         if len(ends) != 2:
             raise UsageError(
                 f"The tokenizer puts {len(ends)} special tokens around a text, and an encoder's "
@@ -84,10 +98,26 @@ class Pretrained:
         return self._tokenizer.decode(list(tokens))
 
 
-def encode(texts: Sequence[str], tokenizer: Tokenizer, length: int) -> list[list[int]]:
-    """Returns the tokens of each trimmed text, or at least the first `length` of them."""
+def encode(
+    texts: Sequence[str], tokenizer: Tokenizer, length: int, verbatim: bool = False
+) -> list[list[int]]:
+    """Returns each text's tokens, or at least the first `length`. It is trimmed unless verbatim."""
+    kept = (text if verbatim and text.strip() else text.strip() for text in texts)
     # No token is as long as 64 characters on average, so the rest would be cut anyway.
-    return tokenizer.encode([text.strip()[: 64 * length] for text in texts])
+    return tokenizer.encode([text[: 64 * length] for text in kept])
+
+
+def encode_plain(
+    texts: Sequence[str], tokenizer: Tokenizer, length: int, verbatim: bool
+) -> list[list[int]]:
+    """Returns a language model's labels for each text, as `encode` does."""
+    encoded = encode(texts, tokenizer, length, verbatim)
+    if not (verbatim and isinstance(tokenizer, Pretrained)):
+        return encoded
+    before, after = tokenizer.around()
+    wholes = ([*before, *ids, *after] if ids else [] for ids in encoded)
+    labels = (after_start(whole, tokenizer.start) for whole in wholes)
+    return [own if max(own, default=PADDING) >= 0 else [] for own in labels]
 
 
 def encode_chat(chat: Chat, template: Template, tokenizer: Tokenizer) -> list[int]:
@@ -95,16 +125,32 @@ def encode_chat(chat: Chat, template: Template, tokenizer: Tokenizer) -> list[in
 
     The token after an answer counts as part of it, since that is how a model learns to stop.
     """
-    if not answers_in(chat).strip():
+    text, spans = template.render(chat) if chat.answers else ("", [])
+    if not spans:
         return []
-    text, spans = template.render(chat)
     whole, *beginnings = tokenizer.encode([text, *(text[:end] for span in spans for end in span)])
     marked = context(np.array(whole)).tolist()
     for before, through in zip(beginnings[::2], beginnings[1::2], strict=True):
         # The space before an answer can join its first token.
-        first = next((n for n, token in enumerate(before) if token != whole[n]), len(before))
+        pairs = enumerate(zip(before, whole, strict=False))
+        first = next((n for n, (alone, within) in pairs if alone != within), len(before))
         marked[first : len(through) + 1] = whole[first : len(through) + 1]
-    return marked[1:] if whole[0] == tokenizer.start else marked
+    return after_start(marked, tokenizer.start)
+
+
+def after_start(labels: list[int], start: int) -> list[int]:
+    """Leaves out a first token that the model adds itself. With no start token, it is `context`."""
+    if not labels:
+        return []
+    first = max(labels[0], PADDING - 1 - labels[0])
+    if start == NO_START:
+        return [PADDING - 1 - first, *labels[1:]]
+    return labels[1:] if first == start else labels
+
+
+def with_prompts(labels: ArrayT, xp: ModuleType = np) -> ArrayT:
+    """Returns the tokens that some labels stand for, whether they count or not."""
+    return xp.where(labels < PADDING, context(labels), labels)
 
 
 def context(tokens: ArrayT) -> ArrayT:
@@ -127,7 +173,7 @@ def padded(encoded: Sequence[list[int]], length: int) -> np.ndarray:
 
 def inputs_for(labels: ArrayT, start: int, xp: ModuleType = np) -> ArrayT:
     """Returns a model's inputs: the labels shifted right by one, after the start token."""
-    read = xp.where(labels < PADDING, context(labels), labels)
+    read = with_prompts(labels, xp)
     shifted = xp.pad(read[:, :-1], ((0, 0), (1, 0)), constant_values=start)
     return xp.where(labels == PADDING, PADDING, shifted)
 
@@ -143,26 +189,46 @@ def text_of(labels: np.ndarray, tokenizer: Tokenizer) -> str:
 
 
 def tokenize(
-    corpus: Texts, tokenizer: Tokenizer, length: int, template: Template | None = None
+    corpus: Texts,
+    tokenizer: Tokenizer,
+    length: int,
+    template: Template | None = None,
+    *,
+    verbatim: bool = False,
+    shrinks: bool = False,
 ) -> Dataset:
     """Prepares texts for a language model, each cut or padded to `length` tokens.
 
-    With a template, it prepares `corpus.chats`, and only their answers are labels.
+    With a template, it prepares `corpus.chats`, and only their answers are labels. With `shrinks`,
+    the length is no more than the longest text needs.
     """
-    _require_room(corpus, length)
-    wholes: Sequence[Hashable] = corpus.chats or [" ".join(text.split()) for text in corpus.texts]
+    unread = collections.Counter[str]()
     if template:
         encoded = []
         for row, chat in zip(corpus.rows, corpus.chats, strict=True):
             with errors_naming(f"In row {row}"):
-                encoded.append(encode_chat(chat, template, tokenizer))
-        keys: list[Hashable] = [tuple(ids[:length]) for ids in encoded]
+                encoded.append(
+                    encode_chat(chat if verbatim else chat.trimmed(), template, tokenizer)
+                )
+                if verbatim and chat.messages:
+                    unread.update(template.unread(chat) if encoded[-1] else [_UNANSWERED])
     else:
-        encoded = encode(corpus.texts, tokenizer, length)
-        # Texts that differ only in spacing would blur each other's membership.
-        keys = [" ".join(tokenizer.decode(ids[:length]).split()) for ids in encoded]
+        encoded = encode_plain(corpus.texts, tokenizer, length, verbatim)
+    length = _fitted(encoded, length) if shrinks else length
+    _require_room(corpus, length)
+    wholes: list[Hashable] = [tuple(ids) for ids in encoded]
+    keys: list[Hashable] = [tuple(ids[:length]) for ids in encoded]
+    if not template:  # Texts that differ only in spacing would blur each other's membership.
+        wholes = [" ".join(text.split()) for text in corpus.texts]
+        parts = (with_prompts(np.array(ids[:length], int)).tolist() for ids in encoded)
+        keys = [" ".join(tokenizer.decode(part).split()) for part in parts]
     lacking = "no answer by the role assistant" if template else "nothing in it"
     chosen, notices = _distinct(encoded, keys, wholes, length, length, lacking)
+    remedy = (
+        "If training did not use that, remove it. If it used another chat template, save that "
+        "as chat_template.jinja beside the tokenizer."
+    )
+    notices += unread_parts(unread, remedy)
     labels = padded([encoded[index] for index in chosen], length)
     inputs = inputs_for(labels, tokenizer.start)
     classes = tuple(map(str, range(tokenizer.size)))
@@ -170,17 +236,24 @@ def tokenize(
 
 
 def tokenize_labeled(
-    corpus: Texts, tokenizer: Tokenizer, length: int, ends: tuple[int, ...]
+    corpus: Texts,
+    tokenizer: Tokenizer,
+    length: int,
+    ends: tuple[int, ...],
+    *,
+    verbatim: bool = False,
+    shrinks: bool = False,
 ) -> Dataset:
     """Prepares labeled texts for a classifier, each between the tokens `ends`."""
+    assert corpus.labels is not None
+    labeled = np.flatnonzero(corpus.labels >= 0)
+    texts = [corpus.texts[index] for index in labeled]
+    encoded = encode(texts, tokenizer, length, verbatim)
+    length = _fitted(encoded, length, len(ends)) if shrinks else length
     _require_room(corpus, length)
     room = length - len(ends)
     if room < 1:
         raise UsageError(f"data.length is {length}, which leaves no room for a text. Raise it.")
-    assert corpus.labels is not None
-    labeled = np.flatnonzero(corpus.labels >= 0)
-    texts = [corpus.texts[index] for index in labeled]
-    encoded = encode(texts, tokenizer, length)
     wholes = [" ".join(t.split()) for t in texts]
     keys = [tuple(ids[:room]) for ids in encoded]
     kept, notices = _distinct(encoded, keys, wholes, room, length)
@@ -190,6 +263,11 @@ def tokenize_labeled(
     chosen = labeled[kept].tolist()
     labels = corpus.labels[chosen]
     return _dataset(corpus, chosen, notices, inputs, labels, corpus.classes, tokenizer)
+
+
+def _fitted(encoded: Sequence[list[int]], most: int, added: int = 0) -> int:
+    longest = max([1, *map(len, encoded)]) + added
+    return min(longest + -longest % LENGTH_STEP, most)
 
 
 def _require_room(corpus: Texts, length: int) -> None:
