@@ -181,17 +181,20 @@ def _download(name: str) -> Path:
 @functools.cache
 def _require_absent(name: str, commit: str, file: str) -> None:
     """Offline, the hub's client returns whatever part of a model is in its cache."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    import huggingface_hub as client
 
     repository = name.partition("@")[0]
-    if try_to_load_from_cache(repository, file, revision=commit) is not None:
+    if client.try_to_load_from_cache(repository, file, revision=commit) is not None:
         return  # The cache remembers that there is none.
-    try:
-        hf_hub_download(repository, file, revision=commit)
-    except Exception as error:  # The hub's errors come from several libraries.
-        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-            return
+    listings = (
+        lambda: [each.path for each in client.get_cached_repo_tree(repository, revision=commit)],
+        lambda: client.list_repo_files(repository, revision=commit),
+    )
+    for listing in listings:
+        # Older clients cache no listing, and the hub's errors come from several libraries.
+        with contextlib.suppress(Exception):
+            if file not in listing():
+                return
     raise UsageError(
         f"The cached copy of {name} has no {file}, and the hub did not confirm that the model has "
         "none, which decides how it reads. Run this once with a connection, or set "

@@ -72,8 +72,9 @@ def test_each_record_has_the_librarys_tokens_and_loss(texts, tmp_path, kind):
         assert found.whole_loss == pytest.approx([e["whole_loss"] for e in expected], rel=1e-5)
 
     saving.save(tmp_path, model.source, model.network, variables, None, task.encoder.shape)
-    served = task.encoder.read(path, Notes(), tmp_path / "adapter")
-    np.testing.assert_array_equal(np.concatenate([chunk.inputs for chunk in served]), labels)
+    for rows in path, [each["record"].get("text", each["record"]) for each in expected]:
+        (served,) = task.encoder.read(rows, Notes(), tmp_path / "adapter")
+        np.testing.assert_array_equal(served.inputs, labels)
 
 
 @pytest.mark.slow
