@@ -258,6 +258,9 @@ def _template_of(
         source = sources["default"]
         dated = f"The chat template takes the date to be {chats.TODAY:%B %d, %Y}."
         notices = [note("template_date", dated)] if "strftime_now" in source else []
+        if texts.prompt and not all(chat.asked for chat in texts.chats if chat.messages):
+            text = "Each prompt and its answer were put in the model's chat template."
+            notices.append(note("templated_prompts", text))
         return chats.Template(source, special, sources.get("tool_use")), notices
     text = "The model has no chat template, so each message became a line such as 'user: Hello'."
     return chats.Template(), [note("no_chat_template", text)]

@@ -11,7 +11,7 @@ import jax
 
 from entangle import procedures
 from entangle.data.answers import Classes
-from entangle.data.texts import chats, tokens
+from entangle.data.texts import tokens
 from entangle.data.texts.encoder import TextEncoder
 from entangle.engine.stages import Data
 from entangle.errors import UsageError
@@ -132,12 +132,11 @@ def doubts(tuned: FineTune, model: Architecture, task: Task) -> list[Notice]:
             "those are the same model, these figures mean nothing."
         )
         notices.append(warning("other_adapter_base", text, recorded=recorded, used=base.files.name))
-    template = encoder.template if isinstance(encoder, TextEncoder) and encoder.prompt else None
-    if template and template.source != chats.JOINED:
+    if any(notice.code == "templated_prompts" for notice in task.dataset.notices):
         text = (
-            "Each prompt and its answer were put in the model's chat template. If training joined "
-            "them in another way, leakage is understated. Then give the very strings that it "
-            "trained on, in a field named text."
+            "If training did not put each prompt and its answer in the model's chat template, "
+            "leakage is understated. Then give the very strings that it trained on, in a field "
+            "named text."
         )
         notices.append(warning("assumed_chat_template", text))
     return notices

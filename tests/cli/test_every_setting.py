@@ -116,7 +116,8 @@ def test_run(home):
             (layout.devices, layout.per_device, plan.budget and search.Goal.of(plan).budget),
         )
 
-    assert ignored(planned) == []
+    # Every earlier config is opened with this one set, whatever its data.
+    assert ignored(planned) == ["data.verbatim"]
 
 
 def test_protect(home):

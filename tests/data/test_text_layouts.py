@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import entangle
@@ -162,3 +163,14 @@ def test_a_template_that_ignores_tools_and_turns_has_each_named():
     assert chats.Template(simple).unread(chat) == expected
     assert chats.Template().unread(chat) == set()
     assert chats.Template(simple, for_tools=chats.PLAIN).unread(chat) == set()
+
+
+@pytest.mark.parametrize("suffix", ["json", "parquet", "csv"])
+def test_a_pair_keeps_its_spaces_or_is_not_joined(tmp_path, suffix):
+    frame = pd.DataFrame({"prompt": ["Q\n"], "completion": [" A"]})
+    path = tmp_path / f"a.{suffix}"
+    options = {"orient": "records"} if suffix == "json" else {"index": False}
+    getattr(frame, f"to_{suffix}")(path, **options)
+    corpus = records.read_text_column(path)
+    assert corpus.are_joined == (suffix != "csv")
+    assert suffix == "csv" or corpus.chats[0].messages == (user("Q\n"), assistant(" A"))

@@ -40,7 +40,8 @@ def test_chats_face_every_attack_and_only_adapters_are_stored_and_rewound(hub, t
     config.arms.cwrf = arm("rewind", rate=0.25, defense="goldfish")
     results = entangle.run_study(config, data=CHATS, workdir=tmp_path)
     undefended = results["arms"]["undefended"]
-    assert all(undefended["records"][n]["auc"]["value"] > 0.6 for n in ("wbc", "ez_mia"))
+    assert all(undefended["records"][n]["auc"]["value"] > 0.6 for n in ("wbc", "whole_reference"))
+    assert "ez_mia" in undefended["records"]  # It ranks a text that is known by heart lowest.
     assert 0 <= undefended["secret_exposure"]["value"] <= 2
     # In each of two blocks: A is 2 × 8 twice, B is 16 × 2 for queries and 8 × 2 for values.
     assert results["audit"]["weights"] == 160

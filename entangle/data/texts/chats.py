@@ -124,7 +124,7 @@ class Template:
     def text(self, chat: Chat) -> str:
         """Returns the text that the model reads."""
         source = (chat.options.get("tools") and self.for_tools) or self.source
-        given = {"tools": None, "documents": None, "add_generation_prompt": False}
+        given: Json = {"tools": None, "documents": None, "add_generation_prompt": False}
         given |= self.tokens | chat.options
         try:
             return _compiled(source).render(given, messages=list(map(_aliased, chat.messages)))

@@ -16,7 +16,7 @@ from entangle.data.tables.formats import Pieces, file_in_pieces, frame_in_pieces
 from entangle.data.tables.rows import ExpectedTable
 from entangle.data.texts import layouts, records, tokens
 from entangle.data.texts.chats import Template
-from entangle.data.texts.reader import Texts, read_text_files
+from entangle.data.texts.reader import Texts, read_text_files, whole_characters
 from entangle.errors import UsageError
 from entangle.messages import errors_naming
 
@@ -156,7 +156,9 @@ class TextEncoder(Encoder):
         if isinstance(rows, pd.DataFrame):
             yield from self._column(frame_in_pieces(rows, self.chunk_size), notes)
         elif not path:
-            texts = text_array(_as_strings(rows)).to_pylist()
+            texts = (
+                list(map(whole_characters, _as_strings(rows))) if self.verbatim else _trimmed(rows)
+            )
             yield from ((texts[part], share, ()) for part, share in self.slices(len(texts)))
         elif path.name.lower().endswith(RECORD_SUFFIXES) and not is_lines:
             expected = ExpectedTable(
@@ -181,6 +183,10 @@ class TextEncoder(Encoder):
             notes.add(*table.notices)
             (index,), _ = find_features(layout, table)
             yield table.cells[index].to_pylist(), share, ()
+
+
+def _trimmed(rows: object) -> list[str]:
+    return text_array(_as_strings(rows)).to_pylist()
 
 
 def _as_strings(rows: object) -> list[str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from pyarrow import parquet
 
 from entangle.data.arrays import from_arrays
@@ -76,10 +75,13 @@ def read_text_column(
     `header` says whether a text file names its columns. By default, that is detected.
     """
     with errors_naming(path):
-        records = _nested_records(path, charset)
-        if records:
-            return checked(_of_records(records, "row", text, prompt, id_column, group))
-        return checked(_read_table(path, text, prompt, id_column, group, header, charset)[0])
+        records = _records_in(path, charset)
+        values = (value for record in records for value in record.values())
+        if any(isinstance(value, list | dict) for value in values):
+            numbered = dict(enumerate(records))
+            return checked(_of_records(numbered, "row", text, prompt, id_column, group))
+        options = text, prompt, id_column, group, header, charset
+        return checked(_read_table(path, *options, untrimmed=records)[0])
 
 
 def read_labeled_texts(
@@ -140,21 +142,19 @@ def _of_records(
     return corpus
 
 
-def _nested_records(path: Path, charset: str | None) -> dict[int, Record]:
-    """Reads a Parquet or JSON file whose cells hold lists, as no table's do, or else nothing."""
+def _records_in(path: Path, charset: str | None) -> Sequence[Record]:
+    """Reads the records of a Parquet or JSON file as they are, or else nothing."""
     if path.suffix.lower() not in (".parquet", ".json"):
-        return {}
+        return []
     require_memory(16 * path.stat().st_size, "Reading the file", SHRINK)
     # The reader of tables reports a damaged file.
     with contextlib.suppress(ValueError, OSError):
         if path.suffix.lower() == ".parquet":
-            has_lists = any(map(pa.types.is_nested, parquet.read_schema(path).types))
-            return dict(enumerate(parquet.read_table(path).to_pylist())) if has_lists else {}
+            return parquet.read_table(path).to_pylist()
         items = json_records.parse(decode(path.read_bytes(), charset).text, "")
         if json_records.is_list_of(items, dict):
-            has_lists = any(isinstance(value, list) for item in items for value in item.values())
-            return dict(enumerate(items)) if has_lists else {}
-    return {}
+            return items
+    return []
 
 
 def _read_table(
@@ -166,6 +166,7 @@ def _read_table(
     header: bool | None,
     charset: str | None,
     *others: str | int | None,
+    untrimmed: Sequence[Record] = (),
 ) -> tuple[Texts, Table]:
     wanted = [*([text] if text else USUAL), prompt, id_column, group, *others]
     table = read_cells(path, ExpectedTable(header, wanted, text or "text", charset))
@@ -177,12 +178,19 @@ def _read_table(
     columns = {fields.text: cells(fields.text, "data.text")}
     if fields.prompt:
         columns[fields.prompt] = cells(fields.prompt, "data.prompt")
+    is_exact = len(untrimmed) == len(table.rows)
+    for name, trimmed in columns.items() if is_exact else ():
+        own = table.names[table.find(name, "data.text")]
+        for row, record in enumerate(untrimmed):
+            value = record.get(own)
+            trimmed[row] = str(value) if isinstance(value, str) else trimmed[row]
     named = {name.lower() for name in columns}
     rest = [index for index, name in enumerate(table.names) if name.strip().lower() not in named]
     columns |= {table.names[index]: table.cells[index].to_pylist() for index in rest}
     records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     numbered = dict(zip(table.rows.tolist(), records, strict=True))
     corpus = fields.gather(numbered, table.unit, (id_column, group))
+    corpus.are_joined &= is_exact  # A trimmed cell has lost the space between the two.
     corpus.notices = [*table.notices, *corpus.notices]
     corpus.charset = charset
     if id_column is not None:
