@@ -24,6 +24,7 @@ from entangle.data.tables.frames import Labeled
 from entangle.data.tables.reader import read_labeled, read_table
 from entangle.data.tables.roles import repeated_ids
 from entangle.data.tables.rows import ExpectedTable
+from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.data.texts.records import as_texts
 from entangle.errors import UsageError
@@ -69,11 +70,13 @@ def load_task(
     given: Source | None = None,
     like: Encoder | None = None,
     statistics: Statistics | None = None,
+    beside: Source | None = None,
 ) -> Task:
     """Reads `(inputs, labels[, people])`, a DataFrame, texts, or a source such as `data.source`.
 
     A table's columns are encoded `like` another table's, if that is given. Otherwise they are
-    fitted with `statistics`, by default as in a study.
+    fitted with `statistics`, by default as in a study. Texts get room for the longest of those
+    `beside` them too, which are read later.
     """
     named = (settings.values[field.path] for field in (ModelFields.name, ModelFields.pretrained))
     expected = inputs.Expected.by(*named)
@@ -88,7 +91,17 @@ def load_task(
     records = _read(settings, given, expected, prepared)
     if resizing and isinstance(records, Dataset):
         records = inputs.resized(records, resizing)
-    return _task_of(settings, records)
+
+    def tokenizing() -> Tokenizing:
+        name = settings.model.pretrained
+        length = settings.data.length or (like.length if isinstance(like, TextEncoder) else None)
+        own = Tokenizing(length, name, name and settings.data.tokenizer, settings.data.verbatim)
+        if beside is None or not own.fits_the_texts:
+            return own
+        tasks = _task_of(settings, records, lambda: own), load_task(settings, beside)
+        return own._replace(length=max(task.encoder.shape[0] for task in tasks))
+
+    return _task_of(settings, records, tokenizing)
 
 
 def load_both(settings: Settings, members: Source, non_members: Source) -> tuple[Task, np.ndarray]:
@@ -118,7 +131,7 @@ def load_both(settings: Settings, members: Source, non_members: Source) -> tuple
         rows=np.concatenate([first_rows, second_rows])[dataset.rows],
         notices=tuple(each for each in dataset.notices if each.code not in _OF_THE_ENCODING),
     )
-    task = _task_of(settings, dataset)
+    task = _task_of(settings, dataset, lambda: Tokenizing(None, None))
     require_people(task)
     return task, is_member
 
@@ -170,7 +183,9 @@ def describe(task: Task, source: str) -> str:
     return "\n".join([heading, *task.dataset.notes])
 
 
-def _task_of(settings: Settings, records: Dataset | Texts) -> Task:
+def _task_of(
+    settings: Settings, records: Dataset | Texts, tokenizing: Callable[[], Tokenizing]
+) -> Task:
     def is_cleared(notice: Notice) -> bool:
         if notice.code != "repeated_id":
             return False
@@ -183,7 +198,7 @@ def _task_of(settings: Settings, records: Dataset | Texts) -> Task:
         records = dataclasses.replace(records, notices=notices, people=people)
     else:
         records = dataclasses.replace(records, notices=tuple(notices))
-    return task_for(records, lambda: Tokenizing(settings.data.length, settings.model.pretrained))
+    return task_for(records, tokenizing)
 
 
 def _read(

@@ -28,6 +28,7 @@ from entangle.settings.config import EVERY_FIELD, Settings, default_config
 from entangle.store import ownership, workdir
 from entangle.study import publishing
 from entangle.study import shadows as shadowing
+from entangle.tasks.regression import is_regressor
 from entangle.tasks.utility import Responses
 from entangle.types import Json, PathLike, Source
 from entangle.weights import hub
@@ -75,13 +76,15 @@ def plan_audit(
                 "An estimator is its own recipe, so it takes no study, arm, data or initial "
                 "weights. Pass only its members and non_members."
             )
+        if is_regressor(model):
+            flags = {**flags, "data.task": "regression"}
         settings = Settings(workdir.amended(config or default_config(), None, flags))
         estimator = cast(SupportsFit, model)
         return _of_estimator(estimator, settings, members, non_members, shadows is not False)
     sources = locate(model, config, flags, study, arm, data)
     settings = sources.settings
     folder = sources.folder
-    task = sources.read_members(members)
+    task = sources.read_members(members, non_members)
     if folder:
         loaded = sources.read_folder(folder, task, "model.module" in flags or bool(config))
     else:

@@ -157,7 +157,7 @@ class Sources:
             task = loading.load_task(self.settings, study.data, self.folder.serving.inputs)
         return study.reading_of(task.in_terms_of(answers)[0])
 
-    def read_members(self, given: Source | None) -> Task:
+    def read_members(self, given: Source | None, others: Source | None) -> Task:
         """Reads the records that the model trained on, or the whole table that those are from."""
         folder = self.folder
         if given is None and folder and "records" not in folder.summary:
@@ -181,7 +181,8 @@ class Sources:
             task, notices = task.in_terms_of(folder.serving.answers)
         else:
             # A checkpoint has an input for every category.
-            task = loading.load_task(self.settings, given, statistics=Statistics())
+            task = loading.load_task(self.settings, given, statistics=Statistics(), beside=others)
+            loading.require_people(task)
             if self.tuned:
                 task, notices = hub.with_its_classes(task, self.tuned)
         self.notices.extend(notices)
@@ -197,6 +198,7 @@ class Sources:
         if self.tuned and study and model.source:
             variables = hub.in_order_of(task, self.tuned, model, variables)
             self.notices.extend(hub.classes_of(self.tuned, task)[1])
+        self.notices.extend(hub.blind_spots(task))
         in_its_units, notices = task.as_seen_by(model.network, variables)
         if study and in_its_units.answers != task.answers:
             raise UsageError(

@@ -32,6 +32,7 @@ from entangle.results import CLASS_COLUMN
 from entangle.tasks.base import AuditOptions
 from entangle.tasks.prediction import LeaveOneOut, Prediction, ProbingReadings
 from entangle.tasks.readings import Read, Readings, querying
+from entangle.tasks.regression import is_regressor
 from entangle.tasks.utility import (
     ACCURACY,
     AUROC,
@@ -148,7 +149,7 @@ class Classification(Prediction):
         return self.outputs == 2 and learning.ranks_two_classes(auditor, odds, targets)
 
     def suits(self, estimator: object) -> bool:
-        return not any(kind.__name__ == "RegressorMixin" for kind in type(estimator).__mro__)
+        return not is_regressor(estimator)
 
     def written(self) -> np.ndarray:
         original = self.dataset.original

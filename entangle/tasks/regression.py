@@ -176,6 +176,12 @@ class RegressionReadings(ProbingReadings):
         return read | {"residual": np.concatenate(audited, 1)[..., None]}
 
 
+def is_regressor(estimator: object) -> bool:
+    """Whether an estimator, or the last step of a pipeline, says that it predicts a quantity."""
+    last = getattr(estimator, "steps", [(None, estimator)])[-1][1]
+    return any(kind.__name__ == "RegressorMixin" for kind in type(last).__mro__)
+
+
 def far_away(seed: int, targets: np.ndarray, count: int) -> np.ndarray:
     """Returns the targets, with each of the first `count` replaced by a distant one."""
     rng = np.random.RandomState([seed, _CANARY_STREAM])
