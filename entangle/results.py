@@ -128,6 +128,16 @@ class Rates:
     tpr_at_1_percent: Annotated[Interval | None, pydantic.Field(alias=TPR_AT_1_PERCENT)]
     tpr_at_01_percent: Annotated[Interval | None, pydantic.Field(alias=TPR_AT_01_PERCENT)]
 
+    @staticmethod
+    def unresolved(auc: float) -> "Rates":
+        """The rates of a group that is too small to measure, whose true AUC could be any."""
+        return Rates(Interval(auc, 0.0, 1.0), None, None)
+
+    @property
+    def is_resolved(self) -> bool:
+        """Whether the group was large enough to measure."""
+        return self != Rates.unresolved(self.auc.value)
+
     def __getitem__(self, metric: str) -> Interval | None:
         """One of `METRICS`."""
         return (self.auc, self.tpr_at_1_percent, self.tpr_at_01_percent)[METRICS.index(metric)]
@@ -184,7 +194,8 @@ class ArmResult:
         utility: Such as `test_accuracy`.
         leakage: By group of records, each attack's rates.
         worst: By group of records, the highest rates over the attacks.
-        by_class: The same within each class. The intervals all hold at once.
+        by_class: The same within each class. The intervals all hold at once. A class that is too
+            small to measure is only in `data.class_sizes`.
         by_column: The same by column, for each of its values.
         shadow_threshold: By group and attack, the rates at a threshold set on shadows alone.
         learned: Whether it clearly beat a constant prediction. Early results do not say.
@@ -394,6 +405,11 @@ class DataSummary:
     subgroup_sizes: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     fingerprint: str | None = None
 
+    @property
+    def sizes_by_column(self) -> dict[str, dict[str, int]]:
+        """How many records each subgroup has, by column. The label's column comes first."""
+        return {CLASS_COLUMN: self.class_sizes, **self.subgroup_sizes}
+
 
 @dataclasses.dataclass(frozen=True)
 class OneModel:
@@ -523,6 +539,13 @@ class Results:
         """The measure of utility that verdicts use, and the one that is held beside it, if any."""
         return [key for key in (self.utility, self.second_utility) if key]
 
+    def unmeasured(self, name: str) -> list[tuple[str, str]]:
+        """The subgroups that have no figures in an arm: too small, or past the most in a column."""
+        measured = self.arms[name].subgroups
+        sizes = self.data.sizes_by_column
+        subgroups = ((column, value) for column in sizes for value in sizes[column])
+        return [subgroup for subgroup in subgroups if subgroup not in measured]
+
     def attacks_on(self, names: Iterable[str]) -> list[str]:
         """The attacks that ran on any of these arms. `audit.attacks` has all that were planned."""
         groups = (rates for name in names for rates in self.arms[name].leakage.values())
@@ -564,6 +587,7 @@ class LeakageChange:
     Attributes:
         by_column: For each value of the columns in `audit.by`, the leakage before and after. It
             names values of the data, and so is never published.
+        doubts: The codes of the warnings about the audit's input. Some make it blind.
     """
 
     audit: OneModel
@@ -571,6 +595,7 @@ class LeakageChange:
     after: dict[str, Rates]
     change: dict[str, Rates]
     by_column: dict[str, dict[str, tuple[Rates, Rates]]] = dataclasses.field(default_factory=dict)
+    doubts: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)

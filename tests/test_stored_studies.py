@@ -43,9 +43,14 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
     assert computed == []
     assert found.keys() >= stored.keys()
     # The fitted attacks work in float32, so another CPU can swap two near ties among few records.
+    del stored["data", "warnings"]  # Their words now tell "not shown to learn" from "shown not to".
     for path, value in stored.items():
         if path[-2:] == ("privacy", "epsilon") and value:  # It came from a looser accountant.
             assert 0.75 * value < found[path] < value
+            continue
+        if "worst" in path and path[-3] in ("canaries", "server") and path[-1] in ("low", "high"):
+            # These groups are small, and their intervals now allow for that.
+            assert found[path] <= value + 0.02 if path[-1] == "low" else found[path] >= value - 0.02
             continue
         exact = "lira" in path or not isinstance(value, float)
         assert found[path] == (value if exact else pytest.approx(value, abs=0.02)), path

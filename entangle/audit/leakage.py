@@ -35,7 +35,10 @@ FPRS = (0.01, 0.001)
 Estimates = dict[str, Estimate | None]
 #: A column's name and one of its values.
 Subgroup = tuple[str, str]
-#: A subgroup needs this many records, or people.
+#: A group with fewer observations of members, or of non-members, is unresolved. With fewer, even a
+#: perfect attack would not stand out among many groups.
+FEWEST_OBSERVATIONS = 10
+#: A subgroup also needs this many records, or people.
 SMALLEST_SUBGROUP = 5
 #: With more scores than this, the attacks run one at a time to bound memory.
 _MOST_SIDE_BY_SIDE = 2**18
@@ -57,6 +60,8 @@ class Leakage:
         worst: Each metric's highest value over the attacks.
         curves: Each attack's ROC curve, as its TPR at each of `fprs`.
         fprs: From one false positive to all, evenly spaced on a log scale.
+        observations: How many there are of members or of non-members, whichever are fewer.
+        draws_models: Whether the resamples draw models as well as records.
         subgroups: The worst case within each subgroup that was measured.
     """
 
@@ -64,6 +69,8 @@ class Leakage:
     worst: Estimates
     curves: dict[str, np.ndarray]
     fprs: np.ndarray
+    observations: float
+    draws_models: bool
     subgroups: dict[Subgroup, Estimates] = dataclasses.field(default_factory=dict)
 
 
@@ -101,7 +108,14 @@ class _View(NamedTuple):
     def leakage(self, by_attack: Mapping[str, _Measured]) -> Leakage:
         estimates = {name: measured.estimates for name, measured in by_attack.items()}
         curves = {name: measured.curve for name, measured in by_attack.items()}
-        return Leakage(estimates, worst_of(list(estimates.values())), curves, self.fprs)
+        return Leakage(
+            attacks=estimates,
+            worst=worst_of(list(estimates.values())),
+            curves=curves,
+            fprs=self.fprs,
+            observations=self.sides.observations,
+            draws_models=self.sides.draws_models,
+        )
 
 
 class Auditor:
@@ -218,18 +232,25 @@ class Auditor:
     def _subgroups(self) -> dict[Subgroup, _View]:
         """Those large enough to measure. Of too many, it keeps the smallest, as most at risk."""
         drawn = self._resample(len(self._ordinary), self.people_of(self._ordinary))
-        views = {}
+        views: dict[Subgroup, _View] = {}
         for column, values in self._columns.items():
             names, codes, sizes = np.unique(values, return_inverse=True, return_counts=True)
             large = np.flatnonzero(sizes >= SMALLEST_SUBGROUP)
-            for code in np.sort(large[np.argsort(sizes[large], stable=True)][:MOST_SUBGROUPS]):
+            kept: dict[int, _View] = {}
+            for code in large[np.argsort(sizes[large], stable=True)]:
                 rows = np.flatnonzero(codes == code)
                 records = self._ordinary[rows]
                 part = drawn.among(rows)
                 is_member = self._is_member[:, records]
                 people = len(rows) if part.people is None else len(set(part.people))
-                if people >= SMALLEST_SUBGROUP and is_member.any() and not is_member.all():
-                    views[column, str(names[code])] = self._view(records, part)
+                if people < SMALLEST_SUBGROUP or is_member.all() or not is_member.any():
+                    continue
+                view = self._view(records, part)
+                if view.sides.observations >= FEWEST_OBSERVATIONS:
+                    kept[code] = view
+                if len(kept) == MOST_SUBGROUPS:
+                    break
+            views |= {(column, str(names[code])): kept[code] for code in sorted(kept)}
         return views
 
     def _view(self, records: np.ndarray, resamples: Resamples) -> _View:

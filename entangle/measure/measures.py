@@ -8,7 +8,14 @@ import numpy as np
 from entangle.attacks import suite
 from entangle.attacks.signals import KKT, SPAN, WHITE_BOX
 from entangle.audit import epsilon
-from entangle.audit.leakage import Estimates, Exposure, Leakage, from_shadows, worst_of
+from entangle.audit.leakage import (
+    FEWEST_OBSERVATIONS,
+    Estimates,
+    Exposure,
+    Leakage,
+    from_shadows,
+    worst_of,
+)
 from entangle.audit.splits import mean_by_person, numbered
 from entangle.measure import doubts
 from entangle.measure.evidence import ArmEvidence, Viewpoint
@@ -26,7 +33,16 @@ from entangle.results import (
     OperatingPoint,
     Rates,
 )
-from entangle.stats.intervals import Estimate, Interval, one_of_many
+from entangle.stats.intervals import Allowance, Estimate, Interval
+
+#: Resampling many models overstates the noise, which leaves room for all sets to hold at once.
+_OF_SUBGROUPS = Allowance(1, 1, covers_wilson=False)
+#: One model leaves no such room, so its sets divide the 5%. Subgroups need the most for a leak to
+#: be found in them.
+_OF_ONE_MODELS_SUBGROUPS = Allowance(1, 1 / 4, covers_wilson=True)
+_OF_GROUPS = Allowance(1 / 2, 1 / 4, covers_wilson=True)
+#: Nor does a group beside the ordinary records that has fewer observations, such as a few canaries.
+_MANY_OBSERVATIONS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +97,12 @@ class Measures:
 
     def added_to(self, arm: ArmResult) -> ArmResult:
         """Returns an arm's result with these figures in it."""
-        subgroups = self.leakage[RECORDS].subgroups
+        ordinary = self.leakage[RECORDS]
         by_column: dict[str, dict[str, Rates]] = {}
-        for (column, value), rates in subgroups.items():
-            by_column.setdefault(column, {})[value] = _rates(rates, among=len(subgroups))
+        allowance = _OF_SUBGROUPS if ordinary.draws_models else _OF_ONE_MODELS_SUBGROUPS
+        for (column, value), rates in ordinary.subgroups.items():
+            each = allowance.among(len(ordinary.subgroups))
+            by_column.setdefault(column, {})[value] = _rates(rates, each)
         return dataclasses.replace(
             arm,
             by_class=by_column.pop(CLASS_COLUMN, {}),
@@ -94,7 +112,7 @@ class Measures:
                 group: {attack: _rates(rates) for attack, rates in leakage.attacks.items()}
                 for group, leakage in self.leakage.items()
             },
-            worst={group: _rates(leakage.worst) for group, leakage in self.leakage.items()},
+            worst={group: _worst(self.leakage, group) for group in self.leakage},
             shadow_threshold=self.shadow_threshold,
             learned=self.learned,
             white_box_gain=self.white_box_gain,
@@ -117,12 +135,24 @@ class Measures:
         return Difference(utility, leakage, worst_group.interval() if worst_group else None)
 
 
-def _rates(estimates: Estimates, among: int = 1) -> Rates:
-    """With `among`, the intervals allow for there being so many subgroups."""
+def _worst(groups: dict[str, Leakage], group: str) -> Rates:
+    """The worst case on one group of records, with intervals that allow for the others."""
+    leakage = groups[group]
+    if leakage.observations < FEWEST_OBSERVATIONS:
+        return Rates.unresolved(_rates(leakage.worst).auc.value)
+    is_small = leakage.observations < _MANY_OBSERVATIONS and group not in (RECORDS, KNOWN_START)
+    if leakage.draws_models and not is_small:
+        return _rates(leakage.worst)
+    return _rates(leakage.worst, _OF_GROUPS.among(len(groups)))
+
+
+def _rates(estimates: Estimates, allowance: Allowance | None = None) -> Rates:
+    """With an `allowance`, the intervals allow for there being others."""
 
     def interval(estimate: Estimate | None) -> Interval | None:
-        plain = estimate.interval() if estimate else None
-        return one_of_many(plain, among) if plain and among > 1 else plain
+        if estimate is None:
+            return None
+        return allowance.interval(estimate) if allowance else estimate.interval()
 
     auc, *tprs = (interval(estimates[metric]) for metric in METRICS)
     return Rates(cast(Interval, auc), *tprs)

@@ -7,6 +7,7 @@ draws, so the difference of two of them has a paired interval.
 import dataclasses
 import statistics
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ _TAIL = (1 - CONFIDENCE) / 2
 MIN_FALSE_POSITIVES = 10
 #: How many records or entries are taken at once, for all resamples.
 BLOCK = 1024
+_NORMAL = statistics.NormalDist()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +36,14 @@ class Estimate:
 
     Attributes:
         error: The standard error, where it is known better than from the spread of the draws.
+        trials: For an AUC, the number of coin tosses whose share of heads is as noisy as it is
+            where nothing leaks.
     """
 
     value: float
     draws: np.ndarray
     error: float | None = dataclasses.field(default=None, kw_only=True)
+    trials: float | None = dataclasses.field(default=None, kw_only=True)
 
     def __sub__(self, other: "Estimate | float") -> "Estimate":
         if not isinstance(other, Estimate):
@@ -61,9 +66,14 @@ class Estimate:
 
 @dataclasses.dataclass(frozen=True)
 class Highest(Estimate):
-    """The largest of several estimates, with a lower bound that allows for the choice."""
+    """The largest of several estimates, with a lower bound that allows for the choice.
+
+    Attributes:
+        tail: The chance of error that this leaves to the lower bound of each one.
+    """
 
     low: float
+    tail: float
 
     def interval(self) -> Interval | None:
         plain = super().interval()
@@ -80,8 +90,9 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     values = np.array([rate.value for rate in listed])
     draws = np.array([rate.draws for rate in listed])
     defined = draws[:, np.isfinite(draws).all(0)]
+    trials = min((rate.trials for rate in listed if rate.trials), default=None)
     if len(listed) == 1 or not defined.size:
-        return Estimate(float(values.max()), draws.max(0))
+        return Estimate(float(values.max()), draws.max(0), trials=trials)
     # On this scale, a rate's spread is much the same near 0 and 1 as in between.
     centers, angles = (np.arcsin(np.sqrt(rates.clip(0, 1))) for rates in (values, defined))
     spreads = np.maximum(angles.std(1), 1e-12)
@@ -92,16 +103,47 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     bounds = np.sin(np.maximum(centers - multiple * errors, 0)) ** 2
     # No rate's bound is above the lower end of its own interval.
     bounds = np.min([bounds, np.quantile(defined, _TAIL, axis=1), values], axis=0)
-    return Highest(float(values.max()), draws.max(0), float(bounds.max()))
+    tail = float(np.clip(_NORMAL.cdf(-multiple), _TAIL / len(listed), _TAIL))
+    return Highest(float(values.max()), draws.max(0), float(bounds.max()), tail, trials=trials)
 
 
-def one_of_many(interval: Interval, count: int) -> Interval:
-    """Widens a rate's interval so that `count` such intervals all hold at once (Bonferroni)."""
-    normal = statistics.NormalDist()
-    factor = normal.inv_cdf(_TAIL / count) / normal.inv_cdf(_TAIL)
-    center, *ends = np.arcsin(np.sqrt([interval.value, interval.low, interval.high]))
-    low, high = np.sin(np.clip(center + factor * (ends - center), 0, np.pi / 2)) ** 2
-    return Interval(interval.value, round(float(low), 8), round(float(high), 8))
+class Allowance(NamedTuple):
+    """The shares of their usual 2.5% of error that the two ends of some intervals may take.
+
+    Attributes:
+        covers_wilson: Whether an AUC's interval also covers Wilson's, since resamples of a few
+            records can show too little spread, or none.
+    """
+
+    below: float
+    above: float
+    covers_wilson: bool
+
+    def among(self, count: int) -> "Allowance":
+        """The allowance for each of `count` intervals that must all hold at once (Bonferroni)."""
+        return self._replace(below=self.below / count, above=self.above / count)
+
+    def interval(self, rate: Estimate) -> Interval | None:
+        """A rate's interval, widened to stay within this allowance."""
+        plain = rate.interval()
+        if plain is None:
+            return None
+        tails = _TAIL * self.below, _TAIL * self.above
+        factors = np.array([_NORMAL.inv_cdf(tail) for tail in tails]) / _NORMAL.inv_cdf(_TAIL)
+        center, *ends = np.arcsin(np.sqrt([plain.value, plain.low, plain.high]))
+        low, high = np.sin(np.clip(center + factors * (ends - center), 0, np.pi / 2)) ** 2
+        if self.covers_wilson and rate.trials:
+            own_tail = rate.tail if isinstance(rate, Highest) else _TAIL
+            low = min(low, _wilson(plain.value, rate.trials, own_tail * self.below))
+            high = max(high, _wilson(plain.value, rate.trials, 1 - _TAIL * self.above))
+        return Interval(plain.value, round(float(low), 8), round(float(high), 8))
+
+
+def _wilson(share: float, trials: float, level: float) -> float:
+    """One end of Wilson's score interval for a share: the lower one if `level` is under a half."""
+    step = _NORMAL.inv_cdf(level) / trials**0.5
+    root = (share * (1 - share) + step**2 / 4) ** 0.5
+    return (share + step**2 / 2 + step * root) / (1 + step**2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +181,11 @@ class Resamples:
         everyone, person = np.unique(people, return_inverse=True)
         by_person = occurrences(record_rng, len(everyone))
         return cls(models, np.asfortranarray(by_person[:, person]), person)
+
+    @property
+    def draws_models(self) -> bool:
+        """Whether the models vary between resamples, as one model or one pair cannot."""
+        return bool(np.ptp(self.models))
 
     def among(self, records: np.ndarray) -> "Resamples":
         """Returns the same resamples, of only some of the records."""

@@ -6,6 +6,7 @@ of its own.
 """
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -24,11 +25,14 @@ class Side:
         weights: For each model, the weight of its entries, or None if all have weight 1.
         totals: The side's total weight in each resample.
         effective_size: How many entries of equal weight would be as precise (Kish's formula).
+        worth: How much of an observation an entry is. Models that are each other's shadows err
+            together, so that theirs count half.
     """
 
     def __init__(self, resamples: Resamples, marked: np.ndarray, balanced: bool):
         self.entries = np.flatnonzero(marked)
         counts = marked.sum(1)
+        self.worth = 0.5 if resamples.draws_models else 1.0
         self.weights = counts.mean() / np.maximum(counts, 1) if balanced else None
         self.effective_size = float(counts.sum())
         if self.weights is not None:
@@ -37,6 +41,14 @@ class Side:
         self.resamples = resamples
         self.totals = resamples.total(marked)
         self.shape = marked.shape
+
+    def sources_of(self, entries: np.ndarray) -> np.ndarray:
+        """A number for each given entry, shared by one person's entries in one model."""
+        people = self.resamples.people
+        if people is None:
+            return entries
+        models, records = np.divmod(entries, self.shape[1])
+        return models * (people.max() + 1) + people[records]
 
     def weights_of(self, entries: np.ndarray) -> np.ndarray | None:
         """The weight of each given entry, or None if all have weight 1."""
@@ -58,8 +70,15 @@ class Sides:
     """
 
     def __init__(self, resamples: Resamples, is_member: np.ndarray, balanced: bool = False):
+        self.draws_models = resamples.draws_models
         self.members = Side(resamples, is_member, balanced)
         self.others = Side(resamples, ~is_member, balanced)
+
+    @functools.cached_property
+    def observations(self) -> float:
+        """How many the smaller side has. A person gives one entry in each model."""
+        sides = self.members, self.others
+        return min(side.worth * len(np.unique(side.sources_of(side.entries))) for side in sides)
 
 
 class _SortedSide:
@@ -91,6 +110,15 @@ class _SortedSide:
         weighted = shares if self.weights is None else shares * self.weights
         by_model = np.bincount(rows, shares, models)
         return np.bincount(columns, weighted, records), self.side.resamples.models @ by_model
+
+    def independent_entries(self, deviations: np.ndarray) -> float:
+        """How many independent entries it is worth, given each one's deviation from chance."""
+        side = self.side
+        size = side.worth * side.effective_size
+        if side.resamples.people is None or not deviations.any():
+            return size
+        by_source = np.bincount(side.sources_of(self.entries), deviations)
+        return size / max((by_source @ by_source) / (deviations @ deviations), 1)
 
 
 class Ranking:
@@ -134,7 +162,10 @@ class Ranking:
         if people is not None:  # A person's rows err together.
             by_record = np.bincount(people, by_record)
         error = float(np.sqrt(by_record @ by_record + by_models.var()))
-        return Estimate(value, np.clip(draws, 0, 1), error=error)
+        # With no leak, the variance is (m + n + 1) / 12mn (Mann and Whitney).
+        m = members.independent_entries(wins - 0.5)
+        n = others.independent_entries(losses - 0.5)
+        return Estimate(value, np.clip(draws, 0, 1), error=error, trials=3 * m * n / (m + n + 1))
 
     def tpr(self, fpr: float) -> Estimate | None:
         """The TPR at a false-positive rate, with the threshold chosen anew in each resample.
