@@ -5,18 +5,25 @@ A difference counts only if its paired interval excludes zero.
 
 import dataclasses
 import enum
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from entangle.attacks import suite
+from entangle.attacks.base import Needs
+from entangle.attacks.signals import KKT, SPAN
+from entangle.audit.shadowless import LEVELS
 from entangle.messages import Notice, some, warning
 from entangle.results import (
     CLEAN,
     ERRORS,
     KNOWN_START,
+    PEOPLE,
     RECORDS,
     REFERENCE,
     ArmResult,
     Figures,
     LeakageChange,
+    OneModel,
     Rates,
     Results,
     Role,
@@ -33,6 +40,12 @@ WORST_SUBGROUP = "worst_subgroup"
 NEGLIGIBLE_GAIN = 0.05
 #: A control that costs more than 10 points, or 10% more of an error, is never the best arm.
 LARGEST_COST = 0.1
+#: An AUC is far below a half if it is clearly below and under the first, or on all records, if it
+#: is under the second.
+_BELOW_CHANCE = 0.45
+_FAR_BELOW_CHANCE = 0.4
+#: Fewer target models than this say too little about the variation between training runs.
+_FEW_TARGETS = 8
 
 
 class Outcome(enum.Enum):
@@ -57,8 +70,49 @@ class Outcome(enum.Enum):
     LEAKS = enum.auto()
     LEAKS_IN_PART = enum.auto()
     NO_CLEAR_LEAK = enum.auto()
+    #: The audit found no leak, but was blind.
+    NOT_DETERMINED = enum.auto()
     CANNOT_JUDGE = enum.auto()
     NO_FIGURES = enum.auto()
+
+
+class Blindness(enum.StrEnum):
+    """Why an audit could miss a large leak. It may then show one, but clears and ranks nothing."""
+
+    NO_SHADOWS = enum.auto()
+    #: On our benchmark, these reach no higher an AUC than none.
+    OFFLINE_SHADOWS = enum.auto()
+    TOO_FEW_RECORDS = enum.auto()
+    #: An attacker who guessed the opposite would beat guessing.
+    BELOW_CHANCE = enum.auto()
+    # The rest are the codes of warnings.
+    CUT_TEXTS = enum.auto()
+    UNREAD_PARTS = enum.auto()
+    UNLIKE_SHADOWS = enum.auto()
+    UNLIKE_SIDES = enum.auto()
+    SWAPPED_SIDES = enum.auto()
+    INVERTED_MEMBERSHIP = enum.auto()
+    MISMATCHED_COLUMNS = enum.auto()
+    PEOPLE_ON_BOTH_SIDES = enum.auto()
+    UNFIT_MODEL = enum.auto()
+
+
+class Untested(enum.Enum):
+    """What an audit did not look at, even if it was not blind."""
+
+    OTHER_ATTACKS = enum.auto()
+    OTHER_HARMS = enum.auto()
+    LATER_VERSIONS = enum.auto()
+    TRAINING = enum.auto()
+    RELEASED_MODEL = enum.auto()
+    WEIGHTS = enum.auto()
+    KNOWN_START = enum.auto()
+    PEOPLE = enum.auto()
+    SMALL_GROUPS = enum.auto()
+    LEARNING = enum.auto()
+    TWINS = enum.auto()
+    FAILED_ARMS = enum.auto()
+    VARIATION = enum.auto()
 
 
 class Learning(enum.Enum):
@@ -144,6 +198,8 @@ class Assessment:
         arm: The arm that was judged, or None if there is none with figures.
         baseline: The arm that it was compared with, or None if it was judged by itself.
         best: The useful arm to choose, if any clearly leaks less than the study's baseline.
+        blindness: Why the audit was blind, if it was. Its arm is then judged by itself.
+        untested: What the audit did not look at.
         learning: By arm, except for early results, which do not say.
         costs: By arm, what it loses against the study's baseline.
         comparisons: The judged arm against the baseline and each control, by their names.
@@ -162,6 +218,8 @@ class Assessment:
     arm: str | None
     baseline: str | None
     best: str | None
+    blindness: list[Blindness]
+    untested: list[Untested]
     learning: dict[str, Learning]
     costs: dict[str, list[Cost]]
     comparisons: dict[str, Comparison]
@@ -177,6 +235,11 @@ class Assessment:
     def arms(self) -> dict[str, ArmResult]:
         """The baseline and then the judged arm, as far as they exist."""
         return {name: self.results.arms[name] for name in (self.baseline, self.arm) if name}
+
+    @property
+    def arms_and_best(self) -> dict[str, ArmResult]:
+        """Those, and then the best arm if that is another."""
+        return self.arms | ({self.best: self.results.arms[self.best]} if self.best else {})
 
     @property
     def disagreements(self) -> dict[str, Comparison]:
@@ -197,7 +260,8 @@ class Assessment:
     @property
     def is_provisional(self) -> bool:
         """Whether warnings about the input could overturn a conclusion."""
-        return bool(self.arm and self.doubts) and self.outcome is not Outcome.CANNOT_JUDGE
+        is_open = self.outcome in (Outcome.CANNOT_JUDGE, Outcome.NOT_DETERMINED)
+        return bool(self.arm and self.doubts) and not is_open
 
     def is_useful(self, name: str) -> bool:
         """Whether nothing casts doubt on an arm's having learned."""
@@ -219,10 +283,17 @@ class Assessment:
         ]
 
 
-def assess(results: Results) -> Assessment:
-    """Judges a search by its choice, a study by its candidate, and anything else by one arm."""
+def assess(results: Results, only: str | None = None) -> Assessment:
+    """Judges a search by its choice, a study by its candidate, and anything else by one arm.
+
+    With `only`, it judges that measured arm by itself.
+    """
     best = results.chosen if results.frontier else _best(results)
-    if results.frontier:
+    outcome = None
+    baseline = None
+    if only:
+        arm: str | None = only
+    elif results.frontier:
         outcome, arm, baseline = _judge_search(results, results.frontier.choice)
     elif results.candidate and _is_compared(results, results.candidate):
         outcome = _judge_candidate(results, results.candidate, best)
@@ -231,8 +302,12 @@ def assess(results: Results) -> Assessment:
     else:
         arm = results.baseline or results.candidate
         arm = arm or next(iter(results.singles or results.measured), None)
-        outcome = _judge_alone(results, arm)
+    blindness = _blindness(results, [baseline, arm])
+    if blindness:
+        best = None
         baseline = None
+    if blindness or not outcome:
+        outcome = _judge_alone(results, arm, blindness)
     judged = {name: results.arms[name] for name in (baseline, arm) if name}
     others = results.comparisons[arm] if arm and baseline else {}
     learning = {name: _learning(results, each) for name, each in results.measured.items()}
@@ -242,6 +317,8 @@ def assess(results: Results) -> Assessment:
         arm=arm,
         baseline=baseline,
         best=best,
+        blindness=blindness,
+        untested=_untested(results, arm),
         learning={name: status for name, status in learning.items() if status},
         costs={name: _costs(results, name) for name in results.arms if _is_compared(results, name)},
         comparisons={other: _compare(results, arm, other) for other in others if arm},
@@ -279,7 +356,10 @@ def beats_guessing(rates: Rates) -> bool:
 def confirmed_choice(results: Results) -> str | None:
     """A search's choice, if fresh models leak clearly less, at an estimated cost within budget."""
     choice = results.frontier.choice if results.frontier else None
-    return choice if choice and _is_compared(results, choice) and not _shortfalls(results) else None
+    if not (choice and _is_compared(results, choice)):
+        return None
+    is_blind = _blindness(results, [results.baseline, choice])
+    return None if is_blind or _shortfalls(results) else choice
 
 
 def deciding_change(results: Results, choice: str) -> Interval:
@@ -293,14 +373,30 @@ def deciding_change(results: Results, choice: str) -> Interval:
     return difference.leakage[group].auc
 
 
-def judge_protection(leakage: LeakageChange) -> tuple[Outcome, str]:
-    """Whether a defense helped one model, and the group that tells: the one that leaked most."""
+def judge_protection(leakage: LeakageChange) -> tuple[Outcome, str, list[Blindness]]:
+    """Whether a defense helped one model, the group that tells, and why the audit was blind, if so.
+
+    The group is the one that leaked most. A blind audit judges the defended model by itself.
+    """
+    reasons = _of_one_model(leakage.audit) | {*leakage.doubts}
+    for version, worst in enumerate((leakage.before, leakage.after)):
+        subgroups = (pair[version] for own in leakage.by_column.values() for pair in own.values())
+        reasons |= _of_figures(worst, subgroups)
+    blindness = [reason for reason in Blindness if reason in reasons]
+    if blindness:
+        group = max(leakage.after, key=lambda name: leakage.after[name].auc.low)
+        outcome = Outcome.LEAKS if beats_guessing(leakage.after[group]) else Outcome.NOT_DETERMINED
+        return (
+            Outcome.CANNOT_JUDGE if Blindness.UNLIKE_SIDES in reasons else outcome,
+            group,
+            blindness,
+        )
     group = max(leakage.before, key=lambda name: leakage.before[name].auc.value)
     unclear = Outcome.NO_CLEAR_LEAK
     if beats_guessing(leakage.before[group]):
         unclear = Outcome.NO_DIFFERENCE
     outcomes = {-1: Outcome.REDUCED, 0: unclear, 1: Outcome.INCREASED}
-    return outcomes[direction(leakage.change[group].auc)], group
+    return outcomes[direction(leakage.change[group].auc)], group, []
 
 
 def learning_notices(results: Results) -> list[Notice]:
@@ -378,14 +474,86 @@ def _judge_candidate(results: Results, name: str, best: str | None) -> Outcome:
     return {-1: Outcome.MIXED, 0: Outcome.NO_DIFFERENCE, 1: Outcome.INCREASED}[comparison.sign]
 
 
-def _judge_alone(results: Results, name: str | None) -> Outcome:
+def _judge_alone(results: Results, name: str | None, blindness: list[Blindness]) -> Outcome:
     if name is None:
         return Outcome.NO_FIGURES
-    if results.audit.one_model and results.audit.one_model.blind.low > 0.5:
+    if Blindness.UNLIKE_SIDES in blindness:
         return Outcome.CANNOT_JUDGE
     if beats_guessing(results.arms[name].worst[RECORDS]):
         return Outcome.LEAKS
-    return Outcome.LEAKS_IN_PART if _leaks_somewhere(results.arms[name]) else Outcome.NO_CLEAR_LEAK
+    if _leaks_somewhere(results.arms[name]):
+        return Outcome.LEAKS_IN_PART
+    return Outcome.NOT_DETERMINED if blindness else Outcome.NO_CLEAR_LEAK
+
+
+def _blindness(results: Results, names: Iterable[str | None]) -> list[Blindness]:
+    """Why the audit of any of some arms was blind."""
+    given = results.audit.one_model
+    reasons: set[str] = set()
+    for arm in (results.arms[name] for name in names if name):
+        reasons |= {notice.code for notice in results.data.notices if notice.is_warning}
+        reasons |= _of_figures(arm.worst, arm.subgroups.values())
+        reasons |= _of_one_model(given) if given else set()
+        if not (given and given.offline):
+            reasons |= _of_attacks(arm.leakage[RECORDS], given)
+    return [reason for reason in Blindness if reason in reasons]
+
+
+def _of_one_model(audit: OneModel) -> set[str]:
+    applies = {
+        Blindness.NO_SHADOWS: not audit.shadows,
+        Blindness.OFFLINE_SHADOWS: audit.offline,
+        Blindness.UNLIKE_SIDES: audit.blind.low > 0.5,
+    }
+    return {reason for reason in applies if applies[reason]}
+
+
+def _of_attacks(names: Collection[str], given: OneModel | None) -> set[str]:
+    """Shadows count only if some attack that ran used them. A user's own is taken to do so."""
+    # One model faces these whether or not it has shadows.
+    alone = (*LEVELS, f"white_{KKT[0]}", f"white_{SPAN}") if given else ()
+    needs = [suite.ATTACKS[n].needs if n in suite.ATTACKS else Needs() for n in {*names} - {*alone}]
+    are_online = [each.online for each in needs if each.shadows]
+    if any(are_online):
+        return set()
+    return {Blindness.OFFLINE_SHADOWS if are_online else Blindness.NO_SHADOWS}
+
+
+def _of_figures(worst: dict[str, Rates], subgroups: Iterable[Rates]) -> set[str]:
+    if not worst[RECORDS].is_resolved:
+        return {Blindness.TOO_FEW_RECORDS}
+    aucs = [rates.auc for rates in (*worst.values(), *subgroups)]
+    is_below = any(auc.high < 0.5 and auc.value < _BELOW_CHANCE for auc in aucs)
+    if is_below or worst[RECORDS].auc.value < _FAR_BELOW_CHANCE:
+        return {Blindness.BELOW_CHANCE}
+    return set()
+
+
+def _untested(results: Results, name: str | None) -> list[Untested]:
+    audit = results.audit
+    is_given = bool(audit.one_model)
+    is_study = results.data.reference is not None
+    applies = {
+        Untested.OTHER_ATTACKS: True,
+        Untested.OTHER_HARMS: True,
+        Untested.LATER_VERSIONS: is_given,
+        Untested.TRAINING: not (is_given or is_study),
+        Untested.RELEASED_MODEL: is_study and not is_given,
+        Untested.TWINS: bool(results.data.duplicates),
+        Untested.FAILED_ARMS: bool(results.failures),
+    }
+    if name:
+        arm = results.arms[name]
+        saw_weights = any(attack.startswith("white_") for attack in arm.leakage[RECORDS])
+        applies |= {
+            Untested.WEIGHTS: not saw_weights,
+            Untested.KNOWN_START: saw_weights and is_given and "white_span" not in audit.attacks,
+            Untested.PEOPLE: PEOPLE not in arm.worst,
+            Untested.SMALL_GROUPS: bool(results.unmeasured(name)),
+            Untested.LEARNING: _learning(results, arm) in (Learning.NOT_SHOWN, None),
+            Untested.VARIATION: audit.targets < _FEW_TARGETS and not is_given,
+        }
+    return [topic for topic in Untested if applies.get(topic)]
 
 
 def _leaks_somewhere(arm: ArmResult) -> bool:
@@ -394,7 +562,8 @@ def _leaks_somewhere(arm: ArmResult) -> bool:
 
 
 def _exposes_reference(arm: ArmResult) -> bool | None:
-    return beats_guessing(arm.worst[REFERENCE]) if REFERENCE in arm.worst else None
+    rates = arm.worst.get(REFERENCE)
+    return beats_guessing(rates) if rates and rates.is_resolved else None
 
 
 def _is_compared(results: Results, name: str) -> bool:
@@ -418,6 +587,8 @@ def _best(results: Results) -> str | None:
     def is_worth_using(name: str) -> bool:
         arm = results.arms[name]
         if not (_is_compared(results, name) and _learning(results, arm) in (Learning.SHOWN, None)):
+            return False
+        if _blindness(results, [name]):
             return False
         # A control must not win by ruining the model, or by giving other records away.
         is_costly = any(cost.estimate > LARGEST_COST for cost in _costs(results, name))

@@ -67,14 +67,16 @@ _ADVICE = {
     ),
     Outcome.LEAKS_IN_PART: (
         "Treat {subject} as revealing some of what it was trained on.",
-        "There is no clear leak on the average record, but an attacker clearly beats guessing on "
-        "some groups, people or unusual records.",
+        "An attacker clearly beats guessing on some groups, people or unusual records, though that "
+        "was not shown for the average record.",
     ),
     Outcome.NO_CLEAR_LEAK: (
         "No clear leak was found in {subject}.",
         "The attacks did not clearly beat guessing on the average record. That does not show that "
         "it is safe.",
     ),
+    # Why the audit was blind is the reason.
+    Outcome.NOT_DETERMINED: ("Draw no conclusion: whether {subject} leaks is not determined.", ""),
     Outcome.CANNOT_JUDGE: (
         "Draw no conclusion: {subject} cannot be judged on these records.",
         "The records in the data can be told from the others without the model. Draw both at "
@@ -85,7 +87,7 @@ _ADVICE = {
         "Every method failed. The full report says why.",
     ),
 }
-_ALONE = Outcome.LEAKS, Outcome.LEAKS_IN_PART, Outcome.NO_CLEAR_LEAK
+_ALONE = Outcome.LEAKS, Outcome.LEAKS_IN_PART, Outcome.NO_CLEAR_LEAK, Outcome.NOT_DETERMINED
 
 
 class Advice(NamedTuple):
@@ -102,11 +104,12 @@ def advice(assessment: Assessment, additions: Additions) -> Advice:
     action, reason = _ADVICE[outcome]
     if outcome in _ALONE and assessment.learning.get(assessment.arm or "") is Learning.SHOWN_NOT:
         action, reason = _ADVICE[Outcome.LEARNED_NOTHING]
-        if outcome is not Outcome.NO_CLEAR_LEAK:
+        if outcome in (Outcome.LEAKS, Outcome.LEAKS_IN_PART):
             reason = "It leaks all the same."
     words = _words(assessment)
     action = action.format(**words)
     reasons = [reason.format(**words)] if reason else []
+    reasons += verdict.blindness(assessment.outcome, assessment.blindness, assessment.results)
     reasons += _disagreements(assessment, additions)
     if outcome in _ALONE and len(assessment.results.arms) > 1:
         reasons.append("This audit judged no defense. The full report shows the other methods.")

@@ -39,7 +39,7 @@ def precision(tpr: Interval, members: float) -> Interval:
 
 def unit(assessment: Assessment) -> str | None:
     """Whether naming was measured for `people`, only for `records`, or for neither."""
-    arms = assessment.arms.values()
+    arms = assessment.arms_and_best.values()
     for group in (PEOPLE, RECORDS):
         if arms and all(group in arm.worst and arm.worst[group].tpr_at_1_percent for arm in arms):
             return group
@@ -66,7 +66,7 @@ def scenario(assessment: Assessment) -> str:
 
 
 def namings(assessment: Assessment) -> list[Naming]:
-    """The attacker's success against the baseline and the judged arm."""
+    """The attacker's success against the baseline, the judged arm and the best one."""
     outcomes = []
     for name, tpr in _tprs(assessment).items():
         right = precision(tpr, 1 / ONE_IN[0])
@@ -92,7 +92,7 @@ def change_in_naming(assessment: Assessment) -> str:
     difference = assessment.results.comparisons[assessment.arm][assessment.baseline]
     return {
         -1: "With the defense, the attacker finds clearly fewer.",
-        0: "The difference between these two could be chance.",
+        0: "The difference that the defense makes could be chance.",
         1: "With the defense, the attacker finds clearly more.",
     }[direction(difference.leakage[who].tpr_at_1_percent)]
 
@@ -109,13 +109,14 @@ def by_share(assessment: Assessment) -> Table:
 
 def choice_of_two(assessment: Assessment) -> str:
     """Puts the AUC into words. Unlike a TPR, it is measured in an audit of any size."""
-    arms = assessment.arms
+    arms = assessment.arms_and_best
     who = PEOPLE if all(PEOPLE in arm.worst for arm in arms.values()) else RECORDS
     aucs = {name: arm.worst[who].auc for name, arm in arms.items()}
     counts = {n: f"{wording.times_in_100(a.value)} ({wording.span(a)})" for n, a in aucs.items()}
+    caveat = " A full audit could find far more." if assessment.blindness else ""
     return (
         f"Shown two {who}, only one of them in the data, the attacker picks the right one "
-        f"{wording.by_arm(assessment, counts)}. A coin toss gives 50."
+        f"{wording.by_arm(assessment, counts)}. A coin toss gives 50.{caveat}"
     )
 
 
@@ -123,5 +124,6 @@ def _tprs(assessment: Assessment) -> dict[str, Interval]:
     who = unit(assessment)
     if not who:
         return {}
-    rates = {name: arm.worst[who].tpr_at_1_percent for name, arm in assessment.arms.items()}
+    arms = assessment.arms_and_best
+    rates = {name: arm.worst[who].tpr_at_1_percent for name, arm in arms.items()}
     return {name: tpr for name, tpr in rates.items() if tpr}

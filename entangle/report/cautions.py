@@ -1,13 +1,21 @@
 """What a reader must know before quoting a figure, and what an audit could not see."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from entangle import files
-from entangle.measure.assessment import Assessment, Learning
+from entangle.measure.assessment import Assessment, Blindness, Untested
 from entangle.messages import counted
 from entangle.report import wording
 from entangle.report.additions import Additions
-from entangle.results import KNOWN_START, PEOPLE, RECORDS, REFERENCE, ArmResult, Guarantee, OneModel
+from entangle.results import (
+    KNOWN_START,
+    RECORDS,
+    REFERENCE,
+    ArmResult,
+    Guarantee,
+    OneModel,
+    Results,
+)
 
 NOT_COVERED = (
     "Unless it says that it is for a person or a client, an ε is for adding or removing one "
@@ -38,14 +46,84 @@ _MEANINGS = {
     "people_on_both_sides": (
         "Some people's records were split between training and testing, which hides leakage."
     ),
+    "cut_texts": "Texts were cut short, so the attacks never saw what their ends give away.",
+    "unread_parts": "Some fields or turns of the texts never reached the model.",
+    "unlike_shadows": (
+        "The models that were trained for comparison do not behave like this one, so their recipe "
+        "is probably not its own."
+    ),
+    "unfit_model": (
+        "The model predicts these records far worse than a constant, so they are probably not in "
+        "the form that it was trained on."
+    ),
     "rare_classes": "Some classes have too few records to be measured well.",
     "label_looks_like_quantity": "A quantity seems to have been audited as a set of classes.",
     "repeated_id": (
         "Several records seem to belong to one person, but were audited as if unrelated."
     ),
 }
-#: Fewer target models than this say too little about the variation between training runs.
-_FEW_TARGETS = 8
+#: What each kind of blindness means, where no warning says it.
+_BLINDNESS = {
+    Blindness.NO_SHADOWS: "The attacks had no shadow models, and so can miss most of a leak.",
+    Blindness.OFFLINE_SHADOWS: (
+        "No attack used shadow models that trained on the audited records, and attacks without "
+        "those miss much of a leak."
+    ),
+    Blindness.TOO_FEW_RECORDS: "There are too few members or non-members to measure. Add records.",
+    Blindness.BELOW_CHANCE: (
+        "An AUC is far below 50%, so an attacker who guessed the opposite could beat guessing. "
+        "Check which records are marked as members, and that both sides come from one source."
+    ),
+}
+_SHADOWS_OF_A_MODEL = (
+    "To have shadows trained, audit it with its recipe, which is a fitted estimator or the config "
+    "that trained it, and do not decline them."
+)
+_SHADOWS_OF_OUTPUTS = (
+    "Save the outputs of about 16 more models, each trained in the same way on a random half of "
+    "these records, and run the default attacks. --target=N gives one model's own figure. Or pass "
+    "the model itself to audit_model, which trains shadows for it."
+)
+_SHADOWS_OF_A_STUDY = "Add lira to audit.attacks, or leave that at its default."
+#: Each topic in a few words, and what the pages add to those.
+_UNTESTED = {
+    Untested.OTHER_ATTACKS: (
+        "other attacks",
+        "An audit shows what these attacks found, and is never a guarantee: a better attack may "
+        "find more.{skipped}",
+    ),
+    Untested.OTHER_HARMS: (
+        "other harms",
+        "These include rebuilding a person's record, inferring facts about them, and unfair "
+        "predictions.",
+    ),
+    Untested.LATER_VERSIONS: (
+        "any later version of this model",
+        "Training again calls for a new audit.",
+    ),
+    Untested.TRAINING: (
+        "the training itself",
+        "The audit relies on being told what was in the data.",
+    ),
+    Untested.RELEASED_MODEL: (
+        "the very model that you release",
+        "If it is trained on more or other records, it may leak differently.",
+    ),
+    Untested.WEIGHTS: ("attacks on the model's inner workings by someone who has a copy", ""),
+    Untested.KNOWN_START: ("an attacker who knows the initial weights or their seed", ""),
+    Untested.PEOPLE: ("people with several records", "Each record was attacked by itself."),
+    Untested.SMALL_GROUPS: ("{groups} that could not be measured", "Small groups can leak most."),
+    Untested.LEARNING: ("whether the model beats always giving the same answer", ""),
+    Untested.TWINS: (
+        "the full risk to {twins:,} records that have an identical twin",
+        "Twins blur membership.",
+    ),
+    Untested.FAILED_ARMS: ("{failures} that failed and gave no figures", ""),
+    Untested.VARIATION: (
+        "the variation between training runs, with only {targets} attacked",
+        "The ranges are too narrow.",
+    ),
+}
 
 
 def cautions(assessment: Assessment, additions: Additions) -> list[str]:
@@ -108,43 +186,35 @@ def learning_doubts(assessment: Assessment) -> list[str]:
     return [files.without_folders(notice.text) for notice in assessment.learning_doubts]
 
 
+def why_blind(blindness: Collection[Blindness], results: Results | None = None) -> list[str]:
+    """Says why an audit was blind, and how to get any shadows that it lacks.
+
+    Without `results`, the audit is of one model.
+    """
+    sentences = [_BLINDNESS.get(reason) or _MEANINGS[reason] for reason in blindness]
+    if {Blindness.NO_SHADOWS, Blindness.OFFLINE_SHADOWS}.isdisjoint(blindness):
+        return sentences
+    if results is None or results.audit.one_model:
+        return [*sentences, _SHADOWS_OF_A_MODEL]
+    is_study = results.data.reference is not None
+    return [*sentences, _SHADOWS_OF_A_STUDY if is_study else _SHADOWS_OF_OUTPUTS]
+
+
 def blind_spots(assessment: Assessment) -> dict[str, str]:
     """What the audit could not see, each in a few words, with what the pages add to those."""
     results = assessment.results
-    audit = results.audit
-    name = assessment.arm
-    skipped = f" Of the usual ones, {len(audit.skipped):,} could not run." if audit.skipped else ""
-    spots = {
-        "other attacks": "An audit shows what these attacks found, and is never a guarantee: a "
-        f"better attack may find more.{skipped}",
-        "other harms": "These include rebuilding a person's record, inferring facts about them, "
-        "and unfair predictions.",
+    skipped = len(results.audit.skipped)
+    words = {
+        "skipped": f" Of the usual ones, {skipped:,} could not run." if skipped else "",
+        "groups": counted(
+            len(results.unmeasured(assessment.arm)) if assessment.arm else 0, "group"
+        ),
+        "twins": results.data.duplicates,
+        "failures": counted(len(results.failures), "method"),
+        "targets": counted(results.audit.targets, "model"),
     }
-    if audit.one_model:
-        spots["any later version of this model"] = "Training again calls for a new audit."
-    elif results.data.reference is None:
-        spots["the training itself"] = "The audit relies on being told what was in the data."
-    else:
-        spots["the very model that you release"] = (
-            "If it is trained on more or other records, it may leak differently."
-        )
-    if name and not any(a.startswith("white_") for a in results.arms[name].leakage[RECORDS]):
-        spots["attacks on the model's inner workings by someone who has a copy"] = ""
-    elif audit.one_model and "white_span" not in audit.attacks:
-        spots["an attacker who knows the initial weights or their seed"] = ""
-    if name and PEOPLE not in results.arms[name].worst:
-        spots["people with several records"] = "Each record was attacked by itself."
-    if name and assessment.learning.get(name) in (Learning.NOT_SHOWN, None):
-        spots["whether the model beats always giving the same answer"] = ""
-    if results.data.duplicates:
-        twins = f"{results.data.duplicates:,} records that have an identical twin"
-        spots[f"the full risk to {twins}"] = "Twins blur membership."
-    if results.failures:
-        spots[f"{counted(len(results.failures), 'method')} that failed and gave no figures"] = ""
-    if name and audit.targets < _FEW_TARGETS and not audit.one_model:
-        few = f"with only {counted(audit.targets, 'model')} attacked"
-        spots[f"the variation between training runs, {few}"] = "The ranges are too narrow."
-    return spots
+    spots = (_UNTESTED[topic] for topic in assessment.untested)
+    return {topic.format(**words): detail.format(**words) for topic, detail in spots}
 
 
 def not_tested(assessment: Assessment) -> str:
@@ -158,9 +228,8 @@ def of_one_model(audit: OneModel) -> list[str]:
         notes = [_OFFLINE]
     elif audit.shadows:
         notes = [
-            f"The attacks compared it with {counted(audit.shadows, 'shadow model')}, and are as "
-            "strong as in the study that those come from. But the intervals are wider, and they "
-            "can find less in a model that trained on more records than the shadows did."
+            f"The attacks compared it with {counted(audit.shadows, 'shadow model')}. They can find "
+            "less if it trained on more records than the shadows did, or in another way."
         ]
     else:
         notes = [_WITHOUT_SHADOWS]
@@ -223,7 +292,7 @@ def _reference(assessment: Assessment) -> list[str]:
         ),
         None: (
             "Training on the reference set can expose those records, which were not attacked "
-            "here: {}."
+            "here, or are too few to measure: {}."
         ),
     }
     notes = []

@@ -141,13 +141,17 @@ def answer(workdirs: list[Workdir]) -> list[str]:
     for each in workdirs:
         assessment = each.assessment
         name = assessment.best or assessment.arm
-        if name and assessment.is_useful(name):
+        if assessment.blindness:
+            why = " ".join(cautions.why_blind(assessment.blindness, each.results))
+            left_out.append(f"Not ranked, since its audit could miss a leak: {each.name}. {why}")
+        elif name and assessment.is_useful(name):
             aucs[f"{name} in {each.name}"] = each.results.arms[name].worst[RECORDS].auc
         elif name:
             learning = verdict.LEARNING[assessment.learning[name]]
             left_out.append(f"Left out, since it {learning}: {name} in {each.name}.")
     if len(aucs) < 2:
-        return ["Fewer than two workdirs have a useful arm to compare.", *left_out]
+        too_few = "Fewer than two workdirs have a useful arm to compare"
+        return [f"{too_few}, so which leaks less is not determined.", *left_out]
     lowest, *others = sorted(aucs, key=lambda name: aucs[name].value)
     higher = [name for name in others if is_above(aucs[name], aucs[lowest])]
     close = [name for name in others if name not in higher]

@@ -162,15 +162,12 @@ def _groups(assessment: Assessment) -> list[str]:
             f"Of the {counted(len(measured), 'group')} measured, none was clearly far worse off "
             "than the average. Single records can still be."
         ]
-    left_out = sum(map(len, wording.subgroup_sizes(results.data).values())) - len(measured)
-    if left_out:
-        sentences.append(f"Another {counted(left_out, 'group')} could not be measured.")
     return sentences
 
 
 def _who(data: DataSummary, column: str, value: str) -> str:
     """Describes a group. Its value is a cell of the data, and could be somebody's id."""
-    sizes = wording.subgroup_sizes(data).get(column, {})
+    sizes = data.sizes_by_column.get(column, {})
     size = f", with {counted(sizes[value], 'record')}" if value in sizes else ""
     is_smallest = value in sizes and all(sizes[value] < n for v, n in sizes.items() if v != value)
     which = "the smallest" if is_smallest else "one"
@@ -214,7 +211,7 @@ def _set_aside(assessment: Assessment) -> list[str]:
     if True in exposed:
         opening = "Records that were set aside are exposed too, since a defense trained on them."
     elif None in exposed:
-        opening += " They were not attacked, and may be exposed too."
+        opening += " Their leakage was not measured, and they may be exposed too."
     else:
         opening += " The attacks did not clearly beat guessing on them."
     aucs = _aucs(assessment, REFERENCE)
@@ -222,7 +219,8 @@ def _set_aside(assessment: Assessment) -> list[str]:
 
 
 def _aucs(assessment: Assessment, group: str) -> dict[str, Interval]:
-    return {n: arm.worst[group].auc for n, arm in assessment.arms.items() if group in arm.worst}
+    rates = {name: arm.worst.get(group) for name, arm in assessment.arms.items()}
+    return {name: each.auc for name, each in rates.items() if each and each.is_resolved}
 
 
 def _picks(assessment: Assessment, aucs: dict[str, Interval]) -> str:
@@ -262,8 +260,8 @@ def _quality(assessment: Assessment) -> Table:
     results = assessment.results
     utilities = wording.utilities(results)
     rows = []
-    for name in dict.fromkeys(filter(None, [*assessment.arms, assessment.best])):
-        values = (_shown(each, results.arms[name].utility.get(each.key)) for each in utilities)
+    for name, arm in assessment.arms_and_best.items():
+        values = (_shown(each, arm.utility.get(each.key)) for each in utilities)
         rows.append([wording.heading(assessment, name), *values])
     constants = [results.constant.get(each.as_audited.key) for each in utilities]
     if all(constants):

@@ -127,7 +127,7 @@ def subgroups(results: Results) -> list[Table]:
     """For the classes and for each column, each single arm's worst-case AUC in each subgroup."""
     arms = {name: arm.subgroups for name, arm in results.singles.items()}
     tables = []
-    for column, sizes in wording.subgroup_sizes(results.data).items():
+    for column, sizes in results.data.sizes_by_column.items():
         rows = []
         for value, size in sizes.items():
             by_arm = (measured.get((column, value)) for measured in arms.values())

@@ -9,7 +9,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from entangle.measure.assessment import assess
+from entangle.measure.assessment import assess, judge_protection
 from entangle.report import advice, cautions, tables, verdict, wording
 from entangle.report.additions import NONE, Additions
 from entangle.report.wording import Table
@@ -69,10 +69,12 @@ def protection_text(summary: Protected) -> str:
     paragraphs = [f"Applied {summary.arm}{reset if summary.masked else ''}. Records: {counts}."]
     leakage = summary.leakage
     if leakage:
+        *_, blindness = judge_protection(leakage)
         for label, group, metric in _leakage_rows(leakage.after):
             rates = leakage.before[group], leakage.after[group]
             values = (wording.percent(each[metric]) for each in rates)
-            rows.append([label, *values, wording.points(leakage.change[group][metric])])
+            moved = "not determined" if blindness else wording.points(leakage.change[group][metric])
+            rows.append([label, *values, moved])
         for column, by_value in leakage.by_column.items():
             for value, (before, after) in by_value.items():
                 aucs = wording.percent(before.auc), wording.percent(after.auc)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from entangle.measure.assessment import (
     Assessment,
+    Blindness,
     Learning,
     Outcome,
     Shortfall,
@@ -47,9 +48,10 @@ _FINDINGS = {
     Outcome.INCREASED: "increased leakage",
     Outcome.LEAKS: "leaks membership",
     Outcome.LEAKS_IN_PART: (
-        "shows no clear leak on the average record, but does on some groups or people"
+        "leaks on some groups or people, though that was not shown for the average record"
     ),
     Outcome.NO_CLEAR_LEAK: "shows no clear leak",
+    Outcome.NOT_DETERMINED: "may or may not leak, which is not determined",
     Outcome.CANNOT_JUDGE: "cannot be judged on these records",
 }
 
@@ -65,7 +67,10 @@ def verdict(assessment: Assessment, additions: Additions = NONE) -> Verdict:
     """Says whether the judged arm leaks less than the others, or leaks at all, and at what cost."""
     results = assessment.results
     details = []
-    if results.frontier:
+    if assessment.blindness:
+        sentences = [_of_one_arm(assessment)]
+        sentences += blindness(assessment.outcome, assessment.blindness, results)
+    elif results.frontier:
         sentences = _of_search(assessment, results.frontier)
     elif assessment.arm and assessment.baseline:
         sentences = _of_candidate(assessment, assessment.arm, assessment.baseline)
@@ -98,9 +103,24 @@ def subject(assessment: Assessment) -> str:
     return f"This audit judges {name}, which has {wording.epsilon(privacy)}."
 
 
+def blindness(outcome: Outcome, reasons: list[Blindness], results: Results | None) -> list[str]:
+    """What follows if an audit was blind, and why it was. `results` is None for `protect`."""
+    if not reasons or outcome is Outcome.CANNOT_JUDGE:
+        return []
+    limit = "This audit could miss a large leak, so it can neither clear a model nor rank two."
+    return [limit, *cautions.why_blind(reasons, results)]
+
+
 def of_protection(leakage: LeakageChange) -> str:
     """Says whether a defense helped one model."""
-    outcome, group = judge_protection(leakage)
+    outcome, group, reasons = judge_protection(leakage)
+    figure = wording.GROUPS[PEOPLE if group == PEOPLE else RECORDS].label(AUC)
+    if reasons:
+        text = (
+            f"Whether the defense helped is not determined. The defended model {_FINDINGS[outcome]}"
+            f": the strongest attack's {figure} is {wording.percent(leakage.after[group].auc)}%."
+        )
+        return " ".join([text, *blindness(outcome, reasons, None)])
     opening = {
         Outcome.INCREASED: "The defense made leakage worse",
         Outcome.REDUCED: "The defense reduced leakage",
@@ -109,7 +129,6 @@ def of_protection(leakage: LeakageChange) -> str:
             "This audit found no clear leak to begin with, so it cannot show any benefit"
         ),
     }[outcome]
-    figure = wording.GROUPS[PEOPLE if group == PEOPLE else RECORDS].label(AUC)
     text = (
         f"{opening}: the strongest attack's {figure} went from "
         f"{leakage.before[group].auc.value:.1%} to {leakage.after[group].auc.value:.1%} "
@@ -301,6 +320,8 @@ def _exposed(assessment: Assessment, additions: Additions) -> list[str]:
     secrecy = cautions.about_the_start(arms.values())
     findings[KNOWN_START] = f"With the initial weights known, the AUC is {{}}. {secrecy}"
     findings[REFERENCE] = "The reference records show no clear leak: their AUC is {}."
+    if assessment.blindness or any(assessment.reference.get(n, False) is None for n in arms):
+        findings[REFERENCE] = "On the reference records, the AUC is {}."
     if any(assessment.reference.get(name) for name in arms):
         findings[REFERENCE] = "The reference records must be public: their AUC is {}."
     sentences = [

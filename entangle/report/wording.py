@@ -19,7 +19,6 @@ from entangle.results import (
     TPR_AT_01_PERCENT,
     TPR_AT_1_PERCENT,
     ArmResult,
-    DataSummary,
     Guarantee,
     Results,
 )
@@ -192,18 +191,13 @@ def search_leakage(results: Results) -> str:
     return "AUC" if groups <= {RECORDS, REFERENCE, KNOWN_START} else "highest AUC of any group"
 
 
-def subgroup_sizes(data: DataSummary) -> dict[str, dict[str, int]]:
-    """How many records each subgroup has, by column. The label's column comes first."""
-    return {CLASS_COLUMN: data.class_sizes, **data.subgroup_sizes}
-
-
 def subgroup(results: Results, column: str, value: str) -> str:
     """A subgroup with its size, such as `the class 'yes' (152 records)`."""
     data = results.data
     name = (
         f"the class {value!r}" if column == CLASS_COLUMN else f"the group with {column} {value!r}"
     )
-    size = subgroup_sizes(data).get(column, {}).get(value)
+    size = data.sizes_by_column.get(column, {}).get(value)
     return f"{name} ({size:,} records)" if size else name
 
 

@@ -83,7 +83,7 @@ def test_one_arm(make, fields, in_verdict, action):
 
 def test_no_leak_on_average_does_not_hide_a_class_that_leaks(make):
     results = make.results({"model": make.arm(auc=0.505, by_class={"rare": make.rates(0.9)})})
-    assert_agree(results, "no clear leak", "Treat the model as revealing some of")
+    assert_agree(results, "leaks on some groups", "Treat the model as revealing some of")
 
 
 def test_a_baseline_that_learned_nothing_is_admitted(make):
@@ -179,7 +179,7 @@ def test_a_cost_that_may_be_past_the_budget_is_never_confirmed(make, budget, is_
 def test_too_few_records_to_tell_is_not_nothing(make):
     study = make.results({"plain": make.baseline(), "mine": make.unproven("candidate")})
     assert_agree(study, "was not shown to learn", "Test the defense “mine” on more records")
-    alone = make.one_model(arm=make.unproven())
+    alone = make.one_model(8, arm=make.unproven())
     assert_agree(alone, "no clear leak", "No clear leak was found in the model.")
     for results in (study, alone):
         text = " ".join([verdict(results).answer, advice(results).action, *advice(results).reasons])

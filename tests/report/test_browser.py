@@ -32,14 +32,17 @@ def tab():
         browser.close()
 
 
-@pytest.fixture
-def wordy(make):
+@pytest.fixture(params=["sighted", "blind"])
+def wordy(make, request):
     """Results with long names, and with nearly every optional sentence of the summary."""
-    codes = "inverted_membership", "people_on_both_sides", "something_else"
+    codes = "repeated_id", "rare_classes", "something_else"
+    if request.param == "blind":
+        codes = "inverted_membership", "people_on_both_sides", "something_else"
     notices = [warning(code, "Take care.") for code in codes]
     results = make.visits(NAME, LABEL, source=NAME, notices=notices, duplicates=12, canaries=9)
     planted = dict.fromkeys(["canaries", "reference"], make.rates(0.9, 0.5))
     extras = {"privacy": Guarantee(2.0, 1e-5, 1.0, 0.1, 10, "fine-tuning"), "learned": None}
+    extras["by_class"] = results.arms["plain"].by_class
     arms = {
         name: dataclasses.replace(
             arm, worst=arm.worst | planted, trains_on_reference=True, **extras

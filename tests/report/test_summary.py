@@ -119,6 +119,18 @@ def test_without_a_rate_for_people_it_speaks_of_records(make, read):
     assert text.count("not clearly better than guessing") == 1
 
 
+def test_the_attacker_is_shown_against_the_arm_that_is_recommended(make, read):
+    arms = {
+        "plain": make.baseline(worst={"records": make.rates(0.8, 0.19)}),
+        "mine": make.rewinding(worst={"records": make.rates(0.7, 0.09)}),
+        "simple": make.rewinding("control", worst={"records": make.rates(0.6, 0.04)}),
+    }
+    results = make.results(arms)
+    assert "Prefer the method “simple”" in read(results, "recommendation")
+    assert "With “simple” Of 100 records named, about 80 were" in read(results, "attacker")
+    assert "about 60 times in 100 (59 to 61) with “simple”" in read(results, "attacker")
+
+
 def test_without_any_rate_it_names_no_number_of_people(make, read):
     text = read(make.results({"plain": make.baseline(), "mine": make.rewinding()}), "attacker")
     assert "too small to measure" in text
@@ -150,7 +162,7 @@ def test_nothing_that_can_quote_the_data_is_printed(make, provenance):
         "visits.csv",
         "mine:pretrained=weights",
         "the smallest of the groups by the column “doctor”, with 40 records",
-        "Another 1 group could not be measured",
+        "2 groups that could not be measured",
         "belong to one person",
         "1 further warning",
         "1 method that failed",
@@ -179,6 +191,19 @@ def test_names_stay_text(make, provenance):
         ("unlike_sides", "no evidence of leakage"),
         ("people_on_both_sides", "split between training and testing"),
         ("mismatched_columns", "do not seem to match the labels"),
+    ],
+)
+def test_a_warning_that_blinds_the_audit_comes_first_and_leaves_no_choice(
+    make, read, code, meaning
+):
+    text = read(make.visits(notices=[warning(code, "Any words.")]))
+    assert text.index(meaning) < text.index("Recommendation")
+    assert "use the defense" not in text.lower()
+
+
+@pytest.mark.parametrize(
+    ("code", "meaning"),
+    [
         ("rare_classes", "too few records to be measured"),
         ("label_looks_like_quantity", "A quantity seems to have been"),
         ("repeated_id", "Several records seem to belong to one person"),
@@ -209,7 +234,7 @@ def test_a_slash_in_a_name_is_no_folder(make, words, provenance):
 
 
 def test_only_the_attacks_that_ran_are_counted(make, read):
-    arms = {"plain": make.baseline(), "mine": make.rewinding(attack="loss")}
+    arms = {"plain": make.baseline(), "mine": make.rewinding(attack="rmia")}
     arms["other"] = make.arm(attack="influence")
     results = make.results(arms, audit={"attacks": ["loss", "lira", "influence", "rmia"]})
     assert "The attacker tried 2 attacks" in read(results, "tested")
