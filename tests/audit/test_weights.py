@@ -117,7 +117,7 @@ def test_with_a_secret_start_the_span_attack_is_shown_apart_and_finds_nothing_ma
     assert arm["worst"]["known_start"]["auc"]["low"] > 0.9
     assert arm["worst"]["records"]["auc"]["value"] < 0.6
     said = " ".join(terminal.closing_text(Results.from_json(results)).split())
-    assert "shows no clear leak:" in said
+    assert "is not determined" in said  # Only the loss attack is left for a secret start.
     for text in (said, *((tmp_path / f"{n}.html").read_text() for n in ("report", "summary"))):
         assert "must start from a seed that stays secret" in text
     stored = max(tmp_path.glob("store/signals-*/*/arrays.npz"), key=lambda f: SPAN in np.load(f))

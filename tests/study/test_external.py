@@ -132,7 +132,7 @@ def test_inverted_membership_comes_first_in_both_verdicts(command, tmp_path):
     status, output, _ = command(*arguments, "--values=probabilities")
     assert status == 0
     for text in output, (tmp_path / "run/report.html").read_text():
-        phrases = "Membership looks inverted", "holds probabilities", "The model shows no clear"
+        phrases = "Membership looks inverted", "holds probabilities", "The model may or may not"
         places = [text.index(phrase) for phrase in phrases]
         assert places == sorted(places)
 

@@ -38,7 +38,13 @@ def confirmed(lost, records, canaries, learned=True, utility="test_accuracy"):
         "plain": ArmResult(Role.BASELINE, worst=aucs(0.7, 0.9), utility={utility: near(0.9)}),
         "a": ArmResult(Role.CONTROL, learned=learned, utility={utility: near(0.9 - lost)}),
     }
-    fresh = Results(None, None, utility, None, arms, {"a": {"plain": change}}, {})
+    arms["a"].worst.update(aucs(0.7 + records, 0.9 + canaries))
+    for arm in arms.values():
+        arm.leakage["records"] = {"lira": arm.worst["records"]}
+    data = SimpleNamespace(notices=[])
+    fresh = Results(
+        data, SimpleNamespace(one_model=None), utility, None, arms, {"a": {"plain": change}}, {}
+    )
     return confirmed_choice(dataclasses.replace(fresh, frontier=Search(0.03, {}, "a")))
 
 
@@ -135,7 +141,7 @@ def test_a_search_never_looks_at_the_test_set(search, tmp_path):
 
 
 def test_when_nothing_fits_it_says_so(search, command, tmp_path):
-    search.frontier.budget, search.audit.attacks = 0.0, ("loss",)
+    search.frontier.budget, search.audit.attacks = 0.0, ("lira",)
     search.audit.clean_utility = search.audit.white_box = False
     search.arms = {
         "undefended": entangle.arm("base"),
