@@ -40,7 +40,8 @@ def status_of(argv: Sequence[str]) -> int:
         if {"-h", "--help"} & set(arguments):
             print(commands.usage(name))
             return 0
-        return 0 if commands.named(name)(arguments) else FAILED
+        result = commands.named(name)(arguments)
+        return (0 if result else FAILED) if isinstance(result, bool) else result
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT

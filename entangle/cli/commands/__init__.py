@@ -1,7 +1,8 @@
 """The commands, one to a module.
 
-A module's function `command` takes the arguments and returns whether it fully succeeded. That
-function's docstring is the command's help. A module is imported only when its command is used.
+A module's function `command` takes the arguments and returns whether it fully succeeded, or an exit
+status of its own. That function's docstring is the command's help. A module is imported only when
+its command is used.
 """
 
 import importlib
@@ -9,7 +10,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 
-Command = Callable[[Sequence[str]], bool]
+Command = Callable[[Sequence[str]], bool | int]
 NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
 
 

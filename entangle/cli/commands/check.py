@@ -1,0 +1,44 @@
+"""`entangle check`, which holds a finished audit to limits on leakage."""
+
+from collections.abc import Sequence
+
+from entangle.cli.flags import define, parse
+from entangle.errors import UsageError
+from entangle.measure.gate import check
+from entangle.report.gate import text
+from entangle.results import AUC, TPR_AT_1_PERCENT
+from entangle.store import buckets, workdir
+
+NOT_SHOWN = 3
+#: For each flag, its metric and a usual limit.
+_LIMITS = {"max_auc": (AUC, 0.6), "max_tpr": (TPR_AT_1_PERCENT, 0.05)}
+
+
+def command(arguments: Sequence[str]) -> int:
+    """entangle check WORKDIR --max_auc=0.6 [--max_tpr=0.05] [--arm=NAME]
+
+    Exits 0 if the audit was not blind, and the upper bound of the worst case is under the limit
+    for every group that it measured. Otherwise it exits 3, and says why. It changes no workdir.
+      --max_auc=SHARE    the limit on the AUC, where guessing gives 0.5
+      --max_tpr=SHARE    the limit on the TPR at 1% FPR, where guessing gives 0.01
+      --arm=NAME         a study's arm, by default the search's choice or the only one
+    """
+    values = define(**dict.fromkeys(_LIMITS, float), arm=str)
+    folders = parse(values, arguments, positional=1)
+    limits = {}
+    for flag, (metric, usual) in _LIMITS.items():
+        limit = values[flag].value
+        if limit is None:
+            continue
+        if not 0 < limit < 1:
+            raise UsageError(
+                f"--{flag}={limit:g} is no limit. Give a share above 0 and below 1, such as "
+                f"--{flag}={usual} for {usual:.0%}."
+            )
+        limits[metric] = limit
+    if not (folders and limits):
+        missing = "A limit" if folders else "The workdir"
+        raise UsageError(f"{missing} is missing. Run: entangle check WORKDIR --max_auc=0.6")
+    gate = check(workdir.read(buckets.workdir(folders[0])).results, limits, values.arm)
+    print(text(gate))
+    return 0 if gate.passes else NOT_SHOWN
