@@ -366,8 +366,9 @@ def _leakage(
     }
     description = cast(OneModel, evidence.audit.one_model)
     change = findings.results.comparisons["after"]["before"].leakage
-    leakage = LeakageChange(description, before.worst, after.worst, change, by_column)
-    return leakage, training.doubts_in(findings)
+    doubts = training.doubts_in(findings)
+    codes = [notice.code for notice in (*doubts, *protection.notices) if notice.is_warning]
+    return LeakageChange(description, before.worst, after.worst, change, by_column, codes), doubts
 
 
 def _require_apart(output: Path, keep: Path) -> None:
