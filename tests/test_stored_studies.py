@@ -48,7 +48,8 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
         if path[-2:] == ("privacy", "epsilon") and value:  # It came from a looser accountant.
             assert 0.75 * value < found[path] < value
             continue
-        if "worst" in path and path[-3] in ("canaries", "server") and path[-1] in ("low", "high"):
+        is_small = "by_class" in path or ("worst" in path and path[-3] in ("canaries", "server"))
+        if is_small and path[-1] in ("low", "high"):
             # These groups are small, and their intervals now allow for that.
             assert found[path] <= value + 0.02 if path[-1] == "low" else found[path] >= value - 0.02
             continue

@@ -35,14 +35,15 @@ from entangle.results import (
 )
 from entangle.stats.intervals import Allowance, Estimate, Interval
 
-#: Resampling many models overstates the noise, which leaves room for all sets to hold at once.
-_OF_SUBGROUPS = Allowance(1, 1, covers_wilson=False)
-#: One model leaves no such room, so its sets divide the 5%. Subgroups need the most for a leak to
-#: be found in them.
-_OF_ONE_MODELS_SUBGROUPS = Allowance(1, 1 / 4, covers_wilson=True)
-_OF_GROUPS = Allowance(1 / 2, 1 / 4, covers_wilson=True)
-#: Nor does a group beside the ordinary records that has fewer observations, such as a few canaries.
+#: In a study, a group with fewer observations on a side is small, as a few canaries are.
 _MANY_OBSERVATIONS = 100
+#: Resampling many models overstates the noise, which leaves room for all intervals to hold at once,
+#: except in small groups. With n observations on each side, an AUC has about 1.5 n trials.
+_OF_SUBGROUPS = Allowance(1, 1, most_trials=1.5 * _MANY_OBSERVATIONS)
+#: One model leaves no such room, so its two sets of intervals divide the 5%. Subgroups need the
+#: most for a leak to be found in them.
+_OF_ONE_MODELS_SUBGROUPS = Allowance(1, 1 / 4)
+_OF_GROUPS = Allowance(1 / 2, 1 / 4)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -111,13 +111,13 @@ class Allowance(NamedTuple):
     """The shares of their usual 2.5% of error that the two ends of some intervals may take.
 
     Attributes:
-        covers_wilson: Whether an AUC's interval also covers Wilson's, since resamples of a few
-            records can show too little spread, or none.
+        most_trials: Up to so many `trials`, an AUC's interval also covers Wilson's, since
+            resamples of a few records can show too little spread, or none.
     """
 
     below: float
     above: float
-    covers_wilson: bool
+    most_trials: float = np.inf
 
     def among(self, count: int) -> "Allowance":
         """The allowance for each of `count` intervals that must all hold at once (Bonferroni)."""
@@ -132,7 +132,7 @@ class Allowance(NamedTuple):
         factors = np.array([_NORMAL.inv_cdf(tail) for tail in tails]) / _NORMAL.inv_cdf(_TAIL)
         center, *ends = np.arcsin(np.sqrt([plain.value, plain.low, plain.high]))
         low, high = np.sin(np.clip(center + factors * (ends - center), 0, np.pi / 2)) ** 2
-        if self.covers_wilson and rate.trials:
+        if rate.trials and rate.trials <= self.most_trials:
             own_tail = rate.tail if isinstance(rate, Highest) else _TAIL
             low = min(low, _wilson(plain.value, rate.trials, own_tail * self.below))
             high = max(high, _wilson(plain.value, rate.trials, 1 - _TAIL * self.above))
