@@ -297,7 +297,8 @@ def test_an_audit_that_would_mislead_is_refused(home, tmp_path, command, argumen
         (entangle.arm("rewind", rate=0.0, defense="none", epochs=0), "did not clearly help"),
     ],
 )
-def test_protect_says_whether_it_helped(home, tmp_path, arm, said):
+def test_protect_says_whether_it_helped(home, tmp_path, arm, said, monkeypatch):
+    monkeypatch.undo()  # That takes shadows.
     config = study_config(home / "data.csv")
     config.arms, config.score.steps = {"mine": arm}, entangle.default_config().score.steps
     found = entangle.protect(tmp_path / "out", config, arm="mine", held_out=home / "others.csv")
