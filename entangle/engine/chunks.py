@@ -126,8 +126,8 @@ def run(
     step = start
     saved = time.monotonic()
     while step < steps:
-        is_due = time.monotonic() - saved >= SECONDS_BETWEEN_SNAPSHOTS
-        size, is_due = np.min(hosts.gather([pace.steps, int(is_due)]), axis=0).tolist()
+        is_due_here = time.monotonic() - saved >= SECONDS_BETWEEN_SNAPSHOTS
+        size, is_due = np.min(hosts.gather([pace.steps, int(is_due_here)]), axis=0).tolist()
         if is_due and watch.save:
             watch.save(Snapshot(step, steps, jax.tree.leaves(state.fetch())))
             saved = time.monotonic()

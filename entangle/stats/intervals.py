@@ -130,7 +130,8 @@ class Allowance(NamedTuple):
             return None
         tails = _TAIL * self.below, _TAIL * self.above
         factors = np.array([_NORMAL.inv_cdf(tail) for tail in tails]) / _NORMAL.inv_cdf(_TAIL)
-        center, *ends = np.arcsin(np.sqrt([plain.value, plain.low, plain.high]))
+        center = np.arcsin(np.sqrt(plain.value))
+        ends = np.arcsin(np.sqrt([plain.low, plain.high]))
         low, high = np.sin(np.clip(center + factors * (ends - center), 0, np.pi / 2)) ** 2
         if rate.trials and rate.trials <= self.most_trials:
             own_tail = rate.tail if isinstance(rate, Highest) else _TAIL

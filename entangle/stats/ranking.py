@@ -133,7 +133,8 @@ class Ranking:
         members = self._members
         others = self._others
         above = (others.below[-1] - others.below)[::-1]
-        passed = np.searchsorted(above, _allowed(fprs, others.below[-1]), side="right") - 1
+        allowed = _allowed(fprs, float(others.below[-1]))
+        passed = np.searchsorted(above.astype(float), allowed, side="right") - 1
         missed = members.below[
             np.searchsorted(members.scores, self._threshold_passing(passed), side="right")
         ]
