@@ -15,10 +15,12 @@ from entangle.data.arrays import read_npz
 from entangle.data.outputs import check_outputs
 from entangle.measure import saved_outputs
 from entangle.messages import errors_naming
+from entangle.progress import say
 from entangle.release import audit as auditing
 from entangle.release import protect as protecting
 from entangle.release import ship as shipping
 from entangle.release.model import LoadedModel, load
+from entangle.report import terminal
 from entangle.results import as_json
 from entangle.settings import config as configs
 from entangle.settings.config import with_module
@@ -257,7 +259,9 @@ def audit_model(
         initial=initial,
     )
     with _folder_or_scratch(workdir) as folder:
-        return audit.run(folder).to_json()
+        results = audit.run(folder)
+    say(terminal.closing_text(results))  # Whether the audit was blind must not go unread.
+    return results.to_json()
 
 
 def _code(config: ConfigDict | None, module: nn.Module | None) -> ConfigDict | None:

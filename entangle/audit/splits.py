@@ -8,6 +8,7 @@ Draws use `RandomState`, whose streams NumPy keeps fixed, because stored models 
 
 import dataclasses
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from entangle.data.dataset import Dataset
 from entangle.data.limits import require_memory
 from entangle.engine.stages import Data, Origin
 from entangle.errors import UsageError
+from entangle.types import Examples
 
 MIN_POOL = 20
 MIN_HELD_OUT = 5
@@ -150,6 +152,16 @@ def has_twin(inputs: np.ndarray) -> np.ndarray:
     digests = [hashlib.blake2b(record.tobytes(), digest_size=16).digest() for record in inputs]
     _, group, sizes = np.unique(digests, return_inverse=True, return_counts=True)
     return sizes[group] > 1
+
+
+def places_in(known: Examples, records: Examples) -> np.ndarray:
+    """Finds each record among some known ones, by its content. One that is not there gets -1."""
+
+    def contents(examples: Examples) -> Iterator[int]:
+        return (hash((x.tobytes(), y.tobytes())) for x, y in zip(*examples, strict=True))
+
+    places = {content: place for place, content in enumerate(contents(known))}
+    return np.array([places.get(content, -1) for content in contents(records)], int)
 
 
 def count_of(size: float, total: int) -> int:

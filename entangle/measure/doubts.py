@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import special
 
-from entangle.attacks.design import Membership, OneTarget
+from entangle.attacks.design import IN, OUT, Membership, Moments, OneTarget, sides_of
+from entangle.attacks.signals import Signals
 from entangle.messages import Notice, warning
 from entangle.stats.intervals import Estimate, Interval
 
@@ -11,6 +12,10 @@ from entangle.stats.intervals import Estimate, Interval
 _CLEARLY = 3.0
 #: Columns are matched to labels on this many records, and checked on as many others.
 _MATCHED = 2000
+#: A model is compared with so many shadows. By their own recipe, both of its ratios are about 1.
+_COMPARED = 16
+_MOST_UNLIKE = 2.5
+_LEAST_GAP = 0.25
 
 
 def people_on_both_sides(design: Membership) -> list[Notice]:
@@ -53,6 +58,43 @@ def unlike_sides(blind: Interval) -> list[Notice]:
         "attacks' figures are then no evidence of leakage. Draw both at random from one source."
     )
     return [warning("unlike_sides", text, auc=blind.value)]
+
+
+def unlike_shadows(signals: Signals, design: OneTarget) -> list[Notice]:
+    """Warns if a model does not behave as the shadows that were trained for it do."""
+    values = signals.records.mean(-1, np.float64)
+    shadows = design.shadows(design.targets)
+
+    def error_and_gap(model: int) -> tuple[float, float]:
+        """How far its signal is from the others', and how much higher it is on its members."""
+        others = shadows[shadows != model]
+        sides = sides_of(design.is_member[others])
+        centers = Moments.of(values[others, :, None], sides).centers()[..., 0]
+        is_member = design.is_member[model]
+        error = abs(values[model] - np.where(is_member, centers[IN], centers[OUT])).mean()
+        excess = values[model] - centers[OUT]
+        return error, excess[is_member].mean() - excess[~is_member].mean()
+
+    error, gap = error_and_gap(0)
+    errors, gaps = np.transpose([error_and_gap(model) for model in shadows[:_COMPARED]])
+    # The target's gap is as noisy as one shadow's, and their mean adds a little.
+    is_short = gaps.mean() - gap > _CLEARLY * np.sqrt(1 + 1 / len(gaps)) * gaps.std(ddof=1)
+    if is_short and gap < _LEAST_GAP * gaps.mean():
+        text = (
+            "The model hardly fits its members better than other records, though its shadows "
+            "clearly do theirs. Check that it really trained on the records given as members, and "
+            "with these settings."
+        )
+        return [warning("unlike_shadows", text)]
+    ratio = error / max(errors.mean(), 1e-9)
+    if ratio <= _MOST_UNLIKE:
+        return []
+    text = (
+        f"The model's outputs are {ratio:,.1f} times as far from the shadows' as those are from "
+        "each other, so the shadows were probably not trained as it was, and the attacks may miss "
+        "its leak. Give the settings that it was trained with."
+    )
+    return [warning("unlike_shadows", text, ratio=float(ratio))]
 
 
 def mismatched_columns(name: str, logits: np.ndarray, labels: np.ndarray) -> list[Notice]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from entangle import procedures
 from entangle.attacks import suite
-from entangle.attacks.design import IN, OUT, Moments, OneTarget, sides_of
+from entangle.attacks.design import OneTarget
 from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.audit import shadowless, weights
@@ -21,7 +21,7 @@ from entangle.engine.stages import Data, Workload
 from entangle.errors import UsageError
 from entangle.measure import doubts
 from entangle.measure.evidence import ArmEvidence, Evidence, Records, Viewpoint, summarize
-from entangle.messages import Notice, warning
+from entangle.messages import Notice
 from entangle.models.network import Network
 from entangle.numerics import trees
 from entangle.results import AUC, CLASS_COLUMN, RECORDS, ArmResult, AuditSummary, OneModel
@@ -43,8 +43,6 @@ OF_A_STUDY = (
     *("audit.shadows", "audit.white_box", "audit.label_only", "audit.clean_utility"),
     *("audit.entanglement", "audit.claims"),
 )
-#: A model of the shadows' own recipe gives about 1, and more if it trained on more records.
-_MOST_UNLIKE = 2.5
 #: `[records]` signals that are read off a model's weights, by name.
 WeightSignals = dict[str, np.ndarray]
 
@@ -262,7 +260,7 @@ def evidence_of(
         signals, offered = _signals(target, further, fitting, len(is_member))
         attacks, skipped = _attacks(options.attacks, offered, target.shadows, design)
         if target.shadows and target.shadows.is_for_it:
-            unlike = unlike or _unlike_shadows(signals, design)
+            unlike = unlike or doubts.unlike_shadows(signals, design)
         observed[arm] = ArmEvidence(
             attacker=Viewpoint(auditor, signals, attacks),
             utility=utility_of(task, records, target.responses, options),
@@ -351,28 +349,6 @@ def _attacks(
     if skipped or suite.defaults(asked):
         return {**shadowless_attacks, **usable}, skipped
     return offered | usable, skipped
-
-
-def _unlike_shadows(signals: Signals, design: OneTarget) -> list[Notice]:
-    """Warns if the shadows predict the target's signal far worse than they do each other's."""
-    values = signals.records.mean(-1, np.float64)[..., None]
-
-    def error(model: int, others: np.ndarray) -> float:
-        centers = Moments.of(values[others], sides_of(design.is_member[others])).centers()
-        expected = np.where(design.is_member[model, :, None], centers[IN], centers[OUT])
-        return float(abs(values[model] - expected).mean())
-
-    shadows = design.shadows(design.targets)
-    typical = np.mean([error(model, shadows[shadows != model]) for model in shadows[:4]])
-    ratio = error(0, shadows) / max(typical, 1e-9)
-    if ratio <= _MOST_UNLIKE:
-        return []
-    text = (
-        f"The model's outputs are {ratio:,.1f} times as far from the shadows' as those are from "
-        "each other, so the shadows were probably not trained as it was, and the attacks may miss "
-        "its leak. Give the settings that it was trained with."
-    )
-    return [warning("unlike_shadows", text, ratio=float(ratio))]
 
 
 def _blind_auc(auditor: Auditor, fitting: shadowless.CrossFitting) -> Interval:

@@ -8,12 +8,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from entangle.audit.splits import Splits, numbered, rows_of_each
+from entangle.audit.splits import Splits, numbered, places_in, rows_of_each
 from entangle.data.people import spelled_like
 from entangle.engine.stages import Data
 from entangle.errors import UsageError
 from entangle.measure.one_model import AuditedRecords
-from entangle.messages import Notice, warning
+from entangle.messages import Notice, note, warning
 from entangle.plan import loading
 from entangle.settings.config import Settings
 from entangle.tasks import Task
@@ -22,6 +22,8 @@ from entangle.types import Source
 DEFAULT_HELD_OUT = 0.1
 #: Without members, this share of the records measures accuracy and the rest fine-tune.
 TEST_WITHOUT_MEMBERS = 0.2
+#: In a table, up to this share of records can equal others by chance, and change no figure much.
+_CHANCE_TWINS = 0.02
 _SHIPPING_STREAM = 5
 
 
@@ -114,8 +116,7 @@ def read_like(settings: Settings, given: Source, like: Task) -> tuple[Task, list
 
 def overlap(members: AuditedRecords, others: AuditedRecords) -> list[Notice]:
     """Warns of held-out records and people that the model trained on too. Raises if most are."""
-    contents = {hash(record.tobytes()) for record in members.examples[0]}
-    count = sum(hash(record.tobytes()) in contents for record in others.examples[0])
+    count = int((places_in(members.examples, others.examples) >= 0).sum())
     shared = f"{count:,} of the {others.size:,} held-out records are in the training data"
     if 2 * count > others.size:
         raise UsageError(
@@ -125,7 +126,8 @@ def overlap(members: AuditedRecords, others: AuditedRecords) -> list[Notice]:
     notices = []
     if count:
         text = f"{shared} too, which flatters the test figures."
-        notices.append(warning("shared_records", text, count=count))
+        notice = warning if count > _CHANCE_TWINS * others.size else note
+        notices.append(notice("shared_records", text, count=count))
     if members.people is None or others.people is None:
         return notices
     count = len({*members.people} & {*others.people})

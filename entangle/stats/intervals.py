@@ -132,7 +132,8 @@ class Allowance(NamedTuple):
         factors = np.array([_NORMAL.inv_cdf(tail) for tail in tails]) / _NORMAL.inv_cdf(_TAIL)
         center = np.arcsin(np.sqrt(plain.value))
         ends = np.arcsin(np.sqrt([plain.low, plain.high]))
-        low, high = np.sin(np.clip(center + factors * (ends - center), 0, np.pi / 2)) ** 2
+        angles = np.clip(center + factors * (ends - center), 0, np.pi / 2)
+        low, high = (np.sin(angles) ** 2).tolist()
         if rate.trials and rate.trials <= self.most_trials:
             own_tail = rate.tail if isinstance(rate, Highest) else _TAIL
             low = min(low, _wilson(plain.value, rate.trials, own_tail * self.below))

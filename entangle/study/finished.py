@@ -1,7 +1,7 @@
 """Plans a finished study again, to train by its recipe or to use its models as shadows."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from entangle import scenarios
 from entangle.attacks import suite
 from entangle.attacks.signals import Signals
+from entangle.audit.splits import places_in
 from entangle.engine.stages import Data, Stage
 from entangle.errors import UsageError, choose
 from entangle.measure.one_model import AuditedRecords, Shadows, read_model
@@ -98,7 +99,7 @@ class FinishedStudy:
         come in the study's encoding, and are returned in that of `task`.
         """
         is_member, is_other = (
-            _places_in(records.take(side).examples, self._pool) >= 0
+            places_in(records.take(side).examples, self._pool) >= 0
             for side in (records.is_member, ~records.is_member)
         )
         rows = np.flatnonzero((is_member != is_other) & ~self.plan.splits.is_canary)
@@ -127,7 +128,7 @@ class FinishedStudy:
 
         stored = Reading(self.plan.readings, self.arm)
         shadows = [signal(stored, self.variables(model), records) for model in self.models]
-        places = _places_in(self._pool, _joined(records, stored.readings.data.test))
+        places = places_in(self._pool, _joined(records, stored.readings.data.test))
         first_saw = self.plan.design(self.models).is_member[::2, places]
         coins = np.random.RandomState(0).rand(*first_saw.shape) < 0.5
         takes_second = np.where(places >= 0, first_saw, coins)
@@ -241,16 +242,6 @@ def _change_since(study: FinishedStudy) -> str | None:
 
 def _joined(first: Examples, second: Examples) -> Examples:
     return np.concatenate([first[0], second[0]]), np.concatenate([first[1], second[1]])
-
-
-def _places_in(known: Examples, records: Examples) -> np.ndarray:
-    """Finds each record among some known ones, by its content. One that is not there gets -1."""
-
-    def contents(examples: Examples) -> Iterator[int]:
-        return (hash((x.tobytes(), y.tobytes())) for x, y in zip(*examples, strict=True))
-
-    places = {content: place for place, content in enumerate(contents(known))}
-    return np.array([places.get(content, -1) for content in contents(records)], int)
 
 
 def _without_lost_arms(config: ConfigDict, wanted: str) -> ConfigDict:

@@ -212,7 +212,7 @@ def cost(plan: Plan | None) -> str:
     opening = f"The audit trains {count} shadow models, each on {size:,} of the records."
     if not plan.has_networks(plan.arms):
         rounds = math.ceil(count / joblib.cpu_count())
-        return f"{opening} That takes about as long as {rounds} fits on one core. {_DECLINE}"
+        return f"{opening} Each core fits and queries {rounds}, and the attacks follow. {_DECLINE}"
     stages = in_order(stage for name in plan.arms for stage in plan.stages_of(name))
     epochs = count * sum(stage.procedure.passes() for stage in stages)
     return (

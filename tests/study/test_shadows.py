@@ -15,6 +15,8 @@ from sklearn.preprocessing import OneHotEncoder
 
 import entangle
 from entangle import attacks
+from entangle.measure.assessment import Outcome, assess
+from entangle.results import Results
 from entangle.study.shadows import Subsets
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
@@ -72,6 +74,16 @@ def test_a_fitted_pipeline_gets_shadows_that_resume_and_is_left_as_it_was(tmp_pa
         0,
         auc(results, "loss"),
     )
+
+
+def test_records_that_only_pose_as_members_cannot_clear_a_model():
+    config = entangle.default_config()
+    config.audit.update(models=8, attacks=("loss", "lira"))
+    forest = RandomForestClassifier(20, random_state=0).fit(X[:200], Y[:200])
+    sides = {"members": (X[200:300], Y[200:300]), "non_members": (X[300:], Y[300:])}
+    results = entangle.audit_model(forest, config, **sides)
+    assert "unlike_shadows" in codes(results)
+    assert assess(Results.from_json(results)).outcome is Outcome.NOT_DETERMINED
 
 
 @pytest.fixture
