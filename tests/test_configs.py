@@ -208,5 +208,5 @@ def test_the_studies_of_fine_tunes_are_valid(hub, name):
     for config in quick.get_config(), *map(fine_tunes.get_config, sizes):
         config.data.source, config.model.pretrained = "digits", str(hub / model / "base")
         config.data.sample, config.data.pool, config.data.reference = None, 40, 20
-        config.data.test, config.data.length = 20, 64 if name == "images" else 16
+        config.data.test, config.data.length = 20, None if name == "images" else 16
         assert {"undefended"} < checked_plan(config, records).arms.keys()

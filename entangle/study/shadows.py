@@ -40,6 +40,8 @@ from entangle.types import PyTree, Variables
 
 #: A shadow trains on at most this share of the pool, so that several leave each record out.
 LARGEST_SHARE = 0.75
+#: With few shadows the share is lower, so that about so many still do.
+_LEFT_OUT = 3
 #: Beyond so many non-members for each member, too few shadows would train on each record.
 MOST_NON_MEMBERS = 3
 #: How many records stand in for a reference and a test set, where there are none to spare.
@@ -170,7 +172,8 @@ def plan_shadows(
     unread = AuditFields.shadows.path, AuditFields.utility.path
     settings = settings.overridden({AuditFields.attacks.path: asked, **dict.fromkeys(unread)})
     splits = _splits(settings.seed, task, is_member)
-    size = min(int(is_member.sum()), math.floor(LARGEST_SHARE * len(splits.pool)))
+    share = np.clip(1 - _LEFT_OUT / settings.audit.models, 0.5, LARGEST_SHARE)
+    size = min(int(is_member.sum()), math.floor(share * len(splits.pool)))
     reference = len(splits.reference)
     validation = max(reference // 5, 1)
     people = splits.people_of(splits.pool)

@@ -186,6 +186,8 @@ def test_the_shadows_of_a_checkpoint(home):
         small = {"data.source": f"{home}/members.csv", "data.label": "kind", "model.widths": (8,)}
         flags = small | fields
         plan = plan_audit(home / "checkpoint", None, flags, non_members=home / "others.csv").shadows
+        if not plan:  # None of the attacks reads shadows.
+            return None
         layout = resources.Layout.fit(plan)
         keys = [stage.key for stage in plan.stages_of("shadows")]
         return keys, plan.models, layout.devices, layout.per_device

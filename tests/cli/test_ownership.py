@@ -37,7 +37,8 @@ class Slow:
         print("fitting", flush=True)
         time.sleep(300)
 pool = np.zeros((4, 1)), np.arange(4) % 2
-list(estimators.fit_each(Slow(), [], [0, 1], np.ones((2, 4), bool), pool, pool[0], 2))
+asked = estimators.Queries(pool[0], 4), estimators.Labels(2)
+list(estimators.fit_each(Slow(), [], [0, 1], np.ones((2, 4), bool), pool, *asked))
 """
 
 

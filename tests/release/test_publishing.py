@@ -18,7 +18,17 @@ from entangle.models import MLP
 from entangle.store import checkpoints, workdir
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report", "no_shadows")]
-PRIVATE = "Madeup Person", "example.org", "P0", "1950-0", "seen on visit", "astronaut"
+PRIVATE = (
+    "Madeup Person",
+    "example.org",
+    "P00",
+    "P01",
+    "P02",
+    "P03",
+    "1950-0",
+    "seen on visit",
+    "astronaut",
+)
 
 
 def patients(count=400):

@@ -277,7 +277,7 @@ def test_sides_that_differ_or_are_swapped_get_a_warning(home, tmp_path, command)
         (["--members={others}"], "--non_members"),
         (["--non_members={data}"], "held-out records are in the training data"),
         (["--non_members={few}"], "at least 20 people on each side"),
-        (["--arm=cwrf"], "Pass --shadows"),
+        (["--arm=cwrf"], "only with --shadows"),
         (["--values=logits"], "is for a file of outputs"),
     ],
 )

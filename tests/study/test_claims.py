@@ -18,7 +18,11 @@ def judge(arms, pearson=0.8):
     measured = {}
     entries = {}
     for name, (accuracy, auc, settings) in {"undefended": (0.8, 0.9, {}), **arms}.items():
-        leakage = {"records": Leakage({}, {"auc": about(auc)}, {}, None)}
+        leakage = {
+            "records": Leakage(
+                {}, {"auc": about(auc)}, {}, None, observations=1000, draws_models=True
+            )
+        }
         utility = {"test_accuracy": about(accuracy, 0.001)}
         measured[name] = Measures(utility, leakage, None, learned=accuracy > 0.1)
         point = {"alpha": 1} if "alpha" in settings else {}

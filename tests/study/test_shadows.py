@@ -106,7 +106,7 @@ def test_protect_and_the_audits_of_its_models_get_shadows_by_their_recipe(recipe
         keep=tmp_path / "kept",
     )
     assert summary["leakage"]["audit"]["shadows"] == 8
-    assert "trains 8 shadow models, each on 200" in "".join(capsys.readouterr())
+    assert "trains 8 shadow models, each on 187" in "".join(capsys.readouterr())  # 5/8 of 300.
     assert entangle.audit_model(tmp_path / "out", **sides)["audit"]["one_model"]["shadows"] == 8
 
     right = entangle.audit_model(tmp_path / "kept/base", recipe, **sides)
