@@ -50,7 +50,7 @@ _MEANINGS = {
     "unread_parts": "Some fields or turns of the texts never reached the model.",
     "unlike_shadows": (
         "The models that were trained for comparison do not behave like this one, so their recipe "
-        "is probably not its own."
+        "or the list of its records is probably wrong."
     ),
     "unfit_model": (
         "The model predicts these records far worse than a constant, so they are probably not in "
