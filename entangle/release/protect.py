@@ -166,6 +166,9 @@ def protect(protection: Protection, output: Path, keep: Path | None = None) -> P
         draft = stack.enter_context(training.new_folder(output))
         kept = keep and stack.enter_context(training.new_folder(keep, "--keep", private=True))
         say(loading.describe(arm.base_model.task, protection.source))
+        for notice in protection.notices:
+            if records.SOURCE in notice.fields:
+                say(notice.text)
         if protection.shadows:
             say(shadowing.cost(protection.shadows))
         store = training.train(arm, draft, protection.given, with_base=True)
@@ -293,7 +296,8 @@ def _summary(protection: Protection, store: MemoryStore) -> Protected:
     sizes = {"test": roles.test.size, "train": roles.members.size}
     config = protection.settings.resolved()
     config["data"]["source"] = protection.source
-    notices = [*doubts, *protection.notices]
+    # The cautions are published, so none may quote the held-out rows.
+    notices = [*doubts, *(each for each in protection.notices if records.SOURCE not in each.fields)]
     return Protected(
         format=FORMAT,
         arm=arm.settings.name,

@@ -24,6 +24,8 @@ DEFAULT_HELD_OUT = 0.1
 TEST_WITHOUT_MEMBERS = 0.2
 #: In a table, up to this share of records can equal others by chance, and change no figure much.
 _CHANCE_TWINS = 0.02
+#: The field of a notice that comes from reading a further table, and so can quote its cells.
+SOURCE = "source"
 _SHIPPING_STREAM = 5
 
 
@@ -108,9 +110,11 @@ def read_like(settings: Settings, given: Source, like: Task) -> tuple[Task, list
         task.dataset = dataclasses.replace(task.dataset, people=people)
     task, notices = task.in_terms_of(like.answers)
     if like.dataset.layout:  # Such as the categories that the model has never seen.
+        source = loading.name_of(settings, given)
         for notice in task.dataset.notices:
-            text = f"In {loading.name_of(settings, given)}: {notice.text}"
-            notices.append(dataclasses.replace(notice, text=text))
+            text = f"In {source}: {notice.text}"
+            fields = notice.fields | {SOURCE: source}
+            notices.append(dataclasses.replace(notice, text=text, fields=fields))
     return task, notices
 
 

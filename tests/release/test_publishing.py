@@ -175,6 +175,18 @@ def test_the_audit_of_a_protected_model_finds_the_share_that_was_held_out(tmp_pa
     assert "held_out_rows" not in read(tmp_path / "out/protect.json")
 
 
+def test_what_was_said_in_reading_held_out_rows_is_printed_and_not_published(tmp_path, capsys):
+    table = patients(200)
+    table[:300].to_csv(tmp_path / "data.csv", index=False)
+    others = table[300:].assign(job=["pilot", "NURSE"] * 50).to_csv(index=False)
+    (tmp_path / "others.csv").write_text(f"Patients of Madeup Person7\n\n{others}")
+    config = study_config(tmp_path / "data.csv")
+    entangle.protect(tmp_path / "out", config, arm="undefended", held_out=tmp_path / "others.csv")
+    published = (tmp_path / "out/protect.json").read_text()
+    assert (leaks(tmp_path / "out", "pilot", "NURSE"), "others.csv" in published) == ([], False)
+    assert "others.csv: " in "".join(capsys.readouterr())
+
+
 def test_protects_private_folder_cannot_be_in_the_published_one(tmp_path):
     with pytest.raises(entangle.UsageError, match="two separate folders"):
         entangle.protect(tmp_path / "out", keep=tmp_path / "out/kept")
