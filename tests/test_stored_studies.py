@@ -44,8 +44,11 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
     found = leaves(entangle.run_study(workdir.read(study).config, workdir=study))
     assert computed == []
     assert found.keys() >= stored.keys()
+    # The warning about learning now tells "not shown" from "shown not to". The others stay.
+    for results in (stored, found):
+        warnings = results["data", "warnings"]
+        results["data", "warnings"] = [w for w in warnings if "a constant prediction" not in w]
     # The fitted attacks work in float32, so another CPU can swap two near ties among few records.
-    del stored["data", "warnings"]  # Their words now tell "not shown to learn" from "shown not to".
     for path, value in stored.items():
         if path[-2:] == ("privacy", "epsilon") and value:  # It came from a looser accountant.
             assert 0.75 * value < found[path] < value
