@@ -1,4 +1,4 @@
-"""The steps of the method for one model: initialize, train, teach, score, and rewind."""
+"""The steps of the method for one model: initialize, train, teach and score."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from entangle import masks, scorers
+from entangle import scorers
 from entangle.components import settings_of
 from entangle.defenses.base import Taught
 from entangle.engine.stages import (
@@ -21,7 +21,7 @@ from entangle.engine.stages import (
     describe,
     in_rounds,
 )
-from entangle.engine.train import Recipe, Trainer, reestimate_statistics
+from entangle.engine.train import Recipe, Trainer
 from entangle.models.network import FIXED, Network, merged, sample_inputs
 from entangle.numerics import trees
 from entangle.types import Array, Examples, Json, PyTree, Scalar, Variables
@@ -220,63 +220,6 @@ class Score(Procedure):
 
     def users_code(self) -> str | None:
         return f"the score {self.name}" if self.score.program_hash else None
-
-
-class Rewind(Training):
-    """Resets the weights at one end of a ranking, then fine-tunes.
-
-    Attributes:
-        count: How many weights to reset.
-        train: Whether the `"rest"` are fine-tuned, or the `"critical"` ones that were reset.
-        to_zero: Reset to zero instead of θ₀, as removal and pruning do.
-        lowest: Reset the lowest scores instead of the highest, as pruning does.
-    """
-
-    count: int
-    train: str = struct.field(pytree_node=False, default="rest")
-    to_zero: bool = False
-    lowest: bool = False
-
-    @property
-    def has_mask(self) -> bool:
-        return self.count > 0
-
-    def loop(
-        self,
-        key: Array,
-        network: Network,
-        data: Data,
-        initial: Model,
-        base: Model,
-        ranking: PyTree,
-        teacher: PyTree = None,
-    ) -> Loop:
-        records = self._training_set(key, network, data, initial, teacher)
-        people = self._people(data)
-
-        def trainer(mask: PyTree) -> Trainer:
-            frozen = None if mask is None else masks.frozen_weights(mask, self.train)
-            return Trainer(key, network, self.recipe, records, data.known, frozen, people)
-
-        def begin() -> PyTree:
-            scores = jax.tree.map(lambda score: jnp.where(self.lowest, -score, score), ranking)
-            mask = masks.top_count(scores, self.count)
-            init_params = initial["variables"]["params"]
-            origin = jax.tree.map(lambda w: jnp.where(self.to_zero, 0, w), init_params)
-            params = masks.rewind(base["variables"]["params"], origin, mask)
-            return mask, trainer(mask).begin({**base["variables"], "params": params})
-
-        def advance(state: PyTree, first: Scalar, last: Scalar) -> PyTree:
-            mask, training = state
-            return mask, trainer(mask).advance(training, first, last)
-
-        def end(state: PyTree) -> Model:
-            mask, training = state
-            tuned = trainer(None).end(training)
-            tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
-            return {"variables": tuned, "mask": mask}
-
-        return Loop(trainer(None).steps, begin, advance, end)
 
 
 def _fold_loop(

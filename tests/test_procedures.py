@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import entangle
-from entangle import procedures
+from entangle import procedures, rewinding
 from entangle.audit.queries import QueryWeights
 from entangle.audit.splits import Assignment
 from entangle.defenses import CCL, Defense
@@ -52,7 +52,7 @@ def test_every_score_is_shaped_like_the_weights_and_ranks_them(name, earlier):
 )
 def test_rewind_variants_reset_and_train_the_right_weights(variant, earlier):
     ranking = scoring("random")(KEY, NETWORK, DATA, **earlier)
-    model = procedures.Rewind(RECIPE, 10, **variant)(KEY, NETWORK, DATA, ranking=ranking, **earlier)
+    model = rewinding.Rewind(RECIPE, 10, **variant)(KEY, NETWORK, DATA, ranking=ranking, **earlier)
     mask, weights = flat(model["mask"]), flat(model["variables"])
     order = np.argsort(flat(ranking))
     assert set(np.flatnonzero(mask)) == set(order[:10] if "lowest" in variant else order[-10:])
@@ -68,7 +68,7 @@ def test_a_shadow_with_a_targets_seed_and_members_is_that_target():
         "base": (procedures.Train(RECIPE), ("initial",)),
         "ranking": (scoring("privacy"), ("initial", "base")),
         "model": (
-            procedures.Rewind(RECIPE.replace(defense=CCL()), 10),
+            rewinding.Rewind(RECIPE.replace(defense=CCL()), 10),
             ("initial", "base", "ranking"),
         ),
     }
@@ -148,7 +148,7 @@ def test_a_rewound_models_batch_statistics_are_those_of_the_set_it_was_tuned_on(
 
     network = Network(Normed())
     model = procedures.Initialize()(KEY, network, DATA)
-    rewind = procedures.Rewind(RECIPE.replace(on_reference=on_reference), 2)
+    rewind = rewinding.Rewind(RECIPE.replace(on_reference=on_reference), 2)
     tuned = rewind(KEY, network, DATA, model, model, model["variables"]["params"])["variables"]
     inputs = RECORDS[0] + 1 if on_reference else RECORDS[0][:20]
     np.testing.assert_allclose(tuned["batch_stats"]["norm"]["mean"], inputs.mean(0), atol=1e-4)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 
-from entangle import procedures
+from entangle import procedures, rewinding
 from entangle.engine.stages import Data, Stage, digest
 from entangle.errors import choose
 from entangle.plan import architecture, estimators
@@ -56,7 +56,7 @@ class Reset(Method):
         count = round(arm.rewind.rate * base_model.architecture.weights)
         recipe, teacher, guarantee = base_model.defended(arm, arm.finetune.data)
         trained = "rest" if self.to_zero else arm.rewind.train
-        procedure = procedures.Rewind(recipe, count, trained, self.to_zero, self.lowest)
+        procedure = rewinding.Rewind(recipe, count, trained, self.to_zero, self.lowest)
         needs = {
             "initial": base_model.initial,
             "base": base_model.trained,

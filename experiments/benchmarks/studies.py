@@ -29,7 +29,6 @@ def _sweep(workdir: Path) -> None:
     from entangle.configs import quickstart, sweep
 
     import entangle
-    from entangle import procedures
     from entangle.engine import devices
     from entangle.engine.fleet import Fleet
     from entangle.measure.findings import measure
@@ -56,7 +55,7 @@ def _sweep(workdir: Path) -> None:
         return result
 
     traced = mock.patch.object(
-        procedures.Rewind, "loop", autospec=True, side_effect=procedures.Rewind.loop
+        rewinding.Rewind, "loop", autospec=True, side_effect=rewinding.Rewind.loop
     )
     with traced as traces:
         compiling, _ = timed(lambda: trial.executor.complete(trial.goals([first])))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from entangle import procedures
+from entangle import procedures, rewinding
 from entangle.audit.splits import Assignment
 from entangle.defenses import DPSGD, Defense
 from entangle.engine import chunks
@@ -42,7 +42,7 @@ RECIPE = Recipe(Defense(), 3, 0.1, 3, momentum=0.9)
 LOOPS = {
     "train": (NETWORK, procedures.Train(Recipe(Defense(), 3, 0.1, 3, noisy_adam)), 12),
     "private": (LINEAR, procedures.Train(RECIPE.replace(defense=DPSGD(noise=1.0))), 12),
-    "rewind": (NETWORK, procedures.Rewind(RECIPE, 7), 12),
+    "rewind": (NETWORK, rewinding.Rewind(RECIPE, 7), 12),
     "teachers": (NETWORK, procedures.LabelByFolds(RECIPE, 3), 3 * (3 * 2 + 1)),
 }
 

@@ -11,9 +11,9 @@ from sklearn.metrics import roc_auc_score
 import entangle
 from entangle.audit.splits import in_pairs
 from entangle.engine.fleet import Fleet
-from entangle.procedures import Rewind
 from entangle.report import terminal
 from entangle.results import Results
+from entangle.rewinding import Rewind
 from entangle.scenarios.mask_stability import StabilityPlan
 from entangle.store import checkpoints
 from entangle.store.blocks import Store
