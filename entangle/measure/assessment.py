@@ -12,6 +12,7 @@ from entangle.attacks import suite
 from entangle.attacks.base import Needs
 from entangle.attacks.signals import KKT, SPAN
 from entangle.audit.shadowless import LEVELS
+from entangle.measure import sweeps
 from entangle.messages import Notice, some, warning
 from entangle.results import (
     CLEAN,
@@ -203,6 +204,8 @@ class Assessment:
         learning: By arm, except for early results, which do not say.
         costs: By arm, what it loses against the study's baseline.
         comparisons: The judged arm against the baseline and each control, by their names.
+        sweeps: The best point of the main series, or without one, of each series. If the study has
+            no single candidate, the main series' best point is judged as one.
         shortfalls: Why a search's choice was not confirmed.
         unsettled: The costs of a search's choice whose intervals reach past its budget.
         still_leaks: Whether the attacks clearly beat guessing anywhere in the best arm.
@@ -223,6 +226,7 @@ class Assessment:
     learning: dict[str, Learning]
     costs: dict[str, list[Cost]]
     comparisons: dict[str, Comparison]
+    sweeps: list[sweeps.Sweep]
     shortfalls: list[Shortfall]
     unsettled: list[Cost]
     still_leaks: bool
@@ -288,16 +292,19 @@ def assess(results: Results, only: str | None = None) -> Assessment:
 
     With `only`, it judges that measured arm by itself.
     """
-    best = results.chosen if results.frontier else _best(results)
+    swept = [] if only or results.frontier else _sweeps(results)
+    picks = (each.best for each in swept if each.series == sweeps.main_series(results))
+    candidate = results.candidate or next(picks, None)
+    best = results.chosen if results.frontier else _best(results, candidate)
     outcome = None
     baseline = None
     if only:
         arm: str | None = only
     elif results.frontier:
         outcome, arm, baseline = _judge_search(results, results.frontier.choice)
-    elif results.candidate and _is_compared(results, results.candidate):
-        outcome = _judge_candidate(results, results.candidate, best)
-        arm = results.candidate
+    elif candidate and _is_compared(results, candidate):
+        outcome = _judge_candidate(results, candidate, best)
+        arm = candidate
         baseline = results.baseline
     else:
         arm = results.baseline or results.candidate
@@ -322,6 +329,7 @@ def assess(results: Results, only: str | None = None) -> Assessment:
         learning={name: status for name, status in learning.items() if status},
         costs={name: _costs(results, name) for name in results.arms if _is_compared(results, name)},
         comparisons={other: _compare(results, arm, other) for other in others if arm},
+        sweeps=[] if blindness else swept,
         shortfalls=_shortfalls(results) if outcome is Outcome.UNCONFIRMED else [],
         unsettled=_unsettled(results),
         still_leaks=bool(best and _leaks_somewhere(results.arms[best])),
@@ -580,22 +588,48 @@ def _compare(results: Results, name: str, other: str) -> Comparison:
     return Comparison(changes)
 
 
-def _best(results: Results) -> str | None:
+def _is_fit(results: Results, name: str) -> bool:
+    """Whether an arm is useful, and leaks clearly less than the baseline in a sighted audit."""
+    has_learned = _learning(results, results.arms[name]) in (Learning.SHOWN, None)
+    if not (_is_compared(results, name) and has_learned) or _blindness(results, [name]):
+        return False
+    return _compare(results, name, results.baseline or "").is_clearly(-1)
+
+
+def _sweeps(results: Results) -> list[sweeps.Sweep]:
+    compared = {n: arm for n, arm in results.measured.items() if _is_compared(results, n)}
+    costs = {
+        name: max(cost.estimate for cost in _costs(results, name))
+        for name, arm in compared.items()
+        if arm.series and _is_fit(results, name)
+    }
+    main = sweeps.main_series(results)
+    series = dict.fromkeys(arm.series for arm in compared.values() if main in (None, arm.series))
+    judged = (sweeps.judge(results, name, costs) for name in series if name)
+    return [sweep for sweep in judged if sweep.tried[1:]]
+
+
+def _best(results: Results, candidate: str | None) -> str | None:
     """The least leaky of the arms worth using. The candidate yields only to a clearly better."""
-    candidate = results.candidate
 
     def is_worth_using(name: str) -> bool:
         arm = results.arms[name]
-        if not (_is_compared(results, name) and _learning(results, arm) in (Learning.SHOWN, None)):
-            return False
-        if _blindness(results, [name]):
+        if not _is_fit(results, name):
             return False
         # A control must not win by ruining the model, or by giving other records away.
         is_costly = any(cost.estimate > LARGEST_COST for cost in _costs(results, name))
         moves_leak = arm.trains_on_reference and _exposes_reference(arm) is not False
-        if name != candidate and (is_costly or moves_leak):
-            return False
-        return _compare(results, name, results.baseline or "").is_clearly(-1)
+        return name == candidate or not (is_costly or moves_leak)
+
+    def beats(name: str, other: str) -> bool:
+        if name in results.comparisons[other]:
+            return _compare(results, other, name).is_clearly(1)
+        # A point of a series may not be paired with the single controls.
+        group = results.headline.group
+        ours, theirs = (
+            results.arms[n].worst[group][results.headline.metric] for n in (name, other)
+        )
+        return bool(ours and theirs and is_above(theirs, ours))
 
     def leakage(name: str) -> tuple[float, float]:
         worst = results.arms[name].worst
@@ -603,10 +637,11 @@ def _best(results: Results) -> str | None:
         return headline.value if headline else 1, worst[RECORDS].auc.value
 
     names = [name for name in results.singles if is_worth_using(name)]
-    if candidate in names:
-        rivals = (name for name in names if name in results.comparisons[candidate])
-        names = [name for name in rivals if _compare(results, candidate, name).is_clearly(1)]
-        return min(names, key=leakage, default=candidate)
+    if candidate and is_worth_using(candidate):
+        names += filter(is_worth_using, results.comparisons[candidate])
+        return min(
+            (name for name in names if beats(name, candidate)), key=leakage, default=candidate
+        )
     return min(names, key=leakage, default=None)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from entangle.measure.assessment import Assessment, Learning, Outcome, direction
 from entangle.messages import counted
-from entangle.report import cautions, verdict, wording
+from entangle.report import cautions, sweeps, verdict, wording
 from entangle.report.additions import Additions
 from entangle.results import CANARIES, RECORDS
 
@@ -113,6 +113,10 @@ def advice(assessment: Assessment, additions: Additions) -> Advice:
     reasons += _disagreements(assessment, additions)
     if outcome in _ALONE and len(assessment.results.arms) > 1:
         reasons.append("This audit judged no defense. The full report shows the other methods.")
+    for sweep in (each for each in assessment.sweeps if each.best == assessment.arm):
+        picked = f"It was picked from {len(sweep.tried)} settings"
+        reasons.append(f"{picked}, so its figures may be a little too good.")
+        reasons += sweeps.edges(sweep)
     if best:
         reasons += _about_the_best(assessment, best)
     reasons += cautions.learning_doubts(assessment)

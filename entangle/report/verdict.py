@@ -14,7 +14,7 @@ from entangle.measure.assessment import (
     direction,
     judge_protection,
 )
-from entangle.report import cautions, wording
+from entangle.report import cautions, sweeps, wording
 from entangle.report.additions import NONE, Additions
 from entangle.results import (
     AUC,
@@ -76,8 +76,19 @@ def verdict(assessment: Assessment, additions: Additions = NONE) -> Verdict:
         sentences = _of_candidate(assessment, assessment.arm, assessment.baseline)
         details = _on_other_groups(assessment, assessment.arm, assessment.baseline, additions)
     else:
-        sentences = [_of_one_arm(assessment), *_at_equal_utility(results)]
-        details = _at_equal_settings(results, additions)
+        sentences = [_of_one_arm(assessment)]
+    for sweep in assessment.sweeps:
+        said = sweeps.answer(results, sweep)
+        if assessment.sweeps[1:]:
+            details.append(" ".join(said))
+        else:
+            sentences = said + sentences if sweep.best == assessment.arm else sentences + said
+    if any(sweep.best for sweep in assessment.sweeps):
+        details.append(sweeps.rule(results))
+    is_single = assessment.baseline and assessment.arm in results.singles
+    if not (assessment.blindness or results.frontier or is_single):
+        sentences += _at_equal_utility(results)
+        details += _at_equal_settings(results, additions)
     if assessment.best and assessment.best != assessment.arm:
         sentences.append(_best(assessment, assessment.best))
     return Verdict(
