@@ -14,6 +14,7 @@ class Section(NamedTuple):
     Attributes:
         draw: Makes the plot. Only the page calls it.
         is_nested: Whether it belongs to the section before it.
+        name: What its plot's files are called, if not after the title.
     """
 
     title: str
@@ -22,6 +23,7 @@ class Section(NamedTuple):
     draw: Callable[[], Plot | None] | None = None
     caption: str = ""
     is_nested: bool = False
+    name: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

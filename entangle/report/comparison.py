@@ -285,8 +285,6 @@ def _tradeoff(workdirs: list[Workdir], styles: dict[str, dict[str, str]]) -> can
         label = f"{number}: {name} in {workdir}"
         marker = markers[name]["marker"]
         end = plots.crosses(axes, arms, across, up, label=label, color=color, marker=marker)[-1]
-        # Arms that follow each other often lie close together, so their numbers take turns.
-        offset = 3, (4 if number % 2 else -10)
-        axes.annotate(str(number), end, offset, textcoords="offset points", size=8, color=color)
+        plots.note(axes, str(number), end, color)
     axes.yaxis.set_inverted(utility.measure.is_error)
     return plot

@@ -22,6 +22,7 @@ from entangle.report import (
     wording,
 )
 from entangle.report.additions import Additions
+from entangle.report.figures import Gallery
 from entangle.report.wording import Table
 from entangle.types import Json
 
@@ -80,8 +81,17 @@ class Glossary:
         return {term: self._left.pop(term) for term in terms if term and term in self._left}
 
 
-def render(findings: Findings, provenance: Json, additions: Additions) -> str:
-    """`report.html`: the answer, then a plot for each question. `provenance` is `config.json`."""
+def render(
+    findings: Findings, provenance: Json, additions: Additions, gallery: Gallery | None = None
+) -> str:
+    """`report.html`: the answer, then a plot for each question.
+
+    Args:
+        findings: What the study found.
+        provenance: The content of `config.json`.
+        additions: What the scenarios add.
+        gallery: Every plot and chart of the page is put into it.
+    """
     results = findings.results
     assessment = assess(results)
     leakage = plots.Quantity.leakage(results.headline.group, results.headline.metric)
@@ -97,6 +107,17 @@ def render(findings: Findings, provenance: Json, additions: Additions) -> str:
             "noise": plots.noise(results),
             "scores": plots.scores(findings),
         }
+        sweeps = plots.sweeps(results, leakage, additions)
+        drawn |= {f"sweep {setting}": plot for setting, plot in sweeps.items()}
+        drawn |= {each.name or each.title: each.draw() for each in additions.sections if each.draw}
+        leakage_charts = plots.leakage(results)
+        charts = {
+            "subgroups": plots.subgroups(assessment),
+            "layers": plots.layers(results.entanglement) if results.entanglement else None,
+        }
+        shown = {name: each for name, each in {**leakage_charts, **charts, **drawn}.items() if each}
+        if gallery is not None:
+            gallery |= shown
         return fill(
             "report.html",
             findings=findings,
@@ -108,8 +129,9 @@ def render(findings: Findings, provenance: Json, additions: Additions) -> str:
             advice=advice.advice(assessment, additions),
             utility=wording.utility(results),
             worsened=worsened,
-            drawn={name: plot for name, plot in drawn.items() if plot},
-            sweeps=plots.sweeps(results, leakage, additions),
+            drawn=shown,
+            leakage_charts=leakage_charts.values(),
+            sweeps=sweeps,
             provenance=provenance,
             config=files.to_json(provenance["config"]),
         )

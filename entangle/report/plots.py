@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from entangle.measure.assessment import Assessment
+from entangle.measure.assessment import Assessment, assess
 from entangle.measure.findings import Findings
 from entangle.report import canvas, wording
 from entangle.report.additions import Additions
@@ -32,8 +32,11 @@ if TYPE_CHECKING:
 
 #: The arms of each series.
 Lines = dict[str, list[ArmResult]]
-#: The label and the color of a defense's line, by the procedure that applies it.
-SIDES = {"scratch": ("from scratch", "#0072B2"), "rewind": ("after rewinding", "#D55E00")}
+#: The style of a defense's line, by the procedure that applies it.
+SIDES = {
+    "scratch": {"label": "from scratch", "color": "#0072B2", "marker": "s"},
+    "rewind": {"label": "after rewinding", "color": "#D55E00", "marker": "D"},
+}
 #: Values that span this factor get a logarithmic axis.
 _WIDE = 20
 _MOST_TICKS = 7
@@ -51,13 +54,14 @@ class Quantity(NamedTuple):
     @classmethod
     def leakage(cls, group: str, metric: str, words: wording.Group | None = None) -> Quantity:
         """A measure of leakage under the strongest attack. A scenario's group brings its words."""
-        label = f"{(words or wording.GROUPS[group]).label(metric)}, %"
+        label = f"leakage: {(words or wording.GROUPS[group]).label(metric)} (%)"
         return cls(label, lambda arm: arm.worst[group][metric] if group in arm.worst else None)
 
     @classmethod
     def utility(cls, utility: wording.Utility) -> Quantity:
         """A measure of utility."""
-        return cls(utility.label, lambda arm: arm.utility[utility.key], utility.measure.scale)
+        label = utility.name if utility.measure.is_error else f"{utility.name} (%)"
+        return cls(label, lambda arm: arm.utility[utility.key], utility.measure.scale)
 
     def of(self, arms: Iterable[ArmResult]) -> np.ndarray:
         """The arms' values, lows and highs, as the rows of an array."""
@@ -71,10 +75,16 @@ def crosses(
     xs = across.of(arms)
     ys = up.of(arms)
     errors = {"xerr": abs(xs[1:] - xs[0]), "yerr": abs(ys[1:] - ys[0])}
-    axes.errorbar(xs[0], ys[0], **errors, fmt="none", ecolor=style["color"], lw=0.8, alpha=0.45)
+    axes.errorbar(xs[0], ys[0], **errors, fmt="none", ecolor=style["color"], lw=0.6, alpha=0.55)
     axes.plot(xs[0], ys[0], lw=1.2 if arms[1:] else 0, **style)
-    axes.set(xlabel=f"leakage: {across.label}", ylabel=up.label)
+    axes.set(xlabel=across.label, ylabel=up.label)
     return list(zip(xs[0], ys[0], strict=True))
+
+
+def note(axes: Axes, text: str, point: tuple[float, float], color: str) -> None:
+    """Labels a point. The label is moved later, to where it covers nothing."""
+    if np.isfinite(point).all():
+        axes.annotate(text, point, (0, 0), textcoords="offset points", size=7, color=color)
 
 
 def panels(results: Results, *quantities: Quantity) -> tuple[Plot, list[tuple[Axes, Quantity]]]:
@@ -89,28 +99,42 @@ def panels(results: Results, *quantities: Quantity) -> tuple[Plot, list[tuple[Ax
     for axes, quantity in zip(plot.axes, quantities, strict=True):
         axes.set(ylabel=quantity.label)
         if name and quantity.read(results.arms[name]):
-            level = quantity.of([results.arms[name]])[0, 0]
-            axes.axhline(level, color=canvas.ROLE_COLORS[Role.BASELINE], ls=":", label=name)
+            color = canvas.ROLE_COLORS[Role.BASELINE]
+            _level(axes, quantity.of([results.arms[name]]), color=color, ls=":", label=name)
     return plot, list(zip(plot.axes, quantities, strict=True))
+
+
+def featured(results: Results) -> dict[str, ArmResult]:
+    """The single arms, and the point of a series that the verdict is about, if any."""
+    return results.singles | assess(results).arms
 
 
 def roc(findings: Findings) -> Plot | None:
     """Log-log ROC curves: each arm's strongest attack, or each attack if there is one arm."""
-    arms = findings.results.singles
+    arms = featured(findings.results)
     if not arms:
         return None
     groups = [group for group in findings.curves[next(iter(arms))] if group in (RECORDS, CANARIES)]
     plot = Plot(len(groups))
     for axes, group in zip(plot.axes, groups, strict=True):
-        lines: dict[str, np.ndarray] = {}
+        lines: dict[str, tuple[np.ndarray, Interval | None]] = {}
         for name, arm in arms.items():
             fprs, curves = findings.curves[name][group]
-            ranked = {a: (r.tpr_at_1_percent or r.auc).value for a, r in arm.leakage[group].items()}
-            lines |= (
-                curves if len(arms) == 1 else {name: curves[max(ranked, key=ranked.__getitem__)]}
-            )
-        for name, style in canvas.styles(list(lines), arms).items():
-            axes.step(fprs, lines[name], where="post", color=style["color"], lw=1.4, label=name)
+            rates = arm.leakage[group]
+            ranked = {a: (r.tpr_at_1_percent or r.auc).value for a, r in rates.items()}
+            shown = {name: max(ranked, key=ranked.__getitem__)}
+            if len(arms) == 1:
+                shown = {attack: attack for attack in curves}
+            lines |= {label: (curves[a], rates[a].tpr_at_1_percent) for label, a in shown.items()}
+        styles = _featured_styles(findings.results) if len(arms) > 1 else canvas.styles(list(lines))
+        for position, (name, (tprs, _)) in enumerate(lines.items()):
+            # The markers take turns, so that those of lines that lie close do not hide each other.
+            marked = fprs[0] ** (1 - (np.arange(3) + (position + 0.5) / len(lines)) / 3)
+            every = np.searchsorted(fprs, marked).clip(max=len(fprs) - 1)
+            axes.step(fprs, tprs, where="post", label=name, markevery=every, **styles[name])
+        _, lows, highs = canvas.unpack((tpr for _, tpr in lines.values()), 1)
+        colors = [styles[name]["color"] for name in lines]
+        axes.vlines([0.01] * len(lines), lows, highs, colors, lw=2.2, alpha=0.5)
         axes.plot([fprs[0], 1], [fprs[0], 1], ":", color="#888888", label="guessing")
         axes.axvspan(fprs[0], min(10 * fprs[0], 1), color="#000000", alpha=0.05, lw=0)
         axes.set(xscale="log", yscale="log", xlim=(fprs[0], 1), ylim=(fprs[0], 1.15))
@@ -141,17 +165,21 @@ def tradeoff(results: Results, additions: Additions) -> Plot | None:
     utility = wording.utility(results)
     up = Quantity.utility(utility)
     styles = canvas.arm_styles(results)
+    sweeps = {sweep.series: sweep for sweep in assess(results).sweeps}
     for axes, (group, metric) in zip(plot.axes, views, strict=True):
         across = Quantity.leakage(group, metric)
         for name, arms in lines.items():
             points = crosses(axes, arms, across, up, label=name, **styles[name])
             for arm, point in zip(arms, points, strict=True):
-                # Swept values that are not numbers, such as defenses, have no order to go by.
-                values = [str(v) for v in arm.point.values() if not isinstance(v, int | float)]
+                # Only one series has room for its numbers. Other values have no order to go by.
+                is_numbered = list(sweeps) == [name] and len(arms) <= _MOST_SHOWN
+                values = [
+                    wording.share(value) if _sweeps_rewind_rate(arm) else str(value)
+                    for value in arm.point.values()
+                    if is_numbered or not isinstance(value, int | float)
+                ]
                 if values:
-                    text = wording.shortened(", ".join(values))
-                    axes.annotate(text, point, (4, 4), textcoords="offset points", size=7)
-        axes.set(title=wording.GROUPS[group].name)
+                    note(axes, wording.shortened(", ".join(values)), point, styles[name]["color"])
         axes.yaxis.set_inverted(utility.measure.is_error)
     return plot
 
@@ -165,8 +193,7 @@ def scores(findings: Findings) -> Plot | None:
     (axes,) = plot.axes
     for kind, style in canvas.styles(list(positive)).items():
         privacy, learnability = positive[kind]
-        color = style["color"]
-        axes.plot(learnability, privacy, "o", label=kind, ms=1.6, mew=0, alpha=0.5, color=color)
+        axes.plot(learnability, privacy, ls="", label=kind, ms=1.5, mew=0, alpha=0.5, **style)
     axes.set(xlabel="learnability score", ylabel="privacy score", xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         canvas.log_axis(axis, lambda value: f"1e{round(np.log10(value))}")
@@ -192,9 +219,13 @@ def frontier(results: Results) -> Plot | None:
     )
     for name in points:
         family = arms[name].series or name
-        size = 0.9 * (arms[name].cost_epochs or 1) ** 0.4 + 2
+        size = 0.6 * (arms[name].cost_epochs or 1) ** 0.4 + 1.5
         (point,) = axes.plot(*points[name], ls="", ms=size, alpha=0.8, label=family)
         point.update(families[family])
+    xs = canvas.unpack(arms[name].cost for name in points)
+    ys = canvas.unpack(arms[name].leak for name in points)
+    axes.hlines(ys[0], xs[1], xs[2], "#bbbbbb", lw=0.5, zorder=1)
+    axes.vlines(xs[0], ys[1], ys[2], "#bbbbbb", lw=0.5, zorder=1)
     edge = []
     lowest = np.inf
     for name in sorted(points, key=points.__getitem__):
@@ -205,10 +236,10 @@ def frontier(results: Results) -> Plot | None:
     axes.axvline(100 * search.budget, color="#333333", ls=":", label="budget")
     if search.choice:
         color = canvas.ROLE_COLORS[Role.CANDIDATE]
-        axes.plot(*points[search.choice], "o", ms=16, mfc="none", color=color, label="the choice")
+        axes.plot(*points[search.choice], "o", ms=12, mfc="none", color=color, label="the choice")
     axes.set(
         xlabel=wording.utility(results).measure.cost_label,
-        ylabel=f"{wording.search_leakage(results)}, %",
+        ylabel=f"leakage: {wording.search_leakage(results)} (%)",
     )
     axes.set_xlim(right=min(axes.get_xlim()[1], max(500 * search.budget, 15)))
     return plot
@@ -226,15 +257,16 @@ def noise(results: Results) -> Plot | None:
     private.sort(key=lambda pair: pair[0])
     plot, shown = panels(results)
     for procedure in dict.fromkeys(arm.procedure or "" for _, arm in private):
-        label, color = SIDES.get(procedure, (procedure, "#009E73"))
+        style = dict(SIDES.get(procedure, {"label": procedure, "color": "#009E73", "marker": "o"}))
         line = [pair for pair in private if pair[1].procedure == procedure]
         epsilons, arms = zip(*line, strict=True)
         if any(arm.privacy.covers == "fine-tuning" for arm in arms):
-            label += " (no end-to-end guarantee)"
+            style["label"] += " (no end-to-end guarantee)"
         for axes, quantity in shown:
-            canvas.band(axes, epsilons, quantity.of(arms), color=color, marker="o", label=label)
-            axes.set(xscale="log", xlabel="ε")
-            canvas.log_axis(axes.xaxis, "{:g}".format)
+            canvas.band(axes, epsilons, quantity.of(arms), **style)
+    for axes in plot.axes:
+        axes.set(xscale="log", xlabel="ε")
+        _mark_values(axes, [epsilon for epsilon, _ in private], "{:.3g}".format)
     return plot
 
 
@@ -277,20 +309,21 @@ def sweeps(results: Results, leakage: Quantity, additions: Additions) -> dict[st
     return plots
 
 
-def leakage(results: Results) -> list[Chart]:
-    """The single arms by the headline figure, and by their other main AUCs."""
+def leakage(results: Results) -> dict[str, Chart]:
+    """By name, the featured arms' headline figure, and their other main AUCs."""
     views = [(results.headline.group, results.headline.metric)]
     views += [(group, AUC) for group in (RECORDS, PEOPLE, KNOWN_START)]
-    styles = canvas.arm_styles(results)
-    charts = []
+    styles = _featured_styles(results)
+    arms = featured(results)
+    charts = {}
     for group, metric in dict.fromkeys(views):
-        shares = {
-            n: arm.worst[group][metric] for n, arm in results.singles.items() if group in arm.worst
-        }
+        shares = {n: arm.worst[group][metric] for n, arm in arms.items() if group in arm.worst}
         rows = [Row(name, share, styles[name]["color"]) for name, share in shares.items() if share]
         if rows:
             whose = "by person" if group == PEOPLE else f"on {wording.GROUPS[group].name}"
-            charts.append(Chart(f"{wording.METRICS[metric]} {whose}, %", rows, GUESSING[metric]))
+            title = f"{wording.METRICS[metric]} {whose}, %"
+            axis = Quantity.leakage(group, metric).label
+            charts[f"leakage {group}"] = Chart(title, rows, GUESSING[metric], axis=axis)
     return charts
 
 
@@ -313,11 +346,11 @@ def subgroups(assessment: Assessment) -> Chart | None:
         for name in names:
             auc = arms[name][column, value].auc
             rows.append(Row(label, auc, colors[name], continued=name != names[0]))
-    legend = tuple(canvas.Key(name, color, "●") for name, color in colors.items() if len(arms) > 1)
+    legend = tuple(canvas.Key(name, color) for name, color in colors.items() if len(arms) > 1)
     shown = "each group"
     if len(highest) > _MOST_SHOWN:
         shown = f"the {_MOST_SHOWN} most exposed of {len(highest):,} groups"
-    return Chart(f"AUC within {shown}, %", rows, GUESSING[AUC], legend)
+    return Chart(f"AUC within {shown}, %", rows, GUESSING[AUC], legend, "leakage: AUC (%)")
 
 
 def layers(entanglement: Entanglement) -> Chart | None:
@@ -330,7 +363,24 @@ def layers(entanglement: Entanglement) -> Chart | None:
         if name in most:
             rows.append(Row(name, share, "#0072B2", f"{critical:,.0f} of {size:,}"))
     which = f"the {_MOST_SHOWN} layers with the most" if len(counts) > _MOST_SHOWN else "each layer"
-    return Chart(f"Critical weights in {which}", rows, entanglement.rate) if rows else None
+    words = {"axis": "critical weights in the layer (%)", "chance_name": "a random choice"}
+    return (
+        Chart(f"Critical weights in {which}", rows, entanglement.rate, (), **words)
+        if rows
+        else None
+    )
+
+
+def _featured_styles(results: Results) -> dict[str, dict[str, Any]]:
+    styles = canvas.arm_styles(results)
+    return {name: styles[arm.series or name] for name, arm in featured(results).items()}
+
+
+def _level(axes: Axes, value: np.ndarray, **style: Any) -> None:
+    """One arm's figure as a line across a panel, with its interval shaded."""
+    axes.axhspan(value[1, 0], value[2, 0], color=style["color"], alpha=0.08, lw=0)
+    axes.axhline(value[0, 0], **style)
+    axes.use_sticky_edges = False
 
 
 def _own_series(results: Results, additions: Additions) -> Lines:
@@ -350,17 +400,30 @@ def _curves(
     further = [each for each in further if any(each.read(arms[0]) for arms in lines.values())]
     plot, shown = panels(results, leakage, Quantity.utility(wording.utility(results)), *further)
     styles = canvas.arm_styles(results)
+    picked = (results.arms[s.best] for s in assess(results).sweeps if s.best)
+    best = [arm for arm in picked if arm in lines.get(arm.series or "", [])]
+    # Fine-tuning alone is what a sweep of rates must beat.
+    unrewound = {n: a for n, a in results.singles.items() if a.has(procedure="rewind", rate=0)}
+    if not any(_sweeps_rewind_rate(arms[0]) for arms in lines.values()):
+        unrewound = {}
     for axes, quantity in shown:
         for name, unordered in lines.items():
             arms = sorted(unordered, key=lambda arm: arm.point[setting])
             dashes = "--" if all(arm.epochs == 0 for arm in arms) else "-"
             values = [arm.point[setting] for arm in arms]
             canvas.band(axes, values, quantity.of(arms), ls=dashes, label=name, **styles[name])
+        for name, arm in unrewound.items():
+            if quantity.read(arm):
+                _level(axes, quantity.of([arm]), color=styles[name]["color"], ls="-.", label=name)
+        if best:
+            places = [arm.point[setting] for arm in best]
+            ys = quantity.of(best)[0]
+            axes.plot(places, ys, "ko", ms=9, mew=0.8, mfc="none", label=f"best {setting}")
     return plot
 
 
 def _figure(key: str, label: str) -> Quantity:
-    return Quantity(f"{label}, %", lambda arm: arm.utility.get(key))
+    return Quantity(f"{label} (%)", lambda arm: arm.utility.get(key))
 
 
 def _values(lines: Lines, setting: str) -> list[float]:
@@ -372,7 +435,7 @@ def _mark_values(axes: Axes, values: list[float], label: Callable[[float], str])
     ticks = values[:1]
     room = (values[-1] / values[0]) ** (1 / _MOST_TICKS)
     for value in values[1:]:
-        if value >= room * ticks[-1]:
+        if value >= room * ticks[-1] > ticks[-1]:
             ticks.append(value)
     axes.set_xticks(ticks)
     canvas.log_axis(axes.xaxis, label)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pydantic
@@ -49,7 +49,8 @@ def additions(results: Results) -> Additions:
         ]
         criteria = Table(["criterion", "measured", "must be", "verdict"], rows)
         heading = f"{number}. {title}: {claim.verdict}"
-        sections.append(Section(heading, criteria, draw=draw, caption=caption, is_nested=True))
+        name = f"claim {number}"
+        sections.append(Section(heading, criteria, "", draw, caption, is_nested=True, name=name))
     sections.append(Section("What does the paper leave open?"))
     sections += [
         Section(title, table, is_nested=True) for title, table in _questions(results).items()
@@ -172,14 +173,12 @@ def _entangled(results: Results) -> Plot | None:
     }
     plot = Plot(2)
     for axes, (title, labels) in zip(plot.axes, panels.items(), strict=True):
-        for offset, key, (_, color) in zip((-0.2, 0.2), labels, SIDES.values(), strict=True):
-            places = [i + offset for i, kind in enumerate(kinds.values()) if kind[key]]
-            if places:
-                values = canvas.unpack([kind[key] for kind in kinds.values() if kind[key]], 1)
-                _bars(axes, places, values, [color], width=0.38, label=labels[key])
-        axes.set_xticks(range(len(kinds)), list(kinds))
-        axes.set(title=f"{title} of the two scores", ylim=(min(axes.get_ylim()[0], 0), 1.15))
-        axes.legend(ncols=2, loc="upper left", frameon=False, fontsize=9)
+        for offset, key, style in zip((-0.12, 0.12), labels, SIDES.values(), strict=True):
+            values = canvas.unpack((kind[key] for kind in kinds.values()), 1)
+            _points(axes, np.arange(len(kinds)) + offset, values, **style | {"label": labels[key]})
+        canvas.categories(axes, list(kinds))
+        axes.set(xlabel="kind of layer", ylabel=f"{title} of the two scores")
+        axes.set_ylim(min(axes.get_ylim()[0], 0), 1.05)
     return plot
 
 
@@ -191,8 +190,8 @@ def _pruning(results: Results) -> Plot:
     for axes, quantity in panels:
         values = quantity.of(arms)
         canvas.band(axes, rates, values, color="#0072B2", marker="o", label="pruned, fine-tuned")
-        axes.set(xlabel="weights pruned, %", xticks=rates)
-    plot.axes[0].set_ylim(bottom=50)
+        axes.set(xlabel="weights pruned (%)")
+    plot.axes[0].set_ylim(bottom=min(plot.axes[0].get_ylim()[0], 50))
     plot.axes[1].set_ylim(bottom=0)
     return plot
 
@@ -214,12 +213,12 @@ def _location_arms(results: Results) -> list[str]:
 
 def _location(results: Results) -> Plot:
     names = _location_arms(results)
-    colors = [style["color"] for style in canvas.styles(names, results.singles).values()]
     plot, panels = plots.panels(results)
     for axes, quantity in panels:
-        _bars(axes, range(len(names)), quantity.of(results.arms[n] for n in names), colors)
-        axes.set_xticks(range(len(names)), names, size=8)
-    plot.axes[0].set_ylim(bottom=50)
+        values = quantity.of(results.arms[name] for name in names)
+        _points(axes, np.arange(len(names)), values, color="#0072B2", marker="o")
+        canvas.categories(axes, names)
+        axes.set(xlabel="arm")
     return plot
 
 
@@ -231,27 +230,20 @@ def _against_scratch(results: Results) -> Plot:
     plot = Plot(len(defenses))
     for axes, defense in zip(plot.axes, defenses, strict=True):
         lines = [
-            (label, color, [arm for arm in arms if arm.has(defense=defense, procedure=procedure)])
-            for procedure, (label, color) in SIDES.items()
+            (style, [arm for arm in arms if arm.has(defense=defense, procedure=procedure)])
+            for procedure, style in SIDES.items()
         ]
         name = results.baseline
         if name:
-            lines.insert(0, (name, canvas.ROLE_COLORS[Role.BASELINE], [results.arms[name]]))
-        for label, color, line in lines:
+            style = {"label": name, "color": canvas.ROLE_COLORS[Role.BASELINE], "marker": "o"}
+            lines.insert(0, (style, [results.arms[name]]))
+        for style, line in lines:
             if line:
-                plots.crosses(axes, line, leakage, utility, color=color, marker="o", label=label)
+                plots.crosses(axes, line, leakage, utility, **style)
         axes.set(title=defense)
     return plot
 
 
-def _bars(
-    axes: Axes,
-    places: Sequence[float],
-    values: np.ndarray,
-    colors: list[str],
-    width: float = 0.8,
-    label: str = "",
-) -> None:
-    errors = abs(values[1:] - values[0])
-    axes.bar(places, values[0], width, yerr=errors, error_kw={"lw": 0.9}, color=colors, label=label)
-    axes.grid(axis="x", visible=False)
+def _points(axes: Axes, places: np.ndarray, values: np.ndarray, **style: Any) -> None:
+    axes.vlines(places, values[1], values[2], style["color"])
+    axes.plot(places, values[0], ls="", **style)

@@ -1,7 +1,9 @@
 """Tells the files that Entangle wrote from a user's own files of the same name."""
 
 import csv
+import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +14,9 @@ Row = list[str]
 #: How the header of `records.csv` and that of a file of predictions go, with one name a line.
 _RECORDS = re.compile(
     r"row\n(id\n)?label\ncanary\nhas_twin(\n(exposure|worse):.*)*(\nperson)?(\nposition)?"
+)
+_ARMS = re.compile(
+    r"arm\nseries\nrole\nfailed(\n.*)*\nlearned(\n(.*)\n\3_low\n\3_high)*(\nproven_.*)*\nerror"
 )
 _PREDICTIONS = re.compile(r"prediction((\nprobability:.*){2,}|\nloss\ntokens)?(\nfile)?")
 _PROBABILITY = "probability:"
@@ -32,8 +37,14 @@ SHIPPED = "shipped-figures"
 #: The store of the shadows that an audit of one model trains.
 SHADOWS = "shadows"
 _STORES = "store", SHADOWS
+#: The folder of a workdir with the plots. A user's own files may lie among them.
+FIGURES = "figures"
+#: A figure holds this, until `sealed` puts a hash of its name and content in place of the zeros.
+BLANK_SEAL = f"Entangle {0:032}"
+_SEAL = re.compile(rb"Entangle [0-9a-f]{32}")
+_TEXTS = *_KEYS, "records.csv", "arms.csv", "report.html", "summary.html"
 #: All that a run can write in a workdir.
-WORKDIR = ".lock", ".receipt", *_KEYS, "records.csv", "report.html", "summary.html", *_STORES
+WORKDIR = ".lock", ".receipt", *_TEXTS, FIGURES, *_STORES
 
 
 def require_workdir(folder: Path) -> None:
@@ -63,6 +74,32 @@ def require_predictions(path: Path) -> None:
         )
 
 
+def sealed(name: str, content: bytes) -> bytes:
+    """Marks a figure as ours. One that is edited or renamed afterward is the user's."""
+    blank = _SEAL.sub(BLANK_SEAL.encode(), content)
+    digest = hashlib.sha256(name.encode(errors="replace") + blank).hexdigest()[:32]
+    return _SEAL.sub(f"Entangle {digest}".encode(), content)
+
+
+def own_figures(folder: Path) -> set[Path]:
+    """The figures in a folder that are just as we wrote them."""
+
+    def is_sealed(path: Path) -> bool:
+        if path.is_symlink() or not (path.is_file() and os.access(path, os.R_OK)):
+            return False
+        content = path.read_bytes()
+        return bool(_SEAL.search(content)) and content == sealed(path.name, content)
+
+    return set(filter(is_sealed, (*folder.glob("*.svg"), *folder.glob("*.pdf"))))
+
+
+def is_all_ours(entry: Path) -> bool:
+    """Whether an entry of a checked workdir holds nothing of the user's."""
+    if entry.name == FIGURES:
+        return not entry.is_symlink() and own_figures(entry) == set(entry.iterdir())
+    return entry.name in (*WORKDIR, SHIPPED)
+
+
 def _not_ours(path: Path, flag: str) -> UsageError:
     return UsageError(
         f"{path} exists, and is not as Entangle writes it. Choose another {flag}, or move that "
@@ -73,8 +110,12 @@ def _not_ours(path: Path, flag: str) -> UsageError:
 def _is_ours(path: Path) -> bool:
     if path.name in _STORES:
         return path.is_dir() and all(_IN_A_STORE.fullmatch(each.name) for each in path.iterdir())
+    if path.name == FIGURES:
+        return path.is_dir()
     if not path.is_file():
         return False
+    if path.name == "arms.csv":
+        return _is_table(path, _ARMS, lambda _, row: row[3] in ("True", "False"))
     if path.suffix == ".csv":
         return _is_table(path, _RECORDS, lambda _, row: row[0].isdecimal())
     if path.suffix == ".json":

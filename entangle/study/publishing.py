@@ -1,5 +1,6 @@
 """Writes the files that a finished run leaves, and the page that compares several runs."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,7 +9,8 @@ from entangle import files, scenarios
 from entangle.errors import UsageError
 from entangle.measure.evidence import Evidence
 from entangle.measure.findings import Findings, measure
-from entangle.report import comparison, records
+from entangle.progress import say
+from entangle.report import arms, comparison, figures, records
 from entangle.report.comparison import Workdir
 from entangle.results import Results
 from entangle.store import buckets, ownership, workdir
@@ -26,16 +28,27 @@ def publish(folder: Path, findings: Findings, config: Json, devices: str) -> Non
     provenance["directory"] = str(Path.cwd())  # Relative paths in the config start from here.
     additions = scenarios.additions(findings.results)
     ownership.require_workdir(folder)  # A long run leaves time to save a file there.
-    files.write_texts(
-        {
-            folder / "results.json": files.to_json(findings.results.to_json()),
-            folder / "config.json": files.to_json(provenance),
-            folder / "records.csv": records.to_csv(findings),
-            folder / "report.html": page.render(findings, provenance, additions),
-            folder / "summary.html": summary.render(findings.results, provenance, additions),
-        },
-        private=True,
-    )
+    gallery: figures.Gallery = {}
+    texts = {
+        folder / "results.json": files.to_json(findings.results.to_json()),
+        folder / "config.json": files.to_json(provenance),
+        folder / "records.csv": records.to_csv(findings),
+        folder / "arms.csv": arms.to_csv(findings.results),
+        folder / "report.html": page.render(findings, provenance, additions, gallery),
+        folder / "summary.html": summary.render(findings.results, provenance, additions),
+    }
+    earlier = ownership.own_figures(folder / ownership.FIGURES)
+    drawn = {
+        _free_path(folder / ownership.FIGURES / name, earlier): content
+        for name, content in figures.files(gallery).items()
+    }
+    with contextlib.ExitStack() as drafts:
+        for path, content in drawn.items():
+            draft = drafts.enter_context(files.staged(path, private=True))
+            draft.write_bytes(ownership.sealed(path.name, content))
+        files.write_texts(texts, private=True)
+    for path in earlier - drawn.keys():
+        path.unlink()
     buckets.upload(folder)
 
 
@@ -69,6 +82,16 @@ def compare(folders: Sequence[Path], output: Path) -> list[Workdir]:
     ]
     files.write_texts({output / "report.html": comparison.render(workdirs)})
     return workdirs
+
+
+def _free_path(wanted: Path, ours: set[Path]) -> Path:
+    """Where a figure can go without replacing a user's file."""
+    path = wanted
+    while os.path.lexists(path) and path not in ours:
+        path = path.with_stem(f"{path.stem}.new")
+    if path != wanted:
+        say(f"{wanted} is yours or was edited, so it stays. This run's figure is {path.name}.")
+    return path
 
 
 def _name(folder: Path) -> str:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,11 +16,15 @@ from entangle.engine.stages import KINDS_WITH_WEIGHTS
 from entangle.errors import UsageError, choose
 from entangle.models.network import Network
 from entangle.numerics import trees
+from entangle.report.arms import columns
 from entangle.report.records import unescaped
 from entangle.results import ArmResult
 from entangle.store import buckets, workdir
 from entangle.tasks import source_order
 from entangle.types import Json, PathLike, PyTree, Variables
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +106,16 @@ class StoredStudy:
     def __repr__(self) -> str:
         models, pool = self.membership.shape
         return f"<Study in {self._run.folder}: {models} models, {pool} records, arms {self.arms}>"
+
+    def table(self) -> "pd.DataFrame":
+        """Returns one row for each arm, as in `arms.csv`: its swept values, utility and leakage.
+
+        Figures are fractions, and each has its 95% interval in `NAME_low` and `NAME_high`. One that
+        is unresolved, or whose arm failed, is NaN.
+        """
+        import pandas as pd  # It is slow to import.
+
+        return pd.DataFrame(columns(self._run.results))
 
     def signals(self, arm: str) -> np.ndarray:
         """Returns `[models, pool]` signals: φ, the log-odds that a model gives a record's label.

@@ -75,7 +75,7 @@ def test_every_page_fits_a_phone_and_fetches_nothing(tab, make, wordy, provenanc
         assert tab.evaluate("document.documentElement.scrollWidth") == 360
         assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert LABEL in tab.inner_text("body")
-    assert NAME in tab.inner_text(".plot .legend")
+    assert NAME in tab.locator("img").first.get_attribute("alt")
     assert tab.locator("img").first.bounding_box()["width"] > 300
     assert [url for url in requests if not url.startswith("data:")] == []
 

@@ -73,11 +73,9 @@ def test_other_training_is_named(audit, make, words):
 
 def test_every_point_of_the_plot_is_named(audit, words):
     page = comparison.render([audit("a"), audit("b")])
-    legend = re.search('<ul class="legend">(.*?)</ul>', page, re.S)[1]
-    labels = re.findall("</i>(.*?)</li>", legend)
-    assert labels == ["1: plain in a", "2: mine in a", "3: plain in b", "4: mine in b"]
     svg = ElementTree.fromstring(base64.b64decode(re.search('base64,(.*?)"', page)[1]))
-    assert {"1", "2", "3", "4"} <= {element.text for element in svg.iter()}
+    labels = {"1: plain in a", "2: mine in a", "3: plain in b", "4: mine in b"}
+    assert {"1", "2", "3", "4", *labels} <= {element.text for element in svg.iter()}
 
 
 def test_only_intervals_that_do_not_overlap_count_as_a_difference(audit, make):
