@@ -23,10 +23,11 @@ from entangle.release.model import LoadedModel, load
 from entangle.report import terminal
 from entangle.results import as_json
 from entangle.settings import config as configs
-from entangle.settings.config import with_module
+from entangle.settings.config import with_kept_arms, with_module
 from entangle.settings.fields import ATTACK_LIST
 from entangle.store import buckets
-from entangle.study import finished, publishing, run
+from entangle.study import finished, publishing, run, variants
+from entangle.study import pool as pooling
 from entangle.types import Json, PathLike, PyTree, Source
 
 
@@ -36,18 +37,22 @@ def run_study(
     data: Source | None = None,
     module: nn.Module | None = None,
     workdir: PathLike | None = None,
+    arms: Sequence[str] | None = None,
 ) -> Json:
     """Trains, defends and audits a study's arms, as `entangle run` does.
 
     Args:
-        config: From `default_config()`, which is also the default.
+        config: From `default_config()`, which is also the default. A tuple in a numeric field
+            tries each value, and a tuple of seeds gives one pooled result.
         data: `(inputs, labels)` or a source, in place of `data.source`. A third array says whose
             record each is, as `data.group` does.
         module: A Flax linen module, in place of `model.module`.
         workdir: Keeps the report and all finished work. By default, nothing is kept.
+        arms: The names of the only arms to audit. By default, all of the config's.
 
     Returns:
-        The content of `results.json`.
+        The content of `results.json`. A tuple in a field of `data`, `audit` or `frontier` makes one
+        study of each value, and each one's content is then under a name such as `data.pool=0.4`.
 
     Example:
         ```python
@@ -55,9 +60,49 @@ def run_study(
         results["arms"]["cwrf"]["worst"]["records"]["auc"]
         ```
     """
-    plan = run.checked_plan(with_module(config, module), data)
+    config = with_kept_arms(with_module(config, module), arms)
+    studies = variants.of(config)
     with _folder_or_scratch(workdir) as folder:
-        return run.run(plan, folder).results.to_json()
+        if not studies:
+            return run.run(run.checked_plan(config, data), folder).results.to_json()
+        plans = variants.planned(studies, folder, data)
+        results = {own.name: run.run(plan, own).results.to_json() for plan, own in plans}
+        variants.compare(studies, folder)
+        return results
+
+
+def pool(
+    workdirs: Sequence[PathLike],
+    config: ConfigDict | None = None,
+    *,
+    data: Source | None = None,
+    module: nn.Module | None = None,
+    workdir: PathLike | None = None,
+) -> Json:
+    """Pools finished studies that differ only in their seed, as `entangle pool` does.
+
+    It trains nothing, and gives the result of one study with all those seeds.
+
+    Args:
+        workdirs: The studies.
+        config: Their config, if they have code of your own. Only that code is taken from it.
+        data: Their data, if it was given as arrays or has moved.
+        module: Your own Flax module, if they ran with one.
+        workdir: Keeps the report and the models. By default, nothing is kept.
+
+    Returns:
+        The content of `results.json`.
+
+    Example:
+        ```python
+        results = entangle.pool(["runs/seed-0", "runs/seed-1"], workdir="runs/all")
+        results["audit"]["seeds"]
+        ```
+    """
+    listed = [workdirs] if isinstance(workdirs, str | Path) else workdirs
+    folders = [buckets.workdir(each) for each in listed]
+    with _folder_or_scratch(workdir) as folder:
+        return pooling.pool(folders, folder, _code(config, module), data=data).results.to_json()
 
 
 def audit_outputs(

@@ -441,6 +441,8 @@ class AuditSummary:
         skipped: The default attacks that could not run, each with the reason.
         candidates: If the canaries are planted secrets, how many others each is ranked among.
         one_model: Set if one given model was audited, and not a recipe.
+        seeds: If several seeds are pooled, which. `models` and the sizes of the data's sets are
+            then those of each seed, and an arm's folders are those of the first.
     """
 
     models: int
@@ -452,6 +454,7 @@ class AuditSummary:
     resamples: int
     candidates: int | None = None
     one_model: OneModel | None = None
+    seeds: list[int] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)

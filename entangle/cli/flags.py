@@ -11,6 +11,7 @@ from ml_collections import ConfigDict, config_flags
 
 from entangle import configs
 from entangle.errors import UsageError, cause_of, unknown
+from entangle.settings import sweeps
 from entangle.settings.fields import FIELDS
 
 _DEFINERS: dict[type, Callable[..., object]] = {
@@ -71,6 +72,8 @@ def parse_with_config(
     source = default if given is None else given
     config = _from_file(source) if isinstance(source, str) else source
     try:
+        for path in paths:
+            _allow_tuple(config, path, others)
         config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=others)
         return parse(values, others, positional)
     except (UsageError, flags.Error, AttributeError, LookupError, TypeError) as error:
@@ -84,6 +87,18 @@ def parse_with_config(
                 "the rest."
             )
         raise UsageError(message) from None
+
+
+def _allow_tuple(config: ConfigDict, path: str, arguments: Sequence[str]) -> None:
+    """ml_collections parses a flag as the type of what it replaces, so a tuple must be there."""
+    parent, _, name = path.rpartition(".")
+    if not sweeps.is_numeric(path) and type(config.get(path)) not in (int, float):
+        return
+    if (peek(arguments, f"config.{path}") or "").lstrip().startswith(("(", "[")):
+        section = config[parent] if parent else config
+        with section.unlocked():
+            del section[name]
+            section[name] = ()
 
 
 def _parse(values: flags.FlagValues, arguments: Sequence[str], only: bool = False) -> list[str]:

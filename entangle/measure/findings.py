@@ -15,12 +15,17 @@ from entangle.results import (
     CLASS_COLUMN,
     RECORDS,
     TPR_AT_1_PERCENT,
+    ArmResult,
+    AuditSummary,
+    DataSummary,
     Difference,
     EqualUtility,
     Headline,
+    Intervals,
     Results,
+    Role,
 )
-from entangle.stats import tradeoff
+from entangle.stats import seeds, tradeoff
 from entangle.stats.intervals import Estimate
 from entangle.tasks.utility import Utility
 
@@ -60,20 +65,41 @@ def measure(evidence: Evidence) -> Findings:
     """Runs the attacks on every arm that did not fail, and joins all that they find."""
     arms = evidence.arms
     measured = {name: Measures.of(evidence.observe(name)) for name in arms if not arms[name].error}
-    utility, *others = evidence.judged
-    held = (each.name for each in others if all(each.name in m.utility for m in measured.values()))
     sizes = evidence.auditor.subgroup_sizes()
     class_sizes = sizes.pop(CLASS_COLUMN, {})
+    return conclude(
+        dataclasses.replace(evidence.data, class_sizes=class_sizes, subgroup_sizes=sizes),
+        evidence.audit,
+        evidence.records,
+        arms,
+        measured,
+        evidence.judged,
+        {name: estimate.interval() for name, estimate in evidence.constant.items()},
+    )
+
+
+def conclude(
+    data: DataSummary,
+    audit: AuditSummary,
+    records: Records,
+    arms: dict[str, ArmResult],
+    measured: dict[str, Measures],
+    judged: list[Utility],
+    constant: Intervals,
+) -> Findings:
+    """Compares the measured arms, whether their estimates are one seed's or pooled."""
+    utility, *others = judged
+    held = (each.name for each in others if all(each.name in m.utility for m in measured.values()))
     results = Results(
-        data=dataclasses.replace(evidence.data, class_sizes=class_sizes, subgroup_sizes=sizes),
-        audit=evidence.audit,
+        data=data,
+        audit=audit,
         utility=utility.name,
         headline=_headline(measured),
         arms=arms | {name: measures.added_to(arms[name]) for name, measures in measured.items()},
         comparisons={},
         equal_utility={},
         second_utility=next(held, None),
-        constant={name: estimate.interval() for name, estimate in evidence.constant.items()},
+        constant=constant,
     )
     results = dataclasses.replace(
         results,
@@ -81,10 +107,10 @@ def measure(evidence: Evidence) -> Findings:
         equal_utility=_equal_utility(results, measured, utility),
     )
     doubts = [doubt for measures in measured.values() for doubt in measures.doubts]
-    notices = [*doubts, *evidence.data.notices, *assessment.learning_notices(results)]
+    notices = [*doubts, *data.notices, *assessment.learning_notices(results)]
     return Findings(
         results=_with_notices(results, notices),
-        records=evidence.records,
+        records=records,
         exposure={name: measures.exposure.value for name, measures in measured.items()},
         worsened={
             name: measures.exposure.rose_from(measured[results.baseline].exposure)
@@ -102,6 +128,10 @@ def measure(evidence: Evidence) -> Findings:
 def least_auc(utility: Utility, baseline: Measures, line: list[Measures]) -> Estimate:
     """Returns the mean, over budgets of lost utility, of the least AUC that some arms reach."""
     points = [baseline, *line]
+    if baseline.by_seed:  # The choice of points needs draws with the true spread, as a seed's have.
+        by_seed = zip(*(point.by_seed for point in points), strict=True)
+        areas = [least_auc(utility, own, own_line) for own, *own_line in by_seed]
+        return seeds.pool(areas, baseline.overlap, (0.0, 1.0))
     start = baseline.utility[utility.name]
     costs = [utility.cost(start, point.utility[utility.name]) for point in points]
     return tradeoff.mean_least_leak(costs, [point.auc for point in points], LARGEST_BUDGET)
@@ -131,6 +161,14 @@ def _differences(
             rivals.append(results.candidate)
         if arm.series and arm.series == results.candidate_series:
             rivals += [n for n, other in results.measured.items() if other.point == arm.point]
+        # A sweep of the base model has a baseline for each of its values.
+        rivals += [
+            n
+            for n, other in results.measured.items()
+            if other.series
+            and other.role == Role.BASELINE
+            and all(item in arm.point.items() for item in other.point.items())
+        ]
         by_arm[name] = {n: measured[name].minus(measured[n]) for n in rivals if n and n != name}
     return {name: differences for name, differences in by_arm.items() if differences}
 

@@ -48,7 +48,12 @@ _OF_GROUPS = Allowance(1 / 2, 1 / 4)
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
-    """One arm's estimates, which `ArmResult` describes, and any doubts that they raise."""
+    """One arm's estimates, which `ArmResult` describes, and any doubts that they raise.
+
+    Attributes:
+        by_seed: If they pool several seeds, each one's own.
+        overlap: The share of its records that one of those seeds has in common with another.
+    """
 
     utility: dict[str, Estimate]
     leakage: dict[str, Leakage]
@@ -58,6 +63,8 @@ class Measures:
     white_box_gain: dict[str, Rates] = dataclasses.field(default_factory=dict)
     epsilon_lower_bound: EpsilonBound | None = None
     doubts: tuple[Notice, ...] = ()
+    by_seed: tuple["Measures", ...] = ()
+    overlap: float = 1.0
 
     @classmethod
     def of(cls, evidence: ArmEvidence, *, subgroups: bool = True) -> "Measures":

@@ -1,5 +1,6 @@
 """A checked plan: making one raises on any mistake in the config, and trains nothing."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -19,10 +20,12 @@ from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel, Counts
 from entangle.plan.planner import Planner
+from entangle.plan.series import SeriesPlanner, with_one_candidate_series
 from entangle.results import CLEAN, Role
 from entangle.settings.arms import arms_of
 from entangle.settings.config import Settings
-from entangle.settings.fields import AuditFields, FinetuneFields
+from entangle.settings.fields import AuditFields, FinetuneFields, ModelFields
+from entangle.settings.sweeps import SEED
 from entangle.store import legacy
 from entangle.store.blocks import Store
 from entangle.tasks import Task
@@ -67,6 +70,22 @@ class Plan:
     def models(self) -> range:
         """The numbers of each arm's models."""
         return range(self.settings.audit.models)
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        """The seeds that the study pools, or its only one. The stages are those of the first."""
+        return self.settings.swept.get(SEED, (self.settings.seed,))
+
+    @property
+    def can_pool(self) -> bool:
+        """Whether the study can have several seeds."""
+        return self.budget is None and not self.settings.values[AuditFields.claims.path]
+
+    def of_seed(self, seed: int) -> "Plan":
+        """Returns the study of one of its seeds alone, on the records that are read already."""
+        if len(self.seeds) == 1:
+            return self
+        return _plan(self.settings.overridden({SEED: seed}), self.task, self.source, self.methods)
 
     @property
     def resamples(self) -> int:
@@ -190,8 +209,12 @@ class Plan:
 
 def plan_study(config: ConfigDict, data: Source | None, methods: Mapping[str, Method]) -> Plan:
     """Reads the data, and plans a config's arms on it. `data` takes the place of `data.source`."""
-    settings = Settings(config)
+    settings = Settings(config, is_study=True)
     task = loading.load_task(settings, data)
+    return _plan(settings, task, loading.name_of(settings, data), methods)
+
+
+def _plan(settings: Settings, task: Task, source: str, methods: Mapping[str, Method]) -> Plan:
     splits = loading.split(settings, task)
     utilities = task.judged_by(settings.audit.utility)
     budget = settings.frontier.budget if task.can_search else None
@@ -200,7 +223,7 @@ def plan_study(config: ConfigDict, data: Source | None, methods: Mapping[str, Me
     readings = task.readings(splits, assignment, settings.audit)
     plan = Plan(
         settings,
-        loading.name_of(settings, data),
+        source,
         methods,
         splits,
         assignment,
@@ -225,11 +248,17 @@ def _lay_out(
     """Builds the stages. Returns the last four fields of a `Plan`."""
     counts = Counts(assignment.pool // 2, int(assignment.known(np.arange(1)).sum()))
 
-    def planner_for(records: Data) -> Planner:
-        def identify(data: Data) -> str:
-            return digest((data, np.int64(assignment.validation)))
+    def identify(data: Data) -> str:
+        return digest((data, np.int64(assignment.validation)))
 
-        return Planner(settings, methods, readings.task, model, records, counts, identify)
+    def planner_for(records: Data) -> SeriesPlanner:
+        def under(own: Settings) -> Planner:
+            changed = (path for path in settings.swept if own.values[path] != settings.values[path])
+            is_other = any(path.startswith(ModelFields.prefix) for path in changed)
+            own_model = architecture.build(own.model, readings.task) if is_other else model
+            return Planner(own, methods, readings.task, own_model, records, counts, identify)
+
+        return SeriesPlanner(settings, under)
 
     planner = planner_for(readings.data)
     is_public = budget is None or settings.frontier.public_reference
@@ -237,26 +266,31 @@ def _lay_out(
     inapplicable: list[str] = []
     barred: list[str] = []
     for wanted in arms_of(settings):
+        if wanted.series not in (settings.kept_arms or settings.arms):
+            with contextlib.suppress(UsageError):  # The config's fields may be there for this arm.
+                planner.first.arm(wanted)
+            continue
         try:
-            arm = planner.arm(wanted)
+            series = planner.arms(wanted)
         except NotApplicableError:
             if budget is None or wanted.role == Role.BASELINE:
                 raise
             inapplicable.append(wanted.series)
             continue
-        if arm.trains_on_reference and not is_public and wanted.role != Role.BASELINE:
-            barred.append(wanted.series)
-        elif arm.recipe and settings.audit.entanglement:
-            arms[wanted.name] = _with_entanglement(arm)
-        else:
-            arms[wanted.name] = arm
+        for arm in series:
+            if arm.trains_on_reference and not is_public and wanted.role != Role.BASELINE:
+                barred.append(wanted.series)
+            elif arm.recipe and settings.audit.entanglement:
+                arms[arm.settings.name] = _with_entanglement(arm)
+            else:
+                arms[arm.settings.name] = arm
     clean_queries = {}
     if settings.audit.clean_utility and readings.clean_data:
         clean = planner_for(readings.clean_data)
-        for wanted in arms_of(settings):
-            if wanted.name in arms:
-                clean_queries[wanted.name] = readings.utility_stages(clean.arm(wanted).model)
-    return planner.shared, arms, clean_queries, list(_left_out(inapplicable, barred))
+        for name, arm in arms.items():
+            clean_queries[name] = readings.utility_stages(clean.again(arm.settings).model)
+    left_out = list(_left_out(inapplicable, barred))
+    return planner.first.shared, with_one_candidate_series(arms), clean_queries, left_out
 
 
 def _left_out(inapplicable: list[str], barred: list[str]) -> Iterator[Notice]:

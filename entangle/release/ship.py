@@ -21,7 +21,7 @@ from entangle.release import serving, training
 from entangle.release.records import Roles, ShippingRows, by_coin
 from entangle.report import cautions, terminal
 from entangle.results import Figures, OneModel, Shipped, as_json
-from entangle.settings.config import Settings
+from entangle.settings.config import KEPT_ARMS, Settings
 from entangle.store import buckets, ownership, workdir
 from entangle.study.finished import FinishedStudy
 from entangle.study.shadows import Reading
@@ -165,9 +165,16 @@ def _summary(
         measured=audit.figures,
         audit=audit.description,
         inputs_fingerprint=arm.base_model.task.fingerprint,
-        config=study.plan.settings.resolved(),
+        config=_config(arm),
         versions=workdir.versions(),
     )
+
+
+def _config(arm: Arm) -> Json:
+    """The study's config, with this arm's one value in each field that had several."""
+    config = arm.settings.shared.resolved()
+    config.pop(KEPT_ARMS, None)
+    return config
 
 
 def _differences(study: FinishedStudy, arm: Arm) -> Iterator[str]:
@@ -179,6 +186,12 @@ def _differences(study: FinishedStudy, arm: Arm) -> Iterator[str]:
     yield sizes
     if now.known:
         yield f"Its recipe used {now.known:,} reference records, and theirs {then.known:,}."
+    seeds = study.run.results.audit.seeds
+    if seeds:
+        yield (
+            f"The study's figures are means over {len(seeds)} seeds. Its own test records and "
+            f"shadows are those of seed {seeds[0]}."
+        )
     canaries = study.run.results.data.canaries
     if canaries:
         yield f"The study made {canaries:,} records into canaries. It saw them unchanged."

@@ -1,5 +1,6 @@
 """The arms of a config: their sweeps, their roles, and each one's own settings."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from entangle.components import (
     rule_of,
     setting_fields,
 )
-from entangle.errors import UsageError, unknown
+from entangle.errors import UsageError, choose, unknown
 from entangle.results import CONVENTIONS, Role, default_role
 from entangle.settings.config import Settings, refuse_lost_code
 from entangle.settings.fields import FIELDS, FinetuneFields, Sections
@@ -55,9 +56,9 @@ class ArmSettings(Sections):
     """The config as one arm sees it, so that `arm.train.weight_decay` is its own if it has one.
 
     Attributes:
-        name: The arm's name, with its values if it is one of a series.
         series: The name in `config.arms`.
         point: The values that set it apart within its series.
+        varied: The paths of the config's own swept fields that are in `point`.
         is_main: Whether the study is about it, and so reports the weights that it resets.
         used: The settings that were read, by keyword, as they go into the results.
     """
@@ -77,12 +78,37 @@ class ArmSettings(Sections):
         self.point = point or {}
         self.role = role
         self.is_main = is_main
-        values = ",".join(f"{key}={value}" for key, value in self.point.items())
-        self.name = f"{series}:{values}" if point else series
+        self.varied: tuple[str, ...] = ()
         self._own = dict(given or {})
         self._checked: set[str] = set()
         self.procedure = self._own.pop("procedure", None)
         self.used: Json = {"procedure": recorded(self.procedure)}
+
+    @property
+    def name(self) -> str:
+        """The arm's name, with its values if it is one of a series."""
+        values = ",".join(f"{key}={value}" for key, value in self.point.items())
+        return f"{self.series}:{values}" if values else self.series
+
+    def under(self, shared: Settings) -> "ArmSettings":
+        """Returns the same arm, with nothing read yet, in a config with other values."""
+        given = {"procedure": self.procedure, **self._own}
+        other = ArmSettings(shared, self.series, given, self.point, self.role, self.is_main)
+        other.varied = self.varied
+        return other
+
+    def at(self, values: Mapping[str, object]) -> "ArmSettings":
+        """Returns this arm as a point of a series over some of the config's fields, by path."""
+        other = copy.copy(self)
+        other.point = self.point | {_point_key(path): value for path, value in values.items()}
+        other.varied = tuple(values)
+        return other
+
+    def as_control(self) -> "ArmSettings":
+        """Returns this arm with the role of a control."""
+        other = copy.copy(self)
+        other.role = Role.CONTROL
+        return other
 
     @property
     def is_candidate(self) -> bool:
@@ -161,6 +187,20 @@ def arms_of(settings: Settings) -> Iterator[ArmSettings]:
             values = {key: value for key, (value, _) in chosen.items()}
             point = {key: recorded(v) if is_plain(v) else text for key, (v, text) in chosen.items()}
             yield ArmSettings(settings, name, given | values, point, roles[name], is_main)
+
+
+def arm_named(settings: Settings, name: str) -> ArmSettings:
+    """Finds a study's arm in the config of one of its models, where no field has several values."""
+    arms = {arm.name: arm for arm in arms_of(settings)}
+    stem = next((own for own in arms if name.startswith((f"{own}:", f"{own},"))), name)
+    return choose("arm", name if name in arms else stem, arms)
+
+
+def _point_key(path: str) -> str:
+    """An arm's own `weight_decay` leaves its base model alone, so `train` fields keep a prefix."""
+    keys = (key for key, overridden in ARM_FIELDS.items() if overridden == path)
+    spelled_out = path.replace(".", "_")
+    return spelled_out if path.startswith("train.") else next(keys, spelled_out)
 
 
 def _keywords(name: str, given: object) -> dict[str, object]:

@@ -1,20 +1,23 @@
 """Builds a config, and reads one, checking each value and noticing any that nothing uses."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict, config_dict
 
-from entangle.components import is_plain, label
+from entangle.components import NAMES, is_plain, label
 from entangle.errors import UsageError, unknown
 from entangle.messages import Notice, note
+from entangle.settings import sweeps
 from entangle.settings.fields import FIELDS, Sections
 from entangle.types import Json
 
 #: The start that every field has.
 EVERY_FIELD = ("",)
+#: Where a study's config lists the arms that `--arms` keeps.
+KEPT_ARMS = "kept_arms"
 
 
 def arm(procedure: object, **settings: object) -> ConfigDict:
@@ -78,15 +81,25 @@ def with_module(config: ConfigDict | None, module: object) -> ConfigDict:
     return ConfigDict({**fields, "model": {**fields["model"], "module": module}}, type_safe=False)
 
 
+def with_kept_arms(config: ConfigDict, names: Sequence[str] | None) -> ConfigDict:
+    """Returns a config whose study has only the named arms. The rest stay for those to build on."""
+    if names is None or not isinstance(config, ConfigDict):
+        return config
+    return ConfigDict({**config.to_dict(), KEPT_ARMS: names}, type_safe=False)
+
+
 class Settings(Sections):
     """A config's values, such as `settings.train.epochs`.
 
     Attributes:
         values: By path. Looking a value up here does not count as using it.
         arms: `config.arms`, unchecked.
+        swept: By path, the values of each field that has several. `values` has the first.
+        kept_arms: The names in `arms` that the study is to have, unless it has all.
     """
 
-    def __init__(self, config: ConfigDict):
+    def __init__(self, config: ConfigDict, *, is_study: bool = False):
+        """Only a study can have several seeds, or several values of what its arms read."""
         if not isinstance(config, ConfigDict):
             raise UsageError("A config must be a ConfigDict. Start from entangle.default_config().")
         super().__init__(self._use)
@@ -94,16 +107,26 @@ class Settings(Sections):
         self.arms = given.pop("arms", None) or {}
         self.values = {path: field.default for path, field in FIELDS.items()}
         self._used: set[str] = set()
+        self.swept: dict[str, tuple[Any, ...]] = {}
+        self.kept_arms = _kept(given.pop(KEPT_ARMS, None) if is_study else None, self.arms)
         for path, value in _flatten(given):
             if path not in FIELDS:
                 raise unknown("config field", path, FIELDS)
-            if value is not None:
-                self.values[path] = FIELDS[path].rule.check(path, value)
+            if value is None:
+                continue
+            values = sweeps.values_of(path, value)
+            self.values[path] = values[0]
+            if values[1:] and not (is_study and path.startswith((sweeps.SEED, *sweeps.OF_ARMS))):
+                reason = "it changes no result" if is_study else "only a study tries several"
+                raise UsageError(f"{path} is {values}, but {reason}. Give it one value.")
+            if values[1:]:
+                self.swept[path] = values
 
     def overridden(self, changes: Mapping[str, object]) -> "Settings":
         """Returns these settings with some other values. Using any of the rest counts for both."""
         other = copy.copy(self)
         other.values = self.values | dict(changes)
+        other.swept = {path: each for path, each in self.swept.items() if path not in changes}
         Sections.__init__(other, lambda path: changes[path] if path in changes else self.read(path))
         return other
 
@@ -123,7 +146,7 @@ class Settings(Sections):
         for path, value in self.values.items():
             field = FIELDS[path]
             is_changed = value != field.default and not field.rule.describes_data
-            if not self.is_unused(path) or not (is_changed or path in flags):
+            if path in self.swept or not self.is_unused(path) or not (is_changed or path in flags):
                 continue
             if path in flags:
                 raise UsageError(
@@ -143,9 +166,11 @@ class Settings(Sections):
     def resolved(self) -> Json:
         """Returns the whole config, defaults included, for `config.json`."""
         tree: Json = {}
-        for path, value in self.values.items():
+        for path, value in (self.values | self.swept).items():
             section, _, name = path.rpartition(".")
             (tree.setdefault(section, {}) if section else tree)[name] = value
+        if self.kept_arms:
+            tree[KEPT_ARMS] = self.kept_arms
         return as_json({**tree, "arms": self.arms})
 
     def _use(self, path: str) -> Any:
@@ -179,6 +204,20 @@ def as_json(value: Any) -> Any:
     if not is_plain(value):
         return f"<{label(value)}>"
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _kept(given: object, arms: Collection[str]) -> list[str] | None:
+    if given is None:
+        return None
+    names = NAMES.check("--arms", given)
+    if not any(names):
+        raise UsageError(f"--arms names no arm. Choose from: {', '.join(arms)}.")
+    for name in names:
+        if name not in arms:
+            raise UsageError(
+                f"--arms names {name!r}, which the config lacks. Choose from: {', '.join(arms)}."
+            )
+    return sorted(set(names))
 
 
 def _flatten(tree: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -18,6 +18,7 @@ _TAIL = (1 - CONFIDENCE) / 2
 MIN_FALSE_POSITIVES = 10
 #: How many records or entries are taken at once, for all resamples.
 BLOCK = 1024
+UNLIMITED = -np.inf, np.inf
 _NORMAL = statistics.NormalDist()
 
 
@@ -38,12 +39,14 @@ class Estimate:
         error: The standard error, where it is known better than from the spread of the draws.
         trials: For an AUC, the number of coin tosses whose share of heads is as noisy as it is
             where nothing leaks.
+        limits: The least and the most that it can be, if the draws can lie beyond those.
     """
 
     value: float
     draws: np.ndarray
     error: float | None = dataclasses.field(default=None, kw_only=True)
     trials: float | None = dataclasses.field(default=None, kw_only=True)
+    limits: tuple[float, float] = dataclasses.field(default=UNLIMITED, kw_only=True)
 
     def __sub__(self, other: "Estimate | float") -> "Estimate":
         if not isinstance(other, Estimate):
@@ -59,7 +62,7 @@ class Estimate:
         draws = self.draws[np.isfinite(self.draws)]
         if not np.isfinite(self.value) or not draws.size:
             return None
-        low, high = np.quantile(draws, [_TAIL, (1 + CONFIDENCE) / 2])
+        low, high = np.quantile(draws, [_TAIL, (1 + CONFIDENCE) / 2]).clip(*self.limits)
         numbers = self.value, min(low, self.value), max(high, self.value)
         return Interval(*(round(float(number), 8) for number in numbers))
 
@@ -70,10 +73,12 @@ class Highest(Estimate):
 
     Attributes:
         tail: The chance of error that this leaves to the lower bound of each one.
+        among: The estimates that it is the largest of.
     """
 
     low: float
     tail: float
+    among: tuple[Estimate, ...] = ()
 
     def interval(self) -> Interval | None:
         plain = super().interval()
@@ -91,8 +96,9 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     draws = np.array([rate.draws for rate in listed])
     defined = draws[:, np.isfinite(draws).all(0)]
     trials = min((rate.trials for rate in listed if rate.trials), default=None)
+    limits = listed[0].limits
     if len(listed) == 1 or not defined.size:
-        return Estimate(float(values.max()), draws.max(0), trials=trials)
+        return Estimate(float(values.max()), draws.max(0), trials=trials, limits=limits)
     # On this scale, a rate's spread is much the same near 0 and 1 as in between.
     centers, angles = (np.arcsin(np.sqrt(rates.clip(0, 1))) for rates in (values, defined))
     spreads = np.maximum(angles.std(1), 1e-12)
@@ -104,7 +110,10 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     # No rate's bound is above the lower end of its own interval.
     bounds = np.min([bounds, np.quantile(defined, _TAIL, axis=1), values], axis=0)
     tail = float(np.clip(_NORMAL.cdf(-multiple), _TAIL / len(listed), _TAIL))
-    return Highest(float(values.max()), draws.max(0), float(bounds.max()), tail, trials=trials)
+    low = max(float(bounds.max()), limits[0])
+    return Highest(
+        float(values.max()), draws.max(0), low, tail, tuple(listed), trials=trials, limits=limits
+    )
 
 
 class Allowance(NamedTuple):

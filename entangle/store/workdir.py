@@ -24,6 +24,8 @@ from entangle.store.blocks import Store
 from entangle.types import Json, PyTree
 
 _PACKAGES = ("entangle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+#: The folder of a pooled workdir with each seed's own figures.
+SEEDS = "seeds"
 RUN_AGAIN = "Run the study again in that workdir, which computes only what is missing."
 
 
@@ -46,16 +48,34 @@ class FinishedRun:
         """The config that a study ran with."""
         return as_config(self.provenance["config"])
 
+    @property
+    def seeds(self) -> list[int]:
+        """The seeds that it pools, or its only one. An audit of outputs has none."""
+        seed = self.provenance["config"].get("seed")
+        return self.results.audit.seeds or ([] if seed is None else [seed])
+
+    @property
+    def first_seed(self) -> "FinishedRun":
+        """The run itself, or if it pools several seeds, that of the first alone."""
+        return read(seed_folder(self.folder, self.seeds[0])) if self.seeds[1:] else self
+
+    @property
+    def store_folder(self) -> Path:
+        """Where its models are. One seed's folder shares the store of its pooled workdir."""
+        above = self.folder.resolve().parent
+        is_a_seeds = above.name == SEEDS and not (self.folder / "store").exists()
+        return (above.parent if is_a_seeds else self.folder) / "store"
+
     @functools.cached_property
     def store(self) -> Store:
         """A study's models and signals."""
-        return Store(self.folder / "store", read_only=True)
+        return Store(self.store_folder, read_only=True)
 
     def load(self, stage: Address, models: list[int]) -> PyTree:
         """Returns a stage's results for some models."""
         try:
             if self.store.missing(stage, models):
-                raise DamagedError(self.folder / "store" / stage.key)
+                raise DamagedError(self.store_folder / stage.key)
             return self.store.load(stage, models)
         except DamagedError as damage:
             raise UsageError(f"{damage} is missing or damaged. {RUN_AGAIN}") from None
@@ -68,6 +88,11 @@ class FinishedRun:
         if arm in self.results.arms:
             return range(count, 2 * count)
         return range(self.results.frontier.candidates[arm].models or count)
+
+
+def seed_folder(folder: Path, seed: int) -> Path:
+    """Where a pooled workdir has one seed's own figures."""
+    return folder / SEEDS / str(seed)
 
 
 def read(folder: Path) -> FinishedRun:

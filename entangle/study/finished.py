@@ -21,15 +21,14 @@ from entangle.plan.base_model import Counts
 from entangle.plan.plan import Plan, plan_study
 from entangle.plan.planner import Planner
 from entangle.results import ArmResult, Results
-from entangle.settings.arms import arms_of
-from entangle.settings.config import EVERY_FIELD, names_code
+from entangle.settings.config import EVERY_FIELD, KEPT_ARMS, names_code
 from entangle.store import legacy, workdir
 from entangle.study.shadows import Reading, ShadowModels
 from entangle.tasks import Task
 from entangle.types import Examples, PyTree, Source, Variables
 
 #: A stored config may be given anew only where its data is.
-_PLACES = ("data.source", "data.dir")
+PLACES = ("data.source", "data.dir")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,13 +68,13 @@ class FinishedStudy:
 
     def arm_for(self, task: Task, data: Data, counts: Counts) -> Arm:
         """Plans the arm again, on other records or another encoding of them."""
-        settings = self.plan.settings
+        settings = self.arm.settings.shared
         model = self.plan.base_model.architecture
-        if task.dataset.inputs.shape != self.task.dataset.inputs.shape:
+        is_swept = any(path.startswith("model.") for path in self.arm.settings.varied)
+        if is_swept or task.dataset.inputs.shape != self.task.dataset.inputs.shape:
             model = architecture.build(settings.model, task)
         planner = Planner(settings, scenarios.METHODS, task, model, data, counts)
-        name = self.arm.settings.name
-        return planner.arm(next(arm for arm in arms_of(settings) if arm.name == name))
+        return planner.arm(self.arm.settings.under(settings))
 
     def reading_of(self, task: Task) -> Reading:
         """`task` has the study's records, in the encoding of the model that is to be queried."""
@@ -184,21 +183,13 @@ def reopen(
     """
     run = workdir.read_study(folder)
     flags = flags or {}
-    for path in flags.keys() - {*_PLACES, *changeable}:
-        raise UsageError(
-            f"{path} is set, but the recipe must stay as it was audited. To change it, run the "
-            "study again."
-        )
-    config = _config_of(run, code, flags)
+    config = config_of(run, code, flags, changeable)
     name = arm or _default_arm(folder, run.results)
     searched = run.results.frontier.candidates if run.results.frontier else {}
     result = choose("arm", name, searched | run.results.arms)
     if result.error:
         raise UsageError(result.error)
-    if data is None and config.data.source in loading.IN_MEMORY:
-        raise UsageError(
-            f"The study in {folder} ran on {config.data.source}. From Python, pass data=."
-        )
+    require_data(run, config, data)
     config = _without_lost_arms(config, name)
     plan = plan_study(config, data, scenarios.METHODS)
     earlier = "wbc" in plan.attacks and legacy.with_its_own_attacks(config, run.results)
@@ -213,9 +204,18 @@ def reopen(
     return study
 
 
-def _config_of(
-    run: workdir.FinishedRun, code: ConfigDict | None, flags: Mapping[str, object]
+def config_of(
+    run: workdir.FinishedRun,
+    code: ConfigDict | None,
+    flags: Mapping[str, object],
+    changeable: Collection[str] = (),
 ) -> ConfigDict:
+    """Returns the config that a study ran with. The arguments are as in `reopen`."""
+    for path in flags.keys() - {*PLACES, *changeable}:
+        raise UsageError(
+            f"{path} is set, but the recipe must stay as it was audited. To change it, run the "
+            "study again."
+        )
     stored = run.config
     ran_in = Path(run.provenance.get("directory", Path.cwd()))
     source = ran_in / stored.data.source
@@ -224,14 +224,27 @@ def _config_of(
     return workdir.amended(stored, code, flags)
 
 
+def require_data(run: workdir.FinishedRun, config: ConfigDict, data: Source | None) -> None:
+    """Raises if a study's data came from Python, and is not given again."""
+    if data is None and config.data.source in loading.IN_MEMORY:
+        raise UsageError(
+            f"The study in {run.folder} ran on {config.data.source}. From Python, pass data=."
+        )
+
+
+def other_records(plan: Plan, run: workdir.FinishedRun) -> str:
+    """Says that a study's source has changed since it ran."""
+    return (
+        f"{plan.source} no longer holds the records that the study in {run.folder} ran on. "
+        "Give the place of those as --config.data.source, or run the study again."
+    )
+
+
 def _change_since(study: FinishedStudy) -> str | None:
     """Says what is no longer as it was when a study ran, if anything."""
     folder = study.run.folder
     if study.run.results.data.fingerprint not in (None, study.task.fingerprint):
-        return (
-            f"{study.plan.source} no longer holds the records that the study in {folder} ran on. "
-            "Give the place of those as --config.data.source, or run the study again."
-        )
+        return other_records(study.plan, study.run)
     if study.result.signals != f"store/{study.plan.readings.stages(study.arm.model)[0].key}":
         return (
             f"The data, or your code in the arm {study.arm.settings.name}, has changed since the "
@@ -252,6 +265,8 @@ def _without_lost_arms(config: ConfigDict, wanted: str) -> ConfigDict:
         for series, arm in fields["arms"].items()
         if f"{wanted}:".startswith(f"{series}:") or not any(map(names_code, arm.values()))
     }
+    if KEPT_ARMS in fields:
+        fields[KEPT_ARMS] = [series for series in fields[KEPT_ARMS] if series in fields["arms"]]
     return ConfigDict(fields, type_safe=False)
 
 

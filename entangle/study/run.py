@@ -17,11 +17,11 @@ from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
-from entangle.measure import assessment
+from entangle.measure import assessment, pooling
 from entangle.measure.findings import Findings, measure
 from entangle.measure.trial import Trial
 from entangle.messages import counted
-from entangle.plan import loading
+from entangle.plan import loading, series
 from entangle.plan.plan import Plan, plan_study
 from entangle.progress import clock, say
 from entangle.results import Results, Role
@@ -29,7 +29,7 @@ from entangle.settings.config import names_code
 from entangle.store import checkpoints, ownership, workdir
 from entangle.store.blocks import Store
 from entangle.store.executor import Executor
-from entangle.study import resources, search
+from entangle.study import resources, search, seeds
 from entangle.study.publishing import publish
 from entangle.types import Source
 
@@ -46,6 +46,15 @@ def checked_plan(config: ConfigDict, data: Source | None = None) -> Plan:
         search.Goal.of(plan)
     resources.Layout.fit(plan)
     plan.settings.refuse_unused()
+    series.refuse_idle(plan.settings, plan.arms.values())
+    if plan.seeds[1:] and not plan.can_pool:
+        field = "audit.claims" if plan.budget is None else "frontier.budget"
+        raise UsageError(
+            f"seed is {plan.seeds}, but a study with {field} takes one seed. Run each in a workdir "
+            f"of its own and use entangle compare, or pool the arms that matter without {field}."
+        )
+    for seed in plan.seeds[1:]:
+        plan.of_seed(seed)  # One split can be too small where another is not.
     return plan
 
 
@@ -53,22 +62,28 @@ def run(plan: Plan, folder: Path) -> Findings:
     """Computes what the workdir lacks, and publishes the results in it."""
     hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
     hosts.by_leader(lambda: _require_people(plan, folder))
+    pooled_seeds = plan.seeds if plan.seeds[1:] else ()
+    hosts.by_leader(lambda: seeds.require_room(folder, pooled_seeds))
     with workdir.claim(folder):
         say(loading.describe(plan.task, plan.source))
+        _warn_of_replacing(plan, folder)
         say(f"Auditing {_size(plan)}, on {devices.describe()}.")
         store = Store(folder / "store")
-        fleet = resources.build_fleet(plan, resources.Layout.fit(plan))
-        plan = plan.as_stored_in(store)
-        pending = _pending(plan, store, fleet)
+        layout = resources.Layout.fit(plan)
+        pending = _pending_of_all_seeds(plan, store, resources.build_fleet(plan, layout))
+        needed = resources.disk_bytes(plan, pending)
         if pending:
-            needed = resources.disk_bytes(plan, pending)
             hosts.by_leader(lambda: resources.require_disk(folder, needed))
-        if pending and jax.default_backend() != "cpu":  # On CPU, one at a time is never slower.
-            fleet.tune(functools.partial(resources.probe(plan, fleet), 1))
-        findings = _consistent_findings(plan, store, fleet)
-        config = plan.settings.resolved()
-        config["data"]["source"] = plan.source
-        hosts.by_leader(lambda: publish(folder, findings, config, devices.describe()))
+        pending.clear()  # The stages hold every seed's copy of the records.
+        by_seed = {}
+        for seed in pooled_seeds:
+            say(f"Seed {seed}:")
+            by_seed[seed] = _findings_of(plan.of_seed(seed), store, layout)
+        if by_seed:
+            findings = pooling.pool(by_seed, plan.judged)
+        else:
+            findings = _findings_of(plan, store, layout)
+        hosts.by_leader(lambda: _publish(plan, folder, findings, by_seed))
     return findings
 
 
@@ -101,9 +116,10 @@ def estimate(plan: Plan, folder: Path) -> str:
     layout = resources.Layout.fit(plan)
     fleet = resources.build_fleet(plan, layout)
     store = Store(folder / "store", read_only=True)
-    plan = plan.as_stored_in(store)
-    pending = _pending(plan, store, fleet)
+    pending = _pending_of_all_seeds(plan, store, fleet)
     models, rounds = _first_round(plan)
+    rounds *= len(plan.seeds)
+    _warn_of_replacing(plan, folder)
     seconds = resources.of_stages(plan, fleet, pending)
     seconds += rounds * len(plan.arms) * resources.of_attacks(plan, models)
     return (
@@ -114,6 +130,37 @@ def estimate(plan: Plan, folder: Path) -> str:
         f"memory  about {resources.in_words(layout.memory)}\n"
         f"disk    about {resources.in_words(resources.disk_bytes(plan, pending))} more"
     )
+
+
+def lacks(plan: Plan, store: Store) -> bool:
+    """Whether a study would have to compute anything that this store does not hold."""
+    fleet = resources.build_fleet(plan, resources.Layout.fit(plan))
+    return bool(_pending(plan.as_stored_in(store), store, fleet))
+
+
+def _warn_of_replacing(plan: Plan, folder: Path) -> None:
+    warning = hosts.by_leader(lambda: seeds.replacement(plan, folder))
+    if warning:
+        say(warning)
+
+
+def _findings_of(plan: Plan, store: Store, layout: resources.Layout) -> Findings:
+    """Computes what one seed lacks, and measures it."""
+    fleet = resources.build_fleet(plan, layout)
+    plan = plan.as_stored_in(store)
+    # On CPU, one at a time is never slower.
+    if jax.default_backend() != "cpu" and _pending(plan, store, fleet):
+        fleet.tune(functools.partial(resources.probe(plan, fleet), 1))
+    return _consistent_findings(plan, store, fleet)
+
+
+def _publish(plan: Plan, folder: Path, findings: Findings, by_seed: dict[int, Findings]) -> None:
+    earlier = seeds.earlier_run(folder)
+    config = plan.settings.resolved()
+    config["data"]["source"] = plan.source
+    seeds.require_room(folder, by_seed)  # A long run leaves time to save a file there.
+    publish(folder, findings, config, devices.describe())
+    seeds.keep(folder, by_seed, earlier.results.audit.seeds if earlier else [])
 
 
 def _require_people(plan: Plan, folder: Path) -> None:
@@ -140,7 +187,8 @@ def _origin(plan: Plan) -> tuple[object, ...]:
 
 
 def _hash(origin: tuple[object, ...], folder: Path) -> str:
-    entries = (folder / name for name in ownership.WORKDIR if not name.startswith("."))
+    names = *ownership.WORKDIR, workdir.SEEDS
+    entries = (folder / name for name in names if not name.startswith("."))
     written = {path: path.stat() for entry in entries for path in files.files_in(entry)}
     stamps = [(str(path), status.st_size, status.st_mtime_ns) for path, status in written.items()]
     return joblib.hash((origin, stamps), "sha1")
@@ -148,7 +196,8 @@ def _hash(origin: tuple[object, ...], folder: Path) -> str:
 
 def _size(plan: Plan) -> str:
     limit = "" if plan.budget is None else "up to "
-    return f"{counted(len(plan.arms), 'arm')} with {limit}{len(plan.models)} models each"
+    repeats = f", for each of {len(plan.seeds)} seeds" if plan.seeds[1:] else ""
+    return f"{counted(len(plan.arms), 'arm')} with {limit}{len(plan.models)} models each{repeats}"
 
 
 def _first_round(plan: Plan) -> tuple[range, int]:
@@ -166,6 +215,12 @@ def _pending(plan: Plan, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
     models, rounds = _first_round(plan)
     pending = rounds * Executor(store, fleet, models).pending(goals)
     return pending + scenarios.pending(plan, store, fleet)
+
+
+def _pending_of_all_seeds(plan: Plan, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
+    """Nothing runs here, so one seed's fleet serves for all."""
+    plans = (plan.of_seed(seed).as_stored_in(store) for seed in plan.seeds)
+    return [entry for each in plans for entry in _pending(each, store, fleet)]
 
 
 def _consistent_findings(plan: Plan, store: Store, fleet: Fleet) -> Findings:

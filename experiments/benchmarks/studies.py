@@ -29,6 +29,7 @@ def _sweep(workdir: Path) -> None:
     from entangle.configs import quickstart, sweep
 
     import entangle
+    from entangle import rewinding
     from entangle.engine import devices
     from entangle.engine.fleet import Fleet
     from entangle.measure.findings import measure
