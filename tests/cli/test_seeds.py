@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import entangle
+from entangle.measure.assessment import assess
+from entangle.results import Results
 
 pytestmark = pytest.mark.slow
 
@@ -114,7 +116,9 @@ def test_replacing_is_announced_and_unlike_studies_are_not_pooled(
 @pytest.mark.usefixtures("no_report")
 def test_each_base_model_is_the_baseline_of_its_own_arms(config):
     config.train.epochs = (1, 30)
-    comparisons = entangle.run_study(config)["comparisons"]
+    found = entangle.run_study(config)
+    comparisons = found["comparisons"]
+    assert assess(Results.from_json(found)).arm == "undefended:train_epochs=30"
     assert {name: list(rivals) for name, rivals in comparisons.items()} == {
         f"cwrf:train_epochs={epochs}": [f"undefended:train_epochs={epochs}"] for epochs in (1, 30)
     }
