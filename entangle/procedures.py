@@ -86,6 +86,7 @@ class Train(Training):
             lambda: trainer.begin(initial["variables"]),
             trainer.advance,
             lambda state: {"variables": trainer.end(state)},
+            trainer.epochs(),
         )
 
 

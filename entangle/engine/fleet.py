@@ -14,7 +14,7 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from entangle.engine import chunks, hosts
+from entangle.engine import chunks, curves, hosts
 from entangle.engine.devices import Mapper, PerModel, Waves, filled_rows
 from entangle.engine.stages import Data, HostProcedure, LoopProcedure, OutsideProcedure, Procedure
 from entangle.models.network import Network
@@ -70,9 +70,21 @@ class Fleet:
         group_size: How many models to pass to `run` at once.
     """
 
-    def __init__(self, roster: Roster, network: Network, data: Data, devices: int, per_device: int):
-        """Uses `devices` of each host's devices, and gives each `per_device` models a group."""
+    def __init__(
+        self,
+        roster: Roster,
+        network: Network,
+        data: Data,
+        devices: int,
+        per_device: int,
+        curves_without: np.ndarray | None = None,
+    ):
+        """Uses `devices` of each host's devices, and gives each `per_device` models a group.
+
+        Given `curves_without`, which marks the pool's canaries, it reads training curves.
+        """
         self._roster = roster
+        self._curves_without = curves_without
         self._devices = devices
         self._per_device = per_device
         self._mapper = Mapper(_one_model(network), devices)
@@ -123,11 +135,12 @@ class Fleet:
             return jax.tree.map(lambda *rows: np.concatenate(rows)[: len(models)], first, *others)
 
         save = watch.save
-        resume = watch.resume
-        if resume:
-            watch = watch._replace(resume=resume._replace(arrays=local(resume.arrays)))
+        keep_curves = watch.keep_curves
+        watch = watch._replace(keep_curves=lambda read: keep_curves(gathered(read)))
+        if watch.resume:
+            watch = watch._replace(resume=watch.resume.map(local))
         if save:
-            watch = watch._replace(save=lambda s: save(s._replace(arrays=gathered(s.arrays))))
+            watch = watch._replace(save=lambda snapshot: save(snapshot.map(gathered)))
         return gathered(self._run_here(procedure, stream, local(models), local(earlier), watch))
 
     def tune(self, probe: Callable[[], object]) -> None:
@@ -171,7 +184,11 @@ class Fleet:
             return apply(procedure, tell=watch.tell).fetch()
         program = self._mapper, self.width, jax.tree.structure(procedure)
         pace = self._paces.setdefault(program, chunks.Pace())
-        return chunks.run(procedure, apply, self._mapper.spread, pace, watch)
+        sample = None
+        if self._curves_without is not None:
+            tests = trees.length(self._data.test)
+            sample = curves.sample_rows(models, rows["member_rows"], self._curves_without, tests)
+        return chunks.run(procedure, apply, self._mapper.spread, pace, watch, sample)
 
 
 class _SharedArrays:

@@ -128,6 +128,22 @@ class Procedure(struct.PyTreeNode):
         return None
 
 
+class Epochs(NamedTuple):
+    """How a loop that trains one network falls into epochs, for its training curves.
+
+    Attributes:
+        steps: How many of the loop's steps make an epoch.
+        records: How many records an epoch trains on.
+        batch_size: How many of them fit in memory at once.
+        variables: Returns the network of one of the loop's states.
+    """
+
+    steps: int
+    records: int
+    batch_size: int
+    variables: Callable[[PyTree], Variables]
+
+
 class Loop(NamedTuple):
     """One model's long computation, as pure functions that can each be compiled alone.
 
@@ -136,12 +152,14 @@ class Loop(NamedTuple):
         begin: Returns the state before the first step.
         advance: `advance(state, first, last)` takes the steps from `first` up to `last`.
         end: Turns the state after the last step into the result.
+        epochs: Given if it has training curves.
     """
 
     steps: Scalar
     begin: Callable[[], PyTree]
     advance: Callable[[PyTree, Scalar, Scalar], PyTree]
     end: Callable[[PyTree], PyTree]
+    epochs: Epochs | None = None
 
 
 class LoopProcedure(Procedure):

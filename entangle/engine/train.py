@@ -15,7 +15,7 @@ from flax import struct
 
 from entangle import masks
 from entangle.defenses.base import Defense, Step
-from entangle.engine.stages import Rows, in_rounds
+from entangle.engine.stages import Epochs, Rows, in_rounds
 from entangle.models.network import Network, split_state
 from entangle.numerics import trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
@@ -148,6 +148,12 @@ class Trainer:
     def end(self, state: TrainingState) -> Variables:
         """Returns the trained network."""
         return self._recipe.defense.without_sinks(state.variables)
+
+    def epochs(self, within: Callable[[PyTree], TrainingState] = lambda state: state) -> Epochs:
+        """Describes the run for its curves. `within` finds its state in that of a whole loop."""
+        steps = self._steps_per_epoch
+        size = self._batch_size
+        return Epochs(steps, steps * size, size, lambda state: self.end(within(state)))
 
     def advance(self, state: TrainingState, first: Scalar, last: Scalar) -> TrainingState:
         """Takes the steps from `first` up to, but not including, `last`."""

@@ -37,8 +37,16 @@ class Storage(Protocol):
 
     def load(self, stage: Stage, models: Sequence[int]) -> PyTree: ...
 
+    def curves(self, stage: Stage, models: Sequence[int]) -> list[np.ndarray | None]: ...
+
     def save(
-        self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
+        self,
+        stage: Stage,
+        models: Sequence[int],
+        results: PyTree,
+        *,
+        restored: bool = False,
+        curves: np.ndarray | None = None,
     ) -> None: ...
 
     def snapshot(self, stage: Stage, models: Sequence[int]) -> dict[str, PyTree] | None: ...
@@ -76,8 +84,18 @@ class MemoryStore:
         """Keeps a result that came from elsewhere, as that of model 0."""
         self._results[stage.key, 0] = result
 
+    def curves(self, stage: Stage, models: Sequence[int]) -> list[np.ndarray | None]:
+        """It keeps none, since the models that it holds are for publishing."""
+        return [None] * len(models)
+
     def save(
-        self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
+        self,
+        stage: Stage,
+        models: Sequence[int],
+        results: PyTree,
+        *,
+        restored: bool = False,
+        curves: np.ndarray | None = None,
     ) -> None:
         for row, model in enumerate(models):
             self._results[stage.key, model] = trees.take(results, row)

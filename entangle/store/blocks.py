@@ -37,6 +37,7 @@ FORMAT = 1
 WITH_FROZEN = 2
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
+CURVES = "curves.npy"
 GRADIENTS = "gradients.json"
 _NO_GRADIENTS: Json = {"format": FORMAT, "gradients": {}}
 P = ParamSpec("P")
@@ -133,11 +134,18 @@ class Store:
 
     @_on_leader
     def save(
-        self, stage: Stage, models: Sequence[int], results: PyTree, *, restored: bool = False
+        self,
+        stage: Stage,
+        models: Sequence[int],
+        results: PyTree,
+        *,
+        restored: bool = False,
+        curves: np.ndarray | None = None,
     ) -> None:
         """Stores the stacked results of these models.
 
         `restored` says that they equal lost results that had no digest, so they get none either.
+        Their training `curves` lie beside them, and no digest covers those.
         """
         blocks = self._find(stage)
         folder = self._root / stage.key
@@ -155,6 +163,8 @@ class Store:
                 checkpoints.save(draft / "checkpoint", own)
             else:
                 np.savez(draft / "arrays.npz", **results)
+            if curves is not None:
+                np.save(draft / CURVES, curves)
             written = {p.relative_to(draft).as_posix(): p for p in files.files_in(draft)}
             manifest = {
                 "format": FORMAT,
@@ -201,6 +211,19 @@ class Store:
                     return results
                 by_model |= {m: trees.take(results, block.models.index(m)) for m in wanted}
         return jax.tree.map(lambda *rows: np.stack(rows), *(by_model[model] for model in models))
+
+    @_on_leader
+    def curves(self, stage: Address, models: Sequence[int]) -> list[np.ndarray | None]:
+        """Each model's training curves, or None if it was stored without any."""
+        by_model: dict[int, np.ndarray] = {}
+        for block in self._find(stage):
+            if CURVES in block.checksums and set(block.models) & set(models):
+                if files.checksum(block.path / CURVES) != block.checksums[CURVES]:
+                    self._drop(stage, block)
+                    raise DamagedError(block.path)
+                stacked = np.load(block.path / CURVES, allow_pickle=False)
+                by_model |= zip(block.models, stacked, strict=True)
+        return [by_model.get(model) for model in models]
 
     def _read(self, stage: Address, block: Block) -> PyTree:
         try:

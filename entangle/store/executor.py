@@ -1,6 +1,6 @@
 """Computes whatever the store lacks, one group of models at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import joblib
 import numpy as np
@@ -48,13 +48,11 @@ class Executor:
 
     def results(self, stage: Stage) -> PyTree:
         """A stage's stacked results for all the models."""
-        while True:
-            if self._store.missing(stage, self._models):
-                self.complete([(stage.kind, stage)])
-            try:
-                return self._store.load(stage, self._models)
-            except DamagedError as damage:
-                say(f"{damage} is damaged; computing it again.")
+        return self._read(stage, self._store.load)
+
+    def curves(self, stage: Stage) -> list[np.ndarray | None]:
+        """Each model's training curves in a stage, or None if it has none."""
+        return self._read(stage, self._store.curves)
 
     def pending(self, goals: list[Stage]) -> list[tuple[Stage, int]]:
         """The stages that the goals still need, each with how many models it lacks."""
@@ -74,6 +72,15 @@ class Executor:
             if failed:
                 return stage, failed
         return None
+
+    def _read(self, stage: Stage, read: Callable[[Stage, list[int]], PyTree]) -> PyTree:
+        while True:
+            if self._store.missing(stage, self._models):
+                self.complete([(stage.kind, stage)])
+            try:
+                return read(stage, self._models)
+            except DamagedError as damage:
+                say(f"{damage} is damaged; computing it again.")
 
     def _compute(self, stages: list[Stage]) -> None:
         missing = {stage.key: set(self._store.missing(stage, self._models)) for stage in stages}
@@ -104,14 +111,16 @@ class Executor:
         for position, (stage, models) in enumerate(todo):
             # Loading comes first, since finding damage can outdate a snapshot.
             earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
-            results = self._resume(stage, models, earlier, progress)
-            self._save(stage, models, results)
+            results, curves = self._resume(stage, models, earlier, progress)
+            self._save(stage, models, results, curves)
             held[stage.key, tuple(models)] = results
             wanted = {s.key for later, _ in todo[position + 1 :] for s in later.needs.values()}
             for entry in [entry for entry in held if entry[0] not in wanted]:
                 del held[entry]
 
-    def _save(self, stage: Stage, models: list[int], results: PyTree) -> None:
+    def _save(
+        self, stage: Stage, models: list[int], results: PyTree, curves: np.ndarray | None
+    ) -> None:
         if isinstance(stage.procedure, OutsideProcedure):
             causes = [
                 row.tobytes().rstrip(b"\0").decode(errors="replace") for row in results.pop(FAILURE)
@@ -125,12 +134,12 @@ class Executor:
             results = trees.take(results, finished)
         if models:
             restored = self._restores(stage, models, results)
-            self._store.save(stage, models, results, restored=restored)
+            self._store.save(stage, models, results, restored=restored, curves=curves)
 
     def _resume(
         self, stage: Stage, models: list[int], earlier: dict[str, PyTree], progress: Progress
-    ) -> PyTree:
-        """Runs a stage from its last snapshot, or else from the start."""
+    ) -> tuple[PyTree, np.ndarray | None]:
+        """Runs a stage from its last snapshot, or else from the start, for results and curves."""
 
         def save(snapshot: Snapshot) -> None:
             self._store.save_snapshot(stage, models, snapshot._asdict())
@@ -145,8 +154,10 @@ class Executor:
             done = left * snapshot.step / snapshot.steps
             progress.skip(done)
             left -= done
+        curves: list[np.ndarray] = []
         with progress.step(label, left) as tell:
-            return self._run(stage, models, earlier, Watch(tell, save, snapshot))
+            results = self._run(stage, models, earlier, Watch(tell, save, snapshot, curves.append))
+        return results, next(iter(curves), None)
 
     def _run(
         self,

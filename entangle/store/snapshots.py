@@ -12,6 +12,7 @@ from flax import serialization
 
 from entangle import files
 from entangle.engine.stages import digest
+from entangle.numerics import trees
 from entangle.types import PyTree
 
 FORMAT = 1
@@ -23,7 +24,7 @@ def write(folder: Path, snapshot: dict[str, PyTree], sources: Sources) -> None:
     """Stores the fields of a `Snapshot`, for the models that `sources` lists."""
     models = list(sources)
     lineage = {"models": models, "sources": list(sources.values())}
-    content = {"format": FORMAT, "digest": digest(snapshot["arrays"]), **lineage, **snapshot}
+    content = {"format": FORMAT, "digest": digest(_stacked(snapshot)), **lineage, **snapshot}
     path = folder / f"unfinished-{models[0]:04}-{models[-1]:04}.msgpack"
     with files.staged(path, private=True) as draft:
         draft.write_bytes(serialization.msgpack_serialize(content))
@@ -46,13 +47,17 @@ def remove_finished(folder: Path, finished: Collection[int]) -> None:
 
 
 def _part(stored: dict[str, PyTree], sources: Sources) -> dict[str, PyTree] | None:
-    if stored["format"] != FORMAT or stored["digest"] != digest(stored["arrays"]):
+    if stored["format"] != FORMAT or stored["digest"] != digest(_stacked(stored)):
         return None
     rows = [stored["models"].index(model) for model in sources]
     if [stored["sources"][row] for row in rows] != list(sources.values()):
         return None
-    arrays = [array[rows] for array in stored["arrays"]]
-    return {"step": stored["step"], "steps": stored["steps"], "arrays": arrays}
+    return {"step": stored["step"], "steps": stored["steps"], **trees.take(_stacked(stored), rows)}
+
+
+def _stacked(snapshot: dict[str, PyTree]) -> dict[str, PyTree]:
+    """The fields that have a row for each model. Earlier releases kept no curves."""
+    return {"arrays": snapshot["arrays"], "curves": snapshot.get("curves")}
 
 
 def _listed(folder: Path) -> Iterator[tuple[Path, Sequence[int]]]:
