@@ -129,7 +129,7 @@ class _AdvanceAndRead(Procedure):
                 lambda: curves.read(network, epochs.variables(state), records, epochs.batch_size),
                 lambda: jnp.zeros(curves.READING, jnp.float32),
             )
-            return state, table.at[leg].set(reading)
+            return state, jax.lax.dynamic_update_index_in_dim(table, reading, leg, 0)
 
         empty = jnp.zeros((len(self.stops), *curves.READING), jnp.float32)
         state, table = jax.lax.fori_loop(0, self.legs, take_leg, (_unpacked(state), empty))
