@@ -25,7 +25,7 @@ def tabulated(readings: Sequence[np.ndarray | None], task: Task) -> Curves:
     models = np.flatnonzero([each is not None for each in readings])
     if not models.size:
         return {}
-    stacked = np.array([readings[model] for model in models], float)
+    stacked = np.stack([each for each in readings if each is not None]).astype(float)
     places, epochs = np.nonzero(stacked.any((2, 3)))
     sums = dict(zip(SUMS, stacked[places, epochs].transpose(1, 2, 0), strict=True))
     with np.errstate(all="ignore"):  # The curves of a model that diverged show when it did.
@@ -35,6 +35,20 @@ def tabulated(readings: Sequence[np.ndarray | None], task: Task) -> Curves:
     for measure, by_set in {"loss": loss, task.utilities[0].name: utility}.items():
         table |= {f"{name}_{measure}": values for name, values in zip(SETS, by_set, strict=True)}
     return table | {"records": sums["records"][0].astype(int)}
+
+
+def pooled(by_seed: Mapping[int, Mapping[str, Curves]]) -> dict[str, Curves]:
+    """Joins each arm's curves under several seeds, with the seed as the first column."""
+    parts: dict[str, list[Curves]] = {}
+    for seed, by_arm in by_seed.items():
+        for arm, curves in by_arm.items():
+            parts.setdefault(arm, []).append(
+                {"seed": np.full(len(curves["model"]), seed), **curves}
+            )
+    return {
+        arm: {column: np.concatenate([part[column] for part in own]) for column in own[0]}
+        for arm, own in parts.items()
+    }
 
 
 def figures(curves: Curves) -> list[str]:

@@ -14,15 +14,18 @@ def write(run: Path, curves: Curves) -> None:
     """Writes one arm as a new run, whose steps are epochs.
 
     A tag such as `mean/test_loss` is the mean over the models, and `test_loss/3` is one model's.
+    With several seeds, that is `test_loss/SEED/3`.
     """
     from tensorboardX.proto.event_pb2 import Event  # Slow to import.
     from tensorboardX.record_writer import RecordWriter
 
     events: dict[int, Event] = defaultdict(Event)
+    numbers = (curves[name].tolist() for name in ("seed", "model") if name in curves)
+    models = ["/".join(map(str, row)) for row in zip(*numbers, strict=True)]
     for column in figures(curves):
         for epoch, mean in zip(*mean_by_epoch(curves, column), strict=True):
             events[epoch].summary.value.add(tag=f"mean/{column}", simple_value=mean)
-        rows = (curves[name].tolist() for name in ("model", "epoch", column))
+        rows = models, curves["epoch"].tolist(), curves[column].tolist()
         for model, epoch, value in zip(*rows, strict=True):
             events[epoch].summary.value.add(tag=f"{column}/{model}", simple_value=value)
     run.mkdir()

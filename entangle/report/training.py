@@ -28,7 +28,7 @@ def plot(findings: Findings, assessed: str | None) -> Plot | None:
     for axes, key in zip(drawn.axes, keys, strict=True):
         measure = wording.MEASURES.get(key, wording.Measure(key, is_error=True))
         for name, curves in shown.items():
-            color = styles.get(name, styles.get(results.arms[name].series or name, {})).get("color")
+            color = styles[results.arms[name].series or name]["color"]
             for records, dashes, label in (("test", "-", name), ("train", "--", None)):
                 epochs, means = mean_by_epoch(curves, f"{records}_{key}")
                 axes.plot(epochs, measure.scale * means, dashes, color=color, lw=1.2, label=label)
@@ -38,5 +38,5 @@ def plot(findings: Findings, assessed: str | None) -> Plot | None:
             canvas.log_axis(axes.yaxis, "{:g}".format)
         axes.plot([], [], "--", color="#999999", lw=1.2, label="on members")
         axes.set(xlabel="epoch", ylabel=measure.labeled(measure.name))
-        axes.locator_params(axis="x", integer=True, nbins=6)
+        axes.locator_params(axis="x", integer=True)
     return drawn

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from entangle import files
-from entangle.errors import UsageError, choose
+from entangle.errors import UsageError
 from entangle.measure.training_curves import Curves
 from entangle.messages import as_cell
 from entangle.report import tensorboard
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 TABLE = "curves.csv"
 _LONGEST_NAME = 60
-_COUNTS = {"model": int, "epoch": int, "records": int}
+_COUNTS = "seed", "model", "epoch", "records"
 
 
 def write(folder: Path, by_arm: Mapping[str, Curves]) -> None:
@@ -48,23 +48,26 @@ def write(folder: Path, by_arm: Mapping[str, Curves]) -> None:
         files.remove(destination)
 
 
-def read(run: workdir.FinishedRun, arm: str) -> pd.DataFrame:
-    """Returns an arm's curves, or raises an error that says why it has none."""
+def read(folder: Path, arm: str, stage: Path | None) -> pd.DataFrame:
+    """Returns an arm's curves, or raises an error that says why it has none.
+
+    `stage` is where the store has its models, unless it is an outside estimator.
+    """
     import pandas as pd
 
-    stage = choose("arm", arm, run.results.arms).checkpoints
     if not stage:
         raise UsageError(f"The arm {arm} is an outside estimator, which has no training curves.")
-    path = run.folder / ownership.CURVES / TABLE
+    path = folder / ownership.CURVES / TABLE
     try:
         if path.exists():
             table = pd.read_csv(path, dtype=str, keep_default_na=False)  # An arm can be named NA.
             own = table[table.pop("arm") == as_cell(arm)]
             if len(own):
-                return own.astype(float).astype(_COUNTS).reset_index(drop=True)
-        reason = _why_none(run.folder / "store" / Path(stage).name, arm, path)
+                kinds = {column: int if column in _COUNTS else float for column in own}
+                return own.astype(kinds).reset_index(drop=True)
+        reason = _why_none(stage, arm, path)
     except (OSError, ValueError, KeyError):
-        reason = f"The curves in {run.folder} are damaged. {workdir.RUN_AGAIN}"
+        reason = f"The curves in {folder} are damaged. {workdir.RUN_AGAIN}"
     raise UsageError(reason)
 
 

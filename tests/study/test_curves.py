@@ -3,7 +3,6 @@
 import json
 import shutil
 import struct
-import types
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ from entangle.data.dataset import Dataset
 from entangle.engine import curves as engine
 from entangle.measure import training_curves
 from entangle.models.classifiers import MLP
-from entangle.results import ArmResult, Role
 from entangle.study import curves
 from entangle.tasks.regression import Regression
 
@@ -123,9 +121,22 @@ def test_any_arm_s_name_stays_text_and_stays_in_the_folder(tmp_path):
     curves.write(tmp_path / "run", dict.fromkeys(names, table))
     assert len(list(tmp_path.glob("run/curves/*/*tfevents*"))) == len(names)
     assert "\n'=1+1," in (tmp_path / "run/curves/curves.csv").read_text(encoding="utf-8")
-    arms = dict.fromkeys(names, ArmResult(Role.CONTROL, checkpoints="store/base"))
-    arms["forest"] = ArmResult(Role.CONTROL)
-    run = types.SimpleNamespace(folder=tmp_path / "run", results=types.SimpleNamespace(arms=arms))
-    assert [curves.read(run, name).train_loss.isna().sum() for name in names] == [1] * len(names)
-    with pytest.raises(entangle.UsageError, match="outside estimator"):
-        curves.read(run, "forest")
+    for name in names:
+        assert curves.read(tmp_path / "run", name, tmp_path).train_loss.isna().tolist() == [True]
+
+
+def test_an_outside_estimator_has_none(tmp_path):
+    with pytest.raises(entangle.UsageError, match="forest is an outside estimator"):
+        curves.read(tmp_path, "forest", None)
+
+
+def test_pooled_seeds_keep_their_rows_and_share_a_mean(tmp_path):
+    def of(loss):
+        return {"model": np.array([0]), "epoch": np.array([2]), "test_loss": np.array([loss])}
+
+    curves.write(tmp_path, training_curves.pooled({4: {"a": of(1.0)}, 5: {}, 7: {"a": of(2.0)}}))
+    table = curves.read(tmp_path, "a", tmp_path).to_dict("list")
+    assert table == {"seed": [4, 7], "model": [0, 0], "epoch": [2, 2], "test_loss": [1, 2]}
+    _, event = events_in(tmp_path / "curves/00-a")
+    logged = {value.tag: value.simple_value for value in event.summary.value}
+    assert logged == {"mean/test_loss": 1.5, "test_loss/4/0": 1, "test_loss/7/0": 2}
