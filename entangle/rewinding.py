@@ -66,4 +66,5 @@ class Rewind(Training):
             tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
             return {"variables": tuned, "mask": mask}
 
-        return Loop(trainer(None).steps, begin, advance, end)
+        epochs = trainer(None).epochs(lambda state: state[-1])
+        return Loop(trainer(None).steps, begin, advance, end, epochs)

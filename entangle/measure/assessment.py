@@ -308,6 +308,9 @@ def assess(results: Results, only: str | None = None) -> Assessment:
         baseline = results.baseline
     else:
         arm = results.baseline or results.candidate
+        # A sweep of the base model has a baseline for each value, and the leakiest one counts.
+        bases = {n: each for n, each in results.measured.items() if each.role is Role.BASELINE}
+        arm = arm or max(bases, key=lambda n: bases[n].worst[RECORDS].auc.value, default=None)
         arm = arm or next(iter(results.singles or results.measured), None)
     blindness = _blindness(results, [baseline, arm])
     if blindness:

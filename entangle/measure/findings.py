@@ -8,6 +8,7 @@ import numpy as np
 from entangle.measure import assessment
 from entangle.measure.evidence import Evidence, Records
 from entangle.measure.measures import Measures
+from entangle.measure.training_curves import Curves
 from entangle.messages import Notice, warnings_among
 from entangle.results import (
     AUC,
@@ -45,6 +46,7 @@ class Findings:
         record_description: What the records are, such as "texts of up to 48 tokens". It is empty
             for an audit of outputs, which never sees the data.
         measured: By arm, the bootstrap draws from which any further comparison can be made.
+        training: By arm, its training curves, if it has any.
     """
 
     results: Results
@@ -55,6 +57,7 @@ class Findings:
     score_samples: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     record_description: str = ""
     measured: dict[str, Measures] = dataclasses.field(default_factory=dict)
+    training: dict[str, Curves] = dataclasses.field(default_factory=dict)
 
     def with_results(self, **changes: Any) -> "Findings":
         """Returns a copy in which some fields of the results are changed."""
@@ -161,6 +164,8 @@ def _differences(
             rivals.append(results.candidate)
         if arm.series and arm.series == results.candidate_series:
             rivals += [n for n, other in results.measured.items() if other.point == arm.point]
+            if not results.candidate:  # The verdict is then about one of its points.
+                rivals += results.singles
         # A sweep of the base model has a baseline for each of its values.
         rivals += [
             n

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from entangle.audit.leakage import FALSE_DISCOVERY_RATE, Exposure, Leakage
+from entangle.measure import training_curves
 from entangle.measure.assessment import NOT_SHOWN_TO_LEARN
 from entangle.measure.evidence import Records
 from entangle.measure.findings import Findings, conclude
@@ -57,7 +58,10 @@ def pool(by_seed: Mapping[int, Findings], judged: list[Utility]) -> Findings:
         _by_name([findings.results.constant for findings in each], overlap),
     )
     pooled = dataclasses.replace(
-        pooled, score_samples=first.score_samples, record_description=first.record_description
+        pooled,
+        score_samples=first.score_samples,
+        record_description=first.record_description,
+        training=training_curves.pooled({seed: own.training for seed, own in ordered.items()}),
     )
     inspected = [findings.results.entanglement for findings in each]
     if not all(inspected):

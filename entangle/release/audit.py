@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from entangle.engine import devices
 from entangle.engine.estimators import SupportsFit
 from entangle.engine.stages import Data, Workload
-from entangle.errors import UsageError, choose
+from entangle.errors import UsageError
 from entangle.measure import one_model
 from entangle.measure.evidence import OUTSIDE_ARM, Evidence
 from entangle.measure.one_model import AuditedRecords, Options, Shadows, Target
@@ -23,7 +23,7 @@ from entangle.progress import say
 from entangle.release import records
 from entangle.release.sources import GivenModel, Sources, locate
 from entangle.results import ArmResult, Results, Role
-from entangle.settings.arms import ArmSettings, arms_of
+from entangle.settings.arms import ArmSettings, arm_named
 from entangle.settings.config import EVERY_FIELD, Settings, default_config
 from entangle.store import ownership, workdir
 from entangle.study import publishing
@@ -164,7 +164,7 @@ def _plan_shadows(sources: Sources, model: GivenModel, audited: AuditedRecords) 
         return shadowing.plan_shadows(settings, task, audited.is_member, network, arm)
     try:
         name = sources.folder.summary["arm"]
-        arm = choose("arm", name, {each.name: each for each in arms_of(settings)})
+        arm = arm_named(settings, name)
         network = model.architecture or architecture.build(settings.model, task)
         return shadowing.plan_shadows(settings, task, audited.is_member, network, arm)
     except UsageError as error:  # Such as code of its owner's, which a folder only names.

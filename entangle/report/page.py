@@ -18,6 +18,7 @@ from entangle.report import (
     plots,
     records,
     tables,
+    training,
     verdict,
     wording,
 )
@@ -106,6 +107,7 @@ def render(
             "frontier": plots.frontier(results),
             "noise": plots.noise(results),
             "scores": plots.scores(findings),
+            "training": training.plot(findings, assessment.arm),
         }
         sweeps = plots.sweeps(results, leakage, additions)
         drawn |= {f"sweep {setting}": plot for setting, plot in sweeps.items()}

@@ -62,7 +62,7 @@ def _tested(assessment: Assessment, label: str | int | None, additions: Addition
         attacked = counted(results.audit.targets, "model")
         sentences.append(f"The audit examined the outputs of {attacked} trained elsewhere.")
     else:
-        sentences.append(_methods(results))
+        sentences += filter(None, [_methods(results), wording.pooled_seeds(results)])
     attacks = len(results.attacks_on(assessment.arms))
     if attacks:
         strongest = ", and each figure is from the strongest" if attacks > 1 else ""

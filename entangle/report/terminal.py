@@ -54,6 +54,7 @@ def closing_text(results: Results, additions: Additions = NONE) -> str:
     ]
     main = aligned(tables.summary(results, additions, brief=True))
     key = "Leakage is the worst case over the attacks; brackets are 95% intervals."
+    key = "\n".join([key, *textwrap.wrap(wording.pooled_seeds(results), WIDTH)])
     return f"{main}\n{key}\n\n{blocks([*further, *additions.tables], paragraphs)}"
 
 

@@ -391,13 +391,15 @@ def _at_equal_settings(results: Results, additions: Additions) -> list[str]:
     for _, rival, changes in matched(results, additions):
         by_series.setdefault(results.arms[rival].series, []).append(changes)
     sentences = []
+    whose = "its" if results.baseline else f"{results.candidate_series}'s"
     for series, points in by_series.items():
         parts = []
         for label in points[0]:
             signs = [direction(point[label]) for point in points]
             counts = {"lower": signs.count(-1), "higher": signs.count(1)}
             ways = [f"{way} in {count} of {len(points)}" for way, count in counts.items() if count]
-            parts.append(f"its {label} was {wording.listing(ways) or 'never clearly different'}")
+            found = wording.listing(ways) or "never clearly different"
+            parts.append(f"{whose} {label} was {found}")
         sentences.append(f"In comparisons with {series} at equal settings, {'; '.join(parts)}.")
     return sentences
 

@@ -294,6 +294,17 @@ def quoted_arm(name: str) -> str:
     return quoted(files.without_folders(name))
 
 
+def pooled_seeds(results: Results) -> str:
+    """Says which seeds a study pools, if it has several."""
+    if not results.audit.seeds:
+        return ""
+    seeds = listing([str(seed) for seed in results.audit.seeds])
+    return (
+        f"Each figure is the mean over seeds {seeds}, and its interval also allows for how the "
+        "data is split."
+    )
+
+
 def source_name(results: Results) -> str:
     """The name of the data's file or folder, without the path to it."""
     return shortened(re.split(r"[/\\]", results.data.source.rstrip("/\\"))[-1])

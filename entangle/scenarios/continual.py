@@ -113,6 +113,7 @@ class LearnTask(Training):
             begin,
             lambda state, first, last: (state[0], trainer(state[0]).advance(state[1], first, last)),
             lambda state: {"variables": state[1].variables},
+            trainer(None).epochs(lambda state: state[1]),
         )
 
 

@@ -10,7 +10,7 @@ import optax
 from entangle import masks
 from entangle.components import AMOUNT, COUNT, POSITIVE, Component, Rule, Trait, one_of
 from entangle.defenses import accounting
-from entangle.engine.stages import Data, Loop, Model, Stage
+from entangle.engine.stages import Data, Epochs, Loop, Model, Stage
 from entangle.engine.train import train
 from entangle.errors import UsageError
 from entangle.models.network import Network
@@ -189,6 +189,7 @@ class Federate(Training):
             begin,
             lambda state, first, last: jax.lax.fori_loop(first, last, run_round, state),
             end,
+            Epochs(1, len(data.member_rows), self.recipe.batch_size, lambda state: state[0]),
         )
 
     def models_at_once(self) -> int:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from entangle import files
 from entangle.errors import UsageError
 
 Row = list[str]
@@ -37,6 +38,9 @@ SHIPPED = "shipped-figures"
 #: The store of the shadows that an audit of one model trains.
 SHADOWS = "shadows"
 _STORES = "store", SHADOWS
+#: The folder of the training curves.
+CURVES = "curves"
+_IN_CURVES = re.compile(r"curves\.csv|events\.out\.tfevents\.0\.entangle|\.DS_Store")
 #: The folder of a workdir with the plots. A user's own files may lie among them.
 FIGURES = "figures"
 #: A figure holds this, until `sealed` puts a hash of its name and content in place of the zeros.
@@ -44,7 +48,7 @@ BLANK_SEAL = f"Entangle {0:032}"
 _SEAL = re.compile(rb"Entangle [0-9a-f]{32}")
 _TEXTS = *_KEYS, "records.csv", "arms.csv", "report.html", "summary.html"
 #: All that a run can write in a workdir.
-WORKDIR = ".lock", ".receipt", *_TEXTS, FIGURES, *_STORES
+WORKDIR = ".lock", ".receipt", *_TEXTS, FIGURES, CURVES, *_STORES
 
 
 def require_workdir(folder: Path) -> None:
@@ -112,6 +116,9 @@ def _is_ours(path: Path) -> bool:
         return path.is_dir() and all(_IN_A_STORE.fullmatch(each.name) for each in path.iterdir())
     if path.name == FIGURES:
         return path.is_dir()
+    if path.name == CURVES:
+        names = (each.name for each in files.files_in(path))
+        return not path.is_symlink() and all(map(_IN_CURVES.fullmatch, names))
     if not path.is_file():
         return False
     if path.name == "arms.csv":

@@ -167,7 +167,7 @@ def _enter(workdir: Path, lock: filelock.BaseFileLock) -> None:
 def _make_private(workdir: Path) -> None:
     """Closes our files to others, and the folder too unless it holds files of the user's."""
     entries = list(workdir.iterdir())
-    ours = [path for path in entries if path.name in (*ownership.WORKDIR, ownership.SHIPPED)]
+    ours = [path for path in entries if ownership.is_all_ours(path)]
     for path in [workdir, *ours] if ours == entries else ours:
         # Only its owner can change it. What we add is private even so.
         with contextlib.suppress(PermissionError):

@@ -14,6 +14,7 @@ from entangle.report import arms, comparison, figures, records
 from entangle.report.comparison import Workdir
 from entangle.results import Results
 from entangle.store import buckets, ownership, workdir
+from entangle.study import curves
 from entangle.types import Json
 
 #: A folder with any of these holds an audit, or one that is under way.
@@ -49,6 +50,7 @@ def publish(folder: Path, findings: Findings, config: Json, devices: str) -> Non
         files.write_texts(texts, private=True)
     for path in earlier - drawn.keys():
         path.unlink()
+    curves.write(folder, findings.training)
     buckets.upload(folder)
 
 

@@ -100,7 +100,14 @@ class Layout:
 def build_fleet(plan: Plan, layout: Layout) -> Fleet:
     """Puts the plan's models on this host's devices."""
     shared = plan.base_model.initial.workload
-    return Fleet(plan.assignment, shared.network, shared.data, layout.devices, layout.per_device)
+    return Fleet(
+        plan.assignment,
+        shared.network,
+        shared.data,
+        layout.devices,
+        layout.per_device,
+        plan.splits.is_canary,
+    )
 
 
 def probe(plan: Plan, fleet: Fleet) -> Callable[[int], object]:

@@ -17,7 +17,7 @@ from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
-from entangle.measure import assessment, pooling
+from entangle.measure import assessment, pooling, training_curves
 from entangle.measure.findings import Findings, measure
 from entangle.measure.trial import Trial
 from entangle.messages import counted
@@ -259,6 +259,8 @@ def _audit(plan: Plan, store: Store, fleet: Fleet, models: range, names: list[st
         trial.executor.complete([("entanglement", inspecting), *trial.goals(names)])
     findings = measure(trial.evidence(names))
     findings = dataclasses.replace(findings, record_description=plan.task.description)
+    curves = training_curves.gather({n: plan.arms[n] for n in names}, plan.task, trial.executor)
+    findings = dataclasses.replace(findings, training=curves)
     ranking = inspecting.needs.get("ranking")
     scores = [inspecting.needs["privacy"], *filter(None, [ranking])]
     if not plan.has_networks(names) or trial.executor.divergence(scores):

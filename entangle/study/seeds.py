@@ -10,6 +10,7 @@ from entangle.measure.findings import Findings
 from entangle.plan.plan import Plan
 from entangle.report import records
 from entangle.store import buckets, ownership, workdir
+from entangle.study import curves
 from entangle.types import Json
 
 _FILES = "results.json", "config.json", "records.csv"
@@ -70,12 +71,14 @@ def keep(folder: Path, by_seed: Mapping[int, Findings], earlier: Iterable[int]) 
         texts = [*map(files.to_json, (findings.results.to_json(), own)), records.to_csv(findings)]
         paths = (workdir.seed_folder(folder, seed) / name for name in _FILES)
         files.write_texts(dict(zip(paths, texts, strict=True)), private=True)
+        curves.write(workdir.seed_folder(folder, seed), findings.training)
     for seed in set(earlier) - by_seed.keys():
         stale = workdir.seed_folder(folder, seed)
         with contextlib.suppress(UsageError, OSError):  # A user's own files stay.
             require_room(folder, [seed])
             for name in _FILES:
                 (stale / name).unlink(missing_ok=True)
+            curves.write(stale, {})
             stale.rmdir()
             stale.parent.rmdir()
     buckets.upload(folder / workdir.SEEDS)

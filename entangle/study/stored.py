@@ -20,6 +20,7 @@ from entangle.report.arms import columns
 from entangle.report.records import unescaped
 from entangle.results import ArmResult
 from entangle.store import buckets, workdir
+from entangle.study import curves
 from entangle.tasks import source_order
 from entangle.types import Json, PathLike, PyTree, Variables
 
@@ -55,7 +56,8 @@ class StoredStudy:
 
     Arrays have the models along their first axis, and the audited records, called the pool, along
     their second. Every arm's models have the same members. After a search, the models are the
-    fresh ones on which its choice was confirmed.
+    fresh ones on which its choice was confirmed. If seeds are pooled, so are the results, and the
+    arrays are the first seed's. For another's, open its folder, such as `WORKDIR/seeds/1`.
 
     Attributes:
         results: The content of `results.json`.
@@ -71,7 +73,8 @@ class StoredStudy:
     def __init__(self, folder: Path):
         self._run = run = workdir.read_study(folder)
         results = run.results
-        seed = run.provenance["config"]["seed"]
+        seed = run.seeds[0]
+        folder = run.first_seed.folder
         try:
             with (folder / "records.csv").open(encoding="utf-8", newline="") as file:
                 lines = list(csv.DictReader(file))
@@ -152,11 +155,20 @@ class StoredStudy:
         self._ranking(arm)
         return self._load(self._model(arm), model)["mask"]
 
+    def curves(self, arm: str) -> "pd.DataFrame":
+        """Returns loss and utility on members and on test records, for each model and epoch.
+
+        They are those of the arm's last training, and epoch 0 is before it. Each row rests on
+        `records` of both kinds, which are the same in all of a model's epochs.
+        """
+        path = self._arm(arm).checkpoints
+        return curves.read(self._run.folder, arm, self._stage(path).folder if path else None)
+
     def _arm(self, name: str) -> ArmResult:
         return choose("arm", name, self._run.results.arms)
 
     def _stage(self, path: str | None) -> _StoredStage:
-        return _StoredStage(self._run.folder / "store" / Path(str(path)).name)
+        return _StoredStage(self._run.store_folder / Path(str(path)).name)
 
     def _model(self, arm: str) -> _StoredStage:
         path = self._arm(arm).checkpoints

@@ -240,6 +240,10 @@ class Task(abc.ABC):
             figures |= estimates(name, sample, utilities)
         return figures
 
+    def utility_from(self, loss: np.ndarray, accuracy: np.ndarray) -> np.ndarray:
+        """Returns the first of the `utilities`, from a mean ordinary loss and a share correct."""
+        return accuracy
+
     def constant_responses(self, seen: np.ndarray, targets: np.ndarray) -> Responses | None:
         """Returns how the best constant for the `seen` targets fares on some others."""
         return None

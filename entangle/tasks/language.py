@@ -111,6 +111,9 @@ class LanguageModeling(Task):
     def basic_utilities(self) -> tuple[Utility, ...]:
         return self.utilities
 
+    def utility_from(self, loss: np.ndarray, accuracy: np.ndarray) -> np.ndarray:
+        return np.exp(loss)
+
     @property
     def description(self) -> str:
         kind = "chats" if self._encoder.template else "texts"

@@ -161,6 +161,9 @@ class Regression(Prediction):
     def _suits(self, takes: str | None) -> bool:
         return takes in (None, self.dataset.kind)
 
+    def utility_from(self, loss: np.ndarray, accuracy: np.ndarray) -> np.ndarray:
+        return self._scale * np.sqrt(2 * loss)
+
     def _rmse(self, sample: Sample) -> Estimate:
         return transformed(_squared_error(sample), lambda error: self._scale * np.sqrt(error))
 

@@ -33,14 +33,15 @@ class Logits(Procedure):
         return trees.in_batches(functools.partial(network.apply, model["variables"]), inputs, 64)
 
 
-def fleet_for(work: Workload) -> Fleet:
+def fleet_for(work: Workload, *, with_curves: bool = False) -> Fleet:
     devices.use_cores()
     network = Network(MODELS[work.model](work.classes, dtype=work.dtype))
     pool, test = (
         (work.inputs[s], work.labels[s]) for s in (slice(work.pool), slice(work.pool, None))
     )
     roles, count = Assignment(work.seed, work.pool, len(test[1]), 1), jax.local_device_count()
-    return Fleet(roles, network, Data(pool, test, test), count, -(-work.models // count))
+    canaries = np.zeros(work.pool, bool) if with_curves else None
+    return Fleet(roles, network, Data(pool, test, test), count, -(-work.models // count), canaries)
 
 
 def recipe(work: Workload, epochs: int) -> Recipe:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 ON_CPU = ("mlp", "cnn", "dp", "attacks", "studies", "choices", "growth", "location", "fashion")
-ON_CPU += ("lora",)
+ON_CPU += ("lora", "curves")
 ON_ACCELERATORS = ("many_mlps", "resnet")
 
 
@@ -38,6 +38,8 @@ def run(name: str, options: argparse.Namespace) -> None:
         return __import__(name).run()
     if name in ("location", "fashion"):
         return __import__("headline").run(name, options)
+    if name == "curves":
+        return __import__(name).run(options)
     import choices
     import training
     import workloads

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax._src import clusters, distributed
 
+import entangle
 from entangle.engine import hosts
 
 pytestmark = pytest.mark.slow
@@ -71,6 +72,8 @@ def test_hosts_share_a_study_and_a_killed_one_loses_only_its_group(
         np.testing.assert_allclose(
             signals(tmp_path / folder), signals(tmp_path / "alone"), atol=1e-4
         )
+        read = (entangle.open_workdir(tmp_path / each).curves("cwrf") for each in (folder, "alone"))
+        np.testing.assert_allclose(*read, atol=1e-4)
 
 
 def test_a_mistake_that_only_the_leader_sees_stops_every_host(launch, two_arms, tmp_path):
