@@ -3,7 +3,8 @@
 A mask is a pytree of booleans, shaped like the parameters, in which True marks a chosen weight.
 """
 
-import itertools
+import functools
+import re
 from typing import Literal
 
 import jax
@@ -12,115 +13,208 @@ import numpy as np
 import optax
 
 from entangle.errors import UsageError, unknown
-from entangle.numerics import trees
+from entangle.numerics import selection, trees
 from entangle.types import Array, PyTree, Scalar
 
+GRANULARITIES = ("weight", "neuron", "layer")
+#: JAX counts in 32 bits.
+_MOST = 2**31 - 1
 
-def top_fraction(scores: PyTree, rate: Scalar) -> PyTree:
+
+def top_fraction(scores: PyTree, rate: Scalar, *, granularity: str = "weight") -> PyTree:
     """Picks the weights with the highest scores, such as the top 5% of a model.
 
-    Exactly `round(rate * n)` of the `n` weights are picked, ranked across the whole pytree and not
-    layer by layer. Ties go to the earlier position, and NaN ranks lowest. A boolean array
-    beside the scores stands for an integer parameter, and is neither picked nor counted.
+    By default, exactly `round(rate * n)` of the `n` weights are picked, ranked across the whole
+    pytree. Ties go to the earlier position, and NaN ranks lowest. A boolean array beside the scores
+    stands for an integer parameter, and is neither picked nor counted. Sharded scores are never
+    gathered, and the mask keeps their sharding.
 
     Args:
         scores: A pytree of arrays, such as the result of `privacy_scores`.
         rate: The share to pick, from 0 to 1. It may be a traced value under `jit` or `vmap`. It is
             then clipped to that range, and float32 rounding can move the count by 1 part in 2²³.
+        granularity: `"weight"` picks single weights. `"layer"` picks the same share of each layer,
+            which is an array with its `bias`. `"neuron"` picks whole neurons, by their kernel's
+            mean score, until they hold `round(rate * n)` weights. A neuron is one index of the last
+            axis of an array with several axes, with its bias, so a norm's weights are never picked.
 
     Returns:
         A mask: a boolean pytree shaped like `scores`, with True for each weight that was picked.
 
     Raises:
-        UsageError: If `rate` is a plain number outside 0 to 1.
+        UsageError: If `rate` is a plain number outside 0 to 1, or the granularity is unknown or
+            does not fit the model.
 
     Example:
         >>> import entangle, jax.numpy as jnp
         >>> entangle.top_fraction({"w": jnp.array([0.1, 0.7, 0.4, 0.2])}, 0.5)["w"].tolist()
         [False, True, True, False]
+        >>> kernel = jnp.array([[0.9, 0.6], [0.1, 0.5]])
+        >>> entangle.top_fraction(kernel, 0.5, granularity="neuron").tolist()
+        [[False, True], [False, True]]
 
     References:
         Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
         Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
-    total = trees.size(_ranked(scores))
-    if isinstance(rate, jax.core.Tracer):
-        return top_count(scores, jnp.round(jnp.clip(rate, 0, 1) * float(total)).astype(int))
-    if not 0 <= rate <= 1:
+    if not (isinstance(rate, jax.core.Tracer) or 0 <= rate <= 1):
         raise UsageError(f"The rate is {rate}, but must be from 0 to 1. For 5%, write 0.05.")
-    return top_count(scores, round(float(rate) * total))
+    if granularity not in GRANULARITIES:
+        raise unknown("granularity", granularity, GRANULARITIES)
+    leaves = jax.tree.leaves(scores)
+    groups = _layers(scores) if granularity == "layer" else [_ranked(scores)]
+    counts = [_share(rate, trees.size([leaves[index] for index in group])) for group in groups]
+    joins = all(map(_is_in_one_place, leaves)) and trees.size(leaves) <= _MOST
+    return jax.tree.map(_placed_like, _top(scores, counts, granularity, joins), scores)
 
 
-@jax.jit
 def top_count(scores: PyTree, count: Scalar) -> PyTree:
-    """Like `top_fraction`, but picks a number of weights in place of a share."""
-    picked = _pick(_ranked(scores), count)
-    return jax.tree.map(
-        lambda leaf, chosen: jnp.zeros_like(leaf) if chosen is None else chosen, scores, picked
-    )
+    """Like `top_fraction`, but picks a number of single weights, of a model on one device."""
+    return _top(scores, [count], "weight", True)
 
 
-def _ranked(scores: PyTree) -> PyTree:
-    """The scores, with None for the boolean arrays that stand for integer parameters."""
-    numbers = jax.tree.map(lambda leaf: None if jnp.result_type(leaf) == np.bool_ else leaf, scores)
-    return numbers if jax.tree.leaves(numbers) else scores
+def _is_in_one_place(leaf: Array) -> bool:
+    """A traced array may turn out to be sharded."""
+    if isinstance(leaf, jax.core.Tracer):
+        return False
+    return not isinstance(leaf, jax.Array) or leaf.sharding.is_fully_replicated
 
 
-def _pick(scores: PyTree, count: Scalar) -> PyTree:
+def _share(rate: Scalar, total: int) -> Scalar:
+    if isinstance(rate, jax.core.Tracer):
+        return jnp.round(jnp.clip(rate, 0, 1) * float(total)).astype(int)
+    return round(float(rate) * total)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _top(scores: PyTree, counts: list[Scalar], granularity: str, joins: bool) -> PyTree:
+    """`counts` has one number, or by `"layer"`, one for each."""
     leaves, structure = jax.tree.flatten(scores)
-    if not leaves:
-        return scores
-    ranks = _ordered_bits(jnp.concatenate([leaf.ravel() for leaf in leaves]))
-
-    # Finding the count-th highest value one bit at a time, from the top, avoids a sort.
-    def decide_bit(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        cutoff, bit = state
-        enough = jnp.sum(ranks >= (cutoff | bit)) >= count
-        return (jnp.where(enough, cutoff | bit, cutoff), bit >> 1), None
-
-    bits = 8 * ranks.dtype.itemsize
-    start = jnp.zeros((), ranks.dtype), jnp.array(1 << (bits - 1), ranks.dtype)
-    (cutoff, _), _ = jax.lax.scan(decide_bit, start, length=bits)
-    above = ranks > cutoff
-    tied = ranks == cutoff
-    chosen = above | (tied & (jnp.cumsum(tied) <= count - jnp.sum(above)))
-    pieces = jnp.split(chosen, list(itertools.accumulate(leaf.size for leaf in leaves))[:-1])
-    shaped = [piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
-    return jax.tree.unflatten(structure, shaped)
+    if any(leaf.size > _MOST for leaf in leaves):
+        raise UsageError(f"An array has over {_MOST:,} scores, too many to count. Split it.")
+    picked: dict[int, Array] = {}
+    if granularity == "neuron":
+        picked = _top_neurons(scores, counts[0])
+    else:
+        groups = _layers(scores) if granularity == "layer" else [_ranked(scores)]
+        highest = selection.highest_joined if joins else selection.highest
+        for group, count in zip(groups, counts, strict=True):
+            marks = highest([leaves[index] for index in group], count)
+            picked.update(zip(group, marks, strict=True))
+    # `leaf < leaf` is all False and has the leaf's sharding, which a constant would not.
+    mask = [(leaf < leaf) | picked.get(index, False) for index, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, mask)
 
 
-def _ordered_bits(values: Array) -> Array:
-    """Maps numbers to unsigned integers that have the same order, with NaN lowest."""
-    values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
-    width = 8 * values.dtype.itemsize
-    bits = jax.lax.bitcast_convert_type(values, jnp.dtype(f"uint{width}"))
-    sign = jnp.array(1 << (width - 1), bits.dtype)
-    ordered = jnp.where(values < 0, ~bits, bits | sign)
-    return jnp.where(jnp.isnan(values), 0, ordered)
+def _top_neurons(scores: PyTree, count: Scalar) -> dict[int, Array]:
+    """Returns, by the index of each kernel and its bias, the marks along its last axis."""
+    leaves = jax.tree.leaves(scores)
+    names = _names(scores)
+    layers = [layer for layer in _layers(scores) if leaves[layer[0]].ndim > 1]
+    if not layers:
+        raise UsageError(
+            "granularity is 'neuron', but no array has several axes, as a kernel does. Choose "
+            "'weight' or 'layer'."
+        )
+    means = []
+    sizes = []
+    for layer in layers:
+        kernel = leaves[layer[0]]
+        if names[layer[0]].endswith(".weight"):
+            raise UsageError(
+                f"granularity is 'neuron', but {names[layer[0]]} is laid out as on the hub, where "
+                "a neuron is not always on the last axis. Choose 'weight' or 'layer'."
+            )
+        means.append(kernel.mean(tuple(range(kernel.ndim - 1)), dtype=float))
+        sizes.append(trees.size([leaves[index] for index in layer]) // kernel.shape[-1])
+    picked = {}
+    for layer, marks in zip(layers, selection.highest(means, count, sizes), strict=True):
+        for index in layer:
+            picked[index] = _along_last_axis(marks, leaves[index])
+    return picked
 
 
-def rewind(params: PyTree, init_params: PyTree, mask: PyTree) -> PyTree:
+def _along_last_axis(marks: Array, leaf: Array) -> Array:
+    """Shards marks as a leaf's last axis is, which can differ between a kernel and its bias."""
+    sharding = jax.typeof(leaf).sharding
+    if not sharding.mesh.explicit_axes:
+        return marks
+    return jax.sharding.reshard(marks, sharding.update(spec=jax.P(sharding.spec[-1])))
+
+
+def _placed_like(mask: Array, leaf: Array) -> Array:
+    """On an automatic mesh, the compiler may shard a bias's mask as it does the kernel's."""
+    is_traced = isinstance(mask, jax.core.Tracer)
+    if is_traced or not isinstance(getattr(leaf, "sharding", None), jax.NamedSharding):
+        return mask
+    return jax.device_put(mask, leaf.sharding)
+
+
+def _ranked(scores: PyTree) -> list[int]:
+    """The leaves' indices, without those of the boolean arrays for integer parameters."""
+    leaves = jax.tree.leaves(scores)
+    numbers = [index for index, leaf in enumerate(leaves) if jnp.result_type(leaf) != np.bool_]
+    return numbers or list(range(len(leaves)))
+
+
+def _layers(scores: PyTree) -> list[list[int]]:
+    """The ranked leaves' indices, each alone or followed by that of its bias."""
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(scores)]
+    names = _names(scores)
+    layers = {index: [index] for index in _ranked(scores)}
+    weights = {_stem(names[index], "kernel|weight|scale|w"): index for index in layers}
+    for index in list(layers):
+        stem = _stem(names[index], "bias|b")
+        owner = None if stem is None else weights.get(stem)
+        if owner is not None and shapes[owner][-1:] == shapes[index][-1:]:
+            layers[owner] += layers.pop(index)
+    return list(layers.values())
+
+
+def _names(tree: PyTree) -> list[str]:
+    """The leaves' paths, without the box that NNX or `nn.Partitioned` puts around an array."""
+    names = []
+    for path, _ in jax.tree.leaves_with_path(tree):
+        is_boxed = bool(path) and getattr(path[-1], "name", None) in ("value", "raw_value")
+        names.append(
+            jax.tree_util.keystr(path[:-1] if is_boxed else path, simple=True, separator="/")
+        )
+    return names
+
+
+def _stem(name: str, endings: str) -> str | None:
+    """The part of a path before its last name, if that is one of `endings`."""
+    match = re.fullmatch(rf"(|.*[./])(?:{endings})", name)
+    return match[1] if match else None
+
+
+def rewind(params: PyTree, init_params: PyTree, mask: PyTree, *, distance: Scalar = 1.0) -> PyTree:
     """Resets the chosen weights to the values that they had before training.
 
     Initial values were set before the model saw its training set, so they hold nothing about it.
 
     Args:
         params: The trained weights.
-        init_params: The weights that training started from.
+        init_params: The weights that training started from, or those of an early checkpoint.
         mask: True for each weight to reset, as from `top_fraction`. A single boolean may stand for
             a whole array.
+        distance: How much of the way back they go, from 0 to 1. It may be a traced value. Short of
+            1 they keep a part of what they learned, and integer parameters stay as they are.
 
     Returns:
         New weights like `params`: the initial value where the mask is True, else the trained one.
 
     Raises:
-        UsageError: If the pytrees do not match, or the mask is not boolean.
+        UsageError: If the pytrees do not match, the mask is not boolean, or `distance` is a plain
+            number outside 0 to 1.
 
     Example:
         >>> import entangle, jax.numpy as jnp
         >>> trained, initial = jnp.array([5.0, 6.0]), jnp.array([1.0, 2.0])
         >>> entangle.rewind(trained, initial, jnp.array([True, False])).tolist()
         [1.0, 6.0]
+        >>> entangle.rewind(trained, initial, jnp.array([True, False]), distance=0.5).tolist()
+        [3.0, 6.0]
 
     References:
         Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
@@ -129,12 +223,17 @@ def rewind(params: PyTree, init_params: PyTree, mask: PyTree) -> PyTree:
     trees.check_alike(params, init_params, "init_params")
     trees.check_alike(params, mask, "mask", flags=True)
     _check_boolean(mask)
-    return jax.tree.map(
-        lambda now, then, chosen: jnp.where(chosen, then, now).astype(jnp.result_type(now)),
-        params,
-        init_params,
-        mask,
-    )
+    is_traced = isinstance(distance, jax.core.Tracer)
+    if not (is_traced or 0 <= distance <= 1):
+        raise UsageError(f"The distance is {distance}, but must be from 0 to 1.")
+
+    def move(now: Array, then: Array, chosen: Array) -> Array:
+        if is_traced or distance != 1:
+            partway = now if trees.is_integer(now) else now + distance * (then - now)
+            then = jnp.where(distance == 1, then, partway)  # Rounding would leave a trace of `now`.
+        return jnp.where(chosen, then, now).astype(jnp.result_type(now))
+
+    return jax.tree.map(move, params, init_params, mask)
 
 
 def freeze(
@@ -221,6 +320,7 @@ def rewind_finetune(
     mask: PyTree,
     *,
     train: Literal["rest", "critical"] = "rest",
+    distance: Scalar = 1.0,
 ) -> tuple[PyTree, optax.GradientTransformationExtraArgs]:
     """Resets the chosen weights to their initial values, and sets up the training that follows.
 
@@ -235,6 +335,7 @@ def rewind_finetune(
         mask: True for each weight to reset, as from `top_fraction`.
         train: `"rest"` freezes the rewound weights and trains the others, as the paper does.
             `"critical"` trains only the rewound ones.
+        distance: How much of the way back the chosen weights go, as in `rewind`.
 
     Returns:
         The rewound weights, and the optimizer to fine-tune them with.
@@ -256,7 +357,8 @@ def rewind_finetune(
         Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
         Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
-    return rewind(params, init_params, mask), freeze(inner, frozen_weights(mask, train))
+    rewound = rewind(params, init_params, mask, distance=distance)
+    return rewound, freeze(inner, frozen_weights(mask, train))
 
 
 def frozen_weights(mask: PyTree, train: str) -> PyTree:
