@@ -24,6 +24,7 @@ class Inspect(HostProcedure):
     """Gives `statistic/KIND/NAME`, `weights/PATH`, `critical/PATH` and `sample/KIND` arrays."""
 
     rate: float = struct.field(pytree_node=False)
+    granularity: str | None = struct.field(pytree_node=False, default=None)
 
     def __call__(
         self, base: Model, privacy: PyTree, learnability: PyTree, ranking: PyTree = None
@@ -46,7 +47,8 @@ class Inspect(HostProcedure):
                 chosen = np.random.RandomState(0).randint(len(flat[0]), size=SAMPLE_SIZE)
                 chosen = np.unique(chosen[: len(flat[0])])
                 results[f"sample/{kind}"] = np.stack([flat[0][chosen], flat[1][chosen]])
-        critical = masks.top_fraction(privacy if ranking is None else ranking, self.rate)
+        scores = privacy if ranking is None else ranking
+        critical = masks.top_fraction(scores, self.rate, granularity=self.granularity or "weight")
         for path, mask in trees.named_leaves(critical).items():
             results[f"weights/{path}"] = mask.size
             results[f"critical/{path}"] = np.asarray(mask).sum()

@@ -37,6 +37,7 @@ class Arm:
         critical: The stage whose highest scores it takes as the critical weights, if any.
         figures: Stages that give further `[records]` arrays, whose means are reported by name.
         alters_reference: Whether it trains on changed reference records, which no query reads.
+        granularity: How it takes the critical weights, as in `top_fraction`, if not one by one.
     """
 
     settings: ArmSettings
@@ -47,6 +48,7 @@ class Arm:
     figures: tuple[Stage, ...] = ()
     observer: Observer | None = None
     alters_reference: bool = False
+    granularity: str | None = None
 
     @property
     def recipe(self) -> Recipe | None:
@@ -56,7 +58,7 @@ class Arm:
 
     @property
     def ranking(self) -> Stage | None:
-        """The stage that scores its weights, if any."""
+        """The stage that scores its weights, if any. Of several rounds, it is the last one's."""
         return self.model.needs.get("ranking")
 
     @property
@@ -69,6 +71,10 @@ class Arm:
 
 class Method(abc.ABC):
     """Turns an arm's settings into stages, which one executor runs for studies and `protect`."""
+
+    def start_of(self, arm: ArmSettings) -> str | None:
+        """Names the arm whose models take the place of the base models, if any."""
+        return None
 
     @abc.abstractmethod
     def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:

@@ -104,6 +104,16 @@ class Defended(NamedTuple):
     guarantee: Guarantee | None
 
 
+class Start(NamedTuple):
+    """The arm whose models take the place of the base models.
+
+    Attributes:
+        alters_reference: As in `Arm`.
+    """
+
+    alters_reference: bool
+
+
 class BaseModel:
     """The stages that all arms with one model share, and the parts from which they are built.
 
@@ -111,7 +121,10 @@ class BaseModel:
         recipe: How the base model trains.
         initial: The stage that draws θ₀.
         trained: The stage that trains it with no defense.
+        start: If `trained` is another arm's last stage, that arm.
     """
+
+    start: Start | None = None
 
     def __init__(
         self,
@@ -171,6 +184,13 @@ class BaseModel:
         needs = {"initial": self.initial, **teacher}
         other = copy.copy(self)
         other.trained = Stage("defended", procedures.Train(recipe), needs)
+        return other
+
+    def starting_from(self, trained: Stage, start: Start) -> Self:
+        """Returns this base model, with another arm's models as the trained ones."""
+        other = copy.copy(self)
+        other.trained = trained
+        other.start = start
         return other
 
     def settings_of(self, arm: ArmSettings, kind: type[components.C]) -> components.C:

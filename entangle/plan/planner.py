@@ -4,14 +4,15 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 
-from entangle import procedures, rewinding
+from entangle import procedures
 from entangle.engine.stages import Data, Stage, digest
-from entangle.errors import choose
+from entangle.errors import UsageError, choose
 from entangle.plan import architecture, estimators
 from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm, Method
-from entangle.plan.base_model import BaseModel, Counts
-from entangle.settings.arms import ArmSettings
+from entangle.plan.base_model import BaseModel, Counts, Start
+from entangle.plan.resets import Reset
+from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import Settings
 from entangle.tasks import Task
 
@@ -33,39 +34,6 @@ class FromScratch(Method):
         recipe, teacher, guarantee = base_model.defended(arm, arm.own_or("data", "members"))
         needs = {"initial": base_model.initial, **teacher}
         return Arm(arm, base_model, Stage("defended", procedures.Train(recipe), needs), guarantee)
-
-
-@dataclasses.dataclass(frozen=True)
-class Reset(Method):
-    """Resets the base model's weights at one end of a ranking, then fine-tunes with a defense.
-
-    Attributes:
-        to_zero: Whether they go to zero and stay there, and not back to θ₀.
-        lowest: Whether it resets the lowest scores, and not the highest.
-        score: Its score where the arm names none, if that is not the config's.
-    """
-
-    to_zero: bool = False
-    lowest: bool = False
-    score: str | None = None
-
-    def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
-        base_model = base_model.with_base_defense(arm)
-        score = arm.own_or("score", self.score) if self.score else arm.score.name
-        ranking = base_model.scores(score, arm)
-        count = round(arm.rewind.rate * base_model.architecture.weights)
-        recipe, teacher, guarantee = base_model.defended(arm, arm.finetune.data)
-        trained = "rest" if self.to_zero else arm.rewind.train
-        procedure = rewinding.Rewind(recipe, count, trained, self.to_zero, self.lowest)
-        needs = {
-            "initial": base_model.initial,
-            "base": base_model.trained,
-            "ranking": ranking,
-            **teacher,
-        }
-        guarantee = guarantee and dataclasses.replace(guarantee, covers="fine-tuning")
-        critical = ranking if count and not self.lowest else None
-        return Arm(arm, base_model, Stage("defended", procedure, needs), guarantee, critical)
 
 
 class OutsideEstimator(Method):
@@ -117,15 +85,48 @@ class Planner:
         self._base_models: dict[str, BaseModel] = {}
         self.shared = self._base_model(model)
 
-    def arm(self, settings: ArmSettings) -> Arm:
-        """Plans one arm, and refuses any setting of it that plays no part."""
+    def arm(self, settings: ArmSettings, followers: tuple[str, ...] = ()) -> Arm:
+        """Plans one arm, and refuses any setting of it that plays no part.
+
+        `followers` names the arms that wait to start from it.
+        """
         if not isinstance(settings.procedure, str):
             return OutsideEstimator().plan(settings, self.shared)
         method = choose(f"procedure of arms.{settings.series}", settings.procedure, self._methods)
         own = own_architecture(settings, self._task)
-        arm = method.plan(settings, self._base_model(own) if own else self.shared)
+        base_model = self._base_model(own) if own else self.shared
+        start = method.start_of(settings)
+        if start is not None:
+            base_model = self._starting_from(start, base_model, (*followers, settings.name))
+        arm = method.plan(settings, base_model)
         settings.refuse_unused()
         return arm
+
+    def _starting_from(self, name: str, base_model: BaseModel, chain: tuple[str, ...]) -> BaseModel:
+        """Puts an arm's models in place of the base models, for the last arm in `chain`."""
+        what = f"In arm {chain[-1]}, start_from"
+        if name in chain:
+            circle = " → ".join((*chain[chain.index(name) :], name))
+            raise UsageError(f"{what} goes in a circle: {circle}. Remove it from one of these.")
+        arms = {arm.name: arm for arm in arms_of(self._settings)}
+        points = [arm.name for arm in arms.values() if arm.point and arm.series == name]
+        if points:
+            raise UsageError(
+                f"{what} names the sweep {name}. Name one of its arms, such as {points[0]!r}, or "
+                "give a tuple of them."
+            )
+        settings = choose(f"start_from of arm {chain[-1]}", name, arms)
+        if not isinstance(settings.procedure, str):
+            raise UsageError(
+                f"{what} names {name}, an outside estimator, which has no weights to reset. Name "
+                "an arm that trains a network."
+            )
+        other = self.arm(settings, chain)
+        if other.base_model.initial is not base_model.initial:
+            raise UsageError(
+                f"{what} names {name}, which has another model. Give both the same model settings."
+            )
+        return base_model.starting_from(other.model, Start(other.alters_reference))
 
     def _base_model(self, model: Architecture) -> BaseModel:
         key = json.dumps(model.identity, sort_keys=True) + digest(model.pretrained)

@@ -1,4 +1,4 @@
-"""Checks a user's own defense or score before anything trains, and identifies it in the store.
+"""Checks a user's own defense, score or reset before anything trains, and identifies its results.
 
 Ours are known by their names and settings. A user's is known by the program that JAX traces from
 it, so an edit trains anew, and a new name or comment does not.
@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from entangle import procedures
+from entangle import procedures, rewinding
 from entangle.defenses import Defense
 from entangle.defenses.base import Ensemble, Step, Taught, TrainingRun
-from entangle.engine.stages import Workload
+from entangle.engine.stages import Procedure, Workload
 from entangle.errors import UsageError, running_users_code
 from entangle.models.network import mismatch, split_state
 from entangle.numerics import trees
@@ -117,9 +117,67 @@ def identified_score(
     return score.replace(score=score.score.replace(program_hash=program))
 
 
-def sets_read(score: procedures.Score, workload: Workload, counts: tuple[int, int]) -> set[str]:
-    """Returns which of `"members"` and `"reference"` a score reads."""
-    return _trace_score(score, workload, counts)[1]
+def identified_reset(
+    reset: rewinding.OwnReset, workload: Workload, counts: tuple[int, int]
+) -> rewinding.OwnReset:
+    """Returns the reset with its `program_hash`, for so many members and others."""
+    return reset.replace(program_hash=_trace_reset(reset, workload, counts)[0])
+
+
+def uses(
+    reset: rewinding.OwnReset, parts: tuple[str, ...], workload: Workload, counts: tuple[int, int]
+) -> bool:
+    """Whether an identified reset reads any of these of its `"origin"`, `"scores"` and `"mask"`."""
+    return _trace_reset(reset, workload, counts, swapped=parts)[0] != reset.program_hash
+
+
+def sets_read(procedure: Procedure, workload: Workload, counts: tuple[int, int]) -> set[str]:
+    """Returns which of `"members"` and `"reference"` a procedure's score or reset reads."""
+    if isinstance(procedure, procedures.Score):
+        return _trace_score(procedure, workload, counts)[1]
+    if isinstance(procedure, rewinding.Rewind) and procedure.reset:
+        return _trace_reset(procedure.reset, workload, counts)[1]
+    return set()
+
+
+def _trace_reset(
+    reset: rewinding.OwnReset,
+    workload: Workload,
+    counts: tuple[int, int],
+    swapped: tuple[str, ...] = (),
+) -> tuple[str, set[str]]:
+    """The `swapped` parts come from spare arguments, which changes a program that reads them."""
+    what = f"The reset {reset.name}"
+    read = set[str]()
+
+    def exercise(
+        key: Array,
+        sets: list[Examples],
+        frozen: Variables | None,
+        parts: dict[str, PyTree],
+        spare: dict[str, PyTree],
+    ) -> PyTree:
+        records = ScoringData(*sets)
+        parts = parts | {name: spare[name] for name in swapped}
+        given = rewinding.reset_inputs(key, workload.network.holding(frozen), records, **parts)
+        result = reset(given)
+        read.update(records.sets_read)
+        return result
+
+    def like_params(dtype: type) -> PyTree:
+        params = workload.shapes["params"]
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), params)
+
+    sets = [_shaped(workload, count) for count in counts]
+    parts = {
+        "origin": workload.shapes,
+        "trained": workload.shapes,
+        "scores": like_params(np.float32),
+        "mask": like_params(np.bool_),
+    }
+    arguments = jax.random.key(0), sets, workload.network.frozen, parts, parts
+    with _naming(what, "It takes one argument, `given`, and returns (params, frozen)."):
+        return fingerprints.of_plug_in(what, exercise, *arguments), read
 
 
 def _trace_score(

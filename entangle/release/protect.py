@@ -135,6 +135,8 @@ def plan_protection(
 
     planner, roles, doubts = lay_out(Preprocessed(task), shared_model)
     planned = planner.arm(wanted)
+    if is_trained:
+        _require_no_history(planned)
     if is_trained and (task.dataset.encoding or task.answers.target_scaling):
         training.require_common(task, settings.data.min_people)
         text = "The folder has the data's exact medians and scales, as the checkpoint needs."
@@ -177,6 +179,22 @@ def protect(protection: Protection, output: Path, keep: Path | None = None) -> P
         if kept:
             _keep(kept, protection, store, summary)
     return summary
+
+
+def _require_no_history(arm: Arm) -> None:
+    """Refuses the settings that need more of a model's past than a checkpoint holds."""
+    name = arm.settings.name
+    if arm.base_model.start:
+        raise UsageError(
+            f"The arm {name} has start_from, but a checkpoint is itself the model to start from. "
+            "Remove start_from, or leave out --checkpoint to train both arms here."
+        )
+    if "origin" in arm.model.needs:
+        raise UsageError(
+            f"The arm {name} has to_epoch, but a checkpoint does not hold its earlier epochs. "
+            "Remove to_epoch and pass that epoch's checkpoint as --initial, or leave out "
+            "--checkpoint to train the model here."
+        )
 
 
 def _require_usable(arm: Arm, roles: Roles) -> None:
@@ -269,6 +287,8 @@ def _keep(folder: Path, protection: Protection, store: MemoryStore, summary: Pro
         made_here["base"] = base_model.trained
     if made_here and not _starts_pretrained(model):
         made_here["initial"] = base_model.initial
+    if "origin" in protection.arm.model.needs:
+        made_here["rewound_to"] = protection.arm.model.needs["origin"]
     for name, stage in made_here.items():
         checkpoints.save(folder / name, model.network.to_module(store.one(stage)["variables"]))
     mask = store.one(protection.arm.model).get("mask")

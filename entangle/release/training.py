@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
-from entangle import files, procedures
+from entangle import files
 from entangle.data.dataset import Dataset
 from entangle.data.statistics import Coarse, Noisy, holders
 from entangle.data.texts.tokens import LENGTH_STEP
 from entangle.defenses import accounting
 from entangle.defenses.dpsgd import DEFAULT_EPSILON
 from entangle.engine.fleet import Fleet
-from entangle.engine.stages import Data, Stage
+from entangle.engine.stages import Data, Stage, in_order
 from entangle.errors import UsageError
 from entangle.measure.assessment import NOT_SHOWN_TO_LEARN
 from entangle.measure.findings import Findings
@@ -164,11 +164,10 @@ class _AllRecords:
 
 
 def sets_scored(arm: Arm) -> set[str]:
-    """Returns which of `"members"` and `"reference"` an arm's score reads."""
-    if not arm.ranking:
-        return set()
-    score = cast(procedures.Score, arm.ranking.procedure)
-    return plugins.sets_read(score, arm.ranking.workload, arm.base_model.counts[:2])
+    """Returns which of `"members"` and `"reference"` the scores and resets behind an arm read."""
+    counts = arm.base_model.counts[:2]
+    stages = in_order([arm.model])
+    return set().union(*(plugins.sets_read(s.procedure, s.workload, counts) for s in stages))
 
 
 def train(

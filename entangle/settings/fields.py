@@ -25,6 +25,7 @@ from entangle.components import (
     setting_fields,
 )
 from entangle.defenses import DEFENSES
+from entangle.masks import GRANULARITIES
 from entangle.scorers import SCORES
 
 T = TypeVar("T")
@@ -279,6 +280,36 @@ class RewindFields(Section):
         ANYTHING,
         "A defense with which the model trains before it is rewound. In `protect`, that model is "
         "the one from before, and a checkpoint is taken to have had this defense.",
+        True,
+    )
+    to_epoch = Field[int | None](
+        None,
+        WHOLE,
+        "Rewinds to the base model's weights after this epoch, which have seen the members. By "
+        "default 0, the initial weights.",
+    )
+    distance = Field[float | None](
+        None, FRACTION, "How much of the way back the weights go. By default 1, all of it."
+    )
+    granularity = Field[str | None](
+        None,
+        one_of(*GRANULARITIES),
+        "By default each `weight` is chosen alone. `neuron` chooses whole neurons, and `layer` the "
+        "same share of each layer.",
+    )
+    repeats = Field[int | None](
+        None,
+        Rule(int, "a whole number from 1 to 100", lambda n: 1 <= n <= 100),
+        "How many times a model is scored, rewound and fine-tuned, by default once.",
+    )
+    start_from = Field[str | None](
+        None, TEXT, "The name of an arm whose models take the place of the base models."
+    )
+    reset = Field[Any](
+        None,
+        ANYTHING,
+        "Your own function in place of the rewinding. It takes `given`, and returns the new "
+        "weights and those to freeze.",
         True,
     )
 
