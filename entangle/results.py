@@ -289,7 +289,8 @@ class ArmResult:
     @property
     def varies_strength(self) -> bool:
         """Whether its series varies a defense's strength, and not the mask."""
-        of_mask = ("rate", "score", "train")
+        of_mask: tuple[str, ...] = ("rate", "score", "train", "to_epoch", "distance", "granularity")
+        of_mask += ("repeats", "start_from", "reset")
         return bool(self.point) and not any(key.startswith(of_mask) for key in self.point)
 
     def has(self, **settings: object) -> bool:

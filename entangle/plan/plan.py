@@ -143,20 +143,23 @@ class Plan:
         resetting = [arm for arm in arms if arm.critical and arm.base_model.trained.kind == "base"]
         deciding = [arm for arm in resetting if arm.settings.is_main] or resetting
         choices = {
-            (arm.settings.rewind.rate, arm.critical.key): (arm, arm.critical)
+            (arm.settings.rewind.rate, arm.granularity, arm.critical.key): (arm, arm.critical)
             for arm in deciding
             if arm.critical
         }
         base_model = self.base_model
         rate = self.settings.rewind.rate
+        granularity = None
         own = {}
         if len(choices) == 1:
             [(arm, ranking)] = choices.values()
             base_model = arm.base_model
             rate = arm.settings.rewind.rate
+            granularity = arm.granularity
             own = {"privacy" if arm.settings.used["score"] == "privacy" else "ranking": ranking}
         needs = {name: base_model.scores(name) for name in ("privacy", "learnability")}
-        return Stage("inspection", Inspect(rate), {"base": base_model.trained, **needs, **own})
+        inspect = Inspect(rate, granularity)
+        return Stage("inspection", inspect, {"base": base_model.trained, **needs, **own})
 
     def design(self, models: range) -> Membership:
         """Returns which of these models train on what."""

@@ -13,6 +13,7 @@ from entangle.models.hub import INPUT_FILES
 from entangle.release import serving
 from entangle.report import cautions
 from entangle.results import Protected, Shipped, as_json
+from entangle.settings.starts import with_their_starts
 from entangle.tasks import Task
 from entangle.types import Json
 
@@ -36,7 +37,8 @@ def published(summary: Shipped | Protected) -> Json:
     content = as_json(summary)
     config = content["config"]
     series = summary.arm.partition(":")[0]
-    config["arms"] = _without_folders({n: arm for n, arm in config["arms"].items() if n == series})
+    recipe = with_their_starts(config, [series])
+    config["arms"] = _without_folders({n: arm for n, arm in config["arms"].items() if n in recipe})
     if content["settings"]["procedure"] == "estimator":
         content["settings"] = _without_values(content["settings"])
         config["arms"][series] = _without_values(config["arms"][series])

@@ -30,7 +30,7 @@ METRICS = {AUC: "AUC", TPR_AT_1_PERCENT: "TPR at 1% FPR", TPR_AT_01_PERCENT: "TP
 UNRESOLVED = "unresolved"
 #: Longer names could push the summary onto a third page.
 LONGEST_NAME = 48
-_SETUP = "model.", "train.", "rewind.base_defense"
+_SETUP = "model.", "train.", "rewind.base_defense", "rewind.start_from"
 
 
 class Table(NamedTuple):

@@ -21,7 +21,9 @@ from entangle.plan.base_model import Counts
 from entangle.plan.plan import Plan, plan_study
 from entangle.plan.planner import Planner
 from entangle.results import ArmResult, Results
+from entangle.settings.arms import arms_of
 from entangle.settings.config import EVERY_FIELD, KEPT_ARMS, names_code
+from entangle.settings.starts import with_their_starts
 from entangle.store import legacy, workdir
 from entangle.study.shadows import Reading, ShadowModels
 from entangle.tasks import Task
@@ -260,10 +262,11 @@ def _joined(first: Examples, second: Examples) -> Examples:
 def _without_lost_arms(config: ConfigDict, wanted: str) -> ConfigDict:
     """Leaves out the other arms whose code is not at hand, since nothing needs it."""
     fields = config.to_dict()
+    needed = with_their_starts(fields, [wanted])
     fields["arms"] = {
         series: arm
         for series, arm in fields["arms"].items()
-        if f"{wanted}:".startswith(f"{series}:") or not any(map(names_code, arm.values()))
+        if series in needed or not any(map(names_code, arm.values()))
     }
     if KEPT_ARMS in fields:
         fields[KEPT_ARMS] = [series for series in fields[KEPT_ARMS] if series in fields["arms"]]

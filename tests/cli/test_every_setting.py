@@ -45,6 +45,8 @@ VALUES = {
     "score.name": "magnitude",
     "rewind.train": "critical",
     "rewind.base_defense": "ccl",
+    "rewind.granularity": "neuron",
+    "rewind.reset": lambda given: (given.init_params, given.mask),
     "finetune.data": "reference",
     "finetune.defense": "relaxloss",
     "audit.models": 6,
