@@ -21,7 +21,6 @@ from entangle.plan.base_model import Counts
 from entangle.plan.plan import Plan, plan_study
 from entangle.plan.planner import Planner
 from entangle.results import ArmResult, Results
-from entangle.settings.arms import arms_of
 from entangle.settings.config import EVERY_FIELD, KEPT_ARMS, names_code
 from entangle.settings.starts import with_their_starts
 from entangle.store import legacy, workdir
