@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from entangle.errors import UsageError
 from entangle.numerics import trees
 from entangle.numerics.convolutions import fast_in_loops
 from entangle.types import ApplyFn, Array, PyTree, Variables
@@ -41,41 +40,7 @@ def imported(name: str) -> object:
         sys.path.pop()
 
 
-def own_module(given: object, classes: int) -> nn.Module:
-    """From a module, a function or class that builds one, or `package.module:name` of either."""
-    try:
-        if isinstance(given, str):
-            given = imported(given)
-        if callable(given) and not isinstance(given, nn.Module):
-            given = _construct(given, classes)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise UsageError(
-            f"Cannot build model.module: {error}. Give a Flax linen module, or 'package:name'."
-        ) from error
-    if not isinstance(given, nn.Module):
-        raise UsageError(
-            f"model.module is of type {type(given).__name__}. Give a Flax linen module; "
-            "flax.nnx.bridge.to_linen wraps an NNX class."
-        )
-    return given
-
-
-def _construct(make: Callable[..., object], classes: int) -> object:
-    """Calls a class or function with the number of classes, and with a mode if it needs one."""
-    accepted = inspect.signature(make).parameters
-    sizes = {name: classes for name in ("classes", "num_classes") if name in accepted}
-    required = {name for name, each in accepted.items() if each.default is each.empty}
-    mode = {name: not on for name, on in MODE_NAMES.items() if name in required}
-    module = make(**sizes, **mode)
-    if mode and isinstance(module, nn.Module) and not fields(module):
-        raise ValueError(
-            f"it takes {next(iter(mode))!r}, but the module has no such field, and so would never "
-            "be in training mode. Make the mode a field, or an argument of __call__"
-        )
-    return module
-
-
-def arguments(module: nn.Module, *, training: bool) -> dict[str, bool]:
+def arguments(module: Callable[..., object], *, training: bool) -> dict[str, bool]:
     """The arguments that give the mode to the module's `__call__`."""
     accepted = inspect.signature(module.__call__).parameters
     return {name: on == training for name, on in MODE_NAMES.items() if name in accepted}

@@ -16,9 +16,12 @@ from entangle.engine.stages import digest
 from entangle.errors import UsageError, cause_of
 from entangle.models import ALL_MODELS
 from entangle.models.family import ADAPTER, Family
-from entangle.models.network import FIXED, Network, own_module, split_state
+from entangle.models.from_nnx import FromNNX
+from entangle.models.network import FIXED, Network, split_state
+from entangle.models.own import own_module
 from entangle.models.pretrained import Checkpoint
 from entangle.numerics import trees
+from entangle.plan import nnx_checks
 from entangle.settings.fields import FIELDS, ModelFields, TrainFields
 from entangle.store import fingerprints
 from entangle.tasks import Task
@@ -199,6 +202,10 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
         identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
         identity["gradient"] = fingerprints.of_gradient(network, shapes, *sample)
         refuse_probabilities(network, shapes, dataset.inputs[:8])
+    if isinstance(network.module, FromNNX):
+        nnx_checks.require_own_start(network.module)
+        drawn = network.to_module(_draw(np.random.default_rng(0), shapes))
+        nnx_checks.require_evaluation(network.module, drawn, dataset.inputs[:8])
     start = None
     activations = _activations(network, shapes, sample[1])
     if source:

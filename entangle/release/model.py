@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,7 @@ from entangle.defenses import Defense
 from entangle.engine import estimators
 from entangle.errors import UsageError, running_users_code
 from entangle.models.network import Network, flattened
+from entangle.models.own import OwnModule
 from entangle.progress import Progress, say
 from entangle.release import folder as stored
 from entangle.release import legacy
@@ -295,7 +295,7 @@ class LoadedModel:
 def load(
     folder: PathLike,
     *,
-    module: nn.Module | Callable[..., nn.Module] | str | None = None,
+    module: OwnModule | None = None,
     defense: Defense | type[Defense] | str | None = None,
     estimator: object = None,
 ) -> LoadedModel:
@@ -306,7 +306,8 @@ def load(
 
     Args:
         folder: A model's folder, from `entangle.ship` or `entangle.protect`.
-        module: Your own Flax module, its class, or `"package:name"`.
+        module: Your own linen or NNX module, what builds it, or `"package:name"`. Its weights
+            come from the folder.
         defense: Your own defense, its class, or `"package:name"`, if it overrides `release`.
         estimator: The fitted estimator, if the folder is for an outside estimator.
 

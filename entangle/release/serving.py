@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pydantic
+from flax import nnx
 
 from entangle import files
 from entangle.components import class_of, is_plain, recorded, setting_fields, settings_of
@@ -38,9 +39,9 @@ from entangle.models.network import (
     as_floats,
     imported,
     mismatch,
-    own_module,
     sample_inputs,
 )
+from entangle.models.own import class_name, own_module
 from entangle.numerics import trees
 from entangle.settings.arms import ArmSettings
 from entangle.settings.components import is_built_in
@@ -65,7 +66,7 @@ def _loaded_module(name: str) -> object:
     """Returns what a folder names, only if it is a module that this program has loaded itself."""
     package, _, attribute = name.partition(":")
     value = vars(sys.modules[package]).get(attribute) if package in sys.modules else None
-    return value if issubclass(class_of(value), nn.Module) else None
+    return value if issubclass(class_of(value), nn.Module | nnx.Module) else None
 
 
 def _with_tuples(stored: Json) -> Json:
@@ -106,7 +107,7 @@ class ModuleDescription:
         if type(module) in names and all(map(is_plain, options.values())):
             return cls(names[type(module)], recorded(options), network.trainable)
         given = settings.keywords.get("module", settings.shared.values[ModelFields.module.path])
-        name = given if isinstance(given, str) and given else type(module).__name__
+        name = given if isinstance(given, str) and given else class_name(module)
         outputs = _sample_outputs(network, variables, encoder).tolist()
         return cls(name, None, network.trainable, tuple(outputs))
 
@@ -128,7 +129,7 @@ class ModuleDescription:
 
     def check(self, network: Network, variables: Variables, encoder: Encoder) -> None:
         """Raises unless the variables are those of this network, on inputs of this form."""
-        what = f"The module {type(network.module).__name__}, on records of shape {encoder.shape},"
+        what = f"The module {class_name(network.module)}, on records of shape {encoder.shape},"
         remedy = "Use the module, its settings and the kind of records that made this model."
         with running_users_code(what, remedy):
             inputs = sample_inputs(encoder.shape, encoder.dtype)

@@ -25,8 +25,8 @@ from entangle.weights.subtrees import Search
 
 MISSING_INITIAL = (
     "Rewinding needs the weights that training started from. Pass them as --initial=PATH; or "
-    "--initial=seed:N, if they were module.init(jax.random.key(N), ...); or --initial=fresh, to "
-    "rewind to a new random draw, which is not the paper's method."
+    "--initial=seed:N, if they came from module.init(jax.random.key(N), ...) or nnx.Rngs(N); or "
+    "--initial=fresh, to rewind to a new random draw, which is not the paper's method."
 )
 
 
@@ -140,7 +140,7 @@ def _collect(search: Search, choice: str, shapes: Variables, fallback: Variables
         else:
             raise UsageError(
                 f"{search.name} has the model's weights, but not its {kind}. Save or pass both, "
-                f"as {{'params': ..., {kind!r}: ...}}."
+                f"as {{'params': ..., {kind!r}: ...}} or as the whole of nnx.state(model)."
             )
     return variables
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from entangle.errors import UsageError
 from entangle.messages import Notice, note, some
@@ -38,7 +39,8 @@ def flatten(tree: PyTree) -> Leaves:
     """Names the leaves of any pytree, or of a plain object that has `params`."""
     if jax.tree_util.all_leaves([tree]) and hasattr(tree, "params"):
         tree = vars(tree)
-    return {_unboxed(name): leaf for name, leaf in _walk(tree, ())}
+    leaves = {_unboxed(name): leaf for name, leaf in _walk(tree, ())}
+    return {name: leaf for name, leaf in leaves.items() if not _is_of_a_stream(name, leaves)}
 
 
 def below(leaves: Leaves, place: Name) -> Leaves:
@@ -55,12 +57,20 @@ def is_numeric(leaf: object) -> bool:
 
 
 def _walk(node: PyTree, name: Name) -> Iterator[tuple[Name, PyTree]]:
+    if isinstance(node, nnx.Module):  # As a pytree, it would list a shared layer twice.
+        node = nnx.state(node)
     if isinstance(node, Mapping):  # JAX would sort the keys, and they may be of mixed types.
         for key, child in node.items():
             yield from _walk(child, name + parse(str(key)))
         return
     for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda each: each is not node):
         yield from _walk(child, name + _parts(path)) if path else [(name, child)]
+
+
+def _is_of_a_stream(name: Name, leaves: Leaves) -> bool:
+    """Whether a leaf is the key or the count of an NNX random stream, which is never needed."""
+    pair = {(*name[:-1], "key"), (*name[:-1], "count")}
+    return name in pair and all(each in leaves and trees.is_integer(leaves[each]) for each in pair)
 
 
 def _parts(path: jax.tree_util.KeyPath) -> Name:
