@@ -19,7 +19,7 @@ from entangle.models.network import MODE_NAMES, arguments
 from entangle.numerics import trees
 from entangle.types import Array, PyTree, Variables
 
-Build = Callable[..., nnx.Module]
+Build = Callable[..., PyTree]
 Path = tuple[str, ...]
 
 #: The last has all that is neither a weight, a batch statistic nor a random stream.

@@ -40,7 +40,7 @@ def imported(name: str) -> object:
         sys.path.pop()
 
 
-def arguments(module: Callable[..., object], *, training: bool) -> dict[str, bool]:
+def arguments(module: nn.Module, *, training: bool) -> dict[str, bool]:
     """The arguments that give the mode to the module's `__call__`."""
     accepted = inspect.signature(module.__call__).parameters
     return {name: on == training for name, on in MODE_NAMES.items() if name in accepted}

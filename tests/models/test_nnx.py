@@ -231,11 +231,15 @@ def test_other_state_is_kept_and_never_trained():
     assert state["state"]["calls"] == 1
 
 
-def test_the_attacks_on_weights_read_what_they_do_in_a_linen_twin(trained):
-    model = architecture(Net)
+def dense_layers(model):
     data = Data((X, Y), (X, Y), (X, Y))
     workload = types.SimpleNamespace(network=model.network, shapes=model.shapes, data=data)
-    layers = weights.dense_layers(workload)
+    return weights.dense_layers(workload)
+
+
+def test_the_attacks_on_weights_read_what_they_do_in_a_linen_twin(trained):
+    model = architecture(Net)
+    layers = dense_layers(model)
     assert layers == [
         weights.DenseLayer(("layers", "0", "kernel"), 12, 8, on_vectors=True, is_public=False),
         weights.DenseLayer(("head", "kernel"), 8, 3, on_vectors=True, is_public=False),
@@ -250,6 +254,15 @@ def test_the_attacks_on_weights_read_what_they_do_in_a_linen_twin(trained):
     ours = read(model.network, tuple(layer.path for layer in layers), *ends)
     paths = ("first", "kernel"), ("head", "kernel")
     assert_close(ours, read(Network(Twin()), paths, *map(for_twin, ends)))
+
+
+class Recomputed(Net):
+    def __call__(self, x):
+        return self.head(nnx.remat(lambda layer, x: layer(x))(self.layers[0], x))
+
+
+def test_a_layer_inside_a_transformation_is_passed_over():
+    assert [layer.path for layer in dense_layers(architecture(Recomputed))] == [("head", "kernel")]
 
 
 @pytest.mark.parametrize("form", ["live", "state", "pure", "manager"])
@@ -357,6 +370,8 @@ def test_a_live_model_is_protected_and_served_and_stays_as_it_was(trained, tmp_p
         nnx.replace_by_pure_dict(state, collection)
     nnx.update(own, state)
     assert_close(model.predict_proba(X), nnx.softmax(evaluated(own, X)))
+    exported = jax.export.deserialize(model.export(tmp_path / "x", format="stablehlo").read_bytes())
+    assert_close(exported.call(X), model.predict_proba(X))
     assert not np.allclose(own.head.kernel[...], trained.head.kernel[...])
     assert_close(values_of(trained), before)
     assert not trained.drop.deterministic
