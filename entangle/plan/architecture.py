@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from entangle.data.limits import require_memory
@@ -204,6 +205,7 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
         refuse_probabilities(network, shapes, dataset.inputs[:8])
     if isinstance(network.module, FromNNX):
         nnx_checks.require_own_start(network.module)
+    if isinstance(network.module, FromNNX | nnx.bridge.ToLinen):
         drawn = network.to_module(_draw(np.random.default_rng(0), shapes))
         nnx_checks.require_evaluation(network.module, drawn, dataset.inputs[:8])
     start = None

@@ -4,13 +4,14 @@ Linen draws every model's weights itself, and raises if evaluation is random or 
 NNX leaves all of that to the user.
 """
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from entangle.errors import UsageError
 from entangle.models.from_nnx import FromNNX
-from entangle.models.network import MODE_NAMES, as_floats
+from entangle.models.network import MODE_NAMES, arguments, as_floats
 from entangle.models.own import NNX_FORMS
 from entangle.types import Array, PyTree, Variables
 
@@ -35,15 +36,16 @@ def require_own_start(module: FromNNX) -> None:
         )
 
 
-def require_evaluation(module: FromNNX, variables: Variables, inputs: np.ndarray) -> None:
+def require_evaluation(module: nn.Module, variables: Variables, inputs: np.ndarray) -> None:
     """Raises if dropout or BatchNorm stays in training mode when the model is evaluated."""
+    mode: dict[str, PyTree] = arguments(module, training=False)
 
     @jax.jit
     def evaluate(variables: Variables, inputs: Array, key: Array) -> PyTree:
         logits, updated = module.apply(
-            variables, as_floats(inputs), train=False, rngs={"dropout": key}, mutable="batch_stats"
+            variables, as_floats(inputs), rngs={"dropout": key}, mutable="batch_stats", **mode
         )
-        return logits.astype(jnp.float32), updated.get("batch_stats")
+        return logits.astype(jnp.float32), nn.unbox(updated).get("batch_stats")
 
     logits, statistics = evaluate(variables, inputs, jax.random.key(0))
     again, _ = evaluate(variables, inputs, jax.random.key(1))
@@ -55,5 +57,6 @@ def require_evaluation(module: FromNNX, variables: Variables, inputs: np.ndarray
         fault = "gives random outputs" if is_random else "updates its batch statistics"
         raise UsageError(
             f"model.module {fault} in evaluation mode. Let its layers follow eval(), or give "
-            f"__call__ an argument for the mode, named one of: {', '.join(MODE_NAMES)}."
+            f"__call__ an argument for the mode, named one of: {', '.join(MODE_NAMES)}. "
+            f"In place of nnx.bridge.to_linen, which sets no mode, give {NNX_FORMS}."
         )

@@ -316,7 +316,12 @@ def restored(rngs):
     return model
 
 
+def normalized(rngs):
+    return nnx.Sequential(linear(rngs), nnx.BatchNorm(3, rngs=rngs))
+
+
 REFUSED = {
+    "bridged": (nnx.bridge.to_linen(normalized), "updates its batch statistics.*to_linen"),
     "built": (lambda: linear(nnx.Rngs(0)), "already built.*lambda rngs"),
     "own seed": (lambda rngs: linear(nnx.Rngs(0)), "same weights whatever its rngs"),
     "restored": (restored, "same weights whatever its rngs"),
