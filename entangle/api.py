@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import flax.linen as nn
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
@@ -15,6 +14,7 @@ from entangle.data.arrays import read_npz
 from entangle.data.outputs import check_outputs
 from entangle.measure import saved_outputs
 from entangle.messages import errors_naming
+from entangle.models.own import OwnModule
 from entangle.progress import say
 from entangle.release import audit as auditing
 from entangle.release import protect as protecting
@@ -35,7 +35,7 @@ def run_study(
     config: ConfigDict | None = None,
     *,
     data: Source | None = None,
-    module: nn.Module | None = None,
+    module: OwnModule | None = None,
     workdir: PathLike | None = None,
     arms: Sequence[str] | None = None,
 ) -> Json:
@@ -46,7 +46,7 @@ def run_study(
             tries each value, and a tuple of seeds gives one pooled result.
         data: `(inputs, labels)` or a source, in place of `data.source`. A third array says whose
             record each is, as `data.group` does.
-        module: A Flax linen module, in place of `model.module`.
+        module: A linen module or what builds an NNX one, in place of `model.module`.
         workdir: Keeps the report and all finished work. By default, nothing is kept.
         arms: The names of the only arms to audit. By default, all of the config's.
 
@@ -152,7 +152,7 @@ def protect(
     *,
     data: Source | None = None,
     held_out: Source | float | None = None,
-    module: nn.Module | None = None,
+    module: OwnModule | None = None,
     checkpoint: PathLike | PyTree = None,
     initial: PathLike | PyTree = None,
     arm: str | None = None,
@@ -168,7 +168,7 @@ def protect(
         config: From `default_config()`, which is also the default.
         data: The model's training set, as `(inputs, labels)` or a source.
         held_out: Records that it never trains on, likewise, or a share of `data` to set aside.
-        module: A Flax linen module, in place of `model.module`.
+        module: A linen module or what builds an NNX one, in place of `model.module`.
         checkpoint: The trained variables, a train state, or the path of either, which may end in
             `#subtree`. By default, the model is trained first.
         initial: The variables that training started from, their path, `"seed:N"` or `"fresh"`.
@@ -209,7 +209,7 @@ def ship(
     *,
     arm: str | None = None,
     data: Source | None = None,
-    module: nn.Module | None = None,
+    module: OwnModule | None = None,
     held_out: float = shipping.DEFAULT_HELD_OUT,
 ) -> LoadedModel:
     """Trains the model to ship by the recipe that a study audited, as `entangle ship` does.
@@ -250,7 +250,7 @@ def audit_model(
     *,
     members: Source | None = None,
     non_members: Source | None = None,
-    module: nn.Module | None = None,
+    module: OwnModule | None = None,
     shadows: PathLike | bool | None = None,
     arm: str | None = None,
     data: Source | None = None,
@@ -271,7 +271,7 @@ def audit_model(
         members: Records that it trained on: a DataFrame, `(inputs, labels)` or a source. By
             default, `data.source`. Given its study's data, a shipped model knows which those are.
         non_members: Like records that it never trained on. A shipped model has its held-out ones.
-        module: A Flax linen module, in place of `model.module`.
+        module: A linen module or what builds an NNX one, in place of `model.module`.
         shadows: False to train none, or the workdir of a study of the same recipe, whose models
             then serve.
         arm: That study's arm. By default, the folder's own, or the search's choice.
@@ -309,7 +309,7 @@ def audit_model(
     return results.to_json()
 
 
-def _code(config: ConfigDict | None, module: nn.Module | None) -> ConfigDict | None:
+def _code(config: ConfigDict | None, module: OwnModule | None) -> ConfigDict | None:
     return None if config is None and module is None else with_module(config, module)
 
 

@@ -17,6 +17,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
+from flax.core.tracers import current_trace
 from flax.linen.module import InterceptorContext
 from flax.traverse_util import flatten_dict
 
@@ -25,6 +26,7 @@ from entangle.audit.queries import BATCH_SIZE
 from entangle.engine.stages import Data, Model, Procedure, Workload
 from entangle.models import ALL_MODELS
 from entangle.models.family import Family
+from entangle.models.from_nnx import FromNNX
 from entangle.models.network import Network, as_floats, sample_inputs
 from entangle.numerics import losses, trees
 from entangle.numerics.convolutions import fast_in_loops
@@ -76,10 +78,6 @@ def dense_layers(workload: Workload) -> list[DenseLayer]:
     def watch(variables: Variables, frozen: Variables | None, inputs: Array) -> None:
         trained = flatten_dict(variables["params"])
         for path, given in _run_watched(network.holding(frozen), variables, inputs)[1].items():
-            try:
-                given = given + 0
-            except jax.errors.UnexpectedTracerError:  # It is inside `nn.scan` or `nn.remat`.
-                continue
             is_by_record = given.ndim > 1 and len(given) == len(inputs)
             if path in trained and trained[path].ndim == 2 and is_by_record:
                 features, units = _kernel_of(variables, path).shape
@@ -113,6 +111,7 @@ def _run_watched(
     `added` goes onto some layers' outputs, so that a gradient can be taken there.
     """
     given: dict[KernelPath, Array] = {}
+    outermost = current_trace()
 
     def watch(
         call: Callable[..., PyTree], args: tuple, kwargs: dict, context: InterceptorContext
@@ -126,9 +125,13 @@ def _run_watched(
         elif isinstance(module, Family) and method == "linear":
             path = (f"{args[0]}.weight",)
             layer_inputs = args[1]
+        elif isinstance(module, FromNNX) and method == "linear":
+            path = (*args[0], "kernel")
+            layer_inputs = args[1]
         else:
             return outputs
-        if path in given:
+        # No value can leave a transformation such as `scan` or `remat`.
+        if path in given or current_trace() != outermost:
             return outputs
         given[path] = layer_inputs
         if added and path in added:

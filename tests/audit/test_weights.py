@@ -90,7 +90,7 @@ def test_the_layers_are_found_in_order_and_those_that_cannot_be_watched_are_pass
     assert found == [("Dense_0", 64, 64, True, False), ("Dense_1", 64, 3, True, False)]
     assert [each.is_public for each in layers_of(FixedStart())] == [True, False]
     hidden = nn.Sequential([nn.remat(nn.Dense)(4), nn.Dense(3)])
-    assert layers_of(hidden)[-1].units == 3
+    assert [each.units for each in layers_of(hidden)] == [3]
 
 
 def test_the_regression_leaves_out_the_first_layers_to_fit_in_memory():
