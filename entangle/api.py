@@ -76,7 +76,7 @@ def pool(
     config: ConfigDict | None = None,
     *,
     data: Source | None = None,
-    module: nn.Module | None = None,
+    module: OwnModule | None = None,
     workdir: PathLike | None = None,
 ) -> Json:
     """Pools finished studies that differ only in their seed, as `entangle pool` does.

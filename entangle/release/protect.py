@@ -30,6 +30,7 @@ from entangle.progress import say
 from entangle.release import records, training
 from entangle.release.records import Roles
 from entangle.release.training import Preprocessed
+from entangle.report import cautions
 from entangle.results import ArmResult, LeakageChange, OneModel, Protected, Role, as_json
 from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import EVERY_FIELD, Settings
@@ -103,6 +104,7 @@ def plan_protection(
     further = None if isinstance(held_out, int | float) else held_out
     task = loading.load_task(settings, data, statistics=statistics, beside=further)
     loading.require_people(task)
+    source = loading.name_of(settings, data)
     if tuned:
         task, assumed = hub.with_its_classes(task, tuned)
         notices += assumed
@@ -114,7 +116,7 @@ def plan_protection(
     if is_trained:
         model = own_architecture(wanted, task) or shared_model
         trained = reader.load(checkpoint, model, "The checkpoint", notices=notices)
-        notices += hub.blind_spots(task)
+        notices += records.said_of(source, hub.blind_spots(task))
         if tuned:
             notices += hub.doubts(tuned, model, task)
         task, units = task.as_seen_by(model.network, trained)
@@ -128,7 +130,8 @@ def plan_protection(
             roles, doubts = records.with_members(
                 settings, read.task, held_out, is_trained, privately=bool(read.noisy)
             )
-            doubts = [*(each for each in read.task.dataset.notices if each.is_warning), *doubts]
+            warnings = (each for each in read.task.dataset.notices if each.is_warning)
+            doubts = [*records.said_of(source, warnings), *doubts]
         counts = read.counts(roles)
         planner = Planner(settings, scenarios.METHODS, read.task, model, roles.data, counts)
         return planner, roles, doubts
@@ -151,7 +154,6 @@ def plan_protection(
     _require_usable(planned, roles)
     of_shadows = _plan_shadows(settings, wanted, planned, roles) if shadows else None
     options = Options.of(settings, () if of_shadows else flags)
-    source = loading.name_of(settings, data)
     notices += _refuse_unused(settings, planner, wanted, planned, flags)
     given = _given(planned, trained, initial, notices)
     return Protection(
@@ -316,8 +318,10 @@ def _summary(protection: Protection, store: MemoryStore) -> Protected:
     sizes = {"test": roles.test.size, "train": roles.members.size}
     config = protection.settings.resolved()
     config["data"]["source"] = protection.source
-    # The cautions are published, so none may quote the held-out rows.
-    notices = [*doubts, *(each for each in protection.notices if records.SOURCE not in each.fields)]
+    # The cautions are published, so what can quote a record is retold without its words.
+    notices = [*doubts, *protection.notices]
+    said = [each.text for each in notices if records.SOURCE not in each.fields]
+    said += cautions.meanings([each for each in notices if records.SOURCE in each.fields])
     return Protected(
         format=FORMAT,
         arm=arm.settings.name,
@@ -329,7 +333,7 @@ def _summary(protection: Protection, store: MemoryStore) -> Protected:
         before={name: estimate.interval() for name, estimate in before.items()},
         after={name: estimate.interval() for name, estimate in after.items()},
         change={name: (after[name] - before[name]).interval() for name in before},
-        cautions=[*(notice.text for notice in notices), *training.cautions_about(arm)],
+        cautions=[*said, *training.cautions_about(arm)],
         classes=task.class_names,
         encoding=list(task.dataset.encoding),
         config=config,

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import numbers
 import secrets
+from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -24,7 +25,7 @@ DEFAULT_HELD_OUT = 0.1
 TEST_WITHOUT_MEMBERS = 0.2
 #: In a table, up to this share of records can equal others by chance, and change no figure much.
 _CHANCE_TWINS = 0.02
-#: The field of a notice that comes from reading a further table, and so can quote its cells.
+#: The field of a notice that comes from reading records, and so can quote them.
 SOURCE = "source"
 _SHIPPING_STREAM = 5
 
@@ -110,12 +111,18 @@ def read_like(settings: Settings, given: Source, like: Task) -> tuple[Task, list
         task.dataset = dataclasses.replace(task.dataset, people=people)
     task, notices = task.in_terms_of(like.answers)
     if like.dataset.layout:  # Such as the categories that the model has never seen.
-        source = loading.name_of(settings, given)
-        for notice in task.dataset.notices:
-            text = f"In {source}: {notice.text}"
-            fields = notice.fields | {SOURCE: source}
-            notices.append(dataclasses.replace(notice, text=text, fields=fields))
+        notices += said_of(loading.name_of(settings, given), task.dataset.notices)
     return task, notices
+
+
+def said_of(source: str, notices: Iterable[Notice]) -> list[Notice]:
+    """Marks notices as being about the records in a source, so that no folder publishes them."""
+    return [
+        dataclasses.replace(
+            notice, text=f"In {source}: {notice.text}", fields=notice.fields | {SOURCE: source}
+        )
+        for notice in notices
+    ]
 
 
 def overlap(members: AuditedRecords, others: AuditedRecords) -> list[Notice]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from entangle import files
 from entangle.measure.assessment import Assessment, Blindness, Untested
-from entangle.messages import counted
+from entangle.messages import Notice, counted
 from entangle.report import wording
 from entangle.report.additions import Additions
 from entangle.results import (
@@ -170,11 +170,16 @@ def doubts(assessment: Assessment) -> list[str]:
     return [notice.text for notice in (*assessment.doubts, *assessment.learning_doubts)]
 
 
+def meanings(notices: Iterable[Notice]) -> list[str]:
+    """Retells the warnings of known kinds without their words, which can quote the data."""
+    codes = {notice.code for notice in notices if notice.is_warning}
+    return [meaning for code, meaning in _MEANINGS.items() if code in codes]
+
+
 def plain_doubts(assessment: Assessment) -> list[str]:
-    """The warnings about the input, retold without their words. Unknown kinds are counted."""
-    codes = [notice.code for notice in assessment.doubts]
-    known = [meaning for code, meaning in _MEANINGS.items() if code in codes]
-    others = sum(code not in _MEANINGS for code in codes)
+    """The `meanings` of the warnings about the input. Unknown kinds are counted."""
+    known = meanings(assessment.doubts)
+    others = sum(notice.code not in _MEANINGS for notice in assessment.doubts)
     if not others:
         return known
     count = counted(others, "further warning" if known else "warning")

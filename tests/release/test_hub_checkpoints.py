@@ -24,13 +24,24 @@ def config_for(base, **rewind):
     return config
 
 
-def test_an_adapter_is_rewound_to_the_assumed_start_and_saved_as_an_adapter(hub, tmp_path):
+def test_an_adapter_is_rewound_to_the_assumed_start_and_saved_as_an_adapter(hub, tmp_path, capsys):
     config = config_for(hub / "llama/base", rate=0.5)
     theirs = hub / "llama/adapter"
     config.data.length = 8
+    records = [{"text": text, "Madeup Person7": "a remark that is in no text"} for text in WORDS]
+    texts = tmp_path / "texts.jsonl"
+    texts.write_text("\n".join(map(json.dumps, records[:50])))
     summary = entangle.protect(
-        tmp_path / "out", config, data=WORDS[:50], held_out=WORDS[50:], checkpoint=theirs
+        tmp_path / "out",
+        config,
+        data=tmp_path / "texts.jsonl",
+        held_out=WORDS[50:],
+        checkpoint=theirs,
     )
+    # A field's name can be private, so the folder says only that something was not read.
+    assert "Madeup" in "".join(capsys.readouterr())
+    assert "Madeup" not in (tmp_path / "out/protect.json").read_text()
+    assert "Some fields or turns of the texts never reached the model." in summary["cautions"]
     before, after = (
         load_file(folder / "adapter_model.safetensors")
         for folder in (theirs, tmp_path / "out/adapter")
