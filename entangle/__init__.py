@@ -8,11 +8,13 @@ from entangle.entanglement import entanglement_statistics
 from entangle.errors import UsageError
 from entangle.masks import freeze, rewind, rewind_finetune, top_fraction
 from entangle.scores import (
+    gap_scores,
     learnability_scores,
     magnitude_scores,
     movement_scores,
     privacy_scores,
     random_scores,
+    saliency_scores,
     synflow_scores,
 )
 
@@ -53,6 +55,7 @@ __all__ = [
     "default_config",
     "entanglement_statistics",
     "freeze",
+    "gap_scores",
     "learnability_scores",
     "load",
     "magnitude_scores",
@@ -65,6 +68,7 @@ __all__ = [
     "rewind",
     "rewind_finetune",
     "run_study",
+    "saliency_scores",
     "ship",
     "synflow_scores",
     "top_fraction",

@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Annotated, ClassVar
 
-import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
 
 from entangle import scores
-from entangle.components import AMOUNT, COUNT, FILLED_IN, FRACTION, Component, Trait, one_of
-from entangle.numerics import losses, trees
+from entangle.components import AMOUNT, COUNT, FILLED_IN, FLAG, FRACTION, Component, Trait, one_of
+from entangle.numerics import losses, saliency, trees
 from entangle.types import ApplyFn, Array, Examples, PyTree
 
 
@@ -72,6 +70,8 @@ class Score(Component):
 
     Attributes:
         cost: Roughly how many epochs of plain training it costs.
+        uses_reference: Set it on the class if the score reads the reference set's labels. Those
+            records then get an audit of their own.
 
     Example:
         >>> import entangle, jax
@@ -84,10 +84,15 @@ class Score(Component):
     """
 
     cost: ClassVar[float] = 0.0
+    uses_reference: ClassVar[bool] = False
 
     def __call__(self, given: ScoreInputs) -> PyTree:
         """Returns one score for each weight, in a pytree shaped like `given.params`."""
         raise NotImplementedError("a score must define __call__(self, given)")
+
+    def leaving_out(self, values: PyTree) -> PyTree:
+        """Puts an array of False in place of each array whose weights are never to be picked."""
+        return values
 
 
 class FunctionScore(Score):
@@ -99,13 +104,30 @@ class FunctionScore(Score):
         return self.function(given)
 
 
-class _FromGradients(Score):
+class _BuiltIn(Score):
+    """One of our scores. A study has checked its model and targets, so these check nothing.
+
+    Attributes:
+        skip_biases: Whether the biases are left out, so that they are never picked.
+    """
+
+    skip_biases: Annotated[bool | None, FLAG] = dataclasses.field(default=None, kw_only=True)
+
+    def leaving_out(self, values: PyTree) -> PyTree:
+        return trees.without_biases(values) if self.skip_biases else values
+
+
+class _FromGradients(_BuiltIn):
     batch_size: Annotated[int, COUNT] = 256
     reduce: Annotated[scores.Reduce, one_of("batch", "example")] = "batch"
     chunk_size: Annotated[int, COUNT] = 16
 
     def ignored_settings(self) -> tuple[str, ...]:
         return ("chunk_size",) if self.reduce == "batch" else ()
+
+    @property
+    def _chunks(self) -> int | None:
+        return self.chunk_size if self.reduce == "example" else None
 
 
 class Privacy(_FromGradients):
@@ -118,6 +140,7 @@ class Privacy(_FromGradients):
         batch_size: How many records a step takes from each set.
         reduce: Whether the absolute value is taken of each `batch`, or of each `example`.
         chunk_size: With `reduce="example"`, how many gradients are held at once.
+        kl_direction: `forward`, the default, is KL(initial model ‖ copy). Or `reverse`.
     """
 
     cost = 5.0
@@ -125,22 +148,22 @@ class Privacy(_FromGradients):
     steps: Annotated[int, COUNT] = struct.field(pytree_node=True, default=30)
     unlearning: Annotated[float, FRACTION] = 0.7
     learning_rate: Annotated[float, AMOUNT] = 0.01
+    kl_direction: Annotated[scores.Direction | None, one_of("forward", "reverse")] = None
 
     def __call__(self, given: ScoreInputs) -> PyTree:
-        return scores.privacy_scores(
+        keep = saliency.Supervised(given.apply_fn)
+        forget = saliency.Divergence(
+            given.apply_fn, given.init_apply_fn, is_reversed=self.kl_direction == "reverse"
+        )
+        return saliency.unlearn(
             given.key,
-            given.apply_fn,
+            saliency.Unlearning(keep, forget, self.batch_size, self._chunks),
             given.params,
             given.init_params,
-            given.data.members,
-            given.data.reference[0],
-            steps=self.steps,
-            unlearning=self.unlearning,
-            learning_rate=self.learning_rate,
-            batch_size=self.batch_size,
-            reduce=self.reduce,
-            chunk_size=self.chunk_size,
-            init_apply_fn=given.init_apply_fn,
+            (given.data.members, given.data.reference[0]),
+            self.steps,
+            self.unlearning,
+            self.learning_rate,
         )
 
 
@@ -150,59 +173,75 @@ class Learnability(_FromGradients):
     cost = 1.0
 
     def __call__(self, given: ScoreInputs) -> PyTree:
-        return scores.learnability_scores(
+        sums, _ = saliency.total(
             given.key,
-            given.apply_fn,
+            saliency.Supervised(given.apply_fn),
             given.params,
             given.data.members,
-            batch_size=self.batch_size,
-            reduce=self.reduce,
-            chunk_size=self.chunk_size,
+            self.batch_size,
+            saliency.Saliency(self._chunks),
+        )
+        return sums
+
+
+class Gap(_BuiltIn):
+    """How far rewinding a weight closes the gap in the audit's signal, as in `gap_scores`.
+
+    Attributes:
+        batch_size: How many records are read at a time.
+    """
+
+    cost = 2.0
+    uses_reference = True
+
+    batch_size: Annotated[int, COUNT] = 256
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        return saliency.gap(
+            saliency.Supervised(given.apply_fn, default=losses.signal),
+            given.params,
+            given.init_params,
+            given.data.members,
+            given.data.reference,
+            self.batch_size,
         )
 
 
-class Fisher(Score):
+class Fisher(_BuiltIn):
     """The mean square of the members' gradients, which is the empirical Fisher information."""
 
     cost = 10.0
 
     def __call__(self, given: ScoreInputs) -> PyTree:
-        def loss(params: PyTree, example: Examples) -> Array:
-            return losses.ordinary(given.apply_fn(params, example[0][None])[0], example[1])
-
-        def add(total: PyTree, example: Examples) -> tuple[PyTree, None]:
-            gradient = jax.grad(loss)(given.params, example)
-            return jax.tree.map(lambda before, g: before + g**2, total, gradient), None
-
-        total, _ = jax.lax.scan(add, optax.tree.zeros_like(given.params), given.data.members)
-        return optax.tree.scale(1 / trees.length(given.data.members), total)
+        loss_fn = saliency.Supervised(given.apply_fn)
+        return saliency.fisher(loss_fn, given.params, given.data.members)
 
 
-class Movement(Score):
+class Movement(_BuiltIn):
     """How far training moved a weight."""
 
     def __call__(self, given: ScoreInputs) -> PyTree:
         return scores.movement_scores(given.params, given.init_params)
 
 
-class Magnitude(Score):
+class Magnitude(_BuiltIn):
     """How large a weight is."""
 
     def __call__(self, given: ScoreInputs) -> PyTree:
         return scores.magnitude_scores(given.params)
 
 
-class SynFlow(Score):
+class SynFlow(_BuiltIn):
     """How strong the paths through a weight are, as in `synflow_scores`."""
 
     requires = (Trait.REAL_INPUTS,)
 
     def __call__(self, given: ScoreInputs) -> PyTree:
-        inputs = jnp.ones((1, *given.data.input_shape))
-        return scores.synflow_scores(given.apply_fn, given.params, inputs)
+        ones = jnp.ones((1, *given.data.input_shape))
+        return saliency.flow(given.apply_fn, given.params, ones)
 
 
-class Random(Score):
+class Random(_BuiltIn):
     """A random number for each weight: the control for every other score."""
 
     def __call__(self, given: ScoreInputs) -> PyTree:
@@ -213,6 +252,7 @@ class Random(Score):
 SCORES: dict[str, type[Score]] = {
     "privacy": Privacy,
     "learnability": Learnability,
+    "gap": Gap,
     "fisher": Fisher,
     "movement": Movement,
     "magnitude": Magnitude,

@@ -4,19 +4,25 @@ A *member* is a record that the model was trained on, and a weight *leaks* if it
 tell members from other records. Every function here returns one non-negative number for each
 weight, in a pytree shaped like the parameters.
 
-`apply_fn(params, inputs)` must return a batch's logits in evaluation mode. In training mode,
-BatchNorm mixes the examples of a batch, and per-example gradients come out wrong.
+`apply_fn(params, inputs)` must return a batch's logits in evaluation mode. BatchNorm and dropout in
+training mode are refused.
 
-A model with one output and float labels is a regression. Half the squared error then takes the
-place of both the cross-entropy and the KL divergence.
+The default loss is the softmax cross-entropy. A model with one output and float labels is a
+regression, where half the squared error takes the place of both that and the KL divergence. Other
+targets, such as multi-hot ones, are refused unless you pass `loss=`. Where `jit` or `vmap` hides
+their values, their scores are NaN.
+
+Records are a pytree of arrays with a row for each record, or an iterable of such batches, which is
+read one batch at a time. A list or tuple that could be either is read in the way that the model
+takes, and is refused if the model takes both. Scores are sharded as the parameters are.
 
 An integer array among the parameters, such as a table of indices, is not a weight. In place of
-scores it gets an array of False, which `top_fraction` neither picks nor counts.
+scores it gets an array of False, which `top_fraction` neither picks nor counts. With `skip_biases`,
+so does each array whose name is `bias` or `b`, or ends in `_bias` or `.bias`.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +30,68 @@ import numpy as np
 import optax
 
 from entangle.errors import UsageError, unknown
-from entangle.numerics import losses, trees
-from entangle.numerics.convolutions import fast_in_loops
-from entangle.types import ApplyFn, Array, Examples, PyTree, Scalar
+from entangle.numerics import batches, losses, placement, saliency, score_checks, trees
+from entangle.numerics.saliency import Compare, LossFn
+from entangle.types import ApplyFn, Array, PyTree, Scalar
 
 Reduce = Literal["batch", "example"]
+Direction = Literal["forward", "reverse"]
+_BATCH_SIZE = 256
+
+
+def saliency_scores(
+    key: Array,
+    loss_fn: LossFn,
+    params: PyTree,
+    records: PyTree,
+    *,
+    batch_size: int = _BATCH_SIZE,
+    reduce: Reduce = "batch",
+    chunk_size: int = 16,
+    skip_biases: bool = False,
+) -> PyTree:
+    """Scores each weight by how much any loss depends on it.
+
+    The score is `|gradient * weight|` of a batch's mean loss, summed over the batches. It
+    estimates, to first order, how much the loss would change if the weight were set to zero.
+
+    Args:
+        key: A JAX random key, which shuffles one pytree of records into batches.
+        loss_fn: `loss_fn(params, batch)` returns one loss for each record, with the model in
+            evaluation mode. It may compare the records, as a contrastive loss does. Static under
+            `jit`.
+        params: The trained weights, as any pytree, such as an `nnx.State`.
+        records: A pytree of arrays with a row for each record. Or an iterable of such batches,
+            which are taken once, as they are given.
+        batch_size: How many records of one pytree go into a batch. Static under `jit`.
+        reduce: `"batch"` takes the absolute value of each batch's mean gradient. `"example"` takes
+            the mean of each record's absolute gradient. If the loss compares records, that costs a
+            pass through the whole batch for each. Static under `jit`.
+        chunk_size: With `reduce="example"`, how many per-example gradients are in memory at once.
+            Static under `jit`.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
+
+    Returns:
+        Non-negative scores, shaped and sharded like `params`.
+
+    Raises:
+        UsageError: If the loss does not give one number for each record, a Flax layer is in
+            training mode, an iterator is exhausted, or a setting is out of range.
+
+    Example:
+        The gradients of the two batches are 2 and -4, and the weight is 3.
+
+        >>> import entangle, jax, jax.numpy as jnp
+        >>> loss_fn = lambda weight, batch: weight * batch["x"]
+        >>> batches = iter([{"x": jnp.array([1.0, 3.0])}, {"x": jnp.array([-4.0])}])
+        >>> entangle.saliency_scores(jax.random.key(0), loss_fn, jnp.array(3.0), batches).tolist()
+        18.0
+    """
+    statistic = saliency.Saliency(_checked_chunk_size(batch_size, reduce, chunk_size))
+    records = score_checks.records_for("records", loss_fn, params, records)
+    _require_used(batch_size, records)
+    sums, _ = saliency.total(key, loss_fn, params, records, batch_size, statistic)
+    return _as_scores(params, sums, skip_biases)
 
 
 def privacy_scores(
@@ -36,16 +99,20 @@ def privacy_scores(
     apply_fn: ApplyFn,
     params: PyTree,
     init_params: PyTree,
-    members: Examples,
+    members: PyTree,
     reference: PyTree,
     *,
     steps: Scalar = 30,
     unlearning: Scalar = 0.7,
     learning_rate: Scalar = 0.01,
-    batch_size: int = 256,
+    batch_size: int = _BATCH_SIZE,
     reduce: Reduce = "batch",
     chunk_size: int = 16,
     init_apply_fn: ApplyFn | None = None,
+    loss: Compare | None = None,
+    divergence: Compare | None = None,
+    kl_direction: Direction = "forward",
+    skip_biases: bool = False,
 ) -> PyTree:
     """Scores each weight by how much it reveals about which records the model was trained on.
 
@@ -63,13 +130,15 @@ def privacy_scores(
             under `jit`.
         params: The trained weights.
         init_params: The weights that training started from.
-        members: The training set, as `(inputs, labels)`.
-        reference: Inputs of the same kind that are known not to be in the training set.
-        steps: How many SGD steps to take.
+        members: The training set, as `(inputs, labels)` or an iterable of such batches. Each step
+            takes the next batch of an iterable, which starts again if it is not an iterator.
+        reference: Inputs of the same kind that are known not to be in the training set, or an
+            iterable of batches of them.
+        steps: How many SGD steps to take. With an iterable, it is static under `jit`.
         unlearning: λ, the weight of the KL term, from 0 to 1.
         learning_rate: The size of the SGD steps.
-        batch_size: How many records a step draws from each set. A smaller set is used whole.
-            Static under `jit`.
+        batch_size: How many records a step draws from each set that is one pytree. A smaller set
+            is used whole. Static under `jit`.
         reduce: `"batch"` takes the absolute value of the batch's mean gradient, as the paper does.
             `"example"` takes the mean of each record's absolute gradient, so that opposite
             gradients do not cancel. Static under `jit`.
@@ -77,13 +146,21 @@ def privacy_scores(
             Static under `jit`.
         init_apply_fn: The function that runs `init_params`, if it needs other state than
             `apply_fn` closes over, such as the initial batch statistics. Static under `jit`.
+        loss: `loss(outputs, labels)` returns one loss for each record, in place of the
+            cross-entropy. Outputs and labels may then be any pytrees. Static under `jit`.
+        divergence: `divergence(initial_outputs, outputs)` returns one number for each record, in
+            place of the KL divergence. It is needed wherever the default loss would not do. Static
+            under `jit`.
+        kl_direction: `"reverse"` takes KL(copy ‖ initial model), and swaps the arguments of your
+            own `divergence`. Static under `jit`.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
 
     Returns:
         Non-negative scores, shaped like `params`. A higher score means that the weight leaks more.
 
     Raises:
-        UsageError: If the pytrees or labels do not match, a set is empty, or a setting is out of
-            range.
+        UsageError: If the pytrees or labels do not match, a set is empty, an iterator runs out,
+            the model is in training mode, or a setting is out of range.
 
     Example:
         No record has the third feature, so the weights that read it reveal nothing.
@@ -104,52 +181,70 @@ def privacy_scores(
         plain SGD and the default settings are Entangle's own choices.
     """
     trees.check_alike(params, init_params, "init_params")
-    reduction = _checked_reduction(batch_size, reduce, chunk_size)
-    _check_members(apply_fn, params, members)
-    if trees.length(reference) == 0:
-        raise UsageError("The reference set is empty. Pass inputs that the model never trained on.")
+    chunks = _checked_chunk_size(batch_size, reduce, chunk_size)
     if not isinstance(unlearning, jax.core.Tracer) and not 0 <= unlearning <= 1:
         raise UsageError(f"unlearning is {unlearning}, but must be from 0 to 1.")
-    numbers = steps, unlearning, learning_rate
-    models = apply_fn, init_apply_fn or apply_fn
-    sums = _privacy(models, reduction, key, params, init_params, members, reference, *numbers)
-    return _score_weights(lambda _, total: total, params, sums)
+    if kl_direction not in ("forward", "reverse"):
+        raise unknown("value of kl_direction", kl_direction, ("forward", "reverse"))
+    keep = saliency.Supervised(apply_fn, loss)
+    forget = saliency.Divergence(
+        apply_fn, init_apply_fn or apply_fn, divergence, kl_direction == "reverse"
+    )
+    unset = [name for name, own in (("loss=", loss), ("divergence=", divergence)) if not own]
+    members = score_checks.examples_for("members", keep, params, members, " and ".join(unset))
+    reference = score_checks.records_for(
+        "reference set",
+        lambda both, inputs: forget(both[0], both[1], inputs),
+        (init_params, params),
+        reference,
+    )
+    _require_used(batch_size, members, reference)
+    objective = saliency.Unlearning(keep, forget, batch_size, chunks)
+    sums = saliency.unlearn(
+        key, objective, params, init_params, (members, reference), steps, unlearning, learning_rate
+    )
+    return _as_scores(params, sums, skip_biases)
 
 
 def learnability_scores(
     key: Array,
     apply_fn: ApplyFn,
     params: PyTree,
-    members: Examples,
+    members: PyTree,
     *,
-    batch_size: int = 256,
+    batch_size: int = _BATCH_SIZE,
     reduce: Reduce = "batch",
     chunk_size: int = 16,
+    loss: Compare | None = None,
+    skip_biases: bool = False,
 ) -> PyTree:
     """Scores each weight by how much the model needs it to fit its training set.
 
-    The score is `|gradient * weight|` of the cross-entropy, summed over the batches of one
-    shuffled pass. It estimates, to first order, how much the loss would change if the weight were
-    set to zero.
+    This is `saliency_scores` of the training loss: `|gradient * weight|`, summed over the batches
+    of one shuffled pass.
 
     Args:
         key: A JAX random key, which shuffles the records.
         apply_fn: The model, as `apply_fn(params, inputs) -> logits`, in evaluation mode. Static
             under `jit`.
         params: The trained weights.
-        members: The training set, as `(inputs, labels)`.
-        batch_size: How many records are in a batch. Static under `jit`.
+        members: The training set, as `(inputs, labels)`. Or an iterable of such batches, which are
+            taken once, as they are given.
+        batch_size: How many records of one pytree go into a batch. Static under `jit`.
         reduce: `"batch"` takes the absolute value of each batch's mean gradient. `"example"` takes
             the mean of each record's absolute gradient. Static under `jit`.
         chunk_size: With `reduce="example"`, how many per-example gradients are in memory at once.
             Static under `jit`.
+        loss: `loss(outputs, labels)` returns one loss for each record, in place of the
+            cross-entropy. Outputs and labels may then be any pytrees. Static under `jit`.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
 
     Returns:
         Non-negative scores, shaped like `params`. A higher score means a more important weight.
 
     Raises:
-        UsageError: If the labels do not match the inputs or the model, or a setting is out of
-            range.
+        UsageError: If the labels do not match the inputs or the model, the model is in training
+            mode, or a setting is out of range.
 
     Example:
         >>> import entangle, jax, jax.numpy as jnp
@@ -162,13 +257,79 @@ def learnability_scores(
         Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
         Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
-    reduction = _checked_reduction(batch_size, reduce, chunk_size)
-    _check_members(apply_fn, params, members)
-    sums = _learnability(apply_fn, reduction, key, params, members)
-    return _score_weights(lambda _, total: total, params, sums)
+    statistic = saliency.Saliency(_checked_chunk_size(batch_size, reduce, chunk_size))
+    loss_fn = saliency.Supervised(apply_fn, loss)
+    members = score_checks.examples_for(
+        "members", loss_fn, params, members, None if loss else "loss="
+    )
+    _require_used(batch_size, members)
+    sums, _ = saliency.total(key, loss_fn, params, members, batch_size, statistic)
+    return _as_scores(params, sums, skip_biases)
 
 
-def movement_scores(params: PyTree, init_params: PyTree) -> PyTree:
+def gap_scores(
+    apply_fn: ApplyFn,
+    params: PyTree,
+    init_params: PyTree,
+    members: PyTree,
+    reference: PyTree,
+    *,
+    signal: Compare | None = None,
+    batch_size: int = _BATCH_SIZE,
+    skip_biases: bool = False,
+) -> PyTree:
+    """Scores each weight by how far rewinding it makes members look like other records.
+
+    Let g be the gradient of the gap between the mean signal φ on the members and that on the
+    reference set. The score is `max(0, (params - init_params) * g)`, which is, to first order, how
+    far rewinding the weight closes that gap.
+
+    It reads the reference labels, and so can expose them. It aims at the signal that most attacks
+    read, so distrust a gain that the attacks on other signals do not confirm.
+
+    Args:
+        apply_fn: The model, as `apply_fn(params, inputs) -> logits`, in evaluation mode. Static
+            under `jit`.
+        params: The trained weights.
+        init_params: The weights that training started from.
+        members: The training set, as `(inputs, labels)` or an iterable of such batches.
+        reference: Records that are known not to be in it, with their labels, in either form.
+        signal: `signal(outputs, labels)` returns φ for each record, higher for a better fit. By
+            default it is the audit's: the log-odds of the label or of a text's likelihood per
+            token, or minus the log of a regression's error. Static under `jit`.
+        batch_size: How many records of one pytree are read at a time. Static under `jit`.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
+
+    Returns:
+        Non-negative scores, shaped like `params`. A weight that narrows the gap gets 0.
+
+    Raises:
+        UsageError: If the pytrees or labels do not match, a set is empty, or the model is in
+            training mode.
+
+    Example:
+        Training moved both weights up. Only the first of them favors the member's label.
+
+        >>> import entangle, jax.numpy as jnp
+        >>> linear = lambda weights, inputs: inputs @ weights
+        >>> members = jnp.array([[3.0]]), jnp.array([0])
+        >>> reference = jnp.array([[1.0]]), jnp.array([0])
+        >>> trained, initial = jnp.array([[2.0, 1.0]]), jnp.zeros((1, 2))
+        >>> entangle.gap_scores(linear, trained, initial, members, reference).tolist()
+        [[4.0, 0.0]]
+    """
+    trees.check_alike(params, init_params, "init_params")
+    _checked_chunk_size(batch_size)
+    signal_fn = saliency.Supervised(apply_fn, signal, losses.signal)
+    unset = None if signal else "signal="
+    members = score_checks.examples_for("members", signal_fn, params, members, unset)
+    reference = score_checks.examples_for("reference set", signal_fn, params, reference, unset)
+    _require_used(batch_size, members, reference)
+    closed = saliency.gap(signal_fn, params, init_params, members, reference, batch_size)
+    return _as_scores(params, closed, skip_biases)
+
+
+def movement_scores(params: PyTree, init_params: PyTree, *, skip_biases: bool = False) -> PyTree:
     """Scores each weight by how far training moved it.
 
     It needs no data, which makes it a cheap baseline for `privacy_scores`.
@@ -176,6 +337,7 @@ def movement_scores(params: PyTree, init_params: PyTree) -> PyTree:
     Args:
         params: The trained weights.
         init_params: The weights that training started from.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
 
     Returns:
         `|params - init_params|`, shaped like `params`.
@@ -189,16 +351,18 @@ def movement_scores(params: PyTree, init_params: PyTree) -> PyTree:
         [0.0, 3.0]
     """
     trees.check_alike(params, init_params, "init_params")
-    return _score_weights(lambda now, then: jnp.abs(now - then), params, init_params)
+    moved = _of_weights(lambda now, then: jnp.abs(now - then), params, init_params)
+    return _as_scores(params, moved, skip_biases)
 
 
-def magnitude_scores(params: PyTree) -> PyTree:
+def magnitude_scores(params: PyTree, *, skip_biases: bool = False) -> PyTree:
     """Scores each weight by its absolute value.
 
     It needs no data, which makes it a cheap baseline for the other scores.
 
     Args:
         params: The trained weights.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
 
     Returns:
         `|params|`, shaped like `params`.
@@ -208,10 +372,12 @@ def magnitude_scores(params: PyTree) -> PyTree:
         >>> entangle.magnitude_scores(jnp.array([1.0, -2.0])).tolist()
         [1.0, 2.0]
     """
-    return _score_weights(jnp.abs, params)
+    return _as_scores(params, _of_weights(jnp.abs, params), skip_biases)
 
 
-def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
+def synflow_scores(
+    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, skip_biases: bool = False
+) -> PyTree:
     """Scores each weight by the strength of the paths from input to output that run through it.
 
     This is one round of SynFlow, a pruning score that needs no data. The model runs on an input of
@@ -221,7 +387,8 @@ def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
     Args:
         apply_fn: The model, as `apply_fn(params, inputs) -> logits`, in evaluation mode.
         params: The trained weights.
-        inputs: PyTree batch of inputs. Only its shape is used.
+        inputs: A batch of inputs, as any pytree. Only its shapes are used.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
 
     Returns:
         Non-negative scores, shaped like `params`.
@@ -239,13 +406,12 @@ def synflow_scores(apply_fn: ApplyFn, params: PyTree, inputs: Array) -> PyTree:
         Tanaka et al. (2020), "Pruning neural networks without any data by iteratively conserving
         synaptic flow", <https://arxiv.org/abs/2006.05467>.
     """
-    sizes = jax.tree.map(lambda w: w if trees.is_integer(w) else jnp.abs(w), params)
-    ones = jnp.ones((1, *inputs.shape[1:]))
-    flow = _gradient(lambda weights: apply_fn(weights, ones).sum(), sizes)
-    return _score_weights(lambda w, g: jnp.abs(g) * w, sizes, flow)
+    ones = jax.tree.map(lambda leaf: np.ones((1, *np.shape(leaf)[1:]), np.float32), inputs)
+    score_checks.traced(apply_fn, params, ones)
+    return _as_scores(params, saliency.flow(apply_fn, params, ones), skip_biases)
 
 
-def random_scores(key: Array, params: PyTree) -> PyTree:
+def random_scores(key: Array, params: PyTree, *, skip_biases: bool = False) -> PyTree:
     """Gives each weight a random score.
 
     This is the control: a score is only useful if the weights that it picks work better than
@@ -253,7 +419,8 @@ def random_scores(key: Array, params: PyTree) -> PyTree:
 
     Args:
         key: A JAX random key.
-        params: The weights. Only their structure and shapes are used.
+        params: The weights. Only their structure, shapes and shardings are used.
+        skip_biases: Leaves the biases out, so that they are never picked. Static under `jit`.
 
     Returns:
         Scores drawn uniformly from 0 to 1, shaped like `params`.
@@ -263,171 +430,58 @@ def random_scores(key: Array, params: PyTree) -> PyTree:
         >>> entangle.random_scores(jax.random.key(0), {"w": jnp.zeros((2, 3))})["w"].shape
         (2, 3)
     """
-    drawn = optax.tree.random_like(key, params, jax.random.uniform, jnp.float32)
-    return _score_weights(lambda _, score: score, params, drawn)
+
+    def draw(weights: Array, key: Array) -> Array:
+        drawn = jax.random.uniform(key, np.shape(weights), jnp.float32)
+        if isinstance(weights, jax.core.Tracer):
+            # Only a result that depends on the weights gets their sharding from the compiler.
+            return jnp.where(jnp.isnan(weights), jnp.nan, drawn)
+        return placement.like(drawn, weights)
+
+    drawn = jax.tree.map(draw, params, optax.tree.split_key_like(key, params))
+    return _as_scores(params, drawn, skip_biases)
 
 
-def _score_weights(score: Callable[..., Array], params: PyTree, *others: PyTree) -> PyTree:
-    """Maps `score` over the weights, and gives False for the integer arrays beside them."""
-    if all(map(trees.is_integer, jax.tree.leaves(params))):
-        return jax.tree.map(score, params, *others)
+def _of_weights(score: Callable[..., Array], params: PyTree, *others: PyTree) -> PyTree:
+    """Maps `score` over the weights, and leaves flags, which have no arithmetic, as they are."""
     return jax.tree.map(
-        lambda w, *rest: jnp.zeros(np.shape(w), bool) if trees.is_integer(w) else score(w, *rest),
-        params,
-        *others,
+        lambda w, *rest: w if jnp.result_type(w) == np.bool_ else score(w, *rest), params, *others
     )
 
 
-def _gradient(loss: Callable[..., Array | int], params: PyTree, *arguments: Array) -> PyTree:
-    """The gradient of `loss(params, *arguments)`, with zeros for integer arrays."""
-    return trees.zero_integers(jax.grad(loss, allow_int=True)(params, *arguments))
+def _as_scores(params: PyTree, values: PyTree, skip_biases: bool) -> PyTree:
+    """Shards the values as the weights are, with False for the arrays that are not to be picked."""
+    if not all(map(trees.is_integer, jax.tree.leaves(params))):
+        values = jax.tree.map(
+            lambda w, value: jnp.zeros_like(value, bool) if trees.is_integer(w) else value,
+            params,
+            values,
+        )
+    if skip_biases:
+        if not any(trees.is_bias(path) for path, _ in jax.tree.leaves_with_path(params)):
+            raise UsageError(
+                "skip_biases is set, but no array of params is named as a bias. Leave it out, or "
+                "put an array of False in place of the scores that are never to be picked."
+            )
+        values = trees.without_biases(values)
+    return jax.tree.map(placement.like, values, params)
 
 
-class _Reduction(NamedTuple):
-    batch_size: int
-    chunk_size: int | None  # None stands for reduce="batch".
-
-
-class _Term(NamedTuple):
-    """One part of an objective: `sum(weights * losses(params, batch))`."""
-
-    losses: Callable[[PyTree, PyTree], Array]
-    batch: PyTree
-    weights: Array
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _privacy(
-    models: tuple[ApplyFn, ApplyFn],
-    reduction: _Reduction,
-    key: Array,
-    params: PyTree,
-    init_params: PyTree,
-    members: Examples,
-    reference: PyTree,
-    steps: Scalar,
-    unlearning: Scalar,
-    learning_rate: Scalar,
-) -> PyTree:
-    apply_fn, init_apply_fn = map(fast_in_loops, models)
-
-    def divergences(params: PyTree, inputs: PyTree) -> Array:
-        logits = apply_fn(params, inputs)
-        counted = jnp.ones(logits.shape[:-1], bool)
-        if logits.ndim == 3 and getattr(inputs, "shape", None) == counted.shape:
-            counted = inputs >= 0
-        return jax.vmap(losses.divergence)(logits, init_apply_fn(init_params, inputs), counted)
-
-    def draw(key: Array, records: PyTree, share: Scalar) -> tuple[PyTree, Array]:
-        size = min(reduction.batch_size, trees.length(records))
-        chosen = jax.random.choice(key, trees.length(records), (size,), replace=False)
-        return trees.take(records, chosen), jnp.full(size, share / size)
-
-    def step(index: Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        params, total = state
-        keep_key, forget_key = jax.random.split(jax.random.fold_in(key, index))
-        keep = _Term(_example_losses(apply_fn), *draw(keep_key, members, 1 - unlearning))
-        forget = _Term(divergences, *draw(forget_key, reference, unlearning))
-        gradient, saliency = _saliency(params, [keep, forget], reduction.chunk_size)
-        moved = optax.apply_updates(params, optax.tree.scale(-learning_rate, gradient))
-        # Even a step of zero would round a large integer, by way of float32.
-        params = jax.tree.map(lambda w, new: w if trees.is_integer(w) else new, params, moved)
-        return params, optax.tree.add(total, saliency)
-
-    return jax.lax.fori_loop(0, steps, step, (params, _zeros(params)))[1]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _learnability(
-    apply_fn: ApplyFn, reduction: _Reduction, key: Array, params: PyTree, members: Examples
-) -> PyTree:
-    example_losses = _example_losses(fast_in_loops(apply_fn))
-
-    def add_batch(total: PyTree, drawn: tuple[Array, Array]) -> tuple[PyTree, None]:
-        rows, weights = drawn
-        term = _Term(example_losses, trees.take(members, rows), weights / weights.sum())
-        return optax.tree.add(total, _saliency(params, [term], reduction.chunk_size)[1]), None
-
-    order = jax.random.permutation(key, trees.length(members))
-    batches = _in_chunks(order, jnp.ones(len(order)), reduction.batch_size)
-    return jax.lax.scan(add_batch, _zeros(params), batches)[0]
-
-
-def _example_losses(apply_fn: ApplyFn) -> Callable[[PyTree, Examples], Array]:
-    return lambda params, batch: jax.vmap(losses.ordinary)(apply_fn(params, batch[0]), batch[1])
-
-
-def _saliency(params: PyTree, terms: list[_Term], chunk_size: int | None) -> tuple[PyTree, PyTree]:
-    """The objective's gradient, and |gradient * weight| under the chosen reduction."""
-    if chunk_size is None:
-        gradient = _gradient(lambda p: sum(t.weights @ t.losses(p, t.batch) for t in terms), params)
-        size = jax.tree.map(jnp.abs, gradient)
-    else:
-        sums = [_example_gradient_sums(params, term, chunk_size) for term in terms]
-        gradient, size = functools.reduce(optax.tree.add, sums)
-    return gradient, jax.tree.map(lambda g, w: g * jnp.abs(w), size, params)
-
-
-def _example_gradient_sums(params: PyTree, term: _Term, chunk_size: int) -> tuple[PyTree, PyTree]:
-    """The weighted sums of the examples' gradients, and of their absolute values."""
-
-    def example_loss(params: PyTree, row: Array, weight: Array) -> Array:
-        return weight * term.losses(params, trees.take(term.batch, row[None]))[0]
-
-    def add_chunk(sums: PyTree, chunk: tuple[Array, Array]) -> tuple[PyTree, None]:
-        gradients = jax.vmap(functools.partial(_gradient, example_loss, params))(*chunk)
-        both = gradients, jax.tree.map(jnp.abs, gradients)
-        return jax.tree.map(lambda total, part: total + part.sum(0), sums, both), None
-
-    chunks = _in_chunks(jnp.arange(len(term.weights)), term.weights, chunk_size)
-    return jax.lax.scan(add_chunk, (_zeros(params), _zeros(params)), chunks)[0]
-
-
-def _in_chunks(rows: Array, weights: Array, size: int) -> tuple[Array, Array]:
-    """Cuts rows and their weights into equal chunks, padding the last with rows of weight 0."""
-    size = min(size, len(rows))
-    filler = (0, -len(rows) % size)
-    return jnp.pad(rows, filler).reshape(-1, size), jnp.pad(weights, filler).reshape(-1, size)
-
-
-def _zeros(params: PyTree) -> PyTree:
-    """Zeros to add scores to, in at least float32 even for half-precision weights."""
-    return jax.tree.map(
-        lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, jnp.float32)), params
-    )
-
-
-def _checked_reduction(batch_size: int, reduce: str, chunk_size: int) -> _Reduction:
+def _checked_chunk_size(batch_size: int, reduce: str = "batch", chunk_size: int = 1) -> int | None:
+    """Returns None for `reduce="batch"`."""
     if reduce not in ("batch", "example"):
         raise unknown("value of reduce", reduce, ("batch", "example"))
     if batch_size < 1 or chunk_size < 1:
         raise UsageError("batch_size and chunk_size must be at least 1.")
-    return _Reduction(batch_size, chunk_size if reduce == "example" else None)
+    return chunk_size if reduce == "example" else None
 
 
-def _check_members(apply_fn: ApplyFn, params: PyTree, members: Examples) -> None:
-    if not isinstance(members, tuple | list) or len(members) != 2:
-        raise UsageError("members must be a pair, (inputs, labels).")
-    inputs, labels = members
-    if not trees.length(inputs) == len(labels) > 0:
-        raise UsageError(
-            f"members has {trees.length(inputs)} inputs and {len(labels)} labels. "
-            "Pass one label for each input, and at least one of each."
-        )
-    shape = jax.eval_shape(lambda p, x: apply_fn(p, x), params, inputs).shape
-    is_regression = shape == (*labels.shape, 1) and jnp.issubdtype(labels.dtype, jnp.floating)
-    if labels.shape == shape or is_regression:
+def _require_used(batch_size: int, *sets: PyTree) -> None:
+    if not all(isinstance(records, batches.Batches) for records in sets):
         return
-    if labels.shape != shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
+    sizes = [trees.length(records.first) for records in sets]
+    if batch_size not in (_BATCH_SIZE, *sizes):
         raise UsageError(
-            f"The labels are {labels.dtype}{list(labels.shape)} and the logits {list(shape)}. "
-            f"Pass integer labels of shape {list(shape[:-1])}."
+            f"batch_size is {batch_size}, but batches are taken as they are given, and the first "
+            f"has {sizes[0]} records. Leave it out."
         )
-    if not isinstance(labels, jax.core.Tracer):
-        low = np.min(np.asarray(labels))
-        high = np.max(np.asarray(labels))
-        if high >= shape[-1] or (low < 0 and labels.ndim == 1):
-            raise UsageError(
-                f"The labels run from {low} to {high}, but the model has {shape[-1]} outputs. "
-                "Number the classes from 0."
-            )

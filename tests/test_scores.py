@@ -119,10 +119,10 @@ def test_random_scores_differ_between_leaves_and_keys():
     ("change", "message"),
     [
         ({"init_params": {"other": W0}}, "init_params does not match"),
-        ({"members": (X, Y[:3])}, "7 inputs and 3 labels"),
+        ({"members": (X, Y[:3])}, "7 and 3 rows"),
         ({"members": (X, Y + 1)}, "from 0"),
         ({"members": (X, Y[:, None])}, "integer labels of shape"),
-        ({"reference": REFERENCE[:0]}, "reference set is empty"),
+        ({"reference": REFERENCE[:0]}, "Nothing is in the reference set"),
         ({"reduce": "mean"}, "Choose from: batch, example"),
         ({"unlearning": 7}, "from 0 to 1"),
     ],

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 
 from entangle.types import Array
 
+#: Keeps the signal of an exact prediction finite. Targets have a standard deviation of 1.
+SMALLEST_ERROR = 1e-3
+
 
 def label_log_probability(logits: Array, labels: Array) -> Array:
     """The log of the probability that the logits give the label, for any leading axes."""
@@ -29,6 +32,24 @@ def ordinary(logits: Array, target: Array) -> Array:
     if logits.shape == (1,):
         return jnp.sum((logits - target) ** 2) / 2
     return cross_entropy(logits, target)
+
+
+def signal(logits: Array, target: Array) -> Array:
+    """φ, which the audit's attacks read, in a form that has a gradient.
+
+    It is the log-odds of the label, or of a text's likelihood per token. For a regression it is
+    minus the log of the error.
+    """
+    if logits.shape == (1,):
+        return -jnp.log(jnp.abs(logits - target).sum() + SMALLEST_ERROR)
+    if logits.ndim == 1:
+        if target.ndim:  # A soft label weighs each class's log-odds.
+            rivals = jnp.where(jnp.eye(len(logits), dtype=bool), -jnp.inf, logits)
+            return jnp.sum(target * (logits - jax.nn.logsumexp(rivals, axis=-1)))
+        is_label = jnp.arange(len(logits)) == target
+        return logits[target] - jax.nn.logsumexp(jnp.where(is_label, -jnp.inf, logits))
+    loss = jnp.maximum(cross_entropy(logits, target), 1e-12)
+    return -loss - jnp.log(-jnp.expm1(-loss))
 
 
 def soft_targets(logits: Array, temperature: Array | float) -> Array:

@@ -1,6 +1,7 @@
 """Small helpers over pytrees of arrays."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 
 import jax
@@ -48,6 +49,20 @@ def named_leaves(tree: PyTree) -> dict[str, PyTree]:
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def is_bias(path: jax.tree_util.KeyPath) -> bool:
+    """Whether a weight's name is `bias` or `b`, or ends in `_bias` or `.bias`."""
+    name = jax.tree_util.keystr(path, simple=True, separator="/")
+    # NNX and linen's partitioning keep an array one level down, as its `value`.
+    return bool(re.search(r"((^|[/._])bias|(^|/)b)(/\.?(raw_)?value)?$", name))
+
+
+def without_biases(scores: PyTree) -> PyTree:
+    """Puts False in place of the biases' scores, which marks them as never to be picked."""
+    return jax.tree.map_with_path(
+        lambda path, score: jnp.zeros_like(score, bool) if is_bias(path) else score, scores
+    )
 
 
 def check_alike(params: PyTree, other: PyTree, name: str, *, flags: bool = False) -> None:
