@@ -14,7 +14,7 @@ import entangle
 from entangle import arm
 
 
-def add_claims(config: ConfigDict, *, private: bool = True) -> ConfigDict:
+def add_claims(config: ConfigDict, *, private: bool = True, classes: int = 10) -> ConfigDict:
     config.audit.claims = True
     config.finetune.defense = "relaxloss"
     config.rewind.rate = 0.03
@@ -25,10 +25,11 @@ def add_claims(config: ConfigDict, *, private: bool = True) -> ConfigDict:
     arms.remove = arm("remove")
     arms.train_critical = arm("rewind", train="critical")
 
-    strengths = {
+    strengths: dict[str, dict[str, object]] = {
         "relaxloss": {"alpha": (0.5, 1.0, 1.5)},
         "ccl": {"alpha": (0.5, 0.25, 0.1)},
-        "hamp": {"gamma": (0.5, 0.8, 0.95)},
+        # The authors' loss times the number of classes, so that it learns at the others' rate.
+        "hamp": {"gamma": (0.5, 0.8, 0.95), "reduction": "sum", "alpha": 0.001 * classes},
     }
     if private:
         strengths["dpsgd"] = {"epsilon": (512.0, 32.0, 2.0)}
@@ -44,16 +45,6 @@ def add_claims(config: ConfigDict, *, private: bool = True) -> ConfigDict:
     return config
 
 
-def as_published(config: ConfigDict, *, classes: int, images: bool = True) -> ConfigDict:
-    """Gives HAMP its authors' α for so many classes, and RelaxLoss their loss for images."""
-    for side in ("scratch", "rewound"):
-        # Their α of 0.001 stands beside a KL term that is averaged over the classes.
-        config.arms[f"hamp_{side}"].alpha = 0.001 * classes
-    if images:
-        config.finetune.form = "images"
-    return config
-
-
 def get_config(data: str = "images") -> ConfigDict:
     config = location.get_controls() if data == "location" else entangle.default_config()
     if data != "location":
@@ -64,6 +55,4 @@ def get_config(data: str = "images") -> ConfigDict:
         config.score.steps, config.score.batch_size = 10, 128
         config.audit.models = 8
     config.audit.canaries = 0.05
-    if data == "location":
-        return as_published(add_claims(config), classes=30, images=False)
-    return as_published(add_claims(config), classes=10)
+    return add_claims(config, classes=30 if data == "location" else 10)

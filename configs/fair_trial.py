@@ -18,8 +18,8 @@ from entangle.defenses import CCL, RelaxLoss
 TRIALS = (
     CCL(alpha=0.25),
     CCL(alpha=0.1),
-    RelaxLoss(alpha=0.5, form="images"),
-    RelaxLoss(alpha=1.0, form="images"),
+    RelaxLoss(alpha=0.5),
+    RelaxLoss(alpha=1.0),
 )
 
 

@@ -33,7 +33,8 @@ def get_config() -> ConfigDict:
         "decay": arm("scratch", defense="none", epochs=30, weight_decay=(0.01, 0.05)),
         "ccl": arm("scratch", defense="ccl", alpha=(0.25, 0.5), epochs=30),
         "relaxloss": arm("scratch", defense="relaxloss", alpha=(0.2, 0.6), epochs=30),
-        "hamp": arm("scratch", defense="hamp", gamma=(0.5, 0.8), epochs=30),
+        # Averaged over many classes, its loss would barely learn at this learning rate.
+        "hamp": arm("scratch", defense="hamp", gamma=(0.5, 0.8), reduction="sum", epochs=30),
         "clipped": arm("scratch", defense="dpsgd", noise=(0.0,), clip=3.0, epochs=30),
         "past": arm("scratch", defense="past", strength=(3e-5, 1e-4), epochs=20),
         "logit_sink": arm("scratch", **sink, epochs=20),

@@ -45,5 +45,5 @@ def get_config(variant: str = "resnet18,cifar10") -> ConfigDict:
         config.train.optimizer = "adamw"
         config.train.learning_rate, config.train.weight_decay = 0.001, 0.05
     config.audit.models, config.audit.canaries = 16, 500
-    claims.add_claims(config, private=model != "resnet18")
-    return claims.as_published(config, classes=100 if data == "cifar100" else 10)
+    classes = 100 if data == "cifar100" else 10
+    return claims.add_claims(config, private=model != "resnet18", classes=classes)

@@ -55,6 +55,7 @@ class TrainingRun(NamedTuple):
         hidden_layers: The paths of each hidden dense layer, and of the one that reads its units.
         preprocessing_noise: For a model that is published with an ε, the noise multiplier of the
             Gaussian mechanism that gave its preprocessing, and also `records` and `people`.
+        has_images: Whether the records are images.
     """
 
     classes: int
@@ -65,6 +66,7 @@ class TrainingRun(NamedTuple):
     people: int | None = None
     hidden_layers: tuple[tuple[str, str], ...] = ()
     preprocessing_noise: float | None = None
+    has_images: bool = False
 
 
 class Teacher(NamedTuple):

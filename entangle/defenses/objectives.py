@@ -5,7 +5,7 @@ penalty on the weights, and Goldfish leaves some tokens out.
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from entangle.errors import UsageError
 from entangle.numerics import losses, trees
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
-_RELAXLOSS_FORM = one_of("tables", "images")._replace(describes_data=True)
+_RELAXLOSS_FORM = one_of("auto", "tables", "images", "constant")._replace(describes_data=True)
+_HAMP_REDUCTION = one_of("mean", "sum")._replace(describes_data=True)
 #: With PAST's γ unbounded, one step's penalty can throw a weight far past zero.
 MOST_SENSITIVE = 10.0
 #: For Goldfish's hash, an odd number whose bits look random.
@@ -56,17 +57,24 @@ class RelaxLoss(Defense):
 
     Attributes:
         alpha: The loss to hold. More defends more.
-        upper: The most probability that a flattened label keeps on the true class.
+        upper: The most probability that a flattened label keeps on the true class. The authors take
+            1 for images, and 0.1 or 0.3 for tables, where with 1 the loss can sink below α.
         form: `"tables"` or `"images"`, the two losses in the authors' code. In both, the gradient
-            flows through the flattened labels. By default it is the loss for tables, with those
-            labels held constant.
+            flows through the flattened labels. `"auto"` takes the one that suits the data.
+            `"constant"` is the loss for tables, with those labels held constant.
     """
 
     requires = (Trait.CLASS_LABELS,)
 
     alpha: Annotated[float, AMOUNT] = 1.0
     upper: Annotated[float, FRACTION] = 1.0
-    form: Annotated[str | None, _RELAXLOSS_FORM] = None
+    form: Annotated[str | None, _RELAXLOSS_FORM] = "auto"
+
+    def calibrated(self, run: TrainingRun) -> Self:
+        if self.form == "auto":
+            return self.replace(form="images" if run.has_images else "tables")
+        # Stored models with constant labels have keys that name no form.
+        return self.replace(form=None) if self.form == "constant" else self
 
     def check(self, run: TrainingRun) -> None:
         if self.alpha >= math.log(run.classes):
@@ -81,7 +89,7 @@ class RelaxLoss(Defense):
         # A tie with `upper` keeps its whole gradient, as under PyTorch's clamp.
         is_below = jnp.exp(-by_record) <= self.upper
         kept = jnp.where(is_below, jnp.exp(-by_record), self.upper)[:, None]
-        if self.form is None:
+        if self.form in (None, "constant"):
             kept = jax.lax.stop_gradient(kept)
         flattened = jax.vmap(losses.cross_entropy)(logits, _soft_labels(targets, classes, kept))
         if self.form == "images":
@@ -101,14 +109,19 @@ class HAMP(Defense):
         gamma: The soft labels' entropy, as a share of the most possible. More defends more.
         alpha: The weight of the reward for entropy.
         reduction: With `"mean"`, the KL term is averaged over the K classes, as in the authors'
-            code, so that their α and learning rates carry over. By default it is their sum.
+            code, so that their α and their learning rates of 0.5 to 1 carry over. With `"sum"` it
+            is K times as large, and suits the learning rate of plain training.
     """
 
     requires = (Trait.CLASS_LABELS, Trait.REAL_INPUTS)
 
     gamma: Annotated[float, FRACTION] = 0.5
     alpha: Annotated[float, AMOUNT] = 0.001
-    reduction: Annotated[str | None, one_of("sum", "mean")] = None
+    reduction: Annotated[str | None, _HAMP_REDUCTION] = "mean"
+
+    def calibrated(self, run: TrainingRun) -> Self:
+        # Stored models with the sum have keys that name no reduction.
+        return self.replace(reduction=None) if self.reduction == "sum" else self
 
     def loss(self, logits: Array, targets: Array, epoch: Array) -> Array:
         classes = logits.shape[-1]

@@ -27,7 +27,7 @@ def test_ccl_follows_its_formula():
     ],
 )
 def test_relaxloss_descends_ascends_or_flattens(alpha, epoch, expected):
-    gradient = jax.grad(RelaxLoss(alpha=alpha, upper=0.6).loss)(LOGITS, LABELS, epoch)
+    gradient = jax.grad(RelaxLoss(alpha, 0.6, "constant").loss)(LOGITS, LABELS, epoch)
     np.testing.assert_allclose(gradient, expected, atol=1e-6)
 
 
