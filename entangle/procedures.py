@@ -211,10 +211,11 @@ class Score(Procedure):
         initial: Variables,
         trained: Variables,
     ) -> PyTree:
-        """Returns the scores as float32, whatever type the score gave them."""
+        """Returns the scores as float32, whatever their type, and False for any left out."""
         functions = network.apply_fn(trained), network.apply_fn(initial)
         given = scorers.ScoreInputs(trained["params"], initial["params"], key, records, *functions)
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), self.score(given))
+        values = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), self.score(given))
+        return self.score.leaving_out(values)
 
     def passes(self) -> float:
         return self.score.cost

@@ -31,6 +31,8 @@ def default(config, folder):
 def defenses(config, folder):
     config.arms = {name: arm("scratch", defense=name) for name in DEFENSES}
     config.arms.dpsgd = arm("scratch", defense="dpsgd", noise=1.5)
+    config.finetune.form = "constant"  # These two were the defaults.
+    config.finetune.reduction = "sum"
 
 
 def scores(config, folder):

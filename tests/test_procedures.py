@@ -44,7 +44,7 @@ def test_every_score_is_shaped_like_the_weights_and_ranks_them(name, earlier):
     weights = earlier["base"]["variables"]["params"]
     assert jax.tree.map(np.shape, scores) == jax.tree.map(np.shape, weights)
     assert (flat(scores) >= 0).all()
-    assert len(set(flat(scores))) > 50
+    assert len(set(flat(scores))) > (20 if name == "gap" else 50)  # It clips about half to zero.
 
 
 @pytest.mark.parametrize(

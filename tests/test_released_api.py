@@ -35,6 +35,9 @@ INTENDED_BREAKS = {
     "entangle.protect: parameter_changed_default arm": "None stands for the config's candidate.",
     "config.frontier.public_reference: bool = True": "A reference set is private by default.",
     "config.data.length: int = 64": "A pretrained model reads whole texts by default.",
+    "entangle.configs.claims.as_published: removed": "`add_claims` takes the number of classes.",
+    "entangle.defenses.RelaxLoss: parameter_changed_default form": "It follows its authors.",
+    "entangle.defenses.HAMP: parameter_changed_default reduction": "It follows its authors.",
 }
 #: What the guides show, beside the reference. A class has the members that they use.
 IN_THE_GUIDES = {

@@ -66,9 +66,10 @@ def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
 
 
 @pytest.mark.parametrize("alpha", [0.5, 1.0])
-def test_relaxloss_holds_the_training_loss_at_alpha(alpha):
+@pytest.mark.parametrize("form", [{"upper": 0.3}, {"form": "constant"}])
+def test_relaxloss_holds_the_training_loss_at_alpha(alpha, form):
     network = Network(MLP(10, widths=(32,)))
-    recipe = Recipe(RelaxLoss(alpha), 60, 0.02, batch_size=30, momentum=0.9)
+    recipe = Recipe(RelaxLoss(alpha, **form), 60, 0.02, batch_size=30, momentum=0.9)
     logits = network.apply(train(KEY, network, recipe, network.init(KEY, X), (X, Y), (X, Y)), X)
     loss = -np.log(softmax(logits, axis=1)[np.arange(120), Y]).mean()
     assert loss == pytest.approx(alpha, abs=0.08)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from entangle.errors import UsageError
+from entangle.numerics.losses import SMALLEST_ERROR
 from entangle.types import Array, ArrayT
 
 #: The further signals that take a model's weights and any mask, which `audit.white_box` adds.
@@ -18,8 +19,6 @@ KKT = ("kkt", "kkt_early", "kkt_first")
 SPAN = "span"
 #: The further signal that holds all of a model's logits. It comes with `Signals.inputs`.
 LOGITS = "logits"
-#: Keeps the signal of an exact prediction finite. Targets have a standard deviation of 1.
-SMALLEST_ERROR = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)

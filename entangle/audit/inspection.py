@@ -1,5 +1,6 @@
 """Looks inside a trained model: where its leaking weights are, and how entangled."""
 
+from itertools import compress
 from typing import cast
 
 import jax
@@ -32,7 +33,7 @@ class Inspect(HostProcedure):
         """The critical weights are the top of `ranking`, by default the privacy score."""
         weights = base["variables"]["params"]
         named = [trees.named_leaves(tree) for tree in (privacy, learnability, weights)]
-        paths = list(named[0])
+        paths = [path for path, scores in named[0].items() if scores.dtype != bool]
         by_kind = {"all": paths}
         for path in paths:
             by_kind.setdefault(layer_kind(path), []).append(path)
@@ -59,8 +60,9 @@ class MeasureEntanglement(HostProcedure):
     """Gives the figures in `ENTANGLEMENT` for a finished model, over the weights that it uses."""
 
     def __call__(self, model: Model, privacy: PyTree, learnability: PyTree) -> PyTree:
+        is_scored = [leaf.dtype != bool for leaf in jax.tree.leaves(privacy)]
         *scores, weights = (
-            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+            np.concatenate([np.ravel(leaf) for leaf in compress(jax.tree.leaves(tree), is_scored)])
             for tree in (privacy, learnability, model["variables"]["params"])
         )
         # A removed weight has both scores at zero, which would pass for agreement.

@@ -63,8 +63,10 @@ class Arm:
 
     @property
     def trains_on_reference(self) -> bool:
-        """Whether any of its trainings exposes the reference set as it does members."""
-        steps = (stage.procedure for stage in in_order([self.model]))
+        """Whether any of its trainings or scores exposes the reference set as it does members."""
+        steps = [stage.procedure for stage in in_order([self.model])]
+        if any(isinstance(step, procedures.Score) and step.score.uses_reference for step in steps):
+            return True
         recipes = (step.recipe for step in steps if isinstance(step, procedures.Training))
         return any(recipe.defense.uses_reference or recipe.on_reference for recipe in recipes)
 

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
+import jax
 import optax
 
 from entangle import procedures
@@ -154,6 +155,12 @@ class BaseModel:
         )
         return Stage("scores", procedure, {"initial": self.initial, "base": self.trained})
 
+    def count(self, rate: float, ranking: Stage) -> int:
+        """Returns a share of the weights that a score ranks, as a number."""
+        score = cast(procedures.Score, ranking.procedure).score
+        ranked = jax.eval_shape(score.leaving_out, self.architecture.shapes["params"])
+        return round(rate * sum(w.size for w in jax.tree.leaves(ranked) if w.dtype != bool))
+
     def plain(self, arm: ArmSettings) -> Recipe:
         """Returns the base model's recipe, with any of the `train` fields that the arm sets."""
         if not arm.overrides("train."):
@@ -264,6 +271,7 @@ class BaseModel:
             records=records,
             batch_size=batch_size,
             steps=recipe.epochs * (records // batch_size),
+            has_images=self.task.can_augment,
             has_batch_norm="batch_stats" in self.architecture.shapes,
             people=people,
             preprocessing_noise=noisy.noise if noisy else None,

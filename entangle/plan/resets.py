@@ -55,7 +55,7 @@ class Reset(Method):
         scoring = base_model.scores(score, arm)
         recipe, teacher, guarantee = base_model.defended(arm, arm.finetune.data)
         origin = {} if self.to_zero else _origin(arm, base_model)
-        procedure = self._procedure(arm, base_model, recipe, has_origin=bool(origin))
+        procedure = self._procedure(arm, base_model, recipe, scoring, has_origin=bool(origin))
         repeats = arm.rewind.repeats or 1
         if repeats > 1 and guarantee and guarantee.epsilon:
             raise NotApplicableError(
@@ -85,11 +85,17 @@ class Reset(Method):
         )
 
     def _procedure(
-        self, arm: ArmSettings, base_model: BaseModel, recipe: Recipe, *, has_origin: bool
+        self,
+        arm: ArmSettings,
+        base_model: BaseModel,
+        recipe: Recipe,
+        scoring: Stage,
+        *,
+        has_origin: bool,
     ) -> rewinding.Rewind:
         """A setting at its usual value stays None, so that it shares the usual arm's stages."""
         rate = arm.rewind.rate
-        count = round(rate * base_model.architecture.weights)
+        count = base_model.count(rate, scoring)
         procedure = rewinding.Rewind(recipe, count, "rest", self.to_zero, self.lowest)
         granularity = _granularity(arm, base_model)
         if granularity:

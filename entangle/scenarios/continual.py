@@ -148,7 +148,7 @@ class Continual(Method):
         stiffness = None
         if sequence.anchor == "frozen":
             needs["ranking"] = base_model.scores(arm.score.name, arm)
-            count = round(arm.rewind.rate * base_model.architecture.weights)
+            count = base_model.count(arm.rewind.rate, needs["ranking"])
         elif sequence.anchor == "ewc":
             needs["ranking"] = base_model.scores("fisher", arm)
             stiffness = sequence.stiffness

@@ -215,7 +215,7 @@ class Federated(Method):
         count = None
         if federation.coordinates == "chosen":
             needs["ranking"] = base_model.scores(arm.score.name, arm)
-            count = round(arm.rewind.rate * base_model.architecture.weights)
+            count = base_model.count(arm.rewind.rate, needs["ranking"])
         model = Stage("defended", Federate(recipe, federation, count), needs)
         signals = querying(model, federated_server.ReadServer())
         watching = Observer(federated_server.SERVER, signals, federated_server.ATTACKS)

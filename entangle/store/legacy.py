@@ -1,6 +1,7 @@
 """Opens the workdirs of earlier releases."""
 
 import dataclasses
+import json
 
 from ml_collections import ConfigDict
 
@@ -51,6 +52,18 @@ def with_its_reading(resolved: Json) -> Json:
     # That way has 64 tokens by default, and a length that is set is refused for other data.
     length = None if data.get("length") == 64 else data.get("length")
     return resolved | {"data": data | {"verbatim": False, "length": length}}
+
+
+def with_its_defenses(resolved: Json) -> Json:
+    """Keeps the forms that RelaxLoss and HAMP had before they followed their authors' code."""
+    if "kl_direction" in resolved.get("score", {}):  # This field came with that change.
+        return resolved
+    finetune = dict(resolved.get("finetune", {}))
+    named = json.dumps([resolved.get(section) for section in ("arms", "finetune", "rewind")])
+    for defense, field, value in ("relaxloss", "form", "constant"), ("hamp", "reduction", "sum"):
+        if f'"{defense}"' in named:
+            finetune[field] = finetune.get(field) or value
+    return resolved | {"finetune": finetune}
 
 
 def with_its_own_attacks(config: ConfigDict, results: Results) -> ConfigDict | None:

@@ -177,7 +177,7 @@ def _make_private(workdir: Path) -> None:
 def as_config(resolved: Json) -> ConfigDict:
     """Undoes `Settings.resolved`, but for the user's own code, which stays a name."""
     config = default_config()
-    stored = legacy.with_its_reading(resolved)
+    stored = legacy.with_its_defenses(legacy.with_its_reading(resolved))
     config.arms = ConfigDict(stored.pop("arms"), type_safe=False)
     for path, value in flatten_dict(stored, is_leaf=lambda path, _: len(path) == 2).items():
         section = config[path[0]] if path[1:] else config
