@@ -47,6 +47,7 @@ nav:
   - Guides:
       - how-to/own-data.md
       - how-to/compare-defenses.md
+      - how-to/sweeps.md
       - how-to/ship.md
       - how-to/own-model.md
       - how-to/trained-models.md
