@@ -57,6 +57,8 @@ def top_fraction(scores: PyTree, rate: Scalar, *, granularity: str = "weight") -
         Fang and Kim (2026), "Learnability and Privacy Vulnerability are Entangled in a Few
         Critical Weights", <https://arxiv.org/abs/2603.13186>.
     """
+    if np.ndim(rate):
+        raise UsageError("The rate must be one number. For several, loop over them or use vmap.")
     if not (isinstance(rate, jax.core.Tracer) or 0 <= rate <= 1):
         raise UsageError(f"The rate is {rate}, but must be from 0 to 1. For 5%, write 0.05.")
     if granularity not in GRANULARITIES:

@@ -451,6 +451,12 @@ def _of_weights(score: Callable[..., Array], params: PyTree, *others: PyTree) ->
 
 def _as_scores(params: PyTree, values: PyTree, skip_biases: bool) -> PyTree:
     """Shards the values as the weights are, with False for the arrays that are not to be picked."""
+    flags = (jnp.isnan(leaf).any() for leaf in jax.tree.leaves(values))
+    if any(flag for flag in flags if not isinstance(flag, jax.core.Tracer)):
+        raise UsageError(
+            "Some scores are NaN. Check the records and the weights for NaN or infinity, and lower "
+            "any learning_rate."
+        )
     if not all(map(trees.is_integer, jax.tree.leaves(params))):
         values = jax.tree.map(
             lambda w, value: jnp.zeros_like(value, bool) if trees.is_integer(w) else value,

@@ -134,7 +134,7 @@ def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
     results = entangle.run_study(config, data=IMAGES, workdir=tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert list(results["claims"]) == list("12345")
-    assert page.count('<figure class="plot"') == 9
+    assert page.count('<figure class="plot"') == 10
     assert "no end-to-end guarantee" in page
     private = [
         results["arms"][f"dpsgd_{n}"]["privacy"]

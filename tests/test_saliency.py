@@ -194,6 +194,14 @@ def test_the_gap_scores_signal_is_the_audits():
     close(signal((X @ W)[None], tokens[None]), read(X @ W)[""])
 
 
+def test_a_record_with_nan_and_a_tuple_of_rates_are_refused():
+    records = jnp.array([[1.0, jnp.nan], [1.0, 2.0]])
+    with pytest.raises(entangle.UsageError, match="Some scores are NaN"):
+        entangle.saliency_scores(jax.random.key(0), lambda w, x: x @ w, jnp.ones(2), records)
+    with pytest.raises(entangle.UsageError, match="must be one number"):
+        entangle.top_fraction(jnp.ones(2), (0.1, 0.2))
+
+
 def test_synflow_takes_any_pytree_of_inputs():
     def two_inputs(weights, inputs):
         return inputs["a"] @ weights + 2 * inputs["b"][0] @ weights

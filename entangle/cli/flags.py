@@ -94,7 +94,13 @@ def _allow_tuple(config: ConfigDict, path: str, arguments: Sequence[str]) -> Non
     parent, _, name = path.rpartition(".")
     if not sweeps.is_numeric(path) and type(config.get(path)) not in (int, float):
         return
-    if (peek(arguments, f"config.{path}") or "").lstrip().startswith(("(", "[")):
+    text = (peek(arguments, f"config.{path}") or "").strip()
+    if "," in text and not text.startswith(("(", "[")):
+        raise UsageError(
+            f'{path} has a comma. To try several values, write --config.{path}="({text})". '
+            "Write one number with a decimal point, and without separators."
+        )
+    if text.startswith(("(", "[")):
         section = config[parent] if parent else config
         with section.unlocked():
             del section[name]

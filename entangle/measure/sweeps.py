@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from typing import NamedTuple
 
-from entangle.results import Results, Role, default_role
+from entangle.results import ERRORS, Results, Role, default_role
 from entangle.settings.arms import ARM_FIELDS
 from entangle.settings.fields import FIELDS
 from entangle.stats.intervals import CONFIDENCE, Interval
@@ -36,6 +36,7 @@ class Sweep:
             of the cheapest.
         leakage: Its change in the headline figure, against the baseline.
         utility: The same for each measure of utility.
+        other_costs: The same for the further measures that clearly got worse.
         close: The other affordable arms whose leakage cannot be told apart from its own.
         edges: The settings in which it is the lowest or the highest that was tried.
     """
@@ -46,6 +47,7 @@ class Sweep:
     is_affordable: bool = False
     leakage: Interval | None = None
     utility: dict[str, Interval] = dataclasses.field(default_factory=dict)
+    other_costs: dict[str, Interval] = dataclasses.field(default_factory=dict)
     close: list[str] = dataclasses.field(default_factory=list)
     edges: list[Edge] = dataclasses.field(default_factory=list)
 
@@ -79,17 +81,28 @@ def judge(results: Results, series: str, costs: dict[str, float]) -> Sweep:
     least = min(affordable.values(), key=lambda fall: fall.value)
     contenders = [name for name, fall in affordable.items() if fall.value <= least.high]
     best = min(contenders, key=lambda name: (costs[name], falls[name].value))
-    changes = {key: differences[best].utility.get(key) for key in results.utilities}
+    records = results.utility.partition("test_")[0] + "test_"
+    changes = {
+        key: _widened(change, len(tried))
+        for key, change in differences[best].utility.items()
+        if change and key.startswith(records)
+    }
+    worse = (key for key, change in changes.items() if _is_worse(key, change))
     return Sweep(
         series,
         tried,
         best,
         is_affordable=cheapest <= BUDGET,
         leakage=_widened(falls[best], len(tried)),
-        utility={key: _widened(change, len(tried)) for key, change in changes.items() if change},
+        utility={key: changes[key] for key in results.utilities if key in changes},
+        other_costs={key: changes[key] for key in worse if key not in results.utilities},
         close=[n for n, fall in affordable.items() if n != best and fall.low <= falls[best].high],
         edges=_edges(results, tried, best),
     )
+
+
+def _is_worse(utility: str, change: Interval) -> bool:
+    return change.low > 0 if utility.endswith(ERRORS) else change.high < 0
 
 
 def _widened(change: Interval, count: int) -> Interval:

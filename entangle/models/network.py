@@ -34,6 +34,7 @@ MODE_NAMES = {
 def imported(name: str) -> object:
     """Imports `package:name`, also from the working directory, which a command's path lacks."""
     sys.path.append("")
+    name = name.replace(".py:", ":")  # Its file's name is as good.
     try:
         return pkgutil.resolve_name(name)
     finally:

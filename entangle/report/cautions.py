@@ -290,13 +290,13 @@ def _reference(assessment: Assessment) -> list[str]:
     """Notes on the arms that train on the reference set, by what the attacks found there."""
     arms = assessment.results.arms
     sentences = {
-        True: "Training on the reference set exposes those records: on them the attacks reach {}.",
+        True: "Learning from the reference set exposes its records: on them the attacks reach {}.",
         False: (
-            "Training on the reference set can expose those records, though on them the attacks "
+            "Learning from the reference set can expose those records, though on them the attacks "
             "did not clearly beat guessing: they reach {}."
         ),
         None: (
-            "Training on the reference set can expose those records, which were not attacked "
+            "Learning from the reference set can expose those records, which were not attacked "
             "here, or are too few to measure: {}."
         ),
     }

@@ -180,6 +180,7 @@ def tradeoff(results: Results, additions: Additions) -> Plot | None:
                 ]
                 if values:
                     note(axes, wording.shortened(", ".join(values)), point, styles[name]["color"])
+        _mark_constant(axes, results, utility)
         axes.yaxis.set_inverted(utility.measure.is_error)
     return plot
 
@@ -193,7 +194,9 @@ def scores(findings: Findings) -> Plot | None:
     (axes,) = plot.axes
     for kind, style in canvas.styles(list(positive)).items():
         privacy, learnability = positive[kind]
-        axes.plot(learnability, privacy, ls="", label=kind, ms=1.5, mew=0, alpha=0.5, **style)
+        axes.plot(
+            learnability, privacy, ls="", label=f"{kind} layers", ms=1.5, mew=0, alpha=0.5, **style
+        )
     axes.set(xlabel="learnability score", ylabel="privacy score", xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         canvas.log_axis(axis, lambda value: f"1e{round(np.log10(value))}")
@@ -383,6 +386,15 @@ def _level(axes: Axes, value: np.ndarray, **style: Any) -> None:
     axes.use_sticky_edges = False
 
 
+def _mark_constant(axes: Axes, results: Results, utility: wording.Utility) -> None:
+    """Shows the utility of ignoring the inputs, if some arm comes near it."""
+    constant = results.constant.get(utility.as_audited.key)
+    low, high = axes.get_ylim()
+    if constant and abs(utility.measure.scale * constant.value - (low + high) / 2) < high - low:
+        level = utility.measure.scale * constant.value
+        axes.axhline(level, color="#888888", lw=0.8, ls="--", label="a constant prediction")
+
+
 def _own_series(results: Results, additions: Additions) -> Lines:
     return {name: arms for name, arms in results.series.items() if name not in additions.plotted}
 
@@ -419,6 +431,7 @@ def _curves(
             places = [arm.point[setting] for arm in best]
             ys = quantity.of(best)[0]
             axes.plot(places, ys, "ko", ms=9, mew=0.8, mfc="none", label=f"best {setting}")
+    _mark_constant(plot.axes[1], results, wording.utility(results))
     return plot
 
 

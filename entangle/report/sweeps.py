@@ -4,6 +4,7 @@ from entangle import files
 from entangle.measure.sweeps import BUDGET, Sweep
 from entangle.report import wording
 from entangle.results import Results
+from entangle.stats.intervals import Interval
 
 
 def answer(results: Results, sweep: Sweep) -> list[str]:
@@ -17,25 +18,26 @@ def answer(results: Results, sweep: Sweep) -> list[str]:
     point = _point(results, sweep.best)
     opening = f"The best {what} for {sweep.series} is {point}, of {len(sweep.tried)} tried"
     changes = [f"{wording.headline(results)} by {wording.points(sweep.leakage)} points"]
-    for key, change in sweep.utility.items():
-        utility = wording.Utility(key)
-        changes.append(f"{utility.name} by {utility.measure.change(change)}{utility.measure.unit}")
+    changes += _changes(sweep.utility)
     figures = f"{opening}: against {results.baseline}, it changes {wording.listing(changes)}."
     sentences = [figures]
+    if sweep.other_costs:
+        sentences.append(f"It also worsens {wording.listing(_changes(sweep.other_costs))}.")
     if sweep.close:
         close = wording.listing([_point(results, name) for name in sweep.close])
         sentences.append(f"Its leakage cannot be told apart from that at {close}.")
     if not sweep.is_affordable:
-        budget = _budget(results)
+        budget = " or ".join(_budgets(results))
         sentences.append(f"Every {what} that clearly reduces leakage costs more than {budget}.")
     return sentences + edges(sweep)
 
 
 def rule(results: Results) -> str:
     """States how the best point of a sweep is picked."""
+    budget = wording.listing(_budgets(results))
     return (
         "A point of a sweep counts if it clearly reduces leakage at an estimated cost of at most "
-        f"{_budget(results)}, or if none does, at most that much more than the cheapest. The best "
+        f"{budget}, or if none does, at most that much more than the cheapest. The best "
         "is the cheapest whose leakage is within the interval of the least leaky. The intervals "
         "given with it are widened to allow for the pick, but its estimates may still be a little "
         "too good, so confirm it with another seed."
@@ -71,6 +73,14 @@ def _point(results: Results, name: str) -> str:
     return files.without_folders(",".join(parts))
 
 
-def _budget(results: Results) -> str:
+def _changes(by_utility: dict[str, Interval]) -> list[str]:
+    changes = []
+    for key, change in by_utility.items():
+        utility = wording.Utility(key)
+        changes.append(f"{utility.name} by {utility.measure.change(change)}{utility.measure.unit}")
+    return changes
+
+
+def _budgets(results: Results) -> list[str]:
     measures = (utility.measure for utility in wording.utilities(results))
-    return wording.listing([f"{measure.cost(BUDGET)} of {measure.name}" for measure in measures])
+    return [f"{measure.cost(BUDGET)} of {measure.name}" for measure in measures]

@@ -11,6 +11,7 @@ from entangle.measure.sweeps import Edge
 from entangle.report import advice, summary, verdict
 from entangle.report.additions import NONE
 from entangle.results import ArmResult, Role
+from entangle.stats.intervals import Interval
 
 RATES = 0.001, 0.01, 0.03, 0.1, 0.3
 
@@ -62,6 +63,15 @@ def test_noise_in_leakage_buys_no_loss_of_utility(make):
     assessment = judged(make, {0.01: (0.7, 0.9), 0.03: (0.605, 0.9), 0.1: (0.6, 0.875)})
     assert assessment.best == "cwrf:rate=0.03"
     assert "cannot be told apart from that at 0.1." in verdict.verdict(assessment).answer
+
+
+def test_the_verdict_names_other_measures_that_the_best_rate_worsens(make):
+    results = judged(make, {0.01: (0.7, 0.9), 0.1: (0.79, 0.9)}).results
+    results.comparisons["cwrf:rate=0.01"]["undefended"].utility.update(
+        test_log_loss=Interval(0.2, 0.1, 0.3), test_auroc=Interval(0.02, 0.01, 0.03)
+    )
+    assert list(assess(results).sweeps[0].other_costs) == ["test_log_loss"]
+    assert "It also worsens test log loss by +0.2" in verdict.verdict(assess(results)).answer
 
 
 def test_if_every_rate_is_costly_the_verdict_says_so(make):

@@ -85,7 +85,7 @@ def test_the_verdict_does_not_hide_what_the_server_or_the_reference_set_gives_aw
 def test_the_reference_set_is_called_exposed_only_if_it_is(make, auc, is_exposed):
     cwrf = make.rewinding(worst={"reference": make.rates(auc)}, trains_on_reference=True)
     results = make.results({"undefended": make.baseline(), "cwrf": cwrf})
-    assert ("exposes those records" in cautions(results)[1]) == is_exposed
+    assert ("exposes its records" in cautions(results)[1]) == is_exposed
     assert ("did not clearly beat guessing" in cautions(results)[1]) != is_exposed
     assert ("must be public" in verdict(results).details[0]) == is_exposed
 

@@ -87,6 +87,7 @@ def test_flags_take_tuples_wherever_a_number_goes():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--config.rewind.rate=0.01,0.1", 'write --config.rewind.rate="(0.01,0.1)"'),
         ("--arms=undefended,cwfr", "'cwfr', which the config lacks. Choose from: cwrf, undefended"),
         ("--arms=", "--arms names no arm"),
         ("--config.rewind.rate=(0.1,5)", "rewind.rate is 5"),
