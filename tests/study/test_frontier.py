@@ -114,7 +114,7 @@ def test_a_search_confirms_on_fresh_models_and_ship_takes_its_choice(
     page = (tmp_path / "run/report.html").read_text()
     assert f"ship {chosen}" in page
     is_exposed = results["arms"][chosen]["worst"]["reference"]["auc"]["low"] > 0.5
-    assert ("exposes those records" if is_exposed else "can expose those records") in page
+    assert ("exposes its records" if is_exposed else "can expose those records") in page
 
     assert command("ship", tmp_path / "run", f"--output={tmp_path / 'out'}")[0] == 0
     written = json.loads((tmp_path / "out/ship.json").read_text())
