@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from workloads import MOMENTUM, WEIGHT_DECAY, Workload
+from workloads import WEIGHT_DECAY, Workload
 
 from entangle import procedures
 from entangle.audit.queries import Query
@@ -46,7 +46,7 @@ def fleet_for(work: Workload, *, with_curves: bool = False) -> Fleet:
 
 def recipe(work: Workload, epochs: int) -> Recipe:
     defense = Defense() if work.noise is None else DPSGD(noise=work.noise)
-    settings = work.learning_rate, work.batch_size, "sgd", MOMENTUM, WEIGHT_DECAY
+    settings = work.learning_rate, work.batch_size, work.optimizer, work.momentum, WEIGHT_DECAY
     return Recipe(defense, epochs, *settings)
 
 

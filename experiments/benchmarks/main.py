@@ -7,8 +7,8 @@ import argparse
 import subprocess
 import sys
 
-ON_CPU = ("mlp", "cnn", "dp", "attacks", "studies", "choices", "growth", "location", "fashion")
-ON_CPU += ("lora", "curves")
+ON_CPU = ("commands", "studies", "mlp", "cnn", "airbench", "dp", "attacks", "location", "fashion")
+ON_CPU += ("choices", "growth", "lora", "curves")
 ON_ACCELERATORS = ("many_mlps", "resnet")
 
 
@@ -18,6 +18,8 @@ def main() -> None:
     parser.add_argument("--location", help="Location30 as a CSV file")
     parser.add_argument("--cifar", help="CIFAR-10, as any data.source")
     parser.add_argument("--fashion", help="Fashion-MNIST, as any data.source")
+    parser.add_argument("--hospital", help="the health survey as a CSV file")
+    parser.add_argument("--against", default="19b274f", help="the commit to compare commands with")
     parser.add_argument("--plots", default="runs", help="the folder for the headline's plots")
     parser.add_argument("--choose", action="store_true", help="compare the headline's attacks")
     parser.add_argument("--smoke", action="store_true", help="train on very little, as a check")
@@ -38,7 +40,7 @@ def run(name: str, options: argparse.Namespace) -> None:
         return __import__(name).run()
     if name in ("location", "fashion"):
         return __import__("headline").run(name, options)
-    if name == "curves":
+    if name in ("commands", "curves"):
         return __import__(name).run(options)
     import choices
     import training

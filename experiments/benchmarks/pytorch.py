@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
-from workloads import MOMENTUM, WEIGHT_DECAY, Workload
+from workloads import WEIGHT_DECAY, Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True
@@ -27,7 +27,9 @@ def one_by_one(work: Workload, models: Iterable[int]) -> Iterator[nn.Module]:
         model, rows = _model(work), work.members(index)
         members = TensorDataset(inputs[rows].contiguous(), labels[rows])
         loader = DataLoader(members, work.batch_size, shuffle=True, drop_last=True)
-        _fit(work, model, _sgd(work, model.parameters(), fused=False), lambda each=loader: each)
+        _fit(
+            work, model, _optimizer(work, model.parameters(), fused=False), lambda each=loader: each
+        )
         yield model
 
 
@@ -40,7 +42,7 @@ def indexed(work: Workload, models: Iterable[int]) -> list[float]:
         def batches(index: int = index) -> Iterable[Batch]:
             return ((inputs[rows], labels[rows]) for rows in _epoch(work, index))
 
-        _fit(work, model, _sgd(work, model.parameters()), batches)
+        _fit(work, model, _optimizer(work, model.parameters()), batches)
         accuracies.append(_accuracy(work, model))
     return accuracies
 
@@ -58,7 +60,7 @@ def ensemble(work: Workload, models: Iterable[int]) -> list[float]:
     def loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return len(modules) * functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
-    _fit(work, lambda x: together(params, x), _sgd(work, params.values()), batches, loss)
+    _fit(work, lambda x: together(params, x), _optimizer(work, params.values()), batches, loss)
     for index, module in enumerate(modules):
         module.load_state_dict({name: stacked[index] for name, stacked in params.items()})
     return [_accuracy(work, module) for module in modules]
@@ -74,7 +76,7 @@ def opacus_hooks(work: Workload, models: Iterable[int], mode: str = "hooks") -> 
         model, members = _model(work), torch.as_tensor(work.members(index), device=DEVICE)
         private, optimizer, *criterion, _ = opacus.PrivacyEngine().make_private(
             module=model,
-            optimizer=_sgd(work, model.parameters()),
+            optimizer=_optimizer(work, model.parameters()),
             criterion=nn.CrossEntropyLoss(),
             data_loader=DataLoader(TensorDataset(members), work.batch_size),
             noise_multiplier=work.noise,
@@ -119,10 +121,38 @@ def _fit(
             step += 1
 
 
-def _sgd(work: Workload, params: Iterable[torch.Tensor], fused: bool = True) -> torch.optim.SGD:
+def _optimizer(
+    work: Workload, params: Iterable[torch.Tensor], fused: bool = True
+) -> torch.optim.Optimizer:
+    if work.optimizer == "muon":
+        return _Muon(params, {"lr": work.learning_rate, "momentum": work.momentum})
     return torch.optim.SGD(
-        params, work.learning_rate, MOMENTUM, weight_decay=WEIGHT_DECAY, fused=fused
+        params, work.learning_rate, work.momentum, weight_decay=WEIGHT_DECAY, fused=fused
     )
+
+
+class _Muon(torch.optim.Optimizer):
+    """Entangle's Muon. PyTorch's own takes no filter banks."""
+
+    @torch.no_grad()
+    def step(self) -> None:
+        (group,) = self.param_groups
+        for weights in group["params"]:
+            trace = self.state[weights].setdefault("trace", torch.zeros_like(weights))
+            trace.mul_(group["momentum"]).add_(weights.grad)
+            step = weights.grad.add(trace, alpha=group["momentum"])
+            if step.ndim > 1:
+                step = _orthogonalized(step.reshape(len(step), -1)).reshape(step.shape)
+            weights.mul_(1 - group["lr"] * WEIGHT_DECAY).sub_(step, alpha=group["lr"])
+
+
+def _orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
+    """For a matrix that is wider than it is tall, as all are here."""
+    matrix = matrix / (matrix.norm() + 1e-12)
+    for _ in range(3):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+    return matrix
 
 
 def _epoch(work: Workload, index: int) -> torch.Tensor:
@@ -162,6 +192,18 @@ class _Block(nn.Module):
         return functional.relu(self.change(x) + self.skip(x))
 
 
+class _Whiten(nn.Module):
+    def __init__(self, channels: int):
+        super().__init__()
+        from entangle.models import airbench  # Here, since the other baselines never import JAX.
+
+        filters = torch.tensor(airbench.whitening_filters(channels))
+        self.register_buffer("filters", torch.cat([filters, -filters], -1).permute(3, 2, 0, 1))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.gelu(functional.conv2d(x - 0.5, self.filters))
+
+
 def _unit(inputs: int, outputs: int, window: int = 3, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, window, stride, window // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
@@ -179,6 +221,14 @@ def _model(work: Workload) -> nn.Module:
             layers += [nn.GroupNorm(width // 8, width), nn.ReLU()]
         flat = 32 * (rows // 4) * (columns // 4)
         layers += [nn.Flatten(), nn.Linear(flat, 64), nn.ReLU(), nn.Linear(64, work.classes)]
+    elif work.model == "airbench":
+        channels = work.inputs.shape[-1]
+        layers = [_Whiten(channels)]
+        for inputs, width in ((8 * channels, 32), (32, 64), (64, 64)):
+            convolution = nn.Conv2d(inputs, width, 3, padding=1, bias=False)
+            layers += [convolution, nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.GELU()]
+            layers += [*_unit(width, width), nn.GELU()]
+        layers += [nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(64, work.classes)]
     else:
         widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
         layers = [_unit(3, 64), nn.ReLU(), *map(_Block, widths, widths[1:])]
@@ -189,4 +239,6 @@ def _model(work: Workload) -> nn.Module:
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
+        if work.model == "airbench" and isinstance(layer, nn.Conv2d):
+            layer.weight.data = 0.5 * layer.weight.data + nn.init.dirac_(layer.weight.data.clone())
     return model.to(DEVICE)

@@ -24,11 +24,11 @@ class Run(NamedTuple):
     output: str
 
 
-def python(*arguments: object, **environment: str) -> Run:
+def python(*arguments: object, cwd: os.PathLike | None = None, **environment: str) -> Run:
     """Runs Python in a new process, for its wall time and peak memory."""
     started, line = time.perf_counter(), [sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen(line, env={**os.environ, **environment}, text=True, **pipes)
+    process = subprocess.Popen(line, cwd=cwd, env={**os.environ, **environment}, text=True, **pipes)
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:

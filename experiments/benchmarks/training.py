@@ -35,7 +35,7 @@ def _compare(work: Workload, ours: float) -> None:
     baselines = [pytorch.data_loader, pytorch.indexed, pytorch.ensemble]
     if work.noise is not None:
         baselines = [pytorch.opacus_hooks, pytorch.opacus_ghost]
-    elif work.model == "resnet18":
+    elif work.model in ("airbench", "resnet18"):
         baselines.pop()  # BatchNorm cannot run under vmap.
     brief = dataclasses.replace(work, epochs=1, pool=2 * work.batch_size)
 

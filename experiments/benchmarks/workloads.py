@@ -24,6 +24,8 @@ class Workload:
     learning_rate: float
     noise: float | None = None
     dtype: str = "float32"
+    optimizer: str = "sgd"
+    momentum: float = MOMENTUM
     seed: int = 0
     inputs: np.ndarray = None
     labels: np.ndarray = None
@@ -42,6 +44,7 @@ class Workload:
 WORKLOADS = {
     "mlp": Workload("mlp", 16, 3000, 10, 100, 0.05),
     "cnn": Workload("cnn", 8, 2000, 2, 50, 0.01),
+    "airbench": Workload("airbench", 2, 5000, 2, 250, 0.1, optimizer="muon", momentum=0.6),
     "dp": Workload("mlp", 4, 3000, 8, 100, 0.2, noise=0.5),
     "many_mlps": Workload("mlp", 256, 3000, 10, 100, 0.05),
     "resnet": Workload("resnet18", 8, 40_000, 2, 256, 0.1, dtype="bfloat16"),
