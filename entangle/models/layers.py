@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -23,15 +23,18 @@ def normalize(x: Array, kind: str, dtype: str, train: bool) -> Array:
     return nn.GroupNorm(math.gcd(max(x.shape[-1] // 8, 1), 32, x.shape[-1]), dtype=dtype)(x)
 
 
-def convolve(images: Array, kernel: Array, *args: Any, **options: Any) -> Array:
-    """`lax.conv_general_dilated` with the channels last. It pads three channels with a zero one.
+def convolve(
+    images: Array, kernel: Array, strides: Sequence[int], *args: Any, **options: Any
+) -> Array:
+    """`lax.conv_general_dilated` with the channels last. It may pad three channels to four.
 
-    On CPU, XLA's kernel can take three times as long for three channels as for four.
+    On CPU, XLA's kernel can take three times as long for three channels as for four. With a stride
+    of 1, `fast_in_loops` does not use that kernel.
     """
-    if images.shape[-1] == 3 and pads_channels.get():
+    if images.shape[-1] == 3 and max(strides) > 1 and pads_channels.get():
         images = jnp.pad(images, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
-    return jax.lax.conv_general_dilated(images, kernel, *args, **options)
+    return jax.lax.conv_general_dilated(images, kernel, strides, *args, **options)
 
 
 def halve(x: Array) -> Array:

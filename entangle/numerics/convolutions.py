@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from entangle.numerics import winograd
 from entangle.types import Array, PyTree
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -22,7 +23,9 @@ Pair = tuple[int, int]
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 #: XLA keeps its fast kernel for convolutions with more channels than this, in or out.
 _FEW_CHANNELS = 16
-#: How many adjacent output columns share one patch in the kernel's gradient.
+#: With fewer input channels than this, patches are cheap, and one product with them is fastest.
+_FEW_INPUTS = 8
+#: How many adjacent output columns share one such patch.
 _NEIGHBORS = 4
 
 
@@ -102,6 +105,13 @@ def _in_any_layout(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve(images: Array, kernel: Array, strides: Pair, padding: tuple[Pair, Pair]) -> Array:
+    if strides == (1, 1) and winograd.suits(images, kernel):
+        return winograd.convolve(images, kernel, padding)
+    if strides == (1, 1) and kernel.shape[2] < _FEW_INPUTS:
+        patches = _shared_patches(images, kernel.shape, padding)
+        result = patches @ _shifted_right(kernel, 1, _NEIGHBORS).reshape(patches.shape[-1], -1)
+        columns = images.shape[2] + sum(padding[1]) - kernel.shape[1] + 1
+        return result.reshape(*result.shape[:2], -1, kernel.shape[3])[:, :, :columns]
     return _widened(images, kernel, strides, padding)
 
 
@@ -140,6 +150,8 @@ def _backward(
     strides: Pair, padding: tuple[Pair, Pair], saved: tuple[Array, Array], cotangent: Array
 ) -> tuple[Array, Array]:
     images, kernel = saved
+    if strides == (1, 1) and winograd.suits(images, kernel):
+        return winograd.gradients(images, kernel, cotangent, padding)
     # The barrier keeps XLA from folding the transpose back into the convolution's layout.
     flipped = lax.optimization_barrier(kernel[::-1, ::-1].swapaxes(2, 3))
     margins = [
@@ -158,11 +170,10 @@ def _kernel_gradient(
     """The kernel's gradient as a matrix product, which stays fast under `vmap` too."""
     rows, columns, inputs, outputs = shape
     cotangent = lax.optimization_barrier(cotangent)  # Or each shifted copy computes it again.
-    if inputs < 8 and strides[1] == 1 and cotangent.shape[2] % _NEIGHBORS == 0:
-        # With few inputs, patches are cheap. One wider patch serves several neighboring outputs.
-        window = rows, columns + _NEIGHBORS - 1
-        patches = _patches(images, window, (strides[0], _NEIGHBORS), padding)
-        wide = _product(patches, cotangent).reshape(*window, inputs, _NEIGHBORS, outputs)
+    if strides == (1, 1) and inputs < _FEW_INPUTS:
+        filling = (0, 0), (0, 0), (0, -cotangent.shape[2] % _NEIGHBORS), (0, 0)
+        wide = _product(_shared_patches(images, shape, padding), jnp.pad(cotangent, filling))
+        wide = wide.reshape(rows, -1, inputs, _NEIGHBORS, outputs)
         by_neighbor = (wide[:, i : i + columns, :, i] for i in range(_NEIGHBORS))
         return functools.reduce(jnp.add, by_neighbor)
     # Shifting the images down and the cotangent right copies far less than whole patches would.
@@ -175,6 +186,23 @@ def _kernel_gradient(
 def _product(patches: Array, cotangent: Array) -> Array:
     flat = patches.reshape(-1, patches.shape[-1])
     return flat.T @ cotangent.reshape(len(flat), -1)
+
+
+def _shared_patches(images: Array, shape: Sequence[int], padding: tuple[Pair, Pair]) -> Array:
+    """As `_patches` for a kernel of that shape, but each is wider and serves several columns."""
+    rows, columns, channels, _ = shape
+    batch, _, width, _ = images.shape
+    left, right = padding[1]
+    groups = -(-(width + left + right - columns + 1) // _NEIGHBORS)
+    spans = -(-(columns - 1) // _NEIGHBORS) + 1
+    right = (groups + spans - 1) * _NEIGHBORS - width - left
+    # With whole groups of columns as the channels, the copies move long runs of numbers.
+    margins = (0, 0), padding[0], (left * channels, right * channels)
+    padded = jnp.pad(images.reshape(batch, -1, width * channels), margins)
+    grouped = padded.reshape(*padded.shape[:2], -1, _NEIGHBORS * channels)
+    unpadded = (0, 0), (0, 0)
+    strips = _patches(grouped, (1, spans), (1, 1), unpadded)
+    return _patches(strips[..., : (columns + _NEIGHBORS - 1) * channels], (rows, 1), (1, 1), unpadded)
 
 
 def _patches(
