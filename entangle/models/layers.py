@@ -1,6 +1,5 @@
 """The layers and blocks that several models share."""
 
-import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,10 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from entangle.numerics.convolutions import is_tuning, pads_channels, stored
 from entangle.types import Array
-
-#: Whether `convolve` pads three channels to four, which changes its speed and not its result.
-pads_channels = contextvars.ContextVar("pads_channels", default=True)
 
 
 def normalize(x: Array, kind: str, dtype: str, train: bool) -> Array:
@@ -31,7 +28,8 @@ def convolve(
     On CPU, XLA's kernel can take three times as long for three channels as for four. With a stride
     of 1, `fast_in_loops` does not use that kernel.
     """
-    if images.shape[-1] == 3 and max(strides) > 1 and pads_channels.get():
+    is_replaced = is_tuning() and max(strides) == 1
+    if images.shape[-1] == 3 and pads_channels.get() and not is_replaced:
         images = jnp.pad(images, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
     return jax.lax.conv_general_dilated(images, kernel, strides, *args, **options)
@@ -43,7 +41,9 @@ def halve(x: Array) -> Array:
     if min(height, width) < 2:
         return x
     even = x[:, : height // 2 * 2, : width // 2 * 2]
-    return _peaks(even.reshape(batch, height // 2, 2, width // 2, 2, channels))
+    windows = even.reshape(batch, height // 2, 2, width // 2, 2, channels)
+    # Storing the windows of a cropped image would copy it.
+    return stored(_peaks(stored(windows) if even.shape == x.shape else windows))
 
 
 @jax.custom_jvp

@@ -6,7 +6,9 @@ code, some twenty times slower. So on CPU we swap each convolution of a traced f
 whose gradient is in a fast form already. This works on anyone's model, unchanged.
 """
 
+import contextvars
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -27,6 +29,9 @@ _FEW_CHANNELS = 16
 _FEW_INPUTS = 8
 #: How many adjacent output columns share one such patch.
 _NEIGHBORS = 4
+#: Whether images may be padded for speed, which changes no result. ONNX's converter cannot do it.
+pads_channels = contextvars.ContextVar("pads_channels", default=True)
+_rewriting = contextvars.ContextVar("rewriting", default=False)
 
 
 def fast_in_loops(function: F) -> F:
@@ -39,11 +44,28 @@ def fast_in_loops(function: F) -> F:
         return function
 
     def rewritten(*args: PyTree) -> PyTree:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        before = _rewriting.set(True)
+        try:
+            traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        finally:
+            _rewriting.reset(before)
         outputs = core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return cast(F, rewritten)
+
+
+def is_tuning() -> bool:
+    """Whether the caller is being traced by `fast_in_loops` on CPU, and not for ONNX."""
+    return _rewriting.get() and pads_channels.get()
+
+
+def stored(array: Array) -> Array:
+    """Under `fast_in_loops` on CPU, has XLA compute an array and its gradient once, on their own.
+
+    XLA would otherwise repeat that work inside each operation that reads them.
+    """
+    return lax.optimization_barrier(array) if is_tuning() else array
 
 
 def _rewrite(program: Any) -> Any:
@@ -107,7 +129,7 @@ def _in_any_layout(
 def _convolve(images: Array, kernel: Array, strides: Pair, padding: tuple[Pair, Pair]) -> Array:
     if strides == (1, 1) and winograd.suits(images, kernel):
         return winograd.convolve(images, kernel, padding)
-    if strides == (1, 1) and kernel.shape[2] < _FEW_INPUTS:
+    if strides == (1, 1) and kernel.shape[2] < _FEW_INPUTS and pads_channels.get():
         patches = _shared_patches(images, kernel.shape, padding)
         result = patches @ _shifted_right(kernel, 1, _NEIGHBORS).reshape(patches.shape[-1], -1)
         columns = images.shape[2] + sum(padding[1]) - kernel.shape[1] + 1
@@ -193,8 +215,8 @@ def _shared_patches(images: Array, shape: Sequence[int], padding: tuple[Pair, Pa
     rows, columns, channels, _ = shape
     batch, _, width, _ = images.shape
     left, right = padding[1]
-    groups = -(-(width + left + right - columns + 1) // _NEIGHBORS)
-    spans = -(-(columns - 1) // _NEIGHBORS) + 1
+    groups = math.ceil((width + left + right - columns + 1) / _NEIGHBORS)
+    spans = math.ceil((columns - 1) / _NEIGHBORS) + 1
     right = (groups + spans - 1) * _NEIGHBORS - width - left
     # With whole groups of columns as the channels, the copies move long runs of numbers.
     margins = (0, 0), padding[0], (left * channels, right * channels)
@@ -202,7 +224,8 @@ def _shared_patches(images: Array, shape: Sequence[int], padding: tuple[Pair, Pa
     grouped = padded.reshape(*padded.shape[:2], -1, _NEIGHBORS * channels)
     unpadded = (0, 0), (0, 0)
     strips = _patches(grouped, (1, spans), (1, 1), unpadded)
-    return _patches(strips[..., : (columns + _NEIGHBORS - 1) * channels], (rows, 1), (1, 1), unpadded)
+    needed = (columns + _NEIGHBORS - 1) * channels
+    return _patches(strips[..., :needed], (rows, 1), (1, 1), unpadded)
 
 
 def _patches(

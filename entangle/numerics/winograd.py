@@ -8,6 +8,7 @@ goes through in blocks that stay in the cache.
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -42,7 +43,7 @@ def suits(images: Array, kernel: Array) -> bool:
     return (
         kernel.shape[:2] == (3, 3)
         and images.dtype in (jnp.float32, jnp.bfloat16)
-        and all(isinstance(size, int) for size in images.shape)  # An export's may be symbols.
+        and not jax.export.is_symbolic_dim(batch)
         and batch >= _LEAST_IMAGES
         and channels >= _LEAST_CHANNELS
         and 3 <= min(height, width) <= max(height, width) <= min(2 * channels, 64)
@@ -73,22 +74,18 @@ def gradients(
     """
     size = images.shape[1], images.shape[2]
     margins = 2 - padding[0][0], 2 - padding[1][0]
-    mixers = _kernel_points(_flipped(kernel))
+    mixers = _kernel_points(kernel[::-1, ::-1].swapaxes(2, 3))
 
     def add_block(total: Array, blocks: tuple[Array, Array]) -> tuple[Array, Array]:
         inputs = _points(blocks[0], _OF_OUTPUTS, (0, 0), size)
         errors = _points(blocks[1], _OF_INPUTS, margins, size)
-        return total + errors.mT @ inputs, _pixels(errors @ mixers, size)
+        return total + inputs.mT @ errors, _pixels(errors @ mixers, size)
 
     block_size = _block_size(images, kernel)
     blocks = _split(images, block_size), _split(cotangent, block_size)
-    to_mixers, to_images = lax.scan(add_block, jnp.zeros_like(mixers), blocks)
-    to_flipped = jnp.tensordot(_OF_KERNEL.T, to_mixers, 1).reshape(3, 3, *mixers.shape[1:])
-    return _joined(to_images, images), _flipped(to_flipped).astype(kernel.dtype)
-
-
-def _flipped(kernel: Array) -> Array:
-    return kernel[::-1, ::-1].swapaxes(2, 3)
+    to_mixers, to_images = lax.scan(add_block, jnp.zeros_like(mixers.mT), blocks)
+    to_flipped = jnp.tensordot(_OF_KERNEL.T, to_mixers, 1).reshape(kernel.shape)
+    return _joined(to_images, images), to_flipped[::-1, ::-1].astype(kernel.dtype)
 
 
 def _tiles(pixels: int) -> int:
