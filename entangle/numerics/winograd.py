@@ -140,7 +140,7 @@ def _pixels(points: Array, size: tuple[int, int]) -> Array:
     """Turns `[points, tiles, channels]` into a block of images of that size."""
     down, across = map(_tiles, size)
     channels = points.shape[-1]
-    rows = _OF_OUTPUTS.T @ points.reshape(_POINTS, -1)
+    rows = jnp.matmul(_OF_OUTPUTS.T, points.reshape(_POINTS, -1))
     tiles = _times_each(_OF_OUTPUTS.T, rows.reshape(_TILE, _POINTS, -1))
     tiles = tiles.reshape(_TILE, _TILE, across, down, -1, channels).transpose(4, 3, 0, 2, 1, 5)
     return tiles.reshape(-1, down * _TILE, across * _TILE, channels)[:, : size[0], : size[1]]
