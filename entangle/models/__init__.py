@@ -8,6 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 
+from entangle.models.airbench import Airbench
 from entangle.models.bert import BERT
 from entangle.models.classifiers import CNN, MLP, ResNet18, ViT
 from entangle.models.decoders import GPT2, Llama
@@ -16,6 +17,7 @@ from entangle.models.vision import ImageNetResNet, ImageNetViT
 MODELS: dict[str, type[nn.Module]] = {
     "mlp": MLP,
     "cnn": CNN,
+    "airbench": Airbench,
     "resnet18": ResNet18,
     "vit": ViT,
     "gpt2": GPT2,
