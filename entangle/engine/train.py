@@ -18,17 +18,27 @@ from entangle.defenses.base import Defense, Step
 from entangle.engine.stages import Epochs, Rows, in_rounds
 from entangle.models.network import Network, split_state
 from entangle.numerics import trees
+from entangle.numerics.muon import muon
 from entangle.types import Array, Examples, PyTree, Scalar, Variables
 
 MakeOptimizer = Callable[[Callable[[Array], Array]], optax.GradientTransformation]
+
+
+def named_optimizer(name: str) -> Callable[..., optax.GradientTransformation]:
+    """Returns our Muon or one of optax's optimizers, and raises `LookupError` for other names."""
+    make = muon if name == "muon" else getattr(optax, name, None)
+    accepted = inspect.signature(make).parameters if inspect.isfunction(make) else {}
+    if not make or next(iter(accepted), None) != "learning_rate":
+        raise LookupError(f"No optimizer is named {name!r}.")
+    return make
 
 
 class Recipe(struct.PyTreeNode):
     """How to train. The numbers are traced, so only a static field's change compiles anew.
 
     Attributes:
-        optimizer: The name of an optax optimizer, or a function from a learning-rate schedule to a
-            transformation.
+        optimizer: `"muon"`, the name of an optax optimizer, or a function from a learning-rate
+            schedule to a transformation.
         momentum: Passed to a named optimizer, if given.
         weight_decay: Passed to a named optimizer that takes it, or else added to the gradient.
         augment: Whether images are cropped and flipped at random.
@@ -83,7 +93,7 @@ class Recipe(struct.PyTreeNode):
 
         if callable(self.optimizer):
             return self.optimizer(schedule)
-        make = getattr(optax, self.optimizer)
+        make = named_optimizer(self.optimizer)
         options = {} if self.momentum is None else {"momentum": self.momentum}
         if self.weight_decay is None:
             return make(schedule, **options)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -14,7 +13,7 @@ from entangle.components import Component
 from entangle.defenses import DEFENSES, Defense
 from entangle.defenses.base import Ensemble, TrainingRun
 from entangle.engine.stages import Data, Stage, Workload
-from entangle.engine.train import Recipe
+from entangle.engine.train import Recipe, named_optimizer
 from entangle.errors import NotApplicableError, UsageError, running_users_code
 from entangle.numerics import trees
 from entangle.plan import plugins
@@ -31,8 +30,8 @@ from entangle.types import PyTree
 
 T = TypeVar("T")
 _REMEDY = (
-    "Name an optax optimizer, such as 'sgd' or 'adamw', or give a transformation or a function "
-    "from a learning-rate schedule to one."
+    "Name 'muon' or an optax optimizer, such as 'sgd' or 'adamw', or give a transformation or a "
+    "function from a learning-rate schedule to one."
 )
 
 
@@ -52,15 +51,15 @@ def plain_recipe(train: TrainFields, task: Task, params: PyTree) -> Recipe:
 def _optimizer(train: TrainFields, params: PyTree) -> dict[str, Any]:
     given = train.optimizer
     if isinstance(given, str):
-        make = getattr(optax, given, None)
-        accepted = inspect.signature(make).parameters if inspect.isfunction(make) else {}
-        if next(iter(accepted), None) != "learning_rate":
-            raise UsageError(f"train.optimizer is {given!r}. {_REMEDY}")
+        try:
+            named_optimizer(given)
+        except LookupError:
+            raise UsageError(f"train.optimizer is {given!r}. {_REMEDY}") from None
         return {
             "optimizer": given,
             "learning_rate": train.learning_rate,
             "cuts": train.learning_rate_cuts,
-            "momentum": train.momentum if given == "sgd" else None,
+            "momentum": train.momentum if given in ("sgd", "muon") else None,
             "weight_decay": train.weight_decay,
         }
     finished = isinstance(given, optax.GradientTransformation)

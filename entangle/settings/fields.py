@@ -182,7 +182,7 @@ class ModelFields(Section):
         None,
         TEXT,
         "By default `mlp` for features, `cnn` for images, `gpt2` for texts and `bert` for labeled "
-        "texts. Images can also take `resnet18` or `vit`.",
+        "texts. Images can also take `airbench`, `resnet18` or `vit`.",
     )
     module = Field[Any]("", ANYTHING, "Your own Flax module, in place of `model.name`.", True)
     pretrained = Field[str | None](
@@ -217,7 +217,9 @@ class ModelFields(Section):
         "If set, only weights whose path contains one of these are trained, scored and masked.",
     )
     norm = Field[str | None](
-        None, one_of("batch", "group"), "By default `group` for `cnn`, and `batch` for `resnet18`."
+        None,
+        one_of("batch", "group"),
+        "By default `group` for `cnn`, and `batch` for `airbench` and `resnet18`.",
     )
     width = Field[int | None](None, COUNT, "By default 192 for `vit`, and else 128.")
     depth = Field[int | None](None, COUNT, "The blocks: by default 6 for `vit`, and else 2.")
@@ -226,8 +228,8 @@ class ModelFields(Section):
     widths = Field[tuple[int, ...] | None](
         None,
         WIDTHS,
-        "By default (256, 128) for `mlp`, (16, 32) for `cnn`, and (64, 128, 256, 512) for "
-        "`resnet18`.",
+        "By default (256, 128) for `mlp`, (16, 32) for `cnn`, (32, 64, 64) for `airbench`, and "
+        "(64, 128, 256, 512) for `resnet18`.",
     )
     dtype = Field[str | None](
         None,
@@ -247,8 +249,8 @@ class TrainFields(Section):
         SHARES,
         "In place of the cosine, divides the learning rate by 10 at these shares of a training.",
     )
-    optimizer = Field[Any]("sgd", ANYTHING, "An optax optimizer's name, or your own.", True)
-    momentum = Field(0.9, FRACTION, "The momentum of `sgd`.")
+    optimizer = Field[Any]("sgd", ANYTHING, "`muon`, an optax optimizer's name, or your own.", True)
+    momentum = Field(0.9, FRACTION, "The momentum of `sgd` or `muon`.")
     weight_decay = Field(5e-4, AMOUNT, "The weight decay of a named optimizer.")
     class_weights = Field[Any](
         "none",
