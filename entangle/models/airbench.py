@@ -59,7 +59,10 @@ class Airbench(nn.Module):
         for width in self.widths:
             x = activate(layers.halve(convolve(x, width)))
             x = activate(convolve(x, width))
-        return nn.Dense(self.classes, dtype=self.dtype)(x.max((1, 2)))
+        features = x.max((1, 2))
+        # Muon's steps have the same size at any width, so a wider head needs a smaller factor.
+        factor = 2 / math.sqrt(features.shape[-1])
+        return nn.Dense(self.classes, use_bias=False, dtype=self.dtype)(factor * features)
 
 
 def whiten(images: Array) -> Array:
