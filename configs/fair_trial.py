@@ -3,11 +3,12 @@
     python experiments/main.py --config=configs/fair_trial.py --workdir=runs/fair \\
         --config.data.source=cifar10.tar.xz
 
-An hour or so on 2 cores, with a small CNN, half of the paper's members and a fifth of its epochs.
-`--config=configs/fair_trial.py:resnet18` follows the whole protocol, and needs an accelerator.
+A few hours on 2 cores. The fast network learns from the paper's 15,000 members, to about the
+paper's accuracy. `--config=configs/fair_trial.py:cnn` takes an hour or so, with a far weaker model
+and half of the members. `:resnet18` follows the whole protocol, and needs an accelerator.
 """
 
-from entangle.configs import paper
+from entangle.configs import airbench, paper
 from ml_collections import ConfigDict
 
 import entangle
@@ -23,20 +24,27 @@ TRIALS = (
 )
 
 
-def get_config(model: str = "cnn") -> ConfigDict:
-    if model not in ("cnn", "resnet18"):
-        raise entangle.UsageError("Write fair_trial.py:cnn or fair_trial.py:resnet18.")
+def get_config(model: str = "airbench") -> ConfigDict:
+    if model not in ("airbench", "cnn", "resnet18"):
+        raise entangle.UsageError("Write fair_trial.py:MODEL with airbench, cnn or resnet18.")
     config = paper.follow_protocol(entangle.default_config())
     config.data.source = "tfds:cifar10"
     config.model.name, config.model.norm = model, "batch"
+    stops = (10, 20, 30, 45)
+    if model == "airbench":
+        airbench.with_muon(config)
+        config.data.reference, config.data.test = 2000, 4000
+        config.train.epochs, config.finetune.epochs = 6, 2
+        config.audit.models = 6
+        stops = (1, 2, 3, 4)
     if model == "cnn":
         config.model.widths = (16, 32, 64)
         config.data.pool, config.data.reference, config.data.test = 15_000, 2000, 4000
         config.train.epochs, config.finetune.epochs = 20, 8
         config.train.batch_size = 50  # Fewer epochs need more steps in each.
         config.audit.models = 6
+        stops = (2, 4, 6, 9)
     epochs = config.train.epochs
-    stops = tuple(round(share * epochs) for share in (0.1, 0.2, 0.3, 0.45))
     config.arms = {
         "undefended": arm("base"),
         "rewound": arm("rewind", defense=TRIALS, role="candidate"),

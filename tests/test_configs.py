@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from entangle.configs import (
+    airbench,
     claims,
     continual,
     decoder,
@@ -116,7 +117,7 @@ def test_the_study_of_sinks_measures_each_arms_entanglement(tmp_path):
     assert checked_plan(texts, TEXTS).arms["memsinks"].recipe.defense.hidden_layers
 
 
-@pytest.mark.parametrize("model", ["cnn", "resnet18"])
+@pytest.mark.parametrize("model", ["airbench", "cnn", "resnet18"])
 def test_the_fair_trial_gives_every_series_as_many_trials(model):
     config = fair_trial.get_config(model)
     config.data.pool, config.data.reference, config.data.test = 40, 20, 20
@@ -124,7 +125,17 @@ def test_the_fair_trial_gives_every_series_as_many_trials(model):
     arms = checked_plan(config, IMAGES).arms.values()
     series = [arm.settings.series for arm in arms if arm.settings.point]
     assert {series.count(name) for name in series} == {4}
-    assert {(arm.recipe.cuts, arm.recipe.augment) for arm in arms} == {((0.5, 0.8), None)}
+    training = ("muon", None) if model == "airbench" else ("sgd", (0.5, 0.8))
+    assert {(arm.recipe.optimizer, arm.recipe.cuts) for arm in arms} == {training}
+    assert not any(arm.recipe.augment for arm in arms)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_fast_networks_study_for_a_gpu():
+    config = shrunk(airbench.get_config(), ("loss",), widths=(4,))
+    config.finetune.epochs = entangle.default_config().finetune.epochs
+    config.score.update(entangle.default_config().score)
+    assert sound(entangle.run_study(config, data=IMAGES))
 
 
 def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
