@@ -53,12 +53,12 @@ def test_vectors_take_nesterov_steps_and_matrices_orthogonalized_ones():
     rng = np.random.RandomState(0)
     start, *gradients = ({"bias": rng.randn(3), "kernel": rng.randn(5, 3)} for _ in range(4))
     found = after_steps(muon(0.1, momentum=0.6, weight_decay=0.2), start, gradients)
-    for name, shaped in ("bias", np.asarray), ("kernel", by_svd):
+    for name, shaped, decay in ("bias", np.asarray, 0), ("kernel", by_svd, 0.2):
         weights = start[name]
         velocity = 0
         for gradient in gradients:
             velocity = 0.6 * velocity + gradient[name]
-            weights = weights - 0.1 * (shaped(gradient[name] + 0.6 * velocity) + 0.2 * weights)
+            weights = weights - 0.1 * (shaped(gradient[name] + 0.6 * velocity) + decay * weights)
         np.testing.assert_allclose(found[name], weights, atol=1e-5)
 
 
@@ -89,5 +89,7 @@ def test_a_config_names_it_and_sets_its_momentum_and_decay():
     config.train.update(optimizer="muon", momentum=0.5, weight_decay=0.25, learning_rate=0.1)
     config.arms = {"undefended": entangle.arm("base")}
     optimizer = checked_plan(config).arms["undefended"].recipe.transformation(1)
-    found = after_steps(optimizer, np.float32(2), [np.float32(1)])
-    assert found == pytest.approx(2 - 0.1 * (1 + 0.5 + 0.25 * 2))
+    start = np.float32(2), np.float32([[2]])
+    number, matrix = after_steps(optimizer, start, [(np.float32(1), np.float32([[0]]))])
+    assert number == pytest.approx(2 - 0.1 * (1 + 0.5))
+    assert matrix.item() == pytest.approx(2 - 0.1 * 0.25 * 2)

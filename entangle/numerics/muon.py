@@ -1,9 +1,10 @@
 """Muon (Jordan et al. 2024), which steps about equally far along all directions of a matrix."""
 
+import jax
 import jax.numpy as jnp
 import optax
 
-from entangle.types import Array, Scalar
+from entangle.types import Array, PyTree, Scalar
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 3
@@ -14,16 +15,21 @@ def muon(
 ) -> optax.GradientTransformation:
     """SGD with Nesterov momentum, whose step is orthogonalized for each matrix or filter bank.
 
-    Decoupled weight decay bounds the norms. Airbench rescales each filter bank instead, which would
-    shift the free weights against the frozen ones, and fails on a matrix that starts at zero.
+    Decoupled weight decay bounds their norms. It spares the vectors, since a decay that strong
+    would shrink the normalization layers' scales. Airbench rescales each filter bank instead, which
+    would shift the free weights against the frozen ones, and fails on a matrix that starts at zero.
     `optax.contrib.muon` gives the vectors to Adam, and its options differ between our versions.
     """
     return optax.chain(
         optax.trace(momentum, nesterov=True),
         optax.stateless_with_tree_map(lambda step, _: orthogonalized(step)),
-        optax.add_decayed_weights(weight_decay),
+        optax.add_decayed_weights(weight_decay, _matrices),
         optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def _matrices(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda weights: jnp.ndim(weights) >= 2, params)
 
 
 def orthogonalized(step: Array) -> Array:

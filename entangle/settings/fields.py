@@ -251,7 +251,9 @@ class TrainFields(Section):
     )
     optimizer = Field[Any]("sgd", ANYTHING, "`muon`, an optax optimizer's name, or your own.", True)
     momentum = Field(0.9, FRACTION, "The momentum of `sgd` or `muon`.")
-    weight_decay = Field(5e-4, AMOUNT, "The weight decay of a named optimizer.")
+    weight_decay = Field(
+        5e-4, AMOUNT, "The weight decay of a named optimizer. `muon` decays only matrices."
+    )
     class_weights = Field[Any](
         "none",
         ANYTHING,
