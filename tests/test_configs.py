@@ -133,8 +133,9 @@ def test_the_fair_trial_gives_every_series_as_many_trials(model):
 @pytest.mark.usefixtures("no_report")
 def test_the_fast_networks_study_for_a_gpu():
     config = shrunk(airbench.get_config(), ("loss",), widths=(4,))
-    config.finetune.epochs = entangle.default_config().finetune.epochs
-    config.score.update(entangle.default_config().score)
+    unused = entangle.default_config()  # No arm scores or fine-tunes.
+    config.finetune.epochs = unused.finetune.epochs
+    config.score.update(steps=unused.score.steps, batch_size=unused.score.batch_size)
     assert sound(entangle.run_study(config, data=IMAGES))
 
 

@@ -99,4 +99,4 @@ def _near_identity(key: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Arra
     read the mask off the weights.
     """
     noise = nn.initializers.lecun_normal()(key, shape, dtype)
-    return (0.5 * noise).at[1, 1].add(jnp.eye(*shape[2:], dtype=dtype))
+    return (0.5 * noise).at[1, 1].add(jnp.eye(shape[2], shape[3], dtype=dtype))
