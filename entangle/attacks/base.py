@@ -12,6 +12,8 @@ from entangle.components import Component
 
 #: Groups of targets, each with its `[targets, records]` scores.
 Scored = Iterator[tuple[np.ndarray, np.ndarray]]
+#: The `memory` of most attacks. Those of a large audit that need more take turns.
+USUAL_MEMORY = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Attack(Component):
     @property
     def memory(self) -> int:
         """Roughly how many float64 tables of `[models, records]` it holds at once."""
-        return 16
+        return USUAL_MEMORY
 
     def score_all(self, signals: Signals, design: Membership) -> Scored:
         """Scores every target. Ours override this, to share work between the targets."""

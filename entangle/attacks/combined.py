@@ -11,16 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from scipy import ndimage, special
 
-from entangle.attacks import likelihood_ratio
-from entangle.attacks.base import Attack, Needs, Scored
+from entangle.attacks import likelihood_ratio, logistic
+from entangle.attacks.base import USUAL_MEMORY, Attack, Needs, Scored
 from entangle.attacks.design import IN, OUT, Membership, Moments
 from entangle.attacks.signals import LOGITS, Signals
 
 #: The logistic regression has few weights, and gains little from more examples.
 _STAND_IN_GROUPS = 2
 _STAND_IN_RECORDS = 3000
-_LOGISTIC_RIDGE = 3.0
-_NEWTON_STEPS = 6
 #: Scaling the products down makes the ridge hold them more tightly than the plain terms.
 _PRODUCT_SCALE = 0.3
 #: The first two views of a record: its probability, and φ less the mean of its class.
@@ -58,6 +56,10 @@ class Combined(Attack):
     def needs(self) -> Needs:
         return Needs(shadows=2, targets=5, signals=self.signals, independent=True)
 
+    @property
+    def memory(self) -> int:
+        return USUAL_MEMORY + 3 * len(self.signals)
+
     def score_all(self, signals: Signals, design: Membership) -> Scored:
         extras = [name for name in self.signals if name in signals.extras]
         return _combined_scores(signals, design, extras)
@@ -69,7 +71,8 @@ def _combined_scores(signals: Signals, design: Membership, extras: Sequence[str]
     further = (signals.extras[name].mean(-1) for name in extras)
     # The query axis carries the views, so that one pass finds the moments of them all.
     views = np.stack([special.expit(raw), raw - _class_means(raw, signals), raw, *further], -1)
-    sample = np.sort(np.random.RandomState(0).permutation(raw.shape[1])[:_STAND_IN_RECORDS])
+    del raw
+    sample = np.sort(np.random.RandomState(0).permutation(views.shape[1])[:_STAND_IN_RECORDS])
     sampled = views[:, sample]
     for group, moments in design.moments(views):
         shadows = design.shadows(group)
@@ -129,14 +132,10 @@ def _learn(
     scale = evidence.std(1, keepdims=True)
     scale[scale <= 1e-4 * abs(mean)] = np.inf  # A constant among the stand-ins tells nothing.
     plain = (evidence - mean) / scale
-    tamed = np.arcsinh(plain)
-    pairs = np.triu_indices(len(plain))
-    products = _PRODUCT_SCALE * tamed[pairs[0]] * tamed[pairs[1]]
-    features = np.vstack([np.ones_like(plain[0]), plain, products])
-    weights = _logistic(features, np.concatenate(answers))
+    weights = logistic.fit(_features(plain), np.concatenate(answers))
     linear = weights[1 : len(plain) + 1]
     quadratic = np.zeros((len(plain),) * 2, np.float32)
-    quadratic[pairs] = _PRODUCT_SCALE * weights[len(plain) + 1 :]
+    quadratic[np.triu_indices(len(plain))] = _PRODUCT_SCALE * weights[len(plain) + 1 :]
 
     def predict(evidence: np.ndarray) -> np.ndarray:
         plain = (evidence - mean) / scale
@@ -146,16 +145,17 @@ def _learn(
     return predict
 
 
-def _logistic(features: np.ndarray, answers: np.ndarray) -> np.ndarray:
-    """Ridge logistic regression on `[features, examples]`, by Newton's method."""
-    weights = np.zeros(len(features), np.float32)
-    ridge = _LOGISTIC_RIDGE * np.eye(len(features))
-    for _ in range(_NEWTON_STEPS):
-        predicted = special.expit(weights @ features)
-        weighted = features * np.sqrt(predicted * (1 - predicted))
-        slope = features @ (answers - predicted) - _LOGISTIC_RIDGE * weights
-        weights += np.linalg.solve(weighted @ weighted.T + ridge, slope).astype(np.float32)
-    return weights
+def _features(plain: np.ndarray) -> np.ndarray:
+    """A row of ones, the rows of evidence, and the product of each pair of them once tamed."""
+    tamed = np.arcsinh(plain)
+    features = np.empty((math.comb(len(plain) + 2, 2), plain.shape[1]), np.float32)
+    features[0] = 1
+    features[1 : len(plain) + 1] = plain
+    rest = features[len(plain) + 1 :]
+    for index, row in enumerate(tamed):
+        products, rest = np.split(rest, [len(tamed) - index])
+        np.multiply(_PRODUCT_SCALE * row, tamed[index:], out=products)
+    return features
 
 
 class Influence(Attack):

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from entangle.attacks import combined, suite
+from entangle.attacks import combined, logistic, suite
 from entangle.attacks.design import Moments, membership_of
 from entangle.attacks.signals import Signals, centered_signals, signal
 from entangle.audit.splits import in_pairs
@@ -33,7 +33,7 @@ def test_the_regression_matches_scikit_learn():
     features = rng.normal(size=(5, 200)).astype(np.float32)
     answers = features[0] - features[1] + rng.logistic(size=200) > 0
     theirs = LogisticRegression(C=1 / 3, fit_intercept=False, tol=1e-8).fit(features.T, answers)
-    np.testing.assert_allclose(combined._logistic(features, answers), theirs.coef_[0], atol=1e-3)
+    np.testing.assert_allclose(logistic.fit(features, answers), theirs.coef_[0], atol=1e-3)
 
 
 @pytest.fixture(scope="module")
