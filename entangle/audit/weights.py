@@ -10,12 +10,14 @@ softens the labels.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from flax.core.tracers import current_trace
 from flax.linen.module import InterceptorContext
@@ -46,6 +48,10 @@ DAMPING = 3.0
 KKT_RIDGE = 0.03
 #: The regression stops early, which regularizes it.
 STEPS = 10
+#: Up to so many records, the regression may hold the product of every pair's gradients.
+_MOST_PAIRED = 4096
+#: Those products are computed for so many records against as many, and mirrored.
+_TILE = 512
 _TINY = 1e-30
 #: The ridge on the scatter of the change, as a share of its mean eigenvalue.
 SPAN_RIDGE = 0.01
@@ -186,8 +192,9 @@ class QueryKKT(Procedure):
         They are from all layers after twice `STEPS` and after `STEPS`, and from the first alone.
         """
         layers = [_whitened(layer) for layer in self.factors(network, variables, records)]
-        whole = coefficients(layers, 2 * STEPS)
-        first = coefficients(layers[:1], STEPS)
+        of_first, of_all = pair_products(layers) if _pairs_are_cheaper(layers) else (None, None)
+        whole = coefficients(layers, 2 * STEPS, of_all)
+        first = coefficients(layers[:1], STEPS, of_first)
         signals = whole[-1], whole[STEPS - 1], first[-1]
         return {name: values - values.mean() for name, values in zip(KKT, signals, strict=True)}
 
@@ -223,10 +230,44 @@ class QueryKKT(Procedure):
         return 10.0
 
 
-def coefficients(layers: Sequence[_LayerGradients], steps: int) -> Array:
+def _pairs_are_cheaper(layers: Sequence[_LayerGradients]) -> bool:
+    """Whether `pair_products` takes at most half the arithmetic of the steps that it saves."""
+    records = len(layers[0].inputs)
+    by_pairs = records * sum(sum(layer.weights.shape) for layer in layers)
+    by_steps = 8 * STEPS * sum(layer.weights.size for layer in layers)
+    return records <= _MOST_PAIRED and 2 * by_pairs <= by_steps
+
+
+def pair_products(layers: Sequence[_LayerGradients]) -> tuple[Array, Array]:
+    """Returns the product of every two records' gradients, in the first layer and in all."""
+    records = len(layers[0].inputs)
+    tiles = math.ceil(records / _TILE)
+    size = math.ceil(records / tiles)
+
+    # A tile that would reach past the end is moved back, both when read and when written.
+    def fill(tables: tuple[Array, Array], corner: Array) -> tuple[tuple[Array, Array], None]:
+        def among(factor: Array) -> Array:
+            rows, columns = (jax.lax.dynamic_slice_in_dim(factor, at, size) for at in corner)
+            return jnp.matmul(rows, columns.T, precision="highest")
+
+        def mirrored(table: Array, tile: Array) -> Array:
+            table = jax.lax.dynamic_update_slice(table, tile, corner)
+            return jax.lax.dynamic_update_slice(table, tile.T, corner[::-1])
+
+        first, *rest = (among(inputs) * among(errors) for inputs, errors, _ in layers)
+        return (mirrored(tables[0], first), mirrored(tables[1], sum(rest, first))), None
+
+    empty = jnp.zeros((records, records))
+    return jax.lax.scan(fill, (empty, empty), size * np.transpose(np.triu_indices(tiles)))[0]
+
+
+def coefficients(
+    layers: Sequence[_LayerGradients], steps: int, products: Array | None = None
+) -> Array:
     """Returns the `[steps, records]` iterates of conjugate gradients on (G Gᵀ + ridge) α = G θ.
 
-    Each row of G is a record's gradient, scaled to length 1. G itself is never formed.
+    Each row of G is a record's gradient, scaled to length 1. G itself is never formed. With the
+    `products` of the unscaled gradients, a step takes just one product with those.
     """
     squares = sum((inputs**2).sum(1) * (errors**2).sum(1) for inputs, errors, _ in layers)
     scales = jax.lax.rsqrt(squares + _TINY)[:, None]
@@ -236,10 +277,14 @@ def coefficients(layers: Sequence[_LayerGradients], steps: int) -> Array:
         pairs = zip(scaled, weights, strict=True)
         return jnp.sum(jnp.stack([((x @ w) * errors).sum(1) for (x, errors), w in pairs]), 0)
 
+    def times_gram(vector: Array) -> Array:
+        if products is None:
+            return along_gradients([x.T @ (vector[:, None] * errors) for x, errors in scaled])
+        return scales[:, 0] * jnp.matmul(products, scales[:, 0] * vector, precision="highest")
+
     def step(state: tuple[Array, Array, Array], _: None) -> tuple[tuple, Array]:
         solution, residual, direction = state
-        summed = [inputs.T @ (direction[:, None] * errors) for inputs, errors in scaled]
-        image = along_gradients(summed) + KKT_RIDGE * direction
+        image = times_gram(direction) + KKT_RIDGE * direction
         length = residual @ residual / (direction @ image + _TINY)
         solution = solution + length * direction
         next_residual = residual - length * image
