@@ -51,8 +51,13 @@ class Moments(NamedTuple):
         number = self.number + other.number
         gap = other.mean - self.mean
         share = other.number / np.maximum(number, 1)
-        squares = gap * gap * (share * self.number) + self.squares + other.squares
-        return Moments(number, gap * share + self.mean, squares)
+        mean = gap * share
+        squares = np.multiply(gap, mean, out=gap)
+        squares *= self.number
+        squares += self.squares
+        squares += other.squares
+        mean += self.mean
+        return Moments(number, mean, squares)
 
     def centers(self) -> np.ndarray:
         """The means; a record that lacks one side gets the other's, plus the typical gap."""

@@ -7,24 +7,24 @@ of them at a threshold that an attacker could really choose, without knowing the
 
 import dataclasses
 import functools
-import os
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, cast
 
 import numpy as np
-import threadpoolctl
 from scipy import special
 
 from entangle import metrics
 from entangle.attacks import suite
+from entangle.attacks.base import USUAL_MEMORY
 from entangle.attacks.design import IN, OUT, Membership, Moments
 from entangle.attacks.likelihood_ratio import variances
 from entangle.attacks.signals import Signals
 from entangle.audit.splits import mean_by_person, numbered
 from entangle.data.dataset import MOST_SUBGROUPS
 from entangle.errors import UsageError
+from entangle.numerics.threads import side_by_side
 from entangle.results import KNOWN_START, METRICS, PEOPLE, RECORDS, OperatingPoint
 from entangle.stats import intervals
 from entangle.stats.intervals import Estimate, Resamples
@@ -40,7 +40,7 @@ Subgroup = tuple[str, str]
 FEWEST_OBSERVATIONS = 10
 #: A subgroup also needs this many records, or people.
 SMALLEST_SUBGROUP = 5
-#: With more scores than this, the attacks run one at a time to bound memory.
+#: With more scores than this, only two attacks run at a time, to bound memory.
 _MOST_SIDE_BY_SIDE = 2**18
 #: The attacks whose threshold `from_shadows` chooses, and the false-positive rate that it aims at.
 _CALIBRATED_ATTACKS = ("lira", "rmia")
@@ -98,7 +98,7 @@ class _View(NamedTuple):
 
     @property
     def fprs(self) -> np.ndarray:
-        return np.geomspace(1 / len(self.sides.others.entries), 1, 60)
+        return np.geomspace(1 / self.sides.others.size, 1, 60)
 
     def measure(self, scores: np.ndarray, *, with_curve: bool = True) -> _Measured:
         ranking = Ranking(self.sides, self.select(scores))
@@ -169,28 +169,20 @@ class Auditor:
 
         def measure(attack: str) -> None:
             scores = suite.run(attack, signals, self.design, everything[attack])
-            groups = views if attack in attacks else [self._first]
-            parts = subgroup_views if attack in attacks else {}
-            # The subgroups are small, so they can take a second core at little cost in memory.
-            with ThreadPoolExecutor(1) as pool:
-                within = pool.map(lambda v: v.measure(scores, with_curve=False), parts.values())
-                for group in groups:
-                    measured[group, attack] = views[group].measure(scores)
-                for subgroup, result in zip(parts, within, strict=True):
-                    measured[subgroup, attack] = result
+            for group in views if attack in attacks else [self._first]:
+                measured[group, attack] = views[group].measure(scores)
+            for subgroup, view in subgroup_views.items() if attack in attacks else ():
+                measured[subgroup, attack] = view.measure(scores, with_curve=False)
 
         def leakage_of(group: str, names: Collection[str]) -> Leakage:
             return views[group].leakage({name: measured[group, name] for name in names})
 
-        # BLAS's own threads gain little here, and stall a busy machine.
-        with threadpoolctl.threadpool_limits(1, "blas"):
-            if self.design.is_member.size <= _MOST_SIDE_BY_SIDE:
-                with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-                    # The slowest attacks come last in the table, and must start first.
-                    list(pool.map(measure, list(everything)[::-1]))
-            else:
-                for attack in everything:
-                    measure(attack)
+        is_large = self.design.is_member.size > _MOST_SIDE_BY_SIDE
+        in_turn = [n for n, each in everything.items() if is_large and each.memory > USUAL_MEMORY]
+        # The slowest attacks come last in the table, and must start first.
+        lanes = [in_turn, *([name] for name in list(everything)[::-1] if name not in in_turn)]
+        with side_by_side(2 if is_large else 4) as pool:
+            list(pool.map(lambda lane: list(map(measure, lane)), lanes))
         by_group = {group: leakage_of(group, attacks) for group in views}
         if with_start:
             by_group[KNOWN_START] = leakage_of(self._first, with_start)
@@ -254,7 +246,9 @@ class Auditor:
         return views
 
     def _view(self, records: np.ndarray, resamples: Resamples) -> _View:
-        sides = Sides(resamples, self._is_member[:, records], self.design.unequal)
+        sides = Sides(resamples, self._is_member.take(records, axis=1), self.design.unequal)
+        if len(records) == self._is_member.shape[1]:
+            return _View(sides, lambda table: table)
         return _View(sides, lambda table: table.take(records, axis=1))
 
     def _by_person(self, people: np.ndarray) -> _View:
@@ -279,20 +273,30 @@ def from_shadows(
     """By group of records and attack, the FPR and TPR at the shadows' threshold for 1% FPR."""
     design = auditor.design
     tried = design.groups[: max(_MOST_CALIBRATION_SCORES // signals.records.size, 1)]
-    points: dict[str, dict[str, OperatingPoint]] = {}
-    for attack in (name for name in _CALIBRATED_ATTACKS if name in attacks):
+
+    def points_of(attack: str) -> dict[str, OperatingPoint]:
         try:
             cuts = [_thresholds(attack, signals, design.shadows(group), auditor) for group in tried]
         except UsageError:
-            continue  # The shadows are too few to attack each other.
+            return {}  # The shadows are too few to attack each other.
         scores = np.zeros(design.is_member.shape)
-        scores[design.targets] = suite.run(attack, signals, design)
+        scored = suite.ATTACKS[attack].score_all(signals, design)
+        for targets, values in itertools.islice(scored, len(tried)):
+            scores[targets] = values
+        by_group = {}
         for name, records in auditor.groups.items():
             threshold = np.full((len(scores), 1), np.nan)
             for targets, cut in zip(tried, cuts, strict=True):
                 threshold[targets] = cut[name]
-            point = _operating_point(auditor, records, scores[:, records], threshold)
-            points.setdefault(name, {})[attack] = point
+            by_group[name] = _operating_point(auditor, records, scores.take(records, 1), threshold)
+        return by_group
+
+    calibrated = [name for name in _CALIBRATED_ATTACKS if name in attacks]
+    points: dict[str, dict[str, OperatingPoint]] = {}
+    with side_by_side(2) as pool:
+        for attack, by_group in zip(calibrated, pool.map(points_of, calibrated), strict=True):
+            for name, point in by_group.items():
+                points.setdefault(name, {})[attack] = point
     return points
 
 
@@ -300,7 +304,7 @@ def _operating_point(
     auditor: Auditor, records: np.ndarray, scores: np.ndarray, threshold: np.ndarray
 ) -> OperatingPoint:
     """The rates on some records, over the models whose threshold is not NaN."""
-    is_member = auditor.design.is_member[:, records]
+    is_member = auditor.design.is_member.take(records, axis=1)
     members = is_member & ~np.isnan(threshold)
     others = ~is_member & ~np.isnan(threshold)
     if AIMED_FPR * others.sum() < intervals.MIN_FALSE_POSITIVES:
@@ -321,7 +325,7 @@ def _thresholds(
     outside = ~design.is_member[design.targets]
 
     def threshold(records: np.ndarray) -> float:
-        others = scores[:, records][outside[:, records]]
+        others = np.extract(outside.take(records, axis=1), scores.take(records, axis=1))
         place = len(others) - 1 - metrics.false_positives(AIMED_FPR, len(others))
         return float(np.partition(others, place)[place])
 
@@ -365,11 +369,16 @@ class Exposure:
         many would pass by luck, so the Benjamini-Hochberg procedure limits the false discovery
         rate. With fewer than two pairs there is no test, and no record is marked.
         """
-        from scipy.stats import false_discovery_control  # Slow to import.
-
         if self.by_pair is None or before.by_pair is None or len(self.by_pair) < 2:
             return np.zeros(len(self.value), bool)
         change = self.by_pair - before.by_pair
         error = np.maximum(change.std(0, ddof=1) / np.sqrt(len(change)), 1e-12)
         p = special.stdtr(len(change) - 1, -change.mean(0) / error)
-        return false_discovery_control(p) <= FALSE_DISCOVERY_RATE
+        return discoveries(p)
+
+
+def discoveries(p: np.ndarray) -> np.ndarray:
+    """Marks the p-values that pass the Benjamini-Hochberg procedure. SciPy's is slow to import."""
+    ascending = np.sort(p)
+    passing = ascending <= FALSE_DISCOVERY_RATE * np.arange(1, len(p) + 1) / len(p)
+    return p <= ascending[passing].max(initial=-1)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import special
 
-from entangle.audit.leakage import FALSE_DISCOVERY_RATE, Exposure, Leakage
+from entangle.audit.leakage import Exposure, Leakage, discoveries
 from entangle.measure import training_curves
 from entangle.measure.assessment import NOT_SHOWN_TO_LEARN
 from entangle.measure.evidence import Records
@@ -74,15 +74,13 @@ class _PooledExposure(Exposure):
     """Its `by_pair` has the pairs of all seeds, with NaN where a seed did not audit a record."""
 
     def rose_from(self, before: Exposure) -> np.ndarray:
-        from scipy.stats import false_discovery_control  # Slow to import.
-
         if self.by_pair is None or before.by_pair is None:
             return np.zeros(len(self.value), bool)
         change = np.ma.masked_invalid(self.by_pair - before.by_pair)
         pairs = change.count(0)
         error = np.maximum(change.std(0, ddof=1) / np.sqrt(pairs), 1e-12)
         p = special.stdtr(pairs - 1, (-change.mean(0) / error).filled(np.nan))
-        return false_discovery_control(np.nan_to_num(p, nan=1.0)) <= FALSE_DISCOVERY_RATE
+        return discoveries(np.nan_to_num(p, nan=1.0))
 
 
 def _overlap(data: DataSummary) -> float:

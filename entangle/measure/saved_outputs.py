@@ -27,6 +27,7 @@ from entangle.measure.evidence import (
     summarize,
 )
 from entangle.messages import counted, note
+from entangle.numerics.threads import side_by_side
 from entangle.progress import say
 from entangle.results import RECORDS, AuditSummary
 from entangle.settings.fields import AuditFields
@@ -53,15 +54,18 @@ def evidence_of(
     labels = outputs.records.labels
     people = None if outputs.people is None else numbered(outputs.people)
     design = (membership_of if target is None else OneTarget)(outputs.membership, None, people)
-    audited = _read(task, outputs.records)
+    resamples = AuditFields.resamples.default
+    with side_by_side(2) as pool:
+        groups = {RECORDS: np.ones(len(rows), bool)}
+        resampling = pool.submit(Auditor, design, groups, 0, resamples, task.subgroups)
+        audited = _read(task, outputs.records)
+        auditor = resampling.result()
     further = task.further_signals(audited, labels)
     attacks, skipped = _attacks(task, outputs, design, asked, further)
     say(
         f"Read the outputs of {counted(len(logits), 'model')} on {len(rows):,} records from "
         f"{source}; {len(design.targets):,} can be attacked."
     )
-    resamples = AuditFields.resamples.default
-    auditor = Auditor(design, {RECORDS: np.ones(len(rows), bool)}, 0, resamples, task.subgroups)
     extras = further | _surrogate_signals(task, outputs, attacks)
     signals = Signals(audited.signal, task.classes(labels), extras=extras)
     members = Sample(
@@ -83,11 +87,15 @@ def evidence_of(
     notices += doubts.people_on_both_sides(design)
     # Whatever was converted casts doubt here, since the arrays are all that the audit sees.
     notices += [dataclasses.replace(notice, is_warning=True) for notice in outputs.notices]
+    with side_by_side(2) as pool:
+        judging = pool.submit(_learned, task, outputs, audited, auditor)
+        utility = task.utility({"test": test, "train": members})
+        learned = judging.result()
     # The responses are as large as the logits, so only their figures are kept for the attacks.
     arm = ArmEvidence(
         attacker=Viewpoint(auditor, signals, attacks),
-        utility=task.utility({"test": test, "train": members}),
-        learned=_learned(task, outputs, audited, auditor),
+        utility=utility,
+        learned=learned,
         is_stated=not mismatched,  # Members fit the wrong labels worse too, which is no inversion.
     )
     if target is not None:
@@ -169,11 +177,16 @@ def _attacks(
 def _read(task: Prediction, given: Predictions) -> Responses:
     # One model at a time, since the float64 copies of all logits would dominate the memory.
     first = task.read_outputs(given.logits[0], given.labels)
-    stacked = first.repeated(len(given.logits)).map(lambda array: array.copy("C"))
-    for model, logits in enumerate(given.logits[1:], 1):
-        for array, values in zip(stacked, task.read_outputs(logits, given.labels), strict=True):
+    stacked = first.map(lambda array: np.empty((len(given.logits), *array.shape), array.dtype))
+
+    def read(model: int) -> None:
+        responses = task.read_outputs(given.logits[model], given.labels)
+        for array, values in zip(stacked, responses, strict=True):
             if values.size:
                 array[model] = values
+
+    with side_by_side(2) as pool:
+        list(pool.map(read, range(len(given.logits))))
     return stacked
 
 

@@ -16,8 +16,10 @@ CONFIDENCE = 0.95
 _TAIL = (1 - CONFIDENCE) / 2
 #: A rate that rests on fewer false positives than this is unresolved.
 MIN_FALSE_POSITIVES = 10
-#: How many records or entries are taken at once, for all resamples.
-BLOCK = 1024
+#: How many records are taken at once, for all resamples.
+_BLOCK = 512
+#: A table with at most this share of its entries marked is summed without a matrix product.
+_SPARSE = 1 / 16
 UNLIMITED = -np.inf, np.inf
 _NORMAL = statistics.NormalDist()
 
@@ -183,10 +185,10 @@ class Resamples:
 
         def occurrences(rng: np.random.RandomState, size: int) -> np.ndarray:
             rows = (np.bincount(rng.randint(size, size=size), minlength=size) for _ in range(count))
-            return np.stack([row.astype(np.uint16) for row in rows])
+            return np.stack([row.astype(np.uint8) for row in rows])  # None comes near 255.
 
         distinct_units, unit = np.unique(units, return_inverse=True)
-        models = np.asfortranarray(occurrences(model_rng, len(distinct_units))[:, unit])
+        models = np.asfortranarray(occurrences(model_rng, len(distinct_units))[:, unit], np.uint16)
         if people is None:
             return cls(models, np.asfortranarray(occurrences(record_rng, records)))
         everyone, person = np.unique(people, return_inverse=True)
@@ -206,19 +208,24 @@ class Resamples:
     def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> Estimate:
         """The mean of a table's entries, or of those marked by `where`."""
         where = np.ones(values.shape, bool) if where is None else where
+        counted = values & where if values.dtype == bool else np.where(where, values, np.float64(0))
         with np.errstate(invalid="ignore"):
-            draws = self.total(np.where(where, values, False)) / self.total(where)
+            draws = self.total(counted) / self.total(where)
         return Estimate(float(values[where].mean(dtype=np.float64)), draws)
 
     def total(self, table: np.ndarray) -> np.ndarray:
-        """The table's sum in each resample."""
-        # Counts in a block this small are exact in float32, and the block bounds the copies.
-        dtype = "f4" if table.dtype == bool else "f8"
-        by_model = np.zeros(self.models.shape)
-        for start in range(0, table.shape[1], BLOCK):
-            part = slice(start, start + BLOCK)
-            by_model += self.records[:, part].astype(dtype) @ table[:, part].astype(dtype).T
-        return np.sum(by_model * self.models, axis=1)
+        """The table's sum in each resample. A float32 table is multiplied in that precision."""
+        by_model = np.zeros(self.models.T.shape)
+        if table.dtype == bool and np.count_nonzero(table) <= _SPARSE * table.size:
+            for sums, marked in zip(by_model, table, strict=True):
+                sums += self.records.T[marked].sum(0, np.int32)
+        else:
+            # Counts in a block this small are exact in float32, and the block bounds the copies.
+            dtype = np.float32 if table.dtype in (bool, np.float32) else np.float64
+            for start in range(0, table.shape[1], _BLOCK):
+                part = slice(start, start + _BLOCK)
+                by_model += table[:, part].astype(dtype) @ self.records.T[part].astype(dtype)
+        return np.sum(by_model * self.models.T, axis=0)
 
     def occurrences(self, entries: np.ndarray) -> np.ndarray:
         """`[entries, resamples]`: how often some entries of the flattened table occur."""
