@@ -30,6 +30,8 @@ _MOST_HELD = 2**26
 #: The ridge penalties to choose from, as multiples of the mean eigenvalue.
 _PENALTIES = np.geomspace(1e-3, 10, 9)
 _KERNEL_PENALTY = 0.01
+#: So many rows of the kernel are computed at once.
+_KERNEL_ROWS = 128
 
 
 def beyond_limits(records: int, classes: int) -> str | None:
@@ -159,15 +161,17 @@ class ResidualSurrogates(Surrogates):
 def _kernel_smoother(features: np.ndarray) -> np.ndarray:
     """The matrix that maps targets to a kernel regression's leave-one-out predictions."""
     half_norms = np.square(features).sum(1) / 2
-    kernel = features @ features.T
-    kernel -= half_norms
-    kernel -= half_norms[:, None]
-    # The bandwidth is the typical distance between two records, and the 1 is an intercept.
-    np.exp(kernel / 2, out=kernel)
-    kernel += 1
+    # Distances cancel, and so need float64. The penalty keeps the inverse within float32's reach.
+    kernel = np.zeros((len(features),) * 2, np.float32)
+    for start in range(0, len(features), _KERNEL_ROWS):
+        end = start + _KERNEL_ROWS  # LAPACK reads only one triangle.
+        exponents = features[start:end] @ features[:end].T
+        exponents -= half_norms[:end] + half_norms[start:end, None]
+        # The bandwidth is the typical distance between two records, and the 1 is an intercept.
+        kernel[start:end, :end] = np.exp(exponents / 2) + 1
     kernel[np.diag_indices_from(kernel)] += _KERNEL_PENALTY
     factor = linalg.cholesky(kernel.T, overwrite_a=True, check_finite=False)
-    inverse = linalg.lapack.dpotri(factor, overwrite_c=True)[0].astype(np.float32)
+    inverse = linalg.lapack.spotri(factor, overwrite_c=True)[0]
     diagonal = inverse.diagonal().copy()
     np.fill_diagonal(inverse, 0)
     return (inverse + inverse.T) / -diagonal[:, None]  # LAPACK fills one triangle.

@@ -258,7 +258,8 @@ def pair_products(layers: Sequence[_LayerGradients]) -> tuple[Array, Array]:
         return (mirrored(tables[0], first), mirrored(tables[1], sum(rest, first))), None
 
     empty = jnp.zeros((records, records))
-    return jax.lax.scan(fill, (empty, empty), size * np.transpose(np.triu_indices(tiles)))[0]
+    corners = jnp.asarray(size * np.transpose(np.triu_indices(tiles)))
+    return jax.lax.scan(fill, (empty, empty), corners)[0]
 
 
 def coefficients(
