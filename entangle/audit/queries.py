@@ -168,6 +168,9 @@ class QueryWeights(Procedure):
             read["refit"] = (self.query or Query()).read(network, refitted, data.pool)[""]
         return read
 
+    def reads_mask(self) -> bool:
+        return self.recipe is not None
+
     def passes(self) -> float:
         return 4.0 + (self.recipe.passes() / 2 if self.recipe else 0)
 

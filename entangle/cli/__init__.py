@@ -1,6 +1,8 @@
 """The `entangle` command: flags in, an exit status out."""
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import sys
@@ -23,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             stream.reconfigure(errors="replace")  # An ASCII locale must not end a finished run.
     for library in ("absl", "asyncio"):  # orbax logs tracebacks of errors that it also raises.
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    # Libraries and traces make millions of lasting objects, and each full collection walks them.
+    gc.set_threshold(50_000, 20, 100)
+    atexit.register(gc.freeze)
     with interrupts.promptly():
         status = status_of(sys.argv[1:] if argv is None else argv)
     sys.exit(status)

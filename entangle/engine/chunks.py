@@ -30,6 +30,8 @@ _MOST_OVERHEAD = 0.02
 _FASTEST_GROWTH = 32
 #: A chunk has room for so many epochs' readings, so that no shape depends on the number of epochs.
 _MOST_READINGS = 512
+#: Besides those epochs' ends, a chunk stops at its start, at epoch 0 and at its end.
+_STOPS = _MOST_READINGS + 3
 
 
 class Snapshot(NamedTuple):
@@ -85,7 +87,7 @@ class _Begin(Procedure):
 
     def __call__(self, key: Array, network: Network, data: Data, **earlier: PyTree) -> PyTree:
         loop = self.whole.loop(key, network, data, **earlier)
-        return _packed(loop.begin()), (loop.steps, loop.epochs.steps if loop.epochs else 0)
+        return _packed(loop.begin()), (loop.steps, loop.epochs.steps if loop.epochs else None)
 
 
 class _Advance(Procedure):
@@ -182,7 +184,7 @@ class _ReadChunks(_Chunks):
     def take(self, state: Waves, first: int, last: int, tell: Callable[[float], None]) -> Waves:
         read_up_to = -1 if first == 0 < last else first
         epochs = np.flatnonzero((read_up_to < self._ends) & (self._ends <= last))
-        stops = np.full(_MOST_READINGS + 3, last, np.int32)  # With the start, epoch 0 and the end.
+        stops = np.full(_STOPS, last, np.int32)
         stops[: len(epochs) + 1] = first, *self._ends[epochs]
         legs = len(epochs) + (stops[len(epochs)] < last)
         part = _AdvanceAndRead(self._procedure, stops, np.int32(legs), np.int32(len(epochs)))
@@ -205,7 +207,7 @@ def run(
     puts their stacked values on the devices. Curves are read only if there are `sample_rows`.
     """
     state, lengths = _split(apply(_Begin(procedure)))
-    steps, epoch_steps = (int(length.max()) for length in lengths)
+    steps, epoch_steps = jax.tree.map(lambda length: int(length.max()), lengths)
     chunks = _Chunks(procedure, apply)
     if sample_rows is not None and epoch_steps and steps:
         ends = np.arange(0, steps + 1, epoch_steps)
@@ -246,6 +248,20 @@ def run(
     if chunks.curves is not None:
         watch.keep_curves(chunks.curves)
     return apply(_End(procedure), state).fetch()
+
+
+def prepare(
+    procedure: LoopProcedure, prepare_part: Callable[..., PyTree], sample_rows: np.ndarray | None
+) -> PyTree:
+    """Passes `prepare_part` each part that `run` would apply, and returns the results' shapes."""
+    state, (_, epoch_steps) = prepare_part(_Begin(procedure))
+    zero = np.int32(0)
+    if sample_rows is None or epoch_steps is None:
+        prepare_part(_Advance(procedure, zero, zero), state)
+    else:
+        stops = np.zeros(_STOPS, np.int32)
+        prepare_part(_AdvanceAndRead(procedure, stops, zero, zero), state, sample_rows)
+    return prepare_part(_End(procedure), state)
 
 
 def _split(pairs: Waves) -> tuple[Waves, PyTree]:

@@ -4,12 +4,13 @@ A `Mapper` runs one function for any number of models. The models go in *waves*,
 every device once, so that all waves share one compiled program.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import joblib
@@ -22,6 +23,11 @@ from entangle.types import PyTree
 
 #: `function(shared, *per_model)`
 PerModel = Callable[..., PyTree]
+#: Starts a compilation, and does not wait for it.
+Compiler = Callable[[jax.stages.Lowered], object]
+_BY_DEVICE = jax.P("devices")
+#: Each compilation takes memory, and one thread traces programs no faster than so many finish.
+_MOST_COMPILATIONS = 4
 
 
 def use_cores() -> None:
@@ -48,6 +54,20 @@ def free_memory() -> int:
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return memory.available() // jax.local_device_count()
+
+
+@contextlib.contextmanager
+def background_compiler() -> Iterator[Compiler]:
+    """Compiles on other threads, into JAX's own cache.
+
+    A call that needs a program waits for its compilation if that is under way, and else compiles
+    it, so a failure here is met again there.
+    """
+    threads = concurrent.futures.ThreadPoolExecutor(min(joblib.cpu_count(), _MOST_COMPILATIONS))
+    try:
+        yield lambda program: threads.submit(program.compile)
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 @dataclasses.dataclass
@@ -86,7 +106,7 @@ class Mapper:
         self._mesh = jax.sharding.Mesh(np.array(self._devices), ("devices",))
         self.width = width
         # A sweep over many networks would push its own programs out of the shared cache.
-        self._programs = functools.cache(functools.partial(_pmapped, function, self._devices))
+        self._programs = functools.cache(functools.partial(_mapped, function, self._mesh))
 
     def __call__(self, shared: PyTree, stacked: PyTree) -> PyTree:
         """Returns NumPy results, stacked like the input."""
@@ -100,7 +120,7 @@ class Mapper:
         """Deals stacked values out to the devices."""
         models = trees.length(stacked)
         shape = self._shape
-        sharding = jax.NamedSharding(self._mesh, jax.P("devices"))
+        sharding = jax.NamedSharding(self._mesh, _BY_DEVICE)
         waves = (trees.take(stacked, wave) for wave in filled_rows(models, shape))
         return Waves([jax.device_put(wave, sharding) for wave in waves], shape, models)
 
@@ -123,6 +143,24 @@ class Mapper:
                         "batch sizes (train, finetune, score), or choose a smaller model."
                     ) from error
                 self.width //= 2
+
+    def prepare(self, compiler: Compiler, shared: PyTree, *stacked: PyTree) -> PyTree:
+        """Starts to compile what `apply` needs for such values, and returns its results' shapes.
+
+        It reads only the shapes and types of the `stacked` values, for any number of models.
+        """
+        shape = self._shape
+        sharding = jax.NamedSharding(self._mesh, _BY_DEVICE)
+
+        def in_wave(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*shape, *leaf.shape[1:]), leaf.dtype, sharding=sharding)
+
+        def by_model(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((1, *leaf.shape[len(shape) :]), leaf.dtype)
+
+        program = self._programs(self.width > 1).lower(shared, jax.tree.map(in_wave, stacked))
+        compiler(program)
+        return jax.tree.map(by_model, program.out_info)
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -154,9 +192,29 @@ def filled_rows(count: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=16)
-def _pmapped(function: PerModel, devices: tuple[jax.Device, ...], vectorized: bool) -> PerModel:
+def _mapped(function: PerModel, mesh: jax.sharding.Mesh, vectorized: bool) -> jax.stages.Wrapped:
+    """Like `pmap`, which takes no options for the compiler."""
+
     def one(shared: PyTree, per_model: tuple[PyTree, ...]) -> PyTree:
         return function(shared, *per_model)
 
-    on_device = jax.vmap(one, in_axes=(None, 0)) if vectorized else one
-    return jax.pmap(on_device, in_axes=(None, 0), devices=devices)
+    def on_device(shared: PyTree, per_model: tuple[PyTree, ...]) -> PyTree:
+        own = jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), per_model)
+        results = (jax.vmap(one, in_axes=(None, 0)) if vectorized else one)(shared, own)
+        return jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [0]), results)
+
+    specs = jax.P(), _BY_DEVICE
+    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+    return jax.jit(
+        jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=_BY_DEVICE, check_vma=False),
+        in_shardings=shardings,
+        out_shardings=shardings[1],
+        compiler_options=_compiler_options(),
+    )
+
+
+def _compiler_options() -> dict[str, int]:
+    """On CPU, the higher levels take half as long again to compile, and run no faster."""
+    level = "xla_backend_optimization_level"
+    is_chosen = level in os.environ.get("XLA_FLAGS", "")
+    return {level: 1} if jax.default_backend() == "cpu" and not is_chosen else {}

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from entangle.engine import chunks, curves, hosts
-from entangle.engine.devices import Mapper, PerModel, Waves, filled_rows
+from entangle.engine.devices import Compiler, Mapper, PerModel, Waves, filled_rows
 from entangle.engine.stages import Data, HostProcedure, LoopProcedure, OutsideProcedure, Procedure
 from entangle.models.network import Network
 from entangle.numerics import randomness, trees
@@ -143,6 +143,29 @@ class Fleet:
             watch = watch._replace(save=lambda snapshot: save(snapshot.map(gathered)))
         return gathered(self._run_here(procedure, stream, local(models), local(earlier), watch))
 
+    def prepare(
+        self, procedure: Procedure, earlier: dict[str, PyTree], compiler: Compiler
+    ) -> PyTree | None:
+        """Starts to compile what `run` needs, going by the shapes of `earlier` alone.
+
+        It returns the shapes of the results, or None if it leaves all to `run`.
+        """
+        # On an accelerator, compiling times its kernels, and so needs the device to itself.
+        is_compiled = not isinstance(procedure, HostProcedure | OutsideProcedure)
+        if not is_compiled or self._network.takes_features or jax.default_backend() != "cpu":
+            return None
+        models = np.zeros(1, np.int32)
+        rows = self._rows(models)
+        common = self._common("", lambda _: None)
+        inputs = models, rows, _as_read_by(procedure, earlier)
+
+        def prepare_part(part: Procedure, *state: PyTree) -> PyTree:
+            return self._mapper.prepare(compiler, (part, *common), inputs, *state)
+
+        if not isinstance(procedure, LoopProcedure):
+            return prepare_part(procedure)
+        return chunks.prepare(procedure, prepare_part, self._sample_rows(models, rows))
+
     def tune(self, probe: Callable[[], object]) -> None:
         """Times a probe with a device's models one at a time and all at once; keeps the faster."""
         seconds = {}
@@ -169,13 +192,11 @@ class Fleet:
             draws = (np.random.RandomState(np.append(self._roster.seed, model)) for model in models)
             seeds = [rng.randint(2**31) for rng in draws]
             return procedure.run(seeds, self._roster.members(models), self._data)
-        rows = {
-            "member_rows": _marked_rows(self._roster.members(models)),
-            "reference_rows": _marked_rows(self._roster.known(models)),
-        }
-        placed = self._resident.of(self._network, self._data, watch.tell)
-        common = *placed, np.asarray(self._roster.seed, np.uint32), stream_number(stream)
-        inputs = self._mapper.spread((models.astype(np.int32), rows, earlier))
+        rows = self._rows(models)
+        common = self._common(stream, watch.tell)
+        inputs = self._mapper.spread(
+            (models.astype(np.int32), rows, _as_read_by(procedure, earlier))
+        )
 
         def apply(part: Procedure, *state: Waves, **options: Callable[[float], None]) -> Waves:
             return self._mapper.apply((part, *common), inputs, *state, **options)
@@ -184,11 +205,24 @@ class Fleet:
             return apply(procedure, tell=watch.tell).fetch()
         program = self._mapper, self.width, jax.tree.structure(procedure)
         pace = self._paces.setdefault(program, chunks.Pace())
-        sample = None
-        if self._curves_without is not None:
-            tests = trees.length(self._data.test)
-            sample = curves.sample_rows(models, rows["member_rows"], self._curves_without, tests)
+        sample = self._sample_rows(models, rows)
         return chunks.run(procedure, apply, self._mapper.spread, pace, watch, sample)
+
+    def _rows(self, models: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            "member_rows": _marked_rows(self._roster.members(models)),
+            "reference_rows": _marked_rows(self._roster.known(models)),
+        }
+
+    def _common(self, stream: str, tell: Callable[[float], None]) -> tuple[PyTree, ...]:
+        placed = self._resident.of(self._network, self._data, tell)
+        return *placed, np.asarray(self._roster.seed, np.uint32), stream_number(stream)
+
+    def _sample_rows(self, models: np.ndarray, rows: dict[str, np.ndarray]) -> np.ndarray | None:
+        if self._curves_without is None:
+            return None
+        tests = trees.length(self._data.test)
+        return curves.sample_rows(models, rows["member_rows"], self._curves_without, tests)
 
 
 class _SharedArrays:
@@ -238,6 +272,13 @@ class _SharedArrays:
 
     def _backbone(self, network: Network) -> Mapper:
         return Mapper(lambda frozen, batch: network.holding(frozen).features(batch), self._devices)
+
+
+def _as_read_by(procedure: Procedure, earlier: dict[str, PyTree]) -> dict[str, PyTree]:
+    """Leaves out a mask that is not read, so that models with and without one share a program."""
+    if "model" not in earlier or procedure.reads_mask():
+        return earlier
+    return {**earlier, "model": {k: v for k, v in earlier["model"].items() if k != "mask"}}
 
 
 def _marked_rows(flags: np.ndarray) -> np.ndarray:

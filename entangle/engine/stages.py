@@ -119,6 +119,10 @@ class Procedure(struct.PyTreeNode):
         """How many networks it trains side by side for each result."""
         return 1
 
+    def reads_mask(self) -> bool:
+        """Whether it needs the mask of the `model` that it is given."""
+        return False
+
     def memory_settings(self) -> tuple[str, ...]:
         """Its own settings that a user can lower to save memory, in an error message's words."""
         return ()

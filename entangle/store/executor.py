@@ -1,12 +1,14 @@
 """Computes whatever the store lacks, one group of models at a time."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
+import jax
 import joblib
 import numpy as np
 
 from entangle.audit.queries import Query
-from entangle.engine import hosts
+from entangle.engine import devices, hosts
 from entangle.engine.chunks import Snapshot, Watch
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import FAILURE, OutsideProcedure, Stage, in_order
@@ -91,16 +93,20 @@ class Executor:
             (outside, 2 * sum(hosts.gather(joblib.cpu_count()))),
             (rest, self._fleet.group_size),
         )
-        with Progress(sum(work(stage) * len(missing[stage.key]) for stage in stages)) as progress:
+        total = sum(work(stage) * len(missing[stage.key]) for stage in stages)
+        with Progress(total) as progress, devices.background_compiler() as compiler:
+            ahead = _Lookahead(self._fleet, compiler, rest)
             for batch, size in passes:
                 pending = sorted(set[int]().union(*(missing[stage.key] for stage in batch)))
                 for start in range(0, len(pending), size):
                     group = set(pending[start : start + size])
                     todo = [(stage, sorted(missing[stage.key] & group)) for stage in batch]
                     todo = [(s, models) for s, models in todo if models and not self.failure([s])]
-                    self._compute_group(todo, progress)
+                    self._compute_group(todo, progress, ahead)
 
-    def _compute_group(self, todo: list[tuple[Stage, list[int]]], progress: Progress) -> None:
+    def _compute_group(
+        self, todo: list[tuple[Stage, list[int]]], progress: Progress, ahead: "_Lookahead"
+    ) -> None:
         held: dict[tuple[str, tuple[int, ...]], PyTree] = {}
 
         def fetch(stage: Stage, models: list[int]) -> PyTree:
@@ -111,6 +117,7 @@ class Executor:
         for position, (stage, models) in enumerate(todo):
             # Loading comes first, since finding damage can outdate a snapshot.
             earlier = {name: fetch(needed, models) for name, needed in stage.needs.items()}
+            ahead.learn({stage.needs[name].key: value for name, value in earlier.items()})
             results, curves = self._resume(stage, models, earlier, progress)
             self._save(stage, models, results, curves)
             held[stage.key, tuple(models)] = results
@@ -180,6 +187,33 @@ class Executor:
             return False
         now = self._run(query, models, {"model": results})
         return all(np.array_equal(now[name], values) for name, values in then.items())
+
+
+class _Lookahead:
+    """Compiles later stages while earlier ones run, as soon as their inputs' shapes are known."""
+
+    def __init__(self, fleet: Fleet, compiler: devices.Compiler, stages: list[Stage]):
+        self._fleet = fleet
+        self._compiler = compiler
+        self._waiting = list(stages)
+        self._shapes: dict[str, PyTree] = {}
+
+    def learn(self, results: dict[str, PyTree]) -> None:
+        """Takes the shapes of some stages' stacked results, by key."""
+        self._shapes |= jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), results)
+        for stage in list(self._waiting):
+            if all(needed.key in self._shapes for needed in stage.needs.values()):
+                self._waiting.remove(stage)
+                self._prepare(stage)
+
+    def _prepare(self, stage: Stage) -> None:
+        fleet = self._fleet.on(stage.workload.network, stage.workload.data)
+        earlier = {name: self._shapes[needed.key] for name, needed in stage.needs.items()}
+        # A stage raises its error in its own turn, once the work before it is stored.
+        with contextlib.suppress(Exception):
+            shapes = fleet.prepare(stage.procedure, earlier, self._compiler)
+            if shapes is not None:
+                self._shapes[stage.key] = shapes
 
 
 def work(stage: Stage) -> float:
