@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 import jax
 import joblib
 import numpy as np
+import threadpoolctl
 
 from entangle import memory
 from entangle.errors import UsageError
@@ -177,9 +179,13 @@ class Mapper:
                 waves.shape = self._shape
         mapped = self._programs(self.width > 1)
         parts = []
-        for wave in zip(*(waves.parts for waves in per_model), strict=True):
-            parts.append(jax.block_until_ready(mapped(shared, wave)))
-            tell(len(parts) / len(per_model[0].parts))
+        queued = (mapped(shared, wave) for wave in zip(*(w.parts for w in per_model), strict=True))
+        # XLA calls LAPACK, whose spare threads would spin on the other devices' cores.
+        with _thread_pools().limit(limits=1 if len(self._devices) > 1 else None, user_api="blas"):
+            # Pairing queues the next wave early, so that no device waits for Python or another.
+            for part, _ in itertools.pairwise(itertools.chain(queued, [None])):
+                parts.append(jax.block_until_ready(part))
+                tell(len(parts) / len(per_model[0].parts))
         return Waves(parts, self._shape, per_model[0].models)
 
 
@@ -211,6 +217,12 @@ def _mapped(function: PerModel, mesh: jax.sharding.Mesh, vectorized: bool) -> ja
         out_shardings=shardings[1],
         compiler_options=_compiler_options(),
     )
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    """Finding them takes longer than a small program runs."""
+    return threadpoolctl.ThreadpoolController()
 
 
 def _compiler_options() -> dict[str, int]:
