@@ -226,7 +226,7 @@ def _thread_pools() -> threadpoolctl.ThreadpoolController:
 
 
 def _compiler_options() -> dict[str, int]:
-    """On CPU, the higher levels take half as long again to compile, and run no faster."""
+    """On CPU, the default level takes a third longer to compile, and runs no faster."""
     level = "xla_backend_optimization_level"
     is_chosen = level in os.environ.get("XLA_FLAGS", "")
     return {level: 1} if jax.default_backend() == "cpu" and not is_chosen else {}
