@@ -4,16 +4,19 @@ A `Mapper` runs one function for any number of models. The models go in *waves*,
 every device once, so that all waves share one compiled program.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import joblib
 import numpy as np
+import threadpoolctl
 
 from entangle import memory
 from entangle.errors import UsageError
@@ -22,6 +25,11 @@ from entangle.types import PyTree
 
 #: `function(shared, *per_model)`
 PerModel = Callable[..., PyTree]
+#: Starts a compilation, and does not wait for it.
+Compiler = Callable[[jax.stages.Lowered], object]
+_BY_DEVICE = jax.P("devices")
+#: Each compilation takes memory, and one thread traces programs no faster than so many finish.
+_MOST_COMPILATIONS = 4
 
 
 def use_cores() -> None:
@@ -48,6 +56,20 @@ def free_memory() -> int:
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return memory.available() // jax.local_device_count()
+
+
+@contextlib.contextmanager
+def background_compiler() -> Iterator[Compiler]:
+    """Compiles on other threads, into JAX's own cache.
+
+    A call that needs a program waits for its compilation if that is under way, and else compiles
+    it, so a failure here is met again there.
+    """
+    threads = concurrent.futures.ThreadPoolExecutor(min(joblib.cpu_count(), _MOST_COMPILATIONS))
+    try:
+        yield lambda program: threads.submit(program.compile)
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 @dataclasses.dataclass
@@ -86,7 +108,7 @@ class Mapper:
         self._mesh = jax.sharding.Mesh(np.array(self._devices), ("devices",))
         self.width = width
         # A sweep over many networks would push its own programs out of the shared cache.
-        self._programs = functools.cache(functools.partial(_pmapped, function, self._devices))
+        self._programs = functools.cache(functools.partial(_mapped, function, self._mesh))
 
     def __call__(self, shared: PyTree, stacked: PyTree) -> PyTree:
         """Returns NumPy results, stacked like the input."""
@@ -100,7 +122,7 @@ class Mapper:
         """Deals stacked values out to the devices."""
         models = trees.length(stacked)
         shape = self._shape
-        sharding = jax.NamedSharding(self._mesh, jax.P("devices"))
+        sharding = jax.NamedSharding(self._mesh, _BY_DEVICE)
         waves = (trees.take(stacked, wave) for wave in filled_rows(models, shape))
         return Waves([jax.device_put(wave, sharding) for wave in waves], shape, models)
 
@@ -124,6 +146,24 @@ class Mapper:
                     ) from error
                 self.width //= 2
 
+    def prepare(self, compiler: Compiler, shared: PyTree, *stacked: PyTree) -> PyTree:
+        """Starts to compile what `apply` needs for such values, and returns its results' shapes.
+
+        It reads only the shapes and types of the `stacked` values, for any number of models.
+        """
+        shape = self._shape
+        sharding = jax.NamedSharding(self._mesh, _BY_DEVICE)
+
+        def in_wave(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*shape, *leaf.shape[1:]), leaf.dtype, sharding=sharding)
+
+        def by_model(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((1, *leaf.shape[len(shape) :]), leaf.dtype)
+
+        program = self._programs(self.width > 1).lower(shared, jax.tree.map(in_wave, stacked))
+        compiler(program)
+        return jax.tree.map(by_model, program.out_info)
+
     @property
     def _shape(self) -> tuple[int, ...]:
         return (len(self._devices), self.width) if self.width > 1 else (len(self._devices),)
@@ -139,9 +179,13 @@ class Mapper:
                 waves.shape = self._shape
         mapped = self._programs(self.width > 1)
         parts = []
-        for wave in zip(*(waves.parts for waves in per_model), strict=True):
-            parts.append(jax.block_until_ready(mapped(shared, wave)))
-            tell(len(parts) / len(per_model[0].parts))
+        queued = (mapped(shared, wave) for wave in zip(*(w.parts for w in per_model), strict=True))
+        # XLA calls LAPACK, whose spare threads would spin on the other devices' cores.
+        with _thread_pools().limit(limits=1 if len(self._devices) > 1 else None, user_api="blas"):
+            # Pairing queues the next wave early, so that no device waits for Python or another.
+            for part, _ in itertools.pairwise(itertools.chain(queued, [None])):
+                parts.append(jax.block_until_ready(part))
+                tell(len(parts) / len(per_model[0].parts))
         return Waves(parts, self._shape, per_model[0].models)
 
 
@@ -154,9 +198,35 @@ def filled_rows(count: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=16)
-def _pmapped(function: PerModel, devices: tuple[jax.Device, ...], vectorized: bool) -> PerModel:
+def _mapped(function: PerModel, mesh: jax.sharding.Mesh, vectorized: bool) -> jax.stages.Wrapped:
+    """Like `pmap`, which takes no options for the compiler."""
+
     def one(shared: PyTree, per_model: tuple[PyTree, ...]) -> PyTree:
         return function(shared, *per_model)
 
-    on_device = jax.vmap(one, in_axes=(None, 0)) if vectorized else one
-    return jax.pmap(on_device, in_axes=(None, 0), devices=devices)
+    def on_device(shared: PyTree, per_model: tuple[PyTree, ...]) -> PyTree:
+        own = jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), per_model)
+        results = (jax.vmap(one, in_axes=(None, 0)) if vectorized else one)(shared, own)
+        return jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [0]), results)
+
+    specs = jax.P(), _BY_DEVICE
+    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+    return jax.jit(
+        jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=_BY_DEVICE, check_vma=False),
+        in_shardings=shardings,
+        out_shardings=shardings[1],
+        compiler_options=_compiler_options(),
+    )
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    """Finding them takes longer than a small program runs."""
+    return threadpoolctl.ThreadpoolController()
+
+
+def _compiler_options() -> dict[str, int]:
+    """On CPU, the default level takes a third longer to compile, and runs no faster."""
+    level = "xla_backend_optimization_level"
+    is_chosen = level in os.environ.get("XLA_FLAGS", "")
+    return {level: 1} if jax.default_backend() == "cpu" and not is_chosen else {}
