@@ -1,7 +1,6 @@
 """The commands as Python functions."""
 
 import contextlib
-import functools
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from entangle import files
 from entangle.data.arrays import read_npz
 from entangle.data.outputs import check_outputs
 from entangle.measure import saved_outputs
+from entangle.measure.evidence import Evidence
 from entangle.messages import errors_naming
 from entangle.models.own import OwnModule
 from entangle.progress import say
@@ -139,8 +139,12 @@ def audit_outputs(
     source = "arrays" if isinstance(outputs, Mapping) else str(outputs)
     arrays = outputs if isinstance(outputs, Mapping) else read_npz(files.local_path(outputs))
     with errors_naming(source):
-        checked = check_outputs(arrays, values)
-    gather = functools.partial(saved_outputs.evidence_of, checked, source, asked, target)
+        checked = [check_outputs(arrays, values)]
+    del arrays
+
+    def gather() -> Evidence:  # It lets go of the logits, which leaves their memory to the attacks.
+        return saved_outputs.evidence_of(checked.pop(), source, asked, target)
+
     given = configs.as_json({"outputs": source, "attacks": asked})
     with _folder_or_scratch(workdir) as folder:
         return publishing.audit(folder, gather, given, "cpu").to_json()

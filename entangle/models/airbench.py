@@ -71,14 +71,14 @@ def whiten(images: Array) -> Array:
     The filters are constants, and not fitted to any records, so they can leak nothing.
     """
     padding = "VALID" if min(images.shape[1:3]) > 1 else "SAME"
-    filters = _whitening_filters(images.shape[-1])
+    filters = whitening_filters(images.shape[-1])
     centered = images.astype(jnp.float32) - 0.5
     return layers.convolve(
         centered, jnp.asarray(filters), (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
-def _whitening_filters(channels: int) -> np.ndarray:
+def whitening_filters(channels: int) -> np.ndarray:
     """Each Haar pattern in each color of a cosine basis, divided by its usual spread.
 
     For RGB, those colors are brightness, red against blue, and green against purple.

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from entangle.components import is_plain
 from entangle.data.tables.formats import is_frame
@@ -241,6 +241,8 @@ def _scores(fitted: SupportsFit, form: Form, rows: np.ndarray) -> np.ndarray:
 
 def _agreement(scores: np.ndarray, targets: np.ndarray) -> float:
     """The rank correlation of `[records, width]` scores with some targets, in standard errors."""
+    from scipy import stats  # Slow to import.
+
     width = scores.shape[1]
     if width > 1:
         scores = special.log_softmax(scores, axis=1)

@@ -34,8 +34,8 @@ _COPIES_ON_DEVICE = 12
 #: Copies on the host, for a group: the stages that later ones need, and one being written.
 _COPIES_ON_HOST = 7
 #: JAX, the compiler and the plots.
-_FIXED_BYTES = 700 * 2**20
-#: On CPU a larger group is no faster, and loses more when interrupted.
+_FIXED_BYTES = 900 * 2**20
+#: On CPU a larger group saves only a little storing, and loses more when interrupted.
 _MOST_A_CPU_DEVICE = 4
 
 

@@ -13,7 +13,7 @@ from workloads import MOMENTUM, Workload
 from entangle import procedures
 from entangle.engine import devices
 from entangle.models import MODELS, network
-from entangle.numerics import convolutions
+from entangle.numerics import winograd
 
 
 def run(mlp: Workload, cnn: Workload) -> None:
@@ -29,9 +29,8 @@ def run(mlp: Workload, cnn: Workload) -> None:
         if work.model == "mlp":
             print(f"  cross-fit's teachers as one fleet: {_teachers(work):.2f}× as long")
         else:
-            for other in (_as_matrix_product, _channels_first):
-                with mock.patch.object(convolutions, "_widened", other):
-                    print(f"  {other.__doc__} {_seconds(work, 1) / chosen:.2f}× as long")
+            with mock.patch.object(winograd, "suits", lambda *_: False):
+                print(f"  without Winograd's method: {_seconds(work, 1) / chosen:.2f}× as long")
             # The rest can be very slow, so they get few records.
             test = slice(2 * work.batch_size + 8)
             work = dataclasses.replace(
@@ -42,22 +41,6 @@ def run(mlp: Workload, cnn: Workload) -> None:
                 print(f"  XLA's own convolutions: {_seconds(work, 1) / chosen:.2f}× as long")
         width = max(work.models // jax.local_device_count(), 2)
         print(f"  vmap over {width} models: {_seconds(work, width) / chosen:.2f}× as long")
-
-
-def _as_matrix_product(
-    images: jax.Array, kernel: jax.Array, strides: tuple, padding: tuple, _: tuple = ()
-) -> jax.Array:
-    """convolutions as matrix products:"""
-    patches = convolutions._patches(images, kernel.shape[:2], strides, padding)
-    return patches @ kernel.reshape(-1, kernel.shape[-1])
-
-
-def _channels_first(
-    images: jax.Array, kernel: jax.Array, strides: tuple, padding: tuple, _: tuple = ()
-) -> jax.Array:
-    """convolutions with the channels first:"""
-    operands = images.transpose(0, 3, 1, 2), kernel.transpose(3, 2, 0, 1)
-    return jax.lax.conv_general_dilated(*operands, strides, padding).transpose(0, 2, 3, 1)
 
 
 def _teachers(work: Workload, folds: int = 5) -> float:
