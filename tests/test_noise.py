@@ -21,6 +21,13 @@ def test_two_words_give_the_normal_quantile_of_their_63_bits(high, low):
     )
 
 
+def test_the_quantile_is_right_to_rounding_at_every_depth():
+    counts = np.append(np.geomspace(1, 2**63 - 2**12, 100_000), np.linspace(0, 2**63 - 2**12, 9999))
+    bits = counts.astype(np.uint64)
+    found = jax.jit(randomness.from_bits)((bits >> 32).astype(np.uint32), bits.astype(np.uint32))
+    np.testing.assert_allclose(found, stats.norm.ppf((counts // 1 + 0.5) / 2**64), 5e-7, 1e-7)
+
+
 def test_the_tails_reach_past_what_the_accountant_assumes():
     ends = randomness.from_bits(jnp.array([0, 2**31], jnp.uint32), jnp.zeros(2, jnp.uint32))
     np.testing.assert_allclose(ends, stats.norm.ppf(2.0**-65) * np.array([1, -1]), rtol=1e-5)

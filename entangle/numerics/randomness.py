@@ -23,6 +23,17 @@ from entangle.types import Array
 
 #: The noise ends at 9.1 deviations, and its tails are still finely drawn at so many.
 REACH = 8.5
+#: A minimax fit, from the highest power down. It gives the quantile to a relative 6e-8.
+_ABOVE = (
+    -8.8775346e-7,
+    -1.4033988e-4,
+    -1.4261606e-4,
+    -0.021415135,
+    0.065686814,
+    -0.9789287,
+    1.5707965,
+)
+_BELOW = 1.2134933e-7, 3.609329e-5, 4.6586155e-4, 0.004365012, 0.041976072, 0.12643944, 1.0
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
@@ -32,15 +43,32 @@ _SPLIT, _FOLD_IN, _BITS = range(3)
 
 def normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
     """Returns standard normal noise."""
-    return from_bits(*_two_words(key, shape)).astype(dtype)
+    # The barrier keeps it flat, since XLA draws what a row leaves of a vector one by one.
+    flat = lax.optimization_barrier(from_bits(*_two_words(key, (math.prod(shape),))))
+    return flat.reshape(shape).astype(dtype)
 
 
 def from_bits(high: Array, low: Array) -> Array:
     """Turns two random uint32 into a normal number. The highest bit is its sign."""
     # A float resolves a small probability finely, but not one near 1, so both tails use the lower.
     below_half = (high << 1 >> 1).astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32
-    lower = jax.scipy.special.ndtri(below_half * 2.0**-32)
-    return jnp.where(high >> 31, -lower, lower)
+    # A CPU overlaps the turns of two short loops better than those of one long one.
+    signed = lax.optimization_barrier(jnp.where(high >> 31, -below_half, below_half))
+    return jnp.sign(signed) * _lower_quantile(jnp.abs(signed) * 2.0**-32)
+
+
+def _lower_quantile(chance: Array) -> Array:
+    """The normal quantile of a chance from 2^-65 to a half.
+
+    `ndtri` evaluates three branches for every number. This is one form for the whole range, in
+    which the fitted part fades in the tails, and its rounding with it.
+    """
+    depth = -jnp.log(4 * chance * (1 - chance))
+    above, below = (
+        functools.reduce(lambda total, coefficient: total * depth + coefficient, polynomial)
+        for polynomial in (_ABOVE, _BELOW)
+    )
+    return (2 * chance - 1) * jnp.sqrt(2 * depth + above / below)
 
 
 def _two_words(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
