@@ -1,18 +1,20 @@
 """DP-SGD (Abadi et al. 2016). Sampling, clipping and noise are here together, as ε assumes."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Self, cast
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from entangle.components import AMOUNT, COUNT, POSITIVE, Rule, one_of
 from entangle.defenses import accounting
 from entangle.defenses.base import Defense, Step, TrainingRun
 from entangle.errors import UsageError
 from entangle.numerics import losses, trees
-from entangle.numerics.example_gradients import ExampleGradients
+from entangle.numerics.example_gradients import ExampleGradients, at_least_float32
 from entangle.numerics.randomness import normal
 from entangle.results import Guarantee
 from entangle.types import Array, PyTree, Variables
@@ -132,11 +134,14 @@ class DPSGD(Defense):
             scales = jnp.where(is_counted, self.clip / jnp.maximum(norms, self.clip), 0)
             return optax.tree.add(total, gradients.only(is_counted).weighted_sum(scales))
 
-        deviation = cast(float, self.noise) * self.clip
-        noise = optax.tree.scale(deviation, optax.tree.random_like(noise_key, params, normal))
+        def draw_noise(key: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
+            deviation = cast(float, self.noise) * self.clip
+            return deviation * normal(key, tuple(shape), at_least_float32(dtype))
+
+        noise = optax.tree.random_like(noise_key, params, draw_noise)
         # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
         total = jax.lax.fori_loop(0, (count + microbatch - 1) // microbatch, add_clipped, noise)
-        return optax.tree.scale(1 / expected, total), state
+        return optax.tree.cast_like(optax.tree.scale(1 / expected, total), params), state
 
 
 def sample(

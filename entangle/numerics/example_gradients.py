@@ -2,6 +2,9 @@
 
 For one input vector, a dense layer's gradient is the outer product of two vectors. Keeping those
 two in place of the matrix gives the same norms and sums at about the cost of one backward pass.
+
+A norm bounds a sum only if both are exact, so no product here takes an accelerator's default of
+TF32 or bfloat16, and nothing is summed in less than float32.
 """
 
 from collections.abc import Callable, Container
@@ -12,6 +15,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.linen.module import InterceptorContext
+from jax.typing import DTypeLike
 
 from entangle.types import Array, PyTree
 
@@ -54,7 +58,11 @@ class ExampleGradients(NamedTuple):
 
         whole = {name: layer for name, layer in params.items() if name not in vector_layers}
         probes = {n: Factors(*map(jnp.zeros, params[n]["kernel"].shape)) for n in vector_layers}
-        return cls(*jax.vmap(jax.grad(tapped, (0, 1)), (None, None, 0))(whole, probes, examples))
+        with jax.default_matmul_precision("highest"):
+            each = jax.vmap(jax.grad(tapped, (0, 1)), (None, None, 0))(whole, probes, examples)
+        each = jax.tree.map(lambda leaf: leaf.astype(at_least_float32(leaf.dtype)), each)
+        # XLA may skip a rounding to bfloat16 in one use of a value, and keep it in another.
+        return cls(*jax.lax.optimization_barrier(each))
 
     def squared_norms(self, mask: PyTree = None) -> Array:
         """Each example's squared gradient norm, over all weights or those that `mask` marks."""
@@ -66,17 +74,17 @@ class ExampleGradients(NamedTuple):
             if mask is None:
                 input_squares = (inputs**2).sum(1, keepdims=True) + 1
             else:
-                input_squares = inputs**2 @ mask[name]["kernel"] + mask[name]["bias"]
+                input_squares = _contract(inputs**2, mask[name]["kernel"]) + mask[name]["bias"]
             parts.append((input_squares * outputs**2).sum(1))
         return jnp.stack(parts).sum(0)
 
     def dots(self, direction: PyTree) -> Array:
         """Each example's inner product with a pytree like the parameters."""
         along = {name: direction[name] for name in self.whole}
-        products = jax.tree.map(lambda g, d: jnp.tensordot(g, d, d.ndim), self.whole, along)
+        products = jax.tree.map(lambda g, d: _contract(g, d, d.ndim), self.whole, along)
         parts = jax.tree.leaves(products)
         for name, (inputs, outputs) in self.factored.items():
-            moved = inputs @ direction[name]["kernel"] + direction[name]["bias"]
+            moved = _contract(inputs, direction[name]["kernel"]) + direction[name]["bias"]
             parts.append((moved * outputs).sum(1))
         return jnp.stack(parts).sum(0)
 
@@ -88,11 +96,20 @@ class ExampleGradients(NamedTuple):
 
     def weighted_sum(self, weights: Array) -> dict[str, PyTree]:
         """Sums the gradients with one weight per example, into a pytree like the parameters."""
-        total = jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1), self.whole)
+        total = jax.tree.map(lambda leaf: _contract(weights, leaf), self.whole)
         for name, (inputs, outputs) in self.factored.items():
             scaled = weights[:, None] * outputs
-            total[name] = {"kernel": inputs.T @ scaled, "bias": scaled.sum(0)}
+            total[name] = {"kernel": _contract(inputs.T, scaled), "bias": scaled.sum(0)}
         return total
+
+
+def at_least_float32(dtype: DTypeLike) -> jnp.dtype:
+    """The type in which gradients of this type are clipped and summed."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def _contract(left: Array, right: Array, axes: int = 1) -> Array:
+    return jnp.tensordot(left, right, axes, precision="highest")
 
 
 def changing_outputs(

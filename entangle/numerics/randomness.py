@@ -64,11 +64,16 @@ def _lower_quantile(chance: Array) -> Array:
     which the fitted part fades in the tails, and its rounding with it.
     """
     depth = -jnp.log(4 * chance * (1 - chance))
-    above, below = (
-        functools.reduce(lambda total, coefficient: total * depth + coefficient, polynomial)
-        for polynomial in (_ABOVE, _BELOW)
-    )
-    return (2 * chance - 1) * jnp.sqrt(2 * depth + above / below)
+    fitted = _polynomial(_ABOVE, depth) / _polynomial(_BELOW, depth)
+    return (2 * chance - 1) * jnp.sqrt(2 * depth + fitted)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+    """Written out, since `jnp.polyval` is a scan."""
+    total = jnp.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
 
 
 def _two_words(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
