@@ -228,5 +228,8 @@ def _thread_pools() -> threadpoolctl.ThreadpoolController:
 def _compiler_options() -> dict[str, int]:
     """On CPU, the default level takes a third longer to compile, and runs no faster."""
     level = "xla_backend_optimization_level"
-    is_chosen = level in os.environ.get("XLA_FLAGS", "")
-    return {level: 1} if jax.default_backend() == "cpu" and not is_chosen else {}
+    # XLA would fill half of an AVX-512 register, and take twice as long to draw noise.
+    options = {level: 1, "xla_cpu_prefer_vector_width": 512}
+    chosen = os.environ.get("XLA_FLAGS", "")
+    left = {name: value for name, value in options.items() if name not in chosen}
+    return left if jax.default_backend() == "cpu" else {}
