@@ -20,6 +20,7 @@ from timing import python
 from workloads import Workload
 
 from entangle import metrics
+from entangle.numerics.threads import side_by_side
 
 FPR = 0.01
 #: Models of the seed's design. Each target is from a pair of its own, and no shadow's.
@@ -85,7 +86,8 @@ def child(side: str, name: str, folder: str, launched: float) -> None:
     work, times = dataclasses.replace(workloads.WORKLOADS[name], **records), {}
     for count, score in globals()[side](work, name):
         started = time.time()
-        np.save(f"{folder}/{side}{count}", np.stack([score(each) for each in targets], 1))
+        with side_by_side(2) as threads:
+            np.save(f"{folder}/{side}{count}", np.stack([*threads.map(score, targets)], 1))
         times[count] = time.time() - launched
         launched += time.time() - started
     Path(folder, f"{side}.json").write_text(json.dumps(times))

@@ -143,7 +143,8 @@ class _Muon(torch.optim.Optimizer):
             step = weights.grad.add(trace, alpha=group["momentum"])
             if step.ndim > 1:
                 step = _orthogonalized(step.reshape(len(step), -1)).reshape(step.shape)
-            weights.mul_(1 - group["lr"] * WEIGHT_DECAY).sub_(step, alpha=group["lr"])
+                weights.mul_(1 - group["lr"] * WEIGHT_DECAY)
+            weights.sub_(step, alpha=group["lr"])
 
 
 def _orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
@@ -204,6 +205,11 @@ class _Whiten(nn.Module):
         return functional.gelu(functional.conv2d(x - 0.5, self.filters))
 
 
+class _Head(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(2 / math.sqrt(self.in_features) * x)
+
+
 def _unit(inputs: int, outputs: int, window: int = 3, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, window, stride, window // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
@@ -228,7 +234,7 @@ def _model(work: Workload) -> nn.Module:
             convolution = nn.Conv2d(inputs, width, 3, padding=1, bias=False)
             layers += [convolution, nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.GELU()]
             layers += [*_unit(width, width), nn.GELU()]
-        layers += [nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(64, work.classes)]
+        layers += [nn.AdaptiveMaxPool2d(1), nn.Flatten(), _Head(64, work.classes, bias=False)]
     else:
         widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
         layers = [_unit(3, 64), nn.ReLU(), *map(_Block, widths, widths[1:])]
