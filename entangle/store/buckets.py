@@ -6,11 +6,13 @@ local copy, and whatever is finished there is uploaded at once.
 
 import atexit
 import contextlib
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from etils import epath
+from etils.epath import backend
 
 from entangle import files
 from entangle.engine import hosts
@@ -36,6 +38,7 @@ class _Copy:
 
     def pull(self) -> None:
         with self._naming_errors(), ThreadPoolExecutor(_TRANSFERS_AT_ONCE) as pool:
+            self._forget_listings()
             listed = set(self._listed(self.local)) if self.remote.exists() else set()
             for gone in self._synced.keys() - listed:
                 files.remove(gone)
@@ -53,6 +56,11 @@ class _Copy:
             for gone in {p for p in self._synced if p.is_relative_to(folder)} - set(present):
                 self._remote_path(gone).unlink(missing_ok=True)
                 del self._synced[gone]
+
+    def _forget_listings(self) -> None:
+        """gcsfs keeps a folder's listing forever, and would hide what another machine added."""
+        if "gcsfs" in sys.modules:  # Else nothing has been listed, or TensorFlow does the work.
+            backend.fsspec_backend.fs(str(self.remote)).invalidate_cache()
 
     def _remote_path(self, path: Path) -> epath.Path:
         return self.remote / path.relative_to(self.local).as_posix()

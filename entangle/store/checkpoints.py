@@ -12,15 +12,23 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import flags
 
 from entangle.errors import UsageError
 from entangle.types import PyTree
+
+#: The file that lists a checkpoint's arrays. One without it is empty.
+ARRAYS = "manifest.ocdbt"
 
 
 @functools.cache
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # Slow, and a finished study never needs it.
 
+    if jax.process_count() > 1:
+        # orbax writes NumPy arrays only in process 0. This makes it number processes as we do,
+        # since on a TPU pod the leader's `jax.process_index()` can be any.
+        flags.FLAGS["experimental_orbax_use_distributed_process_id"].parse(True)
     # Only the leading host saves, so it must not wait for the others.
     alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
     return ocp.StandardCheckpointer(multiprocessing_options=alone)
@@ -50,6 +58,8 @@ def save(path: Path, tree: PyTree) -> None:
         if code:
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
         raise
+    if not (path / ARRAYS).is_file():
+        raise OSError(f"orbax wrote no weights to {path}")
     for marker in path.glob("commit_success.txt"):
         marker.write_text("")  # orbax needs only the file, and puts this machine's path in it.
 
