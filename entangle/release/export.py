@@ -34,11 +34,13 @@ class Portable(NamedTuple):
         save: `save(path, of_record, record)` writes a function of one record, for batches of any
             size. It returns the function that it reads back from the file.
         usage: Python that runs the file on `inputs`.
+        versions: Says which versions can run it, if that is limited.
     """
 
     file: str
     save: Callable[[Path, Callable[[Array], Array], jax.ShapeDtypeStruct], Run]
     usage: str
+    versions: str = ""
 
 
 def _save_onnx(
@@ -108,6 +110,9 @@ FORMATS = {
         'with open("model.stablehlo", "rb") as file:\n'
         "    model = jax.export.deserialize(bytearray(file.read()))\n"
         "outputs = model.call(inputs)",
+        f"JAX {jax.__version__} wrote this file. JAX promises that it loads in releases from 3 "
+        "weeks before that one to 6 months after it. For any other, export the model's folder "
+        f"again, or install `jax=={jax.__version__}`.\n\n",
     ),
 }
 
@@ -132,7 +137,7 @@ One `float32` array with a row for each record. {answers}{defense}
 
 ## Running it
 
-```python
+{versions}```python
 {usage}
 ```
 """
@@ -159,6 +164,7 @@ def write(output: Path, predictor: NetworkPredictor, source: Path, name: str | N
         described = {
             "format": FORMAT,
             "model": chosen.file,
+            "jax": jax.__version__,
             "dtype": encoder.dtype,
             "shape": encoder.shape,
             "inputs": dataclasses.asdict(cast(Any, encoder)),
@@ -208,5 +214,6 @@ def _readme(predictor: NetworkPredictor, chosen: Portable) -> str:
         inputs=encoder.in_words(),
         answers=predictor.answers.in_words(),
         defense=_DEFENSE.format(name=type(defense).__name__) if defense else "",
+        versions=chosen.versions,
         usage=chosen.usage,
     )
