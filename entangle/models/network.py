@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from entangle.numerics import trees
+from entangle.numerics import precision, trees
 from entangle.numerics.convolutions import fast_in_loops
 from entangle.types import ApplyFn, Array, PyTree, Variables
 
@@ -160,6 +160,7 @@ class Network:
         own = self.to_module(variables)
         return merged(self.frozen, own) if self.frozen else own
 
+    @precision.full()
     def features(self, inputs: Array) -> Array:
         """Returns what the frozen backbone hands to the head."""
         backbone: Callable[..., PyTree] = functools.partial(
@@ -167,8 +168,9 @@ class Network:
         )
         return fast_in_loops(backbone)(self.frozen, as_floats(inputs))
 
+    @precision.full()
     def apply(self, variables: Variables, inputs: Array) -> Array:
-        """Logits in evaluation mode."""
+        """Logits in evaluation mode, and at full precision, as are any gradients through them."""
         if self.frozen:
             return _pretrained_logits(self.module, self.whole(variables), as_floats(inputs))
 
@@ -179,6 +181,7 @@ class Network:
         logits = fast_in_loops(forward)(self.to_module(variables), as_floats(inputs))
         return logits.astype(jnp.float32)
 
+    @precision.full()
     def run_module(self, variables: Variables, inputs: Array) -> PyTree:
         """Calls the module in evaluation mode with nothing around it, for watching its layers."""
         module, mode = self._in_mode(training=False)
@@ -189,7 +192,8 @@ class Network:
     ) -> tuple[Array, Variables]:
         """Logits in training mode, and the updated state."""
         if self.frozen:  # A pretrained family has only one mode.
-            return self.apply({**state, "params": params}, inputs), state
+            whole = self.whole({**state, "params": params})
+            return _pretrained_logits(self.module, whole, as_floats(inputs)), state
 
         def forward(variables: Variables, inputs: Array, key: Array) -> PyTree:
             # Flax falls back to the "params" stream for any other that a layer asks for.
