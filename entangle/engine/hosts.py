@@ -3,6 +3,7 @@
 With one host, everything here is a plain call.
 """
 
+import importlib.util
 import ipaddress
 import os
 from collections.abc import Callable, Mapping
@@ -19,6 +20,19 @@ from entangle.types import PyTree
 
 T = TypeVar("T")
 _MOST_BYTES_AT_ONCE = 2**24
+
+
+def make_repeatable() -> None:
+    """Has a GPU sum in a fixed order, unless the user has chosen. Call it before JAX starts.
+
+    Otherwise, a training that is resumed ends with other weights than one that never stopped.
+    """
+    if not importlib.util.find_spec("jax_plugins"):  # JAX's support for GPUs is installed there.
+        return
+    flags = os.environ.get("XLA_FLAGS", "")
+    # XLA takes a value that does not start with a dash as the name of a file of flags.
+    if "deterministic_ops" not in flags and flags.lstrip()[:1] in ("", "-"):
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
 
 
 def join(coordinator: str | None = None, hosts: int | None = None, host: int | None = None) -> None:
