@@ -30,7 +30,7 @@ def test_the_tests_that_it_names_exist(script, root):
 
 
 @pytest.mark.parametrize("is_tiny", [True, False])
-@pytest.mark.parametrize("model", ["resnet18", "vit"])
+@pytest.mark.parametrize("model", ["resnet18", "vit", "shadows"])
 def test_its_studies_have_valid_settings(script, command, monkeypatch, tmp_path, model, is_tiny):
     monkeypatch.setattr("entangle.study.run.estimate", lambda *_: "planned")
     monkeypatch.setattr("entangle.memory.available", lambda: 80 * 2**30)  # As on an accelerator.
