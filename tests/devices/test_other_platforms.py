@@ -25,10 +25,10 @@ STAGE = Stage("base", Procedure())
 
 
 @pytest.fixture
-def wired_as_third(monkeypatch):
+def wired_as_third(monkeypatch, tmp_path):
     """The host that was given 0, in a pod whose wiring makes it process 2."""
-    import orbax.checkpoint  # noqa: F401
-
+    # orbax sets its signals up once, and for many processes it would need a real coordinator.
+    checkpoints.save(tmp_path / "first", WEIGHTS)
     flag = flags.FLAGS["experimental_orbax_use_distributed_process_id"]
     monkeypatch.setattr(jax, "process_index", lambda *_: 2)
     monkeypatch.setattr(jax, "process_count", lambda *_: 4)
