@@ -23,6 +23,11 @@ STUDIES = dict.fromkeys(["claims", "language", "images"], "studies") | {"scenari
 def study(request, root, tmp_path, monkeypatch):
     with tarfile.open(root / f"tests/samples/format-1-{STUDIES[request.param]}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+    for path in tmp_path.rglob("manifest.json"):  # A block without any weights counts as damaged.
+        manifest = json.loads(path.read_text())
+        if not manifest["sizes"]:
+            (path.parent / "arrays.npz").touch()
+            path.write_text(json.dumps(manifest | {"sizes": {"arrays.npz": 0}}))
     monkeypatch.chdir(tmp_path)
     return tmp_path / request.param
 

@@ -18,7 +18,7 @@ from entangle.defenses import Defense
 from entangle.engine.stages import Data, HostProcedure, Model, Procedure
 from entangle.engine.train import Recipe, mirror, shift, train
 from entangle.models.network import Network, as_floats
-from entangle.numerics import losses, trees
+from entangle.numerics import losses, precision, trees
 from entangle.numerics.example_gradients import ExampleGradients
 from entangle.types import Array, Examples, PyTree, Variables
 
@@ -156,6 +156,7 @@ class QueryWeights(Procedure):
         def loss(params: PyTree, example: Examples) -> Array:
             return losses.ordinary(apply_fn(params, example[0][None])[0], example[1])
 
+        @precision.full()
         def squared_norms(batch: Examples) -> Array:
             gradients = ExampleGradients.of(loss, params, batch, network.vector_layers(params))
             return gradients.squared_norms(mask)

@@ -30,7 +30,7 @@ from entangle.models import ALL_MODELS
 from entangle.models.family import Family
 from entangle.models.from_nnx import FromNNX
 from entangle.models.network import Network, as_floats, sample_inputs
-from entangle.numerics import losses, trees
+from entangle.numerics import losses, precision, trees
 from entangle.numerics.convolutions import fast_in_loops
 from entangle.types import Array, Examples, PyTree, Variables
 
@@ -186,6 +186,7 @@ class QueryKKT(Procedure):
         signals = self.read(network, model["variables"], data.pool)
         return {name: values[:, None] for name, values in signals.items()}
 
+    @precision.full()
     def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
         """Returns each record's coefficients, less their means over the records.
 

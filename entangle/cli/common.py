@@ -7,7 +7,7 @@ import jax
 from absl import flags
 
 from entangle import files
-from entangle.engine import devices
+from entangle.engine import devices, hosts
 from entangle.errors import UsageError
 
 
@@ -26,6 +26,7 @@ def required_path(values: flags.FlagValues, name: str) -> Path:
 def prepare_jax() -> None:
     """Sets JAX up for training many models."""
     devices.use_cores()
+    hosts.make_repeatable()
     use_compilation_cache()
 
 

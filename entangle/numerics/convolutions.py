@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from entangle.numerics import winograd
+from entangle.numerics import legacy, winograd
 from entangle.types import Array, PyTree
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -44,7 +44,7 @@ def fast_in_loops(function: F) -> F:
         return function
 
     def rewritten(*args: PyTree) -> PyTree:
-        before = _rewriting.set(True)
+        before = _rewriting.set(not legacy.for_hash.value)
         try:
             traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         finally:
@@ -83,8 +83,9 @@ def _rewrite(program: Any) -> Any:
 def _rewrite_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
     params = equation.params
     if equation.primitive is lax.conv_general_dilated_p and _is_plain(equation):
+        convolve = legacy.convolution if legacy.for_hash.value else _in_any_layout
         replacement = functools.partial(
-            _in_any_layout, params["dimension_numbers"], params["window_strides"], params["padding"]
+            convolve, params["dimension_numbers"], params["window_strides"], params["padding"]
         )
         operands = [variable.aval for variable in equation.invars]
         (call,) = jax.make_jaxpr(jax.jit(replacement))(*operands).jaxpr.eqns

@@ -200,7 +200,8 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
         require_targets(network, shapes)
     _check(shapes, logits.shape, (*dataset.labels[:2].shape, classes), trainable)
     if own != "":
-        identity["fingerprint"] = fingerprints.of_function(exercise, *sample)
+        code = fingerprints.code_of(network)
+        identity["fingerprint"] = fingerprints.of_function(exercise, *sample, code=code)
         identity["gradient"] = fingerprints.of_gradient(network, shapes, *sample)
         refuse_probabilities(network, shapes, dataset.inputs[:8])
     if isinstance(network.module, FromNNX):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -26,7 +27,7 @@ from entangle.settings.arms import arms_of
 from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields, FinetuneFields, ModelFields
 from entangle.settings.sweeps import SEED
-from entangle.store import legacy
+from entangle.store import legacy, programs
 from entangle.store.blocks import Store
 from entangle.tasks import Task
 from entangle.tasks.readings import Readings
@@ -121,14 +122,19 @@ class Plan:
 
     def as_stored_in(self, store: Store) -> "Plan":
         """Returns the plan with the keys that a store has for its stages."""
+        goals = [self.base_model.trained, *(s for name in self.arms for s in self.stages_of(name))]
+        own = programs.of_stages(goals)
+        names = store.names_of(self.seeds[0], own) if own else {}
         model = self.base_model.architecture
-        identity = legacy.earlier_identity(store, self.base_model.initial, model.identity)
-        if not identity:
+        identity = jax.tree.map(lambda part: names.get(part, part), model.identity)
+        earlier = legacy.earlier_identity(store, self.base_model.initial, identity)
+        if not (names or earlier):
             return self
-        model = dataclasses.replace(model, identity=identity)
-        base_model, arms, clean_queries, _ = _lay_out(
-            self.settings, self.methods, self.readings, self.assignment, model, self.budget
-        )
+        model = dataclasses.replace(model, identity=earlier or identity)
+        with programs.known_as(names):
+            base_model, arms, clean_queries, _ = _lay_out(
+                self.settings, self.methods, self.readings, self.assignment, model, self.budget
+            )
         return dataclasses.replace(
             self, base_model=base_model, arms=arms, clean_queries=clean_queries
         )

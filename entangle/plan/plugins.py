@@ -86,8 +86,10 @@ def identified_defense(
     def trace(reference: Examples | None) -> str:
         arguments = defense, jax.random.key(0), np.int32(0), workload.shapes, network.frozen
         remedy = "Its loss(logits, targets, epoch) must return one number for the batch."
+        sets = members, reference, taught
+        code = defense, run.batch_size, fingerprints.code_of(network)
         with _naming(what, remedy):
-            return fingerprints.of_plug_in(what, exercise, *arguments, members, reference, taught)
+            return fingerprints.of_plug_in(what, exercise, *arguments, *sets, code=code)
 
     program = trace(reference)
     if not defense.uses_reference:
@@ -176,8 +178,9 @@ def _trace_reset(
         "mask": like_params(np.bool_),
     }
     arguments = jax.random.key(0), sets, workload.network.frozen, parts, parts
+    code = reset.function, fingerprints.code_of(workload.network)
     with _naming(what, "It takes one argument, `given`, and returns (params, frozen)."):
-        return fingerprints.of_plug_in(what, exercise, *arguments), read
+        return fingerprints.of_plug_in(what, exercise, *arguments, code=code), read
 
 
 def _trace_score(
@@ -202,8 +205,9 @@ def _trace_score(
     sets = [_shaped(workload, count) for count in counts]
     models = workload.network.frozen, workload.shapes, workload.shapes
     arguments = score, jax.random.key(0), sets, *models
+    code = score.score, fingerprints.code_of(workload.network)
     with _naming(what, "It takes one argument, `given`, and returns one score for each weight."):
-        return fingerprints.of_plug_in(what, exercise, *arguments), read
+        return fingerprints.of_plug_in(what, exercise, *arguments, code=code), read
 
 
 def _shaped(workload: Workload, count: int) -> Examples:

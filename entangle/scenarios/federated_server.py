@@ -13,7 +13,7 @@ from entangle.attacks.likelihood_ratio import LiRA
 from entangle.attacks.threshold import Threshold
 from entangle.engine.stages import HostProcedure, Model
 from entangle.models.network import Network, as_floats
-from entangle.numerics import losses, trees
+from entangle.numerics import losses, precision, trees
 from entangle.numerics.example_gradients import ExampleGradients
 from entangle.report import wording
 from entangle.report.additions import Additions, Section
@@ -49,6 +49,7 @@ MOST_FEATURES = 2048
 _RIDGE = 1e-4
 
 
+@precision.full()
 def observe(
     network: Network,
     variables: Variables,
@@ -107,6 +108,7 @@ def observe(
     return {name: _by_record(by_client[name], homes, trees.length(pool)) for name in BY_ROUND}
 
 
+@precision.full()
 def scatters(network: Network, updates: PyTree, trusted: PyTree, inputs: Array) -> dict[str, Array]:
     """Returns U Uᵀ for each client's update U of a dense first layer, if the model has one.
 

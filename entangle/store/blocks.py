@@ -28,7 +28,7 @@ from entangle.engine.stages import Stage, digest
 from entangle.errors import UsageError
 from entangle.models.network import FIXED
 from entangle.numerics import trees
-from entangle.store import buckets, checkpoints, snapshots
+from entangle.store import buckets, checkpoints, programs, snapshots, widths
 from entangle.store.base import Address, DamagedError
 from entangle.types import Json, PyTree
 
@@ -115,6 +115,21 @@ class Store:
             files.write_texts({path: files.to_json(content)}, private=True)
             buckets.upload(self._root)
         return recorded.get(forward, gradient) == gradient
+
+    @_on_leader
+    def names_of(self, seed: int, own: list[programs.Program]) -> dict[str, str]:
+        """The names of those of the user's programs that were traced differently elsewhere."""
+        return programs.stored_names(self._root, seed, own, record=not self._read_only)
+
+    @_on_leader
+    def width(self, layout: str) -> int | None:
+        """The `Fleet.width` that an earlier run chose for a layout, if any."""
+        return widths.read(self._root).get(layout)
+
+    @_on_leader
+    def keep_width(self, layout: str, width: int) -> None:
+        """Records it for later runs."""
+        widths.add(self._root, layout, width)
 
     @_on_leader
     def rests_on_undigested(self, stage: Stage, models: Sequence[int]) -> bool:
@@ -281,6 +296,8 @@ def _open(path: Path) -> Block:
         manifest = json.loads((path / MANIFEST).read_text())
         if manifest["format"] > WITH_FROZEN:
             raise UsageError(f"{path} was written by a newer Entangle. Upgrade to open it.")
+        if not {"arrays.npz", f"checkpoint/{checkpoints.ARRAYS}"} & manifest["sizes"].keys():
+            raise DamagedError(path)
         if all((path / name).stat().st_size == size for name, size in manifest["sizes"].items()):
             models = manifest["models"]
             return Block(

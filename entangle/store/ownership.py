@@ -32,7 +32,7 @@ _KEYS = {
     "results.json": {"format", "data", "audit", "arms"},
     "config.json": {"format", "config", "versions"},
 }
-_IN_A_STORE = re.compile(r"[a-z]+-[0-9a-f]{16}|frozen|gradients\.json|\..*")
+_IN_A_STORE = re.compile(r"[a-z]+-[0-9a-f]{16}|frozen|programs|(gradients|widths)\.json|\..*")
 #: The folder of a workdir with what `ship` kept out of a model's own folder.
 SHIPPED = "shipped-figures"
 #: The store of the shadows that an audit of one model trains.

@@ -150,7 +150,11 @@ def _findings_of(plan: Plan, store: Store, layout: resources.Layout) -> Findings
     plan = plan.as_stored_in(store)
     # On CPU, one at a time is never slower.
     if jax.default_backend() != "cpu" and _pending(plan, store, fleet):
-        fleet.tune(functools.partial(resources.probe(plan, fleet), 1))
+        laid_out = f"{plan.base_model.initial.key}, {fleet.group_size} on {devices.describe()}"
+        if not store.width(laid_out):
+            fleet.tune(functools.partial(resources.probe(plan, fleet), 1))
+            store.keep_width(laid_out, fleet.width)
+        fleet.width = store.width(laid_out) or fleet.width
     return _consistent_findings(plan, store, fleet)
 
 
