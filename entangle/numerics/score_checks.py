@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -153,7 +154,7 @@ def _mixes(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> Array:
 
     with placement.on_mesh_of(params, inputs):
         # A model that shards its batch needs a size that the devices divide.
-        size = np.lcm(_TRIED, jax.sharding.get_abstract_mesh().size or 1)
+        size = math.lcm(_TRIED, jax.sharding.get_abstract_mesh().size or 1)
         rows = jnp.linspace(0, trees.length(inputs) - 1, size).astype(int)
         tried = (placement.replicated(trees.take, inputs, each) for each in (rows, 0 * rows))
         return placement.replicated(differ, *(apply_fn(params, batch) for batch in tried))
