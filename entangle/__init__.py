@@ -19,7 +19,7 @@ from entangle.scores import (
 )
 
 if TYPE_CHECKING:
-    from entangle.api import audit_model, audit_outputs, protect, run_study, ship
+    from entangle.api import audit_model, audit_outputs, pool, protect, run_study, ship
     from entangle.attacks.base import Attack
     from entangle.defenses import Defense
     from entangle.release.model import load
