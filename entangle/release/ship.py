@@ -111,10 +111,12 @@ def _audit(
     untested = "This model was not itself tested."
     if study.lack_of_shadows:
         return _OwnAudit([f"{untested} {study.lack_of_shadows}"])
+    if not roles.held_out:
+        return _OwnAudit([f"{untested} That takes records that are held out, by --held_out."])
     task = arm.base_model.task
     splits = study.plan.splits
     rows = np.flatnonzero(~splits.is_canary)
-    records = study.pool_records(task, ~np.isin(splits.pool, roles.held_out or []), rows)
+    records = study.pool_records(task, ~np.isin(splits.pool, roles.held_out), rows)
     shortage = records.shortage()
     if shortage:
         return _OwnAudit([f"{untested} {shortage} Raise --held_out."])
