@@ -36,6 +36,7 @@ INTENDED_BREAKS = {
     "config.frontier.public_reference: bool = True": "A reference set is private by default.",
     "config.data.length: int = 64": "A pretrained model reads whole texts by default.",
     "entangle.configs.claims.as_published: removed": "`add_claims` takes the number of classes.",
+    "entangle.configs.fair_trial.get_config: parameter_changed_default model": "It is stronger.",
     "entangle.defenses.RelaxLoss: parameter_changed_default form": "It follows its authors.",
     "entangle.defenses.HAMP: parameter_changed_default reduction": "It follows its authors.",
 }

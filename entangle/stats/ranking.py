@@ -18,6 +18,8 @@ from entangle.stats.intervals import MIN_FALSE_POSITIVES, Estimate, Resamples
 Places = tuple[np.ndarray, np.ndarray]
 #: So many entries' counts in all resamples stay in the processor's cache.
 _STRETCH = 256
+#: Beyond so many members' entries, the resamples' products take most of an audit's time.
+_MANY = 100_000
 
 
 class Side:
@@ -218,9 +220,10 @@ class Ranking:
         losses = others.outscores(members)
         value = float(np.average(wins, weights=members.weights))
         # The deviations are centered, so float32 leaves the draws exact to about 1e-8.
+        dtype = np.float32 if members.side.size > _MANY else np.float64
         deviations = (
-            members.side.table(members.entries, (wins - value).astype(np.float32)),
-            others.side.table(others.entries, (1 - value - losses).astype(np.float32)),
+            members.side.table(members.entries, (wins - value).astype(dtype)),
+            others.side.table(others.entries, (1 - value - losses).astype(dtype)),
         )
         draws = value + self._sum_of_means(*deviations)
         of_members = members.influence(deviations[0])
