@@ -213,6 +213,15 @@ def no_shadows(monkeypatch):
     monkeypatch.setattr("entangle.study.shadows.are_wanted", lambda _: False)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _no_figure_files(request):
+    """Twenty files a study would add minutes. Commands in other processes still write them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_figures.py":
+            patch.setattr("entangle.report.figures.files", lambda _: {})
+        yield
+
+
 @pytest.fixture
 def no_report(monkeypatch):
     """Skips drawing the page, which is most of a tiny study's time."""
