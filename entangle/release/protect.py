@@ -395,9 +395,6 @@ def _leakage(
     description = cast(OneModel, evidence.audit.one_model)
     change = findings.results.comparisons["after"]["before"].leakage
     doubts = training.doubts_in(findings)
-    if base_model.trained not in (stage for stage, _ in protection.given):
-        # We trained it, so its members are right. Outputs far from the shadows' still count.
-        doubts = [each for each in doubts if each.code != "unlike_shadows" or each.fields]
     codes = [notice.code for notice in (*doubts, *protection.notices) if notice.is_warning]
     return LeakageChange(description, before.worst, after.worst, change, by_column, codes), doubts
 
