@@ -157,6 +157,8 @@ class Trait(enum.StrEnum):
     PROBABILITIES = "outputs that are probabilities"
     REAL_INPUTS = "inputs that are real numbers"
     NEXT_TOKENS = "a token to predict at each position"
+    #: An arm offers this one, by `forget=True`.
+    FORGOTTEN = "records to forget"
 
 
 @dataclass_transform(frozen_default=True)

@@ -321,7 +321,7 @@ def rewind_finetune(
     init_params: PyTree,
     mask: PyTree,
     *,
-    train: Literal["rest", "critical"] = "rest",
+    train: Literal["rest", "critical", "all"] = "rest",
     distance: Scalar = 1.0,
 ) -> tuple[PyTree, optax.GradientTransformationExtraArgs]:
     """Resets the chosen weights to their initial values, and sets up the training that follows.
@@ -336,7 +336,7 @@ def rewind_finetune(
             weights instead of rewinding them.
         mask: True for each weight to reset, as from `top_fraction`.
         train: `"rest"` freezes the rewound weights and trains the others, as the paper does.
-            `"critical"` trains only the rewound ones.
+            `"critical"` trains only the rewound ones, and `"all"` freezes nothing.
         distance: How much of the way back the chosen weights go, as in `rewind`.
 
     Returns:
@@ -364,12 +364,14 @@ def rewind_finetune(
 
 
 def frozen_weights(mask: PyTree, train: str) -> PyTree:
-    """Marks the weights to freeze: the masked ones for `"rest"`, the others for `"critical"`."""
+    """Marks the weights to freeze, so that the `"rest"`, the `"critical"` or `"all"` train."""
+    if train == "all":
+        return jax.tree.map(lambda chosen: chosen & False, mask)
     if train == "rest":
         return mask
     if train == "critical":
         return jax.tree.map(lambda chosen: chosen ^ True, mask)
-    raise unknown("value of train", train, ("rest", "critical"))
+    raise unknown("value of train", train, ("rest", "critical", "all"))
 
 
 def _check_boolean(mask: PyTree) -> None:

@@ -80,7 +80,10 @@ class Train(Training):
         self, key: Array, network: Network, data: Data, initial: Model, teacher: PyTree = None
     ) -> Loop:
         records = self._training_set(key, network, data, initial, teacher)
-        trainer = Trainer(key, network, self.recipe, records, data.known, None, self._people(data))
+        people = self._people(data)
+        trainer = Trainer(
+            key, network, self.recipe, records, data.known, None, people, data.forgotten
+        )
         return Loop(
             trainer.steps,
             lambda: trainer.begin(initial["variables"]),
@@ -200,7 +203,7 @@ class Score(Procedure):
     def __call__(
         self, key: Array, network: Network, data: Data, initial: Model, base: Model
     ) -> PyTree:
-        records = scorers.ScoringData(data.members, data.known)
+        records = scorers.ScoringData(data.members, data.known, data.forgotten)
         return self.on(key, network, records, initial["variables"], base["variables"])
 
     def on(

@@ -27,6 +27,8 @@ PEOPLE = "people"
 #: The ordinary records, for an attacker who has the initial weights. Where no secret seed can hide
 #: those, its attacks count in the other groups too, so no verdict needs this one.
 KNOWN_START = "known_start"
+#: Ends the name of an attack whose guesses are reversed, in a two-sided test.
+REVERSED = "_reversed"
 #: Figures that only some arms have. These are by their names in `entanglement_statistics`.
 ENTANGLEMENT = {
     "pearson": "entanglement_pearson",
@@ -188,6 +190,7 @@ class ArmResult:
         checkpoints: The folder of its models, within the workdir.
         signals: The folder of their signals.
         cost_epochs: What one of its models costs, in epochs of plain training.
+        forgetting_epochs: The part of that cost which it takes to forget, if it does.
         series: The name in `config.arms`, if the arm is one point of a sweep.
         point: The values that set it apart within that series.
         error: Why it has no figures, if it failed.
@@ -229,6 +232,7 @@ class ArmResult:
     cost: Interval | None = None
     second_cost: Interval | None = None
     leak: Interval | None = None
+    forgetting_epochs: float | None = None
 
     @property
     def subgroups(self) -> dict[tuple[str, str], Rates]:
@@ -553,7 +557,8 @@ class Results:
     def attacks_on(self, names: Iterable[str]) -> list[str]:
         """The attacks that ran on any of these arms. `audit.attacks` has all that were planned."""
         groups = (rates for name in names for rates in self.arms[name].leakage.values())
-        return list(dict.fromkeys(attack for rates in groups for attack in rates))
+        attacks = (attack.removesuffix(REVERSED) for rates in groups for attack in rates)
+        return list(dict.fromkeys(attacks))
 
     def to_json(self) -> Json:
         """The content of `results.json`."""

@@ -86,7 +86,7 @@ class Rewind(procedures.Training):
 
     Attributes:
         count: How many weights to reset.
-        train: Whether the `"rest"` are fine-tuned, or the `"critical"` ones that were reset.
+        train: Whether the `"rest"` are fine-tuned, the reset `"critical"` ones, or `"all"`.
         to_zero: Reset to zero instead of θ₀, as removal and pruning do.
         lowest: Reset the lowest scores instead of the highest, as pruning does.
         distance: How much of the way they go, if not all of it.
@@ -131,13 +131,15 @@ class Rewind(procedures.Training):
         people = self._people(data)
 
         def trainer(frozen: PyTree) -> Trainer:
-            return Trainer(key, network, self.recipe, records, data.known, frozen, people)
+            return Trainer(
+                key, network, self.recipe, records, data.known, frozen, people, data.forgotten
+            )
 
         def begin() -> PyTree:
             given = reset_inputs(
                 jax.random.fold_in(key, _RESET_STREAM),
                 network,
-                ScoringData(data.members, data.known),
+                ScoringData(data.members, data.known, data.forgotten),
                 self._destination((origin or initial)["variables"]),
                 base["variables"],
                 ranking,

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Annotated, ClassVar
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 
 from entangle import scores
 from entangle.components import AMOUNT, COUNT, FILLED_IN, FLAG, FRACTION, Component, Trait, one_of
+from entangle.errors import UsageError
 from entangle.numerics import losses, saliency, trees
 from entangle.types import ApplyFn, Array, Examples, PyTree
 
@@ -20,21 +22,29 @@ class ScoringData:
         input_shape: The shape of one record's input.
     """
 
-    def __init__(self, members: Examples, reference: Examples):
+    def __init__(self, members: Examples, reference: Examples, forgotten: Examples | None = None):
         self._sets = {"members": members, "reference": reference}
+        self._forgotten = forgotten
         self.input_shape: tuple[int, ...] = members[0].shape[1:]
         #: Which of the sets were asked for. `protect` refuses a score that needs a missing one.
         self.sets_read: set[str] = set()
 
     @property
     def members(self) -> Examples:
-        """The model's training set, as `(inputs, labels)`."""
+        """The model's training set, as `(inputs, labels)`. With `forget=True`, what is retained."""
         return self._read("members")
 
     @property
     def reference(self) -> Examples:
         """Records that the model never trained on, as `(inputs, labels)`."""
         return self._read("reference")
+
+    @property
+    def forgotten(self) -> Examples:
+        """With `forget=True`, the records that the model trained on and is to forget."""
+        if self._forgotten is None:
+            raise UsageError("Only an arm with forget=True has given.data.forgotten. Add that.")
+        return self._forgotten
 
     def _read(self, name: str) -> Examples:
         self.sets_read.add(name)
@@ -207,6 +217,41 @@ class Gap(_BuiltIn):
         )
 
 
+class Forgotten(_BuiltIn):
+    """|Σ weight × gradient| over the records to forget, as in DEL (Torkzadehmahani et al. 2025)."""
+
+    requires = (Trait.FORGOTTEN,)
+    cost = 0.2
+
+    batch_size: Annotated[int, COUNT] = 256
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        loss_fn = saliency.Supervised(given.apply_fn)
+        sums, _ = saliency.total(
+            None,
+            loss_fn,
+            given.params,
+            given.data.forgotten,
+            self.batch_size,
+            saliency.gradient_sum,
+        )
+        return jax.tree.map(lambda w, g: jnp.abs(w * g), given.params, sums)
+
+
+class ForgottenGap(_BuiltIn):
+    """How far rewinding a weight lowers the forgotten records' signal more than the others'."""
+
+    requires = (Trait.FORGOTTEN,)
+    cost = 1.0
+
+    batch_size: Annotated[int, COUNT] = 256
+
+    def __call__(self, given: ScoreInputs) -> PyTree:
+        signal_fn = saliency.Supervised(given.apply_fn, default=losses.signal)
+        sets = given.data.forgotten, given.data.members
+        return saliency.gap(signal_fn, given.params, given.init_params, *sets, self.batch_size)
+
+
 class Fisher(_BuiltIn):
     """The mean square of the members' gradients, which is the empirical Fisher information."""
 
@@ -258,4 +303,6 @@ SCORES: dict[str, type[Score]] = {
     "magnitude": Magnitude,
     "synflow": SynFlow,
     "random": Random,
+    "forgotten": Forgotten,
+    "forgotten_gap": ForgottenGap,
 }

@@ -40,11 +40,12 @@ def earlier():
 
 @pytest.mark.parametrize("name", SCORES)
 def test_every_score_is_shaped_like_the_weights_and_ranks_them(name, earlier):
-    scores = scoring(name)(KEY, NETWORK, DATA, **earlier)
+    data = DATA._replace(forgotten_rows=np.arange(20, 30))
+    scores = scoring(name)(KEY, NETWORK, data, **earlier)
     weights = earlier["base"]["variables"]["params"]
     assert jax.tree.map(np.shape, scores) == jax.tree.map(np.shape, weights)
     assert (flat(scores) >= 0).all()
-    assert len(set(flat(scores))) > (20 if name == "gap" else 50)  # It clips about half to zero.
+    assert len(set(flat(scores))) > (15 if "gap" in name else 50)  # Those clip about half to zero.
 
 
 @pytest.mark.parametrize(

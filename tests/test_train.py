@@ -41,7 +41,8 @@ def test_each_cut_divides_the_learning_rate_by_ten():
     assert rates == pytest.approx([2] * 5 + [0.2] * 3 + [0.02] * 2)
 
 
-@pytest.mark.parametrize("name", DEFENSES)
+# tests/test_forgetting.py has the one that needs records to forget.
+@pytest.mark.parametrize("name", [name for name in DEFENSES if name != "neggrad"])
 def test_every_defense_learns_respects_the_mask_and_compiles_once(name):
     network, traces = Network(MLP(10, widths=(32,))), []
     start = network.init(KEY, X)

@@ -45,6 +45,16 @@ class Signals:
         """Returns one of the further signals, or with no name, φ."""
         return self.extras[name] if name else self.records
 
+    def of_records(self, rows: slice) -> "Signals":
+        """Returns the signals on only some of the audited records."""
+        return dataclasses.replace(
+            self,
+            records=self.records[:, rows],
+            labels=self.labels[rows],
+            extras={name: values[:, rows] for name, values in self.extras.items()},
+            inputs=None if self.inputs is None else self.inputs[rows],
+        )
+
     def of_models(self, models: np.ndarray, extras: Iterable[str] = ()) -> "Signals":
         """Returns the signals of only some models, with only the named further signals."""
         return dataclasses.replace(

@@ -25,7 +25,7 @@ from entangle.audit.splits import mean_by_person, numbered
 from entangle.data.dataset import MOST_SUBGROUPS
 from entangle.errors import UsageError
 from entangle.numerics.threads import side_by_side
-from entangle.results import KNOWN_START, METRICS, PEOPLE, RECORDS, OperatingPoint
+from entangle.results import KNOWN_START, METRICS, PEOPLE, RECORDS, REVERSED, OperatingPoint
 from entangle.stats import intervals
 from entangle.stats.intervals import Estimate, Resamples
 from entangle.stats.ranking import Ranking, Sides
@@ -72,6 +72,13 @@ class Leakage:
     observations: float
     draws_models: bool
     subgroups: dict[Subgroup, Estimates] = dataclasses.field(default_factory=dict)
+
+    def joined(self, other: "Leakage") -> "Leakage":
+        """Adds what further attacks found on the same records."""
+        attacks = self.attacks | other.attacks
+        worst = worst_of(list(attacks.values()))
+        curves = self.curves | other.curves
+        return dataclasses.replace(self, attacks=attacks, worst=worst, curves=curves)
 
 
 def worst_of(attacks: list[Estimates]) -> Estimates:
@@ -128,11 +135,17 @@ class Auditor:
         seed: int,
         resamples: int,
         columns: Mapping[str, np.ndarray] | None = None,
+        *,
+        people_group: str | None = None,
+        is_two_sided: bool = False,
     ):
         """`groups` marks the sets of records that are reported apart.
 
         Each of the `columns` names a subgroup for every record. The first group is also reported
-        by those subgroups, and by person if the design has people.
+        by those subgroups, and if it is `RECORDS` or has a `people_group`, by person.
+
+        A two-sided auditor counts each attack's reverse as a further attack. Unlike folding an AUC
+        at a half, that leaves a lower bound which allows for the choice of side.
         """
         self.design = design
         self.seed = seed
@@ -146,8 +159,10 @@ class Auditor:
         }
         self._first, self._ordinary = next(iter(self.groups.items()))
         self._columns = {name: values[self._ordinary] for name, values in (columns or {}).items()}
-        if design.keeps_people_whole and self._first == RECORDS:
-            self._views[PEOPLE] = self._by_person(cast(np.ndarray, design.people))
+        self._suffixes = ("", REVERSED) if is_two_sided else ("",)
+        people_group = PEOPLE if self._first == RECORDS else people_group
+        if design.keeps_people_whole and people_group:
+            self._views[people_group] = self._by_person(cast(np.ndarray, design.people))
 
     def leakage(
         self,
@@ -170,12 +185,16 @@ class Auditor:
         def measure(attack: str) -> None:
             scores = suite.run(attack, signals, self.design, everything[attack])
             for group in views if attack in attacks else [self._first]:
-                measured[group, attack] = views[group].measure(scores)
+                for suffix in self._suffixes:
+                    measured[group, attack + suffix] = views[group].measure(
+                        -scores if suffix else scores
+                    )
             for subgroup, view in subgroup_views.items() if attack in attacks else ():
                 measured[subgroup, attack] = view.measure(scores, with_curve=False)
 
         def leakage_of(group: str, names: Collection[str]) -> Leakage:
-            return views[group].leakage({name: measured[group, name] for name in names})
+            signed = (name + suffix for suffix in self._suffixes for name in names)
+            return views[group].leakage({name: measured[group, name] for name in signed})
 
         is_large = self.design.is_member.size > _MOST_SIDE_BY_SIDE
         in_turn = [n for n, each in everything.items() if is_large and each.memory > USUAL_MEMORY]

@@ -16,6 +16,7 @@ from entangle.data.dataset import Dataset
 from entangle.data.limits import require_memory
 from entangle.engine.stages import Data, Origin
 from entangle.errors import UsageError
+from entangle.messages import Notice
 from entangle.types import Examples
 
 MIN_POOL = 20
@@ -24,6 +25,7 @@ MIN_HELD_OUT = 5
 _ORDER = 0
 _MEMBERS = 2
 _KNOWN = 3
+_FORGOTTEN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Splits:
         test: Measures accuracy, and is RMIA's population.
         is_canary: Which records of the pool become canaries. They come first.
         people: If records belong to people, the person of each of the data set's records.
+        forgotten: How many records at the pool's end are to be forgotten, in whole matched twos.
+        notices: What the user should know about how they were dealt.
     """
 
     pool: np.ndarray
@@ -43,6 +47,18 @@ class Splits:
     test: np.ndarray
     is_canary: np.ndarray
     people: np.ndarray | None = None
+    forgotten: int = 0
+    notices: tuple[Notice, ...] = ()
+
+    @property
+    def is_forgotten(self) -> np.ndarray:
+        """Which records of the pool are to be forgotten."""
+        return np.arange(len(self.pool))[::-1] < self.forgotten
+
+    @property
+    def is_ordinary(self) -> np.ndarray:
+        """Which records of the pool are no canaries, and are not to be forgotten."""
+        return ~(self.is_canary | self.is_forgotten)
 
     def data(self, dataset: Dataset) -> Data:
         """Returns the records themselves, before any canary is planted."""
@@ -179,6 +195,7 @@ class Assignment:
         validation: How many records at the reference set's end no model ever uses.
         pool_people: If records belong to people, those of the pool, numbered in matched twos.
         reference_people: Those of the reference set, likewise.
+        forgotten: As in `Splits`. They are dealt apart, so that every model has as many of them.
     """
 
     seed: int
@@ -187,6 +204,7 @@ class Assignment:
     validation: int
     pool_people: np.ndarray | None = None
     reference_people: np.ndarray | None = None
+    forgotten: int = dataclasses.field(default=0, kw_only=True)
 
     @classmethod
     def of(cls, seed: int, splits: Splits, validation: float) -> "Assignment":
@@ -200,7 +218,8 @@ class Assignment:
                 f"data.validation holds out {held_out} of the {reference} reference records. "
                 "It must hold out some, and leave some."
             )
-        return cls(seed, len(splits.pool), reference, held_out, pool_people, people)
+        sizes = len(splits.pool), reference, held_out
+        return cls(seed, *sizes, pool_people, people, forgotten=splits.forgotten)
 
     @property
     def audited(self) -> int:
@@ -217,7 +236,14 @@ class Assignment:
 
     def members(self, models: np.ndarray) -> np.ndarray:
         """`[models, pool]`: who trains on what."""
-        return in_pairs(self.seed, models, self.pool, people=self.pool_people)
+        people = self.pool_people
+        parts = np.split(np.arange(self.pool), [self.pool - self.forgotten])
+        halves = []
+        for rows, stream in zip(parts, (_MEMBERS, _FORGOTTEN), strict=True):
+            if rows.size:
+                own = None if people is None else people[rows] - people[rows].min()
+                halves.append(in_pairs(self.seed, models, len(rows), stream, own))
+        return np.hstack(halves)
 
     def known(self, models: np.ndarray) -> np.ndarray:
         """`[models, reference]`: the non-members that each model's score and defense get."""

@@ -92,6 +92,9 @@ def parse_with_config(
 def _allow_tuple(config: ConfigDict, path: str, arguments: Sequence[str]) -> None:
     """ml_collections parses a flag as the type of what it replaces, so a tuple must be there."""
     parent, _, name = path.rpartition(".")
+    takes_names_too = path in FIELDS and FIELDS[path].rule.kind is object
+    if takes_names_too and type(config.get(path)) in (int, float):
+        config[parent][name] = str(config[path])
     if not sweeps.is_numeric(path) and type(config.get(path)) not in (int, float):
         return
     text = (peek(arguments, f"config.{path}") or "").strip()

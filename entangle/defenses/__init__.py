@@ -8,7 +8,7 @@ from entangle.defenses.distillation import (
     ReferenceDistillation,
 )
 from entangle.defenses.dpsgd import DPSGD
-from entangle.defenses.objectives import CCL, HAMP, PAST, Goldfish, RelaxLoss
+from entangle.defenses.objectives import CCL, HAMP, PAST, Goldfish, NegGrad, RelaxLoss
 from entangle.defenses.sinks import LogitSink, MemSinks, TiedDropout
 
 #: The names by which a config or a flag can choose ours. A defense needs no entry here to be used.
@@ -27,4 +27,5 @@ DEFENSES: dict[str, type[Defense]] = {
     "logit_sink": LogitSink,
     "tied_dropout": TiedDropout,
     "memsinks": MemSinks,
+    "neggrad": NegGrad,
 }

@@ -28,6 +28,7 @@ class Step(NamedTuple):
         people: With `data.group`, `[people, most rows]`: each member's rows, padded with -1.
         weighted: `weighted(logits, targets)` applies any class weights to the logits' gradient.
         sizes: The numbers of records and of people to assume, if the true ones must not show.
+        forgotten: In an arm with `forget=True`, the records to forget. `members` has the rest.
     """
 
     key: Array
@@ -40,6 +41,7 @@ class Step(NamedTuple):
     people: Array | np.ndarray | None = None
     weighted: Callable[[Array, Array], Array] = lambda logits, _: logits
     sizes: tuple[int, int] | None = None
+    forgotten: Examples | None = None
 
 
 class TrainingRun(NamedTuple):

@@ -1,7 +1,7 @@
 """The defenses that change only the objective that a model trains on.
 
 CCL, RelaxLoss and HAMP reshape the loss, so that members are fitted less tightly. PAST adds a
-penalty on the weights, and Goldfish leaves some tokens out.
+penalty on the weights, Goldfish leaves some tokens out, and NegGrad+ pushes some records away.
 """
 
 import math
@@ -9,6 +9,7 @@ from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.scipy import special
 
 from entangle.components import AMOUNT, FRACTION, POSITIVE, Rule, Trait, one_of
@@ -23,6 +24,37 @@ _HAMP_REDUCTION = one_of("mean", "sum")._replace(describes_data=True)
 MOST_SENSITIVE = 10.0
 #: For Goldfish's hash, an odd number whose bits look random.
 _HASH_MULTIPLIER = 0x9E3779B1
+
+
+class NegGrad(Defense):
+    """NegGrad+ (Kurmanji et al. 2023): minimizes β loss(retained) - (1 - β) loss(forgotten).
+
+    Each step takes a batch of each. Only the retained records update BatchNorm's statistics.
+
+    Attributes:
+        beta: At most 1. Less pushes the forgotten records harder.
+    """
+
+    requires = (Trait.FORGOTTEN,)
+    cost = 2.0
+
+    beta: Annotated[float, POSITIVE] = 0.95
+
+    def check(self, run: TrainingRun) -> None:
+        if self.beta > 1:
+            raise UsageError("NegGrad+'s beta must be at most 1.")
+
+    def gradient(
+        self, step: Step, params: PyTree, state: Variables, drawn: Array
+    ) -> tuple[PyTree, Variables]:
+        assert step.forgotten is not None
+        draw_key, forward_key = jax.random.split(jax.random.fold_in(step.key, 1))
+        rows = jax.random.permutation(draw_key, trees.length(step.forgotten))[: step.batch_size]
+        pushing = step._replace(key=forward_key, members=step.forgotten)
+        of_forgotten, _ = super().gradient(pushing, params, state, rows)
+        of_retained, updated = super().gradient(step, params, state, drawn)
+        kept = optax.tree.scale(self.beta, of_retained)
+        return optax.tree.add_scale(kept, self.beta - 1, of_forgotten), updated
 
 
 class CCL(Defense):

@@ -191,7 +191,7 @@ class Fleet:
         if isinstance(procedure, OutsideProcedure):
             draws = (np.random.RandomState(np.append(self._roster.seed, model)) for model in models)
             seeds = [rng.randint(2**31) for rng in draws]
-            return procedure.run(seeds, self._roster.members(models), self._data)
+            return procedure.run(seeds, self._members(models), self._data)
         rows = self._rows(models)
         common = self._common(stream, watch.tell)
         inputs = self._mapper.spread(
@@ -208,11 +208,18 @@ class Fleet:
         sample = self._sample_rows(models, rows)
         return chunks.run(procedure, apply, self._mapper.spread, pace, watch, sample)
 
+    def _members(self, models: np.ndarray) -> np.ndarray:
+        flags = self._roster.members(models)
+        if self._data.withdrawn is None:
+            return flags
+        return flags & ~np.isin(np.arange(flags.shape[1]), self._data.withdrawn)
+
     def _rows(self, models: np.ndarray) -> dict[str, np.ndarray]:
-        return {
-            "member_rows": _marked_rows(self._roster.members(models)),
-            "reference_rows": _marked_rows(self._roster.known(models)),
-        }
+        members = self._members(models)
+        flags = {"member_rows": members, "reference_rows": self._roster.known(models)}
+        if self._data.withdrawn is not None:
+            flags["forgotten_rows"] = self._roster.members(models) & ~members
+        return {name: _marked_rows(marks) for name, marks in flags.items()}
 
     def _common(self, stream: str, tell: Callable[[float], None]) -> tuple[PyTree, ...]:
         placed = self._resident.of(self._network, self._data, tell)

@@ -59,6 +59,8 @@ class Data(NamedTuple):
         people: If records belong to people, `[people, most rows]`: each one's rows of the pool,
             padded with -1.
         origin: Leads an outside estimator to these records as their user holds them.
+        withdrawn: Rows of the pool that are no model's members any more, and are not in `people`.
+        forgotten_rows: Those among them that were this model's members.
     """
 
     pool: Examples
@@ -69,6 +71,24 @@ class Data(NamedTuple):
     reference_rows: Any = None
     people: Any = None
     origin: Origin = Origin()
+    withdrawn: Rows | None = None
+    forgotten_rows: Rows | None = None
+
+    def without(self, count: int) -> "Data":
+        """Withdraws the pool's last records, which must be all that their people have."""
+        withdrawn = np.arange(trees.length(self.pool))[-count:]
+        people = None if self.people is None else self.people[self.people[:, 0] < withdrawn[0]]
+        return self._replace(people=people, withdrawn=withdrawn)
+
+    @property
+    def eligible(self) -> int:
+        """How many of the pool's records can be members."""
+        return trees.length(self.pool) - (0 if self.withdrawn is None else len(self.withdrawn))
+
+    @property
+    def forgotten(self) -> Examples | None:
+        """The withdrawn records that were its members, if any are withdrawn."""
+        return None if self.forgotten_rows is None else trees.take(self.pool, self.forgotten_rows)
 
     @property
     def members(self) -> Examples:
@@ -85,7 +105,7 @@ class Data(NamedTuple):
         place = jnp.full(pool + 1, -1).at[self.member_rows].set(jnp.arange(members))
         rows = place[self.people]
         # A model with half of the rows has half of the people, since they are matched by size.
-        return rows[jnp.flatnonzero(rows[:, 0] >= 0, size=len(rows) * members // pool)]
+        return rows[jnp.flatnonzero(rows[:, 0] >= 0, size=len(rows) * members // self.eligible)]
 
     @property
     def known(self) -> Examples:

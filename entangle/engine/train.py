@@ -117,7 +117,7 @@ class TrainingState(NamedTuple):
 class Trainer:
     """One training run, which can stop after any step and go on to the same weights.
 
-    It holds the `frozen` weights still. `people` is as in `Step`.
+    It holds the `frozen` weights still. `people` and `forgotten` are as in `Step`.
 
     Attributes:
         steps: How many steps the whole run takes.
@@ -132,11 +132,13 @@ class Trainer:
         reference: Examples,
         frozen: PyTree = None,
         people: Rows | None = None,
+        forgotten: Examples | None = None,
     ):
         self._key = key
         self._network = network
         self._recipe = recipe
         self._people = people
+        self._forgotten = jax.tree.map(jnp.asarray, forgotten)
         self._members, self._reference = jax.tree.map(jnp.asarray, (members, reference))
         self._records = recipe.sizes[0] if recipe.sizes else trees.length(members)
         self._batch_size = min(recipe.batch_size, self._records)
@@ -194,6 +196,7 @@ class Trainer:
             people=self._people,
             weighted=self._recipe.weighted,
             sizes=self._recipe.sizes,
+            forgotten=self._forgotten,
         )
         gradient, collections = self._recipe.defense.gradient(step, params, collections, drawn)
         updates, moments = self._optimizer.update(gradient, moments, params)

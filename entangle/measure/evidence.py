@@ -36,7 +36,7 @@ class ArmEvidence:
         attacker: That of the audited records.
         learned: Whether the models do clearly better than a constant prediction.
         with_start: Its attacks and any that need θ₀, if those are to be reported apart.
-        others: Attackers of other records, or with more to see.
+        others: Attackers of other records, or with more to see. Several can share a group.
         delta: If a lower bound on ε is wanted, the δ for it.
         is_stated: Whether membership is as the user stated it, and so may be wrong.
     """
@@ -56,6 +56,7 @@ class Records:
 
     Attributes:
         has_own_order: Whether their order in the pool depends on more than the seed.
+        is_forgotten: Which are to be forgotten, if any are.
     """
 
     rows: np.ndarray
@@ -65,6 +66,7 @@ class Records:
     has_twin: np.ndarray
     people: np.ndarray | None = None
     has_own_order: bool = False
+    is_forgotten: np.ndarray | None = None
 
     @classmethod
     def ordinary(

@@ -75,7 +75,8 @@ class Measures:
         )
         gains = _white_box_gains(leakage, attacks)
         for other in evidence.others:
-            leakage |= other.auditor.leakage(other.signals, other.attacks)
+            for group, own in other.auditor.leakage(other.signals, other.attacks).items():
+                leakage[group] = leakage[group].joined(own) if group in leakage else own
         inverted = _inverted(evidence.attacker, leakage[RECORDS]) if evidence.is_stated else []
         return cls(
             utility=evidence.utility,

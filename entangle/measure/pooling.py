@@ -164,9 +164,12 @@ def _epsilon_bound(bounds: list[EpsilonBound]) -> EpsilonBound:
 def _all_records(each: list[Records]) -> tuple[Records, list[np.ndarray]]:
     """Lists what any seed audited, and where each seed's records are in that list.
 
-    A record that some seed made into a canary is listed once more, as that canary.
+    A record that some seed made into a canary is listed once more, as that canary, and so is one
+    that some seed forgot.
     """
-    keys = np.concatenate([2 * records.rows + records.is_canary for records in each])
+    keys = np.concatenate([4 * records.rows + records.is_canary for records in each])
+    if each[0].is_forgotten is not None:
+        keys += 2 * np.concatenate([np.asarray(records.is_forgotten) for records in each])
     _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
 
     def column(of: Callable[[Records], np.ndarray | None]) -> Any:
@@ -180,6 +183,7 @@ def _all_records(each: list[Records]) -> tuple[Records, list[np.ndarray]]:
         is_canary=column(lambda records: records.is_canary),
         has_twin=column(lambda records: records.has_twin),
         people=column(lambda records: records.people),
+        is_forgotten=column(lambda records: records.is_forgotten),
     )
     return records, np.split(places, np.cumsum([len(records.rows) for records in each])[:-1])
 

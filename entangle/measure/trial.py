@@ -13,7 +13,7 @@ from entangle.audit.leakage import Auditor
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
 from entangle.measure.evidence import ArmEvidence, Evidence, Records, Viewpoint, summarize
-from entangle.plan.arm import Arm
+from entangle.plan.arm import Arm, Observer
 from entangle.plan.plan import Plan
 from entangle.results import CANARIES, CLEAN, RECORDS, REFERENCE, ArmResult, AuditSummary
 from entangle.stats.intervals import Estimate
@@ -31,7 +31,7 @@ class Trial:
         self._selecting = selecting
         self.executor = Executor(store, fleet, models)
         design = plan.design(models)
-        groups = {RECORDS: ~plan.splits.is_canary, CANARIES: plan.splits.is_canary}
+        groups = {RECORDS: plan.splits.is_ordinary, CANARIES: plan.splits.is_canary}
         columns = {name: values[plan.splits.pool] for name, values in plan.task.subgroups.items()}
         self.auditor = Auditor(design, groups, plan.assignment.seed, plan.resamples, columns)
         self._reference_auditor = self._auditor_of_reference(models)
@@ -90,7 +90,8 @@ class Trial:
             is_canary=plan.splits.is_canary,
             has_twin=twins[pool],
             people=None if dataset.people is None else dataset.people[pool],
-            has_own_order=is_stratified or dataset.people is not None,
+            has_own_order=is_stratified or dataset.people is not None or plan.splits.forgotten > 0,
+            is_forgotten=plan.splits.is_forgotten if plan.splits.forgotten else None,
         )
         sample = plan.readings.constant(self.auditor)
         constant = plan.task.utility({"test": sample}) if sample else {}
@@ -162,23 +163,46 @@ class Trial:
             usable = suite.applicable(attacks, of_reference.extras)
             if usable:
                 yield Viewpoint(self._reference_auditor, of_reference, usable)
-        if arm.observer:
-            design = self.auditor.design
-            extras = signals.extras | self.executor.results(arm.observer.signals)
-            usable, _ = suite.feasible(arm.observer.attacks, design, extras)
-            ordinary = {arm.observer.group: ~plan.splits.is_canary}
-            auditor = Auditor(design, ordinary, plan.assignment.seed, plan.resamples)
-            yield Viewpoint(auditor, dataclasses.replace(signals, extras=extras), usable)
+        viewpoints = (self._viewpoint(observer, signals) for observer in arm.observers)
+        yield from (viewpoint for viewpoint in viewpoints if viewpoint.attacks)
+
+    def _viewpoint(self, observer: Observer, signals: Signals) -> Viewpoint:
+        plan = self._plan
+        if observer.model:
+            read = plan.readings.read(observer.model, self.executor.results)
+            signals = plan.readings.signals(observer.model, read, selecting=self._selecting)
+        if observer.signals:
+            extras = signals.extras | self.executor.results(observer.signals)
+            signals = dataclasses.replace(signals, extras=extras)
+        whole = self.auditor.design
+        rows = observer.reads
+        design = membership_of(whole.is_member[:, rows], whole.limit, self.auditor.people_of(rows))
+        attacks = observer.attacks or plan.attacks_for(whole)[0]
+        usable, _ = suite.feasible(attacks, design, signals.extras)
+        records = plan.splits.is_ordinary if observer.records is None else observer.records
+        auditor = Auditor(
+            design,
+            {observer.group: records[rows]},
+            plan.assignment.seed,
+            plan.resamples,
+            people_group=observer.people_group,
+            is_two_sided=observer.is_two_sided,
+        )
+        named = {observer.prefix + name: attack for name, attack in usable.items()}
+        return Viewpoint(auditor, signals.of_records(rows), named)
 
     def _describe(self, arm: Arm, goals: list[Stage]) -> ArmResult:
         settings = arm.settings
-        passes = sum(stage.procedure.passes() for stage in in_order([arm.model]))
+        stages = in_order([arm.model])
+        passes = sum(stage.procedure.passes() for stage in stages)
+        later = [s.procedure.passes() for s in stages if s.workload.data.withdrawn is not None]
         return ArmResult(
             role=settings.role,
             settings=settings.used,
             checkpoints=f"store/{arm.model.key}" if arm.recipe else None,
             signals=f"store/{self._plan.readings.stages(arm.model)[0].key}",
             cost_epochs=passes if arm.recipe else None,
+            forgetting_epochs=sum(later) if arm.recipe and later else None,
             series=settings.series if settings.point else None,
             point=settings.point,
             trains_on_reference=arm.trains_on_reference,

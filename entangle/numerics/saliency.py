@@ -90,7 +90,8 @@ class Saliency:
         return _saliency(params, [mean], self.chunk_size)[1]
 
 
-def _gradient_sum(params: PyTree, term: _Term) -> PyTree:
+def gradient_sum(params: PyTree, term: _Term) -> PyTree:
+    """The sum of a batch's gradients, with their signs."""
     return gradient(lambda weights: _objective(weights, term), params)
 
 
@@ -137,8 +138,8 @@ def gap(
     batch_size: int,
 ) -> PyTree:
     """To first order, how far rewinding each weight closes the gap between the mean signals."""
-    inside, inside_count = total(None, signal_fn, params, members, batch_size, _gradient_sum)
-    outside, outside_count = total(None, signal_fn, params, reference, batch_size, _gradient_sum)
+    inside, inside_count = total(None, signal_fn, params, members, batch_size, gradient_sum)
+    outside, outside_count = total(None, signal_fn, params, reference, batch_size, gradient_sum)
 
     def closing(now: Array, then: Array, inside: Array, outside: Array) -> Array:
         moved = jnp.asarray(now, inside.dtype) - jnp.asarray(then, inside.dtype)

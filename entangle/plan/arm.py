@@ -4,6 +4,8 @@ import abc
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
+
 from entangle import procedures
 from entangle.attacks import suite
 from entangle.engine.stages import Stage, in_order
@@ -14,17 +16,30 @@ from entangle.settings.arms import ArmSettings
 
 
 class Observer(NamedTuple):
-    """An attacker who sees more than the finished model, and whose findings are reported apart.
+    """An attacker who sees or does more than the usual one, and whose findings are reported apart.
 
     Attributes:
-        group: What the results call those findings.
+        group: What the results call those findings. Of several who share one, the worst counts.
         signals: The stage that gives its further signals on the pool.
-        attacks: Its attacks, which can read the finished model's signals too.
+        attacks: Its attacks, which can read the finished model's signals too. By default they are
+            the study's, with those that need θ₀.
+        model: The stage whose models it queries, if not the arm's.
+        records: Marks the pool's records that it is judged on, by default the ordinary ones.
+        reads: The part of the pool that its attacks read and are fitted on.
+        prefix: Sets its attacks' names apart from those of the others in its group.
+        is_two_sided: Whether each attack also counts with its guesses reversed.
+        people_group: If given, what the results call its findings by person.
     """
 
     group: str
-    signals: Stage
-    attacks: suite.Attacks
+    signals: Stage | None = None
+    attacks: suite.Attacks | None = None
+    model: Stage | None = None
+    records: np.ndarray | None = None
+    reads: slice = slice(None)
+    prefix: str = ""
+    is_two_sided: bool = False
+    people_group: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +61,7 @@ class Arm:
     guarantee: Guarantee | None = None
     critical: Stage | None = None
     figures: tuple[Stage, ...] = ()
-    observer: Observer | None = None
+    observers: tuple[Observer, ...] = ()
     alters_reference: bool = False
     granularity: str | None = None
 

@@ -9,13 +9,12 @@ import jax
 import optax
 
 from entangle import procedures
-from entangle.components import Component
+from entangle.components import Component, Trait
 from entangle.defenses import DEFENSES, Defense
 from entangle.defenses.base import Ensemble, TrainingRun
 from entangle.engine.stages import Data, Stage, Workload
 from entangle.engine.train import Recipe, named_optimizer
 from entangle.errors import NotApplicableError, UsageError, running_users_code
-from entangle.numerics import trees
 from entangle.plan import plugins
 from entangle.plan.architecture import Architecture
 from entangle.results import Guarantee
@@ -89,11 +88,13 @@ class Counts(NamedTuple):
 
     Attributes:
         noisy: For a model that is published with an ε, what its training takes for the members.
+        forgotten: How many of its members are to be forgotten.
     """
 
     members: int
     known: int
     noisy: NoisySizes | None = None
+    forgotten: int = 0
 
 
 class Defended(NamedTuple):
@@ -122,9 +123,11 @@ class BaseModel:
         initial: The stage that draws θ₀.
         trained: The stage that trains it with no defense.
         start: If `trained` is another arm's last stage, that arm.
+        before: If its stages leave out the records to forget, the base model that has them.
     """
 
     start: Start | None = None
+    before: "BaseModel | None" = None
 
     def __init__(
         self,
@@ -144,6 +147,31 @@ class BaseModel:
         context = {"data": data_identity, "seed": settings.seed, "model": architecture.identity}
         self.initial = Stage("initial", procedures.Initialize(), {}, context, self.workload)
         self.trained = Stage("base", procedures.Train(self.recipe), {"initial": self.initial})
+        self._retaining = self.initial
+        if counts.forgotten:
+            retained = dataclasses.replace(self.workload, data=data.without(2 * counts.forgotten))
+            marked = context | {"forget": True}
+            self._retaining = dataclasses.replace(self.initial, context=marked, starts=retained)
+
+    @property
+    def untreated(self) -> Stage:
+        """The stage that trains with no defense, on the records that this one's stages get."""
+        return Stage("base", procedures.Train(self.recipe), {"initial": self.initial})
+
+    def forgetting(self) -> Self:
+        """Returns this base model, for stages whose members leave out the records to forget.
+
+        A stage takes its records from its first need, which is θ₀. So that stage is replaced by one
+        that draws the same weights, and no procedure can overlook the change. `trained` stays.
+        """
+        if self.before:
+            return self
+        other = copy.copy(self)
+        other.before = self
+        other.initial = self._retaining
+        other.workload = self._retaining.workload
+        other.counts = self.counts._replace(members=self.counts.members - self.counts.forgotten)
+        return other
 
     def scores(self, given: object, arm: ArmSettings | None = None) -> Stage:
         """Returns the stage that scores the base model, with an arm's settings or the config's."""
@@ -186,8 +214,9 @@ class BaseModel:
             return self
         pace = {key: getattr(self.recipe, key) for key in ("epochs", "batch_size", "learning_rate")}
         own = {"procedure": "scratch", "defense": given} | pace
-        recipe, teacher, _ = self.defended(ArmSettings(arm.shared, arm.series, own), "members")
-        needs = {"initial": self.initial, **teacher}
+        earlier = self.before or self
+        recipe, teacher, _ = earlier.defended(ArmSettings(arm.shared, arm.series, own), "members")
+        needs = {"initial": earlier.initial, **teacher}
         other = copy.copy(self)
         other.trained = Stage("defended", procedures.Train(recipe), needs)
         return other
@@ -242,9 +271,8 @@ class BaseModel:
             together = procedures.TrainEnsemble(recipe, teacher.folds, teacher.with_reference)
             return {"teacher": Stage("teacher", together, {"initial": self.initial})}
         if teacher.folds is None:
-            return {
-                "teacher": Stage("teacher", procedures.LabelReference(), {"base": self.trained})
-            }
+            base = self.untreated if self.before else self.trained
+            return {"teacher": Stage("teacher", procedures.LabelReference(), {"base": base})}
         people = self.workload.data.people
         most = 1 if people is None else people.shape[1]
         if most > 1 and self.counts.members * (1 - 1 / teacher.folds) < 4 * most:
@@ -258,7 +286,7 @@ class BaseModel:
     def _run(self, recipe: Recipe) -> TrainingRun:
         records = max(self.counts.known if recipe.on_reference else self.counts.members, 1)
         table = self.workload.data.people
-        pool = trees.length(self.workload.data.pool)
+        pool = self.workload.data.eligible
         people = None if table is None or recipe.on_reference else len(table) * records // pool
         noisy = self.counts.noisy
         if noisy:
@@ -284,8 +312,13 @@ class BaseModel:
         component: Component,
         built_in: Mapping[str, type[Component]],
     ) -> None:
-        offered = set(self.task.traits)
+        offered = set(self.task.traits) | ({Trait.FORGOTTEN} if self.before else set())
         lacking = [trait for trait in component.requires if trait not in offered]
+        if Trait.FORGOTTEN in lacking:
+            raise UsageError(
+                f"In arm {arm.name}, {what} needs {Trait.FORGOTTEN}. Give the arm forget=True, and "
+                "set audit.forget."
+            )
         if lacking:
             usable = [name for name, kind in built_in.items() if offered.issuperset(kind.requires)]
             remedy = f"Choose from: {', '.join(usable)}." if usable else "Remove the arm."

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from entangle.errors import NotApplicableError, UsageError
 from entangle.messages import Notice, counted, note
 from entangle.plan import architecture, loading
 from entangle.plan.architecture import Architecture
-from entangle.plan.arm import Arm, Method
+from entangle.plan.arm import Arm, Method, Observer
 from entangle.plan.base_model import BaseModel, Counts
 from entangle.plan.planner import Planner
 from entangle.plan.series import SeriesPlanner, with_one_candidate_series
@@ -35,13 +36,26 @@ from entangle.tasks.utility import Utility
 from entangle.types import Source
 
 
+class Hooks(NamedTuple):
+    """What the scenarios add to a plan.
+
+    Attributes:
+        methods: Their procedures, by name.
+        split: Returns the records' roles, with any changes.
+        observers: Returns further attackers of any arm.
+    """
+
+    methods: Mapping[str, Method]
+    split: Callable[[Settings, Task, Splits], Splits]
+    observers: Callable[[Arm, Splits], tuple[Observer, ...]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The data in its roles, every arm's stages, and the attacks.
 
     Attributes:
         source: What to call the data.
-        methods: The procedures of scenarios, by name.
         budget: If the study is a search, its budget in points.
         utilities: The measure of utility that verdicts use, and any that they must hold as well.
         base_model: The model, θ₀ and base training of the arms that set none of their own.
@@ -51,7 +65,7 @@ class Plan:
 
     settings: Settings
     source: str
-    methods: Mapping[str, Method]
+    hooks: Hooks
     splits: Splits
     assignment: Assignment
     readings: Readings
@@ -86,7 +100,7 @@ class Plan:
         """Returns the study of one of its seeds alone, on the records that are read already."""
         if len(self.seeds) == 1:
             return self
-        return _plan(self.settings.overridden({SEED: seed}), self.task, self.source, self.methods)
+        return _plan(self.settings.overridden({SEED: seed}), self.task, self.source, self.hooks)
 
     @property
     def resamples(self) -> int:
@@ -118,7 +132,8 @@ class Plan:
     @property
     def notices(self) -> list[Notice]:
         """All that the user should know about the data and what was planned for it."""
-        return [*self.task.dataset.notices, *self._notes(), *self.task.doubts(self.splits)]
+        planned = *self.splits.notices, *self._notes()
+        return [*self.task.dataset.notices, *planned, *self.task.doubts(self.splits)]
 
     def as_stored_in(self, store: Store) -> "Plan":
         """Returns the plan with the keys that a store has for its stages."""
@@ -133,7 +148,13 @@ class Plan:
         model = dataclasses.replace(model, identity=earlier or identity)
         with programs.known_as(names):
             base_model, arms, clean_queries, _ = _lay_out(
-                self.settings, self.methods, self.readings, self.assignment, model, self.budget
+                self.settings,
+                self.hooks,
+                self.readings,
+                self.splits,
+                self.assignment,
+                model,
+                self.budget,
             )
         return dataclasses.replace(
             self, base_model=base_model, arms=arms, clean_queries=clean_queries
@@ -194,7 +215,9 @@ class Plan:
     def stages_of(self, name: str) -> list[Stage]:
         """Lists the stages that give an arm's figures, apart from any without canaries."""
         arm = self.arms[name]
-        observed = [arm.observer.signals] if arm.observer else []
+        observed = [each.signals for each in arm.observers if each.signals]
+        for model in filter(None, (each.model for each in arm.observers)):
+            observed += self.readings.stages(model)
         return [*self.readings.stages(arm.model), *arm.figures, *observed]
 
     def _notes(self) -> Iterator[Notice]:
@@ -216,15 +239,15 @@ class Plan:
             )
 
 
-def plan_study(config: ConfigDict, data: Source | None, methods: Mapping[str, Method]) -> Plan:
+def plan_study(config: ConfigDict, data: Source | None, hooks: Hooks) -> Plan:
     """Reads the data, and plans a config's arms on it. `data` takes the place of `data.source`."""
     settings = Settings(config, is_study=True)
     task = loading.load_task(settings, data)
-    return _plan(settings, task, loading.name_of(settings, data), methods)
+    return _plan(settings, task, loading.name_of(settings, data), hooks)
 
 
-def _plan(settings: Settings, task: Task, source: str, methods: Mapping[str, Method]) -> Plan:
-    splits = loading.split(settings, task)
+def _plan(settings: Settings, task: Task, source: str, hooks: Hooks) -> Plan:
+    splits = hooks.split(settings, task, loading.split(settings, task))
     utilities = task.judged_by(settings.audit.utility)
     budget = settings.frontier.budget if task.can_search else None
     assignment = Assignment.of(settings.seed, splits, settings.data.validation)
@@ -233,13 +256,13 @@ def _plan(settings: Settings, task: Task, source: str, methods: Mapping[str, Met
     plan = Plan(
         settings,
         source,
-        methods,
+        hooks,
         splits,
         assignment,
         readings,
         budget,
         utilities,
-        *_lay_out(settings, methods, readings, assignment, model, budget),
+        *_lay_out(settings, hooks, readings, splits, assignment, model, budget),
     )
     plan.inspection_of(plan.arms)  # A mistake in the scores' settings shows here.
     _rehearse_attacks(plan)
@@ -248,24 +271,27 @@ def _plan(settings: Settings, task: Task, source: str, methods: Mapping[str, Met
 
 def _lay_out(
     settings: Settings,
-    methods: Mapping[str, Method],
+    hooks: Hooks,
     readings: Readings,
+    splits: Splits,
     assignment: Assignment,
     model: Architecture,
     budget: float | None,
 ) -> tuple[BaseModel, dict[str, Arm], dict[str, list[Stage]], list[Notice]]:
     """Builds the stages. Returns the last four fields of a `Plan`."""
-    counts = Counts(assignment.pool // 2, int(assignment.known(np.arange(1)).sum()))
+    known = int(assignment.known(np.arange(1)).sum())
+    counts = Counts(assignment.pool // 2, known, forgotten=assignment.forgotten // 2)
 
     def identify(data: Data) -> str:
-        return digest((data, np.int64(assignment.validation)))
+        forgotten = np.int64(assignment.forgotten) or None  # The hash leaves out None.
+        return digest((data, np.int64(assignment.validation), forgotten))
 
     def planner_for(records: Data) -> SeriesPlanner:
         def under(own: Settings) -> Planner:
             changed = (path for path in settings.swept if own.values[path] != settings.values[path])
             is_other = any(path.startswith(ModelFields.prefix) for path in changed)
             own_model = architecture.build(own.model, readings.task) if is_other else model
-            return Planner(own, methods, readings.task, own_model, records, counts, identify)
+            return Planner(own, hooks.methods, readings.task, own_model, records, counts, identify)
 
         return SeriesPlanner(settings, under)
 
@@ -293,6 +319,9 @@ def _lay_out(
                 arms[arm.settings.name] = _with_entanglement(arm)
             else:
                 arms[arm.settings.name] = arm
+    for name, arm in arms.items():
+        observers = arm.observers + hooks.observers(arm, splits)
+        arms[name] = dataclasses.replace(arm, observers=observers)
     clean_queries = {}
     if settings.audit.clean_utility and readings.clean_data:
         clean = planner_for(readings.clean_data)

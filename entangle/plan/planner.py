@@ -22,7 +22,7 @@ class Undefended(Method):
 
     def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
         recipe = base_model.with_own_pace(arm, base_model.plain(arm))
-        model = dataclasses.replace(base_model.trained, procedure=procedures.Train(recipe))
+        model = dataclasses.replace(base_model.untreated, procedure=procedures.Train(recipe))
         return Arm(arm, base_model, model)
 
 
@@ -91,10 +91,10 @@ class Planner:
         `followers` names the arms that wait to start from it.
         """
         if not isinstance(settings.procedure, str):
-            return OutsideEstimator().plan(settings, self.shared)
+            return OutsideEstimator().plan(settings, _for_arm(settings, self.shared))
         method = choose(f"procedure of arms.{settings.series}", settings.procedure, self._methods)
         own = own_architecture(settings, self._task)
-        base_model = self._base_model(own) if own else self.shared
+        base_model = _for_arm(settings, self._base_model(own) if own else self.shared)
         start = method.start_of(settings)
         if start is not None:
             base_model = self._starting_from(start, base_model, (*followers, settings.name))
@@ -122,7 +122,7 @@ class Planner:
                 "an arm that trains a network."
             )
         other = self.arm(settings, chain)
-        if other.base_model.initial is not base_model.initial:
+        if other.base_model.architecture is not base_model.architecture:
             raise UsageError(
                 f"{what} names {name}, which has another model. Give both the same model settings."
             )
@@ -136,6 +136,17 @@ class Planner:
                 self._settings, self._task, model, data, self._counts, self._identify(data)
             )
         return self._base_models[key]
+
+
+def _for_arm(arm: ArmSettings, base_model: BaseModel) -> BaseModel:
+    if not arm.forgets:
+        return base_model
+    if not base_model.counts.forgotten:
+        raise UsageError(
+            f"The arm {arm.name} has forget=True, but no records are to be forgotten. Set "
+            "audit.forget in a study, or remove forget."
+        )
+    return base_model.forgetting()
 
 
 def own_architecture(arm: ArmSettings, task: Task) -> Architecture | None:

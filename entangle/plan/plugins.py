@@ -43,6 +43,7 @@ def identified_defense(
         raise UsageError(f"{what} changes nothing. Override one of: {', '.join(_HOOKS)}.")
     members = _shaped(workload, run.records)
     reference = _shaped(workload, known)
+    forgotten = _forgotten(workload)
     taught = None
     people = workload.data.people[: run.people].clip(max=0) if run.people else None
     teacher = defense.teacher()
@@ -62,6 +63,8 @@ def identified_defense(
         frozen: Variables | None,
         *sets: PyTree,
     ) -> PyTree:
+        to_forget = sets[3] if forgotten else None
+        sets = sets[:3]
         network = workload.network.holding(frozen)
         if isinstance(teacher, Ensemble):
             sets = *sets[:2], Taught(functools.partial(network.apply, variables), key)
@@ -71,6 +74,7 @@ def identified_defense(
         size = min(run.batch_size, trees.length(records))
         layers = network.vector_layers(params)
         step = Step(key, epoch, size, records, sets[1], network.apply_training, layers, people)
+        step = step._replace(forgotten=to_forget)
         batches = defense.draw(key, trees.length(records), size)
         gradient, updated = defense.gradient(step, params, state, batches[0])
         _require_like(params, gradient, what, "a gradient shaped like params")
@@ -86,7 +90,7 @@ def identified_defense(
     def trace(reference: Examples | None) -> str:
         arguments = defense, jax.random.key(0), np.int32(0), workload.shapes, network.frozen
         remedy = "Its loss(logits, targets, epoch) must return one number for the batch."
-        sets = members, reference, taught
+        sets = members, reference, taught, *forgotten
         code = defense, run.batch_size, fingerprints.code_of(network)
         with _naming(what, remedy):
             return fingerprints.of_plug_in(what, exercise, *arguments, *sets, code=code)
@@ -170,7 +174,7 @@ def _trace_reset(
         params = workload.shapes["params"]
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), params)
 
-    sets = [_shaped(workload, count) for count in counts]
+    sets = [_shaped(workload, count) for count in counts] + _forgotten(workload)
     parts = {
         "origin": workload.shapes,
         "trained": workload.shapes,
@@ -202,7 +206,7 @@ def _trace_score(
         read.update(records.sets_read)
         return scores
 
-    sets = [_shaped(workload, count) for count in counts]
+    sets = [_shaped(workload, count) for count in counts] + _forgotten(workload)
     models = workload.network.frozen, workload.shapes, workload.shapes
     arguments = score, jax.random.key(0), sets, *models
     code = score.score, fingerprints.code_of(workload.network)
@@ -216,6 +220,12 @@ def _shaped(workload: Workload, count: int) -> Examples:
         lambda part: jax.ShapeDtypeStruct((max(count, 1), *part.shape[1:]), part.dtype),
         workload.data.pool,
     )
+
+
+def _forgotten(workload: Workload) -> list[Examples]:
+    """Stands in for a model's half of the withdrawn records, if there are any."""
+    withdrawn = workload.data.withdrawn
+    return [] if withdrawn is None else [_shaped(workload, len(withdrawn) // 2)]
 
 
 def _require_like(expected: PyTree, actual: PyTree, what: str, demand: str) -> None:

@@ -55,7 +55,7 @@ class Reset(Method):
         scoring = base_model.scores(score, arm)
         recipe, teacher, guarantee = base_model.defended(arm, arm.finetune.data)
         origin = {} if self.to_zero else _origin(arm, base_model)
-        procedure = self._procedure(arm, base_model, recipe, scoring, has_origin=bool(origin))
+        procedure = self.procedure(arm, base_model, recipe, scoring, has_origin=bool(origin))
         repeats = arm.rewind.repeats or 1
         if repeats > 1 and guarantee and guarantee.epsilon:
             raise NotApplicableError(
@@ -84,7 +84,7 @@ class Reset(Method):
             granularity=procedure.granularity,
         )
 
-    def _procedure(
+    def procedure(
         self,
         arm: ArmSettings,
         base_model: BaseModel,
@@ -97,7 +97,7 @@ class Reset(Method):
         rate = arm.rewind.rate
         count = base_model.count(rate, scoring)
         procedure = rewinding.Rewind(recipe, count, "rest", self.to_zero, self.lowest)
-        granularity = _granularity(arm, base_model)
+        granularity = checked_granularity(arm.rewind.granularity, arm, base_model)
         if granularity:
             procedure = procedure.replace(granularity=granularity, rate=rate)
         reset = None if self.to_zero else _own_reset(arm, base_model, has_origin=has_origin)
@@ -140,8 +140,10 @@ def _origin(arm: ArmSettings, base_model: BaseModel) -> dict[str, Stage]:
     return {"origin": dataclasses.replace(trained, procedure=stopping)}
 
 
-def _granularity(arm: ArmSettings, base_model: BaseModel) -> str | None:
-    granularity = arm.rewind.granularity
+def checked_granularity(
+    granularity: str | None, arm: ArmSettings, base_model: BaseModel
+) -> str | None:
+    """Refuses one that does not fit the model, and gives None for single weights."""
     if granularity is None or granularity == "weight":
         return None
     params = base_model.architecture.shapes["params"]

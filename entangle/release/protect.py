@@ -85,6 +85,7 @@ def plan_protection(
 ) -> Protection:
     """Takes the arguments of `entangle.protect`. `flags` names the fields that flags have set."""
     settings = Settings(config)
+    scenarios.require_releasable(settings)
     is_trained = checkpoint is not None
     has_own_start = initial is not None and str(initial) != "fresh"
     if without_members:

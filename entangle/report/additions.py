@@ -26,6 +26,26 @@ class Section(NamedTuple):
     name: str = ""
 
 
+class Answer(NamedTuple):
+    """The answer to a scenario's own question, which takes the place of the usual verdict.
+
+    It goes into the summary too, and so must quote no data.
+
+    Attributes:
+        subject: The sentence on what was judged.
+        action: What to do.
+        reasons: The sentences that back it.
+        section: The figures that it rests on.
+        scope: The sentence on what the report's usual figures are then about.
+    """
+
+    subject: str
+    action: str
+    reasons: list[str]
+    section: Section
+    scope: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Additions:
     """The labels and the parts that some scenarios add to the report on one study.
@@ -46,6 +66,7 @@ class Additions:
     sections: tuple[Section, ...] = ()
     cautions: tuple[str, ...] = ()
     plotted: frozenset[str] = frozenset()
+    answer: Answer | None = None
 
     def __or__(self, other: "Additions") -> "Additions":
         return Additions(
@@ -56,6 +77,7 @@ class Additions:
             self.sections + other.sections,
             self.cautions + other.cautions,
             self.plotted | other.plotted,
+            self.answer or other.answer,
         )
 
     def group(self, key: str) -> Group:

@@ -99,6 +99,16 @@ class Advice(NamedTuple):
 
 def advice(assessment: Assessment, additions: Additions) -> Advice:
     """Recommends what the assessment supports, and no more. Doubts about the input come first."""
+    answer = additions.answer
+    action, reasons = (answer.action, answer.reasons) if answer else _usual(assessment, additions)
+    reasons = reasons + cautions.learning_doubts(assessment)
+    if assessment.is_provisional:
+        provisional = f"If they prove harmless: {action[0].lower()}{action[1:]}"
+        return Advice("Check the warnings before you rely on this audit.", [provisional, *reasons])
+    return Advice(action, reasons)
+
+
+def _usual(assessment: Assessment, additions: Additions) -> Advice:
     outcome = assessment.outcome
     best = assessment.best
     action, reason = _ADVICE[outcome]
@@ -119,10 +129,6 @@ def advice(assessment: Assessment, additions: Additions) -> Advice:
         reasons += sweeps.edges(sweep)
     if best:
         reasons += _about_the_best(assessment, best)
-    reasons += cautions.learning_doubts(assessment)
-    if assessment.is_provisional:
-        provisional = f"If they prove harmless: {action[0].lower()}{action[1:]}"
-        return Advice("Check the warnings before you rely on this audit.", [provisional, *reasons])
     return Advice(action, reasons)
 
 

@@ -92,7 +92,10 @@ def text(workdirs: list[Workdir]) -> str:
     paragraphs += [f"Warning: {warning}" for warning in warnings(workdirs)]
     for each in workdirs:
         assessment = each.assessment
-        sentences = [verdict.subject(assessment), advice.advice(assessment, each.additions).action]
+        action = advice.advice(assessment, each.additions).action
+        sentences = [verdict.subject(assessment, each.additions), action]
+        if each.additions.answer:
+            sentences.append(each.additions.answer.scope)
         sentences += cautions.learning_doubts(assessment)
         if each.results.audit.one_model:
             sentences += cautions.of_one_model(each.results.audit.one_model)

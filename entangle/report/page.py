@@ -111,7 +111,8 @@ def render(
         }
         sweeps = plots.sweeps(results, leakage, additions)
         drawn |= {f"sweep {setting}": plot for setting, plot in sweeps.items()}
-        drawn |= {each.name or each.title: each.draw() for each in additions.sections if each.draw}
+        sections = additions.sections + ((additions.answer.section,) if additions.answer else ())
+        drawn |= {each.name or each.title: each.draw() for each in sections if each.draw}
         leakage_charts = plots.leakage(results)
         charts = {
             "subgroups": plots.subgroups(assessment),

@@ -20,6 +20,8 @@ def to_csv(findings: Findings) -> str:
         columns["id"] = [as_cell(text) for text in records.ids]
     columns["label"] = [as_cell(text) for text in records.labels]
     columns["canary"] = records.is_canary.astype(int).tolist()
+    if records.is_forgotten is not None:
+        columns["forgotten"] = records.is_forgotten.astype(int).tolist()
     columns["has_twin"] = records.has_twin.astype(int).tolist()
     for name, exposure in findings.exposure.items():
         columns[f"exposure:{name}"] = ["" if np.isnan(x) else f"{x:.4f}" for x in exposure.tolist()]

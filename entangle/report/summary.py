@@ -31,6 +31,7 @@ def render(results: Results, provenance: Json, additions: Additions) -> str:
         "summary.html",
         results=results,
         assessment=assessment,
+        additions=additions,
         advice=advice.advice(assessment, additions),
         tested=_tested(assessment, config.get("data", {}).get("label"), additions),
         proven=_proven(assessment),
@@ -68,7 +69,7 @@ def _tested(assessment: Assessment, label: str | int | None, additions: Addition
         strongest = ", and each figure is from the strongest" if attacks > 1 else ""
         sentences.append(f"The attacker tried {counted(attacks, 'attack')}{strongest}.")
     paragraphs = [" ".join(sentences)]
-    if assessment.arm and assessment.baseline:
+    if assessment.arm and assessment.baseline and not additions.answer:
         name = wording.quoted_arm(assessment.arm)
         does = _does(results.arms[assessment.arm], additions)
         paragraphs.append(f"“The defense” here is {name}, which {does}.")

@@ -44,15 +44,17 @@ def closing_text(results: Results, additions: Additions = NONE) -> str:
     notes = cautions.cautions(assessment, additions)
     if results.audit.one_model:
         notes += cautions.of_one_model(results.audit.one_model)
+    action = advice.advice(assessment, additions).action
     paragraphs = [
         *(f"Warning: {doubt}" for doubt in cautions.doubts(assessment)),
-        f"{verdict.subject(assessment)} {advice.advice(assessment, additions).action}".strip(),
+        f"{verdict.subject(assessment, additions)} {action}".strip(),
         " ".join([answer, *details]),
         verdict.leak_location(results),
         " ".join(notes),
         cautions.not_tested(assessment),
     ]
-    main = aligned(tables.summary(results, additions, brief=True))
+    own = additions.answer.section.table if additions.answer else None
+    main = aligned(own or tables.summary(results, additions, brief=True))
     key = "Leakage is the worst case over the attacks; brackets are 95% intervals."
     key = "\n".join([key, *textwrap.wrap(wording.pooled_seeds(results), WIDTH)])
     return f"{main}\n{key}\n\n{blocks([*further, *additions.tables], paragraphs)}"

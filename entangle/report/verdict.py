@@ -66,6 +66,8 @@ class Verdict(NamedTuple):
 def verdict(assessment: Assessment, additions: Additions = NONE) -> Verdict:
     """Says whether the judged arm leaks less than the others, or leaks at all, and at what cost."""
     results = assessment.results
+    if additions.answer:
+        return Verdict(" ".join(additions.answer.reasons), results.failures)
     details = []
     if assessment.blindness:
         sentences = [_of_one_arm(assessment)]
@@ -96,8 +98,10 @@ def verdict(assessment: Assessment, additions: Additions = NONE) -> Verdict:
     )
 
 
-def subject(assessment: Assessment) -> str:
+def subject(assessment: Assessment, additions: Additions = NONE) -> str:
     """Names the model or the arm that was judged, with its ε."""
+    if additions.answer:
+        return additions.answer.subject
     results = assessment.results
     given = results.audit.one_model
     if assessment.arm is None:

@@ -1,4 +1,4 @@
-"""Studies beside the main one: federated and continual learning, and the paper's claims.
+"""Studies beside the main one: federated and continual learning, forgetting, and the claims.
 
 Shared code reaches them only through the names here. A scenario can add methods, further stages and
 results, and its own labels, tables and sections of the report.
@@ -10,11 +10,21 @@ from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.measure.findings import Findings
 from entangle.plan.arm import Method
-from entangle.plan.plan import Plan
+from entangle.plan.plan import Hooks, Plan
 from entangle.report.additions import Additions
 from entangle.results import Results, as_json
-from entangle.scenarios import claims, claims_report, continual, federated, federated_server
+from entangle.scenarios import (
+    claims,
+    claims_report,
+    continual,
+    federated,
+    federated_server,
+    forgetting,
+    forgetting_records,
+    forgetting_report,
+)
 from entangle.scenarios.mask_stability import StabilityPlan
+from entangle.settings.config import Settings
 from entangle.store.blocks import Store
 from entangle.tasks.utility import ACCURACY
 
@@ -22,7 +32,9 @@ from entangle.tasks.utility import ACCURACY
 METHODS: dict[str, Method] = {
     "federated": federated.Federated(),
     "continual": continual.Continual(),
+    "del": forgetting.Localized(),
 }
+HOOKS = Hooks(METHODS, forgetting_records.marked, forgetting.observers)
 
 
 def is_extended(plan: Plan) -> bool:
@@ -30,6 +42,16 @@ def is_extended(plan: Plan) -> bool:
     # The paper's claims are in terms of accuracy, so other tasks never read that field.
     can_judge = plan.task.utilities[0] is ACCURACY and plan.budget is None
     return can_judge and bool(plan.settings.audit.claims)
+
+
+def require_releasable(settings: Settings) -> None:
+    """Refuses a config whose recipes cannot make, or stand in for, one model to release."""
+    forgetting_records.require_none(settings)
+
+
+def compare(findings: Findings) -> Findings:
+    """Adds the paired comparisons that no arm's role calls for."""
+    return forgetting_report.with_comparisons(findings)
 
 
 def pending(plan: Plan, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
@@ -54,4 +76,5 @@ def extend(findings: Findings, plan: Plan, store: Store, fleet: Fleet) -> Findin
 def additions(results: Results) -> Additions:
     """What all scenarios add to the report on some results."""
     of_server = federated_server.additions(results)
-    return claims_report.additions(results) | of_server | continual.ADDITIONS
+    of_forgetting = forgetting_report.additions(results)
+    return claims_report.additions(results) | of_server | continual.ADDITIONS | of_forgetting

@@ -219,7 +219,7 @@ class Federated(Method):
         model = Stage("defended", Federate(recipe, federation, count), needs)
         signals = querying(model, federated_server.ReadServer())
         watching = Observer(federated_server.SERVER, signals, federated_server.ATTACKS)
-        return Arm(arm, base_model, model, federation.guarantee(), observer=watching)
+        return Arm(arm, base_model, model, federation.guarantee(), observers=(watching,))
 
     def _check(self, arm: ArmSettings, base_model: BaseModel, federation: Federation) -> None:
         people = base_model.workload.data.people

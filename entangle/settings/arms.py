@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from entangle.components import (
+    FLAG,
     Component,
     Rule,
     distinct_labels,
@@ -44,6 +45,7 @@ _RESERVED = {
     *(field.path.removeprefix(FinetuneFields.prefix) for field in FinetuneFields.fields()),
     "procedure",
     "role",
+    "forget",
 }
 
 
@@ -120,8 +122,13 @@ class ArmSettings(Sections):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """All that the arm was given beside its procedure and role, unchecked."""
-        return dict(self._own)
+        """All that the arm was given beside its procedure, role and `forget`, unchecked."""
+        return {key: value for key, value in self._own.items() if key != "forget"}
+
+    @property
+    def forgets(self) -> bool:
+        """Whether it no longer trains on the records in `audit.forget`."""
+        return "forget" in self and self.record("forget", self.own("forget", FLAG))
 
     def overrides(self, prefix: str) -> bool:
         """Whether the arm sets any field whose path starts so."""
@@ -146,7 +153,7 @@ class ArmSettings(Sections):
         """Raises if the arm has a setting that its procedure, score and defense do not use."""
         for key in sorted(self._own.keys() - self.used.keys()):
             if key not in ARM_FIELDS and key not in self._checked:
-                known = {**self.used, **ARM_FIELDS, "role": None}
+                known = {**self.used, **ARM_FIELDS, "role": None, "forget": None}
                 raise unknown(f"setting of arms.{self.series}", key, known)
             raise UsageError(
                 f"arms.{self.series}.{key} is set, but the arm's procedure, model, score and "

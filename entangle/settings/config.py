@@ -27,11 +27,13 @@ def arm(procedure: object, **settings: object) -> ConfigDict:
         procedure: `"base"` trains with no defense, and `"scratch"` trains with one. `"rewind"`,
             `"remove"` and `"prune"` reset some of the base model's weights, and then fine-tune.
             `"federated"` trains across clients, and `"continual"` goes on to later tasks.
+            `"del"` resets and trains the neurons that matter most to the records to forget.
             Or pass an estimator: any object with `fit`, and `predict_proba` or `predict`.
         **settings: Where the arm departs from the config. That can be any field of `finetune`,
             `rewind`, `train` or `model` by its last name, a setting of its procedure or its
             `defense`, its `score`, `score_` plus a setting of that, or its `role`. For an
-            estimator, they are its own parameters. A tuple makes one arm of each value.
+            estimator, they are its own parameters. A tuple makes one arm of each value. With
+            `forget=True`, any arm no longer trains on the records in `audit.forget`.
 
     Returns:
         An entry for `config.arms`.

@@ -81,6 +81,11 @@ ATTACK_LIST = Rule(
     lambda items: all(isinstance(item, str) or callable(item) for item in items),
 )
 _COLUMNS = Rule(tuple, "a tuple of columns", lambda items: all(map(COLUMN.accepts, items)))
+_SIZE_OR_FILE = Rule(
+    object,
+    f"{SIZE.demand}, or the path of a file of ids as text",
+    lambda x: isinstance(x, str) or (type(x) in (int, float) and SIZE.accepts(x)),
+)
 _MODEL_COUNT = Rule(
     int,
     "at most 10,000, and an even number of at least 4: models come in pairs, and with one pair, "
@@ -276,8 +281,8 @@ class RewindFields(Section):
     rate = Field(0.05, FRACTION, "The share of the weights that are rewound.")
     train = Field(
         "rest",
-        one_of("rest", "critical"),
-        "Whether the `rest` of the weights are then fine-tuned, or the `critical` ones.",
+        one_of("rest", "critical", "all"),
+        "Whether the `rest` of the weights are then fine-tuned, the `critical` ones, or `all`.",
     )
     base_defense = Field[Any](
         None,
@@ -342,6 +347,12 @@ class AuditFields(Section):
         0.0,
         SIZE,
         "A share of the pool, or a count. The rate at 1% FPR needs canaries × models ≥ 2,000.",
+    )
+    forget = Field[str | float](
+        "",
+        _SIZE_OR_FILE,
+        "The records that arms with `forget=True` [are to forget](../how-to/forgetting.md): a "
+        "share of the pool, a count, or a file with one id on each line.",
     )
     candidates = Field(255, COUNT, "How many random secrets a planted one is ranked among.")
     attacks = Field[tuple[Any, ...] | None](

@@ -14,7 +14,8 @@ from entangle.errors import UsageError
 Row = list[str]
 #: How the header of `records.csv` and that of a file of predictions go, with one name a line.
 _RECORDS = re.compile(
-    r"row\n(id\n)?label\ncanary\nhas_twin(\n(exposure|worse):.*)*(\nperson)?(\nposition)?"
+    r"row\n(id\n)?label\ncanary\n(forgotten\n)?has_twin"
+    r"(\n(exposure|worse):.*)*(\nperson)?(\nposition)?"
 )
 _ARMS = re.compile(
     r"arm\nseries\nrole\nfailed(\n.*)*\nlearned(\n(.*)\n\3_low\n\3_high)*(\nproven_.*)*\nerror"

@@ -21,7 +21,7 @@ from entangle.plan.base_model import Counts
 from entangle.plan.plan import Plan, plan_study
 from entangle.plan.planner import Planner
 from entangle.results import ArmResult, Results
-from entangle.settings.config import EVERY_FIELD, KEPT_ARMS, names_code
+from entangle.settings.config import EVERY_FIELD, KEPT_ARMS, Settings, names_code
 from entangle.settings.starts import with_their_starts
 from entangle.store import legacy, workdir
 from entangle.study.shadows import Reading, ShadowModels
@@ -185,6 +185,7 @@ def reopen(
     run = workdir.read_study(folder)
     flags = flags or {}
     config = config_of(run, code, flags, changeable)
+    scenarios.require_releasable(Settings(config, is_study=True))
     name = arm or _default_arm(folder, run.results)
     searched = run.results.frontier.candidates if run.results.frontier else {}
     result = choose("arm", name, searched | run.results.arms)
@@ -192,10 +193,10 @@ def reopen(
         raise UsageError(result.error)
     require_data(run, config, data)
     config = _without_lost_arms(config, name)
-    plan = plan_study(config, data, scenarios.METHODS)
+    plan = plan_study(config, data, scenarios.HOOKS)
     earlier = "wbc" in plan.attacks and legacy.with_its_own_attacks(config, run.results)
     if earlier:
-        plan = plan_study(earlier, data, scenarios.METHODS)
+        plan = plan_study(earlier, data, scenarios.HOOKS)
     plan.settings.refuse_unused(EVERY_FIELD, flags.keys() - changeable)
     plan = plan.as_stored_in(run.store)
     study = FinishedStudy(run, data, plan, choose("arm", name, plan.arms), result)

@@ -40,7 +40,7 @@ _LIBRARIES = ("scipy", "scikit-learn", "matplotlib", "jinja2")
 
 def checked_plan(config: ConfigDict, data: Source | None = None) -> Plan:
     """Plans a study, and refuses one that cannot run here or that has a setting with no use."""
-    plan = plan_study(config, data, scenarios.METHODS)
+    plan = plan_study(config, data, scenarios.HOOKS)
     scenarios.is_extended(plan)
     if plan.budget is not None:
         search.Goal.of(plan)
@@ -80,7 +80,7 @@ def run(plan: Plan, folder: Path) -> Findings:
             say(f"Seed {seed}:")
             by_seed[seed] = _findings_of(plan.of_seed(seed), store, layout)
         if by_seed:
-            findings = pooling.pool(by_seed, plan.judged)
+            findings = scenarios.compare(pooling.pool(by_seed, plan.judged))
         else:
             findings = _findings_of(plan, store, layout)
         hosts.by_leader(lambda: _publish(plan, folder, findings, by_seed))
@@ -261,7 +261,7 @@ def _audit(plan: Plan, store: Store, fleet: Fleet, models: range, names: list[st
     inspecting = plan.inspection_of(names)
     if plan.has_networks(names):
         trial.executor.complete([("entanglement", inspecting), *trial.goals(names)])
-    findings = measure(trial.evidence(names))
+    findings = scenarios.compare(measure(trial.evidence(names)))
     findings = dataclasses.replace(findings, record_description=plan.task.description)
     curves = training_curves.gather({n: plan.arms[n] for n in names}, plan.task, trial.executor)
     findings = dataclasses.replace(findings, training=curves)

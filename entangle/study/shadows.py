@@ -191,7 +191,7 @@ def plan_shadows(
     plan = Plan(
         settings=settings,
         source="",
-        methods=scenarios.METHODS,
+        hooks=scenarios.HOOKS,
         splits=splits,
         assignment=subsets,
         readings=readings,

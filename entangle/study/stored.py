@@ -11,7 +11,7 @@ import numpy as np
 
 from entangle.attacks.design import membership_of
 from entangle.audit import splits
-from entangle.audit.splits import in_pairs, numbered
+from entangle.audit.splits import Assignment, numbered
 from entangle.engine.stages import KINDS_WITH_WEIGHTS
 from entangle.errors import UsageError, choose
 from entangle.models.network import Network
@@ -68,6 +68,8 @@ class StoredStudy:
         people: `[pool]` strings, whose record each is, or None without `data.group`.
         labels: `[pool]` strings, each record's true `label` there.
         is_canary: `[pool]` booleans, True for the records that were made into canaries.
+        is_forgotten: `[pool]` booleans, True for the records in `audit.forget`. For those,
+            `membership` says who had them before any forgetting.
     """
 
     def __init__(self, folder: Path):
@@ -98,9 +100,9 @@ class StoredStudy:
             order = np.argsort(column("position").astype(int))
         self.people: np.ndarray | None = column("person")[order] if "person" in lines[0] else None
         people = None if self.people is None else numbered(self.people)
-        self.membership: np.ndarray = in_pairs(
-            seed, np.array(self._models), len(lines), people=people
-        )
+        self.is_forgotten: np.ndarray = column("forgotten")[order] == "1"
+        dealt = Assignment(seed, len(lines), 0, 0, people, forgotten=int(self.is_forgotten.sum()))
+        self.membership: np.ndarray = dealt.members(np.array(self._models))
         self.rows: np.ndarray = rows[order]
         self.ids: np.ndarray | None = column("id")[order] if "id" in lines[0] else None
         self.labels: np.ndarray = column("label")[order]

@@ -52,6 +52,7 @@ VALUES = {
     "audit.models": 6,
     "audit.attacks": ("loss",),
     "audit.by": ("ward",),
+    "audit.forget": 0.2,
     "audit.utility": "log_loss",
     "audit.resamples": 150,
     "audit.shadows": 1,

@@ -10,6 +10,7 @@ from entangle.engine.fleet import Fleet
 from entangle.plan import planner
 from entangle.plan.arm import Method
 from entangle.plan.planner import OutsideEstimator
+from entangle.plan.resets import Reset
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
 from entangle.study.run import checked_plan
@@ -20,14 +21,16 @@ METHODS = planner.METHODS | scenarios.METHODS
 
 
 def test_every_implementation_is_covered():
-    assert {type(method) for method in METHODS.values()} | {OutsideEstimator} == set(
-        Method.__subclasses__()
-    )
+    kinds = {*Method.__subclasses__(), *Reset.__subclasses__()}
+    assert {type(method) for method in METHODS.values()} | {OutsideEstimator} == kinds
 
 
 @pytest.mark.parametrize("procedure", [*METHODS, LogisticRegression(C=100)], ids=str)
 def test_its_model_can_be_queried_and_depends_on_its_members_alone(config, procedure):
     config.arms = {"any": entangle.arm(procedure)}
+    if procedure == "del":
+        config.audit.forget = 0.1
+        config.arms.any.forget = True
     study = checked_plan(config)
     model, shared = study.arms["any"].model, study.base_model.initial.workload
     assert model.key == checked_plan(config).arms["any"].model.key
