@@ -13,6 +13,7 @@ from entangle.configs import (
     fair_trial,
     federated,
     fine_tunes,
+    forgetting,
     frontier,
     image_classifier,
     language,
@@ -101,6 +102,13 @@ def test_the_continual_study_plots_both_accuracies_and_the_leak(tmp_path):
     assert len(rivals) == 5
     section = (tmp_path / "report.html").read_text().partition("What does later_tasks change?")[2]
     assert section.partition("<h2>")[0].count("<img") == 3
+
+
+def test_the_forgetting_study_has_its_controls_and_every_other_arm_forgets():
+    """tests/test_forgetting.py trains such arms."""
+    arms = checked_plan(forgetting.get_config()).arms
+    assert {"retrained", "retrained_briefly", "fine_tuned", "neggrad", "del"} < arms.keys()
+    assert [name for name, arm in arms.items() if not arm.settings.forgets] == ["undefended"]
 
 
 def test_the_study_of_sinks_measures_each_arms_entanglement(tmp_path):
