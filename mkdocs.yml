@@ -54,6 +54,7 @@ nav:
       - how-to/pretrained.md
       - how-to/plug-ins.md
       - how-to/scenarios.md
+      - how-to/forgetting.md
       - how-to/large-studies.md
   - Explanations:
       - explanation/audits.md
