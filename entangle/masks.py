@@ -173,6 +173,13 @@ def _layers(scores: PyTree) -> list[list[int]]:
     return list(layers.values())
 
 
+def has_flax_kernels(params: PyTree) -> bool:
+    """Whether some arrays have several axes, and none of those is named as on the hub."""
+    pairs = zip(_names(params), jax.tree.leaves(params), strict=True)
+    names = [name for name, leaf in pairs if leaf.ndim > 1]
+    return bool(names) and not any(name.endswith(".weight") for name in names)
+
+
 def _names(tree: PyTree) -> list[str]:
     """The leaves' paths, without the box that NNX or `nn.Partitioned` puts around an array."""
     names = []

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
-from entangle import masks, procedures
+from entangle import directions, masks, procedures
 from entangle.components import FILLED_IN, Component
 from entangle.engine.stages import Data, Loop, LoopProcedure, Model
 from entangle.engine.train import Trainer, reestimate_statistics
@@ -121,7 +122,7 @@ class Rewind(procedures.Training):
         data: Data,
         initial: Model,
         base: Model,
-        ranking: PyTree,
+        ranking: PyTree = None,
         teacher: PyTree = None,
         origin: Model | None = None,
     ) -> Loop:
@@ -143,32 +144,36 @@ class Rewind(procedures.Training):
                 self._destination((origin or initial)["variables"]),
                 base["variables"],
                 ranking,
-                self._mask(ranking),
+                None if ranking is None else self._mask(ranking),
             )
-            if self.reset:
-                params, frozen = self.reset(given)
-                mask = _were_reset(given, params)
-            else:
-                distance = 1.0 if self.distance is None else self.distance
-                params, frozen = rewind_masked(given, distance, self.train)
-                mask = given.mask
+            params, mask, frozen = self._reset(given)
             training = trainer(frozen).begin({**base["variables"], "params": params})
-            # What our own reset freezes follows from the mask, so the state need not hold it.
-            return mask, training, frozen if self.reset else None
+            # What a plain rewind freezes follows from the mask, so the state need not hold it.
+            return mask, training, frozen if self.reset or mask is None else None
 
         def advance(state: PyTree, first: Scalar, last: Scalar) -> PyTree:
             mask, training, frozen = state
-            tuning = trainer(frozen if self.reset else masks.frozen_weights(mask, self.train))
+            is_plain = not (self.reset or mask is None)
+            tuning = trainer(masks.frozen_weights(mask, self.train) if is_plain else frozen)
             return mask, tuning.advance(training, first, last), frozen
 
         def end(state: PyTree) -> Model:
             mask, training, _ = state
             tuned = trainer(None).end(training)
             tuned = reestimate_statistics(key, network, tuned, records[0], self.recipe.batch_size)
-            return {"variables": tuned, "mask": mask}
+            return {"variables": tuned} if mask is None else {"variables": tuned, "mask": mask}
 
         epochs = trainer(None).epochs(lambda state: state[1])
         return Loop(trainer(None).steps, begin, advance, end, epochs)
+
+    def _reset(self, given: ResetInputs) -> tuple[PyTree, PyTree, PyTree]:
+        """Returns the new weights, the mask of those that were reset, and what to freeze."""
+        if self.reset:
+            params, frozen = self.reset(given)
+            return params, _were_reset(given, params), frozen
+        distance = 1.0 if self.distance is None else self.distance
+        params, frozen = rewind_masked(given, distance, self.train)
+        return params, given.mask, frozen
 
     def _mask(self, ranking: PyTree) -> PyTree:
         def signed(scores: Array) -> Array:
@@ -182,6 +187,25 @@ class Rewind(procedures.Training):
     def _destination(self, variables: Variables) -> Variables:
         params = jax.tree.map(lambda w: jnp.where(self.to_zero, 0, w), variables["params"])
         return {**variables, "params": params}
+
+
+class RewindDirections(Rewind):
+    """Rewinds the `count` weakest directions of the kernels' inputs. It has no score or mask."""
+
+    @property
+    def has_mask(self) -> bool:
+        return False
+
+    def passes(self) -> float:
+        return super().passes() + 1
+
+    def _reset(self, given: ResetInputs) -> tuple[PyTree, PyTree, PyTree]:
+        inputs, _ = given.data.reference if self.recipe.on_reference else given.data.members
+        layers = directions.spectra(given.key, given.apply_fn, given.params, inputs)
+        change = optax.tree.sub(given.params, given.init_params)
+        weak = directions.weakest(layers, change, self.count)
+        params = optax.apply_updates(given.init_params, weak.removed_from(change))
+        return params, None, weak if self.train == "rest" else None
 
 
 class StopEarly(LoopProcedure):

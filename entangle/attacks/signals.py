@@ -17,6 +17,8 @@ WHITE_BOX = ("gradient", "refit")
 KKT = ("kkt", "kkt_early", "kkt_first")
 #: The further signal that takes the initial weights too.
 SPAN = "span"
+#: The further signal that takes the slopes of the logits.
+SUBSPACE = "subspace"
 #: The further signal that holds all of a model's logits. It comes with `Signals.inputs`.
 LOGITS = "logits"
 

@@ -9,7 +9,7 @@ from entangle.attacks.base import Attack, FunctionAttack, Needs
 from entangle.attacks.combined import Combined, Influence, Joint
 from entangle.attacks.design import Membership
 from entangle.attacks.likelihood_ratio import RMIA, LiRA
-from entangle.attacks.signals import KKT, SPAN, Signals
+from entangle.attacks.signals import KKT, SPAN, SUBSPACE, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.components import distinct_labels
 from entangle.errors import UsageError, choose, running_users_code
@@ -43,6 +43,7 @@ ATTACKS: dict[str, Attack] = {
     "white_combined": Combined(("gradient", "refit")),
     "white_kkt": LiRA(signal=KKT[0]),
     "white_kkt_combined": Combined(KKT),
+    "white_subspace": Combined((SUBSPACE, *KKT)),
     "white_span": LiRA(signal=SPAN),
     "white_span_combined": Combined((SPAN, KKT[1])),
     "zlib": Threshold("zlib"),

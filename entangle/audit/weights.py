@@ -1,4 +1,4 @@
-"""The two white-box queries that read membership off the kernels of a model's dense layers.
+"""The white-box queries that read membership off a model's weights.
 
 `QueryKKT` needs only the trained weights. Those are close to a weighted sum of their members'
 gradients, as the KKT conditions say of an optimum (Haim et al. 2022). A regression of the weights
@@ -7,6 +7,9 @@ on the gradients of all candidates estimates each one's share, and what is left 
 `QuerySpan` needs θ₀ too. Each step adds to a kernel a sum of outer products, whose left factors are
 the members' inputs to that layer, so the change spans those inputs. That holds however a defense
 softens the labels.
+
+`QuerySubspace` is made for spectral rewinding. The directions that it keeps were fitted to the
+members, and the slopes of the logits show them with no θ₀.
 """
 
 import functools
@@ -23,7 +26,7 @@ from flax.core.tracers import current_trace
 from flax.linen.module import InterceptorContext
 from flax.traverse_util import flatten_dict
 
-from entangle.attacks.signals import KKT, SPAN, log_odds
+from entangle.attacks.signals import KKT, SPAN, SUBSPACE, log_odds
 from entangle.audit.queries import BATCH_SIZE
 from entangle.engine.stages import Data, Model, Procedure, Workload
 from entangle.models import ALL_MODELS
@@ -56,6 +59,11 @@ _TINY = 1e-30
 #: The ridge on the scatter of the change, as a share of its mean eigenvalue.
 SPAN_RIDGE = 0.01
 _LEAST_RIDGE = 1e-20
+#: The same for the scatter of the logits' slopes, which are taken at so many records.
+SUBSPACE_RIDGE = 1.0
+_SLOPES = 512
+#: Accelerators would otherwise round away the small part of an input that lies outside a span.
+_dot = functools.partial(jnp.matmul, precision="highest")
 
 
 class DenseLayer(NamedTuple):
@@ -353,21 +361,51 @@ def alignment(initial: Array, trained: Array) -> Callable[[Array], Array]:
 
     D is what training added to a `[features, units]` kernel, beside shrinking it by weight decay.
     """
-    # Accelerators would otherwise round away the small part of x that lies outside the span.
-    dot = functools.partial(jnp.matmul, precision="highest")
     ratios = jnp.where(initial == 0, jnp.nan, trained / initial)
     rough = trained - jnp.nan_to_num(jnp.nanmedian(ratios)) * initial
     leading = jnp.linalg.svd(rough, full_matrices=False)[0][:, : min(rough.shape) // 2]
-    outside = initial - dot(leading, dot(leading.T, initial))
+    outside = initial - _dot(leading, _dot(leading.T, initial))
     shrinkage = (outside * trained).sum() / ((outside**2).sum() + _LEAST_RIDGE)
+    return nearness(trained - shrinkage * initial, SPAN_RIDGE)
 
-    directions, sizes, _ = jnp.linalg.svd(trained - shrinkage * initial, full_matrices=False)
-    ridge = SPAN_RIDGE * (sizes**2).sum() / len(trained) + _LEAST_RIDGE
+
+def nearness(vectors: Array, ridge_share: float) -> Callable[[Array], Array]:
+    """Returns the function from x to −log xᵀ(VVᵀ + λI)⁻¹x, up to a constant, for columns V.
+
+    λ is the given share of the mean eigenvalue.
+    """
+    directions, sizes, _ = jnp.linalg.svd(vectors, full_matrices=False)
+    ridge = ridge_share * (sizes**2).sum() / len(vectors) + _LEAST_RIDGE
     shares = ridge / (sizes**2 + ridge)
 
     def signal(x: Array) -> Array:
-        along = dot(x, directions)
-        across = x - dot(along, directions.T)
+        along = _dot(x, directions)
+        across = x - _dot(along, directions.T)
         return -jnp.log((along**2 * shares).sum(-1) + (across**2).sum(-1) + _LEAST_RIDGE)
 
     return signal
+
+
+class QuerySubspace(Procedure):
+    """Reads `subspace`: how near a record lies to the directions that the logits respond to."""
+
+    def __call__(self, key: Array, network: Network, data: Data, model: Model) -> dict[str, Array]:
+        probed = as_floats(data.pool[0][:_SLOPES])
+
+        @fast_in_loops
+        def slopes(variables: Variables, inputs: Array) -> Array:
+            logits, backward = jax.vjp(lambda x: network.apply(variables, x), inputs)
+            # Every model gets the same mix, so that shadows can cancel what it contributes.
+            return backward(jax.random.normal(jax.random.key(0), logits.shape, logits.dtype))[0]
+
+        read = trees.in_batches(functools.partial(slopes, model["variables"]), probed, BATCH_SIZE)
+        signal = nearness(read.reshape(len(probed), -1).T, SUBSPACE_RIDGE)
+
+        def read_batch(batch: Array) -> Array:
+            return signal((as_floats(batch) - probed.mean(0)).reshape(len(batch), -1))
+
+        signals = trees.in_batches(read_batch, data.pool[0], BATCH_SIZE)
+        return {SUBSPACE: (signals - signals.mean())[:, None]}
+
+    def passes(self) -> float:
+        return 1.0

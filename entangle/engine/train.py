@@ -15,6 +15,7 @@ from flax import struct
 
 from entangle import masks
 from entangle.defenses.base import Defense, Step
+from entangle.directions import Subspaces
 from entangle.engine.stages import Epochs, Rows, in_rounds
 from entangle.models.network import Network, split_state
 from entangle.numerics import trees
@@ -117,7 +118,8 @@ class TrainingState(NamedTuple):
 class Trainer:
     """One training run, which can stop after any step and go on to the same weights.
 
-    It holds the `frozen` weights still. `people` and `forgotten` are as in `Step`.
+    It holds still what is `frozen`: a mask's weights, or some `Subspaces`. `people` and `forgotten`
+    are as in `Step`.
 
     Attributes:
         steps: How many steps the whole run takes.
@@ -143,7 +145,9 @@ class Trainer:
         self._records = recipe.sizes[0] if recipe.sizes else trees.length(members)
         self._batch_size = min(recipe.batch_size, self._records)
         self._optimizer = recipe.transformation(self._records // self._batch_size)
-        if frozen is not None:
+        if isinstance(frozen, Subspaces):
+            self._optimizer = frozen.freeze(self._optimizer)
+        elif frozen is not None:
             self._optimizer = masks.freeze(self._optimizer, frozen)
         self._steps_per_epoch = len(jax.eval_shape(self._draw, key))
         self.steps = recipe.epochs * self._steps_per_epoch

@@ -11,7 +11,7 @@ from entangle.plan import architecture, estimators
 from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel, Counts, Start
-from entangle.plan.resets import Reset
+from entangle.plan.resets import Reset, Spectral
 from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import Settings
 from entangle.tasks import Task
@@ -50,6 +50,7 @@ METHODS: dict[str, Method] = {
     "base": Undefended(),
     "scratch": FromScratch(),
     "rewind": Reset(),
+    "spectral": Spectral(),
     "remove": Reset(to_zero=True),
     "prune": Reset(to_zero=True, lowest=True, score="learnability"),
 }

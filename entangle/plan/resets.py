@@ -1,11 +1,12 @@
 """Plans the arms that reset some of a trained model's weights: rewinding, removal and pruning."""
 
+import abc
 import dataclasses
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 
-from entangle import masks, procedures, rewinding
+from entangle import directions, masks, procedures, rewinding
 from entangle.components import label
 from entangle.engine.stages import Stage, in_order
 from entangle.engine.train import Recipe
@@ -15,6 +16,8 @@ from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel
 from entangle.settings.arms import ArmSettings
 
+#: A count suits any width, where a share would leave a narrow network next to nothing.
+_DIRECTIONS_A_LAYER = 24
 #: The settings that reach a user's reset only through some of its inputs, and its names for those.
 _REACHES_A_RESET = {
     "to_epoch": (("origin",), "given.init_params"),
@@ -24,19 +27,21 @@ _REACHES_A_RESET = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Reset(Method):
-    """Resets the base model's weights at one end of a ranking, then fine-tunes with a defense.
+class _Round(NamedTuple):
+    """One change and fine-tuning, with the stages that it reads.
 
     Attributes:
-        to_zero: Whether they go to zero and stay there, and not back to θ₀.
-        lowest: Whether it resets the lowest scores, and not the highest.
-        score: Its score where the arm names none, if that is not the config's.
+        critical: Whether the weights that it resets are those that the score calls critical.
     """
 
-    to_zero: bool = False
-    lowest: bool = False
-    score: str | None = None
+    procedure: rewinding.Rewind
+    scoring: Stage | None
+    origin: dict[str, Stage]
+    critical: bool
+
+
+class _FromTrained(Method):
+    """Changes a trained model and fine-tunes it with a defense, once or several times."""
 
     def start_of(self, arm: ArmSettings) -> str | None:
         if "base_defense" in arm:
@@ -51,11 +56,8 @@ class Reset(Method):
             turn = sum(stage.kind == "defended" for stage in in_order([base_model.trained]))
         else:
             base_model = base_model.with_base_defense(arm)
-        score = arm.own_or("score", self.score) if self.score else arm.score.name
-        scoring = base_model.scores(score, arm)
         recipe, teacher, guarantee = base_model.defended(arm, arm.finetune.data)
-        origin = {} if self.to_zero else _origin(arm, base_model)
-        procedure = self.procedure(arm, base_model, recipe, scoring, has_origin=bool(origin))
+        procedure, scoring, origin, critical = self.round(arm, base_model, recipe)
         repeats = arm.rewind.repeats or 1
         if repeats > 1 and guarantee and guarantee.epsilon:
             raise NotApplicableError(
@@ -65,13 +67,12 @@ class Reset(Method):
         model = base_model.trained
         for number in range(turn, turn + repeats):
             needs = {"initial": base_model.initial, "base": model}
-            needs["ranking"] = Stage("scores", _in_turn(scoring, number), dict(needs))
+            if scoring:
+                needs["ranking"] = Stage("scores", _in_turn(scoring, number), dict(needs))
             model = Stage(
                 "defended", procedure.replace(turn=number or None), needs | teacher | origin
             )
         guarantee = guarantee and dataclasses.replace(guarantee, covers="fine-tuning")
-        # The critical weights are those of the base model, which only a first round sees.
-        is_critical = procedure.count and not (self.lowest or base_model.start)
         is_altered = bool(base_model.start and base_model.start.alters_reference)
         is_exposed = recipe.on_reference or recipe.defense.uses_reference
         return Arm(
@@ -79,10 +80,61 @@ class Reset(Method):
             base_model,
             model,
             guarantee,
-            critical=scoring if is_critical else None,
+            # The critical weights are those of the base model, which only a first round sees.
+            critical=scoring if critical and not base_model.start else None,
             alters_reference=is_altered and not is_exposed,
             granularity=procedure.granularity,
         )
+
+    @abc.abstractmethod
+    def round(self, arm: ArmSettings, base_model: BaseModel, recipe: Recipe) -> _Round:
+        """Reads the settings of the change."""
+
+
+class Spectral(_FromTrained):
+    """Rewinds the directions of each layer's inputs that matter least to the outputs."""
+
+    def round(self, arm: ArmSettings, base_model: BaseModel, recipe: Recipe) -> _Round:
+        params = base_model.architecture.shapes["params"]
+        sizes = [kernel.shape[0] for kernel in jax.eval_shape(directions.kernels_of, params)]
+        # Like a neuron, a direction needs kernels with their outputs on the last axis.
+        if not masks.has_flax_kernels(params) or max(sizes) > directions.MOST_INPUTS:
+            raise NotApplicableError(
+                f"In arm {arm.name}, 'spectral' needs kernels in Flax's layout, and not the hub's, "
+                f"with at most {directions.MOST_INPUTS:,} inputs each. Use 'rewind'."
+            )
+        if arm.rewind.train == "critical":
+            raise UsageError(
+                f"In arm {arm.name}, train is 'critical', but 'spectral' takes 'rest' or 'all'."
+            )
+        kept = arm.rewind.directions
+        if kept is None:
+            kept = max(_DIRECTIONS_A_LAYER, base_model.task.outputs) * len(sizes)
+        count = max(sum(sizes) - arm.record("directions", kept), 0)
+        procedure = rewinding.RewindDirections(recipe, count, arm.rewind.train)
+        return _Round(procedure, None, _origin(arm, base_model), critical=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reset(_FromTrained):
+    """Resets the base model's weights at one end of a ranking.
+
+    Attributes:
+        to_zero: Whether they go to zero and stay there, and not back to θ₀.
+        lowest: Whether it resets the lowest scores, and not the highest.
+        score: Its score where the arm names none, if that is not the config's.
+    """
+
+    to_zero: bool = False
+    lowest: bool = False
+    score: str | None = None
+
+    def round(self, arm: ArmSettings, base_model: BaseModel, recipe: Recipe) -> _Round:
+        score = arm.own_or("score", self.score) if self.score else arm.score.name
+        scoring = base_model.scores(score, arm)
+        origin = {} if self.to_zero else _origin(arm, base_model)
+        procedure = self.procedure(arm, base_model, recipe, scoring, has_origin=bool(origin))
+        return _Round(procedure, scoring, origin, procedure.has_mask and not self.lowest)
 
     def procedure(
         self,

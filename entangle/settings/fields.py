@@ -279,6 +279,12 @@ class RewindFields(Section):
     prefix = "rewind."
 
     rate = Field(0.05, FRACTION, "The share of the weights that are rewound.")
+    directions = Field[int | None](
+        None,
+        WHOLE,
+        "How many directions `spectral` keeps, in all layers together. By default 24 for each "
+        "layer, or with more classes, as many as those.",
+    )
     train = Field(
         "rest",
         one_of("rest", "critical", "all"),

@@ -7,16 +7,19 @@ from typing import ClassVar
 import numpy as np
 
 from entangle.attacks import suite, surrogates
-from entangle.attacks.signals import WHITE_BOX
+from entangle.attacks.signals import SUBSPACE, WHITE_BOX
 from entangle.audit.queries import FitSurrogates, Query, QueryLogits, QueryNearby, QueryWeights
 from entangle.audit.splits import Assignment, Splits
+from entangle.audit.weights import QuerySubspace
+from entangle.components import Trait
 from entangle.data.array_encoder import ArrayEncoder
 from entangle.data.encoder import Encoder
 from entangle.data.images.encoder import ImageEncoder
 from entangle.data.tables.encoder import TableEncoder
 from entangle.defenses import Defense
-from entangle.engine.stages import Data, Procedure, Stage
+from entangle.engine.stages import Data, Procedure, Stage, in_order
 from entangle.procedures import Training
+from entangle.rewinding import RewindDirections
 from entangle.tasks.base import AuditOptions, Task
 from entangle.tasks.readings import Readings, querying
 from entangle.tasks.utility import Responses
@@ -126,6 +129,7 @@ class ProbingReadings(Readings):
         super().__init__(task, splits, assignment, data, wanted)
         self.clean_data = clean if splits.is_canary.any() else None
         self._white_box = options.white_box
+        self._subspace_by_name = SUBSPACE in suite.signals_for(suite.named(options.attacks))
         self._nearby = task.nearby(assignment.audited, assignment.validation, task.can_augment)
         self._fit = self._surrogates(data, assignment) if self._wants(surrogates.SIGNALS) else None
 
@@ -156,11 +160,19 @@ class ProbingReadings(Readings):
                 nearby = self.task.around_features(nearby.audited, nearby.validation, False)
             if self._wants(nearby.names):
                 queries[nearby.names] = nearby
+            if self._reads_subspace(model):
+                queries[SUBSPACE,] = QuerySubspace()
             stages = {names: querying(model, query) for names, query in queries.items()}
             logits = querying(model, QueryLogits())
         if self._fit:
             stages[self._fit.surrogates.names] = Stage("signals", self._fit, {"queried": logits})
         return stages
+
+    def _reads_subspace(self, model: Stage) -> bool:
+        """Unasked, only a spectral rewind faces that attack. On others it gains next to nothing."""
+        is_spectral = any(isinstance(s.procedure, RewindDirections) for s in in_order([model]))
+        is_wanted = self._subspace_by_name or (is_spectral and self._wants([SUBSPACE]))
+        return is_wanted and Trait.REAL_INPUTS in self.task.traits
 
     def _network_queries(self, training: Training) -> dict[tuple[str, ...], Procedure]:
         recipe = training.recipe
