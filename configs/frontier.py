@@ -48,6 +48,7 @@ def get_config() -> ConfigDict:
         "ensemble": arm("scratch", **public, share=(0.0, 0.3)),
         "public_labels": arm("scratch", **labeled, share=(0.0, 0.1, 0.2, 0.3, 0.4, 0.5)),
         "synthetic": arm("scratch", **synthetic, epochs=(20, 30, 45)),
+        "spectral": arm("spectral", directions=(48, 60, 72, 96)),
         "rewind_ccl": arm("rewind", defense="ccl", alpha=0.25, rate=(0.01, 0.1)),
         "rewind_sink": arm("rewind", **sink, rate=0.05),
         "rewind_crossfit": arm("rewind", **crossfit, epochs=30, rate=(0.05, 0.5)),

@@ -21,4 +21,5 @@ def get_config() -> ConfigDict:
     config.train.epochs = 60
     config.train.batch_size = 50
     config.rewind.rate = 0.2
+    config.arms.spectral = entangle.arm("spectral")
     return config

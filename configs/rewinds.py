@@ -19,7 +19,9 @@ RATES = (0.001, 0.01, 0.05, 0.2)
 
 def get_config(data: str = "digits") -> ConfigDict:
     if data not in ("digits", "other"):
-        raise entangle.UsageError(f"The config is rewinds or rewinds:other, and not rewinds:{data}.")
+        raise entangle.UsageError(
+            f"The config is rewinds or rewinds:other, and not rewinds:{data}."
+        )
     config = entangle.default_config()
     if data == "digits":
         config = quickstart.get_config()

@@ -30,6 +30,7 @@ def get_config(others: str = "") -> ConfigDict:
         "private": arm("scratch", defense="dpsgd", epochs=20, epsilon=(2.0, 8.0)),
         "relaxloss": arm("scratch", defense="relaxloss", epochs=30, alpha=(0.3, 0.5)),
         "crossfit": arm("scratch", defense="crossfit", epochs=20),
+        "spectral": arm("spectral", defense="none", epochs=5, directions=(12, 36)),
         "rewind": arm("rewind", defense="none", epochs=2, rate=(0.05, 0.3)),
     }
     if others:

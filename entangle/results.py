@@ -63,10 +63,16 @@ class Role(enum.StrEnum):
 
 
 class Convention(NamedTuple):
-    """What a customary name says about an arm: its default role, and how a verdict calls it."""
+    """What a customary name says about an arm: its default role, and how a verdict calls it.
+
+    Attributes:
+        is_optional: Whether a study passes over it with a note, if it is a control that does not
+            apply to the model. The demo can then take any model.
+    """
 
     role: Role
     description: str | None = None
+    is_optional: bool = False
 
 
 #: The only place where an arm's name means anything. Arms with these names are listed first.
@@ -77,6 +83,7 @@ CONVENTIONS = {
     "random_mask": Convention(Role.CONTROL, "a random mask"),
     "scratch": Convention(Role.CONTROL, "the defense from scratch"),
     "early_stop": Convention(Role.CONTROL, "early stopping"),
+    "spectral": Convention(Role.CONTROL, "the spectral rewind", is_optional=True),
 }
 #: The series that is a candidate by default.
 CANDIDATE_SERIES = "critical_tuned"

@@ -94,7 +94,8 @@ class Plan:
     @property
     def can_pool(self) -> bool:
         """Whether the study can have several seeds."""
-        return self.budget is None and not self.settings.values[AuditFields.claims.path]
+        asked = (self.settings.values[f.path] for f in (AuditFields.claims, AuditFields.questions))
+        return self.budget is None and not all(asked)
 
     def of_seed(self, seed: int) -> "Plan":
         """Returns the study of one of its seeds alone, on the records that are read already."""
@@ -308,7 +309,7 @@ def _lay_out(
         try:
             series = planner.arms(wanted)
         except NotApplicableError:
-            if budget is None or wanted.role == Role.BASELINE:
+            if wanted.role == Role.BASELINE or (budget is None and not wanted.is_optional):
                 raise
             inapplicable.append(wanted.series)
             continue
@@ -334,7 +335,7 @@ def _lay_out(
 def _left_out(inapplicable: list[str], barred: list[str]) -> Iterator[Notice]:
     if inapplicable:
         names = ", ".join(dict.fromkeys(inapplicable))
-        text = f"The search passed over the arms that do not apply to this data: {names}."
+        text = f"Passed over the arms that do not apply to this data or model: {names}."
         yield note("inapplicable_arms", text)
     if barred:
         names = ", ".join(dict.fromkeys(barred))

@@ -7,14 +7,16 @@ from typing import NamedTuple, cast
 import jax
 
 from entangle import directions, masks, procedures, rewinding
-from entangle.components import label
+from entangle.components import Component, Trait, label
 from entangle.engine.stages import Stage, in_order
 from entangle.engine.train import Recipe
 from entangle.errors import NotApplicableError, UsageError
 from entangle.plan import plugins
+from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel
 from entangle.settings.arms import ArmSettings
+from entangle.tasks import Task
 
 #: A count suits any width, where a share would leave a narrow network next to nothing.
 _DIRECTIONS_A_LAYER = 24
@@ -91,14 +93,19 @@ class _FromTrained(Method):
         """Reads the settings of the change."""
 
 
+class _OfVectors(Component):
+    """Tokens would not face the attack that is made for a spectral rewind."""
+
+    requires = (Trait.REAL_INPUTS,)
+
+
 class Spectral(_FromTrained):
     """Rewinds the directions of each layer's inputs that matter least to the outputs."""
 
     def round(self, arm: ArmSettings, base_model: BaseModel, recipe: Recipe) -> _Round:
-        params = base_model.architecture.shapes["params"]
-        sizes = [kernel.shape[0] for kernel in jax.eval_shape(directions.kernels_of, params)]
-        # Like a neuron, a direction needs kernels with their outputs on the last axis.
-        if not masks.has_flax_kernels(params) or max(sizes) > directions.MOST_INPUTS:
+        base_model.settings_of(arm, _OfVectors)
+        sizes = _kernel_inputs(base_model.architecture)
+        if not sizes:
             raise NotApplicableError(
                 f"In arm {arm.name}, 'spectral' needs kernels in Flax's layout, and not the hub's, "
                 f"with at most {directions.MOST_INPUTS:,} inputs each. Use 'rewind'."
@@ -109,7 +116,7 @@ class Spectral(_FromTrained):
             )
         kept = arm.rewind.directions
         if kept is None:
-            kept = max(_DIRECTIONS_A_LAYER, base_model.task.outputs) * len(sizes)
+            kept = _usual_directions(sizes, base_model.task)
         count = max(sum(sizes) - arm.record("directions", kept), 0)
         procedure = rewinding.RewindDirections(recipe, count, arm.rewind.train)
         return _Round(procedure, None, _origin(arm, base_model), critical=False)
@@ -160,6 +167,27 @@ class Reset(_FromTrained):
             train="rest" if self.to_zero else arm.rewind.train,
             distance=None if distance == 1 else distance,
         )
+
+
+def suits_spectral(model: Architecture, task: Task) -> bool:
+    """Whether it is an MLP that trains from scratch, and is wide enough to lose some directions."""
+    is_dense = all(leaf.ndim <= 2 for leaf in jax.tree.leaves(model.shapes["params"]))
+    sizes = _kernel_inputs(model)
+    is_wide = sum(sizes) > 2 * _usual_directions(sizes, task)
+    return is_dense and is_wide and Trait.REAL_INPUTS in task.traits and not model.source
+
+
+def _usual_directions(sizes: list[int], task: Task) -> int:
+    return max(_DIRECTIONS_A_LAYER, task.outputs) * len(sizes)
+
+
+def _kernel_inputs(model: Architecture) -> list[int]:
+    """Counts each kernel's inputs, or gives nothing if they have no directions that we can find."""
+    params = model.shapes["params"]
+    sizes = [kernel.shape[0] for kernel in jax.eval_shape(directions.kernels_of, params)]
+    # Like a neuron, a direction needs kernels with their outputs on the last axis.
+    is_fit = masks.has_flax_kernels(params) and max(sizes) <= directions.MOST_INPUTS
+    return sizes if is_fit else []
 
 
 def _in_turn(scoring: Stage, turn: int) -> procedures.Score:

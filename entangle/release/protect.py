@@ -26,6 +26,7 @@ from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm
 from entangle.plan.plan import Plan
 from entangle.plan.planner import Planner, own_architecture
+from entangle.plan.resets import suits_spectral
 from entangle.progress import say
 from entangle.release import records, training
 from entangle.release.records import Roles
@@ -34,7 +35,7 @@ from entangle.report import cautions
 from entangle.results import ArmResult, LeakageChange, OneModel, Protected, Role, as_json
 from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import EVERY_FIELD, Settings
-from entangle.settings.fields import AuditFields, FinetuneFields, ScoreFields
+from entangle.settings.fields import FIELDS, AuditFields, FinetuneFields, ScoreFields
 from entangle.store import checkpoints, workdir
 from entangle.store.base import MemoryStore
 from entangle.study import shadows as shadowing
@@ -47,6 +48,12 @@ FORMAT = 2
 FILE = "protect.json"
 #: The whole summary, in the folder that stays private.
 KEPT = "figures.json"
+_SPECTRAL = "spectral"
+#: The starts of the fields that only a rewind of scored weights reads.
+_OF_SCORED_REWINDS = (
+    "score.",
+    *(f"rewind.{name}" for name in ("rate", "train", "distance", "granularity", "reset")),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,9 +117,7 @@ def plan_protection(
         task, assumed = hub.with_its_classes(task, tuned)
         notices += assumed
     shared_model = architecture.build(settings.model, task)
-    arms = {each.name: each for each in arms_of(settings)}
-    candidate = next((name for name in arms if arms[name].is_candidate), "cwrf")
-    wanted = choose("arm", arm or candidate, arms)
+    wanted = _wanted(settings, arm, flags, suits_spectral(shared_model, task))
     trained = None
     if is_trained:
         model = own_architecture(wanted, task) or shared_model
@@ -182,6 +187,21 @@ def protect(protection: Protection, output: Path, keep: Path | None = None) -> P
         if kept:
             _keep(kept, protection, store, summary)
     return summary
+
+
+def _wanted(
+    settings: Settings, name: str | None, flags: Collection[str], can_be_spectral: bool
+) -> ArmSettings:
+    """Finds the arm to apply. Where nothing says how to rewind an MLP, the spectral rewind does."""
+    if name is None:
+        name = next((each.name for each in arms_of(settings) if each.is_candidate), "cwrf")
+        of_scores = (path for path in FIELDS if path.startswith(_OF_SCORED_REWINDS))
+        is_set = any(p in flags or settings.values[p] != FIELDS[p].default for p in of_scores)
+        if can_be_spectral and not is_set and settings.arms.get(name) == {"procedure": "rewind"}:
+            name = _SPECTRAL
+    if name == _SPECTRAL:  # The folder's config must have it, for a later audit's shadows.
+        settings.arms = {_SPECTRAL: {"procedure": "spectral"}} | settings.arms
+    return choose("arm", name, {each.name: each for each in arms_of(settings)})
 
 
 def _require_no_history(arm: Arm) -> None:

@@ -4,7 +4,7 @@ Shared code reaches them only through the names here. A scenario can add methods
 results, and its own labels, tables and sections of the report.
 """
 
-import dataclasses
+from collections.abc import Mapping
 
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
@@ -37,11 +37,16 @@ METHODS: dict[str, Method] = {
 HOOKS = Hooks(METHODS, forgetting_records.marked, forgetting.observers)
 
 
-def is_extended(plan: Plan) -> bool:
-    """Whether a study asks for further results. Call it before unused settings are refused."""
-    # The paper's claims are in terms of accuracy, so other tasks never read that field.
+def judges_claims(plan: Plan) -> bool:
+    """Whether a study asks for the paper's claims."""
+    # They are in terms of accuracy, so other tasks never read that field.
     can_judge = plan.task.utilities[0] is ACCURACY and plan.budget is None
-    return can_judge and bool(plan.settings.audit.claims)
+    return can_judge and plan.settings.audit.claims
+
+
+def is_extended(plan: Plan) -> bool:
+    """Whether a study asks for further stages. Call it before unused settings are refused."""
+    return judges_claims(plan) and plan.settings.audit.questions
 
 
 def require_releasable(settings: Settings) -> None:
@@ -49,9 +54,18 @@ def require_releasable(settings: Settings) -> None:
     forgetting_records.require_none(settings)
 
 
-def compare(findings: Findings) -> Findings:
-    """Adds the paired comparisons that no arm's role calls for."""
-    return forgetting_report.with_comparisons(findings)
+def conclude(findings: Findings, plan: Plan) -> Findings:
+    """Adds the comparisons that no arm's role calls for, to a seed's findings or to pooled ones."""
+    findings = forgetting_report.with_comparisons(findings)
+    results = findings.results
+    if not (judges_claims(plan) and results.entanglement):
+        return findings
+    added: dict[str, Mapping[str, object]] = {
+        "claims": claims.judge(results, findings.measured),
+        "rivals": claims.rivals(results, findings.measured),
+    }
+    as_stored = {key: {n: as_json(each) for n, each in own.items()} for key, own in added.items()}
+    return findings.with_results(scenarios=results.scenarios | as_stored)
 
 
 def pending(plan: Plan, store: Store, fleet: Fleet) -> list[tuple[Stage, int]]:
@@ -64,13 +78,8 @@ def extend(findings: Findings, plan: Plan, store: Store, fleet: Fleet) -> Findin
     results = findings.results
     if not (is_extended(plan) and results.entanglement):
         return findings
-    judged = claims.judge(results, findings.measured)
-    added = {
-        "claims": {number: as_json(claim) for number, claim in judged.items()},
-        "questions": as_json(StabilityPlan(plan).measure(store, fleet)),
-    }
-    results = dataclasses.replace(results, scenarios=results.scenarios | added)
-    return dataclasses.replace(findings, results=results)
+    questions = as_json(StabilityPlan(plan).measure(store, fleet))
+    return findings.with_results(scenarios=results.scenarios | {"questions": questions})
 
 
 def additions(results: Results) -> Additions:

@@ -8,16 +8,18 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from entangle.measure.findings import least_auc
 from entangle.measure.measures import Measures
-from entangle.results import Entanglement, Results
-from entangle.stats import tradeoff
+from entangle.results import AUC, RECORDS, Entanglement, Results
+from entangle.stats import seeds, tradeoff
 from entangle.stats.intervals import Estimate, Interval
+from entangle.tasks.utility import ACCURACY
 
 FEW_WEIGHTS = 0.01
 PRUNED = 0.9
+#: Two single arms are compared at equal accuracy only if theirs differ by at most this.
+CLOSE = 0.02
 PAPER_DEFENSES = ("relaxloss", "ccl", "hamp", "dpsgd")
-#: The fifth claim averages over budgets of up to 10 points of accuracy.
-LARGEST_BUDGET = 0.1
 
 Outcome = Literal["holds", "fails", "undecided"]
 
@@ -39,6 +41,50 @@ class Claim:
 
     verdict: Outcome
     criteria: list[Criterion]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rival:
+    """The candidate minus another arm, by the paper's measure and by ours.
+
+    Attributes:
+        lira: In LiRA's AUC, whatever the accuracy. It is None if that attack did not run.
+        at_equal_accuracy: In the worst case's AUC, at the higher of the two accuracies. It is None
+            unless those are `CLOSE`.
+    """
+
+    lira: Interval | None
+    at_equal_accuracy: Interval | None
+
+
+def rivals(results: Results, measured: dict[str, Measures]) -> dict[str, Rival]:
+    """Compares the candidate with each other single arm that is fine-tuned or trained anew."""
+    if not (results.baseline and results.candidate):
+        return {}
+    candidate = measured[results.candidate]
+    compared = {}
+    for name, arm in results.singles.items():
+        is_rival = arm.procedure in ("rewind", "spectral", "scratch") and not arm.has(epochs=0)
+        if is_rival and name != results.candidate:
+            ours = candidate.leakage[RECORDS].attacks.get("lira", {}).get(AUC)
+            theirs = measured[name].leakage[RECORDS].attacks.get("lira", {}).get(AUC)
+            gap = _at_equal_accuracy(measured[results.baseline], candidate, measured[name])
+            lira = (ours - theirs).interval() if ours and theirs else None
+            compared[name] = Rival(lira, gap)
+    return compared
+
+
+def _at_equal_accuracy(baseline: Measures, arm: Measures, rival: Measures) -> Interval | None:
+    apart = arm.utility["test_accuracy"].value - rival.utility["test_accuracy"].value
+    return _gap(baseline, arm, rival).interval() if abs(apart) <= CLOSE else None
+
+
+def _gap(baseline: Measures, *pair: Measures) -> Estimate:
+    if baseline.by_seed:  # A ratio needs draws with the true spread, as a seed's have.
+        by_seed = zip(*(arm.by_seed for arm in (baseline, *pair)), strict=True)
+        return seeds.pool([_gap(*own) for own in by_seed], baseline.overlap)
+    costs = [baseline.utility["test_accuracy"] - arm.utility["test_accuracy"] for arm in pair]
+    return tradeoff.gap_at_equal_cost(costs, [baseline.auc - arm.auc for arm in pair])
 
 
 def judge(results: Results, measured: dict[str, Measures]) -> dict[str, Claim]:
@@ -142,16 +188,19 @@ def _location(arms: _Arms) -> Iterator[Criterion]:
 def _beats_scratch(arms: _Arms) -> Iterator[Criterion]:
     def area(procedure: str, defense: str) -> Estimate | None:
         names = arms.having(procedure=procedure, defense=defense)
-        line = [name for name in names if arms.results.arms[name].varies_strength]
-        if not line:
-            return None
-        points = [arms.baseline, *line]
-        costs = [arms.accuracy[arms.baseline] - arms.accuracy[name] for name in points]
-        return tradeoff.mean_least_leak(costs, [arms.auc[name] for name in points], LARGEST_BUDGET)
+        line = [arms.measured[name] for name in names if arms.results.arms[name].varies_strength]
+        return least_auc(ACCURACY.on("test"), baseline, line) if line else None
 
+    baseline = arms.measured[arms.baseline]
+    candidate = arms.results.candidate
+    singles = arms.results.singles
     for defense in PAPER_DEFENSES:
+        what = f"{defense}: AUC after rewinding minus from scratch, at equal accuracy"
         rewound = area("rewind", defense)
         scratch = area("scratch", defense)
+        tuned = [n for n in arms.having(procedure="scratch", defense=defense) if n in singles]
         if rewound and scratch:
-            what = f"{defense}: AUC after rewinding minus from scratch, at equal accuracy"
             yield criterion(what, (rewound - scratch).interval(), "below", 0)
+        elif tuned and candidate in arms.having(procedure="rewind", defense=defense):
+            gap = _at_equal_accuracy(baseline, arms.measured[candidate], arms.measured[tuned[0]])
+            yield criterion(what, gap, "below", 0)

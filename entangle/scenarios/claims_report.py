@@ -14,7 +14,7 @@ from entangle.report.canvas import Plot
 from entangle.report.plots import SIDES, Quantity
 from entangle.report.wording import Table
 from entangle.results import AUC, RECORDS, ArmResult, Results, Role
-from entangle.scenarios.claims import Claim
+from entangle.scenarios.claims import Claim, Rival
 from entangle.scenarios.mask_stability import MaskStability
 
 if TYPE_CHECKING:
@@ -30,6 +30,11 @@ _HOW_JUDGED = (
     "A criterion holds if its whole interval lies on the stated side, fails if it lies on the "
     "other, and is otherwise undecided at this size. The criteria are fixed in advance. Leakage is "
     "the AUC on ordinary records, and figures are fractions."
+)
+_HOW_COMPARED = (
+    "In points. The paper compares LiRA's AUC, whatever the accuracy. The last column compares the "
+    "worst cases, with the less accurate arm moved along its line to the baseline until the two "
+    "are as accurate. It is left out where they are over 2 points apart."
 )
 
 
@@ -51,12 +56,30 @@ def additions(results: Results) -> Additions:
         heading = f"{number}. {title}: {claim.verdict}"
         name = f"claim {number}"
         sections.append(Section(heading, criteria, "", draw, caption, is_nested=True, name=name))
-    sections.append(Section("What does the paper leave open?"))
-    sections += [
-        Section(title, table, is_nested=True) for title, table in _questions(results).items()
-    ]
+    rivals = _rivals(results)
+    if rivals.rows:
+        title = f"Does {results.candidate} beat each rival?"
+        sections.append(Section(title, rivals, _HOW_COMPARED))
+    questions = {title: table for title, table in _questions(results).items() if table.rows}
+    if questions:
+        sections.append(Section("What does the paper leave open?"))
+    sections += [Section(title, table, is_nested=True) for title, table in questions.items()]
     plotted = (name for name, arms in results.series.items() if _is_plotted(arms[0], claims))
-    return Additions(tables=(verdicts,), sections=tuple(sections), plotted=frozenset(plotted))
+    return Additions(
+        tables=(verdicts, rivals), sections=tuple(sections), plotted=frozenset(plotted)
+    )
+
+
+def _rivals(results: Results) -> Table:
+    """The candidate minus each other arm, by the paper's measure and by ours."""
+    stored = results.scenarios.get("rivals", {})
+    rows = []
+    for name, rival in pydantic.TypeAdapter(dict[str, Rival]).validate_python(stored).items():
+        change = results.comparisons[results.candidate or ""][name]
+        changes = change.utility["test_accuracy"], rival.lira, change.leakage[RECORDS].auc
+        rows.append([name, *map(wording.points, (*changes, rival.at_equal_accuracy))])
+    columns = ["Δ accuracy", "Δ LiRA AUC", "Δ worst AUC", "at equal accuracy"]
+    return Table([f"{results.candidate} minus", *columns], rows)
 
 
 def _presentations(results: Results) -> dict[str, tuple[str, Callable[[], Plot | None], str]]:
@@ -83,7 +106,7 @@ def _presentations(results: Results) -> dict[str, tuple[str, Callable[[], Plot |
         "5": (
             "Rewinding beats a defense from scratch",
             lambda: _against_scratch(results),
-            "Each line runs over the defense's strength. Up and to the left is better.",
+            "Any line runs over the defense's strength. Up and to the left is better.",
         ),
     }
 
@@ -224,6 +247,10 @@ def _location(results: Results) -> Plot:
 
 def _against_scratch(results: Results) -> Plot:
     arms = [arm for arm in results.measured.values() if _sweeps_a_defense(arm)]
+    if not arms:  # Each side then has one tuned setting.
+        candidate = results.arms[results.candidate or ""]
+        scratch = {"procedure": "scratch", "defense": candidate.defense}
+        arms = [candidate, *(arm for arm in results.singles.values() if arm.has(**scratch))]
     defenses = list(dict.fromkeys(arm.defense for arm in arms))
     leakage = Quantity.leakage(RECORDS, AUC)
     utility = Quantity.utility(wording.utility(results).as_audited)

@@ -117,6 +117,12 @@ class ArmSettings(Sections):
         """Whether the verdict is about this arm."""
         return self.role == Role.CANDIDATE and not self.point
 
+    @property
+    def is_optional(self) -> bool:
+        """Whether a study goes on without this arm, if it does not apply."""
+        convention = CONVENTIONS.get(self.name)
+        return bool(convention and convention.is_optional) and self.role == Role.CONTROL
+
     def __contains__(self, key: str) -> bool:
         return key in self._own
 

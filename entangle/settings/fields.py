@@ -402,7 +402,13 @@ class AuditFields(Section):
     entanglement = Field(
         False, FLAG, "Scores every arm's finished models, to tell how entangled each is."
     )
-    claims = Field(False, FLAG, "Judges the paper's claims, and runs its open questions.")
+    claims = Field(False, FLAG, "Judges the paper's claims.")
+    questions = Field(
+        True,
+        FLAG,
+        "With `audit.claims`, also runs the paper's open questions. They train four models three "
+        "more times, and take one seed.",
+    )
 
 
 class FrontierFields(Section):

@@ -71,3 +71,20 @@ def mean_least_leak(
     cost, leak = values + noise
     means = leak_between(best_pairs(mirror_cost, mirror_leak, budgets), cost, leak, budgets).mean(0)
     return Estimate(float(np.nanmean(means)), means)
+
+
+def gap_at_equal_cost(costs: Sequence[Estimate], falls: Sequence[Estimate]) -> Estimate:
+    """Compares two single points at the smaller of their costs: the first's leak minus the other's.
+
+    The costlier one is moved back along its line to the baseline. Mixing it with the baseline at
+    random would reach that point, and a milder setting of its own may do better.
+
+    Args:
+        costs: What each loses in utility against the baseline.
+        falls: By how much each leaks less than the baseline.
+    """
+    cost, fall = (np.array([[p.value, *p.draws] for p in side]) for side in (costs, falls))
+    budget = np.maximum(cost.min(0), 0)
+    first, second = fall * np.divide(budget, cost, out=np.ones_like(cost), where=cost > budget)
+    gaps = second - first
+    return Estimate(float(gaps[0]), gaps[1:])

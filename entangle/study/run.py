@@ -48,10 +48,15 @@ def checked_plan(config: ConfigDict, data: Source | None = None) -> Plan:
     plan.settings.refuse_unused()
     series.refuse_idle(plan.settings, plan.arms.values())
     if plan.seeds[1:] and not plan.can_pool:
-        field = "audit.claims" if plan.budget is None else "frontier.budget"
+        if plan.budget is None:
+            raise UsageError(
+                f"seed is {plan.seeds}, but the paper's open questions take one seed. To pool the "
+                "claims alone, set audit.questions=False."
+            )
         raise UsageError(
-            f"seed is {plan.seeds}, but a study with {field} takes one seed. Run each in a workdir "
-            f"of its own and use entangle compare, or pool the arms that matter without {field}."
+            f"seed is {plan.seeds}, but a study with frontier.budget takes one seed. Run each in a "
+            "workdir of its own and use entangle compare, or pool the arms that matter without "
+            "frontier.budget."
         )
     for seed in plan.seeds[1:]:
         plan.of_seed(seed)  # One split can be too small where another is not.
@@ -80,7 +85,7 @@ def run(plan: Plan, folder: Path) -> Findings:
             say(f"Seed {seed}:")
             by_seed[seed] = _findings_of(plan.of_seed(seed), store, layout)
         if by_seed:
-            findings = scenarios.compare(pooling.pool(by_seed, plan.judged))
+            findings = scenarios.conclude(pooling.pool(by_seed, plan.judged), plan)
         else:
             findings = _findings_of(plan, store, layout)
         hosts.by_leader(lambda: _publish(plan, folder, findings, by_seed))
@@ -233,6 +238,7 @@ def _consistent_findings(plan: Plan, store: Store, fleet: Fleet) -> Findings:
         dropped = store.dropped()
         if plan.budget is None:
             findings = _audit(plan, store, fleet, plan.models, list(plan.arms))
+            findings = scenarios.conclude(findings, plan)
         else:
             findings = _search(plan, store, fleet)
         if store.dropped() == dropped:
@@ -261,7 +267,7 @@ def _audit(plan: Plan, store: Store, fleet: Fleet, models: range, names: list[st
     inspecting = plan.inspection_of(names)
     if plan.has_networks(names):
         trial.executor.complete([("entanglement", inspecting), *trial.goals(names)])
-    findings = scenarios.compare(measure(trial.evidence(names)))
+    findings = measure(trial.evidence(names))
     findings = dataclasses.replace(findings, record_description=plan.task.description)
     curves = training_curves.gather({n: plan.arms[n] for n in names}, plan.task, trial.executor)
     findings = dataclasses.replace(findings, training=curves)

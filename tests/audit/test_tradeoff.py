@@ -75,3 +75,19 @@ def test_a_budget_outside_the_chosen_pair_gets_the_leak_of_the_nearer_point():
     pairs = np.broadcast_to(np.arange(2)[:, None, None], (2, 3, 1))
     found = tradeoff.leak_between(pairs, costs, leaks, budgets)
     np.testing.assert_allclose(found[:, 0], [0.9, 0.8, 0.7])
+
+
+@pytest.mark.parametrize(
+    ("costs", "falls", "gap"),
+    [
+        ((2, 2), (10, 7), -3),
+        ((2, 1), (10, 7), 2),  # Half of the first one's cost buys half of its fall.
+        ((1, 4), (3, 8), -1),
+        ((-1, 2), (1, 8), -1),  # At no cost, the second is the baseline.
+        ((-1, 0), (1, 3), 2),
+    ],
+)
+def test_two_points_are_compared_at_the_smaller_cost(costs, falls, gap):
+    sides = ([Estimate(x, np.full(3, float(x))) for x in side] for side in (costs, falls))
+    result = tradeoff.gap_at_equal_cost(*sides)
+    assert [result.value, *result.draws] == pytest.approx([gap] * 4)

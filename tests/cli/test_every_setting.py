@@ -53,6 +53,7 @@ VALUES = {
     "audit.attacks": ("loss",),
     "audit.by": ("ward",),
     "audit.forget": 0.2,
+    "audit.questions": False,
     "audit.utility": "log_loss",
     "audit.resamples": 150,
     "audit.shadows": 1,

@@ -74,3 +74,15 @@ def test_claim_5_gives_no_credit_for_leaking_less_by_learning_less(accuracy, auc
         "b": (0.75, 0.8, {"procedure": "scratch", **ccl}),
     }
     assert judge(arms)["5"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "auc", "verdict"),
+    [(0.78, 0.7, "holds"), (0.765, 0.78, "fails"), (0.75, 0.3, "undecided")],
+)
+def test_claim_5_compares_two_tuned_arms_only_if_their_accuracies_are_close(accuracy, auc, verdict):
+    arms = {
+        "cwrf": (accuracy, auc, {"procedure": "rewind", "defense": "ccl"}),
+        "scratch": (0.78, 0.8, {"procedure": "scratch", "defense": "ccl"}),
+    }
+    assert judge(arms)["5"] == verdict

@@ -118,7 +118,7 @@ def test_a_search_chooses_among_estimators_and_passes_over_those_for_another_tas
     }
     results = entangle.run_study(config)
     assert (results["chosen"], results["utility"]) == ("linear", "test_auroc")
-    assert "do not apply to this data: wrong" in results["data"]["notes"][-1]
+    assert "do not apply to this data or model: wrong" in results["data"]["notes"][-1]
 
 
 def test_an_estimator_is_known_by_its_settings_and_its_code():

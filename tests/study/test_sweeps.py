@@ -100,7 +100,7 @@ def test_flags_take_tuples_wherever_a_number_goes():
         ("--config.run.devices=(1,2)", "run.devices is (1, 2), but it changes no result"),
         ("--config.rewind.rate=(0.1,0.2) --arms=undefended", "rewind.rate is (0.1, 0.2), but"),
         ("--config.seed=(0,1) --config.frontier.budget=2", "frontier.budget takes one seed"),
-        ("--config.seed=(0,1) --config.audit.claims", "audit.claims takes one seed"),
+        ("--config.seed=(0,1) --config.audit.claims", "set audit.questions=False"),
     ],
 )
 def test_a_mistake_is_refused_first(command, two_arms, tmp_path, arguments, message):
