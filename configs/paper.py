@@ -46,4 +46,8 @@ def get_config(variant: str = "resnet18,cifar10") -> ConfigDict:
         config.train.learning_rate, config.train.weight_decay = 0.001, 0.05
     config.audit.models, config.audit.canaries = 16, 500
     classes = 100 if data == "cifar100" else 10
-    return claims.add_claims(config, private=model != "resnet18", classes=classes)
+    claims.add_claims(config, private=model != "resnet18", classes=classes)
+    for each in config.arms.values():
+        if each.procedure in ("rewind", "remove", "prune"):
+            each.learning_rate_cuts = None  # The paper fine-tunes on a cosine.
+    return config

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 import entangle
 from entangle import arm
 
-RATES = (0.001, 0.01, 0.05, 0.2)
+RATES = (0.001, 0.01, 0.05, 0.2, 0.5, 0.8)
 
 
 def get_config(data: str = "digits") -> ConfigDict:
@@ -38,6 +38,7 @@ def get_config(data: str = "digits") -> ConfigDict:
         "privacy_score": arm("rewind", rate=RATES),
         "gap_score": arm("rewind", rate=RATES, score="gap"),
         "random_mask": arm("rewind", rate=(0.05, 0.3), score="random"),
+        "random_unfrozen": arm("rewind", rate=0.9, score="random", train="all", **wary),
         "no_rewind": arm("rewind", rate=0.0, **wary),
         "early_stop": arm("scratch", defense="none", epochs=(3, 5, 8, 12)),
         "decay": arm("scratch", defense="none", epochs=30, weight_decay=(0.02, 0.06)),

@@ -176,8 +176,8 @@ def protect(
         checkpoint: The trained variables, a train state, or the path of either, which may end in
             `#subtree`. By default, the model is trained first.
         initial: The variables that training started from, their path, `"seed:N"` or `"fresh"`.
-        arm: Which of the config's arms to apply. By default, its candidate, or `"spectral"` for a
-            wide MLP if that is the paper's method with no setting changed.
+        arm: Which of the config's arms to apply. By default, its candidate, or if that is
+            the paper's method unchanged, `"spectral"` for a wide MLP whose start is secret.
         without_members: `data` holds only non-members, and the training set is not at hand.
         keep: A second new folder, which must stay private. It gets the mask, and the undefended
             model and its initial weights if those were made here. By default they are not kept.

@@ -1,4 +1,4 @@
-"""Tries each method of `fair_trial` at eight settings, on one model that the trial never reports.
+"""Tries each method of `fair_trial` at seven settings, on one model that the trial never reports.
 
     python experiments/tune_fair_trial.py cifar10.tar.xz WORKDIR
 

@@ -20,6 +20,7 @@ from entangle.configs import (
     location,
     paper,
     quickstart,
+    rewinds,
     sinks,
     sweep,
     table,
@@ -125,17 +126,36 @@ def test_the_study_of_sinks_measures_each_arms_entanglement(tmp_path):
     assert checked_plan(texts, TEXTS).arms["memsinks"].recipe.defense.hidden_layers
 
 
-@pytest.mark.parametrize("model", ["airbench", "cnn", "resnet18"])
-def test_the_fair_trial_gives_every_series_as_many_trials(model):
+def small_trial(model):
     config = fair_trial.get_config(model)
     config.data.pool, config.data.reference, config.data.test = 40, 20, 20
     config.data.source, config.model.widths = "digits", (4,)
-    arms = checked_plan(config, IMAGES).arms.values()
+    return config
+
+
+@pytest.mark.parametrize("model", ["cnn", "resnet18"])
+def test_the_untuned_trials_give_every_series_as_many_settings_and_fine_tune_on_a_cosine(model):
+    arms = checked_plan(small_trial(model), IMAGES).arms.values()
     series = [arm.settings.series for arm in arms if arm.settings.point]
     assert {series.count(name) for name in series} == {4}
-    training = ("muon", None) if model == "airbench" else ("sgd", (0.5, 0.8))
-    assert {(arm.recipe.optimizer, arm.recipe.cuts) for arm in arms} == {training}
-    assert not any(arm.recipe.augment for arm in arms)
+    assert all(arm.recipe.cuts == (None if arm.ranking else (0.5, 0.8)) for arm in arms)
+
+
+def test_the_fair_trial_reports_the_first_of_as_many_trials_under_other_seeds():
+    tuning, trial = (checked_plan(small_trial(name), IMAGES) for name in ("tuning", "airbench"))
+    assert not set(tuning.seeds) & set(trial.seeds)
+    assert {len(trials) for trials in fair_trial.TRIALS.values()} == {7}
+    assert len({str(arm.settings.used) for arm in tuning.arms.values()}) == 1 + 5 * 7
+    for name in fair_trial.TRIALS:
+        assert trial.arms[name].settings.used == tuning.arms[f"{name}_1"].settings.used
+
+
+@pytest.mark.parametrize("data", ["digits", "other"])
+def test_no_control_of_the_rewinds_trains_for_longer_than_they_do(data):
+    config = rewinds.get_config(data)
+    for arm in checked_plan(config).arms.values():
+        if arm.settings.procedure == "scratch":
+            assert arm.recipe.epochs <= config.train.epochs + config.finetune.epochs
 
 
 @pytest.mark.usefixtures("no_report")

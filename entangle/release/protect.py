@@ -117,7 +117,9 @@ def plan_protection(
         task, assumed = hub.with_its_classes(task, tuned)
         notices += assumed
     shared_model = architecture.build(settings.model, task)
-    wanted = _wanted(settings, arm, flags, suits_spectral(shared_model, task))
+    # To whoever has θ₀, a spectral rewind can show more than the undefended model does.
+    can_be_spectral = suits_spectral(shared_model, task) and not has_own_start
+    wanted = _wanted(settings, arm, flags, can_be_spectral)
     trained = None
     if is_trained:
         model = own_architecture(wanted, task) or shared_model

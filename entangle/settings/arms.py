@@ -169,6 +169,9 @@ class ArmSettings(Sections):
     def _use(self, path: str) -> Any:
         keys = [key for key, overridden in ARM_FIELDS.items() if overridden == path]
         for key in filter(self.__contains__, keys):
+            if self._own[key] is None and FIELDS[path].default is None:
+                self.used[key] = None  # It undoes the config's value.
+                return None
             return self.record(key, self.own(key, FIELDS[path].rule))
         value = self.shared.read(path)
         return value if path.startswith(_SHARED_BY_DEFAULT) else self.record(keys[0], value)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import entangle
 from entangle.audit.leakage import Leakage
 from entangle.measure.measures import Measures
 from entangle.results import ArmResult, Entanglement, Results, default_role
@@ -86,3 +87,18 @@ def test_claim_5_compares_two_tuned_arms_only_if_their_accuracies_are_close(accu
         "scratch": (0.78, 0.8, {"procedure": "scratch", "defense": "ccl"}),
     }
     assert judge(arms)["5"] == verdict
+
+
+@pytest.mark.slow
+def test_the_claims_and_the_rivals_are_pooled_over_seeds(config, tmp_path):
+    config.seed = (0, 1)
+    config.audit.update(claims=True, questions=False)
+    config.arms.no_rewind = entangle.arm("rewind", rate=0.0)
+    config.arms.untuned = entangle.arm("rewind", epochs=0)
+    results = entangle.run_study(config, workdir=tmp_path)
+    assert (list(results["claims"]), list(results["rivals"])) == (["2"], ["no_rewind"])
+    assert "questions" not in results
+    ours, theirs = (results["arms"][n]["records"]["lira"]["auc"] for n in ("cwrf", "no_rewind"))
+    gap = results["rivals"]["no_rewind"]["lira"]["value"]
+    assert gap == pytest.approx(ours["value"] - theirs["value"], abs=1e-6)
+    assert "Does cwrf beat each rival?" in (tmp_path / "report.html").read_text()

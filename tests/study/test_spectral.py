@@ -79,6 +79,8 @@ def test_it_refuses_the_settings_of_a_scored_rewind(config, setting):
         ({}, {}, "spectral"),
         ({"finetune.epochs": 2, "rewind.directions": 9}, {}, "spectral"),
         ({}, {"arm": "cwrf"}, "cwrf"),
+        ({}, {"initial": "fresh"}, "spectral"),
+        ({}, {"initial": "seed:0"}, "cwrf"),
         ({"rewind.rate": 0.1}, {}, "cwrf"),
         ({"score.name": "movement"}, {}, "cwrf"),
         ({"arms.cwrf": arm("rewind", rate=0.1)}, {}, "cwrf"),
