@@ -20,6 +20,8 @@ from entangle.tasks import Task
 
 #: A count suits any width, where a share would leave a narrow network next to nothing.
 _DIRECTIONS_A_LAYER = 24
+#: About as many as that count had in the studies that chose it.
+_RECORDS_A_DIRECTION = 64
 #: The settings that reach a user's reset only through some of its inputs, and its names for those.
 _REACHES_A_RESET = {
     "to_epoch": (("origin",), "given.init_params"),
@@ -169,12 +171,18 @@ class Reset(_FromTrained):
         )
 
 
-def suits_spectral(model: Architecture, task: Task) -> bool:
-    """Whether it is an MLP that trains from scratch, and is wide enough to lose some directions."""
-    is_dense = all(leaf.ndim <= 2 for leaf in jax.tree.leaves(model.shapes["params"]))
+def suitable_directions(model: Architecture, task: Task) -> int | None:
+    """Returns how many to keep for one model, if it is a new MLP with twice as many or more.
+
+    More records bear more directions. A study cannot count them so, since its recipe must stay the
+    same for the larger model that it ships.
+    """
     sizes = _kernel_inputs(model)
-    is_wide = sum(sizes) > 2 * _usual_directions(sizes, task)
-    return is_dense and is_wide and Trait.REAL_INPUTS in task.traits and not model.source
+    borne = len(task.dataset.labels) // _RECORDS_A_DIRECTION * len(sizes)
+    kept = max(_usual_directions(sizes, task), borne)
+    is_dense = all(leaf.ndim <= 2 for leaf in jax.tree.leaves(model.shapes["params"]))
+    is_mlp = is_dense and Trait.REAL_INPUTS in task.traits and not model.source
+    return kept if is_mlp and sum(sizes) > 2 * kept else None
 
 
 def _usual_directions(sizes: list[int], task: Task) -> int:

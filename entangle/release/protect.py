@@ -26,7 +26,7 @@ from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm
 from entangle.plan.plan import Plan
 from entangle.plan.planner import Planner, own_architecture
-from entangle.plan.resets import suits_spectral
+from entangle.plan.resets import suitable_directions
 from entangle.progress import say
 from entangle.release import records, training
 from entangle.release.records import Roles
@@ -35,7 +35,7 @@ from entangle.report import cautions
 from entangle.results import ArmResult, LeakageChange, OneModel, Protected, Role, as_json
 from entangle.settings.arms import ArmSettings, arms_of
 from entangle.settings.config import EVERY_FIELD, Settings
-from entangle.settings.fields import FIELDS, AuditFields, FinetuneFields, ScoreFields
+from entangle.settings.fields import FIELDS, AuditFields, FinetuneFields, RewindFields, ScoreFields
 from entangle.store import checkpoints, workdir
 from entangle.store.base import MemoryStore
 from entangle.study import shadows as shadowing
@@ -118,8 +118,8 @@ def plan_protection(
         notices += assumed
     shared_model = architecture.build(settings.model, task)
     # To whoever has θ₀, a spectral rewind can show more than the undefended model does.
-    can_be_spectral = suits_spectral(shared_model, task) and not has_own_start
-    wanted = _wanted(settings, arm, flags, can_be_spectral)
+    directions = None if has_own_start else suitable_directions(shared_model, task)
+    wanted = _wanted(settings, arm, flags, directions)
     trained = None
     if is_trained:
         model = own_architecture(wanted, task) or shared_model
@@ -192,17 +192,19 @@ def protect(protection: Protection, output: Path, keep: Path | None = None) -> P
 
 
 def _wanted(
-    settings: Settings, name: str | None, flags: Collection[str], can_be_spectral: bool
+    settings: Settings, name: str | None, flags: Collection[str], directions: int | None
 ) -> ArmSettings:
     """Finds the arm to apply. Where nothing says how to rewind an MLP, the spectral rewind does."""
     if name is None:
         name = next((each.name for each in arms_of(settings) if each.is_candidate), "cwrf")
         of_scores = (path for path in FIELDS if path.startswith(_OF_SCORED_REWINDS))
         is_set = any(p in flags or settings.values[p] != FIELDS[p].default for p in of_scores)
-        if can_be_spectral and not is_set and settings.arms.get(name) == {"procedure": "rewind"}:
+        if directions and not is_set and settings.arms.get(name) == {"procedure": "rewind"}:
             name = _SPECTRAL
     if name == _SPECTRAL:  # The folder's config must have it, for a later audit's shadows.
         settings.arms = {_SPECTRAL: {"procedure": "spectral"}} | settings.arms
+        if settings.values[RewindFields.directions.path] is None:
+            settings.values[RewindFields.directions.path] = directions
     return choose("arm", name, {each.name: each for each in arms_of(settings)})
 
 

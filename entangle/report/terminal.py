@@ -68,8 +68,12 @@ def protection_text(summary: Protected) -> str:
         values = (utility.measure.value(when[key]) for when in (summary.before, summary.after))
         rows.append([utility.label, *values, utility.measure.change(change)])
     counts = ", ".join(f"{count:,} {name}" for name, count in summary.records.items())
-    reset = f", which reset {summary.masked:,} of {summary.weights:,} weights"
-    paragraphs = [f"Applied {summary.arm}{reset if summary.masked else ''}. Records: {counts}."]
+    how = ""
+    if summary.masked:
+        how = f", which reset {summary.masked:,} of {summary.weights:,} weights"
+    elif "directions" in summary.settings:
+        how = f", which kept {summary.settings['directions']:,} directions (rewind.directions)"
+    paragraphs = [f"Applied {summary.arm}{how}. Records: {counts}.", verdict.price(summary)]
     leakage = summary.leakage
     if leakage:
         *_, blindness = judge_protection(leakage)

@@ -25,6 +25,7 @@ from entangle.results import (
     RECORDS,
     REFERENCE,
     LeakageChange,
+    Protected,
     Rates,
     Results,
     Role,
@@ -152,6 +153,19 @@ def of_protection(leakage: LeakageChange) -> str:
     if outcome is Outcome.REDUCED and beats_guessing(leakage.after[group]):
         text += " It still leaks."
     return text
+
+
+def price(summary: Protected) -> str:
+    """Says what a defense clearly cost one model on its test records, if anything."""
+    losses = []
+    for key, change in summary.change.items():
+        utility = wording.Utility(key)
+        worse = 1 if utility.measure.is_error else -1
+        if key.startswith("test_") and direction(change) == worse:
+            losses.append(f"{utility.name} by {utility.measure.change(change)}")
+    if not losses:
+        return ""
+    return f"The defense has a cost: it changed {wording.listing(losses)}. A milder one costs less."
 
 
 def _of_candidate(assessment: Assessment, candidate: str, baseline: str) -> list[str]:

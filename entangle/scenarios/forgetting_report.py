@@ -229,7 +229,9 @@ def _plot(results: Results) -> Plot:
         epochs = arm.forgetting_epochs or 0
         return None if arm.cost_epochs is None else Interval(epochs, epochs, epochs)
 
-    leakage = Quantity.leakage(FORGOTTEN, AUC, _GROUPS[FORGOTTEN])
+    # All of a person's records together give away more than one does.
+    group = FORGOTTEN if results.data.people is None else FORGOTTEN_PEOPLE
+    leakage = Quantity.leakage(group, AUC, _GROUPS[group])
     prices = (
         Quantity.utility(wording.utility(results)),
         Quantity("cost of forgetting (epochs)", cost, 1),

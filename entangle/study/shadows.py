@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import joblib
 import numpy as np
 
-from entangle import procedures, scenarios
+from entangle import scenarios
 from entangle.attacks import suite
 from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
 from entangle.audit.splits import Assignment, Splits, numbered
@@ -34,7 +34,7 @@ from entangle.store.blocks import Store
 from entangle.store.executor import Executor
 from entangle.study import resources
 from entangle.tasks import Task
-from entangle.tasks.readings import Lookup, Readings
+from entangle.tasks.readings import Lookup, Read, Readings
 from entangle.tasks.utility import Responses
 from entangle.types import PyTree, Variables
 
@@ -133,17 +133,27 @@ class ShadowModels(NamedTuple):
 
     def _signals(self, reading: Reading, model: PyTree, initial: Variables | None) -> Signals:
         readings, arm = reading
-        stage = arm.model
-        if arm.recipe:
-            training = procedures.Train(arm.recipe)
-            stage = Stage(stage.kind, training, {"initial": arm.base_model.initial})
+        given = arm.model
+        if arm.recipe:  # It stands in for the arm's last stage, without the history of that.
+            given = Stage(given.kind, given.procedure, {"initial": arm.base_model.initial})
         store = MemoryStore()
-        store.put_one(stage, model)
+        store.put_one(given, model)
         if initial:
             store.put_one(arm.base_model.initial, {"variables": initial})
-        fleet = Fleet(self.plan.assignment, stage.workload.network, stage.workload.data, 1, 1)
-        read = readings.read(stage, Executor(store, fleet, [0]).results)
-        return readings.signals(stage, read, selecting=False)
+        fleet = Fleet(self.plan.assignment, given.workload.network, given.workload.data, 1, 1)
+        executor = Executor(store, fleet, [0])
+
+        def of_given(stage: Stage) -> Stage:
+            if stage is arm.model:
+                return given
+            needs = {name: of_given(needed) for name, needed in stage.needs.items()}
+            return dataclasses.replace(stage, needs=needs)
+
+        def results(query: Stage) -> Read:
+            return {} if query.procedure.reads_mask() else executor.results(of_given(query))
+
+        # The queries follow from the whole arm, so that they are the same as the shadows'.
+        return readings.signals(arm.model, readings.read(arm.model, results), selecting=False)
 
 
 def are_wanted(settings: Settings) -> bool:

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from entangle import progress
@@ -41,6 +43,9 @@ def test_protection_shows_each_measure_in_its_own_unit(make):
     text = " ".join(terminal.protection_text(summary).split())
     assert "train accuracy % 90.0 [89.0, 91.0] 80.0 [79.0, 81.0] -10.0 [-11.0, -9.0]" in text
     assert "test perplexity 0.90 [0.89, 0.91] 0.80 [0.79, 0.81] -0.10 [-0.11, -0.09]" in text
+    assert "has a cost" not in text  # Perplexity fell, and members' accuracy is no cost.
+    worse = terminal.protection_text(dataclasses.replace(summary, change=each(0.1)))
+    assert "it changed test perplexity by +0.10 [+0.09, +0.11]." in " ".join(worse.split())
     assert text.endswith("mine, which reset 100 of 2,000 weights. Records: 1,200 train. Take care.")
 
 

@@ -100,12 +100,21 @@ def test_protect_takes_it_for_a_wide_mlp_unless_told_how_to_rewind(fields, given
     assert protection.arm.settings.name == expected
 
 
-@pytest.mark.usefixtures("no_shadows")
-def test_protect_keeps_the_one_direction_that_tells_the_classes_apart(tmp_path):
+def test_protect_keeps_more_directions_for_more_records():
+    many = np.tile(RECORDS[0], (10, 1)) + rng.randn(2400, 1).astype("f"), np.tile(LABELS, 10)
+    for data, expected in (RECORDS, 3 * 24), (many, 3 * (2400 // 64)):
+        protection = plan_protection(entangle.default_config(), data=data, shadows=False)
+        assert protection.arm.settings.used["directions"] == expected
+
+
+def test_protect_keeps_the_direction_of_the_classes_and_attacks_as_it_does_the_shadows(tmp_path):
     config = entangle.default_config()
     config.model.widths = (32,)
+    config.train.epochs = 10
     config.rewind.directions = 4
+    config.audit.update(models=6, resamples=100)
     summary = entangle.protect(tmp_path / "out", config, data=RECORDS, held_out=0.5)
     assert summary["arm"] == "spectral"
     assert summary["after"]["test_accuracy"]["value"] > 0.95
+    assert summary["leakage"]["audit"]["shadows"] == 6
     assert "spectral" in json.loads((tmp_path / "out/protect.json").read_text())["config"]["arms"]
