@@ -201,8 +201,9 @@ def _wanted(
         is_set = any(p in flags or settings.values[p] != FIELDS[p].default for p in of_scores)
         if directions and not is_set and settings.arms.get(name) == {"procedure": "rewind"}:
             name = _SPECTRAL
-    if name == _SPECTRAL:  # The folder's config must have it, for a later audit's shadows.
-        settings.arms = {_SPECTRAL: {"procedure": "spectral"}} | settings.arms
+    if name == _SPECTRAL and name not in settings.arms:
+        # The folder's config must have it, for a later audit's shadows.
+        settings.arms = settings.arms | {name: {"procedure": "spectral"}}
         if settings.values[RewindFields.directions.path] is None:
             settings.values[RewindFields.directions.path] = directions
     return choose("arm", name, {each.name: each for each in arms_of(settings)})

@@ -82,6 +82,8 @@ def _does(arm: ArmResult, additions: Additions) -> str:
         return "is a model from another library"
     if arm.procedure and arm.procedure in additions.procedures:
         return additions.procedures[arm.procedure]
+    if arm.procedure == "spectral":
+        return "keeps only the broadest patterns that the model has learned"
     if arm.rate:
         change = "resets" if arm.rewinds else "removes"
         return f"{change} {wording.share(arm.rate)} of the numbers that the model has learned"

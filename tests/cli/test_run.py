@@ -21,12 +21,12 @@ def finish(process):
 
 
 @pytest.mark.parametrize("separation", [3.0])
-def test_the_quick_start_has_six_arms_and_a_verdict(command, flags, tmp_path):
+def test_the_quick_start_has_seven_arms_and_a_verdict(command, flags, tmp_path):
     flags = [flag for flag in flags if "attacks" not in flag and "clean_utility" not in flag]
     status, output, errors = command("run", f"--workdir={tmp_path}", *flags)
     assert status == 0
     arms = ["undefended", "cwrf", "no_rewind", "random_mask", "scratch", "early_stop"]
-    assert list(results(tmp_path)["arms"]) == arms
+    assert list(results(tmp_path)["arms"]) == [*arms, "spectral"]
     attacks = {"loss", "lira", "rmia", "swapped", "blended", "surrogate"}
     assert set(results(tmp_path)["arms"]["cwrf"]["canaries"]) >= attacks
     assert "Rewinding " in output

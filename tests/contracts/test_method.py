@@ -1,5 +1,7 @@
 """What every `Method` must do."""
 
+import inspect
+
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
@@ -10,7 +12,6 @@ from entangle.engine.fleet import Fleet
 from entangle.plan import planner
 from entangle.plan.arm import Method
 from entangle.plan.planner import OutsideEstimator
-from entangle.plan.resets import Reset
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
 from entangle.study.run import checked_plan
@@ -20,8 +21,12 @@ pytestmark = pytest.mark.slow
 METHODS = planner.METHODS | scenarios.METHODS
 
 
+def descendants(kind):
+    return {each for child in kind.__subclasses__() for each in {child, *descendants(child)}}
+
+
 def test_every_implementation_is_covered():
-    kinds = {*Method.__subclasses__(), *Reset.__subclasses__()}
+    kinds = {kind for kind in descendants(Method) if not inspect.isabstract(kind)}
     assert {type(method) for method in METHODS.values()} | {OutsideEstimator} == kinds
 
 

@@ -123,6 +123,7 @@ def test_the_command_trains_first_and_encodes_held_out_rows_alike(command, table
         "--config.train.batch_size=12",
         f"--output={tmp_path}/out",
         f"--keep={tmp_path}/kept",
+        "--arm=cwrf",
     ]
     status, output, _ = command("protect", *flags, f"--held_out={tmp_path / 'others.csv'}")
     summary = json.loads((tmp_path / "out/protect.json").read_text())
