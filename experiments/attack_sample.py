@@ -13,6 +13,7 @@ import numpy as np
 
 from entangle.audit.leakage import worst_of
 from entangle.audit.splits import Assignment
+from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.measure.trial import Trial
 from entangle.plan.plan import Plan
@@ -21,7 +22,6 @@ from entangle.results import AUC, KNOWN_START, RECORDS
 from entangle.store import workdir
 from entangle.store.base import MemoryStore
 from entangle.store.blocks import Store
-from entangle.study import resources
 from entangle.study.run import checked_plan
 
 
@@ -56,7 +56,9 @@ def trial_on_sample(plan: Plan, store: Store, records: int, name: str) -> Trial:
     plan = dataclasses.replace(
         plan, splits=splits, assignment=sampled, readings=readings, arms=arms
     )
-    fleet = resources.build_fleet(plan, resources.Layout.fit(plan))
+    # A fleet needs equally many members in each model, though no query reads who they are.
+    even = Assignment(dealt.seed, records, dealt.reference, dealt.validation)
+    fleet = Fleet(even, workload.network, workload.data, 1, 1)
     return Trial(plan, memory, fleet, plan.models, selecting=False)
 
 
