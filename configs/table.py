@@ -1,9 +1,9 @@
-"""Which model to ship for a table about people: a search that minds rare labels and subgroups.
+"""Which model to ship for a table about people: one that leaks little, and is nearly the best.
 
     entangle run --config=table --workdir=runs/table --config.data.source=patients.csv \\
         --config.data.label=admitted --config.data.group=patient_id
 
-A few minutes on 2 cores for some thousands of rows. For a quantity, add
+About a minute on 2 cores for some thousands of rows. For a quantity, add
 `--config.data.task=regression`. `--config=table:forest` also tries random forests.
 """
 
@@ -17,21 +17,22 @@ def get_config(others: str = "") -> ConfigDict:
     if others not in ("", "forest"):
         raise entangle.UsageError(f"The config is table or table:forest, and not table:{others}.")
     config = entangle.default_config()
-    config.data.stratify, config.data.validation = True, 0.6
-    config.train.epochs, config.train.batch_size, config.train.learning_rate = 60, 50, 0.02
-    config.frontier.budget, config.frontier.goal, config.frontier.tolerance = 3.0, "auto", 3.0
+    config.data.update(stratify=True, sample=40_000, pool=0.7, reference=0.15, validation=0.8)
+    config.train.update(optimizer="adam", weight_decay=0.0)
+    config.audit.utility = "strict"
+    config.frontier.update(budget=3.0, max_auc=60.0, goal="worst_group", tolerance=3.0)
 
-    plain = {"defense": "none", "epochs": 30}
+    # DP-SGD does best with large batches, and a clip that nearly every gradient reaches.
+    dpsgd = {"defense": "dpsgd", "batch_size": 2048, "clip": 0.3, "learning_rate": 0.1}
+    # With no baseline among them, the search takes the most useful.
     config.arms = {
-        "undefended": arm("base"),
-        "early_stop": arm("scratch", defense="none", epochs=(2, 5, 12)),
-        "decay": arm("scratch", **plain, weight_decay=(0.01, 0.03, 0.1)),
-        "linear": arm("scratch", **plain, widths=(), weight_decay=(0.001, 0.1)),
-        "private": arm("scratch", defense="dpsgd", epochs=20, epsilon=(2.0, 8.0)),
-        "relaxloss": arm("scratch", defense="relaxloss", epochs=30, alpha=(0.3, 0.5)),
-        "crossfit": arm("scratch", defense="crossfit", epochs=20),
-        "spectral": arm("spectral", defense="none", epochs=5, directions=(12, 36)),
-        "rewind": arm("rewind", defense="none", epochs=2, rate=(0.05, 0.3)),
+        "linear": arm("linear"),
+        "sparse_linear": arm("linear", penalty="l1", strength=(1.0, 2.5)),
+        "boosting": arm("boosting", max_depth=(1, 3)),
+        "deep_boosting": arm("boosting", max_depth=6, rounds=150),
+        "coarse_boosting": arm("boosting", max_depth=(1, 3), bins=16, min_leaf=50, strength=2.0),
+        "private_linear": arm("calibrated", **dpsgd, epochs=40, widths=(), epsilon=(2.0, 8.0)),
+        "private_boosting": arm("private_boosting", epsilon=(2.0, 8.0)),
     }
     if others:
         from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor

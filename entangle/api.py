@@ -243,9 +243,9 @@ def ship(
     study = finished.reopen(buckets.workdir(workdir), _code(config, module), data=data, arm=arm)
     shipment = shipping.ship(study, files.local_path(output), held_out)
     recipe = shipment.arm.recipe
-    if not recipe:
+    if not shipment.arm.has_weights:
         return load(output, estimator=shipment.estimator)
-    defense = recipe.defense if recipe.defense.masks_outputs else None
+    defense = recipe.defense if recipe and recipe.defense.masks_outputs else None
     return load(output, module=shipment.arm.model.workload.network.module, defense=defense)
 
 

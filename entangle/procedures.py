@@ -123,7 +123,7 @@ class LabelByFolds(LoopProcedure):
 
         def label(fold: Scalar, teacher: Variables) -> Array:
             left_out = jnp.roll(order, -fold * size)[:size]
-            return _logits_of(network, teacher, members[0][left_out])
+            return logits_of(network, teacher, members[0][left_out])
 
         def empty() -> Array:
             like = jax.eval_shape(label, 0, initial["variables"])
@@ -180,7 +180,7 @@ class LabelReference(Procedure):
     """Gives each known non-member the base model's logits."""
 
     def __call__(self, key: Array, network: Network, data: Data, base: Model) -> PyTree:
-        return {"logits": _logits_of(network, base["variables"], data.known[0])}
+        return {"logits": logits_of(network, base["variables"], data.known[0])}
 
 
 class Score(Procedure):
@@ -261,7 +261,7 @@ def _fold_loop(
     )
 
 
-def _logits_of(network: Network, variables: Variables, inputs: Array) -> Array:
+def logits_of(network: Network, variables: Variables, inputs: Array) -> Array:
     """Returns one teacher's logits, computed in batches."""
     return trees.in_batches(functools.partial(network.apply, variables), inputs, _BATCH_SIZE)
 
@@ -272,7 +272,7 @@ def taught_by(key: Array, network: Network, initial: Variables, kept: dict[str, 
 
     def of_one(inputs: Array, trained: dict[str, Array]) -> Array:
         variables = initial | unflatten_dict({paths[name]: leaf for name, leaf in trained.items()})
-        return _logits_of(network, variables, inputs)
+        return logits_of(network, variables, inputs)
 
     return Taught(lambda inputs: jax.lax.map(functools.partial(of_one, inputs), kept).mean(0), key)
 

@@ -168,6 +168,7 @@ class Guarantee:
         unit: Where records belong to people, whether the ε is for one `row` or one `person`. In
             a federation it is for a `client`.
         preprocessing_noise: If the ε covers a model's preprocessing too, its noise multiplier.
+        calibration_noise: The same for its calibration.
     """
 
     epsilon: float | None
@@ -178,6 +179,7 @@ class Guarantee:
     covers: Literal["training", "fine-tuning"]
     unit: str | None = None
     preprocessing_noise: float | None = None
+    calibration_noise: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -261,6 +263,11 @@ class ArmResult:
             if rates.auc.low > average.high and rates.auc.value >= average.value + FAR_WORSE
         }
         return max(aucs, key=aucs.__getitem__, default=None)
+
+    @property
+    def largest_cost(self) -> float:
+        """In a search, the estimate of the larger of its costs."""
+        return max(cost.value for cost in (self.cost, self.second_cost) if cost)
 
     @property
     def hides_start(self) -> bool:
@@ -371,18 +378,39 @@ _Entanglement = Annotated[Entanglement, *_inlined(Entanglement, "statistics")]
 
 
 @dataclasses.dataclass(frozen=True)
+class Reliability:
+    """A classifier's mean probability and how often it came true, for each tenth of the records.
+
+    Attributes:
+        of_class: The rarer of two classes. With more, each probability is the predicted class's.
+        recall: The share of that class's records for which it is predicted.
+    """
+
+    predicted: list[float]
+    observed: list[Interval]
+    of_class: str | None = None
+    recall: Interval | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Search:
     """A search for the least leaky arm within a budget of utility.
 
     Attributes:
         choice: The arm that it picked, before that was tried on fresh models.
         worst_group: Whether it went by the most exposed subgroup, and not by the average.
+        max_auc: The highest AUC that it allowed, if it had such a limit.
+        most_useful: Its baseline, if it chose that too.
+        reliability: That of the baseline and the choice, on the fresh models.
     """
 
     budget: float
     candidates: dict[str, _Arm]
     choice: str | None
     worst_group: bool = False
+    max_auc: float | None = None
+    most_useful: str | None = None
+    reliability: dict[str, Reliability] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -491,7 +519,7 @@ class Results:
         equal_utility: By series.
         scenarios: What scenarios add, as JSON. Each reads its own keys.
         chosen: After a search, its choice if fresh models confirmed it.
-        second_utility: A measure that verdicts and budgets hold too, where one class dominates.
+        second_utility: A measure that verdicts and budgets hold too, if any.
         constant: Each measure of utility for a prediction that ignores the inputs.
     """
 

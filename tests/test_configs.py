@@ -66,12 +66,16 @@ def test_every_config_is_tested_here(root):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("module", [quickstart, sweep, location, frontier, table])
+@pytest.mark.parametrize("module", [quickstart, sweep, location, frontier])
 def test_the_studies_of_tables(module):
     config = shrunk(module.get_config(), widths=(8,))
-    if module is table:  # Each of its arms has its own.
-        config.finetune.epochs = entangle.default_config().finetune.epochs
     assert sound(entangle.run_study(config, data=FEATURES))
+
+
+def test_the_search_for_a_table_leaves_its_baseline_open():
+    """tests/study/test_table_search.py runs it."""
+    plan = checked_plan(table.get_config("forest"), FEATURES)
+    assert (plan.baseline, "forest:min_samples_leaf=10" in plan.arms) == (None, True)
 
 
 def test_the_federated_study_reports_the_server_and_what_noise_proves(tmp_path):

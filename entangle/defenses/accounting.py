@@ -18,6 +18,8 @@ _MOST_NOISE = 1000.0
 #: The shares of a budget, in squared inverse noise, that all columns and that each total get.
 _FOR_COLUMNS = 0.16
 _FOR_A_TOTAL = 0.015
+#: The share that a calibration gets.
+_FOR_CALIBRATION = 0.15
 #: The share of δ that goes to the histograms' thresholds.
 _FOR_THRESHOLDS = 0.25
 #: At most so many totals have a threshold: two for a regression's targets, and one for the rows.
@@ -39,6 +41,13 @@ def preprocessing_noise(budget: float, delta: float, histograms: int) -> Noise:
     )
 
 
+def calibration_noise(budget: float, delta: float) -> float:
+    """Returns the noise multiplier with which a calibration takes its share of an ε of `budget`."""
+    import dp_accounting
+
+    return round(dp_accounting.get_sigma_gaussian(budget, delta) / math.sqrt(_FOR_CALIBRATION), 4)
+
+
 @functools.cache
 def epsilon(
     noise: float,
@@ -46,12 +55,14 @@ def epsilon(
     rate: float,
     steps: int,
     preprocessing: float | None = None,
+    calibration: float | None = None,
     reach: float = REACH,
 ) -> float:
     """The ε that a noise multiplier gives. It is infinite if nothing can be proven.
 
-    `preprocessing` is the noise multiplier of any `Noisy` statistics that came before the steps.
-    `reach` is how many deviations the noise can be drawn out to.
+    `preprocessing` is the noise multiplier of any `Noisy` statistics that came before the steps,
+    and `calibration` that of any calibration after them. `reach` is how many deviations the noise
+    can be drawn out to.
     """
     import dp_accounting
 
@@ -61,6 +72,9 @@ def epsilon(
         events.append(dp_accounting.GaussianDpEvent(preprocessing))
         delta *= 1 - _FOR_THRESHOLDS
         least_noise = preprocessing
+    if calibration:
+        events.append(dp_accounting.GaussianDpEvent(calibration))
+        least_noise = min(least_noise, calibration)
     if steps:
         if not noise:
             return math.inf
@@ -83,7 +97,12 @@ def epsilon(
 
 @functools.cache
 def noise_for(
-    target: float, delta: float, rate: float, steps: int, preprocessing: float | None = None
+    target: float,
+    delta: float,
+    rate: float,
+    steps: int,
+    preprocessing: float | None = None,
+    calibration: float | None = None,
 ) -> float:
     """The least noise multiplier whose ε is within the target, rounded up to three decimals."""
     from scipy import optimize
@@ -92,7 +111,7 @@ def noise_for(
         return 0.0
 
     def excess(noise: float) -> float:
-        spent = epsilon(noise, delta, rate, steps, preprocessing)
+        spent = epsilon(noise, delta, rate, steps, preprocessing, calibration)
         return math.log(np.clip(spent / target, 1e-6, 1e6))
 
     try:

@@ -58,6 +58,7 @@ class TrainingRun(NamedTuple):
         preprocessing_noise: For a model that is published with an ε, the noise multiplier of the
             Gaussian mechanism that gave its preprocessing, and also `records` and `people`.
         has_images: Whether the records are images.
+        calibration_noise: If a private calibration follows, its noise multiplier.
     """
 
     classes: int
@@ -69,6 +70,12 @@ class TrainingRun(NamedTuple):
     hidden_layers: tuple[tuple[str, str], ...] = ()
     preprocessing_noise: float | None = None
     has_images: bool = False
+    calibration_noise: float | None = None
+
+    @property
+    def other_noise(self) -> tuple[float | None, float | None]:
+        """The noise multipliers of what an ε must pay for before the training, and after it."""
+        return self.preprocessing_noise, self.calibration_noise
 
 
 class Teacher(NamedTuple):

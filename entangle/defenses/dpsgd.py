@@ -20,6 +20,7 @@ from entangle.results import Guarantee
 from entangle.types import Array, PyTree, Variables
 
 DEFAULT_EPSILON = 8.0
+DELTA = Rule(float, "between 0 and 1", lambda x: 0 < x < 1)
 #: The per-example gradients held at once stay below this many numbers.
 _MOST_HELD = 2**28
 
@@ -44,7 +45,7 @@ class DPSGD(Defense):
     clip: Annotated[float, POSITIVE] = 1.0
     noise: Annotated[float | None, AMOUNT] = None
     epsilon: Annotated[float | None, POSITIVE] = None
-    delta: Annotated[float, Rule(float, "between 0 and 1", lambda x: 0 < x < 1)] = 1e-5
+    delta: Annotated[float, DELTA] = 1e-5
     microbatch: Annotated[int | None, COUNT] = None
     unit: Annotated[str | None, one_of("row", "person")] = None
 
@@ -61,11 +62,7 @@ class DPSGD(Defense):
                 "DP-SGD with unit='person' must know whose row each member is. Set data.group, and "
                 "train on the members."
             )
-        if self.delta * run.records >= 1:
-            raise UsageError(
-                f"DP-SGD's delta of {self.delta} would allow publishing some of the "
-                f"{run.records:,} members. Set it well below {1 / run.records:.1g}."
-            )
+        require_small_delta(self.delta, run.records)
 
     def calibrated(self, run: TrainingRun) -> Self:
         with_unit = self.replace(unit=self.unit or "person") if run.people else self
@@ -73,7 +70,7 @@ class DPSGD(Defense):
             return with_unit
         rate = run.batch_size / run.records
         target = self.epsilon or DEFAULT_EPSILON
-        noise = accounting.noise_for(target, self.delta, rate, run.steps, run.preprocessing_noise)
+        noise = accounting.noise_for(target, self.delta, rate, run.steps, *run.other_noise)
         return with_unit.replace(noise=noise, epsilon=None)
 
     def guarantee(self, run: TrainingRun) -> Guarantee:
@@ -87,7 +84,7 @@ class DPSGD(Defense):
             )
         rate = run.batch_size / run.records
         noise = cast(float, self.noise)
-        spent = accounting.epsilon(noise, self.delta, rate, run.steps, run.preprocessing_noise)
+        spent = accounting.epsilon(noise, self.delta, rate, run.steps, *run.other_noise)
         return Guarantee(
             epsilon=spent if math.isfinite(spent) else None,
             delta=self.delta,
@@ -97,6 +94,7 @@ class DPSGD(Defense):
             covers="training",
             unit=(self.unit or "row") if run.people else None,
             preprocessing_noise=run.preprocessing_noise,
+            calibration_noise=run.calibration_noise,
         )
 
     def draw(self, key: Array, records: int, batch_size: int) -> Array:
@@ -142,6 +140,15 @@ class DPSGD(Defense):
         # The loop is as long as the batch needs, so no batch is ever cut to a fixed size.
         total = jax.lax.fori_loop(0, (count + microbatch - 1) // microbatch, add_clipped, noise)
         return optax.tree.cast_like(optax.tree.scale(1 / expected, total), params), state
+
+
+def require_small_delta(delta: float, records: int) -> None:
+    """Refuses a δ with which publishing a few of so many records outright would be private."""
+    if delta * records >= 1:
+        raise UsageError(
+            f"A delta of {delta} would allow publishing some of the {records:,} members. Set it "
+            f"well below {1 / records:.1g}."
+        )
 
 
 def sample(

@@ -16,9 +16,17 @@ import numpy as np
 
 from entangle.engine import chunks, curves, hosts
 from entangle.engine.devices import Compiler, Mapper, PerModel, Waves, filled_rows
-from entangle.engine.stages import Data, HostProcedure, LoopProcedure, OutsideProcedure, Procedure
+from entangle.engine.stages import (
+    Data,
+    EagerProcedure,
+    HostProcedure,
+    LoopProcedure,
+    OutsideProcedure,
+    Procedure,
+)
 from entangle.models.network import Network
 from entangle.numerics import randomness, trees
+from entangle.numerics.threads import side_by_side
 from entangle.types import Array, PyTree, Scalar, Variables
 
 #: How many records a frozen backbone takes at once.
@@ -151,7 +159,7 @@ class Fleet:
         It returns the shapes of the results, or None if it leaves all to `run`.
         """
         # On an accelerator, compiling times its kernels, and so needs the device to itself.
-        is_compiled = not isinstance(procedure, HostProcedure | OutsideProcedure)
+        is_compiled = not isinstance(procedure, HostProcedure | EagerProcedure | OutsideProcedure)
         if not is_compiled or self._network.takes_features or jax.default_backend() != "cpu":
             return None
         models = np.zeros(1, np.int32)
@@ -193,6 +201,14 @@ class Fleet:
             seeds = [rng.randint(2**31) for rng in draws]
             return procedure.run(seeds, self._members(models), self._data)
         rows = self._rows(models)
+        if isinstance(procedure, EagerProcedure):
+            shared = procedure, self._data, None, self._roster.seed, stream_number(stream)
+            each = (trees.take((models, rows, earlier), row) for row in range(len(models)))
+            with side_by_side(len(models)) as threads:
+                results = list(
+                    threads.map(functools.partial(_one_model(self._network), shared), each)
+                )
+            return jax.tree.map(lambda *rows: np.stack(rows), *results)
         common = self._common(stream, watch.tell)
         inputs = self._mapper.spread(
             (models.astype(np.int32), rows, _as_read_by(procedure, earlier))

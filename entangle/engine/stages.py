@@ -222,6 +222,10 @@ class HostProcedure(Procedure):
     """A procedure that runs in NumPy, and takes only the earlier results."""
 
 
+class EagerProcedure(Procedure):
+    """A procedure that is never traced, and so can call any library. Models run in threads."""
+
+
 class OutsideProcedure(Procedure):
     """A procedure that trains and queries a user's own estimator, outside JAX."""
 

@@ -142,6 +142,7 @@ class Shortfall(enum.Enum):
 
     LEARNING = enum.auto()
     COST = enum.auto()
+    OVER_THE_LIMIT = enum.auto()
     NO_CLEAR_FALL = enum.auto()
     ROSE_ELSEWHERE = enum.auto()
 
@@ -153,12 +154,14 @@ class Cost(NamedTuple):
         change: The paired difference, in the measure's own unit.
         estimate: The loss in the unit of budgets: a difference, or an error's relative rise.
         at_most: The same for the worse end of the interval.
+        at_least: The same for the better end.
     """
 
     utility: str
     change: Interval | None
     estimate: float
     at_most: float
+    at_least: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -267,6 +270,46 @@ class Assessment:
         is_open = self.outcome in (Outcome.CANNOT_JUDGE, Outcome.NOT_DETERMINED)
         return bool(self.arm and self.doubts) and not is_open
 
+    @property
+    def growth_to_settle(self) -> float | None:
+        """How many times the records it takes for each unsettled cost to clear the budget.
+
+        An interval narrows with the root of their number, around an estimate that stays.
+        """
+        if not (self.unsettled and self.results.frontier):
+            return None
+        budget = self.results.frontier.budget
+        factors = []
+        for cost in self.unsettled:
+            near_end = cost.at_most if cost.estimate < budget else cost.at_least
+            factors.append((near_end - cost.estimate) / ((budget - cost.estimate) or 1e-12))
+        return max(factor**2 for factor in factors)
+
+    @property
+    def nearest(self) -> tuple[str | None, str] | None:
+        """If a search with a limit confirmed nothing, the nearest arm on each of its two sides.
+
+        The first is the least leaky within the budget. The second is the most useful within the
+        limit, or if there is none, the least leaky of all.
+        """
+        search = self.results.frontier
+        if not (search and search.max_auc) or self.results.chosen:
+            return None
+        most = max(arm.models or 0 for arm in search.candidates.values())
+        arms = {name: arm for name, arm in search.candidates.items() if arm.models == most}
+        leaks = {name: arm.leak.value for name, arm in arms.items() if arm.leak}
+        if search.choice in leaks and search.choice in self.results.measured:
+            leaks[search.choice] = highest_auc(self.results, search.choice).value
+        if not leaks:
+            return None
+        cheap = (name for name in leaks if arms[name].largest_cost <= search.budget)
+        safe = (name for name in leaks if leaks[name] <= search.max_auc)
+        least_leaky = min(leaks, key=leaks.__getitem__)
+        return (
+            min(cheap, key=leaks.__getitem__, default=None),
+            min(safe, key=lambda name: arms[name].largest_cost, default=least_leaky),
+        )
+
     def is_useful(self, name: str) -> bool:
         """Whether nothing casts doubt on an arm's having learned."""
         return self.learning.get(name, Learning.SHOWN) is Learning.SHOWN
@@ -365,12 +408,21 @@ def beats_guessing(rates: Rates) -> bool:
 
 
 def confirmed_choice(results: Results) -> str | None:
-    """A search's choice, if fresh models leak clearly less, at an estimated cost within budget."""
+    """A search's choice, if fresh models leak little enough and are not clearly over budget."""
     choice = results.frontier.choice if results.frontier else None
-    if not (choice and _is_compared(results, choice)):
+    if not (choice and _was_tried_again(results, choice)):
         return None
     is_blind = _blindness(results, [results.baseline, choice])
     return None if is_blind or _shortfalls(results) else choice
+
+
+def highest_auc(results: Results, name: str) -> Interval:
+    """The AUC that a search holds to its limit: an arm's highest on any group that it minds."""
+    arm = results.arms[name]
+    rates = [arm.worst[group] for group in judged_groups(arm.worst)]
+    if results.frontier and results.frontier.worst_group:
+        rates += arm.subgroups.values()
+    return max((each.auc for each in rates), key=lambda auc: auc.value)
 
 
 def deciding_change(results: Results, choice: str) -> Interval:
@@ -466,8 +518,10 @@ def _judge_search(results: Results, choice: str | None) -> tuple[Outcome, str | 
     baseline = first_with_role(results.arms, Role.BASELINE)
     if baseline and results.arms[baseline].error:
         return Outcome.BASELINE_FAILED, None, None
-    if not (choice and _is_compared(results, choice)):
+    if not (choice and _was_tried_again(results, choice)):
         return Outcome.NOTHING_FITS, baseline, None
+    if choice == baseline:
+        baseline = None
     if not results.chosen:
         return Outcome.UNCONFIRMED, choice, baseline
     return Outcome.COST_UNSETTLED if _unsettled(results) else Outcome.CONFIRMED, choice, baseline
@@ -581,6 +635,10 @@ def _is_compared(results: Results, name: str) -> bool:
     return results.baseline in results.comparisons.get(name, {})
 
 
+def _was_tried_again(results: Results, choice: str) -> bool:
+    return choice == results.baseline or _is_compared(results, choice)
+
+
 def _compare(results: Results, name: str, other: str) -> Comparison:
     difference = results.comparisons[name][other]
     groups = results.headline.group, *judged_groups(difference.leakage)
@@ -656,14 +714,14 @@ def _costs(results: Results, name: str) -> list[Cost]:
         after = results.arms[name].utility.get(key)
         change = results.comparisons[name][baseline].utility.get(key)
         if not (before and after):
-            costs.append(Cost(key, change, 0, 0))
+            costs.append(Cost(key, change, 0, 0, 0))
         elif key.endswith(ERRORS):
             start = max(before.value, 1e-30)
-            at_most = change.high / start if change else 0
-            costs.append(Cost(key, change, after.value / start - 1, at_most))
+            ends = (change.high / start, change.low / start) if change else (0, 0)
+            costs.append(Cost(key, change, after.value / start - 1, *ends))
         else:
-            at_most = -change.low if change else 0
-            costs.append(Cost(key, change, before.value - after.value, at_most))
+            ends = (-change.low, -change.high) if change else (0, 0)
+            costs.append(Cost(key, change, before.value - after.value, *ends))
     return costs
 
 
@@ -677,15 +735,21 @@ def _unsettled(results: Results) -> list[Cost]:
 def _shortfalls(results: Results) -> list[Shortfall]:
     search = results.frontier
     assert search and search.choice and results.baseline
-    leakage = results.comparisons[search.choice][results.baseline].leakage
-    costs = _costs(results, search.choice)
+    choice = search.choice
+    costs = [] if choice == results.baseline else _costs(results, choice)
     applies = {
-        Shortfall.LEARNING: results.arms[search.choice].learned is False,
-        Shortfall.COST: any(cost.estimate > search.budget for cost in costs),
-        Shortfall.NO_CLEAR_FALL: direction(deciding_change(results, search.choice)) >= 0,
-        Shortfall.ROSE_ELSEWHERE: any(leakage[g].auc.low > 0 for g in judged_groups(leakage)),
+        Shortfall.LEARNING: results.arms[choice].learned is False,
+        Shortfall.COST: any(cost.at_least > search.budget for cost in costs),
     }
-    return [shortfall for shortfall in Shortfall if applies[shortfall]]
+    if search.max_auc:
+        applies[Shortfall.OVER_THE_LIMIT] = highest_auc(results, choice).value > search.max_auc
+    else:
+        leakage = results.comparisons[choice][results.baseline].leakage
+        applies |= {
+            Shortfall.NO_CLEAR_FALL: direction(deciding_change(results, choice)) >= 0,
+            Shortfall.ROSE_ELSEWHERE: any(leakage[g].auc.low > 0 for g in judged_groups(leakage)),
+        }
+    return [shortfall for shortfall in Shortfall if applies.get(shortfall)]
 
 
 def _learning(results: Results, arm: ArmResult) -> Learning | None:

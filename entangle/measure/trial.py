@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from entangle.stats.intervals import Estimate
 from entangle.store.blocks import Store
 from entangle.store.executor import Executor
 from entangle.tasks.readings import Read
+from entangle.tasks.utility import UNSEEN, Sample, estimates
 
 
 class Trial:
@@ -94,7 +96,12 @@ class Trial:
             is_forgotten=plan.splits.is_forgotten if plan.splits.forgotten else None,
         )
         sample = plan.readings.constant(self.auditor)
-        constant = plan.task.utility({"test": sample}) if sample else {}
+        samples = {"test": sample} if sample else {}
+        measured = [name for name in arms if not arms[name].error]
+        if sample and measured and plan.budget is not None:
+            unseen = plan.readings.constant(self.auditor, self.unseen(measured[0]))
+            samples[UNSEEN] = cast(Sample, unseen)
+        constant = plan.task.utility(samples)
         return Evidence(
             data, audit, records, self.auditor, arms, self.observe, plan.judged, constant
         )
@@ -129,11 +136,7 @@ class Trial:
     ) -> tuple[dict[str, ArmResult], dict[str, dict[str, Estimate]]]:
         """Trains some arms, and measures utility alone. With no attack, two models are enough."""
         plan = self._plan
-        goals = {
-            name: plan.clean_queries.get(name)
-            or plan.readings.utility_stages(plan.arms[name].model)
-            for name in names
-        }
+        goals = {name: self._utility_stages(name) for name in names}
         self.executor.complete([(name, stage) for name in goals for stage in goals[name]])
         described = {name: self._describe(plan.arms[name], goals[name]) for name in goals}
         utility = {
@@ -142,6 +145,18 @@ class Trial:
             if not described[name].error
         }
         return described, utility
+
+    def unseen(self, name: str) -> Sample:
+        """Returns what a trained arm's models gave on the records that they did not train on."""
+        read = self._joined(self._utility_stages(name))
+        clean = name in self._plan.clean_queries
+        return self._plan.readings.unseen(
+            read, self.auditor, selecting=self._selecting, clean=clean
+        )
+
+    def _utility_stages(self, name: str) -> list[Stage]:
+        plan = self._plan
+        return plan.clean_queries.get(name) or plan.readings.utility_stages(plan.arms[name].model)
 
     def _auditor_of_reference(self, models: range) -> Auditor | None:
         assignment = self._plan.assignment
@@ -199,7 +214,7 @@ class Trial:
         return ArmResult(
             role=settings.role,
             settings=settings.used,
-            checkpoints=f"store/{arm.model.key}" if arm.recipe else None,
+            checkpoints=f"store/{arm.model.key}" if arm.has_weights else None,
             signals=f"store/{self._plan.readings.stages(arm.model)[0].key}",
             cost_epochs=passes if arm.recipe else None,
             forgetting_epochs=sum(later) if arm.recipe and later else None,
@@ -229,7 +244,11 @@ class Trial:
         return {name: v for stage in stages for name, v in self.executor.results(stage).items()}
 
     def _utility(self, read: Read, *, clean: bool) -> dict[str, Estimate]:
-        selecting = self._plan.utilities if self._selecting else []
-        figures = self._plan.readings.utility(read, self.auditor, selecting, clean=clean)
+        readings = self._plan.readings
+        figures = readings.utility(read, self.auditor, clean=clean)
+        if self._plan.budget is not None:
+            unseen = readings.unseen(read, self.auditor, selecting=self._selecting, clean=clean)
+            wanted = self._plan.utilities if self._selecting else readings.task.utilities
+            figures |= estimates(UNSEEN, unseen, wanted)
         prefix = CLEAN if clean else ""
         return {prefix + name: estimate for name, estimate in figures.items()}

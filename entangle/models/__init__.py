@@ -10,6 +10,7 @@ import flax.linen as nn
 
 from entangle.models.airbench import Airbench
 from entangle.models.bert import BERT
+from entangle.models.boosted_trees import BoostedTrees
 from entangle.models.classifiers import CNN, MLP, ResNet18, ViT
 from entangle.models.decoders import GPT2, Llama
 from entangle.models.vision import ImageNetResNet, ImageNetViT
@@ -23,8 +24,9 @@ MODELS: dict[str, type[nn.Module]] = {
     "gpt2": GPT2,
     "bert": BERT,
 }
-#: Those, and the families whose sizes only a pretrained model's files give.
+#: Those, the families whose sizes only a pretrained model's files give, and what boosting fits.
 ALL_MODELS: dict[str, Any] = MODELS | {
+    "boosted_trees": BoostedTrees,
     "llama": Llama,
     "imagenet_resnet": ImageNetResNet,
     "imagenet_vit": ImageNetViT,

@@ -219,6 +219,16 @@ def build(model: ModelFields, task: Task, *, by_name: bool = False) -> Architect
     return Architecture(network, shapes, identity, activations, start, source)
 
 
+def of(module: nn.Module, task: Task) -> Architecture:
+    """Returns that of a built-in module whose fields are all given."""
+    network = _built_in(module, None)
+    inputs = task.dataset.inputs[:2]
+    shapes = jax.eval_shape(network.init, jax.random.key(0), inputs)
+    fields = (f.name for f in dataclasses.fields(module) if f.name not in ("parent", "name"))
+    identity = {"module": type(module).__name__} | {key: getattr(module, key) for key in fields}
+    return Architecture(network, shapes, identity, _activations(network, shapes, inputs))
+
+
 def _options(choice: ModelChoice, model: ModelFields) -> Json:
     """Adds the config's value for each of the module's fields that the data leaves free."""
     fields = {field.name for field in dataclasses.fields(ALL_MODELS[choice.name])}

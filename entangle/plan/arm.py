@@ -4,6 +4,7 @@ import abc
 import dataclasses
 from typing import NamedTuple
 
+import flax.linen as nn
 import numpy as np
 
 from entangle import procedures
@@ -67,9 +68,14 @@ class Arm:
 
     @property
     def recipe(self) -> Recipe | None:
-        """How its last training goes, unless an outside estimator does that."""
+        """How its last training goes, if that is a network's."""
         procedure = self.model.procedure
         return procedure.recipe if isinstance(procedure, procedures.Training) else None
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether its models are kept, as those of all but an outside estimator are."""
+        return self.model.holds_weights
 
     @property
     def ranking(self) -> Stage | None:
@@ -91,6 +97,10 @@ class Method(abc.ABC):
 
     def start_of(self, arm: ArmSettings) -> str | None:
         """Names the arm whose models take the place of the base models, if any."""
+        return None
+
+    def module(self, arm: ArmSettings, shared: BaseModel) -> nn.Module | None:
+        """Returns the built-in module that it fits, if the config's `model` has no say in that."""
         return None
 
     @abc.abstractmethod

@@ -10,8 +10,9 @@ import optax
 
 from entangle import procedures
 from entangle.components import Component, Trait
-from entangle.defenses import DEFENSES, Defense
+from entangle.defenses import DEFENSES, Defense, accounting
 from entangle.defenses.base import Ensemble, TrainingRun
+from entangle.defenses.dpsgd import DEFAULT_EPSILON, DPSGD
 from entangle.engine.stages import Data, Stage, Workload
 from entangle.engine.train import Recipe, named_optimizer
 from entangle.errors import NotApplicableError, UsageError, running_users_code
@@ -233,8 +234,11 @@ class BaseModel:
         self._require_traits(arm, f"the procedure {arm.procedure}", kind(), {})
         return components.of_method(arm, kind)
 
-    def defended(self, arm: ArmSettings, data: str) -> Defended:
-        """Returns the arm's training with its defense, on the `"members"` or the `"reference"`."""
+    def defended(self, arm: ArmSettings, data: str, *, calibrates: bool = False) -> Defended:
+        """Returns the arm's training with its defense, on the `"members"` or the `"reference"`.
+
+        With `calibrates`, an ε also pays for a calibration after it.
+        """
         name, defense = components.defense_of(arm, self.task.default_defense)
         self._require_traits(arm, f"the defense {name}", defense, DEFENSES)
         defense = defense.replace(example_loss=self.task.example_loss)
@@ -253,7 +257,10 @@ class BaseModel:
             )
         if self.counts.noisy:
             recipe = recipe.replace(sizes=self.counts.noisy[:2])
-        run = self._run(recipe)
+        run = self.run_of(recipe)
+        if calibrates and isinstance(defense, DPSGD):
+            noise = accounting.calibration_noise(defense.epsilon or DEFAULT_EPSILON, defense.delta)
+            run = run._replace(calibration_noise=noise)
         _in_arm(arm, name, lambda: defense.check(run))
         defense = _in_arm(arm, name, lambda: defense.calibrated(run))
         guarantee = _in_arm(arm, name, lambda: defense.guarantee(run))
@@ -273,17 +280,21 @@ class BaseModel:
         if teacher.folds is None:
             base = self.untreated if self.before else self.trained
             return {"teacher": Stage("teacher", procedures.LabelReference(), {"base": base})}
+        return {"teacher": self.labeled_by_folds(recipe, teacher.folds)}
+
+    def labeled_by_folds(self, recipe: Recipe, folds: int) -> Stage:
+        """Returns the stage that gives each member the logits of a model that never saw it."""
         people = self.workload.data.people
         most = 1 if people is None else people.shape[1]
-        if most > 1 and self.counts.members * (1 - 1 / teacher.folds) < 4 * most:
+        if most > 1 and self.counts.members * (1 - 1 / folds) < 4 * most:
             raise UsageError(
                 f"One person has {most:,} rows, too many of a model's {self.counts.members:,} to "
                 "keep out of a teacher's folds. Keep fewer rows of each person."
             )
-        by_folds = procedures.LabelByFolds(recipe, teacher.folds)
-        return {"teacher": Stage("teacher", by_folds, {"initial": self.initial})}
+        return Stage("teacher", procedures.LabelByFolds(recipe, folds), {"initial": self.initial})
 
-    def _run(self, recipe: Recipe) -> TrainingRun:
+    def run_of(self, recipe: Recipe) -> TrainingRun:
+        """Describes a training by a recipe."""
         records = max(self.counts.known if recipe.on_reference else self.counts.members, 1)
         table = self.workload.data.people
         pool = self.workload.data.eligible

@@ -32,7 +32,7 @@ from entangle.store import legacy, programs
 from entangle.store.blocks import Store
 from entangle.tasks import Task
 from entangle.tasks.readings import Readings
-from entangle.tasks.utility import Utility
+from entangle.tasks.utility import UNSEEN, Utility
 from entangle.types import Source
 
 
@@ -120,8 +120,9 @@ class Plan:
 
     @property
     def judged(self) -> list[Utility]:
-        """`utilities`, under the names of their figures on the test set."""
-        records = f"{CLEAN}test" if self.clean_queries else "test"
+        """`utilities`, under the names of their figures: on the test set, unless it is a search."""
+        records = "test" if self.budget is None else UNSEEN
+        records = CLEAN + records if self.clean_queries else records
         return [utility.on(records) for utility in self.utilities]
 
     @property
@@ -210,8 +211,10 @@ class Plan:
         return chosen, skipped | self.readings.skipped
 
     def has_networks(self, names: Iterable[str]) -> bool:
-        """Whether any of these arms is a JAX model, which has weights to inspect."""
-        return any(self.arms[name].recipe for name in names)
+        """Whether any of these arms is a network that the base model's weights can tell about."""
+        # A search that chooses its baseline is not about the base model.
+        is_about_it = self.budget is None or self.baseline is not None
+        return is_about_it and any(self.arms[name].recipe for name in names)
 
     def stages_of(self, name: str) -> list[Stage]:
         """Lists the stages that give an arm's figures, apart from any without canaries."""

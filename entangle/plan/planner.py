@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from entangle import procedures
 from entangle.engine.stages import Data, Stage, digest
 from entangle.errors import UsageError, choose
-from entangle.plan import architecture, estimators
+from entangle.learners.libraries import Boosting, Linear
+from entangle.plan import architecture, estimators, learners
 from entangle.plan.architecture import Architecture
 from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel, Counts, Start
@@ -53,6 +54,10 @@ METHODS: dict[str, Method] = {
     "spectral": Spectral(),
     "remove": Reset(to_zero=True),
     "prune": Reset(to_zero=True, lowest=True, score="learnability"),
+    "linear": learners.FromLibrary(Linear),
+    "boosting": learners.FromLibrary(Boosting),
+    "private_boosting": learners.PrivateBoosting(),
+    "calibrated": learners.Calibrated(),
 }
 
 
@@ -94,7 +99,12 @@ class Planner:
         if not isinstance(settings.procedure, str):
             return OutsideEstimator().plan(settings, _for_arm(settings, self.shared))
         method = choose(f"procedure of arms.{settings.series}", settings.procedure, self._methods)
-        own = own_architecture(settings, self._task)
+        module = method.module(settings, self.shared)
+        own = (
+            architecture.of(module, self._task)
+            if module
+            else own_architecture(settings, self._task)
+        )
         base_model = _for_arm(settings, self._base_model(own) if own else self.shared)
         start = method.start_of(settings)
         if start is not None:

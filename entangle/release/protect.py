@@ -229,8 +229,8 @@ def _require_usable(arm: Arm, roles: Roles) -> None:
     name = arm.settings.name
     if arm.recipe is None:
         raise UsageError(
-            f"The arm {name} is an outside estimator, and protect writes only Flax models. "
-            "Audit it in a study, and then entangle.ship returns it fitted."
+            f"The arm {name} is an outside estimator or a model for tables, and protect trains "
+            "only networks. Audit it in a study, and then ship it."
         )
     scored = training.sets_scored(arm)
     if not roles.members.size and ("members" in scored or not arm.recipe.on_reference):

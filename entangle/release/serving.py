@@ -331,11 +331,11 @@ def write(folder: Path, task: "Task", arm: "Arm", variables: Variables | None) -
     module = None
     estimator = None
     masking = None
-    if variables is None or arm.recipe is None:
+    if variables is None:
         estimator = EstimatorDescription.of(cast("FitEstimator", arm.model.procedure), data.pool[1])
     else:
         network = arm.base_model.architecture.network
-        defense = arm.recipe.defense
+        defense = arm.recipe.defense if arm.recipe else Defense()
         module = ModuleDescription.of(network, arm.settings, variables, task.encoder)
         if defense.masks_outputs:
             masking = OutputDefense.of(defense)

@@ -123,7 +123,7 @@ def _audit(
     say("Auditing it, with the study's models as shadows.")
     responses, shadows = study.shadows.beside(model, rows, reading=reading)
     of_weights = {}
-    if arm.recipe:
+    if arm.has_weights:
         of_weights = one_model.read_weights(
             arm.model.workload, None, model["variables"], records.examples, shadows
         )

@@ -351,7 +351,7 @@ def locate(
             place, config, flags, data=data, arm=arm, changeable=_OF_ITS_FIGURES
         )
         settings = study.plan.settings
-        if study.arm.recipe is None:
+        if not study.arm.has_weights:
             raise UsageError(f"The arm {study.arm.settings.name} has no networks. Name another.")
     elif arm or data is not None:
         raise UsageError("An arm and a study's data serve only with --shadows=WORKDIR. Pass that.")

@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 from entangle.measure.assessment import Assessment, Learning, Outcome, direction
 from entangle.messages import counted
-from entangle.report import cautions, sweeps, verdict, wording
+from entangle.report import cautions, search, sweeps, verdict, wording
 from entangle.report.additions import Additions
 from entangle.results import CANARIES, RECORDS
 
 _PLANTED = "planted test records"
-_CHOSEN = (
-    "A search chose it, and a second test on newly trained models confirmed that it leaks less "
-    "than {baseline}"
-)
+_CHOSEN = "A search chose it, and in a second test, newly trained models were confirmed to {demand}"
 #: For each outcome, what to do and why.
 _ADVICE = {
     Outcome.CONFIRMED: ("Use {arm}.", _CHOSEN + ", at a cost within the limit of {budget}."),
@@ -23,12 +20,12 @@ _ADVICE = {
     ),
     Outcome.UNCONFIRMED: (
         "No defense can be recommended: nothing was confirmed.",
-        "A search picked {arm}, but a second test on newly trained models did not confirm that it "
-        "is useful, leaks less than {baseline}, and costs at most {budget}.",
+        "A search picked {arm}, but a second test on newly trained models did not confirm it to be "
+        "useful, to {demand}, and to cost at most {budget}.",
     ),
     Outcome.NOTHING_FITS: (
         "No defense can be recommended: nothing fits the limit on cost.",
-        "No method was shown to be useful, to leak less than {arm}, and to cost at most {budget}. "
+        "No method was shown to be useful, to {demand}, and to cost at most {budget}. "
         "Allow a higher cost, or try other defenses.",
     ),
     Outcome.BASELINE_FAILED: (
@@ -119,6 +116,9 @@ def _usual(assessment: Assessment, additions: Additions) -> Advice:
     words = _words(assessment)
     action = action.format(**words)
     reasons = [reason.format(**words)] if reason else []
+    if not assessment.blindness:
+        reasons += search.more_records(assessment)
+        reasons += search.yardstick(assessment.results) + search.nearest(assessment)
     reasons += verdict.blindness(assessment.outcome, assessment.blindness, assessment.results)
     reasons += _disagreements(assessment, additions)
     if outcome in _ALONE and len(assessment.results.arms) > 1:
@@ -160,10 +160,9 @@ def _words(assessment: Assessment) -> dict[str, str]:
     words["subject"] = "the model" if len(results.arms) == 1 else f"the model with {arm}"
     words["where"] = f" on {_PLANTED}" if results.headline.group == CANARIES else ""
     if results.frontier:
-        budget = wording.utility(results).measure.cost(results.frontier.budget)
-        measures = wording.listing([each.measure.name for each in wording.utilities(results)])
-        words["budget"] = f"{budget} of {measures}"
-        words["at_most"] = verdict.unsettled_costs(assessment)
+        words["budget"] = search.budget(results)
+        words["demand"] = search.demand(results, words.get("baseline", arm))
+        words["at_most"] = search.unsettled_costs(assessment)
     return words
 
 

@@ -105,6 +105,7 @@ def render(
             "tradeoff": plots.tradeoff(results, additions),
             "rewinding": plots.rewinding(results, leakage, additions),
             "frontier": plots.frontier(results),
+            "reliability": plots.reliability(results),
             "noise": plots.noise(results),
             "scores": plots.scores(findings),
             "training": training.plot(findings, assessment.arm),

@@ -237,6 +237,8 @@ def frontier(results: Results) -> Plot | None:
             lowest = points[name][1]
     axes.step(*zip(*edge, strict=True), where="post", color="#888888", lw=1, zorder=0)
     axes.axvline(100 * search.budget, color="#333333", ls=":", label="budget")
+    if search.max_auc:
+        axes.axhline(100 * search.max_auc, color="#333333", ls="--", lw=0.8, label="limit")
     if search.choice:
         color = canvas.ROLE_COLORS[Role.CANDIDATE]
         axes.plot(*points[search.choice], "o", ms=12, mfc="none", color=color, label="the choice")
@@ -245,6 +247,24 @@ def frontier(results: Results) -> Plot | None:
         ylabel=f"leakage: {wording.search_leakage(results)} (%)",
     )
     axes.set_xlim(right=min(axes.get_xlim()[1], max(500 * search.budget, 15)))
+    return plot
+
+
+def reliability(results: Results) -> Plot | None:
+    """How often the probabilities of a search's baseline and choice came true."""
+    by_arm = results.frontier.reliability if results.frontier else {}
+    if not by_arm:
+        return None
+    plot = Plot()
+    (axes,) = plot.axes
+    styles = canvas.arm_styles(results)
+    for name, each in by_arm.items():
+        predicted = [100 * chance for chance in each.predicted]
+        canvas.band(axes, predicted, canvas.unpack(each.observed), label=name, **styles[name])
+    ends = axes.get_xlim()
+    axes.plot(ends, ends, ":", color="#888888", label="perfect")
+    whose = "the predicted class" if each.of_class is None else wording.quoted(each.of_class)
+    axes.set(xlabel=f"probability of {whose} (%)", ylabel="how often it came true (%)")
     return plot
 
 

@@ -6,7 +6,7 @@ data, so none of them is printed, and it names no person and no record.
 
 from entangle.measure.assessment import Assessment, assess
 from entangle.messages import counted
-from entangle.report import advice, cautions, page, wording
+from entangle.report import advice, cautions, page, search, wording
 from entangle.report.additions import Additions
 from entangle.report.wording import Table
 from entangle.results import (
@@ -22,6 +22,14 @@ from entangle.results import (
 from entangle.stats.intervals import Interval
 from entangle.types import Json
 
+_PROCEDURES = {
+    "estimator": "is a model from another library",
+    "spectral": "keeps only the broadest patterns that the model has learned",
+    "linear": "adds up a fixed weight for each column",
+    "boosting": "adds up many small decision trees",
+    "private_boosting": "adds up many random decision trees, with noise that hides any one person",
+}
+
 
 def render(results: Results, provenance: Json, additions: Additions) -> str:
     """The summary as a page of HTML. `provenance` is the content of `config.json`."""
@@ -36,7 +44,7 @@ def render(results: Results, provenance: Json, additions: Additions) -> str:
         tested=_tested(assessment, config.get("data", {}).get("label"), additions),
         proven=_proven(assessment),
         exposed=_exposed(assessment, additions) if assessment.arm else [],
-        cost=_cost(assessment),
+        cost=[*_cost(assessment), *search.good_for(assessment)],
         quality=_quality(assessment),
         seed=config.get("seed"),
         versions=provenance["versions"],
@@ -78,12 +86,9 @@ def _tested(assessment: Assessment, label: str | int | None, additions: Addition
 
 def _does(arm: ArmResult, additions: Additions) -> str:
     """What an arm does, as far as its settings tell."""
-    if arm.procedure == "estimator":
-        return "is a model from another library"
-    if arm.procedure and arm.procedure in additions.procedures:
-        return additions.procedures[arm.procedure]
-    if arm.procedure == "spectral":
-        return "keeps only the broadest patterns that the model has learned"
+    described = {**_PROCEDURES, **additions.procedures}
+    if arm.procedure and arm.procedure in described:
+        return described[arm.procedure]
     if arm.rate:
         change = "resets" if arm.rewinds else "removes"
         return f"{change} {wording.share(arm.rate)} of the numbers that the model has learned"
@@ -239,6 +244,8 @@ def _times(assessment: Assessment, shares: dict[str, Interval]) -> str:
 def _cost(assessment: Assessment) -> list[str]:
     """Sentences on how the judged arm differs from the baseline in quality and in training."""
     results = assessment.results
+    if results.chosen and results.chosen == results.baseline:
+        return ["No method that the search tried was more useful, so there is no cost."]
     if not (assessment.arm and assessment.baseline):
         return ["This audit judged no defense, so it gives no cost."]
     utility = wording.utility(results)

@@ -111,16 +111,20 @@ def by_attack(results: Results, group: str, metric: str) -> Table:
 
 def utility(results: Results) -> Table:
     """Every measure of utility, for each single arm and for a constant prediction."""
-    prefix = CLEAN if wording.utility(results).is_clean else ""
-    measures = {key: wording.Utility(key).measure for key in results.constant}
+    judged = wording.utility(results)
+    prefix = CLEAN if judged.is_clean else ""
+    records = judged.as_audited.key.partition("_")[0]
+    keys = (key for key in results.constant if key.startswith(records))
+    measures = {key: wording.Utility(key).measure for key in keys}
     rows = [
-        [name, *(measure.value(arm.utility[prefix + key]) for key, measure in measures.items())]
+        [name, *(measure.value(arm.utility.get(prefix + key)) for key, measure in measures.items())]
         for name, arm in results.singles.items()
     ]
     constants = (measure.value(results.constant[key]) for key, measure in measures.items())
     rows.append(["a constant prediction", *constants])
     header = [measure.labeled(measure.name) for measure in measures.values()]
-    return Table(["on the test set", *header], rows if measures and results.singles else [])
+    title = "on the test set" if records == "test" else "on all unseen records"
+    return Table([title, *header], rows if measures and results.singles else [])
 
 
 def subgroups(results: Results) -> list[Table]:

@@ -14,7 +14,7 @@ from entangle.measure.assessment import (
     direction,
     judge_protection,
 )
-from entangle.report import cautions, sweeps, wording
+from entangle.report import cautions, search, sweeps, wording
 from entangle.report.additions import NONE, Additions
 from entangle.results import (
     AUC,
@@ -267,61 +267,68 @@ def _best(assessment: Assessment, best: str) -> str:
     return text
 
 
-def _of_search(assessment: Assessment, search: Search) -> list[str]:
+def _of_search(assessment: Assessment, searched: Search) -> list[str]:
     results = assessment.results
     choice = assessment.arm
-    budget = f"the budget of {wording.utility(results).measure.cost(search.budget)}"
+    budget = f"the budget of {wording.utility(results).measure.cost(searched.budget)}"
     baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
     if assessment.outcome is Outcome.BASELINE_FAILED:
         return [f"The search compared nothing, since its baseline, the arm {baseline}, failed."]
+    context = [*search.yardstick(results), *search.nearest(assessment)]
     if assessment.outcome is Outcome.NOTHING_FITS or not (choice and baseline):
         is_defended = baseline and not results.arms[baseline].is_undefended
+        leaks = f"leaks less than {f'the arm {baseline}' if is_defended else 'no defense'}"
+        if searched.max_auc:
+            leaks = f"keeps the AUC to {wording.share(searched.max_auc)}"
         return [
-            f"Nothing fits {budget}: no arm that learned something, and leaks less than "
-            f"{f'the arm {baseline}' if is_defended else 'no defense'}, was safely within it."
+            f"Nothing fits {budget}: no arm that learned something, and {leaks}, was within it.",
+            *context,
         ]
-    figures = _on_fresh_models(assessment, search, choice, baseline)
+    figures = [_on_fresh_models(assessment, searched, choice, baseline), *context]
     if assessment.outcome is Outcome.CONFIRMED:
-        return [f"Within {budget}, ship {choice}.", figures]
+        return [f"Within {budget}, ship {choice}.", *figures, *search.good_for(assessment)]
     if assessment.outcome is Outcome.COST_UNSETTLED:
         return [
             f"To leak less, ship {choice}. Whether it keeps {budget} is not settled: it could "
-            f"cost up to {unsettled_costs(assessment)}.",
-            figures,
+            f"cost up to {search.unsettled_costs(assessment)}.",
+            *search.more_records(assessment),
+            *figures,
+            *search.good_for(assessment),
         ]
     opening = f"Nothing was confirmed within {budget}. The search picked {choice}"
     if not assessment.is_useful(choice):
         opening += f", which then {LEARNING[assessment.learning[choice]]}"
-    deciding = wording.points(deciding_change(results, choice))
     reasons = {
         Shortfall.LEARNING: "On the pool's unseen records, it did not clearly beat a constant.",
-        Shortfall.COST: "Its estimated cost is above the budget.",
-        Shortfall.NO_CLEAR_FALL: f"The highest AUC did not clearly fall: {deciding} points.",
+        Shortfall.COST: "Its cost is clearly above the budget.",
+        Shortfall.OVER_THE_LIMIT: "Its highest AUC is above frontier.max_auc.",
         Shortfall.ROSE_ELSEWHERE: "On one group of records, the AUC clearly rose.",
     }
-    return [f"{opening}.", figures, *(reasons[shortfall] for shortfall in assessment.shortfalls)]
+    if choice != baseline:
+        deciding = wording.points(deciding_change(results, choice))
+        reasons[Shortfall.NO_CLEAR_FALL] = (
+            f"The highest AUC did not clearly fall: {deciding} points."
+        )
+    first, *rest = figures
+    return [f"{opening}.", first, *(reasons[each] for each in assessment.shortfalls), *rest]
 
 
-def unsettled_costs(assessment: Assessment) -> str:
-    """The most that a search's choice could cost, such as `11.8 points of AUROC`."""
-    measures = ((wording.Utility(c.utility).measure, c.at_most) for c in assessment.unsettled)
-    return wording.listing(
-        [f"{measure.cost(most)} of {measure.name}" for measure, most in measures]
-    )
-
-
-def _on_fresh_models(assessment: Assessment, search: Search, choice: str, baseline: str) -> str:
+def _on_fresh_models(assessment: Assessment, searched: Search, choice: str, baseline: str) -> str:
     results = assessment.results
-    arms = results.arms[baseline], results.arms[choice]
-    moves = []
-    for group in (RECORDS, CANARIES) if results.data.canaries else (RECORDS,):
-        before, after = (arm.worst[group].auc.value for arm in arms)
-        moves.append(f"from {before:.1%} to {after:.1%} on {wording.GROUPS[group].name}")
-    if search.worst_group and arms[0].subgroups:
-        before, after = (max(rates.auc.value for rates in arm.subgroups.values()) for arm in arms)
-        moves.append(f"from {before:.1%} to {after:.1%} in the most exposed group")
-    cost = _cost(assessment, choice)
-    return f"On fresh models the worst-case AUC went {wording.listing(moves)}, and {cost}."
+    arms = [results.arms[name] for name in dict.fromkeys([baseline, choice])]
+    aucs = {
+        f"on {wording.GROUPS[group].name}": [arm.worst[group].auc.value for arm in arms]
+        for group in ((RECORDS, CANARIES) if results.data.canaries else (RECORDS,))
+    }
+    if searched.worst_group and arms[0].subgroups:
+        highest = [max(rates.auc.value for rates in arm.subgroups.values()) for arm in arms]
+        aucs["in the most exposed group"] = highest
+    opening = "On fresh models the worst-case AUC"
+    if choice == baseline:
+        values = [f"{auc:.1%} {where}" for where, (auc,) in aucs.items()]
+        return f"{opening} is {wording.listing(values)}."
+    moves = [f"from {old:.1%} to {new:.1%} {where}" for where, (old, new) in aucs.items()]
+    return f"{opening} went {wording.listing(moves)}, and {_cost(assessment, choice)}."
 
 
 def _of_one_arm(assessment: Assessment) -> str:

@@ -27,6 +27,8 @@ def arm(procedure: object, **settings: object) -> ConfigDict:
         procedure: `"base"` trains with no defense, and `"scratch"` trains with one. `"rewind"`,
             `"remove"` and `"prune"` reset some of the base model's weights, and then fine-tune.
             `"spectral"` rewinds along directions of the layers' inputs instead.
+            `"linear"`, `"boosting"` and `"private_boosting"` are calibrated models for tables, and
+            `"calibrated"` is `"scratch"` with a calibration after it.
             `"federated"` trains across clients, and `"continual"` goes on to later tasks.
             `"del"` resets and trains the neurons that matter most to the records to forget.
             Or pass an estimator: any object with `fit`, and `predict_proba` or `predict`.

@@ -378,7 +378,7 @@ class AuditFields(Section):
         TEXT,
         "The measure that verdicts and budgets use: `accuracy`, `balanced_accuracy`, `auroc` or "
         "`log_loss`; for a regression `rmse` or `r2`; for texts `perplexity` or `accuracy`. By "
-        "default it is the first.",
+        "default it is the first. `strict` holds both `auroc` and `log_loss`, or `rmse`.",
     )
     shadows = Field[int | None](None, COUNT, "The shadow models for each target, by default all.")
     resamples = Field(
@@ -418,7 +418,14 @@ class FrontierFields(Section):
         None,
         Rule(float, "from 0 to 100 points", lambda x: 0 <= x <= 100),
         "If set, a search picks the least leaky arm that loses at most so much utility: "
-        "percentage points, or for log loss and RMSE, percent of the baseline's.",
+        "percentage points, or for log loss and RMSE, percent of the baseline's. If no arm is "
+        "the baseline, the most useful one is.",
+    )
+    max_auc = Field[float | None](
+        None,
+        Rule(float, "from 50 to 100 points", lambda x: 50 <= x <= 100),
+        "The highest AUC that a search's choice may have, in points. By default it must leak "
+        "clearly less than the baseline.",
     )
     goal = Field(
         "average",

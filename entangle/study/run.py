@@ -17,7 +17,7 @@ from entangle.engine import devices, hosts
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage
 from entangle.errors import UsageError
-from entangle.measure import assessment, pooling, training_curves
+from entangle.measure import assessment, pooling, reliability, training_curves
 from entangle.measure.findings import Findings, measure
 from entangle.measure.trial import Trial
 from entangle.messages import counted
@@ -237,7 +237,8 @@ def _consistent_findings(plan: Plan, store: Store, fleet: Fleet) -> Findings:
     while True:
         dropped = store.dropped()
         if plan.budget is None:
-            findings = _audit(plan, store, fleet, plan.models, list(plan.arms))
+            trial = Trial(plan, store, fleet, plan.models, selecting=False)
+            findings = _audit(plan, store, fleet, trial, list(plan.arms), {})
             findings = scenarios.conclude(findings, plan)
         else:
             findings = _search(plan, store, fleet)
@@ -247,27 +248,39 @@ def _consistent_findings(plan: Plan, store: Store, fleet: Fleet) -> Findings:
 
 def _search(plan: Plan, store: Store, fleet: Fleet) -> Findings:
     count = len(plan.models)
-    baseline = cast(str, plan.baseline)
     trial_on = functools.partial(Trial, plan, store, fleet, selecting=True)
-    searched = search.search(trial_on, list(plan.arms), baseline, count, search.Goal.of(plan))
-    names = [baseline, searched.choice] if searched.choice else [baseline]
+    goal = search.Goal.of(plan)
+    searched, baseline = search.search(trial_on, list(plan.arms), plan.baseline, count, goal)
     say(f"Confirming {searched.choice or 'that nothing fits'} on {count} fresh models.")
-    findings = _audit(plan, store, fleet, range(count, 2 * count), names)
-    arms = dict(findings.results.arms)
-    if searched.choice and arms[searched.choice].series:  # Here it stands alone.
-        arms[searched.choice] = dataclasses.replace(
-            arms[searched.choice], role=Role.CONTROL, series=None, point={}
-        )
-    findings = findings.with_results(arms=arms, frontier=searched, equal_utility={})
+    trial = Trial(plan, store, fleet, range(count, 2 * count), selecting=False)
+    roles = {baseline: Role.BASELINE}
+    if searched.choice:
+        planned = plan.arms[searched.choice].settings
+        roles.setdefault(searched.choice, Role.CONTROL if planned.point else planned.role)
+    findings = _audit(plan, store, fleet, trial, list(roles), roles)
+    classes = plan.task.class_names
+    if classes:
+        plots = {
+            n: reliability.measure(trial.unseen(n), classes) for n in findings.results.measured
+        }
+        searched = dataclasses.replace(searched, reliability={n: r for n, r in plots.items() if r})
+    findings = findings.with_results(frontier=searched)
     return findings.with_results(chosen=assessment.confirmed_choice(findings.results))
 
 
-def _audit(plan: Plan, store: Store, fleet: Fleet, models: range, names: list[str]) -> Findings:
-    trial = Trial(plan, store, fleet, models, selecting=False)
+def _audit(
+    plan: Plan, store: Store, fleet: Fleet, trial: Trial, names: list[str], alone: dict[str, Role]
+) -> Findings:
+    """`alone` has the arms that stand apart from any series here, with their roles."""
     inspecting = plan.inspection_of(names)
     if plan.has_networks(names):
         trial.executor.complete([("entanglement", inspecting), *trial.goals(names)])
-    findings = measure(trial.evidence(names))
+    evidence = trial.evidence(names)
+    for name, role in alone.items():
+        evidence.arms[name] = dataclasses.replace(
+            evidence.arms[name], role=role, series=None, point={}
+        )
+    findings = measure(evidence)
     findings = dataclasses.replace(findings, record_description=plan.task.description)
     curves = training_curves.gather({n: plan.arms[n] for n in names}, plan.task, trial.executor)
     findings = dataclasses.replace(findings, training=curves)

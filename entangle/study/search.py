@@ -18,18 +18,23 @@ from entangle.plan.plan import Plan
 from entangle.progress import say
 from entangle.results import AUC, ArmResult, Search, judged_groups
 from entangle.stats.intervals import Estimate
-from entangle.tasks.utility import ACCURACY, Utility
+from entangle.tasks.utility import ACCURACY, UNSEEN, Utility
 
 #: How many models show an arm's utility, and how many face the first attacks.
 SCREENING_MODELS = 2
 FIRST_MODELS = 6
 FINALISTS = 4
-#: How many standard errors under the budget the choice must be. The test set, which must confirm
-#: it, is smaller than the pool, and so has the larger error.
+_MANY_RECORDS = 10_000
+#: How many standard errors under the budget a choice should be, for its cost to be settled.
 MARGIN = 1.5
 #: By how many an arm may miss that mark after the screening, and after the first attacks.
 HOPELESS = 3.0
 LENIENCY = 1.0
+#: How many it should be under a limit on its AUC, for fresh models to stay there.
+LEAK_MARGIN = 0.5
+
+#: An arm's measures of utility, by name.
+Figures = dict[str, Estimate]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,38 +42,48 @@ class Goal:
     """What a search looks for. The config's `frontier` fields describe these, in points.
 
     Attributes:
-        utilities: The measures on the test set that must each stay within the budget.
+        utilities: The measures that must each stay within the budget.
         whose: `average`, `worst_group` or `auto`.
     """
 
     budget: float
-    utilities: Sequence[Utility] = (ACCURACY.on("test"),)
+    utilities: Sequence[Utility] = (ACCURACY.on(UNSEEN),)
     whose: str = "average"
     tolerance: float = 0.0
+    max_auc: float | None = None
+    screening_models: int = SCREENING_MODELS
 
     @classmethod
     def of(cls, plan: Plan) -> "Goal":
         """Reads a search's settings, and refuses a study that has nothing to search."""
-        if not plan.baseline or len(plan.arms) < 2:
-            raise UsageError(
-                "A search needs the arm undefended, or another with role='baseline', and at least "
-                "one candidate."
-            )
+        if len(plan.arms) < 2:
+            raise UsageError("A search needs at least two arms. Add one, or unset frontier.budget.")
         frontier = plan.settings.frontier
-        return cls((plan.budget or 0) / 100, plan.judged, frontier.goal, frontier.tolerance / 100)
+        budget = (plan.budget or 0) / 100
+        max_auc = frontier.max_auc and frontier.max_auc / 100
+        # Two models of few records differ too much by chance to show which arm is the most useful.
+        is_noisy = not plan.baseline and plan.assignment.pool < _MANY_RECORDS
+        screening = FIRST_MODELS if is_noisy else SCREENING_MODELS
+        return cls(budget, plan.judged, frontier.goal, frontier.tolerance / 100, max_auc, screening)
 
-    def costs(self, arm: dict[str, Estimate], baseline: dict[str, Estimate]) -> list[Estimate]:
-        """Returns what an arm loses in each measure, away from the test set."""
-        costs = []
-        for utility in self.utilities:
-            key = utility.name.replace("test_", "unseen_")
-            if key in baseline:  # A class can be too rare for AUROC.
-                costs.append(utility.cost(baseline[key], arm[key]))
+    def costs(self, arm: Figures, baseline: Figures) -> list[Estimate]:
+        """Returns what an arm loses in each measure."""
+        # A class can be too rare for AUROC.
+        measured = (each for each in self.utilities if each.name in baseline)
+        costs = [each.cost(baseline[each.name], arm[each.name]) for each in measured]
         if not costs:
             raise UsageError(
                 "A class is too rare to search by AUROC. Choose another audit.utility."
             )
         return costs
+
+    def most_useful(self, arms: dict[str, Figures]) -> str | None:
+        """Names the arm that loses least against any other, in the measure where it loses most."""
+
+        def largest_cost(name: str) -> float:
+            return max(c.value for other in arms.values() for c in self.costs(arms[name], other))
+
+        return min(arms, key=largest_cost, default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,82 +105,152 @@ class Candidate:
         cost, *further = goal.costs(arm.utility, baseline.utility)
         return cls(cost, leak, arm.learned, *further)
 
+    @property
+    def costs(self) -> list[Estimate]:
+        return [cost for cost in (self.cost, self.second_cost) if cost]
+
     def fits(self, budget: float, errors: float) -> bool:
         """Whether it learned, and each cost plus so many standard errors is within the budget."""
-        return self.learned and _within(filter(None, [self.cost, self.second_cost]), budget, errors)
+        return self.learned and _within(self.costs, budget, errors)
 
 
-def _within(costs: Iterable[Estimate], budget: float, errors: float) -> bool:
-    return all(cost.value + errors * np.nanstd(cost.draws) <= budget for cost in costs)
+def _within(figures: Iterable[Estimate], limit: float, errors: float) -> bool:
+    return all(figure.value + errors * np.nanstd(figure.draws) <= limit for figure in figures)
 
 
-def least_leaky(arms: dict[str, Candidate], baseline: str, goal: Goal, errors: float) -> list[str]:
-    """Lists the candidates that fit the budget and leak less than the baseline, best first."""
-    leaks = {name: arm.leak.value for name, arm in arms.items() if arm.fits(goal.budget, errors)}
-    safer = (name for name in leaks if leaks[name] < arms[baseline].leak.value)
-    fitting = sorted(safer, key=leaks.__getitem__)
+def least_leaky(
+    arms: dict[str, Candidate], baseline: str, goal: Goal, errors: float, leak_errors: float = 0
+) -> list[str]:
+    """Lists the candidates that fit the budget and leak little enough, best first.
+
+    Each must be within the budget by `errors` standard errors, and any limit by `leak_errors`.
+    """
+
+    def leaks_little(arm: Candidate) -> bool:
+        if goal.max_auc:
+            is_no_worse = arm.leak.value <= arms[baseline].leak.value
+            return is_no_worse and _within([arm.leak], goal.max_auc, leak_errors)
+        return arm.leak.value < arms[baseline].leak.value
+
+    fit = (name for name, arm in arms.items() if arm.fits(goal.budget, errors))
+    leaks = {name: arms[name].leak.value for name in fit if leaks_little(arms[name])}
+    fitting = sorted(leaks, key=leaks.__getitem__)
     close = [name for name in fitting if leaks[name] < leaks[fitting[0]] + goal.tolerance]
-    # Where accuracy needs a second measure, it cannot tell useful arms from useless ones.
-    by_second = goal.utilities[0].name.endswith("test_accuracy")
-    close.sort(key=lambda name: ((by_second and arms[name].second_cost) or arms[name].cost).value)
+    # A second measure is there because the first cannot tell all useful arms from useless ones.
+    close.sort(key=lambda name: arms[name].costs[-1].value)
     return list(dict.fromkeys([*close, *fitting]))
 
 
 def finalists(arms: dict[str, Candidate], baseline: str, goal: Goal) -> list[str]:
     """Lists the best that might fit, and the best that surely do in case those turn out not to."""
     possible = least_leaky(arms, baseline, goal, MARGIN - LENIENCY)
+    possible = possible or least_leaky(arms, baseline, goal, -LENIENCY)
     safe = least_leaky(arms, baseline, goal, MARGIN)
     return list(dict.fromkeys([*possible[: FINALISTS // 2], *safe, *possible]))[:FINALISTS]
 
 
-def screen(
-    trial: Trial, names: list[str], baseline: str, goal: Goal
-) -> tuple[dict[str, ArmResult], list[str]]:
-    """Returns every arm with its cost, and the names of those that might fit the budget."""
-    say(f"Screening {len(names)} arms by their utility on {SCREENING_MODELS} models.")
-    arms, utility = trial.utility(names)
-    arms = {name: dataclasses.replace(arm, models=SCREENING_MODELS) for name, arm in arms.items()}
-    if baseline not in utility:
-        return arms, [baseline]
-    costs = {name: goal.costs(utility[name], utility[baseline]) for name in utility}
-    for name in costs:
-        cost, second, *_ = *(estimate.interval() for estimate in costs[name]), None
-        arms[name] = dataclasses.replace(arms[name], cost=cost, second_cost=second)
-    return arms, [name for name in costs if _within(costs[name], goal.budget, MARGIN - HOPELESS)]
+def choice_among(arms: dict[str, Candidate], baseline: str, goal: Goal) -> str | None:
+    """Names the best arm that fits with both margins, or failing that, with fewer."""
+    margins = (MARGIN, LEAK_MARGIN), (0, LEAK_MARGIN), (0, 0)
+    fitting = (name for each in margins for name in least_leaky(arms, baseline, goal, *each))
+    return next(fitting, None)
 
 
-def search(
-    trial_on: Callable[[range], Trial], names: list[str], baseline: str, models: int, goal: Goal
-) -> Search:
-    """Attacks the useful arms on a few models, and the most promising ones on all of them."""
-    candidates, hopeful = screen(trial_on(range(SCREENING_MODELS)), names, baseline, goal)
-    # The leader decides, since hosts can differ in the last bit.
-    names = hosts.gather(hopeful)[0]
-    for count in sorted({min(FIRST_MODELS, models), models}):
-        say(f"Searching {len(names)} arms on {count} models.")
-        trial = trial_on(range(count))
+@dataclasses.dataclass
+class _Rounds:
+    """What a search knows so far.
+
+    Attributes:
+        candidates: Every arm as it was last measured.
+    """
+
+    trial_on: Callable[[range], Trial]
+    goal: Goal
+    baseline: str
+    candidates: dict[str, ArmResult]
+    _of_baseline: dict[int, Measures] = dataclasses.field(default_factory=dict)
+
+    def attack(self, names: list[str], count: int) -> dict[str, Candidate]:
+        """Judges some arms on so many models, and the baseline too if it has not been."""
+        if count not in self._of_baseline:
+            names = list(dict.fromkeys([self.baseline, *names]))
+        say(
+            f"Searching {len(names)} arms on {count} models."
+            if names[1:]
+            else f"Trying {names[0]}."
+        )
+        trial = self.trial_on(range(count))
         arms = trial.train(names)
+        self.candidates |= {n: dataclasses.replace(arm, models=count) for n, arm in arms.items()}
+        if self.candidates[self.baseline].error:
+            return {}
         measured = {
-            name: Measures.of(trial.observe(name), subgroups=goal.whose != "average")
+            name: Measures.of(trial.observe(name), subgroups=self.goal.whose != "average")
             for name in names
             if not arms[name].error
         }
-        if baseline not in measured:
-            return Search(goal.budget, candidates | arms, None)
-        if goal.whose == "auto":
-            is_uneven = bool(measured[baseline].added_to(arms[baseline]).most_exposed)
+        if self.baseline in measured:
+            self._of_baseline[count] = measured[self.baseline]
+        baseline = self._of_baseline[count]
+        if self.goal.whose == "auto":
+            is_uneven = bool(baseline.added_to(arms[self.baseline]).most_exposed)
             whose = "worst_group" if hosts.gather(is_uneven)[0] else "average"
-            goal = dataclasses.replace(goal, whose=whose)
-        judged = {name: Candidate.of(measured[name], measured[baseline], goal) for name in measured}
-        candidates |= {name: dataclasses.replace(arm, models=count) for name, arm in arms.items()}
+            self.goal = dataclasses.replace(self.goal, whose=whose)
+        judged = {name: Candidate.of(measured[name], baseline, self.goal) for name in measured}
         for name, candidate in judged.items():
-            candidates[name] = _summary(measured[name].added_to(candidates[name]), candidate)
-        if count < models:
-            kept = finalists(judged, baseline, goal)
-        else:
-            kept = least_leaky(judged, baseline, goal, MARGIN)
-        names = [baseline, *hosts.gather(kept)[0]]
-    return Search(goal.budget, candidates, next(iter(names[1:]), None), goal.whose == "worst_group")
+            arm = measured[name].added_to(self.candidates[name])
+            self.candidates[name] = _summary(arm, candidate)
+        return judged
+
+    def choose(self, hopeful: list[str], models: int) -> str | None:
+        """Attacks the hopeful arms on a few models, and the most promising ones on all of them."""
+        # The leader decides, since hosts can differ in the last bit.
+        judged = self.attack(hosts.gather(hopeful)[0], min(FIRST_MODELS, models))
+        if judged and models > FIRST_MODELS:
+            kept = finalists(judged, self.baseline, self.goal)
+            judged = self.attack(hosts.gather(kept)[0], models)
+        if not judged:
+            return None
+        limit = self.goal.max_auc
+        choice = hosts.gather(choice_among(judged, self.baseline, self.goal))[0]
+        if choice or not limit:
+            return choice
+        # The user must then give up one side, and needs to see the nearest arm on each.
+        others = {n: arm for n, arm in self.candidates.items() if n not in judged and arm.cost}
+        for name in hosts.gather(sorted(others, key=lambda name: others[name].largest_cost))[0]:
+            judged |= self.attack([name], models)
+            if hosts.gather(name in judged and judged[name].leak.value <= limit)[0]:
+                break
+        return hosts.gather(choice_among(judged, self.baseline, self.goal))[0]
+
+
+def search(
+    trial_on: Callable[[range], Trial],
+    names: list[str],
+    baseline: str | None,
+    models: int,
+    goal: Goal,
+) -> tuple[Search, str]:
+    """Returns what it found, and its baseline. If none is given, that is the most useful arm."""
+    count = min(goal.screening_models, models)
+    say(f"Screening {len(names)} arms by their utility on {count} models.")
+    arms, utility = trial_on(range(count)).utility(names)
+    arms = {name: dataclasses.replace(arm, models=count) for name, arm in arms.items()}
+    most_useful = None if baseline else hosts.gather(goal.most_useful(utility))[0]
+    baseline = baseline or most_useful or names[0]
+    hopeful = []
+    for name in utility if baseline in utility else ():
+        costs = goal.costs(utility[name], utility[baseline])
+        cost, second, *_ = *(estimate.interval() for estimate in costs), None
+        arms[name] = dataclasses.replace(arms[name], cost=cost, second_cost=second)
+        if _within(costs, goal.budget, MARGIN - HOPELESS):
+            hopeful.append(name)
+    rounds = _Rounds(trial_on, goal, baseline, arms)
+    choice = rounds.choose(hopeful, models)
+    by_group = rounds.goal.whose == "worst_group"
+    return Search(
+        goal.budget, rounds.candidates, choice, by_group, goal.max_auc, most_useful
+    ), baseline
 
 
 def _summary(arm: ArmResult, candidate: Candidate) -> ArmResult:

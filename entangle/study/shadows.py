@@ -106,7 +106,7 @@ class ShadowModels(NamedTuple):
         shadows = readings.signals(stage, readings.read(stage, self.results), selecting=False)
         reading = reading or Reading(readings, self.arm)
         target = self._signals(reading, model, initial)
-        if self.arm.recipe:
+        if self.arm.has_weights:
             network = reading.arm.base_model.architecture.network
             task = reading.readings.task
             pool = reading.readings.data.pool
@@ -134,7 +134,7 @@ class ShadowModels(NamedTuple):
     def _signals(self, reading: Reading, model: PyTree, initial: Variables | None) -> Signals:
         readings, arm = reading
         given = arm.model
-        if arm.recipe:  # It stands in for the arm's last stage, without the history of that.
+        if arm.has_weights:  # It stands in for the arm's last stage, without the history of that.
             given = Stage(given.kind, given.procedure, {"initial": arm.base_model.initial})
         store = MemoryStore()
         store.put_one(given, model)

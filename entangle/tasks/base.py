@@ -27,7 +27,7 @@ from entangle.numerics import losses
 from entangle.stats.intervals import Estimate
 from entangle.tasks.inputs import resizing_for, unsuited
 from entangle.tasks.readings import Readings
-from entangle.tasks.utility import Responses, Sample, Utility, estimates
+from entangle.tasks.utility import STRICT, UNSEEN, Responses, Sample, Utility, estimates
 from entangle.types import Array, Examples, Json, Variables
 
 
@@ -111,13 +111,18 @@ class Task(abc.ABC):
 
     @property
     def basic_utilities(self) -> tuple[Utility, ...]:
-        """The measures that are taken on every set, and not only on the test set."""
+        """The measures that are taken on every set, and not only on unseen ones."""
         return self.utilities[:1]
 
     @property
     def guard(self) -> Utility | None:
         """A measure to hold as well, where a useless model could pass on the chosen one."""
         return None
+
+    @property
+    def strict(self) -> list[Utility]:
+        """The measures that together tell most about a model."""
+        return [self.utilities[0]]
 
     @property
     def strata(self) -> np.ndarray | None:
@@ -226,17 +231,16 @@ class Task(abc.ABC):
 
     def judged_by(self, name: str | None) -> list[Utility]:
         """Returns the measure that `audit.utility` names, and any that verdicts must hold too."""
-        offered = {utility.name: utility for utility in self.utilities}
-        chosen = choose("audit.utility", name or self.utilities[0].name, offered)
-        if self.guard and self.guard != chosen:
-            return [chosen, self.guard]
-        return [chosen]
+        guards = [self.guard] if self.guard else []
+        offered = {each.name: list(dict.fromkeys([each, *guards])) for each in self.utilities}
+        offered[STRICT] = self.strict
+        return choose("audit.utility", name or self.utilities[0].name, offered)
 
     def utility(self, samples: Mapping[str, Sample]) -> dict[str, Estimate]:
         """Returns figures such as `test_accuracy`, from a sample of each set of records."""
         figures: dict[str, Estimate] = {}
         for name, sample in samples.items():
-            utilities = self.utilities if name == "test" else self.basic_utilities
+            utilities = self.utilities if name in ("test", UNSEEN) else self.basic_utilities
             figures |= estimates(name, sample, utilities)
         return figures
 

@@ -39,6 +39,7 @@ from entangle.tasks.utility import (
     AUROC_OF_TWO,
     BALANCED_ACCURACY,
     LOG_LOSS,
+    STRICT,
     Responses,
     Utility,
 )
@@ -81,8 +82,15 @@ class Classification(Prediction):
     def guard(self) -> Utility | None:
         labels = self.dataset.labels
         is_needed = np.bincount(labels).max() > DOMINANT * len(labels)
-        can_measure = self.outputs == 2 or self.keeps_scores(len(labels))
-        return self._auroc if is_needed and can_measure else None
+        return self._auroc if is_needed and self._has_auroc else None
+
+    @property
+    def strict(self) -> list[Utility]:
+        return [self._auroc if self._has_auroc else ACCURACY, LOG_LOSS]
+
+    @property
+    def _has_auroc(self) -> bool:
+        return self.outputs == 2 or self.keeps_scores(len(self.dataset.labels))
 
     @property
     def _auroc(self) -> Utility:
@@ -237,6 +245,8 @@ class ClassifierReadings(ProbingReadings):
         sets = ["test"]
         if options.utility == AUROC.name or task.guard:  # A search measures AUROC on the pool.
             sets.append("pool")
+        if options.utility == STRICT:
+            sets = ["test", "pool", "reference"]
         kept = [name for name in sets if task.keeps_scores(len(getattr(splits, name)))]
         too_many = task.outputs > 2 and kept != sets
         if options.utility == AUROC.name and (too_many or len(set(self.data.test[1])) < 2):
@@ -252,7 +262,7 @@ class ClassifierReadings(ProbingReadings):
         return [*super().stages(model), *self.utility_stages(model)[1:]]
 
     def utility_stages(self, model: Stage) -> list[Stage]:
-        scores = self._scores if isinstance(model.procedure, Training) else []
+        scores = self._scores if model.holds_weights else []
         return [super().stages(model)[0], *(querying(model, query) for query in scores)]
 
     def signals(self, model: Stage, read: Read, *, selecting: bool) -> Signals:
@@ -277,9 +287,9 @@ class ClassifierReadings(ProbingReadings):
             stages[LOGITS,] = querying(model, QueryLogits())
         return stages
 
-    def _network_queries(self, training: Training) -> dict[tuple[str, ...], Procedure]:
+    def _network_queries(self, training: Procedure) -> dict[tuple[str, ...], Procedure]:
         queries = super()._network_queries(training)
-        defense = training.recipe.defense
+        defense = training.recipe.defense if isinstance(training, Training) else Defense()
         if defense.masks_outputs:
             queries["released", "label_only"] = QueryRelease(defense)
         elif "label_only" in self._wanted:

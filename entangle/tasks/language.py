@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -298,15 +298,8 @@ class TextReadings(Readings):
         before = Responses.among(initial, "pool")
         return read | self.task.further_signals(responses, self.data.pool[1], lambda: before)
 
-    def utility(
-        self,
-        read: Read,
-        auditor: Auditor,
-        selecting: Sequence[Utility] = (),
-        *,
-        clean: bool = False,
-    ) -> dict[str, Estimate]:
-        measures = super().utility(read, auditor, selecting, clean=clean)
+    def utility(self, read: Read, auditor: Auditor, *, clean: bool = False) -> dict[str, Estimate]:
+        measures = super().utility(read, auditor, clean=clean)
         if self._secrets:
             saw = auditor.design.is_member[:, : self._secrets.count]
             for name in ("secret_exposure", "secret_extracted"):

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Collection
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -153,7 +153,7 @@ class ProbingReadings(Readings):
         # An outside estimator is not kept, so the stage that fits it has read it already.
         stages = {(*self.further, *getattr(model.procedure, "probes", ())): model}
         logits = model
-        if isinstance(model.procedure, Training):
+        if model.holds_weights:
             queries = self._network_queries(model.procedure)
             nearby = self._nearby
             if model.workload.network.takes_features:  # The head is probed around those.
@@ -174,13 +174,13 @@ class ProbingReadings(Readings):
         is_wanted = self._subspace_by_name or (is_spectral and self._wants([SUBSPACE]))
         return is_wanted and Trait.REAL_INPUTS in self.task.traits
 
-    def _network_queries(self, training: Training) -> dict[tuple[str, ...], Procedure]:
-        recipe = training.recipe
+    def _network_queries(self, training: Procedure) -> dict[tuple[str, ...], Procedure]:
+        recipe = training.recipe if isinstance(training, Training) else None
         query = self.task.query
         queries: dict[tuple[str, ...], Procedure] = {
-            self.further: query.replace(mirrored=recipe.augment)
+            self.further: query.replace(mirrored=recipe and recipe.augment)
         }
-        if self._white_box and training.has_mask:
+        if self._white_box and recipe and cast(Training, training).has_mask:
             plain = recipe.replace(defense=Defense(), epochs=REFIT_EPOCHS, on_reference=None)
             queries[WHITE_BOX] = QueryWeights(plain, None if type(query) is Query else query)
         elif self._white_box:  # Or the arms with a mask alone would face the stronger attacker.

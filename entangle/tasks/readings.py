@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,9 +13,9 @@ from entangle.audit.leakage import Auditor
 from entangle.audit.learning import unseen_by
 from entangle.audit.splits import Assignment, Splits
 from entangle.audit.weights import DenseLayer, QueryKKT, dense_layers
-from entangle.engine.stages import Data, Procedure, Stage
+from entangle.engine.stages import Data, EagerProcedure, Procedure, Stage
 from entangle.stats.intervals import Estimate
-from entangle.tasks.utility import Responses, Sample, Utility, estimates
+from entangle.tasks.utility import Responses, Sample
 
 if TYPE_CHECKING:
     from entangle.tasks.base import Task
@@ -49,8 +49,9 @@ class Readings(abc.ABC):
         self._pool = assignment.pool
         self._validation = slice(assignment.reference - assignment.validation, None)
         self._audited = slice(assignment.audited)
-        held_out = {"test": splits.test, "reference": splits.reference[self._validation]}
-        self._people = {name: splits.people_of(rows) for name, rows in held_out.items()}
+        self._splits = splits
+        unused = splits.reference[self._validation]
+        self._rows = {"pool": splits.pool, "test": splits.test, "reference": unused}
         self.clean_data: Data | None = None
         self.candidates: int | None = None
         self.skipped: dict[str, str] = {}
@@ -104,53 +105,78 @@ class Readings(abc.ABC):
         """Whether the arm's models do clearly better than a constant prediction."""
         return self.task.learned(Responses.among(read, "pool"), self.data.pool[1], auditor)
 
-    def utility(
-        self,
-        read: Read,
-        auditor: Auditor,
-        selecting: Sequence[Utility] = (),
-        *,
-        clean: bool = False,
-    ) -> dict[str, Estimate]:
+    def utility(self, read: Read, auditor: Auditor, *, clean: bool = False) -> dict[str, Estimate]:
         """Measures utility on the test set, on members, and on the unused reference records.
 
-        A search needs the measures in `selecting` on the pool's non-members too, as `unseen`.
         With `clean`, the models are those that trained on `clean_data`.
         """
-        data = (clean and self.clean_data) or self.data
-        pool = self._sample("pool", Responses.among(read, "pool"), data.pool[1], auditor)
-        unused = Responses.among(read, "reference").map(lambda array: array[:, self._validation])
-        unused_targets = data.reference[1][self._validation]
+        sets = self._sets(read, clean)
+        pool = self._sample(auditor, pool=sets["pool"])
         samples = {
-            "test": self._sample("test", Responses.among(read, "test"), data.test[1], auditor),
+            "test": self._sample(auditor, test=sets["test"]),
             "train": pool._replace(where=auditor.design.is_member),
-            "reference": self._sample("reference", unused, unused_targets, auditor),
+            "reference": self._sample(auditor, reference=sets["reference"]),
         }
-        unseen = pool._replace(where=unseen_by(auditor))
-        return self.task.utility(samples) | estimates("unseen", unseen, selecting)
+        return self.task.utility(samples)
 
-    def constant(self, auditor: Auditor) -> Sample | None:
-        """Returns the test set as the best prediction that ignores the inputs fares on it."""
-        targets = self.data.test[1]
+    def unseen(
+        self, read: Read, auditor: Auditor, *, selecting: bool, clean: bool = False
+    ) -> Sample:
+        """Returns all that each model did not train on, or with `selecting`, that part of the pool.
+
+        A set for which fewer scores were kept than for the pool is left out.
+        """
+        sets = self._sets(read, clean)
+        has_scores = sets["pool"][0].scores.size > 0
+        kept = {name: each for name, each in sets.items() if each[0].scores.size >= has_scores}
+        sample = self._sample(auditor, **({"pool": sets["pool"]} if selecting else kept))
+        sample.where[:, : self._pool] = unseen_by(auditor)
+        return sample
+
+    def constant(self, auditor: Auditor, like: Sample | None = None) -> Sample | None:
+        """Returns the best constant's responses on a sample's records, or on the test set."""
+        targets = like.targets if like else self.data.test[1]
         responses = self.task.constant_responses((self.clean_data or self.data).pool[1], targets)
-        models = len(auditor.design.is_member)
-        return responses and self._sample("test", responses.repeated(models), targets, auditor)
+        if not responses:
+            return None
+        responses = responses.repeated(len(auditor.design.is_member))
+        if like:
+            return like._replace(responses=responses)
+        return self._sample(auditor, test=(responses, targets))
 
     def classes(self, name: str) -> np.ndarray:
         """Returns the classes by which attacks group the pool, the reference or the test set."""
         return np.zeros(len(getattr(self.data, name)[1]), int)
 
-    def _sample(
-        self, name: str, responses: Responses, targets: np.ndarray, auditor: Auditor
-    ) -> Sample:
-        people = self._people.get(name, auditor.design.people)
+    def _sets(self, read: Read, clean: bool) -> dict[str, tuple[Responses, np.ndarray]]:
+        """The responses and targets of the pool, the test set and the unused reference records."""
+        data = (clean and self.clean_data) or self.data
+        unused = Responses.among(read, "reference").map(lambda array: array[:, self._validation])
+        return {
+            "pool": (Responses.among(read, "pool"), data.pool[1]),
+            "test": (Responses.among(read, "test"), data.test[1]),
+            "reference": (unused, data.reference[1][self._validation]),
+        }
+
+    def _sample(self, auditor: Auditor, **sets: tuple[Responses, np.ndarray]) -> Sample:
+        """Joins some of the `_sets`, in order. It keeps the fields that all of them have."""
+        parts, targets = zip(*sets.values(), strict=True)
+        responses = parts[0]
+        if parts[1:]:
+            fields = zip(*parts, strict=True)
+            responses = Responses(
+                *(np.concatenate(f, 1) if all(map(np.size, f)) else np.empty(0) for f in fields)
+            )
+        people = self._splits.people_of(np.concatenate([self._rows[name] for name in sets]))
         everything = np.ones(responses.signal.shape[:2], bool)
         average = functools.partial(auditor.mean, people=people)
-        return Sample(responses, targets, everything, average)
+        return Sample(responses, np.concatenate(targets), everything, average)
 
     def _layers(self, model: Stage, signal: str) -> list[DenseLayer]:
         """Lists a network's dense layers, if some attack wants a signal that is read from those."""
         is_wanted = signal in self._wanted and "initial" in model.needs
+        if signal == SPAN and isinstance(model.procedure, EagerProcedure):  # It never read θ₀.
+            return []
         return self._dense_layers(model.workload) if is_wanted else []
 
     def _all_queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:

@@ -11,6 +11,11 @@ from entangle.stats import ranking
 from entangle.stats.intervals import Estimate
 from entangle.types import PyTree
 
+#: The set of all records that a model did not train on, by which a search judges it.
+UNSEEN = "unseen"
+#: The choice of `audit.utility` that holds a classifier's probabilities as well as its ranking.
+STRICT = "strict"
+
 
 class Responses(NamedTuple):
     """What one model gave on each of some records, or with a further first axis, several models.

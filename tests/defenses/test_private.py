@@ -113,6 +113,11 @@ def test_preprocessing_is_composed_with_the_steps_and_its_thresholds_take_a_quar
     assert exact <= accounting.epsilon(10.0, 1e-5, 1.0, 25, 4.0) < 1.002 * exact
 
 
+def test_a_calibration_is_composed_with_the_steps():
+    exact = dp_accounting.get_epsilon_gaussian((25 / 10**2 + 1 / 3**2) ** -0.5, 1e-5)
+    assert exact <= accounting.epsilon(10.0, 1e-5, 1.0, 25, None, 3.0) < 1.002 * exact
+
+
 def test_noise_that_a_gradient_can_outreach_proves_nothing():
     """A shift of 5 deviations passes 8.5 with a chance of 2e-4, which is more than δ."""
     assert DPSGD(noise=0.2).guarantee(TrainingRun(3, 100, 100, 1)).epsilon is None

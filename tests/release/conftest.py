@@ -38,10 +38,12 @@ def untrained(tmp_path_factory):
         variables, rng = None, np.random.RandomState(0)
 
         def drawn(path, leaf):
+            if path[-1].key == "features":
+                return rng.randint(0, task.encoder.shape[0], leaf.shape, leaf.dtype)
             values = rng.normal(0, 0.4, leaf.shape).astype(leaf.dtype)
             return 1 + abs(values) if path[-1].key == "var" else values
 
-        if planned.recipe:
+        if planned.has_weights:
             model = planned.base_model.architecture
             variables = model.network.to_module(jax.tree.map_with_path(drawn, model.shapes))
             checkpoints.save(folder / "model", variables)

@@ -36,6 +36,7 @@ def test_raw_records_get_the_same_answers_in_a_process_without_entangle(
     Image.fromarray(PIXELS[0, :5]).save(tmp_path / "short.png")
     cases = {
         "hamp": (on_visits(entangle.arm("scratch", defense="hamp", widths=(5, 4))), rows),
+        "trees": (on_visits(entangle.arm("boosting", rounds=4)), rows),
         "regression": (
             on_visits(data_label="cost", data_task="regression", model_widths=(3,)),
             [row | {"outcome": "home"} for row in rows],

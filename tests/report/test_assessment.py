@@ -13,6 +13,7 @@ from entangle.measure.assessment import (
     learning_notices,
     shipping_notices,
 )
+from entangle.report.search import more_records
 from entangle.results import Figures, Results, Search
 from entangle.stats.intervals import Interval
 
@@ -77,7 +78,12 @@ def test_a_choice_must_keep_its_budget_and_clearly_leak_less(
 @pytest.mark.parametrize(
     ("perplexity", "outcome"),
     # From 0.9, the budget of 3% ends at 0.927, and intervals reach 0.01 to each side.
-    [(0.91, Outcome.CONFIRMED), (0.92, Outcome.COST_UNSETTLED), (0.929, Outcome.UNCONFIRMED)],
+    [
+        (0.91, Outcome.CONFIRMED),
+        (0.92, Outcome.COST_UNSETTLED),
+        (0.929, Outcome.COST_UNSETTLED),
+        (0.94, Outcome.UNCONFIRMED),
+    ],
 )
 def test_the_cost_in_an_error_is_its_relative_rise(make, perplexity, outcome):
     results = search(make, make.arm(utility=perplexity), utility="test_perplexity")
@@ -122,3 +128,12 @@ def test_a_scenarios_results_survive_the_file_though_no_shared_code_knows_them(m
     assert content["riddles"] == {"1": "holds"}
     assert content["arms"]["mine"]["spy"]["lira"]["auc"]["value"] == 0.8
     assert Results.from_json(content) == results
+
+
+def test_the_records_that_would_settle_a_cost_follow_from_its_interval(make):
+    """It is 1.5 points, give or take 1. Half as wide an interval takes four times the records."""
+    results = make.visits(pool=600, reference=200, test=200)
+    assessment = assess(dataclasses.replace(results, frontier=Search(0.02, {}, "mine")))
+    assert assessment.growth_to_settle == pytest.approx(4)
+    assert "about 3,000 more records" in more_records(assessment)[0]
+    assert assess(results).growth_to_settle is None

@@ -184,7 +184,7 @@ def test_a_search_is_judged_against_the_baseline_whatever_its_name(make):
 @pytest.mark.parametrize(("settings", "called"), [(None, "no defense"), (SMOOTH, "the arm ours")])
 def test_a_search_that_found_nothing_says_what_was_to_be_beaten(make, settings, called):
     said = answer(make, {"ours": make.baseline(settings=settings)}, frontier=Search(0.03, {}, None))
-    assert f"leaks less than {called}, was safely within it" in said
+    assert f"leaks less than {called}, was within it" in said
 
 
 def test_attacks_that_were_skipped_for_one_reason_share_a_note(make):

@@ -13,6 +13,7 @@ from entangle.study import search as frontier
 from entangle.study.run import checked_plan
 from entangle.study.run import run as run_plan
 from entangle.study.search import Goal
+from entangle.tasks.utility import AUROC, LOG_LOSS
 
 pytestmark = pytest.mark.slow
 
@@ -68,13 +69,14 @@ def test_an_arm_that_learned_nothing_is_never_chosen_whatever_the_budget():
     )
 
 
-@pytest.mark.parametrize("utility", ["test_accuracy", "clean_test_accuracy"])
+@pytest.mark.parametrize("utility", ["unseen_accuracy", "clean_unseen_accuracy"])
 @pytest.mark.parametrize(
     ("lost", "records", "canaries", "learned", "chosen"),
     [
         (0.02, 0.0, -0.1, True, "a"),
         (0.02, 0.0, -0.1, False, None),
-        (0.04, -0.1, -0.1, True, None),
+        (0.035, -0.1, -0.1, True, "a"),  # Its cost is then called unsettled.
+        (0.041, -0.1, -0.1, True, None),
         (0.02, -0.1, 0.0, True, None),
         (0.02, 0.1, -0.1, True, None),
     ],
@@ -173,7 +175,7 @@ def test_each_round_keeps_fewer_arms_and_the_last_keeps_a_margin(monkeypatch):
         return {name: ArmResult(Role.CONTROL) for name in names}, accuracy
 
     def train(names):
-        attacked.append(names[1:])
+        attacked.append([name for name in names if name != "undefended"])
         return {name: ArmResult(Role.CONTROL) for name in names}
 
     def measures_of(name, subgroups):
@@ -182,7 +184,7 @@ def test_each_round_keeps_fewer_arms_and_the_last_keeps_a_margin(monkeypatch):
     monkeypatch.setattr(frontier.Measures, "of", measures_of)
     monkeypatch.setattr(frontier.Candidate, "of", lambda ours, *_: found[ours.name])
     trial = SimpleNamespace(train=train, observe=lambda name: name, utility=utility)
-    searched = frontier.search(lambda models: trial, list(found), "undefended", 8, Goal(0.03))
+    searched, _ = frontier.search(lambda models: trial, list(found), "undefended", 8, Goal(0.03))
     assert attacked == [["near", "edge", "safe"], ["edge", "safe"]]
     assert searched.choice == "safe"
     dropped = searched.candidates["wild"]
@@ -213,3 +215,35 @@ def test_a_second_measure_must_fit_too_and_breaks_near_ties():
         found[name] = dataclasses.replace(found[name], second_cost=Estimate(lost, np.full(2, lost)))
     assert frontier.least_leaky(found, "undefended", Goal(0.03), 0) == ["dull", "sharp", "leaky"]
     assert frontier.least_leaky(found, "undefended", Goal(0.03, tolerance=0.02), 0)[0] == "sharp"
+
+
+def test_where_no_cost_is_settled_the_best_estimate_is_still_chosen():
+    found = candidates(over=(0.031, 0.5), near=(0.029, 0.6))
+    assert frontier.choice_among(found, "undefended", Goal(0.03)) == "near"
+
+
+@pytest.mark.parametrize(
+    ("baseline", "arms", "chosen"),
+    [
+        (0.7, {"cheap": (0, 0.61), "near": (0.029, 0.59)}, "near"),
+        (0.7, {"cheap": (0, 0.61), "costly": (0.04, 0.5)}, None),
+        (0.55, {"leakier": (-0.01, 0.56), "costly": (0.04, 0.5)}, "undefended"),
+        (0.55, {"alike": (0.01, 0.53)}, "undefended"),
+        (0.55, {"safer": (0.01, 0.51)}, "safer"),
+    ],
+)
+def test_with_a_limit_on_the_auc_the_baseline_can_be_the_choice(baseline, arms, chosen):
+    found = candidates(undefended=(0, baseline), **arms)
+    goal = Goal(0.03, tolerance=0.03, max_auc=0.6)
+    assert frontier.choice_among(found, "undefended", goal) == chosen
+
+
+def test_the_most_useful_arm_is_near_the_best_in_both_measures():
+    def figures(auroc, log_loss):
+        values = {"unseen_auroc": auroc, "unseen_log_loss": log_loss}
+        return {key: Estimate(value, np.zeros(2)) for key, value in values.items()}
+
+    # They lose at most 10% of log loss, 5 points of AUROC, and 2% of log loss.
+    arms = {"ranks": figures(0.8, 0.55), "sure": figures(0.75, 0.5), "both": figures(0.79, 0.51)}
+    goal = Goal(0.03, [AUROC.on("unseen"), LOG_LOSS.on("unseen")])
+    assert goal.most_useful(arms) == "both"

@@ -32,7 +32,7 @@ def command(arguments: Sequence[str]) -> bool:
     code = values.config if peek(arguments, "config") else None
     use_compilation_cache()
     study = reopen(folder, code, flagged(values.config, arguments), arm=values.arm)
-    if study.arm.recipe is None:
+    if not study.arm.has_weights:
         raise UsageError(
             f"The arm {study.arm.settings.name} is an outside estimator, which only Python can "
             f"hand back. Use: entangle.ship({str(folder)!r}, {str(output)!r}, config).estimator"

@@ -1,0 +1,1 @@
+"""The models that win on tables, and the step that calibrates them."""
