@@ -135,17 +135,20 @@ def _by_person(
     if strata is not None:  # A person counts toward their rarest stratum.
         rarity = np.argsort(np.argsort(np.bincount(strata)))[strata]
         order = _stratified(order, np.where(table >= 0, rarity[table], rarity.max()).min(1))
-    cuts = np.searchsorted(np.cumsum(np.bincount(people)[order]), ends, side="right")
-    cuts[:2] -= cuts[:2] % 2
-    pool, reference, test, _ = np.split(table[order], cuts)
-    if len(pool) < MIN_POOL or min(len(reference), len(test)) < MIN_HELD_OUT:
-        raise UsageError(
-            f"data.group finds {len(table)} people, which gives {len(pool)} to the pool, "
-            f"{len(reference)} for reference and {len(test)} for testing. An audit needs at least "
-            f"{MIN_POOL}, {MIN_HELD_OUT} and {MIN_HELD_OUT}. Check that the column names people. "
-            "To report leakage by a column's values, use audit.by."
-        )
-    return [in_matched_twos(pool), in_matched_twos(reference), test[test >= 0]]
+    by_rows = np.searchsorted(np.cumsum(np.bincount(people)[order]), ends, side="right")
+    # One person with many rows can fill a set alone. The shares are then those of the people.
+    by_people = ends * len(table) // len(people)
+    for cuts in by_rows, by_people:
+        cuts[:2] -= cuts[:2] % 2
+        pool, reference, test, _ = np.split(table[order], cuts)
+        if len(pool) >= MIN_POOL and min(len(reference), len(test)) >= MIN_HELD_OUT:
+            return [in_matched_twos(pool), in_matched_twos(reference), test[test >= 0]]
+    raise UsageError(
+        f"data.group finds {len(table)} people, which gives {len(pool)} to the pool, "
+        f"{len(reference)} for reference and {len(test)} for testing. An audit needs at least "
+        f"{MIN_POOL}, {MIN_HELD_OUT} and {MIN_HELD_OUT}. Check that the column names people. "
+        "To report leakage by a column's values, use audit.by."
+    )
 
 
 def _stratified(order: np.ndarray, strata: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -58,6 +58,14 @@ class Layout:
     charset: str | None = None
 
 
+class ColumnUse(NamedTuple):
+    """What became of a table's column, in words."""
+
+    name: str
+    kind: str
+    details: str = ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Original:
     """The records as their user holds them, for an estimator that does its own preprocessing.
@@ -101,6 +109,7 @@ class Dataset:
         resizing: For images, how they were brought to a pretrained model's size, if they were.
         rare: For a table that was read for publishing, by column, the texts that few people hold.
         original: For a table, or for an estimator that is fitted already, the records as given.
+        column_uses: For a table whose encoding was fitted, what became of each of its columns.
     """
 
     inputs: np.ndarray
@@ -117,6 +126,7 @@ class Dataset:
     resizing: "Resizing | None" = None
     rare: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     original: Original | None = None
+    column_uses: tuple[ColumnUse, ...] = ()
 
     def after(self, notices: Sequence[Notice]) -> "Dataset":
         """Returns the data set with some notices before its own."""

@@ -16,6 +16,9 @@ from entangle.errors import UsageError
 People = np.ndarray | None
 #: A noisy scale can be far too small, so inputs are cut off at so many scales from the center.
 LIMIT = 5.0
+#: A published model takes numbers at least so many scales from the center.
+_LEAST_REACH = 100.0
+_NOISY_REACH = 1000.0
 #: The resolutions at which numbers are counted, in bins for each doubling.
 _COARSE = 1
 _FINE = 16
@@ -59,7 +62,7 @@ class Statistics:
 
     is_published: ClassVar[bool] = False
     hides_spelling: ClassVar[bool] = False
-    too_rare: ClassVar[str] = "whose values too few people hold (data.min_people)"
+    too_rare: ClassVar[str] = "too few people hold its values (data.min_people)"
 
     def __init__(self, min_people: int = 1):
         self.min_people = min_people
@@ -79,6 +82,13 @@ class Statistics:
             return Scaling(fill, fill, 1.0)
         filled = np.nan_to_num(values, nan=fill)
         return Scaling(fill, float(filled.mean()), float(filled.std()) or 1.0)
+
+    def reach(self, scaling: Scaling, rows: int) -> float | None:
+        """How many scales from the center a published model takes a standardized number.
+
+        None of n numbers lies over √n deviations from their mean, so no one's value is needed.
+        """
+        return max(_LEAST_REACH, coarsely(2 * math.sqrt(rows))) if self.is_published else None
 
     def target(self, values: np.ndarray, people: People) -> tuple[float, float]:
         """Returns the center and the scale of a regression's targets."""
@@ -145,7 +155,7 @@ class Noisy(Statistics):
 
     is_published = True
     hides_spelling = True
-    too_rare = "whose values too few people hold to show through the noise at this epsilon"
+    too_rare = "too few people hold its values to show through the noise at this epsilon"
 
     def __init__(self, min_people: int, noise: Noise):
         super().__init__(min_people)
@@ -183,6 +193,10 @@ class Noisy(Statistics):
         if is_flag:
             return Scaling(fill, 0.0, 1.0, LIMIT)
         return Scaling(fill, fill, coarsely(bins.spread()), LIMIT)
+
+    def reach(self, scaling: Scaling, rows: int) -> float | None:
+        # The number of rows is secret. Where no bin but 0 or 1 showed, the scale says nothing.
+        return None if (scaling.mean, scaling.scale) == (0, 1) else _NOISY_REACH
 
     def target(self, values: np.ndarray, people: People) -> tuple[float, float]:
         bins = self._bins(self._one_each(values, people), self._on_a_total)

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from entangle.audit import splits
-from entangle.data import arrays, sources
+from entangle.data import arrays, extremes, sources
 from entangle.data.answers import Classes
 from entangle.data.dataset import Dataset, Original
 from entangle.data.encoder import Encoder
 from entangle.data.people import one_spelling
 from entangle.data.statistics import Statistics
+from entangle.data.tables import summary
 from entangle.data.tables.cells import normalize_name
 from entangle.data.tables.encoder import TableEncoder
 from entangle.data.tables.formats import is_frame, read_cells
@@ -28,7 +29,7 @@ from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.data.texts.records import as_texts
 from entangle.errors import UsageError
-from entangle.messages import Notice, errors_naming
+from entangle.messages import Notice, errors_naming, notes_among
 from entangle.settings.config import Settings
 from entangle.settings.fields import AuditFields, DataFields, Field, ModelFields
 from entangle.tasks import Task, Tokenizing, inputs, task_for
@@ -52,16 +53,18 @@ _READER_OPTIONS: dict[str, Field[Any]] = {
     "group": DataFields.group,
     "by": AuditFields.by,
     "drop": DataFields.drop,
+    "categorical": DataFields.categorical,
+    "infer_types": DataFields.infer_types,
 }
+#: A further table needs only the columns that are read, and those are encoded as in the first.
+_SETTLED = "drop", "categorical", "infer_types", "standardize", "id_column"
 #: What data is called that came from Python, and so cannot be read again.
 _ARRAYS = "arrays"
 _FRAME = "a DataFrame"
 IN_MEMORY = _ARRAYS, _FRAME
 #: The notices about an encoding, which an estimator that is fitted already never gets.
 _OF_THE_ENCODING = frozenset(
-    {"unused_columns", "removed_units", "filled_cells", "one_hot_columns", "pooled_values"}
-    | {"missing_as_category", "none_as_missing", "numbers_as_categories", "converted_inputs"}
-    | {"moved_channels", "numbered_classes"}
+    {summary.COLUMN_USE, "converted_inputs", "moved_channels", "numbered_classes"}
 )
 
 
@@ -89,6 +92,8 @@ def load_task(
     else:
         prepared["statistics"] = statistics or Statistics(settings.data.min_people)
     records = _read(settings, given, expected, prepared)
+    if like is None and isinstance(records, Dataset) and not records.layout:
+        _refuse_extreme_targets(settings, records)
     if resizing and isinstance(records, Dataset):
         records = inputs.resized(records, resizing)
 
@@ -130,6 +135,7 @@ def load_both(settings: Settings, members: Source, non_members: Source) -> tuple
         dataset,
         rows=np.concatenate([first_rows, second_rows])[dataset.rows],
         notices=tuple(each for each in dataset.notices if each.code not in _OF_THE_ENCODING),
+        column_uses=(),
     )
     task = _task_of(settings, dataset, lambda: Tokenizing(None, None))
     require_people(task)
@@ -178,9 +184,20 @@ def name_of(settings: Settings, given: Source | None) -> str:
 
 
 def describe(task: Task, source: str) -> str:
-    """Says what was read, and anything that was dropped or filled."""
+    """Says what was read, what became of a table's columns, and anything that was dropped."""
     heading = f"Read {len(task.dataset.labels):,} {task.description} from {source}."
-    return "\n".join([heading, *task.dataset.notes])
+    others = (notice for notice in task.dataset.notices if notice.code != summary.COLUMN_USE)
+    return "\n".join([heading, *summary.as_table(task.dataset.column_uses), *notes_among(others)])
+
+
+def _refuse_extreme_targets(settings: Settings, dataset: Dataset) -> None:
+    """Does for arrays what a table's reader does, which can name the column and the line."""
+    if dataset.classes or not settings.data.infer_types:
+        return
+    far = np.flatnonzero(extremes.flag_extremes(dataset.labels))
+    if far.size:
+        target = dataset.labels[far[0]]
+        raise UsageError(f"The target of record {far[0]} is {target:g}, {extremes.REMEDY}")
 
 
 def _task_of(
@@ -221,8 +238,7 @@ def _read(
         given = labeled.frame
         roles = labeled.options
     reader = _reader_for(settings, given, expected)
-    # A further table needs only the columns that are read, and those are encoded as in the first.
-    settled = ("drop", "standardize", "id_column") if prepared.get("encoding") else ()
+    settled = _SETTLED if prepared.get("encoding") else ()
     options = _options(settings, reader, settled) | roles
     accepted = inspect.signature(reader).parameters
     options |= {name: value for name, value in prepared.items() if value and name in accepted}
@@ -271,7 +287,13 @@ def _options(
 
 def _are_plain_numbers(settings: Settings, frame: "pd.DataFrame") -> bool:
     """Whether the inputs beside some labels serve as an array, which a network takes unscaled."""
-    naming = DataFields.id, DataFields.group, DataFields.drop, AuditFields.by
+    naming = (
+        DataFields.id,
+        DataFields.group,
+        DataFields.drop,
+        DataFields.categorical,
+        AuditFields.by,
+    )
     if any(settings.values[field.path] != field.default for field in naming):
         return False
     return all(dtype.kind in "biuf" for dtype in frame.dtypes) and frame.notna().all(axis=None)

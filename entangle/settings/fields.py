@@ -112,6 +112,15 @@ class DataFields(Section):
         None, _COLUMNS, "Columns that look like a repeated person's id, and are not one."
     )
     drop = Field[tuple[str | int, ...] | None](None, _COLUMNS, "Columns of a table to leave out.")
+    categorical = Field[tuple[str | int, ...] | None](
+        None, _COLUMNS, "Columns of a table to read as categories, though they hold numbers."
+    )
+    infer_types = Field(
+        True,
+        FLAG._replace(describes_data=True),
+        "Recognizes a table's dates, codes and limits, merges words that differ only in case, and "
+        "refuses extreme values. With False, a column is either numbers or categories, as written.",
+    )
     min_people = Field(
         10,
         COUNT._replace(describes_data=True),

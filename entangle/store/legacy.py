@@ -45,10 +45,10 @@ def was_public(resolved: Json) -> bool:
 
 
 def with_its_reading(resolved: Json) -> Json:
-    """Keeps the way in which texts were read before there was `data.verbatim`."""
-    data = resolved.get("data", {})
+    """Keeps how tables were read before `data.infer_types`, and texts before `data.verbatim`."""
+    data = {"infer_types": False} | resolved.get("data", {})
     if "verbatim" in data:
-        return dict(resolved)
+        return resolved | {"data": data}
     # That way has 64 tokens by default, and a length that is set is refused for other data.
     length = None if data.get("length") == 64 else data.get("length")
     return resolved | {"data": data | {"verbatim": False, "length": length}}

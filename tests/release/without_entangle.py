@@ -4,6 +4,7 @@ Each argument is a folder. Its records are in `FOLDER.json`, and its outputs go 
 """
 
 import contextlib
+import datetime
 import json
 import re
 import sys
@@ -13,14 +14,22 @@ import numpy as np
 from PIL import Image
 
 
+def value_of(column, cell):
+    if column.get("date"):
+        since = datetime.datetime.fromisoformat(cell) - datetime.datetime(1970, 1, 1)
+        return since / datetime.timedelta(days=1)
+    return float(cell.removesuffix(column.get("unit", "")).strip("<>=≤≥+"))
+
+
 def from_row(encoder, row):
     for column in encoder["columns"]:
         cell = row[column["name"]].strip()
         if "categories" in column:
             yield from (cell == category for category in column["categories"])
         else:
-            value = float(cell.removesuffix(column.get("unit", ""))) if cell else column["fill"]
-            yield (value - column["mean"]) / column["scale"]
+            value = value_of(column, cell) if cell else column["fill"]
+            limit = column.get("limit", np.inf)
+            yield np.clip((value - column["mean"]) / column["scale"], -limit, limit)
 
 
 def encoded(encoder, record):

@@ -143,6 +143,11 @@ def normalize_name(name: str) -> str:
     return name.strip().casefold()
 
 
+def name_in_words(name: str) -> str:
+    """Returns a column name such as `zipCode` or `birth_date` as words in lower case."""
+    return re.sub("(?<=[a-z])(?=[A-Z])|_", " ", name).lower()
+
+
 def category_names(texts: list[str]) -> list[str]:
     """Returns each text's category, ignoring how its spaces and accents were typed."""
     names = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)

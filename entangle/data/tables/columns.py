@@ -5,29 +5,31 @@ import dataclasses
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from entangle.data.dataset import naming
 from entangle.data.encoder import Notes
 from entangle.data.statistics import People, Scaling, Statistics, holders
 from entangle.data.tables.cells import Column
+from entangle.data.tables.codes import holds_codes
+from entangle.data.tables.dates import Dates, read_dates
 from entangle.data.tables.numbers import (
     ANY_SYMBOL,
+    as_measurements,
     flag_words,
     is_number,
     read_quantities,
+    refuse_extremes,
     refuse_infinite,
     symbol_in,
 )
 from entangle.errors import UsageError
-from entangle.messages import Notice, counted, note, some
 from entangle.types import Json
 
 _BOOLEANS = {"false": 0.0, "true": 1.0}
-_IDENTIFIERS = "of row numbers or identifiers"
+_IDENTIFIERS = "row numbers or identifiers"
 _ID_NAME = re.compile(r"(?i:id|unnamed: 0(\.\d+)?|__index_level_\d+__)")
 # Columns with these names can also be real features, so their values have to be unique too.
 _MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
@@ -35,6 +37,15 @@ _MAYBE_ID_NAME = re.compile(r"(?i:index|.*[ _.-]id)|.*[a-z](Id|ID)")
 _FEW_ROWS = 20
 #: Where this many ties are expected, the chance of none is below one in a million.
 _MANY_TIES = 14
+#: New dates mostly lie after all that a model has seen, where it would follow a trend without end.
+_DATE_LIMIT = 3.0
+#: New numbers are unusual if most of at least so many lie over so many scales from the center.
+_MANY_CELLS = 10
+_UNUSUAL_SCALES = 3
+#: If their size differs by this factor too, they are in another unit.
+_OTHER_UNIT = 10
+#: Short words in which case means nothing, as it may in `Aa` and `aa`.
+_SHORT_WORDS = frozenset({"y", "n", "no", "ok", "t", "f", "m"})
 #: The categories that `pandas.read_csv` turns into NaN, so that a DataFrame cannot tell them apart.
 _NAN_IN_PANDAS = frozenset(
     {"", "None", "#NA", "#N/A N/A", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
@@ -43,18 +54,28 @@ _NAN_IN_PANDAS = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Numeric:
-    """A column of numbers, which becomes one input."""
+    """A column of numbers or dates, which becomes one input.
+
+    Attributes:
+        reach: How many scales from the center a new number may lie.
+        is_date: Whether its cells are dates, whose value is the days since 1970.
+        day_first: Whether the training table wrote the day before the month, if that is known.
+    """
 
     name: str
     scaling: Scaling
     unit: str | None = None
     symbol: str | None = None
+    reach: float | None = None
+    is_date: bool = False
+    day_first: bool | None = None
     width = 1
 
     def to_json(self) -> Json:
         """Returns its entry in `Dataset.encoding`."""
         entry = {"name": self.name, **self.scaling._asdict()}
-        entry |= {"unit": self.unit, "symbol": self.symbol}
+        entry |= {"unit": self.unit, "symbol": self.symbol, "reach": self.reach}
+        entry |= {"date": self.is_date or None, "day_first": self.day_first}
         return {key: value for key, value in entry.items() if value is not None}
 
     @staticmethod
@@ -69,6 +90,31 @@ class Numeric:
                 "the row."
             )
         return values
+
+    def require_in_reach(self, column: Column, values: np.ndarray, notes: Notes) -> None:
+        """Refuses new numbers that cannot be in the training data's unit, and counts odd ones."""
+        if not self.reach:
+            return
+        _, mean, scale, _ = self.scaling
+        distances = abs(values - mean) / scale
+        far = distances > self.reach
+        unusual = distances > _UNUSUAL_SCALES
+        cells = column.counts[unusual].sum()
+        if cells >= _MANY_CELLS and 2 * cells > column.counts[~np.isnan(values)].sum():
+            # Only numbers that keep well away from zero have a usual size.
+            if abs(mean) > 2 * scale:
+                sizes = abs(values / mean)
+                rescaled = (sizes > _OTHER_UNIT) | ((sizes > 0) & (sizes < 1 / _OTHER_UNIT))
+                rescaled &= unusual
+                if 2 * column.counts[rescaled].sum() > cells:
+                    far |= rescaled
+            text = "Read {} far from the training data's, so check the unit of {where}."
+            notes.count("unusual_numbers", text, "number", cells, column.name)
+        if far.any():
+            raise UsageError(
+                f"{column.locate(far)}, but in the training data it is about {mean:.3g} ± "
+                f"{scale:.2g}. Convert the column to that unit, or correct the cell."
+            )
 
     def write(self, column: Column, values: np.ndarray, out: np.ndarray, notes: Notes) -> None:
         """Fills `[rows, 1]` inputs, given the value of each of the column's texts."""
@@ -159,7 +205,15 @@ def feature_from(entry: Json) -> Feature:
         numbers = [entry.get(key) for key in ("fill", "mean", "scale")]
         if all(isinstance(number, int | float) for number in numbers) and entry["scale"]:
             scaling = Scaling(entry["fill"], entry["mean"], entry["scale"], entry.get("limit"))
-            return Numeric(name, scaling, entry.get("unit"), entry.get("symbol"))
+            return Numeric(
+                name,
+                scaling,
+                unit=entry.get("unit"),
+                symbol=entry.get("symbol"),
+                reach=entry.get("reach"),
+                is_date=bool(entry.get("date")),
+                day_first=entry.get("day_first"),
+            )
     raise ValueError(f"the column {name!r} is incomplete")
 
 
@@ -170,6 +224,8 @@ class Fitting(NamedTuple):
         people: A number for each row's person.
         mark: The decimal mark that the table's columns agree on.
         is_strict: Whether a column that cannot be encoded is refused, and not just left out.
+        categorical: The indices of the columns in `data.categorical`.
+        infer_types: As `data.infer_types`.
     """
 
     statistics: Statistics
@@ -178,6 +234,8 @@ class Fitting(NamedTuple):
     mark: str | None
     delimiter: str | None
     is_strict: bool = True
+    categorical: Collection[int] = ()
+    infer_types: bool = True
 
 
 class Fitted(NamedTuple):
@@ -205,13 +263,23 @@ def fit_column(column: Column, fitting: Fitting) -> Fitted:
     except UsageError:
         if fitting.is_strict:
             raise
-        return Fitted(column, reason="that only the estimator can read")
+        return Fitted(column, reason="only the estimator can read it")
 
 
 def _fit_column(column: Column, fitting: Fitting) -> Fitted:
+    if column.index in fitting.categorical:
+        return _fit_categories(column, fitting)
     if _is_identifier(column):
         return Fitted(column, reason=_IDENTIFIERS)
-    values, unit = read_quantities(column, fitting.mark, fitting.delimiter)
+    measured = column
+    if fitting.infer_types:
+        dates = read_dates(column)
+        if dates:
+            return _fit_dates(column, dates, fitting)
+        if holds_codes(column):
+            return _fit_categories(column, fitting)
+        measured = as_measurements(column)
+    values, unit = read_quantities(measured, fitting.mark, fitting.delimiter)
     if not unit and _is_counter(column, values):
         return Fitted(column, reason=_IDENTIFIERS)
     words = flag_words(column, values)
@@ -220,16 +288,32 @@ def _fit_column(column: Column, fitting: Fitting) -> Fitted:
         return _fit_categories(column, fitting)
     values = _with_booleans(column, values)
     if np.isnan(values).all():
-        return Fitted(column, reason="with no values")
+        return Fitted(column, reason="no values")
     refuse_infinite(column, values)
     scaling = fitting.statistics.scaling(values[column.codes], fitting.people, fitting.standardize)
     if scaling is None:
         return Fitted(column, reason=fitting.statistics.too_rare)
+    if fitting.infer_types and not scaling.limit:
+        refuse_extremes(column, values)
     symbol = symbol_in("".join(column.texts)) or None
     # A percent sign is on all of a column's numbers or on none.
     if fitting.statistics.hides_spelling and symbol != "%":
         symbol = ANY_SYMBOL
-    return Fitted(column, Numeric(column.name, scaling, unit, symbol), values)
+    reach = fitting.statistics.reach(scaling, len(column.codes)) if fitting.standardize else None
+    return Fitted(column, Numeric(column.name, scaling, unit, symbol, reach), values)
+
+
+def _fit_dates(column: Column, dates: Dates, fitting: Fitting) -> Fitted:
+    # No user can scale dates beforehand, so they are standardized whatever the numbers are.
+    scaling = fitting.statistics.scaling(dates.days[column.codes], fitting.people, standardize=True)
+    if scaling is None:
+        return Fitted(column, reason=fitting.statistics.too_rare)
+    if not scaling.limit:
+        refuse_extremes(column, dates.days)
+        scaling = scaling._replace(limit=_DATE_LIMIT)
+    day_first = None if fitting.statistics.hides_spelling else dates.day_first
+    feature = Numeric(column.name, scaling, is_date=True, day_first=day_first)
+    return Fitted(column, feature, dates.days)
 
 
 def _is_identifier(column: Column) -> bool:
@@ -261,64 +345,19 @@ def _is_counter(column: Column, values: np.ndarray) -> bool:
 
 def _fit_categories(column: Column, fitting: Fitting) -> Fitted:
     present = np.array([bool(name) for name in column.categories])
-    if nearly_unique(int(present.sum()), int(column.counts[present].sum())):
-        return Fitted(column, reason="of free text or identifiers")
+    is_as_written = column.index in fitting.categorical
+    if not is_as_written and nearly_unique(int(present.sum()), int(column.counts[present].sum())):
+        return Fitted(column, reason="free text or identifiers")
     categories = fitting.statistics.categories(*_distinct(column), fitting.people)
     if not any(categories):
         return Fitted(column, reason=fitting.statistics.too_rare)
     # These share the first one's input. Merged any earlier, one cell could rename a category.
     merged = [name for name in categories if name in _NAN_IN_PANDAS][1:]
+    alike = look_alikes(categories) if fitting.infer_types and not is_as_written else []
+    if not case_may_matter(alike):
+        merged += [name for spellings in alike for name in spellings[1:]]
     kept = [name for name in categories if name not in merged]
     return Fitted(column, Categorical(column.name, kept))
-
-
-def describe_fit(fitted: Sequence[Fitted]) -> Iterator[Notice]:
-    """Says what became of the training table's columns."""
-    for reason in dict.fromkeys(item.reason for item in fitted if item.reason):
-        names = [item.column.name for item in fitted if item.reason == reason]
-        lead = f"Dropped {counted(len(names), 'column')} {reason}:"
-        yield from naming("unused_columns", lead, "columns", names)
-
-    units = {}
-    missing = collections.Counter[str]()
-    pooled = collections.Counter[str]()
-    merged = []
-    one_hot = []
-    for column, feature, values, _ in fitted:
-        if isinstance(feature, Numeric):
-            missing[column.name] += int(column.counts[np.isnan(values)].sum())
-            if feature.unit:
-                units[column.name] = f"{column.name} ({feature.unit})"
-        elif feature:
-            one_hot.append(feature)
-            is_pooled = feature.positions(column) < 0
-            pooled[column.name] += len(set(itertools.compress(column.categories, is_pooled)))
-            listed = itertools.compress(column.categories, ~is_pooled)
-            if len(_NAN_IN_PANDAS.intersection(listed)) > 1:
-                merged.append(column.name)
-
-    if units:
-        text = f"Read the numbers without their units in {some(list(units.values()))}."
-        yield note("removed_units", text, columns=list(units))
-    lead = f"Filled {counted(missing.total(), 'missing cell')} with the column's median, in"
-    yield from naming("filled_cells", lead, "columns", list(+missing), count=missing.total())
-    inputs = sum(feature.width for feature in one_hot)
-    names = [feature.name for feature in one_hot]
-    lead = f"One-hot encoded {counted(len(one_hot), 'column')} as {counted(inputs, 'input')}:"
-    yield from naming("one_hot_columns", lead, "columns", names, inputs=inputs)
-    lead = f"Pooled {counted(pooled.total(), 'rare value')} as no category, in"
-    yield from naming("pooled_values", lead, "columns", list(+pooled), count=pooled.total())
-    alike = [name for feature in one_hot for name in look_alikes(feature.categories)]
-    lead = "Some categories differ only in case or punctuation, so check:"
-    yield from naming("similar_categories", lead, "categories", alike)
-    gaps = [feature.name for feature in one_hot if "" in feature.categories]
-    lead = "Missing cells are a category of their own in"
-    yield from naming("missing_as_category", lead, "columns", gaps)
-    lead = "Words such as 'None' and missing cells are one category, as they are for pandas, in"
-    yield from naming("none_as_missing", lead, "columns", merged)
-    mixed = [feature.name for feature in one_hot if any(map(is_number, feature.categories))]
-    lead = "Numbers are mixed with text, and so read as categories, in"
-    yield from naming("numbers_as_categories", lead, "columns", mixed)
 
 
 def rare_values(column: Column, people: People, min_people: int) -> frozenset[str]:
@@ -364,7 +403,8 @@ def _refuse_stray_words(column: Column, values: np.ndarray, words: np.ndarray) -
     if number_cells >= word_cells and not codes:
         raise UsageError(
             f"{column.locate(words)}, but is mostly numbers. Correct the cell, or leave it empty "
-            "to mark it missing. If the numbers are categories, put a letter before each."
+            "to mark it missing. If the numbers are categories, list the column in "
+            "data.categorical."
         )
 
 
@@ -379,11 +419,22 @@ def _loosely(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
-def look_alikes(names: Sequence[str]) -> list[str]:
-    """Returns the names that differ from another only in case, width or a final period."""
-    keys = list(map(_loosely, names))
-    counts = collections.Counter(keys)
-    return [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
+def look_alikes(names: Iterable[str]) -> list[list[str]]:
+    """Returns the groups of names that differ only in case, width or a final period."""
+    groups = collections.defaultdict(list)
+    for name in names:
+        groups[_loosely(name)].append(name)
+    return [spellings for key, spellings in groups.items() if key and spellings[1:]]
+
+
+def case_may_matter(groups: list[list[str]]) -> list[str]:
+    """Returns the first group of look-alikes that are symbols such as `Aa` and `aa`, if any."""
+    for spellings in groups:
+        key = _loosely(spellings[0])
+        is_short = len(key) <= 2 and key not in _SHORT_WORDS
+        if is_short or re.search("[a-z][A-Z]", " ".join(spellings)):
+            return spellings
+    return []
 
 
 def alphabetical(names: set[str]) -> list[str]:

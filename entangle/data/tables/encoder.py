@@ -23,10 +23,10 @@ from entangle.data.tables.columns import (
     Fitted,
     Fitting,
     Numeric,
-    describe_fit,
     feature_from,
     fit_column,
 )
+from entangle.data.tables.dates import FurtherDates
 from entangle.data.tables.formats import Pieces, as_frame, file_in_pieces, frame_in_pieces
 from entangle.data.tables.frames import frame_of
 from entangle.data.tables.numbers import (
@@ -35,9 +35,11 @@ from entangle.data.tables.numbers import (
     FurtherNumbers,
     is_number,
     is_word,
+    without_limits,
     without_unit,
 )
 from entangle.data.tables.rows import ExpectedTable, Row
+from entangle.data.tables.summary import as_notices, use_of
 from entangle.errors import UsageError, running_users_code
 from entangle.messages import Notice, counted, errors_naming, note, some
 from entangle.types import Inputs, Json
@@ -46,6 +48,10 @@ from entangle.types import Inputs, Json
 ReadNumbers = Callable[[Column, Numeric], np.ndarray]
 #: A shorter row of the numbers 0, 1, 2, ... could well be a record.
 _FEWEST_NUMBERED_COLUMNS = 4
+#: A study holds about so many copies of its inputs. They count for a column of many categories,
+#: which a small file can have, so that the message can still name it.
+_COPIES = 8
+_MANY_CATEGORIES = 100
 _NUMBERS = re.compile("u?int|float|bool", re.IGNORECASE)
 
 
@@ -82,10 +88,10 @@ class TableEncoder(Encoder):
             else fit_column(column, fitting)
             for column in map(table.column, layout.features)
         ]
-        notes.add(*describe_fit(fitted))
         features = {item.column.index: item.feature.to_json() for item in fitted if item.feature}
         if not features:
             problem = "The table has no feature columns. Add a column of numbers or categories."
+            notes.add(*as_notices(list(map(use_of, fitted))))
             raise UsageError(" ".join([problem, *notes]))
         layout = dataclasses.replace(layout, features=tuple(features))
         return cls(tuple(features.values()), layout), fitted
@@ -113,25 +119,41 @@ class TableEncoder(Encoder):
         remedy = "Keep fewer rows or columns in the file."
         if widest.width > 1:
             remedy = (
-                f"Remove column {widest.name!r}, or merge some of its {widest.width:,} categories."
+                f"Leave out column {widest.name!r} with data.drop, or raise data.min_people to "
+                f"pool more of its {widest.width:,} categories."
             )
         require_shape((rows, width), remedy)
-        require_memory(4 * rows * width, f"Encoding {rows:,} rows as {width:,} inputs", remedy)
+        wide = sum(feature.width for feature in self.features if feature.width > _MANY_CATEGORIES)
+        needed = 4 * rows * (width + (_COPIES - 1) * wide)
+        require_memory(needed, f"Working with {rows:,} rows as {width:,} inputs", remedy)
 
     def numbers_in(
-        self, tables: Iterator[Table], delimiter: str | None, indices: Sequence[int]
+        self,
+        tables: Callable[[], Iterator[Table]],
+        delimiter: str | None,
+        indices: Sequence[int],
+        notes: Notes,
     ) -> ReadNumbers:
         """Returns the reader of the numbers in further rows, which may look ahead in `tables`."""
         ahead = (
             [
-                without_unit(table.column(index), feature.unit)
+                without_unit(without_limits(table.column(index)), feature.unit)
                 for feature, index in zip(self.features, indices, strict=True)
-                if isinstance(feature, Numeric)
+                if isinstance(feature, Numeric) and not feature.is_date
             ]
-            for table in tables
+            for table in tables()
         )
         numbers = FurtherNumbers(self.layout, delimiter, ahead)
-        return lambda column, feature: numbers.read(column, feature.unit, feature.symbol)
+        dates = FurtherDates(lambda index: (table.column(index) for table in tables()))
+
+        def read(column: Column, feature: Numeric) -> np.ndarray:
+            if feature.is_date:
+                return dates.read(column, feature.day_first)
+            values = numbers.read(column, feature.unit, feature.symbol)
+            feature.require_in_reach(column, values, notes)
+            return values
+
+        return read
 
     @property
     def expected(self) -> ExpectedTable:
@@ -164,8 +186,9 @@ class TableEncoder(Encoder):
                 if not count:
                     indices, matching = find_features(self.layout, table)
                     notes.add(*table.notices, *matching)
-                    ahead = (piece for piece, _ in pieces())
-                    numbers = self.numbers_in(ahead, table.delimiter, indices)
+                    numbers = self.numbers_in(
+                        lambda: (piece for piece, _ in pieces()), table.delimiter, indices, notes
+                    )
                 yield Chunk(self._inputs(table, indices, numbers, notes), share)
 
     def _inputs(
@@ -186,11 +209,16 @@ class TableEncoder(Encoder):
             'category, and 0 for the others. A missing cell is the category `""`. A category that '
             'is not listed gives only zeros. If only one of `""` and `"None"` is listed, it '
             "stands for both. Compare in Unicode's form NFC, with each run of spaces as one "
-            "space.\n"
+            "space. A cell that differs from only one category in its case, a final period or the "
+            "spelling of its number is that category.\n"
             "- Any other entry gives one number, `(value - mean) / scale`. The value is the cell's "
             "number without its `unit` or `symbol`, so `7%` is 7. `true` is 1 and `false` is 0. "
+            "A limit such as `<60` or `90+` is its number. If the entry has `date`, the value is "
+            "the days since 1970-01-01 00:00 UTC, with a time as a fraction, and `day_first` says "
+            "whether the training table wrote 3 January as `3/1`. "
             f"It is `fill` if the cell is missing or one of {_listed(NO_NUMBER - MISSING)}. If "
-            "the entry has a `limit`, cut the result off at that and at its negative.\n\n"
+            "the entry has a `limit`, cut the result off at that and at its negative. If it has "
+            "a `reach`, a result farther from 0 than that is a mistake, such as another unit.\n\n"
             "Compute in 64 bits. These numbers, in that order, are one row of the input."
         )
 
@@ -208,7 +236,9 @@ class FrameEncoder(TableEncoder):
     @classmethod
     def of(cls, layout: Layout, dtypes: dict[str | int, str], encoding: Sequence[Json]) -> Self:
         """`layout.features` has the place of each of these columns, and `encoding` any units."""
-        known = {entry["name"]: entry for entry in encoding if "categories" not in entry}
+        known = {
+            entry["name"]: entry for entry in encoding if not {"categories", "date"} & {*entry}
+        }
         columns = []
         for index, dtype in zip(layout.features, dtypes.values(), strict=True):
             name = layout.names[index]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from entangle.data import extremes
 from entangle.data.dataset import Layout
 from entangle.data.tables.cells import MISSING, Column, Table
 from entangle.errors import UsageError
@@ -71,6 +72,14 @@ def refuse_infinite(column: Column, values: np.ndarray) -> None:
             f"{column.locate(infinite)}, which is infinite or too large for float32. "
             "Replace it with a finite number, or leave the cell empty to mark it missing."
         )
+
+
+def refuse_extremes(column: Column, values: np.ndarray) -> None:
+    """Raises a `UsageError` if a few values dwarf the others."""
+    rows = extremes.flag_extremes(values[column.codes])
+    if rows.any():
+        flagged = np.isin(np.arange(len(values)), column.codes[rows])
+        raise UsageError(f"{column.locate(flagged)}, {extremes.REMEDY}")
 
 
 def decimal_mark(texts: Iterable[str]) -> str | None:
@@ -148,6 +157,7 @@ _KNOWN = re.compile(
 )
 #: A column with no more values than this, each repeated, works as categories whatever they say.
 _FEW_LEVELS = 12
+_LIMIT = re.compile(r"(?:[<>]=?|[≤≥])\s*(.*\d.*)|(.*\d)\+")
 
 
 class Quantities(NamedTuple):
@@ -188,6 +198,20 @@ def read_quantities(column: Column, table_mark: str | None, delimiter: str | Non
     texts = [split[index][0] if index in split else t for index, t in enumerate(column.texts)]
     bare = dataclasses.replace(column, texts=texts)
     return Quantities(read_numbers(bare, table_mark, delimiter), unit)
+
+
+def without_limits(column: Column) -> Column:
+    """Reads cells such as <60 or 90+ as their limit. It returns a column with none as it is."""
+    if not re.search("[<>≤≥+]", "".join(column.texts)):
+        return column
+    matches = zip(map(_LIMIT.fullmatch, column.texts), column.texts, strict=True)
+    texts = [match[1] or match[2] if match else text for match, text in matches]
+    return column if texts == column.texts else dataclasses.replace(column, texts=texts)
+
+
+def as_measurements(column: Column) -> Column:
+    """Like `without_limits`, but a few levels such as 0, 1, 2 and 3+ stay as they are."""
+    return without_limits(column) if len(column.texts) > _FEW_LEVELS else column
 
 
 def without_unit(column: Column, unit: str | None) -> Column:
@@ -258,7 +282,7 @@ class FurtherNumbers:
 
     def read(self, column: Column, unit: str | None, symbol: str | None) -> np.ndarray:
         """Returns the value of each of the column's texts, or NaN where it is not a number."""
-        bare = without_unit(column, unit)
+        bare = without_unit(without_limits(column), unit)
         texts = np.array(bare.texts, object)
         with_points = _parse_all(bare.texts, ".")
         tried = np.isnan(with_points) | [bool(_THREE_DIGITS.search(text)) for text in texts]

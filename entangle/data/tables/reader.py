@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from entangle.data.arrays import Labels
-from entangle.data.dataset import Dataset, Layout, Original
+from entangle.data.dataset import ColumnUse, Dataset, Layout, Original
 from entangle.data.encoder import Notes
 from entangle.data.statistics import Statistics
 from entangle.data.tables.cells import Column, Table
@@ -21,8 +21,10 @@ from entangle.data.tables.formats import index_columns, is_frame, read_cells
 from entangle.data.tables.frames import Labeled, frame_of, with_numbers
 from entangle.data.tables.numbers import (
     NO_NUMBER,
+    as_measurements,
     read_numbers,
     read_quantities,
+    refuse_extremes,
     shared_decimal_mark,
 )
 from entangle.data.tables.roles import (
@@ -36,6 +38,7 @@ from entangle.data.tables.roles import (
     subgroups_in,
 )
 from entangle.data.tables.rows import ExpectedTable
+from entangle.data.tables.summary import as_notices, use_of
 from entangle.errors import UsageError
 from entangle.messages import Notice, counted, errors_naming, note, some
 from entangle.types import Json
@@ -69,6 +72,8 @@ def read_table(
     group: str | int | None = None,
     by: Sequence[str | int] = (),
     drop: Sequence[str | int] = (),
+    categorical: Sequence[str | int] = (),
+    infer_types: bool = True,
     statistics: Statistics | None = None,
     is_strict: bool = True,
 ) -> Dataset:
@@ -90,6 +95,8 @@ def read_table(
         group: The column that says whose record a row is. It is not a feature.
         by: The columns by whose values leakage is to be reported. They stay features.
         drop: The columns to leave out.
+        categorical: The columns to read as categories, each value as it is written.
+        infer_types: Whether to recognize dates, codes, limits, spellings and extreme values.
         statistics: How categories and scales are fitted. By default exactly, with none pooled.
         is_strict: Whether a column that cannot be encoded is refused, and not just left out.
 
@@ -97,7 +104,15 @@ def read_table(
         UsageError: If the file is damaged, ambiguous or too large, or an option does not fit it.
     """
     statistics = statistics or Statistics()
-    named = [label, id_column, group, *by, *drop, *(entry["name"] for entry in encoding)]
+    named = [
+        label,
+        id_column,
+        group,
+        *by,
+        *drop,
+        *categorical,
+        *(entry["name"] for entry in encoding),
+    ]
     expected = ExpectedTable(header, named, charset=charset, is_further=bool(encoding))
     encoder = TableEncoder(tuple(encoding), layout) if encoding and layout else None
     if encoder:
@@ -113,31 +128,54 @@ def read_table(
             notes.add(*matching)
             if not table.has_header and len(table.names) == len(encoder.layout.names):
                 table = dataclasses.replace(table, names=list(encoder.layout.names))
-        roles = find_roles(table, label, id_column, group, by, drop)
+        roles = find_roles(table, label, id_column, group, by, drop, categorical)
         if is_frame(path):  # Its index can name the records or their people, but is no feature.
             roles.drop.extend(range(len(index_columns(path))))
         mark = shared_decimal_mark(table)
-        table, labels = _labeled_records(table, roles.label, mark, regression, bool(encoder), notes)
+        # A model that exists has its own classes and units, with which these are matched later.
+        infers = infer_types and is_strict and not encoder and roles.label not in roles.categorical
+        table, labels = _labeled_records(
+            table,
+            roles.label,
+            mark,
+            notes,
+            regression=regression,
+            is_further=bool(encoder),
+            infers=infers,
+        )
         people = None if roles.group is None else people_in(table.column(roles.group))
         rare: dict[str, frozenset[str]] = {}
         original = None
+        uses: list[ColumnUse] = []
         if encoder:
             encoder.require_room(len(table.rows))
             columns = [table.column(index) for index in indices]
-            numbers = encoder.numbers_in(iter([table]), table.delimiter, indices)
+            numbers = encoder.numbers_in(lambda: iter([table]), table.delimiter, indices, notes)
             inputs = encoder.transform(columns, numbers, notes)
         else:
             persons = None if people is None else np.unique_inverse(people).inverse_indices
-            fitting = Fitting(statistics, persons, standardize, mark, table.delimiter, is_strict)
+            fitting = Fitting(
+                statistics,
+                persons,
+                standardize,
+                mark,
+                table.delimiter,
+                is_strict,
+                roles.categorical,
+                infer_types,
+            )
             encoder, inputs, fitted, rare = _fit(table, roles, fitting, charset, notes)
             columns = [item.column for item in fitted]
             original = _original(table, mark, roles, fitted)
+            uses = list(map(use_of, fitted))
+            notes.add(*as_notices(uses))
+            parts = {roles.id: "id", roles.group: "person", roles.label: "label"}
+            uses += [ColumnUse(table.names[i], part) for i, part in parts.items() if i is not None]
         if roles.group is None:
             ids = [] if roles.id is None else [table.column(roles.id)]
             notes.add(*repeated_ids(columns + ids))
         subgroups = {
-            column.name: subgroups_in(column, read_quantities(column, mark, table.delimiter).values)
-            for column in map(table.column, roles.by)
+            table.names[index]: _subgroups(table, index, mark, roles) for index in roles.by
         }
     return Dataset(
         inputs=inputs,
@@ -152,6 +190,7 @@ def read_table(
         subgroup_cells=subgroups,
         layout=encoder.layout,
         original=original,
+        column_uses=tuple(uses),
     )
 
 
@@ -178,9 +217,22 @@ def read_labeled(
     return Labeled(frame, labels, person, index), table.rows
 
 
+def _subgroups(table: Table, index: int, mark: str | None, roles: Roles) -> np.ndarray:
+    column = table.column(index)
+    if index in roles.categorical:
+        return subgroups_in(column, np.full(len(column.texts), np.nan))
+    return subgroups_in(
+        column, read_quantities(as_measurements(column), mark, table.delimiter).values
+    )
+
+
 def _original(table: Table, mark: str | None, roles: Roles, fitted: list[Fitted]) -> Original:
     kept = [item for item in fitted if item.column.index not in roles.drop]
-    numbers = {item.column.index: item.values for item in kept if isinstance(item.feature, Numeric)}
+    numbers = {
+        item.column.index: item.values
+        for item in kept
+        if isinstance(item.feature, Numeric) and not item.feature.is_date
+    }
     return Original(
         functools.partial(with_numbers, table, mark, numbers),
         features=tuple(item.column.index for item in kept),
@@ -229,20 +281,30 @@ def _fit(
 
 
 def _labeled_records(
-    table: Table, label: int, mark: str | None, regression: bool, is_further: bool, notes: Notes
+    table: Table,
+    label: int,
+    mark: str | None,
+    notes: Notes,
+    *,
+    regression: bool,
+    is_further: bool,
+    infers: bool,
 ) -> tuple[Table, Labels]:
-    """Drops the rows of totals and those without a label."""
+    """Drops the rows of totals and those without a label. `infers` checks and tidies the labels."""
     totals = _find_totals(table, label, mark)
     if totals.any():
         notes.add(_dropped_rows("dropped_totals", table, totals, "of totals"))
         table = table.keep(~totals)
     column = table.column(label)
     if regression:
-        labels = fit_targets(column, read_quantities(column, mark, table.delimiter).values)
+        values = read_quantities(column, mark, table.delimiter).values
+        labels = fit_targets(column, values)
+        if infers:
+            refuse_extremes(column, values)
         unlabeled = np.isnan(labels.indices)
     else:
         values = read_numbers(column, mark, table.delimiter)
-        labels = fit_classes(column, values, is_further=is_further)
+        labels = fit_classes(column, values, is_further=is_further, merges=infers)
         unlabeled = labels.indices < 0
     if unlabeled.all():
         raise UsageError(

@@ -12,8 +12,22 @@ from entangle.data.arrays import Labels
 from entangle.data.dataset import MOST_SUBGROUPS, naming, subgroup_names
 from entangle.data.limits import require_count
 from entangle.data.people import count_people, one_spelling
-from entangle.data.tables.cells import LABEL_NAMES, MISSING, Column, Table, normalize_name
-from entangle.data.tables.columns import alphabetical, look_alikes, nearly_unique, positions_in
+from entangle.data.tables.cells import (
+    LABEL_NAMES,
+    MISSING,
+    Column,
+    Table,
+    name_in_words,
+    normalize_name,
+)
+from entangle.data.tables.columns import (
+    alphabetical,
+    case_may_matter,
+    look_alikes,
+    nearly_unique,
+    positions_in,
+)
+from entangle.data.tables.dates import looks_like_date
 from entangle.data.tables.numbers import as_number, flag_words, refuse_infinite
 from entangle.errors import UsageError
 from entangle.messages import Notice, note, some, warning
@@ -39,11 +53,7 @@ _NO_PERSON = re.compile(
     r"|district|village|location|school|sch|class|hospital|site|store|product|item|category|type)"
     r"(id|nr|code)?\b"
 )
-_DATE_OR_FRACTION = re.compile(
-    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[a-z]{3,9})\3\d{2,4}|[a-z]{3,9} \d\d?, \d{4})\b"
-    r"|(19|20)\d\d[01]\d[0-3]\d$|\d{4}-\d\d-\d\dT|-?\d*[.,]\d*[1-9]\d*$",
-    re.IGNORECASE,
-)
+_FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
 
 class Roles(NamedTuple):
@@ -54,6 +64,7 @@ class Roles(NamedTuple):
     group: int | None
     by: list[int]
     drop: list[int]
+    categorical: list[int]
 
 
 def find_roles(
@@ -63,6 +74,7 @@ def find_roles(
     group: str | int | None,
     by: Sequence[str | int],
     drop: Sequence[str | int],
+    categorical: Sequence[str | int],
 ) -> Roles:
     """Finds the columns that the options name."""
     roles = Roles(
@@ -71,6 +83,7 @@ def find_roles(
         group=None if group is None else table.find(group, "data.group"),
         by=[table.find(key, "audit.by") for key in by],
         drop=[table.find(key, "data.drop") for key in drop],
+        categorical=[table.find(key, "data.categorical") for key in categorical],
     )
     if roles.label in (roles.id, roles.group):
         option = "data.id" if roles.label == roles.id else "data.group"
@@ -94,15 +107,20 @@ def label_column(table: Table, label: str | int | None) -> int:
     return matches[0]
 
 
-def fit_classes(column: Column, values: np.ndarray, *, is_further: bool = False) -> Labels:
+def fit_classes(
+    column: Column, values: np.ndarray, *, is_further: bool = False, merges: bool = False
+) -> Labels:
     """Returns the sorted classes and each row's index among them, or -1 if it has no label.
 
     With `is_further`, the rows are for a model that exists, so any number of classes will do.
+    With `merges`, words that differ only in case or a final period are one class.
     """
     is_fractional = False
-    notices = []
+    notices: list[Notice] = []
     if flag_words(column, values).any() or np.isnan(values).all():
         names = column.categories
+        if merges:
+            names, notices = _in_one_spelling(column)
         classes = alphabetical(set(names) - {""})
     else:
         refuse_infinite(column, values)
@@ -125,6 +143,24 @@ def fit_classes(column: Column, values: np.ndarray, *, is_further: bool = False)
         _require_classes(column, classes, int((labels >= 0).sum()), is_fractional)
         notices += _doubts(classes, labels[labels >= 0])
     return Labels(labels, tuple(classes), notices)
+
+
+def _in_one_spelling(column: Column) -> tuple[list[str], list[Notice]]:
+    """Names each text's class by the most common of the spellings that look alike."""
+    cells = collections.Counter[str]()
+    for name, count in zip(column.categories, column.counts.tolist(), strict=True):
+        cells[name] += count
+    groups = look_alikes(sorted(cells, key=lambda name: (-cells[name], name)))
+    symbols = case_may_matter(groups)
+    if symbols:
+        raise UsageError(
+            f"The label column {column.name!r} has {some(symbols)}, which could be one class or "
+            "several. Spell them alike, or to keep them apart, list the column in data.categorical."
+        )
+    usual = {name: spellings[0] for spellings in groups for name in spellings}
+    lead = "Read labels that differ only in case or a final period as one class:"
+    notices = naming("merged_labels", lead, "labels", list(usual))
+    return [usual.get(name, name) for name in column.categories], notices
 
 
 def _as_written(column: Column, values: np.ndarray) -> list[str]:
@@ -182,7 +218,8 @@ def _doubts(classes: Sequence[str], labels: np.ndarray) -> Iterator[Notice]:
     lead = "Some classes have only one row, so check for typos or totals:"
     yield from naming("single_row_classes", lead, "classes", lone)
     lead = "Some classes differ only in case or punctuation, so check:"
-    yield from naming("similar_classes", lead, "classes", look_alikes(classes))
+    alike = [name for spellings in look_alikes(classes) for name in spellings]
+    yield from naming("similar_classes", lead, "classes", alike)
 
 
 def people_in(column: Column) -> np.ndarray:
@@ -238,7 +275,7 @@ def repeated_ids(columns: Sequence[Column]) -> list[Notice]:
 
 def _is_shared(name: str) -> bool:
     """Whether a name such as `zipCode` or `birth_date` is of something that many people share."""
-    words = re.sub("(?<=[a-z])(?=[A-Z])|_", " ", name).lower()
+    words = name_in_words(name)
     is_personal = re.search(rf"\b({_PERSON}) ?(id|no|nbr|num|number|key)\b", words)
     return bool(_NO_PERSON.search(words) and not is_personal)
 
@@ -249,7 +286,7 @@ def _acts_as_id(column: Column, columns: Sequence[Column]) -> bool:
         return False
     first = [text for text in column.texts[:100] if text.lower() not in MISSING]
     are_codes = all(re.search(r"\d", text) for text in first) or "name" in column.name.lower()
-    if not are_codes or any(map(_DATE_OR_FRACTION.match, first)):
+    if not are_codes or any(looks_like_date(text) or _FRACTION.fullmatch(text) for text in first):
         return False
     # Of a measurement, the middling values repeat much more often than the others.
     if column.counts.max() > _MOST_ROWS * np.median(column.counts):

@@ -94,6 +94,8 @@ def read_labeled_texts(
     by: Sequence[str | int] = (),
     header: bool | None = None,
     charset: str | None = None,
+    categorical: Sequence[str | int] = (),
+    infer_types: bool = True,
 ) -> Texts:
     """Reads a table's texts, with their labels and the columns `by` as in `read_table`."""
     with errors_naming(path):
@@ -106,7 +108,9 @@ def read_labeled_texts(
         if corpus.chats:
             raise UsageError("A classifier takes plain texts, and these are chats. Set data.text.")
         values = read_numbers(column, None, table.delimiter)
-        corpus.labels, corpus.classes, doubts = fit_classes(column, values)
+        as_written = [table.find(key, "data.categorical") for key in categorical]
+        merges = infer_types and column.index not in as_written
+        corpus.labels, corpus.classes, doubts = fit_classes(column, values, merges=merges)
         corpus.notices += doubts
         for subgroup in (table.column(table.find(key, "audit.by")) for key in by):
             values = read_numbers(subgroup, None, table.delimiter)
