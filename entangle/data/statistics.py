@@ -62,7 +62,7 @@ class Statistics:
 
     is_published: ClassVar[bool] = False
     hides_spelling: ClassVar[bool] = False
-    too_rare: ClassVar[str] = "too few people hold its values (data.min_people)"
+    too_rare: ClassVar[str] = "too few people hold its values, by data.min_people"
 
     def __init__(self, min_people: int = 1):
         self.min_people = min_people

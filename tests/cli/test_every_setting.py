@@ -27,6 +27,8 @@ VALUES = {
     "data.task": "regression",
     "data.group": "x0",
     "data.drop": ("x0",),
+    "data.categorical": ("age",),
+    "data.infer_types": False,
     "data.min_people": 1000,
     "data.header": False,
     "data.encoding": "utf-16",
@@ -82,10 +84,11 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("settings")
     rng = np.random.RandomState(0)
     for name in ("members", "others"):
-        lines = ["x0,x1,age,ward,kind"]
+        lines = ["x0,x1,age,ward,day,kind"]
         for row, (x0, x1) in enumerate(rng.normal(2, 3, (200, 2))):
             ward = ("east", "west")[row // 2 % 2]
-            lines.append(f"{x0:.4f},{x1:.4f},{rng.uniform(20, 90):.2f},{ward},{'ab'[row % 2]}")
+            numbers = f"{x0:.4f},{x1:.4f},{rng.uniform(20, 90):.2f}"
+            lines.append(f"{numbers},{ward},2024-03-{10 + row % 7},{'ab'[row % 2]}")
         (home / f"{name}.csv").write_text("\n".join(lines))
     config = config_with(SMALL | {"data.source": str(home / "members.csv"), "audit.canaries": 0})
     config.train.epochs, config.audit.attacks = 1, ("loss",)

@@ -316,9 +316,9 @@ def test_held_out_rows_may_be_new_and_of_one_class(read, saved):
     trained = read("day,ward,mass,label\n" + "2024-01-03,N,70 kg,a\n2024-06-26,S,90 kg,b\n" * 2)
     path = saved("Ward,day,mass,label\nW,2025-02-01,60,b\nS,2025-02-02,,b\n")
     for data in held_out(path, trained), read_table(path, encoding=trained.encoding):
-        assert data.inputs.tolist() == [[0, 0, 0, 0, 60], [0, 0, 0, 1, 80]]
+        assert data.inputs.tolist() == [[3, 0, 0, 60], [3, 0, 1, 80]]
         assert {notice.code: notice.fields for notice in data.notices} == {
-            "unseen_categories": {"count": 3, "columns": ["Ward", "day"]},
+            "unseen_categories": {"count": 1, "columns": ["Ward"]},
             "filled_cells": {"count": 1, "columns": ["mass"]},
         }
 

@@ -33,10 +33,11 @@ def test_a_category_is_kept_by_its_people_and_the_rest_share_the_zeros(jobs):
     assert dataset.encoding[0]["categories"] == ["clerk", "nurse"]
     expected = [[0, 1]] * 6 + [[1, 0]] * 4 + [[0, 0]] * 6 + [[0, 1]] * 4
     assert dataset.inputs[:, :2].tolist() == expected
-    assert "Pooled 1 rare value as no category, in 'job'." in notes_among(dataset.notices)
-    assert "too few people hold (data.min_people): 'name'." in " ".join(
-        notes_among(dataset.notices)
-    )
+    assert notes_among(dataset.notices) == [
+        "Column 'job': categories (2 inputs, 1 other spelling merged, "
+        "1 rare value pooled as none).",
+        "Column 'name': left out (too few people hold its values, by data.min_people).",
+    ]
 
 
 def test_without_people_rows_are_counted(jobs):
@@ -46,7 +47,9 @@ def test_without_people_rows_are_counted(jobs):
 
 
 def test_a_checkpoints_encoding_keeps_every_category_and_tells_the_rare_ones(jobs):
-    dataset = read_table(jobs, group="who", statistics=Unpooled(2), drop=("name",))
+    dataset = read_table(
+        jobs, group="who", statistics=Unpooled(2), drop=("name",), infer_types=False
+    )
     assert dataset.encoding[0]["categories"] == ["clerk", "judge", "Nurse", "nurse"]
     assert dataset.rare == {"job": {"judge", "Nurse"}, "name": {f"Person {p}" for p in "abcdefg"}}
 

@@ -194,8 +194,8 @@ def test_the_sheet_with_the_label_is_read(read):
     ]
     codebook = [["column", "meaning"], ["kind", "The diagnosis"], ["x", "A dose"]]
     data = read(workbook(About=codebook, Visits=visits), "t.xlsx", label="kind")
-    assert (data.inputs.tolist(), data.rows.tolist()) == ([[1.5, 1, 1], [2, 0, 1]], [4, 5])
-    assert data.encoding[2]["categories"] == ["2024-03-01"]
+    assert (data.inputs.tolist(), data.rows.tolist()) == ([[1.5, 1, 0], [2, 0, 0]], [4, 5])
+    assert data.encoding[2]["mean"] == (day - datetime.datetime(1970, 1, 1)).days
     assert notes_among(data.notices)[0] == "Read the sheet 'Visits', and skipped 'About'."
 
 

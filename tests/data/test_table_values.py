@@ -103,7 +103,7 @@ def test_a_row_counter_is_dropped_whatever_its_name(read, counter, options):
     data = read(table(visit=counter, age=AGES, cost=COSTS, label=KINDS), **options)
     assert names(data) == ["age", "label" if options else "cost"]
     assert tuple(notes_among(data.notices)) == (
-        "Dropped 1 column of row numbers or identifiers: 'visit'.",
+        "Column 'visit': left out (row numbers or identifiers).",
     )
 
 
@@ -175,7 +175,7 @@ def test_records_that_only_look_like_totals_are_kept(read):
 def test_numbers_with_one_unit_are_numbers(read, cells, values, unit):
     data = read(labeled(cells, ";"))
     np.testing.assert_allclose(data.inputs[:, 0], values, rtol=1e-6)
-    assert f"Read the numbers without their units in 'x ({unit})'." in notes_among(data.notices)
+    assert f"Column 'x': number (in {unit}" in notes_among(data.notices)[-1]
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,8 @@ def test_encodes_each_kind_of_column(read):
     ]
     assert tuple(notes_among(data.notices)) == (
         "Dropped 1 row with no label (line 4).",
-        "Filled 1 missing cell with the column's median, in 'age'.",
-        "One-hot encoded 1 column as 3 inputs: 'city'.",
-        "Missing cells are a category of their own in 'city'.",
+        "Column 'age': number (1 missing cell filled with the median).",
+        "Column 'city': categories (3 inputs, one for missing cells).",
     )
 
 
@@ -95,9 +94,9 @@ def test_drops_identifiers_and_free_text(read):
     data = read(",ID,PatientId,comment,unused,site_id,label\n" + rows)
     assert [column["name"] for column in data.encoding] == ["site_id"]
     assert tuple(notes_among(data.notices)) == (
-        "Dropped 3 columns of row numbers or identifiers: '', 'ID', 'PatientId'.",
-        "Dropped 1 column of free text or identifiers: 'comment'.",
-        "Dropped 1 column with no values: 'unused'.",
+        "Columns '', 'ID', 'PatientId': left out (row numbers or identifiers).",
+        "Column 'comment': left out (free text or identifiers).",
+        "Column 'unused': left out (no values).",
     )
 
 
@@ -147,7 +146,7 @@ def test_categories_that_look_alike_are_one(read):
 def test_frequent_codes_among_numbers_are_categories_with_a_note(read):
     data = read("children,label\n" + "0,a\n1,b\n3+,a\n" * 3)
     assert data.encoding == ({"name": "children", "categories": ["0", "1", "3+"]},)
-    assert "mixed with text" in notes_among(data.notices)[-1]
+    assert "numbers read as codes" in notes_among(data.notices)[-1]
 
 
 @pytest.mark.parametrize(
@@ -252,15 +251,3 @@ def test_dialects_give_the_same_dataset(
 
     dialect = {"delimiter": delimiter, "lineterminator": newline, "quoting": quoting}
     assert read(label, decimal, preamble.format(delimiter), encoding, **dialect) == read()
-
-
-def test_notes_categories_that_look_alike(read):
-    data = read("city,label\n" + "Oslo,a\nOSLO,b\nRome,a\n" * 2)
-    assert notes_among(data.notices)[-1].endswith("case or punctuation, so check: 'OSLO', 'Oslo'.")
-
-
-def test_notes_classes_that_look_alike(read):
-    data = read("x,label\n" + "1,ill\n2,well\n3,WELL\n4,well.\n" * 3)
-    assert tuple(notes_among(data.notices)) == (
-        "Some classes differ only in case or punctuation, so check: 'WELL', 'well', 'well.'.",
-    )

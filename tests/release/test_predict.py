@@ -1,8 +1,11 @@
 """A model's folder answers raw records in its user's terms."""
 
+import dataclasses
 import json
+import runpy
 import shutil
 import sys
+from pathlib import Path
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -15,6 +18,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClas
 
 import entangle
 from entangle.data import encoder
+from entangle.data.encoder import Notes
 from entangle.data.tables import read_table
 from entangle.models import CNN, GPT2
 from entangle.store import checkpoints
@@ -285,3 +289,16 @@ def test_a_stored_folder_gives_its_stored_predictions(unpacked):
     np.testing.assert_allclose(
         model.predict_proba(sample / "rows.csv"), stored.iloc[:, 1:], atol=1e-6
     )
+
+
+def test_an_outsider_reads_dates_limits_and_codes_as_the_model_does(untrained, tmp_path):
+    rows = (f"2024-01-{n + 10},{n * n % 97}.5,{10_001 + n % 3},{n % 2}\n" for n in range(20))
+    (tmp_path / "t.csv").write_text("day,dose,zip,label\n" + "".join(rows))
+    encoder = entangle.load(untrained(tmp_path / "t.csv", model_widths=(2,))).serving.inputs
+    new = [
+        {"day": "2024-01-12 06:00", "dose": "<5", "zip": "10002"},
+        {"day": "2031-01-01", "dose": "", "zip": "99999"},
+    ]
+    outsider = runpy.run_path(str(Path(__file__).with_name("without_entangle.py")))
+    expected = [outsider["encoded"](dataclasses.asdict(encoder), row) for row in new]
+    np.testing.assert_allclose(next(encoder.read(new, Notes(), None)).inputs, expected, rtol=1e-6)

@@ -97,7 +97,7 @@ class Numeric:
             return
         _, mean, scale, _ = self.scaling
         distances = abs(values - mean) / scale
-        far = distances > self.reach
+        far = np.isfinite(values) & (distances > self.reach)
         unusual = distances > _UNUSUAL_SCALES
         cells = column.counts[unusual].sum()
         if cells >= _MANY_CELLS and 2 * cells > column.counts[~np.isnan(values)].sum():
@@ -113,7 +113,8 @@ class Numeric:
         if far.any():
             raise UsageError(
                 f"{column.locate(far)}, but in the training data it is about {mean:.3g} ± "
-                f"{scale:.2g}. Convert the column to that unit, or correct the cell."
+                f"{scale:.2g}. Convert the column to that unit, or correct the cell. If the row "
+                "is a total, delete it."
             )
 
     def write(self, column: Column, values: np.ndarray, out: np.ndarray, notes: Notes) -> None:
