@@ -397,6 +397,7 @@ class DataSummary:
         class_sizes: How many ordinary records of the pool each class has.
         subgroup_sizes: The same for the values of the columns in `audit.by`.
         fingerprint: A hash of the records as they were read, to tell whether two audits share them.
+        names: Those of the columns and the classes, which the fingerprint leaves out.
     """
 
     source: str
@@ -416,6 +417,7 @@ class DataSummary:
     class_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     subgroup_sizes: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     fingerprint: str | None = None
+    names: list[str] | None = None
 
     @property
     def sizes_by_column(self) -> dict[str, dict[str, int]]:

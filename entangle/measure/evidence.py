@@ -114,6 +114,7 @@ def summarize(task: Task, source: str, auditor: Auditor, notices: Iterable[Notic
         notices=notices,
         people=None if people is None else int(people.max()) + 1,
         fingerprint=task.fingerprint,
+        names=task.names,
     )
 
 

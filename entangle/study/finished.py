@@ -247,6 +247,10 @@ def _change_since(study: FinishedStudy) -> str | None:
     folder = study.run.folder
     if study.run.results.data.fingerprint not in (None, study.task.fingerprint):
         return other_records(study.plan, study.run)
+    # Other names over the same numbers would ship a model that takes one column for another.
+    for then, now in zip(study.run.results.data.names or (), study.task.names, strict=False):
+        if then != now:
+            return f"{then!r} is now called {now!r}, so {other_records(study.plan, study.run)}"
     if study.result.signals != f"store/{study.plan.readings.stages(study.arm.model)[0].key}":
         return (
             f"The data, or your code in the arm {study.arm.settings.name}, has changed since the "

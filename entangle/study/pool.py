@@ -17,7 +17,7 @@ from entangle.study import finished, run, seeds
 from entangle.types import Source
 
 #: These may differ, since the data goes by its fingerprint, and the layout changes no model.
-_FREE = "seed", *finished.PLACES, "run.devices", "run.models_per_device"
+_FREE = "seed", *finished.PLACES, "data.infer_types", "run.devices", "run.models_per_device"
 
 
 def pool(

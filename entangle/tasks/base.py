@@ -135,6 +135,14 @@ class Task(abc.ABC):
         return digest((self.dataset.inputs, self.dataset.labels))[:16]
 
     @property
+    def names(self) -> list[str]:
+        """What a table's features and label are called, and then the classes."""
+        layout = self.dataset.layout
+        used = (*layout.features, layout.label) if layout else ()
+        columns = [layout.names[index] for index in used if layout and index is not None]
+        return [*columns, *(self.class_names or ())]
+
+    @property
     @abc.abstractmethod
     def encoder(self) -> Encoder:
         """How new records become inputs, as these did."""

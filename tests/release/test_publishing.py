@@ -95,10 +95,11 @@ def test_no_file_names_a_person_or_a_path_and_the_model_predicts(home, root, tmp
     model.export(tmp_path / "export", format="stablehlo")
     assert leaks(home / name, home) == leaks(tmp_path / "export", home, root, "site-packages") == []
     assert (model.predict(table) == table.ill).mean() > 0.8
-    job, age = model.encoding
+    _, job, age = model.encoding
     assert job["categories"] == ["none", "nurse"]
     assert (age["mean"] % 2, abs(age["mean"] - 50) < 7, 8 <= age["scale"] <= 23) == (0, True, True)
-    rare, unseen = model.predict_proba([{"job": job, "age": 50} for job in ("astronaut", "pilot")])
+    rows = [{"born": "1950-05-01", "job": job, "age": 50} for job in ("astronaut", "pilot")]
+    rare, unseen = model.predict_proba(rows)
     assert rare.tolist() == unseen.tolist()
 
 
@@ -231,7 +232,8 @@ def test_two_tables_that_differ_in_one_person_give_the_same_files_but_for_the_we
     monkeypatch.setattr(secrets, "randbits", lambda _: 1)
     table = patients(2000).assign(cost=lambda t: 3 * t.age)
     table["dose"] = ""
-    extra = table[:9].assign(patient="Q", job="spy", age=1e6, cost=-1e9, ill="yes", dose="40 mg")
+    extra = table[:9].assign(patient="Q", job="spy", age=3e3, cost=-9e3, ill="yes", dose="40 mg")
+    extra["born"] = "31/12/1940"
     config, found = study_config("data.csv"), []
     config.arms = {"private": entangle.arm("scratch", defense="dpsgd", noise=0.7, epochs=1)}
     config.train.epochs = 0  # The undefended model would not survive that person's target.
@@ -286,7 +288,8 @@ def test_only_what_load_needs_can_be_copied_and_line_ends_may_change(home, tmp_p
     shutil.copytree(home / "plain/model", tmp_path / "model")
     text = (home / "plain/serving.json").read_bytes()
     (tmp_path / "serving.json").write_bytes(text.replace(b"\n", b"\r\n"))
-    assert entangle.load(tmp_path).predict({"job": "nurse", "age": 90}).tolist() == ["yes"]
+    row = {"born": "1950-05-01", "job": "nurse", "age": 90}
+    assert entangle.load(tmp_path).predict(row).tolist() == ["yes"]
 
 
 def test_a_stored_study_with_rare_values_opens_and_must_train_anew_to_ship(

@@ -330,3 +330,15 @@ def test_a_canarys_target_is_another_records_own():
     procedure, _, data = planned(PoissonRegressor(), TABLE[[*NUMBERS, "visits"]], "visits")
     targets = procedure.form.targets(np.arange(400), data.pool[1][::-1])
     assert targets.tolist() == TABLE.visits[::-1].tolist()
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_source_with_swapped_headers_or_renamed_labels_is_not_shipped(config, table, tmp_path):
+    config.arms = {"linear": arm(LogisticRegression())}
+    config.audit.attacks = ("loss",)
+    entangle.run_study(config, workdir=tmp_path / "run")
+    text = table.read_text()
+    for old, new, message in ("x0,x1,", "x1,x0,", "'x0' is now.*'x1'"), (",c\n", ",d\n", "'c' is"):
+        table.write_text(text.replace(old, new))
+        with pytest.raises(entangle.UsageError, match=message):
+            entangle.ship(tmp_path / "run", tmp_path / "model", config)
