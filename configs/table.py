@@ -30,7 +30,8 @@ def get_config(others: str = "") -> ConfigDict:
         "sparse_linear": arm("linear", penalty="l1", strength=(1.0, 2.5)),
         "boosting": arm("boosting", max_depth=(1, 3)),
         "deep_boosting": arm("boosting", max_depth=6, rounds=150),
-        "coarse_boosting": arm("boosting", max_depth=(1, 3), bins=16, min_leaf=50, strength=2.0),
+        "short_boosting": arm("boosting", strength=(2.0, 3.0)),
+        "coarse_boosting": arm("boosting", bins=16, min_leaf=50, strength=2.0),
         "private_linear": arm("calibrated", **dpsgd, epochs=40, widths=(), epsilon=(2.0, 8.0)),
         "private_boosting": arm("private_boosting", epsilon=(2.0, 8.0)),
     }

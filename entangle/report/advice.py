@@ -24,7 +24,7 @@ _ADVICE = {
         "useful, to {demand}, and to cost at most {budget}.",
     ),
     Outcome.NOTHING_FITS: (
-        "No defense can be recommended: nothing fits the limit on cost.",
+        "No defense can be recommended: nothing fits the {limits}.",
         "No method was shown to be useful, to {demand}, and to cost at most {budget}. "
         "Allow a higher cost, or try other defenses.",
     ),
@@ -161,6 +161,8 @@ def _words(assessment: Assessment) -> dict[str, str]:
     words["where"] = f" on {_PLANTED}" if results.headline.group == CANARIES else ""
     if results.frontier:
         words["budget"] = search.budget(results)
+        has_both = results.frontier.max_auc is not None
+        words["limits"] = "limits on both cost and leakage" if has_both else "limit on cost"
         words["demand"] = search.demand(results, words.get("baseline", arm))
         words["at_most"] = search.unsettled_costs(assessment)
     return words

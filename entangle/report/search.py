@@ -81,7 +81,7 @@ def nearest(assessment: Assessment) -> list[str]:
 def _figures(results: Results, arm: ArmResult) -> str:
     measures = (each.measure for each in wording.utilities(results))
     costs = [
-        f"{measure.cost(max(cost.value, 0))} of {measure.name}"
+        f"{measure.cost(round(max(cost.value, 0), 3))} of {measure.name}"
         for measure, cost in zip(measures, (arm.cost, arm.second_cost), strict=False)
         if cost
     ]
