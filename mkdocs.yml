@@ -46,6 +46,7 @@ nav:
   - Quick start: index.md
   - Guides:
       - how-to/own-data.md
+      - how-to/tables.md
       - how-to/compare-defenses.md
       - how-to/sweeps.md
       - how-to/ship.md
