@@ -384,12 +384,14 @@ class Reliability:
     Attributes:
         of_class: The rarer of two classes. With more, each probability is the predicted class's.
         recall: The share of that class's records for which it is predicted.
+        neglected: Of more classes, how many are predicted for under a twentieth of their records.
     """
 
     predicted: list[float]
     observed: list[Interval]
     of_class: str | None = None
     recall: Interval | None = None
+    neglected: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -688,11 +690,20 @@ class Figures:
     Attributes:
         records: How many records a model trained on.
         worst: By group of records, the highest rates over the attacks.
+        worst_subgroup_auc: The highest AUC of any class or other subgroup that was measured.
     """
 
     records: int
     utility: Intervals
     worst: dict[str, Rates]
+    worst_subgroup_auc: Interval | None = None
+
+    @staticmethod
+    def of(records: int, arm: ArmResult) -> "Figures":
+        """Takes them from an arm's result."""
+        aucs = (rates.auc for rates in arm.subgroups.values())
+        highest = max(aucs, key=lambda auc: auc.value, default=None)
+        return Figures(records, arm.utility, arm.worst, highest)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -486,6 +486,12 @@ def shipping_notices(results: Results, name: str, measured: Figures | None) -> l
         texts[NOT_SHOWN_TO_LEARN] = _NO_LEARNING[learning].format(f"In the study, the arm {name}")
     if results.frontier and name != results.chosen:
         texts["not_recommended"] = f"The search did not recommend the arm {name}."
+        leak = candidates[name].leak if name in candidates else None
+        limit = results.frontier.max_auc
+        if leak and limit and leak.value > limit:
+            texts["over_the_limit"] = (
+                f"There its highest AUC was {leak.value:.1%}, and the limit {100 * limit:.3g}%."
+            )
     elif _unsettled(results):
         texts["cost_unsettled"] = "Whether its cost is within the search's budget is not settled."
     if not arm.worst:

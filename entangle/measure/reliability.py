@@ -17,6 +17,7 @@ def measure(sample: Sample, classes: list[str]) -> Reliability | None:
     responses = sample.responses
     rarer = None
     recall = None
+    neglected = 0
     if len(classes) == 2:
         index = int(np.bincount(sample.targets, minlength=2).argmin())
         rarer = classes[index]
@@ -29,6 +30,10 @@ def measure(sample: Sample, classes: list[str]) -> Reliability | None:
     elif responses.scores.size:
         holds = responses.correct
         chances = np.exp(responses.scores.max(-1), dtype=float)
+        found, sizes = (
+            np.bincount(sample.targets, (sample.where & x).sum(0)) for x in (holds, True)
+        )
+        neglected = int(np.sum(found < sizes / 20))
     else:
         return None
     entries = np.flatnonzero(sample.where)
@@ -42,4 +47,4 @@ def measure(sample: Sample, classes: list[str]) -> Reliability | None:
         where.flat[part] = True
         predicted.append(round(float(chances[where].mean()), 8))
         observed.append(cast(Interval, sample.average(holds, where).interval()))
-    return Reliability(predicted, observed, rarer, recall)
+    return Reliability(predicted, observed, rarer, recall, neglected)

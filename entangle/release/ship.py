@@ -138,7 +138,7 @@ def _audit(
     doubts = [notice.text for notice in training.doubts_in(findings)]
     return _OwnAudit(
         [*doubts, cautions.not_tested(assessment.assess(findings.results))],
-        Figures(roles.members.size, result.utility, result.worst),
+        Figures.of(roles.members.size, result),
         findings.results.audit.one_model,
     )
 
@@ -163,7 +163,7 @@ def _summary(
             "reference": roles.reference.size,
             "test": roles.test.size,
         },
-        audited=Figures(audited_members, study.result.utility, study.result.worst),
+        audited=Figures.of(audited_members, study.result),
         measured=audit.figures,
         audit=audit.description,
         inputs_fingerprint=arm.base_model.task.fingerprint,
@@ -197,7 +197,8 @@ def _differences(study: FinishedStudy, arm: Arm) -> Iterator[str]:
     canaries = study.run.results.data.canaries
     if canaries:
         yield f"The study made {canaries:,} records into canaries. It saw them unchanged."
-    yield "Its initial weights and the randomness of its training came from a secret seed."
+    drawn = "Its initial weights and the randomness" if arm.recipe else "The randomness"
+    yield f"{drawn} of its training came from a secret seed."
     stated = training.stated_guarantee(arm)
     audited = study.arm.guarantee
     if stated and audited:

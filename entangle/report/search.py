@@ -6,6 +6,8 @@ from entangle.results import ArmResult, Reliability, Results
 
 #: Beyond this factor, a count of further records says nothing.
 _MOST_GROWTH = 100
+#: Of ten intervals at 95%, more than so many miss about once in a hundred times.
+_OFF_BY_CHANCE = 2
 
 
 def budget(results: Results) -> str:
@@ -21,7 +23,7 @@ def demand(results: Results, baseline: str) -> str:
     limit = results.frontier.max_auc
     if not limit:
         return f"leak less than {baseline}"
-    where = " in every group" if results.frontier.worst_group else ""
+    where = " in every group" if _minds_groups(results) else ""
     return f"keep an attacker to at most {100 * limit:.3g} right picks in 100{where}"
 
 
@@ -86,45 +88,58 @@ def _figures(results: Results, arm: ArmResult) -> str:
         if cost
     ]
     auc = wording.percent(arm.leak)
-    return f"with an attacker's AUC of {auc}%, at a cost of {wording.listing(costs)}"
+    where = " in its most exposed group" if _minds_groups(results) else ""
+    return f"with an attacker's AUC of {auc}%{where}, at a cost of {wording.listing(costs)}"
+
+
+def _minds_groups(results: Results) -> bool:
+    has_groups = any(arm.subgroups for arm in results.measured.values())
+    return bool(results.frontier and results.frontier.worst_group and has_groups)
 
 
 def good_for(assessment: Assessment) -> list[str]:
-    """Says what the model that a search chose can do, on records that it did not train on."""
+    """Says what the model that a search judged can do, on records that it did not train on."""
     results = assessment.results
-    name = results.chosen
+    name = assessment.arm
     if not (name and results.frontier and assessment.is_useful(name)):
         return []
+    model = "The model" if results.chosen else f"The method {wording.quoted_arm(name)}"
     explained = results.arms[name].utility.get("unseen_r2")
     if explained:
         share = max(explained.value, 0)
-        return [f"The model explains about {share:.0%} of how the predicted quantity varies."]
+        return [f"{model} explains about {share:.0%} of how the predicted quantity varies."]
     reliability = results.frontier.reliability.get(name)
     if not reliability:
         return []
-    lowest = reliability.observed[0]
-    highest = reliability.observed[-1]
-    if reliability.of_class is None:
-        right = sum(each.value for each in reliability.observed) / len(reliability.observed)
-        sentence = f"The model names the right class {wording.times_in_100(right)}"
-        ranks = "It can tell when it is likely to be right"
-        holds = "are"
-    else:
-        sentence = f"The model {_finds(reliability)}"
+    tenths = list(zip(reliability.predicted, reliability.observed, strict=True))
+    sentences = [f"{model} {_finds(reliability)}."]
+    if is_above(reliability.observed[-1], reliability.observed[0]):
         ranks = "It ranks records by their chance of it"
         holds = "have it"
-    if not is_above(highest, lowest):
-        return [f"{sentence}."]
-    return [
-        f"{sentence}.",
-        f"{ranks}: of the tenth that it ranks highest, {wording.in_100(highest.value)} in 100 "
-        f"{holds}, where it says {reliability.predicted[-1]:.0%}, and of the lowest tenth "
-        f"{wording.in_100(lowest.value)}, where it says {reliability.predicted[0]:.0%}.",
-    ]
+        if reliability.of_class is None:
+            ranks = "It can tell when it is likely to be right"
+            holds = "are"
+        highest, lowest = (
+            f"{wording.in_100(observed.value)} in 100 {holds}, where it says {predicted:.0%}"
+            for predicted, observed in (tenths[-1], tenths[0])
+        )
+        sentences.append(
+            f"{ranks}: of the tenth that it ranks highest, {highest}, and of the lowest, {lowest}."
+        )
+    off = sum(not observed.low <= predicted <= observed.high for predicted, observed in tenths)
+    if off > _OFF_BY_CHANCE:
+        sentences.append(f"For {off} of those tenths, its probability is measurably off.")
+    return sentences
 
 
 def _finds(reliability: Reliability) -> str:
-    name = f"the class {wording.quoted(reliability.of_class or '')}"
+    if reliability.of_class is None:
+        right = sum(each.value for each in reliability.observed) / len(reliability.observed)
+        text = f"names the right class {wording.times_in_100(right)}"
+        if reliability.neglected:
+            text += f", but hardly ever predicts {reliability.neglected:,} of the classes"
+        return text
+    name = f"the class {wording.quoted(reliability.of_class)}"
     share = reliability.recall.value if reliability.recall else 0
     if not share:
         return f"never predicts {name}"

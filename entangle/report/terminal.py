@@ -40,6 +40,8 @@ def closing_text(results: Results, additions: Additions = NONE) -> str:
     # Accuracy alone speaks for itself, unless one class dominates.
     if results.second_utility or wording.utility(results).measure.name != "accuracy":
         further.insert(0, tables.utility(results))
+    if assessment.nearest:  # The user must choose, and the arms in between may serve best.
+        further.append(tables.candidates(results))
     answer, details = verdict.verdict(assessment, additions)
     notes = cautions.cautions(assessment, additions)
     if results.audit.one_model:
@@ -134,11 +136,16 @@ def _side_by_side(columns: list[Figures]) -> list[list[str]]:
         if key.startswith("test_"):
             utility = wording.Utility(key)
             # The shipped model saw no canaries, so the study's models without them are its match.
-            values = (each.utility.get(CLEAN + key, each.utility.get(key)) for each in columns)
+            unseen = key.replace("test_", "unseen_")
+            keys = CLEAN + unseen, unseen, CLEAN + key, key
+            values = (next(filter(None, map(each.utility.get, keys)), None) for each in columns)
             rows.append([utility.label, *map(utility.measure.value, values)])
     for label, group, metric in _leakage_rows(columns[0].worst):
         rates = (each.worst[group][metric] if group in each.worst else None for each in columns)
         rows.append([label, *map(wording.percent, rates)])
+    highest = [each.worst_subgroup_auc for each in columns]
+    if any(highest):
+        rows.append(["attack AUC in the worst group %", *map(wording.percent, highest)])
     return rows
 
 

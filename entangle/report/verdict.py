@@ -271,6 +271,8 @@ def _of_search(assessment: Assessment, searched: Search) -> list[str]:
     results = assessment.results
     choice = assessment.arm
     budget = f"the budget of {wording.utility(results).measure.cost(searched.budget)}"
+    if results.second_utility:
+        budget = f"the budget of {search.budget(results)}"
     baseline = first_with_role(results.arms, Role.BASELINE)  # Even one that failed.
     if assessment.outcome is Outcome.BASELINE_FAILED:
         return [f"The search compared nothing, since its baseline, the arm {baseline}, failed."]

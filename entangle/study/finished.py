@@ -282,8 +282,9 @@ def _default_arm(folder: Path, results: Results) -> str:
         return results.chosen
     if results.frontier:
         raise UsageError(
-            f"The search in {folder} confirmed no arm within its budget. Raise frontier.budget, "
-            f"or name an arm yourself with --arm: {', '.join(results.arms)}."
+            f"The search in {folder} confirmed no arm. Raise frontier.budget or any "
+            "frontier.max_auc, or read its report and name an arm yourself with --arm: "
+            f"{', '.join(results.frontier.candidates | results.arms)}."
         )
     if len(results.arms) == 1:
         return next(iter(results.arms))

@@ -213,6 +213,19 @@ def test_a_published_model_refuses_another_unit(noise):
     assert "check the unit of 'x'" in " ".join(notes)
 
 
+def test_a_new_record_may_lie_far_out_in_a_long_tail():
+    dataset = read_table(frame([0] * 190 + [100] * 10), statistics=Coarse(10))
+    (column,) = dataset.encoding
+    notes = base.Notes()
+    assert predicted(dataset, {"x": [0, 9000]}, notes)[1] == pytest.approx(
+        (9000 - column["mean"]) / column["scale"]
+    )
+    assert "check the unit of 'x'" in " ".join(notes)
+    for wrong in [1e30], [100_000] * 10:
+        with pytest.raises(UsageError, match="Convert the column"):
+            predicted(dataset, {"x": wrong})
+
+
 def test_a_person_with_a_third_of_the_rows_is_dealt_on_every_seed():
     people = np.r_[np.arange(400) // 2, np.full(200, 200)]
     for seed in range(40):

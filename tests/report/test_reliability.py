@@ -36,3 +36,14 @@ def test_the_curve_is_scikit_learns_and_the_summary_puts_it_into_words(make):
     said = " ".join(good_for(assess(dataclasses.replace(make.visits(), frontier=search))))
     assert "never predicts the class “admitted”" in said
     assert f"ranks highest, about {100 * observed[-1]:.0f} in 100 have it" in said
+
+
+def test_a_class_that_is_never_predicted_and_wrong_probabilities_are_named(make):
+    targets = np.arange(300) % 3
+    scores = np.log(np.where(np.eye(3)[targets.clip(max=1)], 0.9, 0.05))[None]
+    responses = Responses(np.zeros((1, 300, 1)), targets[None] < 2, scores)
+    sample = Sample(responses, targets, np.ones((1, 300), bool), average)
+    search = Search(0.03, {}, "mine", reliability={"mine": reliability.measure(sample, [*"abc"])})
+    said = " ".join(good_for(assess(dataclasses.replace(make.visits(), frontier=search))))
+    assert "about 67 times in 100, but hardly ever predicts 1 of the classes" in said
+    assert "its probability is measurably off" in said

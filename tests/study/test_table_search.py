@@ -62,7 +62,7 @@ def test_the_choice_and_the_private_models_ship_calibrated(search, command, tmp_
         chances = entangle.load(tmp_path / name).predict_proba(new)[:, 1]
         assert log_loss(is_admitted, chances) < allowed * log_loss(is_admitted, risk), name
         assert chances.mean() == pytest.approx(risk.mean(), abs=0.02), name
-    assert json.loads((tmp_path / "deep/ship.json").read_text())["measured"]["worst"]
+    assert "attack AUC in the worst group" in (tmp_path / "deep/README.txt").read_text()
 
     # Its rounds, its calibration and its preprocessing are three Gaussian mechanisms.
     privacy = json.loads((tmp_path / "noisy_trees/ship.json").read_text())["privacy"]

@@ -44,6 +44,8 @@ _MANY_CELLS = 10
 _UNUSUAL_SCALES = 3
 #: If their size differs by this factor too, they are in another unit.
 _OTHER_UNIT = 10
+#: A single number of a long tail can lie so many times a column's reach away.
+_LONG_TAIL = 100
 #: Short words in which case means nothing, as it may in `Aa` and `aa`.
 _SHORT_WORDS = frozenset({"y", "n", "no", "ok", "t", "f", "m"})
 #: The categories that `pandas.read_csv` turns into NaN, so that a DataFrame cannot tell them apart.
@@ -97,19 +99,24 @@ class Numeric:
             return
         _, mean, scale, _ = self.scaling
         distances = abs(values - mean) / scale
-        far = np.isfinite(values) & (distances > self.reach)
+        # Only numbers that keep well away from zero have a usual size. Others can have a long tail.
+        has_usual_size = abs(mean) > 2 * scale
+        beyond = np.isfinite(values) & (distances > self.reach)
+        far = beyond if has_usual_size else beyond & (distances > _LONG_TAIL * self.reach)
         unusual = distances > _UNUSUAL_SCALES
         cells = column.counts[unusual].sum()
         if cells >= _MANY_CELLS and 2 * cells > column.counts[~np.isnan(values)].sum():
-            # Only numbers that keep well away from zero have a usual size.
-            if abs(mean) > 2 * scale:
+            rescaled = beyond
+            if has_usual_size:
                 sizes = abs(values / mean)
                 rescaled = (sizes > _OTHER_UNIT) | ((sizes > 0) & (sizes < 1 / _OTHER_UNIT))
                 rescaled &= unusual
-                if 2 * column.counts[rescaled].sum() > cells:
-                    far |= rescaled
-            text = "Read {} far from the training data's, so check the unit of {where}."
-            notes.count("unusual_numbers", text, "number", cells, column.name)
+            if 2 * column.counts[rescaled].sum() > cells:
+                far = far | rescaled
+        else:
+            cells = column.counts[beyond].sum()
+        text = "Read {} far from the training data's, so check the unit of {where}."
+        notes.count("unusual_numbers", text, "number", cells, column.name)
         if far.any():
             raise UsageError(
                 f"{column.locate(far)}, but in the training data it is about {mean:.3g} ± "

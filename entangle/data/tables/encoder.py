@@ -218,7 +218,8 @@ class TableEncoder(Encoder):
             "whether the training table wrote 3 January as `3/1`. "
             f"It is `fill` if the cell is missing or one of {_listed(NO_NUMBER - MISSING)}. If "
             "the entry has a `limit`, cut the result off at that and at its negative. If it has "
-            "a `reach`, a result farther from 0 than that is a mistake, such as another unit.\n\n"
+            "a `reach`, a result farther from 0 than that is likely a mistake, such as another "
+            "unit.\n\n"
             "Compute in 64 bits. These numbers, in that order, are one row of the input."
         )
 
