@@ -18,21 +18,22 @@ def get_config(others: str = "") -> ConfigDict:
         raise entangle.UsageError(f"The config is table or table:forest, and not table:{others}.")
     config = entangle.default_config()
     config.data.update(stratify=True, sample=40_000, pool=0.7, reference=0.15, validation=0.8)
-    config.train.update(optimizer="adam", weight_decay=0.0)
+    config.model.update(name="squashed_mlp", widths=())
+    config.train.weight_decay = 0.0
     config.audit.utility = "strict"
     config.frontier.update(budget=3.0, max_auc=60.0, goal="worst_group", tolerance=3.0)
 
     # DP-SGD does best with large batches, and a clip that nearly every gradient reaches.
-    dpsgd = {"defense": "dpsgd", "batch_size": 2048, "clip": 0.3, "learning_rate": 0.1}
+    dpsgd = {"defense": "dpsgd", "batch_size": 2048, "clip": 0.3, "learning_rate": 2.0}
     # With no baseline among them, the search takes the most useful.
     config.arms = {
-        "linear": arm("linear"),
-        "sparse_linear": arm("linear", penalty="l1", strength=(1.0, 2.5)),
+        "linear": arm("linear", squash=(False, True)),
+        "sparse_linear": arm("linear", penalty="l1", squash=True, strength=(1.0, 2.5)),
         "boosting": arm("boosting", max_depth=(1, 3)),
         "deep_boosting": arm("boosting", max_depth=6, rounds=150),
         "short_boosting": arm("boosting", strength=(2.0, 3.0)),
         "coarse_boosting": arm("boosting", bins=16, min_leaf=50, strength=2.0),
-        "private_linear": arm("calibrated", **dpsgd, epochs=40, widths=(), epsilon=(2.0, 8.0)),
+        "private_linear": arm("calibrated", **dpsgd, epochs=60, epsilon=(2.0, 8.0)),
         "private_boosting": arm("private_boosting", epsilon=(2.0, 8.0)),
     }
     if others:

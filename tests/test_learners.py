@@ -145,6 +145,16 @@ def test_a_learner_comes_near_the_true_model_on_new_records(learner, allowed, ou
     assert loss_of(ours, targets) < allowed * loss_of(truth, targets)
 
 
+def test_squashing_fits_a_target_that_follows_the_inverse_hyperbolic_sine():
+    inputs = np.random.RandomState(0).standard_cauchy((1000, 6)).astype(np.float32)
+    targets = np.log(2 * inputs[:, 0].astype(float) + np.hypot(2.0 * inputs[:, 0], 1, dtype=float))
+    members = inputs, targets.astype(np.float32)
+    learner = libraries.Linear(squash=True)
+    network = Network(learner.module(1))
+    model = libraries.FitLearner(learner)(KEY, network, Data(members, None, None), None)
+    np.testing.assert_allclose(network.apply(model["variables"], inputs)[:, 0], targets, atol=0.05)
+
+
 def test_a_class_that_no_member_has_still_gets_an_output():
     members = drawn(1000, 2)[:2]
     network = Network(libraries.Linear().module(3))

@@ -11,11 +11,11 @@ import numpy as np
 from flax import linen as nn
 from flax import struct
 
-from entangle.components import COUNT, POSITIVE, Component, Rule, Trait, one_of
+from entangle.components import COUNT, FLAG, POSITIVE, Component, Rule, Trait, one_of
 from entangle.engine.stages import Data, EagerProcedure, Model
 from entangle.learners import calibration, gradients
 from entangle.models.boosted_trees import BoostedTrees, variables_of
-from entangle.models.classifiers import MLP
+from entangle.models.classifiers import MLP, SquashedMLP
 from entangle.models.network import Network, flattened
 from entangle.types import Array, Json, Variables
 
@@ -85,15 +85,19 @@ class Linear(Learner):
     Attributes:
         penalty: `"l2"`, or `"l1"`, which uses few inputs and so leaks less.
         strength: The penalty's factor, as a multiple of the one that predicts best.
+        squash: Whether long tails are drawn in first, as suits counts and amounts.
     """
 
     penalty: Annotated[str, one_of("l2", "l1")] = "l2"
     strength: Annotated[float, POSITIVE] = 1.0
+    squash: Annotated[bool, FLAG] = False
 
     def module(self, outputs: int) -> nn.Module:
-        return MLP(outputs, ())
+        return (SquashedMLP if self.squash else MLP)(outputs, ())
 
     def fit(self, problem: Problem, module: nn.Module) -> Variables:
+        if self.squash:
+            problem = problem._replace(inputs=np.asarray(SquashedMLP.squashed(problem.inputs)))
         factors = _FACTORS[self.penalty]
         losses: list[float] = []
         for factor in factors:

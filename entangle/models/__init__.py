@@ -11,12 +11,13 @@ import flax.linen as nn
 from entangle.models.airbench import Airbench
 from entangle.models.bert import BERT
 from entangle.models.boosted_trees import BoostedTrees
-from entangle.models.classifiers import CNN, MLP, ResNet18, ViT
+from entangle.models.classifiers import CNN, MLP, ResNet18, SquashedMLP, ViT
 from entangle.models.decoders import GPT2, Llama
 from entangle.models.vision import ImageNetResNet, ImageNetViT
 
 MODELS: dict[str, type[nn.Module]] = {
     "mlp": MLP,
+    "squashed_mlp": SquashedMLP,
     "cnn": CNN,
     "airbench": Airbench,
     "resnet18": ResNet18,

@@ -1,8 +1,11 @@
 """The built-in classifiers, which train from scratch."""
 
+import math
 from typing import ClassVar
 
 import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from entangle.models import layers
 from entangle.models.layers import Block
@@ -30,6 +33,18 @@ class MLP(nn.Module):
         for width in self.widths:
             x = nn.relu(nn.Dense(width, dtype=self.dtype)(x))
         return nn.Dense(self.classes, dtype=self.dtype)(x)
+
+
+class SquashedMLP(MLP):
+    """An MLP that first draws in the long tails of standardized inputs. It keeps 0 and 1."""
+
+    @staticmethod
+    def squashed(inputs: ArrayLike) -> Array:
+        """Returns what the first layer gets."""
+        return jnp.arcsinh(2 * inputs) / math.asinh(2)
+
+    def __call__(self, inputs: Array) -> Array:
+        return super().__call__(self.squashed(inputs))
 
 
 class CNN(nn.Module):

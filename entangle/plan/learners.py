@@ -16,7 +16,7 @@ from entangle.learners import libraries
 from entangle.learners.calibration import TrainCalibrated
 from entangle.learners.private_boosting import BoostPrivately
 from entangle.models.boosted_trees import BoostedTrees
-from entangle.models.classifiers import MLP
+from entangle.models.classifiers import MLP, SquashedMLP
 from entangle.plan.arm import Arm, Method
 from entangle.plan.base_model import BaseModel
 from entangle.results import Guarantee
@@ -95,13 +95,13 @@ class PrivateBoosting(Method):
 
 
 class Calibrated(Method):
-    """Trains the built-in MLP from θ₀, with a defense, and calibrates it."""
+    """Trains a built-in MLP from θ₀, with a defense, and calibrates it."""
 
     def plan(self, arm: ArmSettings, base_model: BaseModel) -> Arm:
         network = base_model.architecture.network
-        if type(network.module) is not MLP or network.trainable:
+        if type(network.module) not in (MLP, SquashedMLP) or network.trainable:
             raise NotApplicableError(
-                f"In arm {arm.name}, only the whole of the model mlp can be calibrated. Use the "
+                f"In arm {arm.name}, only a whole mlp or squashed_mlp can be calibrated. Use the "
                 "procedure scratch."
             )
         recipe, teacher, guarantee = base_model.defended(arm, "members", calibrates=True)

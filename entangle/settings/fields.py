@@ -196,7 +196,7 @@ class ModelFields(Section):
         None,
         TEXT,
         "By default `mlp` for features, `cnn` for images, `gpt2` for texts and `bert` for labeled "
-        "texts. Images can also take `airbench`, `resnet18` or `vit`.",
+        "texts. Tables can also take `squashed_mlp`, and images `airbench`, `resnet18` or `vit`.",
     )
     module = Field[Any]("", ANYTHING, "Your own Flax module, in place of `model.name`.", True)
     pretrained = Field[str | None](

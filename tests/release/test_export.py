@@ -38,7 +38,12 @@ def test_raw_records_get_the_same_answers_in_a_process_without_entangle(
         "hamp": (on_visits(entangle.arm("scratch", defense="hamp", widths=(5, 4))), rows),
         "trees": (on_visits(entangle.arm("boosting", rounds=4)), rows),
         "regression": (
-            on_visits(data_label="cost", data_task="regression", model_widths=(3,)),
+            on_visits(
+                data_label="cost",
+                data_task="regression",
+                model_widths=(3,),
+                model_name="squashed_mlp",
+            ),
             [row | {"outcome": "home"} for row in rows],
         ),
         "old": (unpacked("format-1") / "defended", np.eye(12)[:5].tolist()),

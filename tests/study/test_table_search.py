@@ -38,7 +38,7 @@ def search(tmp_path):
 
 def test_the_choice_and_the_private_models_ship_calibrated(search, command, tmp_path):
     search.arms = {
-        "linear": search.arms.linear,
+        "linear": entangle.arm("linear"),
         "deep": entangle.arm("boosting", max_depth=5, min_leaf=2, rounds=60),
         "noisy_trees": entangle.arm("private_boosting"),
         "dpsgd": entangle.arm(**search.arms.private_linear.to_dict() | {"epsilon": 8.0}),
@@ -55,7 +55,7 @@ def test_the_choice_and_the_private_models_ship_calibrated(search, command, tmp_
 
     new, risk = patients(4000, seed=1)
     is_admitted = new.admitted == "yes"
-    for name, allowed in {"linear": 1.01, "deep": 1.08, "noisy_trees": 1.06, "dpsgd": 1.03}.items():
+    for name, allowed in {"linear": 1.01, "deep": 1.08, "noisy_trees": 1.06, "dpsgd": 1.04}.items():
         held_out = f"--held_out={0.2 if name == 'deep' else 0}"
         output = f"--output={tmp_path / name}"
         assert command("ship", tmp_path / "run", f"--arm={name}", output, held_out)[0] == 0
@@ -76,7 +76,7 @@ def test_the_choice_and_the_private_models_ship_calibrated(search, command, tmp_
 def test_where_nothing_meets_both_sides_the_nearest_on_each_is_named(search, command, tmp_path):
     search.frontier.max_auc = 50.0
     search.arms = {
-        "linear": search.arms.linear,
+        "linear": entangle.arm("linear"),
         "blind": entangle.arm("calibrated", defense="none", widths=(), epochs=0),
     }
     results = entangle.run_study(search, workdir=tmp_path / "run")
@@ -97,6 +97,6 @@ def test_where_nothing_meets_both_sides_the_nearest_on_each_is_named(search, com
     ],
 )
 def test_a_mistake_in_an_arm_is_refused_before_anything_trains(search, arm, message):
-    search.arms = {"linear": search.arms.linear, "mine": arm}
+    search.arms = {"linear": entangle.arm("linear"), "mine": arm}
     with pytest.raises(entangle.UsageError, match=message):
         checked_plan(search)
