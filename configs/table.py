@@ -28,7 +28,7 @@ def get_config(others: str = "") -> ConfigDict:
     # With no baseline among them, the search takes the most useful.
     config.arms = {
         "linear": arm("linear", squash=(False, True)),
-        "sparse_linear": arm("linear", penalty="l1", squash=True, strength=(1.0, 2.5)),
+        "sparse_linear": arm("linear", penalty="l1", squash=True, strength=(2.0, 5.0)),
         "boosting": arm("boosting", max_depth=(1, 3)),
         "deep_boosting": arm("boosting", max_depth=6, rounds=150),
         "short_boosting": arm("boosting", strength=(2.0, 3.0)),

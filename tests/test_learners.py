@@ -155,6 +155,15 @@ def test_squashing_fits_a_target_that_follows_the_inverse_hyperbolic_sine():
     np.testing.assert_allclose(network.apply(model["variables"], inputs)[:, 0], targets, atol=0.05)
 
 
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_the_strongest_l1_penalty_keeps_only_the_input_that_matters(outputs):
+    members = drawn(1000, outputs)[:2]
+    learner = libraries.Linear("l1", 1e6)
+    network = Network(learner.module(outputs))
+    model = libraries.FitLearner(learner)(KEY, network, Data(members, None, None), None)
+    assert np.flatnonzero(model["variables"]["params"]["Dense_0"]["kernel"].any(1)).tolist() == [0]
+
+
 def test_a_class_that_no_member_has_still_gets_an_output():
     members = drawn(1000, 2)[:2]
     network = Network(libraries.Linear().module(3))

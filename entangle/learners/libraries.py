@@ -23,8 +23,10 @@ FOLDS = 5
 DEPTH = Rule(int, "a whole number from 1 to 8", lambda n: 1 <= n <= 8)
 #: No further fold is used once so many records have been held out.
 _ENOUGH_HELD_OUT = 4000
-#: The penalties that a linear model tries, against the mean loss, until one is clearly worse.
-_FACTORS = {"l2": 10 ** np.arange(0, -5.1, -0.5), "l1": 0.04 / 2.5 ** np.arange(6)}
+#: The penalties that a linear model tries, against the mean loss, until one is clearly worse. Those
+#: of L1 are shares of the least that leaves no input, so that even the first keeps some.
+_L2_FACTORS = 10 ** np.arange(0, -5.1, -0.5)
+_L1_SHARES = 0.6 / 2.5 ** np.arange(7)
 _CLEARLY_WORSE = 0.002
 #: Boosting stops once so many rounds have brought no gain on the folds.
 _PATIENCE = 30
@@ -98,13 +100,13 @@ class Linear(Learner):
     def fit(self, problem: Problem, module: nn.Module) -> Variables:
         if self.squash:
             problem = problem._replace(inputs=np.asarray(SquashedMLP.squashed(problem.inputs)))
-        factors = _FACTORS[self.penalty]
+        factors = _L2_FACTORS if self.penalty == "l2" else _L1_SHARES * _steepest(problem)
         losses: list[float] = []
         for factor in factors:
             losses.append(_loss(problem, self._on_folds(problem, factor)))
             if losses[-1] > (1 + _CLEARLY_WORSE) * min(losses):
                 break
-        factor = self.strength * factors[np.argmin(losses)]
+        factor = min(self.strength * factors[np.argmin(losses)], factors[0])
         fitted = problem.calibration(self._on_folds(problem, factor))
         everyone = np.arange(len(problem.targets))
         kernel, bias = fitted.applied(*self._weights(problem, everyone, factor))
@@ -252,6 +254,16 @@ def on_grid(inputs: np.ndarray) -> np.ndarray:
 
 def _as_outputs(margins: np.ndarray, outputs: int) -> np.ndarray:
     return np.hstack([np.zeros_like(margins), margins]) if outputs == 2 else margins
+
+
+def _steepest(problem: Problem) -> float:
+    """The largest derivative of the mean loss by a weight, where the model is a constant."""
+    targets = problem.targets[:, None]
+    if problem.outputs > 1:
+        targets = targets == np.arange(problem.outputs)
+    errors = targets - np.average(targets, 0, problem.weights)
+    slopes = problem.inputs.T @ (problem.weights[:, None] * errors) / len(errors)
+    return max(float(abs(slopes).max()), 1e-6)
 
 
 def _loss(problem: Problem, unseen: np.ndarray) -> float:
