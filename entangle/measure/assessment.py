@@ -297,9 +297,7 @@ class Assessment:
             return None
         most = max(arm.models or 0 for arm in search.candidates.values())
         arms = {name: arm for name, arm in search.candidates.items() if arm.models == most}
-        leaks = {name: arm.leak.value for name, arm in arms.items() if arm.leak}
-        if search.choice in leaks and search.choice in self.results.measured:
-            leaks[search.choice] = highest_auc(self.results, search.choice).value
+        leaks = {name: leak_found(self.results, name).value for name in arms if arms[name].leak}
         if not leaks:
             return None
         cheap = (name for name in leaks if arms[name].largest_cost <= search.budget)
@@ -425,6 +423,14 @@ def highest_auc(results: Results, name: str) -> Interval:
     return max((each.auc for each in rates), key=lambda auc: auc.value)
 
 
+def leak_found(results: Results, name: str) -> Interval:
+    """That AUC for an arm that a search attacked. Of its own and the fresh models', the higher."""
+    assert results.frontier
+    fresh = highest_auc(results, name) if name in results.measured else None
+    aucs = filter(None, [results.frontier.candidates[name].leak, fresh])
+    return max(aucs, key=lambda auc: auc.value)
+
+
 def deciding_change(results: Results, choice: str) -> Interval:
     """The change in AUC that must confirm a search's choice: where the baseline leaks most."""
     baseline = results.baseline or ""
@@ -486,7 +492,7 @@ def shipping_notices(results: Results, name: str, measured: Figures | None) -> l
         texts[NOT_SHOWN_TO_LEARN] = _NO_LEARNING[learning].format(f"In the study, the arm {name}")
     if results.frontier and name != results.chosen:
         texts["not_recommended"] = f"The search did not recommend the arm {name}."
-        leak = candidates[name].leak if name in candidates else None
+        leak = leak_found(results, name) if name in candidates and candidates[name].leak else None
         limit = results.frontier.max_auc
         if leak and limit and leak.value > limit:
             texts["over_the_limit"] = (

@@ -1,8 +1,8 @@
 """The words for what is particular to a search: its two sides, and what its model is good for."""
 
-from entangle.measure.assessment import Assessment, is_above
+from entangle.measure.assessment import Assessment, is_above, leak_found
 from entangle.report import wording
-from entangle.results import ArmResult, Reliability, Results
+from entangle.results import Reliability, Results
 
 #: Beyond this factor, a count of further records says nothing.
 _MOST_GROWTH = 100
@@ -66,28 +66,28 @@ def nearest(assessment: Assessment) -> list[str]:
         return []
     cheap, safe = assessment.nearest
     limit = results.frontier.max_auc or 1
-    arms = results.frontier.candidates
-    leak = arms[safe].leak
     sides = {safe: "The least leaky of all"}
-    if leak and leak.value <= limit:
+    if leak_found(results, safe).value <= limit:
         sides = {safe: "The most useful one that leaks little enough"}
     if cheap:
         sides = {cheap: "The least leaky method within the limit on cost"} | sides
     sentences = [
-        f"{side} is {wording.quoted_arm(name)}, {_figures(results, arms[name])}."
+        f"{side} is {wording.quoted_arm(name)}, {_figures(results, name)}."
         for name, side in sides.items()
     ]
     return [*sentences, "To take one anyway, ship it with --arm."]
 
 
-def _figures(results: Results, arm: ArmResult) -> str:
+def _figures(results: Results, name: str) -> str:
+    assert results.frontier
+    arm = results.frontier.candidates[name]
     measures = (each.measure for each in wording.utilities(results))
     costs = [
         f"{measure.cost(round(max(cost.value, 0), 3))} of {measure.name}"
         for measure, cost in zip(measures, (arm.cost, arm.second_cost), strict=False)
         if cost
     ]
-    auc = wording.percent(arm.leak)
+    auc = wording.percent(leak_found(results, name))
     where = " in its most exposed group" if _minds_groups(results) else ""
     return f"with an attacker's AUC of {auc}%{where}, at a cost of {wording.listing(costs)}"
 
