@@ -66,14 +66,16 @@ def test_every_config_is_tested_here(root):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("module", [quickstart, sweep, location, frontier])
+@pytest.mark.parametrize("module", [sweep, location])
 def test_the_studies_of_tables(module):
     config = shrunk(module.get_config(), widths=(8,))
     assert sound(entangle.run_study(config, data=FEATURES))
 
 
-def test_the_search_for_a_table_leaves_its_baseline_open():
-    """tests/study/test_table_search.py runs it."""
+def test_the_demo_and_the_searches_are_valid():
+    """tests/cli/test_run.py runs the demo, and tests/study searches among such arms."""
+    for module in (quickstart, frontier):
+        assert checked_plan(shrunk(module.get_config()), FEATURES).baseline == "undefended"
     plan = checked_plan(table.get_config("forest"), FEATURES)
     assert (plan.baseline, "forest:min_samples_leaf=10" in plan.arms) == (None, True)
 

@@ -25,12 +25,19 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             stream.reconfigure(errors="replace")  # An ASCII locale must not end a finished run.
     for library in ("absl", "asyncio"):  # orbax logs tracebacks of errors that it also raises.
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_late
     # Libraries and traces make millions of lasting objects, and each full collection walks them.
     gc.set_threshold(50_000, 20, 100)
     atexit.register(gc.freeze)
     with interrupts.promptly():
         status = status_of(sys.argv[1:] if argv is None else argv)
     sys.exit(status)
+
+
+def _unless_late(unraisable: "sys.UnraisableHookArgs") -> None:
+    """After a failed write, the rest of a checkpoint's writes can report to a loop that is gone."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def status_of(argv: Sequence[str]) -> int:

@@ -214,8 +214,9 @@ def test_a_dry_run_keeps_no_copy_of_the_images(command, tmp_path, monkeypatch):
 def test_no_room_for_the_weights_gives_one_line(launch, untrained, tmp_path):
     process = launch(*untrained, "--config.model.widths=(4096,)", f"--output={tmp_path}/out/model")
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
-    said = [line for line in process.communicate()[0].splitlines() if line[0] not in "R["]
-    assert (process.returncode, len(said), "free some space" in said[0]) == (1, 1, True), said
+    progress = "Read ", "[", "  Columns", "  '"
+    said = [line for line in process.communicate()[0].splitlines() if not line.startswith(progress)]
+    assert (process.returncode, len(said), "free some space" in said[0]) == (1, 1, True), "\n".join(said)
     assert list((tmp_path / "out").iterdir()) == []
 
 

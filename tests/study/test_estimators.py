@@ -117,7 +117,7 @@ def test_a_search_chooses_among_estimators_and_passes_over_those_for_another_tas
         "wrong": arm(LinearRegression()),
     }
     results = entangle.run_study(config)
-    assert (results["chosen"], results["utility"]) == ("linear", "test_auroc")
+    assert (results["chosen"], results["utility"]) == ("linear", "unseen_auroc")
     assert "do not apply to this data or model: wrong" in results["data"]["notes"][-1]
 
 
