@@ -38,7 +38,8 @@ class BoostedTrees(nn.Module):
         for level in reversed(range(self.depth)):
             own = slice(2**level - 1, 2 ** (level + 1) - 1)
             goes_right = columns[features[..., own]] > thresholds[..., own, None]
-            values = jnp.where(goes_right, values[:, :, 1::2], values[:, :, ::2])
+            # ONNX's converter gets the shapes of `jnp.where` wrong here.
+            values = goes_right * values[:, :, 1::2] + ~goes_right * values[:, :, ::2]
         margins = values[:, :, 0].sum(0).T
         if self.classes == 2:  # The trees give the second class's lead.
             margins = jnp.concatenate([jnp.zeros_like(margins), margins], -1)
