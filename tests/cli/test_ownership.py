@@ -216,7 +216,7 @@ def test_no_room_for_the_weights_gives_one_line(launch, untrained, tmp_path):
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
     progress = "Read ", "[", "  Columns", "  '"
     said = [line for line in process.communicate()[0].splitlines() if not line.startswith(progress)]
-    assert (process.returncode, len(said), "free some space" in said[0]) == (1, 1, True), "\n".join(said)
+    assert (process.returncode, len(said), "free some space" in said[0]) == (1, 1, True), said
     assert list((tmp_path / "out").iterdir()) == []
 
 
