@@ -139,8 +139,7 @@ def test_ctrl_c_during_a_save_gives_one_line_and_leaves_no_draft(
     }
     status, output, errors = command(*arguments[name])
     assert (status, output, len(ctrl_c_in_a_save)) == (130, "", 1)
-    said = [
-        line for line in errors.splitlines() if not line.startswith(("Read ", "Auditing ", "["))
-    ]
+    progress = "Read ", "  Columns", "  '", "Auditing ", "["
+    said = [line for line in errors.splitlines() if not line.startswith(progress)]
     assert [line.split(".")[0] for line in said] == ["Stopped"]
     assert not any(tmp_path.rglob(f"*{files.PARTIAL}*"))

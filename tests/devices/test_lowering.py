@@ -134,8 +134,16 @@ def test_a_pretrained_family_trains_and_is_scored_and_queried(name, hub):
     assert type(plan.base_model.architecture.network.module) is ALL_MODELS[name]
 
 
+def test_boosted_trees_are_fitted_privately_and_queried():
+    config = entangle.default_config()
+    config.audit.attacks = ("loss",)
+    config.arms = {"trees": entangle.arm("private_boosting", rounds=4)}
+    stages = checked_plan(config).stages_of("trees")
+    assert stages[0].key in lowered(stages)
+
+
 def test_every_family_is_lowered():
-    assert FOLDERS.keys() | MODELS.keys() == ALL_MODELS.keys()
+    assert {*FOLDERS, *MODELS, "boosted_trees"} == ALL_MODELS.keys()
 
 
 def test_the_probes_and_the_weight_attacks_run_at_full_precision():
