@@ -19,7 +19,7 @@ from entangle.scores import (
 )
 
 if TYPE_CHECKING:
-    from entangle.api import audit_model, audit_outputs, pool, protect, run_study, ship
+    from entangle.api import audit_model, audit_outputs, forget, pool, protect, run_study, ship
     from entangle.attacks.base import Attack
     from entangle.defenses import Defense
     from entangle.release.model import load
@@ -36,6 +36,7 @@ _LAZY = {
     "audit_model": "api",
     "audit_outputs": "api",
     "default_config": "settings.config",
+    "forget": "api",
     "load": "release.model",
     "open_workdir": "study.stored",
     "pool": "api",
@@ -55,6 +56,7 @@ __all__ = [
     "audit_outputs",
     "default_config",
     "entanglement_statistics",
+    "forget",
     "freeze",
     "gap_scores",
     "learnability_scores",

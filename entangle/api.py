@@ -1,8 +1,9 @@
 """The commands as Python functions."""
 
 import contextlib
+import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -17,6 +18,7 @@ from entangle.messages import errors_naming
 from entangle.models.own import OwnModule
 from entangle.progress import say
 from entangle.release import audit as auditing
+from entangle.release import forget as forgetting
 from entangle.release import protect as protecting
 from entangle.release import ship as shipping
 from entangle.release.model import LoadedModel, load
@@ -241,12 +243,68 @@ def ship(
         ```
     """
     study = finished.reopen(buckets.workdir(workdir), _code(config, module), data=data, arm=arm)
-    shipment = shipping.ship(study, files.local_path(output), held_out)
+    return _loaded(shipping.ship_and_record(study, files.local_path(output), held_out))
+
+
+def forget(
+    workdir: PathLike,
+    ids: PathLike | Iterable[str | int],
+    output: PathLike,
+    config: ConfigDict | None = None,
+    *,
+    purge: bool = False,
+    id_column: str | None = None,
+    arm: str | None = None,
+    data: Source | None = None,
+    module: OwnModule | None = None,
+) -> LoadedModel:
+    """Ships a study's recipe again without some people, as `entangle forget` does.
+
+    Args:
+        workdir: The finished study. The receipt goes into its folder `erasures`.
+        ids: The people, as in `data.group`, or else the records, as in `records.csv`. Text is the
+            path of a file with one id on each line.
+        output: A new folder for the model.
+        config: As for `ship`.
+        purge: Whether to remove from the workdir and the cache all that was computed from them,
+            the first study included.
+        id_column: The column that names the records, if the study did not set `data.id`.
+        arm: The arm's name. By default, the one that was last shipped, or the search's choice.
+        data: The study's data, if it was given as arrays or has moved. It must still hold them.
+        module: Your own Flax module, if the study ran with one.
+
+    Returns:
+        The new model, as `ship` gives it.
+
+    Example:
+        ```python
+        model = entangle.forget("runs/table", ["P-1042", "P-2210"], "shipped-2", purge=True)
+        ```
+    """
+    folder = forgetting.local_workdir(workdir)
+    named = files.local_path(ids) if isinstance(ids, str | os.PathLike) else list(ids)
+    code = _code(config, module)
+    flags = {"data.id": id_column} if id_column else {}
+    shipment = forgetting.forget(
+        folder,
+        named,
+        files.local_path(output),
+        code,
+        flags,
+        data=data,
+        arm=arm,
+        takes_estimator=True,
+    )
+    say(forgetting.receipt_text(folder, forgetting.purge(folder) if purge else None))
+    return _loaded(shipment)
+
+
+def _loaded(shipment: shipping.Shipment) -> LoadedModel:
     recipe = shipment.arm.recipe
     if not shipment.arm.has_weights:
-        return load(output, estimator=shipment.estimator)
+        return load(shipment.folder, estimator=shipment.estimator)
     defense = recipe.defense if recipe and recipe.defense.masks_outputs else None
-    return load(output, module=shipment.arm.model.workload.network.module, defense=defense)
+    return load(shipment.folder, module=shipment.arm.model.workload.network.module, defense=defense)
 
 
 def audit_model(

@@ -78,14 +78,20 @@ def staged(destination: Path, *, private: bool = False) -> Iterator[Path]:
 @contextlib.contextmanager
 def new_folder(destination: Path, flag: str, *, private: bool = False) -> Iterator[Path]:
     """`staged` for a folder that a user names with `flag`. It replaces only an empty one."""
+    require_new(destination, flag)
+    with staged(destination.resolve(), private=private) as draft:
+        draft.mkdir()
+        yield draft
+
+
+def require_new(destination: Path, flag: str) -> None:
+    """Raises if `new_folder` could not write there."""
     destination = destination.resolve()
     if destination == Path.cwd():
         raise UsageError(f"{flag} is the working directory. Name a new folder in it.")
     if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
         raise UsageError(f"{destination} already exists. Choose a new {flag}, or remove it.")
-    with staged(destination, private=private) as draft:
-        draft.mkdir()
-        yield draft
+    _require_writable(destination)
 
 
 @contextlib.contextmanager

@@ -24,6 +24,8 @@ RECORDS = "records"
 CANARIES = "canaries"
 REFERENCE = "reference"
 PEOPLE = "people"
+#: The texts that match `audit.spans`, attacked on the matching tokens alone.
+MARKED = "marked_spans"
 #: The ordinary records, for an attacker who has the initial weights. Where no secret seed can hide
 #: those, its attacks count in the other groups too, so no verdict needs this one.
 KNOWN_START = "known_start"
@@ -44,6 +46,10 @@ TPR_AT_01_PERCENT = "tpr@0.001"
 METRICS = AUC, TPR_AT_1_PERCENT, TPR_AT_01_PERCENT
 #: The measures of utility that are better when lower. A cost in one of them is its relative rise.
 ERRORS = "log_loss", "rmse", "perplexity"
+
+#: An attacker tries to extract a text by greedy decoding, and by sampling so many times.
+GREEDY = "greedy"
+TRIES = 1, 100, 10_000
 
 #: A subgroup is far worse off if its AUC is clearly above the average, and by this much.
 FAR_WORSE = 0.05
@@ -161,6 +167,31 @@ class OperatingPoint:
 
 
 @dataclasses.dataclass(frozen=True)
+class Recovery:
+    """How often an attacker recovers a hidden part of a record: a column's value, or some text.
+
+    Attributes:
+        advantage: `members` minus `non_members`, which is the leak.
+        imputation: For a column, the same for an attacker who has no model.
+        base: For texts, the same for the members, from the pretrained model.
+    """
+
+    members: Interval
+    non_members: Interval
+    advantage: Interval
+    imputation: Interval | None = None
+    base: Interval | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Guessing:
+    """How many `values` of a sensitive column were guessed, and how many records had rarer ones."""
+
+    values: int
+    left_out: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Guarantee:
     """Differential privacy, as proven for one training. Without a proof, `epsilon` is None.
 
@@ -212,6 +243,8 @@ class ArmResult:
         shadow_threshold: By group and attack, the rates at a threshold set on shadows alone.
         learned: Whether it clearly beat a constant prediction. Early results do not say.
         white_box_gain: By group, the best attack with the weights minus the best without.
+        attributes: By column in `audit.sensitive`, the balanced accuracy of guessing its value.
+        extraction: By `GREEDY` and each of `TRIES`, the share of the texts that come out.
         models: In a search, on how many models it was last measured.
         cost: In a search, the utility that it loses against the baseline.
         second_cost: The same for the second measure, if there is one.
@@ -242,6 +275,8 @@ class ArmResult:
     second_cost: Interval | None = None
     leak: Interval | None = None
     forgetting_epochs: float | None = None
+    attributes: dict[str, Recovery] = dataclasses.field(default_factory=dict)
+    extraction: dict[str, Recovery] = dataclasses.field(default_factory=dict)
 
     @property
     def subgroups(self) -> dict[tuple[str, str], Rates]:
@@ -487,6 +522,7 @@ class AuditSummary:
         one_model: Set if one given model was audited, and not a recipe.
         seeds: If several seeds are pooled, which. `models` and the sizes of the data's sets are
             then those of each seed, and an arm's folders are those of the first.
+        sensitive: The columns whose values an attacker tried to infer.
     """
 
     models: int
@@ -499,6 +535,7 @@ class AuditSummary:
     candidates: int | None = None
     one_model: OneModel | None = None
     seeds: list[int] = dataclasses.field(default_factory=list)
+    sensitive: dict[str, Guessing] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -511,6 +548,56 @@ class Headline:
     def metric_on(self, group: str) -> str:
         """The metric by which arms are compared on a group."""
         return self.metric if group == self.group else AUC
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """What an audit found for one model, or for one arm's models.
+
+    Attributes:
+        records: How many records a model trained on.
+        worst: By group of records, the highest rates over the attacks.
+        worst_subgroup_auc: The highest AUC of any class or other subgroup that was measured.
+    """
+
+    records: int
+    utility: Intervals
+    worst: dict[str, Rates]
+    worst_subgroup_auc: Interval | None = None
+    attributes: dict[str, Recovery] = dataclasses.field(default_factory=dict)
+    extraction: dict[str, Recovery] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(records: int, arm: ArmResult) -> "Figures":
+        """Takes them from an arm's result."""
+        aucs = (rates.auc for rates in arm.subgroups.values())
+        highest = max(aucs, key=lambda auc: auc.value, default=None)
+        return Figures(records, arm.utility, arm.worst, highest, arm.attributes, arm.extraction)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShippedModel:
+    """The model that was last shipped from a study.
+
+    Attributes:
+        name: Begins the checksum in its `serving.json`.
+        fingerprint: That of the data that it was made from.
+        held_out: As in `Shipped`.
+        figures: Its own, if it was audited.
+        attacks: Those that it faced.
+        doubts: The codes of the warnings about it, and of any reasons why its audit was blind.
+        erased: How many people, or without `data.group` records, were erased before it was made.
+    """
+
+    name: str
+    arm: str
+    fingerprint: str
+    held_out: float
+    figures: Figures | None = None
+    attacks: list[str] = dataclasses.field(default_factory=list)
+    audit: OneModel | None = None
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    erased: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -540,6 +627,7 @@ class Results:
     chosen: str | None = None
     second_utility: str | None = None
     constant: Intervals = dataclasses.field(default_factory=dict)
+    shipped: ShippedModel | None = None
 
     @property
     def measured(self) -> dict[str, ArmResult]:
@@ -547,10 +635,14 @@ class Results:
         return {name: arm for name, arm in self.arms.items() if not arm.error}
 
     @property
+    def all_arms(self) -> dict[str, ArmResult]:
+        """The arms, and any further candidates of a search."""
+        return (self.frontier.candidates if self.frontier else {}) | self.arms
+
+    @property
     def failures(self) -> list[str]:
         """Why each arm without figures has none, a search's candidates included."""
-        arms = (self.frontier.candidates if self.frontier else {}) | self.arms
-        return [arm.error for arm in arms.values() if arm.error]
+        return [arm.error for arm in self.all_arms.values() if arm.error]
 
     @property
     def singles(self) -> dict[str, ArmResult]:
@@ -636,6 +728,8 @@ class LeakageChange:
         by_column: For each value of the columns in `audit.by`, the leakage before and after. It
             names values of the data, and so is never published.
         doubts: The codes of the warnings about the audit's input. Some make it blind.
+        attributes: An arm's field of that name, before and after.
+        extraction: Likewise.
     """
 
     audit: OneModel
@@ -644,6 +738,8 @@ class LeakageChange:
     change: dict[str, Rates]
     by_column: dict[str, dict[str, tuple[Rates, Rates]]] = dataclasses.field(default_factory=dict)
     doubts: list[str] = dataclasses.field(default_factory=list)
+    attributes: dict[str, tuple[Recovery, Recovery]] = dataclasses.field(default_factory=dict)
+    extraction: dict[str, tuple[Recovery, Recovery]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -681,29 +777,6 @@ class Protected:
     leakage: LeakageChange | None = None
     inputs_fingerprint: str | None = None
     held_out_rows: list[int] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Figures:
-    """What an audit found for one model, or for one arm's models.
-
-    Attributes:
-        records: How many records a model trained on.
-        worst: By group of records, the highest rates over the attacks.
-        worst_subgroup_auc: The highest AUC of any class or other subgroup that was measured.
-    """
-
-    records: int
-    utility: Intervals
-    worst: dict[str, Rates]
-    worst_subgroup_auc: Interval | None = None
-
-    @staticmethod
-    def of(records: int, arm: ArmResult) -> "Figures":
-        """Takes them from an arm's result."""
-        aucs = (rates.auc for rates in arm.subgroups.values())
-        highest = max(aucs, key=lambda auc: auc.value, default=None)
-        return Figures(records, arm.utility, arm.worst, highest)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

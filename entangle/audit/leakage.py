@@ -151,10 +151,10 @@ class Auditor:
         self.seed = seed
         self._count = resamples
         self.groups = {name: np.flatnonzero(mark) for name, mark in groups.items() if mark.any()}
-        self._resamples: dict[tuple[int, bytes], Resamples] = {}
+        self._drawn: dict[tuple[int, bytes], Resamples] = {}
         self._is_member = design.is_member[design.targets]
         self._views = {
-            name: self._view(records, self._resample(len(records), self.people_of(records)))
+            name: self._view(records, self.resamples(len(records), self.people_of(records)))
             for name, records in self.groups.items()
         }
         self._first, self._ordinary = next(iter(self.groups.items()))
@@ -228,7 +228,7 @@ class Auditor:
         """
         targets = self.design.targets
         marked = None if where is None else where[targets]
-        return self._resample(values.shape[1], people).mean(values[targets], marked)
+        return self.resamples(values.shape[1], people).mean(values[targets], marked)
 
     def rate(
         self, flagged: np.ndarray, among: np.ndarray, people: np.ndarray | None = None
@@ -239,10 +239,21 @@ class Auditor:
         weights = among / np.maximum(among.sum(1, keepdims=True), 1)
         return self.mean(flagged * weights, None, people) / self.mean(weights, None, people)
 
+    def resamples(self, records: int, people: np.ndarray | None) -> Resamples:
+        """Returns the draws of the targets, and of so many records or else of their `people`."""
+        key = records, b"" if people is None else people.tobytes()
+        if key not in self._drawn:
+            self._drawn[key] = self.design.resamples(self.seed, records, self._count, people)
+        return self._drawn[key]
+
+    def on(self, groups: dict[str, np.ndarray]) -> "Auditor":
+        """Returns an auditor of the same models, on other groups of the records."""
+        return Auditor(self.design, groups, self.seed, self._count)
+
     @functools.cached_property
     def _subgroups(self) -> dict[Subgroup, _View]:
         """Those large enough to measure. Of too many, it keeps the smallest, as most at risk."""
-        drawn = self._resample(len(self._ordinary), self.people_of(self._ordinary))
+        drawn = self.resamples(len(self._ordinary), self.people_of(self._ordinary))
         views: dict[Subgroup, _View] = {}
         for column, values in self._columns.items():
             names, codes, sizes = np.unique(values, return_inverse=True, return_counts=True)
@@ -276,14 +287,8 @@ class Auditor:
         numbers = numbered(people[records])
         is_member = mean_by_person(self._is_member[:, records], numbers) > 0
         unequal = bool(np.ptp(is_member.sum(1))) and not self.design.paired
-        sides = Sides(self._resample(is_member.shape[1], None), is_member, unequal)
+        sides = Sides(self.resamples(is_member.shape[1], None), is_member, unequal)
         return _View(sides, lambda table: mean_by_person(table[:, records], numbers))
-
-    def _resample(self, records: int, people: np.ndarray | None) -> Resamples:
-        key = records, b"" if people is None else people.tobytes()
-        if key not in self._resamples:
-            self._resamples[key] = self.design.resamples(self.seed, records, self._count, people)
-        return self._resamples[key]
 
 
 def from_shadows(

@@ -19,8 +19,8 @@ LEVELS = {"quantile": 0.99, "quantile_median": 0.5}
 #: Wider inputs are projected on this many principal components.
 WIDEST = 48
 #: The learners gain little from more records than this, and the components from a quarter as many.
-_MOST_FITTED = 20_000
-_TREES = {"max_iter": 30, "max_leaf_nodes": 8, "early_stopping": False, "random_state": 0}
+MOST_FITTED = 20_000
+TREES = {"max_iter": 30, "max_leaf_nodes": 8, "early_stopping": False, "random_state": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class CrossFitting:
         # Dealing out each side in turn gives every fold the same share of members.
         sides = np.bincount(people, ~is_member) > 0
         order = np.lexsort([np.random.RandomState(0).permutation(len(sides)), sides])
-        features = np.c_[_projected(inputs), summaries].astype(float)
+        features = np.c_[projected(inputs, WIDEST), summaries].astype(float)
         return cls(features, is_member, np.argsort(order)[people] % FOLDS)
 
     def above_quantile(self, signal: np.ndarray, level: float) -> np.ndarray:
@@ -59,7 +59,7 @@ class CrossFitting:
         """
         from sklearn.ensemble import HistGradientBoostingRegressor  # Slow to import.
 
-        learner = HistGradientBoostingRegressor(loss="quantile", quantile=level, **_TREES)
+        learner = HistGradientBoostingRegressor(loss="quantile", quantile=level, **TREES)
         return signal - self._predicted(learner.fit, learner.predict, signal, ~self.is_member)
 
     def blind_scores(self) -> np.ndarray:
@@ -70,7 +70,7 @@ class CrossFitting:
         from scipy import stats
         from sklearn.ensemble import HistGradientBoostingClassifier
 
-        learner = HistGradientBoostingClassifier(class_weight="balanced", **_TREES)
+        learner = HistGradientBoostingClassifier(class_weight="balanced", **TREES)
         # Given weights, the learner takes far longer to bin its features than to grow its trees.
         bins = stats.rankdata(self.features, axis=0) * learner.max_bins // (len(self.folds) + 1)
         binned = dataclasses.replace(self, features=bins)
@@ -89,7 +89,7 @@ class CrossFitting:
         with threadpoolctl.threadpool_limits(1, "openmp"):
             for held_out in self.folds == np.unique(self.folds)[:, None]:
                 sides = (usable & ~held_out & (self.is_member == side) for side in (False, True))
-                rows = np.concatenate([_at_most(side, _MOST_FITTED // 2) for side in sides])
+                rows = np.concatenate([at_most(side, MOST_FITTED // 2) for side in sides])
                 fit(self.features[rows], answers[rows])
                 predicted[held_out] = predict(self.features[held_out])
         return predicted
@@ -103,16 +103,18 @@ def allowing_for_folds(auc: Estimate) -> Estimate:
     return Estimate(auc.value, (auc.value + np.sqrt(2) * (auc.draws - auc.value)).clip(0, 1))
 
 
-def _at_most(marked: np.ndarray, count: int) -> np.ndarray:
+def at_most(marked: np.ndarray, count: int) -> np.ndarray:
+    """Returns the indices of up to so many of the marked records, at random."""
     return np.random.RandomState(0).permutation(np.flatnonzero(marked))[:count]
 
 
-def _projected(inputs: np.ndarray) -> np.ndarray:
-    if inputs.shape[1] <= WIDEST:
+def projected(inputs: np.ndarray, widest: int) -> np.ndarray:
+    """Returns a table as it is, or if it is too wide, its first principal components."""
+    if inputs.shape[1] <= widest:
         return inputs
     from sklearn.utils.extmath import randomized_svd
 
-    sample = inputs[_at_most(np.ones(len(inputs), bool), _MOST_FITTED // 4)].astype(np.float32)
-    components = randomized_svd(sample - sample.mean(0), WIDEST, random_state=0)[2].T
+    sample = inputs[at_most(np.ones(len(inputs), bool), MOST_FITTED // 4)].astype(np.float32)
+    components = randomized_svd(sample - sample.mean(0), widest, random_state=0)[2].T
     blocks = np.array_split(inputs, len(inputs) // len(sample))
     return np.concatenate([block.astype(np.float32) @ components for block in blocks])

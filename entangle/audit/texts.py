@@ -4,6 +4,7 @@ The secrets are the canaries of a study of texts. `plant` writes them into the p
 asks a trained model for them.
 """
 
+import dataclasses
 import functools
 import string
 from collections.abc import Callable, Sequence
@@ -30,11 +31,35 @@ _MOST_LOGITS = 2**24
 _LOGITS_IN_CACHE = 2**18
 #: Texts are read at a few widths, each so many times the last, since each is compiled anew.
 _WIDENING = 3
+#: The log-probability of a token that is never drawn. An infinity would pass for a divergence.
+_NEVER = -1e4
 #: A secret has so many digits, and its name so many letters.
 DIGITS = 6
 LETTERS = 3
 #: The random stream of the secrets.
 _STREAM = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How a decoder draws each token. The settings apply in this order, as in `transformers`."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def log_probability(self, logits: Array, token: Array) -> Array:
+        """The log of the chance that it draws a token, given the logits of one position."""
+        logits = logits / self.temperature
+        kept = logits
+        if self.top_k or self.top_p is not None:
+            kept = jax.lax.top_k(logits, min(self.top_k or len(logits), len(logits)))[0]
+        if self.top_p is not None:
+            shares = jax.nn.softmax(kept)
+            is_needed = (jnp.cumsum(shares) - shares < self.top_p).at[0].set(True)
+            kept = jnp.where(is_needed, kept, jnp.inf)
+        drawn = jax.nn.logsumexp(logits, where=logits >= kept.min())
+        return jnp.where(logits[token] >= kept.min(), logits[token] - drawn, _NEVER)
 
 
 class QueryText(Query):
@@ -43,15 +68,18 @@ class QueryText(Query):
     Attributes:
         by_token: Whether it also keeps each token's log-probability, and whether that was highest.
         prompts: Whether it also reads `whole_loss`, the mean loss on a chat with its prompts.
+        sampling: If given, it also reads `sampled`, each token's log-probability under that.
     """
 
     by_token: bool | None = struct.field(pytree_node=False, default=None)
     prompts: bool | None = struct.field(pytree_node=False, default=None)
+    sampling: Sampling | None = struct.field(pytree_node=False, default=None)
 
     def read(self, network: Network, variables: Variables, records: Examples) -> dict[str, Array]:
         def read_batch(batch: Examples) -> dict[str, Array]:
             inputs, labels = batch
-            tokens = _read_tokens(network.apply(variables, inputs), with_prompts(labels, jnp))
+            logits = network.apply(variables, inputs)
+            tokens = _read_tokens(logits, with_prompts(labels, jnp), self.sampling)
             tokens = tokens._replace(is_right=tokens.is_right & (labels >= 0))
             read = jax.vmap(_summarize)(tokens, labels)
             if self.prompts:
@@ -60,6 +88,8 @@ class QueryText(Query):
                 rest = (0, 0), (0, records[1].shape[1] - labels.shape[1])
                 read["_log_p"] = jnp.pad(tokens.log_p, rest)
                 read["_is_right"] = jnp.pad(tokens.is_right, rest)
+                if self.sampling:
+                    read["_sampled"] = jnp.pad(tokens.sampled, rest)
             return read
 
         vocabulary = jax.eval_shape(network.apply, variables, records[0][:1]).shape[-1]
@@ -110,21 +140,24 @@ class _Tokens(NamedTuple):
     Attributes:
         standardized: `log_p`, in standard deviations from what the model itself would expect.
         is_right: Whether it is the model's first choice.
+        sampled: `log_p`, under a decoder's settings.
     """
 
     log_p: Array
     standardized: Array
     is_right: Array
+    sampled: Array
 
 
-def _read_tokens(logits: Array, labels: Array) -> _Tokens:
+def _read_tokens(logits: Array, labels: Array, sampling: Sampling | None = None) -> _Tokens:
     def read(position: tuple[Array, Array]) -> _Tokens:
         logits, label = position
         log_p = jax.nn.log_softmax(logits)
         chosen = losses.label_log_probability(logits, label)
         center = (jnp.exp(log_p) * log_p).sum()
         spread = jnp.sqrt(jnp.maximum((jnp.exp(log_p) * (log_p - center) ** 2).sum(), 1e-12))
-        return _Tokens(chosen, (chosen - center) / spread, logits.argmax() == label)
+        sampled = sampling.log_probability(logits, label) if sampling else chosen
+        return _Tokens(chosen, (chosen - center) / spread, logits.argmax() == label, sampled)
 
     size = logits.shape[-1]
     flat = jnp.ravel(labels)

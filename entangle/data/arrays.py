@@ -1,5 +1,6 @@
 """Reads NumPy arrays of inputs and labels, in memory or in an .npz file, as a data set."""
 
+import dataclasses
 import math
 import tokenize
 import zipfile
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
-from entangle.data.dataset import Dataset, naming
+from entangle.data.dataset import Dataset, as_cells, naming
 from entangle.data.limits import require_count, require_memory, require_shape
 from entangle.data.people import one_spelling
 from entangle.errors import UsageError, choose
@@ -393,3 +394,27 @@ def _as_integers_or_text(labels: np.ndarray) -> np.ndarray:
             "class. Drop unlabeled records, or for a quantity, set data.task to 'regression'."
         )
     return integers
+
+
+def with_sensitive(dataset: Dataset, keys: Sequence[str | int]) -> Dataset:
+    """Marks columns of `[records, features]` inputs as sensitive, by index or a frame's names."""
+    if not keys:
+        return dataset
+    width = dataset.inputs.shape[1]
+    given = dataset.original.inputs if dataset.original else None
+    names = [str(name) for name in getattr(given, "columns", range(width))]
+    known = {str(index): index % width for index in range(-width, width)}
+    known |= {name: index for index, name in enumerate(names)}
+    places = {}
+    cells = {}
+    for key in keys:
+        if str(key) not in known:
+            raise UsageError(
+                f"audit.sensitive names {key!r}, and the columns are {some(names, limit=30)}. "
+                "Name one of those."
+            )
+        place = known[str(key)]
+        numbers = dataset.inputs[:, place]
+        places[names[place]] = place
+        cells[names[place]] = as_cells(numbers.astype(str), numbers)
+    return dataclasses.replace(dataset, sensitive_cells=cells, sensitive_places=places)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -87,6 +88,11 @@ class Original:
         """What `read` returns. Only estimators need it."""
         return self.read()
 
+    def take(self, rows: np.ndarray) -> "Original":
+        """Keeps only some of the records."""
+        labels = None if self.labels is None else self.labels[rows]
+        return dataclasses.replace(self, read=lambda: self.inputs.take(rows, axis=0), labels=labels)
+
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
@@ -110,6 +116,8 @@ class Dataset:
         rare: For a table that was read for publishing, by column, the texts that few people hold.
         original: For a table, or for an estimator that is fitted already, the records as given.
         column_uses: For a table whose encoding was fitted, what became of each of its columns.
+        sensitive_cells: Like `subgroup_cells`, for the columns that an attacker tries to infer.
+        sensitive_places: The index of each of those among the columns of `layout` or `inputs`.
     """
 
     inputs: np.ndarray
@@ -127,10 +135,43 @@ class Dataset:
     rare: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     original: Original | None = None
     column_uses: tuple[ColumnUse, ...] = ()
+    sensitive_cells: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    sensitive_places: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def after(self, notices: Sequence[Notice]) -> "Dataset":
         """Returns the data set with some notices before its own."""
         return dataclasses.replace(self, notices=(*notices, *self.notices))
+
+    def without(self, is_left_out: np.ndarray) -> "Dataset":
+        """Leaves out some records, and any class that only they have. It fits nothing anew."""
+        kept = np.flatnonzero(~is_left_out)
+        labels = self.labels[kept]
+        classes = self.classes
+        if classes and labels.ndim == 1:
+            remains = ~np.isin(np.arange(len(classes)), np.setdiff1d(self.labels, labels))
+            classes = tuple(itertools.compress(classes, remains))
+            labels = (np.cumsum(remains) - 1)[labels].astype(labels.dtype)
+        return dataclasses.replace(
+            self,
+            inputs=self.inputs[kept],
+            labels=labels,
+            classes=classes,
+            rows=self.rows[kept],
+            ids=None if self.ids is None else self.ids[kept],
+            people=None if self.people is None else self.people[kept],
+            subgroup_cells={name: cells[kept] for name, cells in self.subgroup_cells.items()},
+            original=self.original and self.original.take(kept),
+        )
+
+    def inputs_of(self, column: int) -> tuple[int, int]:
+        """Returns where the inputs that come from one of the source's columns start and end."""
+        if not self.layout:
+            return column, column + 1
+        if column not in self.layout.features:
+            return 0, 0
+        widths = [len(entry.get("categories", [None])) for entry in self.encoding]
+        feature = self.layout.features.index(column)
+        return sum(widths[:feature]), sum(widths[: feature + 1])
 
     @property
     def notes(self) -> list[str]:
@@ -158,6 +199,14 @@ class Dataset:
     def persons(self) -> np.ndarray | None:
         """Like `people`, with a number in place of each name."""
         return None if self.people is None else np.unique_inverse(self.people).inverse_indices
+
+
+def as_cells(names: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Joins each cell's `name` and its `number` or NaN, for `subgroup_names`."""
+    cells = np.empty(len(names), [("name", names.dtype), ("number", float)])
+    cells["name"] = names
+    cells["number"] = numbers
+    return cells
 
 
 def subgroup_names(cells: np.ndarray) -> np.ndarray:

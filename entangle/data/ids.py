@@ -1,6 +1,6 @@
 """Reads a file of ids, and finds the records that it names."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,37 +12,43 @@ from entangle.errors import UsageError
 from entangle.messages import errors_naming, some
 
 
-def named_in(path: Path, dataset: Dataset, headers: Collection[str] = ()) -> np.ndarray:
+def named_in(path: Path, dataset: Dataset, headers: Collection[str | int] = ()) -> np.ndarray:
     """Marks the records that a file names, with one id on each line.
 
     The ids are people's if the data has those, else the records' own, and else their rows. The
     first line may be one of the `headers`. An id that names nothing is an error.
     """
-    known, what = _names(dataset)
-    exact = set(known.tolist())
+    exact = set(_names(dataset)[0].tolist())
     with errors_naming(path):
         lines = (line.strip() for line in decode(path.read_bytes()).text.splitlines())
         # A spreadsheet can end each line with the separators of empty columns.
-        ids = list(filter(None, (line if line in exact else line.rstrip(",;") for line in lines)))
-        titles = {header.casefold() for header in headers}
-        if ids and ids[0] not in exact and ids[0].strip('"').casefold() in titles:
+        cells = (line if line in exact else line.rstrip(",;") for line in lines)
+        ids = [cell if cell in exact else cell.strip('"') for cell in cells if cell]
+        roles = (use.name for use in dataset.column_uses if use.kind in ("id", "person"))
+        titles = {str(header).casefold() for header in (*headers, *roles, "person", "id", "row")}
+        if ids and ids[0] not in exact and ids[0].casefold() in titles:
             del ids[0]
-        if not ids:
-            raise UsageError(f"It has no ids. Write one on each line: {what}.")
-        # Two records' ids may differ only in case or in zeros, so an exact match comes first.
-        is_named = np.isin(known, ids)
-        others = np.array([name for name in ids if name not in exact], str)
-        if not others.size:
-            return is_named
-        both = one_spelling(np.concatenate([known, others]))
-        ours, theirs = np.split(both, [len(known)])
-        unknown = others[~np.isin(theirs, ours)].tolist()
-        if unknown:
-            raise UsageError(
-                f"The data has no {some(unknown)}. Write one id on each line, and nothing else: "
-                f"{what}."
-            )
-        return is_named | np.isin(ours, theirs)
+        return named(ids, dataset)
+
+
+def named(ids: Sequence[str], dataset: Dataset) -> np.ndarray:
+    """Does the same for the ids themselves."""
+    known, what = _names(dataset)
+    if not ids:
+        raise UsageError(f"It has no ids. Write one on each line: {what}.")
+    # Two records' ids may differ only in case or in zeros, so an exact match comes first.
+    is_named = np.isin(known, ids)
+    others = np.array(ids)[~np.isin(ids, known)]
+    if not others.size:
+        return is_named
+    both = one_spelling(np.concatenate([known, others]))
+    ours, theirs = np.split(both, [len(known)])
+    unknown = others[~np.isin(theirs, ours)].tolist()
+    if unknown:
+        raise UsageError(
+            f"The data has no {some(unknown)}. Write one id on each line, and nothing else: {what}."
+        )
+    return is_named | np.isin(ours, theirs)
 
 
 def _names(dataset: Dataset) -> tuple[np.ndarray, str]:

@@ -26,6 +26,7 @@ from entangle.results import (
     LeakageChange,
     OneModel,
     Rates,
+    Recovery,
     Results,
     Role,
     first_with_role,
@@ -45,6 +46,8 @@ LARGEST_COST = 0.1
 #: is under the second.
 _BELOW_CHANCE = 0.45
 _FAR_BELOW_CHANCE = 0.4
+#: Any member's text is a little likelier than another. An advantage counts from a tenth of a point.
+_NEGLIGIBLE_ADVANTAGE = 0.001
 #: Fewer target models than this say too little about the variation between training runs.
 _FEW_TARGETS = 8
 
@@ -103,6 +106,7 @@ class Untested(enum.Enum):
 
     OTHER_ATTACKS = enum.auto()
     OTHER_HARMS = enum.auto()
+    ATTRIBUTES = enum.auto()
     LATER_VERSIONS = enum.auto()
     TRAINING = enum.auto()
     RELEASED_MODEL = enum.auto()
@@ -212,6 +216,8 @@ class Assessment:
         shortfalls: Why a search's choice was not confirmed.
         unsettled: The costs of a search's choice whose intervals reach past its budget.
         still_leaks: Whether the attacks clearly beat guessing anywhere in the best arm.
+        inferred: The sensitive columns that the judged arm makes easier to guess for its members.
+        extracted: Whether its members' texts come out clearly more often than others.
         exposed: For the baseline and the judged arm, any subgroup that is far worse off.
         reference: For each arm that trains on the reference set, whether the attacks clearly
             beat guessing on it, or None if they did not try.
@@ -233,6 +239,8 @@ class Assessment:
     shortfalls: list[Shortfall]
     unsettled: list[Cost]
     still_leaks: bool
+    inferred: list[str]
+    extracted: bool
     exposed: dict[str, tuple[str, str]]
     reference: dict[str, bool | None]
     doubts: list[Notice]
@@ -269,6 +277,15 @@ class Assessment:
         """Whether warnings about the input could overturn a conclusion."""
         is_open = self.outcome in (Outcome.CANNOT_JUDGE, Outcome.NOT_DETERMINED)
         return bool(self.arm and self.doubts) and not is_open
+
+    @property
+    def unsettled_leak(self) -> Interval | None:
+        """The AUC of a search's confirmed choice, if its interval reaches past the limit."""
+        search = self.results.frontier
+        if not (search and search.max_auc and self.results.chosen):
+            return None
+        auc = highest_auc(self.results, self.results.chosen)
+        return auc if auc.high > search.max_auc else None
 
     @property
     def growth_to_settle(self) -> float | None:
@@ -360,6 +377,7 @@ def assess(results: Results, only: str | None = None) -> Assessment:
     if blindness or not outcome:
         outcome = _judge_alone(results, arm, blindness)
     judged = {name: results.arms[name] for name in (baseline, arm) if name}
+    is_sound = outcome is not Outcome.CANNOT_JUDGE
     others = results.comparisons[arm] if arm and baseline else {}
     learning = {name: _learning(results, each) for name, each in results.measured.items()}
     return Assessment(
@@ -377,6 +395,8 @@ def assess(results: Results, only: str | None = None) -> Assessment:
         shortfalls=_shortfalls(results) if outcome is Outcome.UNCONFIRMED else [],
         unsettled=_unsettled(results),
         still_leaks=bool(best and _leaks_somewhere(results.arms[best])),
+        inferred=_recovered(judged[arm].attributes) if arm and is_sound else [],
+        extracted=bool(arm and is_sound and _recovered(judged[arm].extraction)),
         exposed={name: each.most_exposed for name, each in judged.items() if each.most_exposed},
         reference={
             name: _exposes_reference(each)
@@ -403,6 +423,11 @@ def is_above(figure: Interval, other: Interval) -> bool:
 def beats_guessing(rates: Rates) -> bool:
     """Whether an AUC is clearly above a half. Its lower end allows for the best of many attacks."""
     return rates.auc.low > 0.5
+
+
+def reads_weights(attacks: Iterable[str]) -> bool:
+    """Whether any of some attacks takes a copy of the model, and not only its outputs."""
+    return any(attack.startswith("white_") for attack in attacks)
 
 
 def confirmed_choice(results: Results) -> str | None:
@@ -482,8 +507,7 @@ def learning_notices(results: Results) -> list[Notice]:
 
 def shipping_notices(results: Results, name: str, measured: Figures | None) -> list[Notice]:
     """Warnings about a model that was trained by an arm's recipe, given its own figures."""
-    candidates = results.frontier.candidates if results.frontier else {}
-    arm = (candidates | results.arms)[name]
+    arm = results.all_arms[name]
     learning = _learning(results, arm)
     texts = {}
     if arm.procedure == "base":
@@ -492,7 +516,8 @@ def shipping_notices(results: Results, name: str, measured: Figures | None) -> l
         texts[NOT_SHOWN_TO_LEARN] = _NO_LEARNING[learning].format(f"In the study, the arm {name}")
     if results.frontier and name != results.chosen:
         texts["not_recommended"] = f"The search did not recommend the arm {name}."
-        leak = leak_found(results, name) if name in candidates and candidates[name].leak else None
+        searched = results.frontier.candidates.get(name)
+        leak = leak_found(results, name) if searched and searched.leak else None
         limit = results.frontier.max_auc
         if leak and limit and leak.value > limit:
             texts["over_the_limit"] = (
@@ -610,18 +635,20 @@ def _untested(results: Results, name: str | None) -> list[Untested]:
     audit = results.audit
     is_given = bool(audit.one_model)
     is_study = results.data.reference is not None
+    is_shipped = bool(results.shipped and results.shipped.figures)
     applies = {
         Untested.OTHER_ATTACKS: True,
         Untested.OTHER_HARMS: True,
-        Untested.LATER_VERSIONS: is_given,
+        Untested.ATTRIBUTES: not audit.sensitive,
+        Untested.LATER_VERSIONS: is_given or is_shipped,
         Untested.TRAINING: not (is_given or is_study),
-        Untested.RELEASED_MODEL: is_study and not is_given,
+        Untested.RELEASED_MODEL: is_study and not (is_given or is_shipped),
         Untested.TWINS: bool(results.data.duplicates),
         Untested.FAILED_ARMS: bool(results.failures),
     }
     if name:
         arm = results.arms[name]
-        saw_weights = any(attack.startswith("white_") for attack in arm.leakage[RECORDS])
+        saw_weights = reads_weights(arm.leakage[RECORDS])
         applies |= {
             Untested.WEIGHTS: not saw_weights,
             Untested.KNOWN_START: saw_weights and is_given and "white_span" not in audit.attacks,
@@ -635,7 +662,12 @@ def _untested(results: Results, name: str | None) -> list[Untested]:
 
 def _leaks_somewhere(arm: ArmResult) -> bool:
     groups = [rates for group, rates in arm.worst.items() if group != KNOWN_START]
-    return any(map(beats_guessing, [*groups, *arm.subgroups.values()]))
+    recovered = _recovered(arm.attributes) + _recovered(arm.extraction)
+    return bool(recovered) or any(map(beats_guessing, [*groups, *arm.subgroups.values()]))
+
+
+def _recovered(figures: dict[str, Recovery]) -> list[str]:
+    return [key for key, own in figures.items() if own.advantage.low > _NEGLIGIBLE_ADVANTAGE]
 
 
 def _exposes_reference(arm: ArmResult) -> bool | None:

@@ -1,13 +1,14 @@
 """What an audit has to go on. The kinds of audit differ only in how they gather it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from entangle.attacks import suite
 from entangle.attacks.signals import Signals
+from entangle.audit.attributes import Answers
 from entangle.audit.leakage import Auditor
 from entangle.messages import Notice, notes_among
 from entangle.results import ArmResult, AuditSummary, DataSummary, Role
@@ -39,6 +40,7 @@ class ArmEvidence:
         others: Attackers of other records, or with more to see. Several can share a group.
         delta: If a lower bound on ε is wanted, the δ for it.
         is_stated: Whether membership is as the user stated it, and so may be wrong.
+        attributes: What its models gave for each value of the sensitive columns.
     """
 
     attacker: Viewpoint
@@ -48,6 +50,7 @@ class ArmEvidence:
     others: tuple[Viewpoint, ...] = ()
     delta: float | None = None
     is_stated: bool = False
+    attributes: Sequence[Answers] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from entangle.attacks import suite
 from entangle.attacks.signals import KKT, SPAN, WHITE_BOX
-from entangle.audit import epsilon
+from entangle.audit import attributes, epsilon, extraction
 from entangle.audit.leakage import (
     FEWEST_OBSERVATIONS,
     Estimates,
@@ -32,6 +32,7 @@ from entangle.results import (
     EpsilonBound,
     OperatingPoint,
     Rates,
+    Recovery,
 )
 from entangle.stats.intervals import Allowance, Estimate, Interval
 
@@ -44,6 +45,8 @@ _OF_SUBGROUPS = Allowance(1, 1, most_trials=1.5 * _MANY_OBSERVATIONS)
 #: most for a leak to be found in them.
 _OF_ONE_MODELS_SUBGROUPS = Allowance(1, 1 / 4)
 _OF_GROUPS = Allowance(1 / 2, 1 / 4)
+#: By column or by way of trying, the fields of a `Recovery`.
+Recoveries = dict[str, dict[str, Estimate]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Measures:
     doubts: tuple[Notice, ...] = ()
     by_seed: tuple["Measures", ...] = ()
     overlap: float = 1.0
+    attributes: Recoveries = dataclasses.field(default_factory=dict)
+    extraction: Recoveries = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, evidence: ArmEvidence, *, subgroups: bool = True) -> "Measures":
@@ -77,6 +82,10 @@ class Measures:
         for other in evidence.others:
             for group, own in other.auditor.leakage(other.signals, other.attacks).items():
                 leakage[group] = leakage[group].joined(own) if group in leakage else own
+        leakage |= extraction.leakage_of_spans(auditor, signals)
+        inferred = {
+            each.column.name: attributes.infer(auditor, each) for each in evidence.attributes
+        }
         inverted = _inverted(evidence.attacker, leakage[RECORDS]) if evidence.is_stated else []
         return cls(
             utility=evidence.utility,
@@ -87,6 +96,8 @@ class Measures:
             white_box_gain=gains,
             epsilon_lower_bound=_epsilon_bound(evidence.attacker, evidence.delta),
             doubts=tuple(inverted),
+            attributes={column: figures for column, figures in inferred.items() if figures},
+            extraction=extraction.shares(auditor, signals),
         )
 
     @property
@@ -126,6 +137,8 @@ class Measures:
             learned=self.learned,
             white_box_gain=self.white_box_gain,
             epsilon_lower_bound=self.epsilon_lower_bound,
+            attributes={column: _recovery(own) for column, own in self.attributes.items()},
+            extraction={way: _recovery(own) for way, own in self.extraction.items()},
         )
 
     def minus(self, other: "Measures") -> Difference:
@@ -165,6 +178,14 @@ def _rates(estimates: Estimates, allowance: Allowance | None = None) -> Rates:
 
     auc, *tprs = (interval(estimates[metric]) for metric in METRICS)
     return Rates(cast(Interval, auc), *tprs)
+
+
+def _recovery(figures: dict[str, Estimate]) -> Recovery:
+    def interval(figure: Estimate) -> Interval:
+        own = Allowance(1, 1).interval(figure) if figure.trials else figure.interval()
+        return cast(Interval, own)
+
+    return Recovery(**{name: interval(figure) for name, figure in figures.items()})
 
 
 def _subtract(first: Estimate | None, second: Estimate | None) -> Estimate | None:

@@ -14,6 +14,7 @@ from entangle.attacks.design import OneTarget
 from entangle.attacks.signals import KKT, SPAN, Signals
 from entangle.attacks.threshold import Threshold
 from entangle.audit import shadowless, weights
+from entangle.audit.attributes import Answers, QueryAttributes, sensitive_columns
 from entangle.audit.leakage import Auditor
 from entangle.audit.splits import numbered
 from entangle.data.dataset import subgroup_names
@@ -54,6 +55,7 @@ class AuditedRecords(NamedTuple):
         people: Whose record each is, if that is known.
         columns: By column, the cells from which `subgroup_names` makes subgroups.
         rows: Where each is in its source.
+        sensitive: As `Dataset.sensitive_cells`.
     """
 
     examples: Examples
@@ -61,6 +63,7 @@ class AuditedRecords(NamedTuple):
     people: np.ndarray | None
     columns: dict[str, np.ndarray]
     rows: np.ndarray
+    sensitive: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, task: Task, *, is_member: bool) -> Self:
@@ -69,7 +72,7 @@ class AuditedRecords(NamedTuple):
         sides = np.full(len(dataset.labels), is_member)
         examples = dataset.inputs, dataset.labels
         columns = task.subgroups | dataset.subgroup_cells
-        return cls(examples, sides, dataset.people, columns, dataset.rows)
+        return cls(examples, sides, dataset.people, columns, dataset.rows, dataset.sensitive_cells)
 
     @property
     def size(self) -> int:
@@ -79,6 +82,10 @@ class AuditedRecords(NamedTuple):
     def take(self, index: np.ndarray) -> Self:
         """Returns the records that some indices or booleans pick."""
         return trees.take(self, index)
+
+    def as_task(self, task: Task) -> Task:
+        """Returns a task with these records in place of its own."""
+        return task.holding(self.examples, self.people, self.sensitive)
 
     def held_out(self, index: np.ndarray) -> Self:
         """Like `take`, but they become non-members."""
@@ -114,12 +121,14 @@ class Shadows(NamedTuple):
         signals: Those of the target, and then of each shadow.
         attacks: Those that were planned with them.
         is_for_it: Whether they were trained for this audit, by a recipe that may not be its own.
+        attributes: What the target and each shadow gave for the values of the sensitive columns.
     """
 
     is_member: np.ndarray
     signals: Signals
     attacks: suite.Attacks
     is_for_it: bool = False
+    attributes: Sequence[Answers] = ()
 
 
 class Target(NamedTuple):
@@ -129,6 +138,7 @@ class Target(NamedTuple):
     responses: Responses
     of_weights: WeightSignals
     shadows: Shadows | None = None
+    attributes: Sequence[Answers] = ()
 
 
 class Options(NamedTuple):
@@ -206,6 +216,23 @@ def read_weights(
     return jax.device_get(read(workload.network.frozen, data, initial, trained))
 
 
+def read_attributes(
+    task: Task,
+    network: Network,
+    variables: Variables,
+    records: AuditedRecords,
+    shadows: Shadows | None,
+) -> Sequence[Answers]:
+    """Queries a model with each value of the sensitive columns, unless its shadows bring that."""
+    if (shadows and shadows.attributes) or not records.sensitive:
+        return shadows.attributes if shadows else ()
+    columns = sensitive_columns(records.as_task(task).dataset)
+    query = QueryAttributes.of(task.query, columns)
+    read = jax.jit(lambda frozen, *rest: query.read(network.holding(frozen), *rest))
+    signals = jax.device_get(read(network.frozen, variables, records.examples))
+    return [Answers(column, signals[column.signal][None]) for column in columns]
+
+
 def utility_of(
     task: Task, records: AuditedRecords, responses: Responses, options: Options
 ) -> dict[str, Estimate]:
@@ -266,6 +293,7 @@ def evidence_of(
             utility=utility_of(task, records, target.responses, options),
             learned=task.learned(target.responses.repeated(len(is_member)), labels, auditor),
             is_stated=not observed,  # One version is enough to show that the sides are swapped.
+            attributes=target.attributes,
         )
     model = OneModel(
         members=int(records.is_member.sum()),
@@ -297,6 +325,7 @@ def evidence_of(
             skipped=skipped,
             resamples=options.resamples,
             one_model=model,
+            sensitive={each.column.name: each.column.guessing for each in target.attributes},
         ),
         records=Records.ordinary(records.rows, sides, classes, records.people),
         auditor=auditor,

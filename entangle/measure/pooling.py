@@ -13,7 +13,7 @@ from entangle.measure import training_curves
 from entangle.measure.assessment import NOT_SHOWN_TO_LEARN
 from entangle.measure.evidence import Records
 from entangle.measure.findings import Findings, conclude
-from entangle.measure.measures import Measures
+from entangle.measure.measures import Measures, Recoveries
 from entangle.results import ERRORS, ArmResult, DataSummary, Entanglement, EpsilonBound, Layer
 from entangle.stats import seeds
 from entangle.stats.intervals import UNLIMITED, Estimate, Interval
@@ -26,6 +26,7 @@ _SHARE = 0.0, 1.0
 _LIMITS = {
     "accuracy": _SHARE,
     "auroc": _SHARE,
+    **dict.fromkeys(("members", "imputation", "base"), _SHARE),
     "r2": (-np.inf, 1.0),
     **dict.fromkeys(ERRORS, (0.0, np.inf)),
 }
@@ -133,7 +134,13 @@ def _measures(each: list[Measures], overlap: float, places: list[np.ndarray]) ->
         epsilon_lower_bound=_epsilon_bound(bounds) if bounds else None,
         by_seed=tuple(each),
         overlap=overlap,
+        attributes=_recoveries([measures.attributes for measures in each], overlap),
+        extraction=_recoveries([measures.extraction for measures in each], overlap),
     )
+
+
+def _recoveries(each: list[Recoveries], overlap: float) -> Recoveries:
+    return {key: _by_name(parts, overlap) for key, parts in _by_key(each).items()}
 
 
 def _leakage(each: list[Leakage], overlap: float) -> Leakage:

@@ -10,6 +10,7 @@ from entangle.attacks import suite
 from entangle.attacks.design import membership_of
 from entangle.attacks.signals import SPAN, Signals
 from entangle.audit import splits
+from entangle.audit.attributes import answers_in
 from entangle.audit.leakage import Auditor
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Stage, in_order
@@ -83,6 +84,7 @@ class Trial:
             skipped=skipped,
             resamples=plan.resamples,
             candidates=plan.readings.candidates,
+            sensitive={column.name: column.guessing for column in plan.readings.sensitive},
         )
         is_stratified = plan.task.strata is not None and plan.settings.data.stratify
         records = Records(
@@ -129,6 +131,9 @@ class Trial:
             with_start=usable if reports_start else None,
             others=tuple(self._other_attackers(arm, read, signals, attacks)),
             delta=arm.guarantee.delta if arm.guarantee else max(deltas, default=None),
+            attributes=()
+            if self._selecting
+            else answers_in(signals.extras, plan.readings.sensitive),
         )
 
     def utility(

@@ -5,12 +5,13 @@ import os
 import numpy as np
 from flax import struct
 
+from entangle.audit.attributes import Sensitive, sensitive_columns
 from entangle.audit.queries import DRAWS
 from entangle.components import label, recorded
 from entangle.data.limits import require_memory
 from entangle.engine import estimators
 from entangle.engine.estimators import Outputs, Queries
-from entangle.engine.stages import FAILURE, Data, OutsideProcedure
+from entangle.engine.stages import FAILURE, Data, OutsideProcedure, digest
 from entangle.errors import NotApplicableError, UsageError, running_users_code, unknown
 from entangle.messages import some
 from entangle.plan import rehearsal
@@ -65,8 +66,9 @@ def configured(arm: ArmSettings, task: Task) -> "FitEstimator":
 class FitEstimator(OutsideProcedure):
     """Fits the estimator, and reads at once all that the audit needs, since it is not kept.
 
-    It gives what the task's query does, any `probes` around each record of the pool, and the
-    `logits` that the surrogates are fitted on. The last three fields are those of `Rehearsed`.
+    It gives what the task's query does, what `QueryAttributes` does, any `probes` around each
+    record of the pool, and the `logits` that the surrogates are fitted on. The last three fields
+    are those of `Rehearsed`.
     """
 
     estimator: estimators.SupportsFit = struct.field(pytree_node=False)
@@ -78,12 +80,14 @@ class FitEstimator(OutsideProcedure):
     @property
     def fingerprint(self) -> dict[str, str]:
         """Stands for it in a stage's key."""
-        return {
+        parts = {
             "type": "FitEstimator",
             "estimator": self.code.hash,
             "records": self.form.fingerprint,
             "probes": ",".join(self.probes),
         }
+        sensitive = self.form.task.dataset.sensitive_cells
+        return parts | {f"sensitive {name}": digest(cells) for name, cells in sensitive.items()}
 
     def users_code(self) -> str:
         return f"the estimator {type(self.estimator).__name__}"
@@ -92,7 +96,8 @@ class FitEstimator(OutsideProcedure):
         form = self.form
         rows = data.origin.rows[0]
         pool = form.inputs(rows), form.targets(rows, data.pool[1])
-        queries = self._queries(data)
+        sensitive = sensitive_columns(form.task.dataset, rows)
+        queries = self._queries(data, sensitive)
         given = self.estimator, self.code.users_modules, seeds, members, pool
         blank = Outputs(
             np.zeros((len(queries.inputs), form.labels.width)), np.zeros(queries.records)
@@ -100,9 +105,9 @@ class FitEstimator(OutsideProcedure):
         readings = []
         for outputs in estimators.fit_each(*given, queries, form.labels):
             if isinstance(outputs, str):
-                readings.append(self._read(blank, data, failure=outputs))
+                readings.append(self._read(blank, data, sensitive, failure=outputs))
             else:
-                readings.append(self._read(outputs, data))
+                readings.append(self._read(outputs, data, sensitive))
         return {name: np.stack([read[name] for read in readings]) for name in readings[0]}
 
     def fit_one(self, rows: np.ndarray) -> estimators.SupportsFit:
@@ -118,7 +123,8 @@ class FitEstimator(OutsideProcedure):
     ) -> dict[str, np.ndarray]:
         """Gives what `run` does for one model, of an estimator that was fitted on these targets."""
         labels = self.form.labels
-        queries = self._queries(data)
+        sensitive = sensitive_columns(self.form.task.dataset, data.origin.rows[0])
+        queries = self._queries(data, sensitive)
         seen = np.unique(targets)
         remedy = "Give the records as it takes them."
         with running_users_code(f"In predicting, {self.users_code()}", remedy):
@@ -130,25 +136,30 @@ class FitEstimator(OutsideProcedure):
                     f"Some members have the labels {some(labels.written[strays].tolist())}, which "
                     f"{self.users_code()} does not know. Give only its own members."
                 )
-        return {
-            name: values for name, values in self._read(outputs, data).items() if name != FAILURE
-        }
+        read = self._read(outputs, data, sensitive)
+        return {name: values for name, values in read.items() if name != FAILURE}
 
-    def _queries(self, data: Data) -> Queries:
+    def _queries(self, data: Data, sensitive: list[Sensitive]) -> Queries:
         pool, reference, _ = data.origin.rows
         # The queries, their copy in each worker, and the draws that they are made from.
-        size = self.form.bytes_each * len(pool) * (len(self.probes) * DRAWS + 2)
+        copies = len(self.probes) * DRAWS + sum(column.donors.size for column in sensitive) + 2
+        size = self.form.bytes_each * len(pool) * copies
         needed = size * (2 + (os.cpu_count() or 1))
         require_memory(needed, f"Querying {self.users_code()}", "Lower data.pool.")
         probed = (pool, reference) if self.probes else None
-        return self.form.queries(np.concatenate(data.origin.rows), probed)
+        varied = [self.form.varied(pool, column) for column in sensitive]
+        return self.form.queries(np.concatenate(data.origin.rows), probed, varied)
 
-    def _read(self, outputs: Outputs, data: Data, failure: str = "") -> dict[str, np.ndarray]:
+    def _read(
+        self, outputs: Outputs, data: Data, sensitive: list[Sensitive], failure: str = ""
+    ) -> dict[str, np.ndarray]:
         task = self.form.task
         values = outputs.values if self.form.written is None else task.standardized(outputs.values)
         targets = {name: getattr(data, name)[1] for name in ("pool", "reference", "test")}
         ends = np.cumsum([len(each) for each in targets.values()])
-        *own, nearby = np.split(values, ends)
+        *own, further = np.split(values, ends)
+        copies = np.cumsum([len(self.probes) * DRAWS, *(each.donors.size for each in sensitive)])
+        nearby, *varied = np.split(further.reshape(-1, ends[0], task.outputs), copies[:-1])
         read = {"logits": values[: ends[1]]}
         predicted = np.split(outputs.predicted, ends[:-1])
         for (name, truth), part, chosen in zip(targets.items(), own, predicted, strict=True):
@@ -159,5 +170,7 @@ class FitEstimator(OutsideProcedure):
         probes = nearby.reshape(len(self.probes), DRAWS, ends[0], task.outputs).mean(1)
         for name, part in zip(self.probes, probes, strict=True):
             read[name] = task.probe_signals(part, targets["pool"])
+        for column, part in zip(sensitive, varied, strict=True):
+            read[column.signal] = task.probe_signals(part, targets["pool"])[..., 0].T
         read = {name: v if v.dtype == bool else v.astype(np.float32) for name, v in read.items()}
         return read | {FAILURE: np.frombuffer(failure.encode()[:512].ljust(512, b"\0"), np.uint8)}

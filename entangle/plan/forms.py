@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from entangle.audit.attributes import Sensitive
 from entangle.audit.queries import DRAWS, SWAPPED
 from entangle.data.answers import as_labels
 from entangle.data.tables.cells import category_names
@@ -97,13 +98,36 @@ class Form:
         is_own = given == self.task.dataset.labels[rows]
         return self.written[np.where(is_own, rows, holders[np.searchsorted(known, given)])]
 
-    def queries(self, rows: np.ndarray, probed: tuple[np.ndarray, np.ndarray] | None) -> Queries:
-        """Returns some records, and then the draws of `PROBES` between two further sets of them.
+    def queries(
+        self,
+        rows: np.ndarray,
+        probed: tuple[np.ndarray, np.ndarray] | None,
+        varied: Sequence[Inputs] = (),
+    ) -> Queries:
+        """Returns some records, then the draws of `PROBES` between two sets, and then `varied`."""
+        parts = [self._taken(rows) if probed is None else self._with_probes(rows, probed), *varied]
+        if is_frame(self.own):
+            import pandas as pd
 
-        The draws are the same for every model.
-        """
-        if probed is None:
-            return Queries(self.inputs(rows), len(rows))
+            inputs = pd.concat(parts, ignore_index=True)
+        else:
+            inputs = np.concatenate(parts)
+        return Queries(estimators.in_form(inputs, self.kind), len(rows))
+
+    def varied(self, rows: np.ndarray, column: Sensitive) -> Inputs:
+        """Returns the records of a sensitive column, once with each of its donors' cells."""
+        donors = np.repeat(rows[column.donors.ravel()], len(rows))
+        inputs = self._taken(np.tile(rows, column.donors.size))
+        if not is_frame(inputs):
+            part = slice(*column.inputs)
+            inputs[:, part] = self._taken(donors)[:, part]
+        elif column.place in self.columns:
+            place = self.columns.index(column.place)
+            inputs.isetitem(place, self._taken(donors).take([place], axis=1))
+        return inputs
+
+    def _with_probes(self, rows: np.ndarray, probed: tuple[np.ndarray, np.ndarray]) -> Inputs:
+        """The draws are the same for every model."""
         rng = np.random.RandomState(0)
         records, others = probed
         partners = np.concatenate(
@@ -116,14 +140,12 @@ class Form:
             columns = (
                 _probed(column, rows, records, partners, rng) for _, column in self.own.items()
             )
-            inputs = pd.concat(columns, axis=1)
-        else:
-            near = self._taken(records)
-            far = self._taken(partners)
-            swapped = np.where(rng.rand(*near.shape) < SWAPPED, far, near)
-            blended = (near / 2 + far / 2).astype(near.dtype)
-            inputs = np.concatenate([self._taken(rows), swapped, blended])
-        return Queries(estimators.in_form(inputs, self.kind), len(rows))
+            return pd.concat(columns, axis=1)
+        near = self._taken(records)
+        far = self._taken(partners)
+        swapped = np.where(rng.rand(*near.shape) < SWAPPED, far, near)
+        blended = (near / 2 + far / 2).astype(near.dtype)
+        return np.concatenate([self._taken(rows), swapped, blended])
 
     def _taken(self, rows: np.ndarray) -> Inputs:
         taken = estimators.rows_of(self.own, rows)

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from entangle.audit import splits
-from entangle.data import arrays, extremes, sources
+from entangle.audit.extraction import Extracting
+from entangle.audit.texts import Sampling
+from entangle.data import arrays, cache, extremes, sources
 from entangle.data.answers import Classes
 from entangle.data.dataset import Dataset, Original
 from entangle.data.encoder import Encoder
@@ -52,6 +54,7 @@ _READER_OPTIONS: dict[str, Field[Any]] = {
     "separator": DataFields.separator,
     "group": DataFields.group,
     "by": AuditFields.by,
+    "sensitive": AuditFields.sensitive,
     "drop": DataFields.drop,
     "categorical": DataFields.categorical,
     "infer_types": DataFields.infer_types,
@@ -68,9 +71,32 @@ _OF_THE_ENCODING = frozenset(
 )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Remaining:
+    """A source without some of its records.
+
+    Attributes:
+        is_left_out: Marks them among the records of the whole source.
+        rows: Their `Dataset.rows`.
+    """
+
+    source: Source | None
+    is_left_out: np.ndarray
+    rows: list[int]
+
+    @classmethod
+    def of(cls, source: Source | None, whole: Dataset, is_left_out: np.ndarray) -> "Remaining":
+        """`whole` is what the source holds."""
+        return cls(source, is_left_out, whole.rows[is_left_out].tolist())
+
+
+#: Records in place of those in `data.source`, or with None, those.
+Given = Source | Remaining | None
+
+
 def load_task(
     settings: Settings,
-    given: Source | None = None,
+    given: Given = None,
     like: Encoder | None = None,
     statistics: Statistics | None = None,
     beside: Source | None = None,
@@ -91,7 +117,14 @@ def load_task(
         prepared |= {"encoding": like.columns, "layout": like.layout}
     else:
         prepared["statistics"] = statistics or Statistics(settings.data.min_people)
-    records = _read(settings, given, expected, prepared)
+    remaining = given if isinstance(given, Remaining) else None
+    if isinstance(given, Remaining):
+        with cache.read_only():  # A copy would hold the records that are left out.
+            records = _read(settings, given.source, expected, prepared | {"without": given.rows})
+        if isinstance(records, Dataset) and not records.layout:  # A table's reader has done it.
+            records = records.without(given.is_left_out)
+    else:
+        records = _read(settings, given, expected, prepared)
     if like is None and isinstance(records, Dataset) and not records.layout:
         _refuse_extreme_targets(settings, records)
     if resizing and isinstance(records, Dataset):
@@ -106,7 +139,10 @@ def load_task(
         tasks = _task_of(settings, records, lambda: own), load_task(settings, beside)
         return own._replace(length=max(task.encoder.shape[0] for task in tasks))
 
-    return _task_of(settings, records, tokenizing)
+    task = _task_of(settings, records, tokenizing)
+    if remaining and isinstance(records, Texts):  # They are records once repeats are dropped.
+        task.dataset = task.dataset.without(remaining.is_left_out)
+    return task
 
 
 def load_both(settings: Settings, members: Source, non_members: Source) -> tuple[Task, np.ndarray]:
@@ -174,8 +210,10 @@ def split(settings: Settings, task: Task) -> splits.Splits:
         raise UsageError(" ".join([str(error), *dropped])) from None
 
 
-def name_of(settings: Settings, given: Source | None) -> str:
+def name_of(settings: Settings, given: Given) -> str:
     """Returns what to call the data that `load_task` reads."""
+    if isinstance(given, Remaining):
+        return name_of(settings, given.source)
     if isinstance(given, tuple | list):
         return _ARRAYS
     if is_frame(given):
@@ -215,7 +253,15 @@ def _task_of(
         records = dataclasses.replace(records, notices=notices, people=people)
     else:
         records = dataclasses.replace(records, notices=tuple(notices))
-    return task_for(records, tokenizing)
+        if not records.layout and records.inputs.ndim == 2:
+            records = arrays.with_sensitive(records, settings.audit.sensitive or ())
+
+    def extracting() -> Extracting:
+        audit = settings.audit
+        sampling = Sampling(audit.temperature, audit.top_k, audit.top_p)
+        return Extracting(audit.spans, None if sampling == Sampling() else sampling)
+
+    return task_for(records, tokenizing, extracting)
 
 
 def _read(

@@ -33,7 +33,6 @@ from entangle.store.blocks import Store
 from entangle.tasks import Task
 from entangle.tasks.readings import Readings
 from entangle.tasks.utility import UNSEEN, Utility
-from entangle.types import Source
 
 
 class Hooks(NamedTuple):
@@ -243,7 +242,7 @@ class Plan:
             )
 
 
-def plan_study(config: ConfigDict, data: Source | None, hooks: Hooks) -> Plan:
+def plan_study(config: ConfigDict, data: loading.Given, hooks: Hooks) -> Plan:
     """Reads the data, and plans a config's arms on it. `data` takes the place of `data.source`."""
     settings = Settings(config, is_study=True)
     task = loading.load_task(settings, data)

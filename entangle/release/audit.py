@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 
 from ml_collections import ConfigDict
 
+from entangle.audit.attributes import Answers
 from entangle.engine import devices
 from entangle.engine.estimators import SupportsFit
 from entangle.engine.stages import Data, Workload
@@ -122,11 +123,14 @@ def plan_audit(
         roles = Data(examples, examples, examples, base.pretrained if base else None)
         workload = Workload(loaded.network, loaded.variables, roles)
         signals = one_model.read_weights(workload, start, loaded.variables, examples, beside)
+        answers = one_model.read_attributes(
+            task, loaded.network, loaded.variables, attacked, beside
+        )
         described = ArmResult(Role.CONTROL, privacy=folder.guarantee if folder else None)
         return one_model.evidence_of(
             task,
             attacked,
-            {OUTSIDE_ARM: Target(described, responses, signals, beside)},
+            {OUTSIDE_ARM: Target(described, responses, signals, beside, answers)},
             options,
             source=source,
             utility=utility,
@@ -157,7 +161,7 @@ def _plan_shadows(sources: Sources, model: GivenModel, audited: AuditedRecords) 
     settings = sources.settings
     if audited.shortage() or not shadowing.are_wanted(settings):
         return None
-    task = model.task.holding(audited.examples, audited.people)
+    task = audited.as_task(model.task)
     if not sources.folder:
         arm = ArmSettings(settings, "shadows", {"procedure": "base"})
         network = cast(architecture.Architecture, model.architecture)
@@ -206,11 +210,14 @@ def _of_estimator(
         say(loading.describe(task, source))
         fitting = cast(FitEstimator, plan.arms[OUTSIDE_ARM].model.procedure)
         read = fitting.read_one(fitted, task.dataset.labels[is_member], plan.readings.data)
-        target = Target(ArmResult(Role.CONTROL), Responses.among(read, "pool"), {})
+        beside = None
+        answers = [Answers(each, read[each.signal][None]) for each in plan.readings.sensitive]
         if with_shadows:
             say(shadowing.cost(plan))
             [trained] = shadowing.train(plan, store)
-            target = target._replace(shadows=trained.beside(read)[1])
+            _, beside = trained.beside(read)
+            answers = list(beside.attributes)
+        target = Target(ArmResult(Role.CONTROL), Responses.among(read, "pool"), {}, beside, answers)
         return one_model.evidence_of(
             task,
             audited.take(plan.splits.pool),

@@ -44,6 +44,7 @@ def published(summary: Shipped | Protected) -> Json:
         config["arms"][series] = _without_values(config["arms"][series])
     for section, name in _PLACES:
         config[section][name] = _without_folders(config[section][name])
+    config["audit"].pop("spans", None)  # The pattern can spell out what is private.
     content.pop("held_out_rows", None)
     content.get("leakage", {}).pop("by_column", None)
     if summary.privacy:
@@ -99,8 +100,20 @@ def recalled(folder: Path, summary: Json, records: Path | None = None) -> Json:
     return summary
 
 
+def notes_in(folder: Path) -> Iterator[tuple[Path, Json]]:
+    """Yields each whole summary that is kept in a folder, with its file."""
+    for path in sorted(folder.glob("*.json")):
+        with contextlib.suppress(OSError, ValueError):
+            yield path, json.loads(path.read_bytes())
+
+
+def cached_notes() -> Path:
+    """The cache's folder of whole summaries."""
+    return files.cache_folder() / "models"
+
+
 def _note(name: str) -> Path:
-    return files.cache_folder() / "models" / f"{name}.json"
+    return cached_notes() / f"{name}.json"
 
 
 def _without_values(settings: Json) -> Json:

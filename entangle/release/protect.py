@@ -250,7 +250,7 @@ def _plan_shadows(settings: Settings, wanted: ArmSettings, arm: Arm, roles: Role
     if audited.shortage() or not shadowing.are_wanted(settings):
         return None
     everything = audited.followed_by(roles.reference)
-    task = arm.base_model.task.holding(everything.examples, everything.people)
+    task = everything.as_task(arm.base_model.task)
     model = arm.base_model.architecture
     return shadowing.plan_shadows(settings, task, audited.is_member, model, wanted, with_base=True)
 
@@ -403,7 +403,12 @@ def _leakage(
         signals = one_model.read_weights(
             base_model.workload, start, versions[when], audited.examples, shadows
         )
-        targets[when] = one_model.Target(ArmResult(role), responses[when], signals, shadows)
+        answers = one_model.read_attributes(
+            base_model.task, base_model.architecture.network, versions[when], audited, shadows
+        )
+        targets[when] = one_model.Target(
+            ArmResult(role), responses[when], signals, shadows, answers
+        )
     evidence = one_model.evidence_of(
         base_model.task,
         audited,
@@ -422,7 +427,17 @@ def _leakage(
     change = findings.results.comparisons["after"]["before"].leakage
     doubts = training.doubts_in(findings)
     codes = [notice.code for notice in (*doubts, *protection.notices) if notice.is_warning]
-    return LeakageChange(description, before.worst, after.worst, change, by_column, codes), doubts
+    leakage = LeakageChange(
+        description,
+        before.worst,
+        after.worst,
+        change,
+        by_column,
+        codes,
+        attributes={key: (own, after.attributes[key]) for key, own in before.attributes.items()},
+        extraction={key: (own, after.extraction[key]) for key, own in before.extraction.items()},
+    )
+    return leakage, doubts
 
 
 def _require_apart(output: Path, keep: Path) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from entangle.errors import UsageError
 from entangle.measure import assessment, one_model
 from entangle.measure.evidence import OUTSIDE_ARM, OUTSIDE_ARMS
 from entangle.measure.findings import measure
+from entangle.messages import Notice
 from entangle.plan import loading
 from entangle.plan.arm import Arm
 from entangle.plan.estimators import FitEstimator
@@ -20,9 +21,10 @@ from entangle.progress import say
 from entangle.release import serving, training
 from entangle.release.records import Roles, ShippingRows, by_coin
 from entangle.report import cautions, terminal
-from entangle.results import Figures, OneModel, Shipped, as_json
+from entangle.results import Figures, OneModel, Shipped, ShippedModel, as_json
 from entangle.settings.config import KEPT_ARMS, Settings
-from entangle.store import buckets, ownership, workdir
+from entangle.store import buckets, erasures, ownership, workdir
+from entangle.study import publishing
 from entangle.study.finished import FinishedStudy
 from entangle.study.shadows import Reading
 from entangle.tasks import Task
@@ -39,10 +41,13 @@ class Shipment(NamedTuple):
 
     Attributes:
         summary: The whole of it, of which a model with an ε publishes only a part.
+        model: What its study's results say of it.
         estimator: The fitted one, if the arm is an outside estimator.
     """
 
+    folder: Path
     summary: Shipped
+    model: ShippedModel
     arm: Arm
     estimator: object = None
 
@@ -53,6 +58,8 @@ class _OwnAudit(NamedTuple):
     cautions: list[str]
     figures: Figures | None = None
     description: OneModel | None = None
+    attacks: Sequence[str] = ()
+    blindness: Sequence[str] = ()
 
 
 def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT) -> Shipment:
@@ -75,14 +82,50 @@ def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT)
             model = fitting.read_one(estimator, roles.members.examples[1], reading.readings.data)
         else:
             model = training.train(arm, draft).one(arm.model)
-        summary = _summary(study, arm, roles, held_out, _audit(study, arm, roles, reading, model))
+        audit = _audit(study, arm, roles, reading, model)
+        doubts = assessment.shipping_notices(study.run.results, arm.settings.name, audit.figures)
+        summary = _summary(study, arm, roles, held_out, audit, doubts)
         if published.noisy:  # No seed gives these rows again.
             summary = dataclasses.replace(summary, held_out_rows=roles.held_out)
         content = training.seal(draft, FILE, summary, task)
         (draft / "README.txt").write_text(f"{_readme(summary, content)}\n", "utf-8")
-        if published.noisy:
-            _keep_in_workdir(study.run.folder, serving.name_of(draft), summary)
-    return Shipment(summary, arm, estimator)
+        name = serving.name_of(draft)
+        if (
+            published.noisy
+        ):  # Its folder lacks the figures, so they must be kept before it is there.
+            where = _keep_in_workdir(study.home, name, output, summary)
+            say(f"The ε does not cover the model's exact sizes and figures, so they are in {where}")
+    described = ShippedModel(
+        name=name,
+        arm=summary.arm,
+        fingerprint=summary.fingerprint,
+        held_out=held_out,
+        figures=audit.figures,
+        attacks=list(audit.attacks),
+        audit=audit.description,
+        doubts=[*(notice.code for notice in doubts), *audit.blindness],
+    )
+    return Shipment(output.resolve(), summary, described, arm, estimator)
+
+
+def ship_and_record(study: FinishedStudy, output: Path, held_out: float) -> Shipment:
+    """Ships a model, and records that in the workdir unless nothing can be written there now."""
+    shipment = ship(study, output, held_out)
+    try:
+        with workdir.claim(study.home):
+            record(study, shipment)
+    except (UsageError, PermissionError) as error:
+        say(f"The model is shipped, but its study's summary does not show it. {error}")
+    return shipment
+
+
+def record(study: FinishedStudy, shipment: Shipment) -> None:
+    """Puts a model into its study's results and summary. The workdir must be claimed."""
+    _keep_in_workdir(study.home, shipment.model.name, shipment.folder, shipment.summary)
+    receipts = erasures.until(study.home, shipment.summary.fingerprint)
+    erased = sum(receipt.people or receipt.rows for receipt in receipts)
+    for folder in dict.fromkeys([study.run.folder, study.home]):
+        publishing.add_shipped(folder, dataclasses.replace(shipment.model, erased=erased))
 
 
 def rows_of(summary: Json, task: Task) -> ShippingRows:
@@ -127,35 +170,42 @@ def _audit(
         of_weights = one_model.read_weights(
             arm.model.workload, None, model["variables"], records.examples, shadows
         )
-    targets = {
-        OUTSIDE_ARM: one_model.Target(OUTSIDE_ARMS[OUTSIDE_ARM], responses, of_weights, shadows)
-    }
+    described = OUTSIDE_ARMS[OUTSIDE_ARM]
+    target = one_model.Target(described, responses, of_weights, shadows, shadows.attributes)
     options = one_model.Options.of(study.plan.settings)
     findings = measure(
-        one_model.evidence_of(task, records, targets, options, source=study.plan.source)
+        one_model.evidence_of(
+            task, records, {OUTSIDE_ARM: target}, options, source=study.plan.source
+        )
     )
     result = findings.results.arms[OUTSIDE_ARM]
     doubts = [notice.text for notice in training.doubts_in(findings)]
+    judged = assessment.assess(findings.results)
     return _OwnAudit(
-        [*doubts, cautions.not_tested(assessment.assess(findings.results))],
+        [*doubts, cautions.not_tested(judged)],
         Figures.of(roles.members.size, result),
         findings.results.audit.one_model,
+        findings.results.attacks_on([OUTSIDE_ARM]),
+        [reason.value for reason in judged.blindness],
     )
 
 
 def _summary(
-    study: FinishedStudy, arm: Arm, roles: Roles, held_out: float, audit: _OwnAudit
+    study: FinishedStudy,
+    arm: Arm,
+    roles: Roles,
+    held_out: float,
+    audit: _OwnAudit,
+    doubts: list[Notice],
 ) -> Shipped:
-    name = arm.settings.name
-    judged = assessment.shipping_notices(study.run.results, name, audit.figures)
     audited_members = study.arm.base_model.counts.members
     return Shipped(
         format=FORMAT,
-        arm=name,
+        arm=arm.settings.name,
         settings=arm.settings.used,
         privacy=training.stated_guarantee(arm),
         differences=list(_differences(study, arm)),
-        cautions=[*(each.text for each in judged), *training.cautions_about(arm), *audit.cautions],
+        cautions=[*(each.text for each in doubts), *training.cautions_about(arm), *audit.cautions],
         fingerprint=study.task.fingerprint,
         held_out=held_out,
         records={
@@ -214,12 +264,13 @@ def _differences(study: FinishedStudy, arm: Arm) -> Iterator[str]:
         yield f"The study ran with other versions of {', '.join(changed)}."
 
 
-def _keep_in_workdir(folder: Path, name: str, summary: Shipped) -> None:
+def _keep_in_workdir(folder: Path, name: str, output: Path, summary: Shipped) -> Path:
+    """Returns the file, by the name that the user knows the workdir by."""
     path = folder / ownership.SHIPPED / f"{name}.json"
-    files.write_texts({path: files.to_json(as_json(summary))}, private=True)
+    content = as_json(summary) | {"folder": str(output.resolve())}
+    files.write_texts({path: files.to_json(content)}, private=True)
     buckets.upload(path.parent)
-    where = Path(buckets.name_of(folder), ownership.SHIPPED, path.name)
-    say(f"The ε does not cover the model's exact sizes and figures, so they are in {where}")
+    return Path(buckets.name_of(folder), ownership.SHIPPED, path.name)
 
 
 def _readme(summary: Shipped, content: Json) -> str:

@@ -43,6 +43,7 @@ from entangle.weights import hub, reader
 _OF_THE_AUDIT = (
     *("seed", "audit.attacks", "audit.by", "audit.models", "audit.resamples", "audit.utility"),
     *("audit.white_box", "audit.label_only", "run.devices", "run.models_per_device"),
+    *("audit.sensitive", "audit.spans", "audit.temperature", "audit.top_k", "audit.top_p"),
 )
 #: With a study's shadows, only these can differ from the study's.
 _OF_ITS_FIGURES = "audit.by", "audit.resamples"

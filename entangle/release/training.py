@@ -34,7 +34,7 @@ from entangle.store import checkpoints
 from entangle.store.base import MemoryStore
 from entangle.store.executor import Executor
 from entangle.tasks import Task
-from entangle.types import Json, Source, Variables
+from entangle.types import Json, Variables
 
 
 class Preprocessed(NamedTuple):
@@ -59,7 +59,7 @@ class Preprocessed(NamedTuple):
 
 
 def for_publishing(
-    settings: Settings, data: Source | None, task: Task, arm: Arm, *, has_own_start: bool = False
+    settings: Settings, data: loading.Given, task: Task, arm: Arm, *, has_own_start: bool = False
 ) -> Preprocessed:
     """Reads `task` again from `data`, with rounded statistics, or noisy ones if `arm` has an ε.
 

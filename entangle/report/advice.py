@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from entangle.measure.assessment import Assessment, Learning, Outcome, direction
 from entangle.messages import counted
-from entangle.report import cautions, search, sweeps, verdict, wording
+from entangle.report import cautions, recovery, search, sweeps, verdict, wording
 from entangle.report.additions import Additions
 from entangle.results import CANARIES, RECORDS
 
@@ -64,8 +64,8 @@ _ADVICE = {
     ),
     Outcome.LEAKS_IN_PART: (
         "Treat {subject} as revealing some of what it was trained on.",
-        "An attacker clearly beats guessing on some groups, people or unusual records, though that "
-        "was not shown for the average record.",
+        "An attacker clearly beats guessing on some groups, people, unusual records or parts of "
+        "records, though that was not shown for the average record.",
     ),
     Outcome.NO_CLEAR_LEAK: (
         "No clear leak was found in {subject}.",
@@ -98,7 +98,7 @@ def advice(assessment: Assessment, additions: Additions) -> Advice:
     """Recommends what the assessment supports, and no more. Doubts about the input come first."""
     answer = additions.answer
     action, reasons = (answer.action, answer.reasons) if answer else _usual(assessment, additions)
-    reasons = reasons + cautions.learning_doubts(assessment)
+    reasons = reasons + recovery.findings(assessment) + cautions.learning_doubts(assessment)
     if assessment.is_provisional:
         provisional = f"If they prove harmless: {action[0].lower()}{action[1:]}"
         return Advice("Check the warnings before you rely on this audit.", [provisional, *reasons])
@@ -117,7 +117,7 @@ def _usual(assessment: Assessment, additions: Additions) -> Advice:
     action = action.format(**words)
     reasons = [reason.format(**words)] if reason else []
     if not assessment.blindness:
-        reasons += search.more_records(assessment)
+        reasons += search.more_records(assessment) + search.unsettled_leak(assessment)
         reasons += search.yardstick(assessment.results) + search.nearest(assessment)
     reasons += verdict.blindness(assessment.outcome, assessment.blindness, assessment.results)
     reasons += _disagreements(assessment, additions)

@@ -62,6 +62,8 @@ def _figures(results: Results, name: str) -> dict[str, Interval | None]:
     for group, rates in arm.worst.items():
         figures |= {_leakage(group, metric): rates[metric] for metric in METRICS}
     figures |= arm.utility
+    figures |= {f"advantage_{column}": own.advantage for column, own in arm.attributes.items()}
+    figures |= {f"extracted_{way}": own.members for way, own in arm.extraction.items()}
     change = results.comparisons.get(name, {}).get(results.baseline or "")
     if change:
         figures |= {f"{key}_change": change.utility.get(key) for key in results.utilities}

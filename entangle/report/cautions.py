@@ -94,9 +94,9 @@ _UNTESTED = {
     ),
     Untested.OTHER_HARMS: (
         "other harms",
-        "These include rebuilding a person's record, inferring facts about them, and unfair "
-        "predictions.",
+        "These include rebuilding a person's record, and unfair predictions.",
     ),
+    Untested.ATTRIBUTES: ("whether a hidden fact about a person can be inferred", ""),
     Untested.LATER_VERSIONS: (
         "any later version of this model",
         "Training again calls for a new audit.",

@@ -2,12 +2,12 @@
 
 from entangle.data.dataset import MOST_SUBGROUPS
 from entangle.measure.assessment import Assessment
-from entangle.measure.gate import Bound, Gate, Group
+from entangle.measure.gate import ADVANTAGE, EXTRACTED, Bound, Gate, Group
 from entangle.messages import counted
-from entangle.report import cautions, terminal, wording
+from entangle.report import cautions, recovery, terminal, wording
 from entangle.report.additions import NONE
 from entangle.report.wording import Table
-from entangle.results import AUC, KNOWN_START, Results
+from entangle.results import KNOWN_START, TPR_AT_1_PERCENT, Results
 
 #: A reason names at most this many groups. The table has them all.
 _MOST_NAMED = 5
@@ -16,6 +16,11 @@ _KNOWN_START = (
     "audit that model and check its workdir."
 )
 _UNRESOLVED_TPR = "A TPR at 1% FPR needs 1,000 non-members in the group, over all attacked models."
+_METRICS = wording.METRICS | {ADVANTAGE: "attribute advantage", EXTRACTED: "share extracted"}
+_NOT_MEASURED = {
+    ADVANTAGE: "Attributes are inferred only if audit.sensitive names some columns.",
+    EXTRACTED: "Extraction is measured for a language model, on texts that both sides have.",
+}
 
 
 def text(gate: Gate) -> str:
@@ -26,8 +31,8 @@ def text(gate: Gate) -> str:
     results = assessment.results
     rows = [
         [
-            _name(results, bound.group),
-            wording.METRICS[bound.metric],
+            _subject(results, bound),
+            _METRICS[bound.metric],
             wording.percent(bound.figure),
             wording.share(bound.limit),
             "yes" if bound.holds else "NO",
@@ -43,6 +48,8 @@ def text(gate: Gate) -> str:
         further = f", or beyond the {MOST_SUBGROUPS} classes that are measured" if is_full else ""
         names = wording.listing(unmeasured)
         paragraphs.append(f"Not checked, since too small to measure{further}: {names}.")
+    if results.shipped and results.shipped.arm != gate.arm:
+        paragraphs.append(f"Warning: The shipped model is of another arm, {results.shipped.arm}.")
     subject = "the model" if len(results.arms) == 1 else f"the arm {gate.arm}"
     if gate.passes:
         answer = (
@@ -63,16 +70,22 @@ def _reasons(gate: Gate, assessment: Assessment) -> list[str]:
         reasons += cautions.why_blind(assessment.blindness, results)
     if gate.misses_reference:
         reasons.append("It trained on the reference set, whose leakage was not measured.")
-    failed = [bound for bound in gate.bounds if not bound.holds]
+    for bound in gate.of_shipped:
+        reasons.append(
+            f"The shipped model's own {_METRICS[bound.metric]} is over the limit on "
+            f"{_subject(results, bound)}: {wording.percent(bound.figure)}%."
+        )
+    reasons += [_NOT_MEASURED[bound.metric] for bound in gate.bounds if not bound.group]
+    failed = [bound for bound in gate.bounds if bound.group and not bound.holds]
     by_problem: dict[tuple[str, str], list[str]] = {}
     for bound in failed:
-        key = wording.METRICS[bound.metric], _problem(bound)
-        by_problem.setdefault(key, []).append(_name(results, bound.group))
+        key = _METRICS[bound.metric], _problem(bound)
+        by_problem.setdefault(key, []).append(_subject(results, bound))
     for (metric, problem), names in by_problem.items():
         if names[_MOST_NAMED:]:
             names[_MOST_NAMED:] = [counted(len(names) - _MOST_NAMED, "more group")]
         reasons.append(f"The {metric} {problem} on: {'; '.join(names)}.")
-    if any(bound.metric != AUC and not bound.figure for bound in failed):
+    if any(bound.metric == TPR_AT_1_PERCENT and not bound.figure for bound in failed):
         reasons.append(_UNRESOLVED_TPR)
     if {bound.group for bound in failed} == {KNOWN_START}:
         reasons.append(_KNOWN_START)
@@ -82,9 +95,19 @@ def _reasons(gate: Gate, assessment: Assessment) -> list[str]:
 def _problem(bound: Bound) -> str:
     if bound.figure is None:
         return "is unresolved"
-    if bound.figure.low >= bound.limit:
+    if bound.is_broken:
         return "is over the limit"
     return "could be over the limit (a larger audit might settle it)"
+
+
+def _subject(results: Results, bound: Bound) -> str:
+    if not bound.group:
+        return "not measured"
+    if bound.metric == ADVANTAGE:
+        return f"the column {bound.group!r}"
+    if bound.metric == EXTRACTED:
+        return f"members {recovery.way(str(bound.group))}"
+    return _name(results, bound.group)
 
 
 def _name(results: Results, group: Group) -> str:

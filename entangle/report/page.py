@@ -17,6 +17,7 @@ from entangle.report import (
     cautions,
     plots,
     records,
+    recovery,
     tables,
     training,
     verdict,
@@ -175,6 +176,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {"count": "{:,}".format, "counted": counted}
     environment.filters |= {"pieces": _pieces, "narrowed": _narrowed}
-    for module in (attacker, cautions, plots, records, tables, verdict, wording):
+    for module in (attacker, cautions, plots, records, recovery, tables, verdict, wording):
         environment.globals[module.__name__.rpartition(".")[2]] = module
     return environment

@@ -45,6 +45,15 @@ def unsettled_costs(assessment: Assessment) -> str:
     )
 
 
+def unsettled_leak(assessment: Assessment) -> list[str]:
+    """Says so if only the estimate of a search's choice is within its limit on leakage."""
+    auc = assessment.unsettled_leak
+    if not auc:
+        return []
+    estimate = f"The estimate is {100 * auc.value:.0f} right picks"
+    return [f"{estimate}, but this audit cannot rule out {100 * auc.high:.0f}."]
+
+
 def more_records(assessment: Assessment) -> list[str]:
     """Says how many more records would settle the cost, if it is not settled."""
     growth = assessment.growth_to_settle

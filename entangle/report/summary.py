@@ -6,7 +6,7 @@ data, so none of them is printed, and it names no person and no record.
 
 from entangle.measure.assessment import Assessment, assess
 from entangle.messages import counted
-from entangle.report import advice, cautions, page, search, wording
+from entangle.report import advice, cautions, page, review, search, wording
 from entangle.report.additions import Additions
 from entangle.report.wording import Table
 from entangle.results import (
@@ -46,6 +46,9 @@ def render(results: Results, provenance: Json, additions: Additions) -> str:
         exposed=_exposed(assessment, additions) if assessment.arm else [],
         cost=[*_cost(assessment), *search.good_for(assessment)],
         quality=_quality(assessment),
+        tests=review.tests(assessment),
+        about_tests=review.about_tests(results),
+        shipped=review.shipped(results),
         seed=config.get("seed"),
         versions=provenance["versions"],
     )
@@ -101,7 +104,7 @@ def _methods(results: Results) -> str:
     models = f"{results.audit.models:,} models, each trained on half of these records"
     if results.frontier:
         tried = f"A search tried {counted(len(results.frontier.candidates), 'method')} of training."
-        return f"{tried} Each figure here rests on {models}." if results.measured else tried
+        return f"{tried} The study rests on {models}." if results.measured else tried
     if len(results.arms) == 1:
         return f"The audit used {models}."
     return f"The audit compared {len(results.arms):,} methods of training. Each had {models}."
@@ -271,17 +274,11 @@ def _quality(assessment: Assessment) -> Table:
     utilities = wording.utilities(results)
     rows = []
     for name, arm in assessment.arms_and_best.items():
-        values = (_shown(each, arm.utility.get(each.key)) for each in utilities)
+        values = (each.measure.plain(arm.utility.get(each.key)) for each in utilities)
         rows.append([wording.heading(assessment, name), *values])
     constants = [results.constant.get(each.as_audited.key) for each in utilities]
     if all(constants):
-        rows.append(["Always the same answer", *map(_shown, utilities, constants)])
+        values = (each.measure.plain(c) for each, c in zip(utilities, constants, strict=True))
+        rows.append(["Always the same answer", *values])
     names = (wording.capitalized(each.measure.name) for each in utilities)
     return Table(["On records not used in training", *names], rows)
-
-
-def _shown(utility: wording.Utility, value: Interval | None) -> str:
-    if value is None:
-        return "not measured"
-    number, _, interval = utility.measure.value(value).partition(" ")
-    return f"{number}{'' if utility.measure.is_error else '%'} {interval.replace(', ', ' to ')}"

@@ -10,7 +10,7 @@ import rich.table
 from rich.text import Text
 
 from entangle.measure.assessment import assess, judge_protection
-from entangle.report import advice, cautions, tables, verdict, wording
+from entangle.report import advice, cautions, recovery, tables, verdict, wording
 from entangle.report.additions import NONE, Additions
 from entangle.report.wording import Table
 from entangle.results import (
@@ -37,6 +37,7 @@ def closing_text(results: Results, additions: Additions = NONE) -> str:
     """The table and the verdict, as plain text that survives a pipe or a log."""
     assessment = assess(results)
     further = [tables.secrets(results), tables.entanglement(results), tables.equal_utility(results)]
+    further += [recovery.attributes(results), recovery.extraction(results)]
     # Accuracy alone speaks for itself, unless one class dominates.
     if results.second_utility or wording.utility(results).measure.name != "accuracy":
         further.insert(0, tables.utility(results))
@@ -51,6 +52,7 @@ def closing_text(results: Results, additions: Additions = NONE) -> str:
         *(f"Warning: {doubt}" for doubt in cautions.doubts(assessment)),
         f"{verdict.subject(assessment, additions)} {action}".strip(),
         " ".join([answer, *details]),
+        " ".join([*recovery.findings(assessment), recovery.about_columns(results)]).strip(),
         verdict.leak_location(results),
         " ".join(notes),
         cautions.not_tested(assessment),
@@ -88,6 +90,14 @@ def protection_text(summary: Protected) -> str:
             for value, (before, after) in by_value.items():
                 aucs = wording.percent(before.auc), wording.percent(after.auc)
                 rows.append([f"attack AUC where {column} is {value}, %", *aucs, ""])
+        earlier, later = (
+            recovery.labeled(
+                {key: pair[version] for key, pair in leakage.attributes.items()},
+                {key: pair[version] for key, pair in leakage.extraction.items()},
+            )
+            for version in range(2)
+        )
+        rows += [[label, earlier[label], later[label], ""] for label in earlier]
         paragraphs += [
             verdict.of_protection(leakage),
             " ".join(cautions.of_one_model(leakage.audit)),
@@ -146,6 +156,9 @@ def _side_by_side(columns: list[Figures]) -> list[list[str]]:
     highest = [each.worst_subgroup_auc for each in columns]
     if any(highest):
         rows.append(["attack AUC in the worst group %", *map(wording.percent, highest)])
+    recovered = [recovery.labeled(each.attributes, each.extraction) for each in columns]
+    for label in recovered[0]:
+        rows.append([label, *(own.get(label, wording.UNRESOLVED) for own in recovered)])
     return rows
 
 

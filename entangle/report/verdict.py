@@ -49,7 +49,8 @@ _FINDINGS = {
     Outcome.INCREASED: "increased leakage",
     Outcome.LEAKS: "leaks membership",
     Outcome.LEAKS_IN_PART: (
-        "leaks on some groups or people, though that was not shown for the average record"
+        "leaks on some groups, people or parts of records, though that was not shown for the "
+        "average record"
     ),
     Outcome.NO_CLEAR_LEAK: "shows no clear leak",
     Outcome.NOT_DETERMINED: "may or may not leak, which is not determined",

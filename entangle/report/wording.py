@@ -13,6 +13,7 @@ from entangle.results import (
     CLEAN,
     ERRORS,
     KNOWN_START,
+    MARKED,
     PEOPLE,
     RECORDS,
     REFERENCE,
@@ -67,6 +68,9 @@ GROUPS = {
     PEOPLE: Group(
         "people", "{} by person", "With all of a person's records taken together, the AUC is {}."
     ),
+    MARKED: Group(
+        "marked spans", "{} on marked spans", "On the marked spans alone, the AUC is {}."
+    ),
     KNOWN_START: Group("ordinary records, with the initial weights known", "known-start {}"),
     WORST_SUBGROUP: Group("the most exposed group", "{} in the worst group"),
 }
@@ -100,6 +104,13 @@ class Measure(NamedTuple):
     def value(self, interval: Interval | None) -> str:
         """A value with its interval."""
         return number(interval, self._digits(interval), self.scale)
+
+    def plain(self, interval: Interval | None) -> str:
+        """The same for a reader who is no specialist, such as `71.2% [68.0 to 74.1]`."""
+        if interval is None:
+            return "not measured"
+        value, _, ends = self.value(interval).partition(" ")
+        return f"{value}{'' if self.is_error else '%'} {ends.replace(', ', ' to ')}"
 
     def change(self, interval: Interval | None) -> str:
         """A difference with its sign and its interval."""
@@ -278,10 +289,10 @@ def listing(items: list[str]) -> str:
 # The rest is for a reader who is no specialist.
 
 
-def shortened(text: str) -> str:
+def shortened(text: str, longest: int = LONGEST_NAME) -> str:
     """Keeps both ends of a long name, since the points of a sweep differ at the end."""
-    half = LONGEST_NAME // 2
-    return text if len(text) <= LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def quoted(name: str) -> str:
@@ -336,6 +347,11 @@ def by_arm(assessment: Assessment, values: dict[str, str]) -> str:
     if len(assessment.results.arms) == 1 and not assessment.results.frontier:
         return "".join(values.values())
     return listing([f"{value} with {method(assessment, name)}" for name, value in values.items()])
+
+
+def people(count: int) -> str:
+    """Such as `1 person` or `10 people`."""
+    return "1 person" if count == 1 else f"{count:,} people"
 
 
 def in_100(share: float) -> str:

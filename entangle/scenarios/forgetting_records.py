@@ -38,8 +38,7 @@ def marked(settings: Settings, task: Task, splits: Splits) -> Splits:
     people = np.arange(len(task.dataset.labels)) if splits.people is None else splits.people
     people = numbered(people)
     if isinstance(asked, Path):
-        columns = (str(settings.values[field.path]) for field in (DataFields.group, DataFields.id))
-        is_named = ids.named_in(asked, task.dataset, (*columns, "person", "id", "row"))
+        is_named = ids.named_in(asked, task.dataset, [settings.values[DataFields.group.path]])
         rows = _with_partners(np.flatnonzero(is_named), splits.pool, people)
         how = f"The file names {counted(int(is_named.sum()), 'record')}"
     else:

@@ -92,6 +92,12 @@ class ArmSettings(Sections):
         values = ",".join(f"{key}={value}" for key, value in self.point.items())
         return f"{self.series}:{values}" if values else self.series
 
+    @property
+    def alone(self) -> dict[str, Any]:
+        """Its entry in the `arms` of a config whose series has no other point."""
+        given = {"procedure": self.procedure, **self._own}
+        return {key: (value,) if key in self.point else value for key, value in given.items()}
+
     def under(self, shared: Settings) -> "ArmSettings":
         """Returns the same arm, with nothing read yet, in a config with other values."""
         given = {"procedure": self.procedure, **self._own}

@@ -1,6 +1,7 @@
 """Every config field, with its default, the values that it takes, and what it means."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
@@ -92,6 +93,13 @@ _MODEL_COUNT = Rule(
     "LiRA and RMIA have 0 shadow models where they need 2",
     lambda n: 4 <= n <= 10_000 and n % 2 == 0,
 )
+
+
+def _is_pattern(text: str) -> bool:
+    try:
+        return bool(re.compile(text))
+    except re.error:
+        return False
 
 
 class DataFields(Section):
@@ -381,6 +389,23 @@ class AuditFields(Section):
         None,
         _COLUMNS,
         "Columns of a table by whose values leakage is reported, as it always is by class.",
+    )
+    sensitive = Field[tuple[str | int, ...] | None](
+        None,
+        _COLUMNS,
+        "Columns of a table or an array whose values [an attacker tries to infer]"
+        "(../how-to/privacy-review.md#hidden-attributes).",
+    )
+    spans = Field[str | None](
+        None,
+        Rule(str, r"a regular expression, such as '\d{10}'", _is_pattern),
+        "A regular expression for the private parts of a text, which [an attacker tries to extract]"
+        "(../how-to/privacy-review.md#extraction). By default that is a text's end.",
+    )
+    temperature = Field(1.0, POSITIVE, "The temperature at which that attacker samples.")
+    top_k = Field[int | None](None, COUNT, "If set, it samples among so many likeliest tokens.")
+    top_p = Field[float | None](
+        None, FRACTION, "If set, it samples among the likeliest tokens that have this share in all."
     )
     utility = Field[str | None](
         None,

@@ -11,6 +11,7 @@ from entangle import scenarios
 from entangle.attacks import suite
 from entangle.attacks.signals import Signals
 from entangle.audit.splits import places_in
+from entangle.data import cache
 from entangle.engine.stages import Data, Stage
 from entangle.errors import UsageError, choose
 from entangle.measure.one_model import AuditedRecords, Shadows, read_model
@@ -23,7 +24,7 @@ from entangle.plan.planner import Planner
 from entangle.results import ArmResult, Results
 from entangle.settings.config import EVERY_FIELD, KEPT_ARMS, Settings, names_code
 from entangle.settings.starts import with_their_starts
-from entangle.store import legacy, workdir
+from entangle.store import erasures, legacy, workdir
 from entangle.study.shadows import Reading, ShadowModels
 from entangle.tasks import Task
 from entangle.types import Examples, PyTree, Source, Variables
@@ -37,12 +38,14 @@ class FinishedStudy:
     """One arm of a finished study, checked to have the data and the code that it ran with.
 
     Attributes:
-        data: What the caller gave in place of `data.source`, if anything.
+        home: The workdir that the user named. After an erasure, `run` may be in a folder of it.
+        data: What the caller gave in place of `data.source`, if anything, less anyone erased.
         result: What the study found for the arm.
     """
 
+    home: Path
     run: workdir.FinishedRun
-    data: Source | None
+    data: loading.Given
     plan: Plan
     arm: Arm
     result: ArmResult
@@ -177,29 +180,30 @@ def reopen(
     arm: str | None = None,
     changeable: Collection[str] = (),
 ) -> FinishedStudy:
-    """Plans a study as it ran. By default the arm is the search's choice.
+    """Plans a study as it ran, or after an erasure, that of the remaining records.
 
-    `code` and `flags` are as in `workdir.amended`. The flags may say where the data is now, and
-    set the fields in `changeable`, which the caller must then use.
+    By default the arm is the search's choice. `code` and `flags` are as in `workdir.amended`. The
+    flags may say where the data is now, and set the fields in `changeable`, which the caller must
+    then use.
     """
-    run = workdir.read_study(folder)
+    run = workdir.read_study(erasures.current_study(folder))
     flags = flags or {}
     config = config_of(run, code, flags, changeable)
     scenarios.require_releasable(Settings(config, is_study=True))
     name = arm or _default_arm(folder, run.results)
-    searched = run.results.frontier.candidates if run.results.frontier else {}
-    result = choose("arm", name, searched | run.results.arms)
+    result = choose("arm", name, run.results.all_arms)
     if result.error:
         raise UsageError(result.error)
     require_data(run, config, data)
     config = _without_lost_arms(config, name)
-    plan = plan_study(config, data, scenarios.HOOKS)
+    given = _less_the_erased(folder, config, data)
+    plan = plan_study(config, given, scenarios.HOOKS)
     earlier = "wbc" in plan.attacks and legacy.with_its_own_attacks(config, run.results)
     if earlier:
-        plan = plan_study(earlier, data, scenarios.HOOKS)
+        plan = plan_study(earlier, given, scenarios.HOOKS)
     plan.settings.refuse_unused(EVERY_FIELD, flags.keys() - changeable)
     plan = plan.as_stored_in(run.store)
-    study = FinishedStudy(run, data, plan, choose("arm", name, plan.arms), result)
+    study = FinishedStudy(folder, run, given, plan, choose("arm", name, plan.arms), result)
     change = _change_since(study)
     if change:
         raise UsageError(legacy.explained(change, run.provenance["versions"]))
@@ -240,6 +244,16 @@ def other_records(plan: Plan, run: workdir.FinishedRun) -> str:
         f"{plan.source} no longer holds the records that the study in {run.folder} ran on. "
         "Give the place of those as --config.data.source, or run the study again."
     )
+
+
+def _less_the_erased(folder: Path, config: ConfigDict, data: Source | None) -> loading.Given:
+    """Leaves out anyone who was erased from a workdir, and whose rows the source still holds."""
+    if not erasures.receipts(folder):
+        return data
+    with cache.read_only():
+        whole = loading.load_task(Settings(config, is_study=True), data)
+    is_erased = erasures.erased_from(folder, whole.fingerprint, len(whole.dataset.rows))
+    return loading.Remaining.of(data, whole.dataset, is_erased) if is_erased.any() else data
 
 
 def _change_since(study: FinishedStudy) -> str | None:
@@ -284,7 +298,7 @@ def _default_arm(folder: Path, results: Results) -> str:
         raise UsageError(
             f"The search in {folder} confirmed no arm. Raise frontier.budget or any "
             "frontier.max_auc, or read its report and name an arm yourself with --arm: "
-            f"{', '.join(results.frontier.candidates | results.arms)}."
+            f"{', '.join(results.all_arms)}."
         )
     if len(results.arms) == 1:
         return next(iter(results.arms))

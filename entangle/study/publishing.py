@@ -1,6 +1,7 @@
 """Writes the files that a finished run leaves, and the page that compares several runs."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from entangle.measure.findings import Findings, measure
 from entangle.progress import say
 from entangle.report import arms, comparison, figures, records
 from entangle.report.comparison import Workdir
-from entangle.results import Results
+from entangle.results import Results, ShippedModel, as_json
 from entangle.store import buckets, ownership, workdir
 from entangle.study import curves
 from entangle.types import Json
@@ -51,6 +52,22 @@ def publish(folder: Path, findings: Findings, config: Json, devices: str) -> Non
     for path in earlier - drawn.keys():
         path.unlink()
     curves.write(folder, findings.training)
+    buckets.upload(folder)
+
+
+def add_shipped(folder: Path, shipped: ShippedModel) -> None:
+    """Puts a shipped model into the results and the summary of a workdir that is claimed."""
+    from entangle.report import summary  # It imports matplotlib, which is slow.
+
+    run = workdir.read(folder)
+    results = dataclasses.replace(run.results, shipped=shipped)
+    texts = {
+        folder / "results.json": files.to_json(run.content | {"shipped": as_json(shipped)}),
+        folder / "summary.html": summary.render(
+            results, run.provenance, scenarios.additions(results)
+        ),
+    }
+    files.write_texts(texts, private=True)
     buckets.upload(folder)
 
 

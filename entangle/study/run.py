@@ -26,7 +26,7 @@ from entangle.plan.plan import Plan, plan_study
 from entangle.progress import clock, say
 from entangle.results import Results, Role
 from entangle.settings.config import names_code
-from entangle.store import checkpoints, ownership, workdir
+from entangle.store import checkpoints, erasures, ownership, workdir
 from entangle.store.blocks import Store
 from entangle.store.executor import Executor
 from entangle.study import resources, search, seeds
@@ -67,6 +67,7 @@ def run(plan: Plan, folder: Path) -> Findings:
     """Computes what the workdir lacks, and publishes the results in it."""
     hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
     hosts.by_leader(lambda: _require_people(plan, folder))
+    hosts.by_leader(lambda: _require_none_erased(plan, folder))
     pooled_seeds = plan.seeds if plan.seeds[1:] else ()
     hosts.by_leader(lambda: seeds.require_room(folder, pooled_seeds))
     with workdir.claim(folder):
@@ -168,8 +169,17 @@ def _publish(plan: Plan, folder: Path, findings: Findings, by_seed: dict[int, Fi
     config = plan.settings.resolved()
     config["data"]["source"] = plan.source
     seeds.require_room(folder, by_seed)  # A long run leaves time to save a file there.
+    if earlier and _has_recipe_of(findings.results, earlier.results):
+        findings = findings.with_results(shipped=earlier.results.shipped)
     publish(folder, findings, config, devices.describe())
     seeds.keep(folder, by_seed, earlier.results.audit.seeds if earlier else [])
+
+
+def _has_recipe_of(results: Results, earlier: Results) -> bool:
+    """Whether a model was shipped from an earlier run, by an arm that is still just as it was."""
+    name = earlier.shipped.arm if earlier.shipped else ""
+    now, then = (each.all_arms.get(name) for each in (results, earlier))
+    return bool(now and then and now.signals == then.signals)
 
 
 def _require_people(plan: Plan, folder: Path) -> None:
@@ -181,6 +191,15 @@ def _require_people(plan: Plan, folder: Path) -> None:
             if workdir.read(folder).results.data.fingerprint in (None, plan.task.fingerprint):
                 return
         raise
+
+
+def _require_none_erased(plan: Plan, folder: Path) -> None:
+    rows = sum(receipt.rows for receipt in erasures.since(folder, plan.task.fingerprint))
+    if rows:
+        raise UsageError(
+            f"{plan.source} still holds {counted(rows, 'row')} that `entangle forget` erased from "
+            f"{folder}, and this run would train on those again. Delete them from the source."
+        )
 
 
 def _origin(plan: Plan) -> tuple[object, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 from entangle import scenarios
 from entangle.attacks import suite
 from entangle.attacks.signals import SPAN, WHITE_BOX, Signals
+from entangle.audit.attributes import answers_in
 from entangle.audit.splits import Assignment, Splits, numbered
 from entangle.engine.fleet import Fleet
 from entangle.engine.stages import Data, Stage, digest, in_order
@@ -129,7 +130,8 @@ class ShadowModels(NamedTuple):
         is_member = self.plan.design(self.models).is_member[:, rows]
         is_for_it = isinstance(self.plan.assignment, Subsets)
         responses = responses.map(lambda values: values[rows])
-        return responses, Shadows(is_member, signals, self.plan.attacks, is_for_it)
+        answers = answers_in(signals.extras, [column.take(rows) for column in readings.sensitive])
+        return responses, Shadows(is_member, signals, self.plan.attacks, is_for_it, answers)
 
     def _signals(self, reading: Reading, model: PyTree, initial: Variables | None) -> Signals:
         readings, arm = reading

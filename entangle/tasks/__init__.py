@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from entangle.audit.extraction import Extracting
 from entangle.data.dataset import Dataset
 from entangle.data.outputs import Outputs, Predictions
 from entangle.data.sources import RECORD_SUFFIXES
@@ -20,11 +21,16 @@ from entangle.tasks.regression import Regression
 __all__ = ["Task", "Tokenizing", "source_order", "task_for", "task_of_outputs"]
 
 
-def task_for(records: Dataset | Texts, tokenizing: Callable[[], Tokenizing]) -> Task:
-    """Returns the task for what a reader found. It calls `tokenizing` only if that is text."""
+def task_for(
+    records: Dataset | Texts,
+    tokenizing: Callable[[], Tokenizing],
+    extracting: Callable[[], Extracting] = Extracting,
+) -> Task:
+    """Returns the task for what a reader found. It asks for options only if they apply."""
+    if isinstance(records, Texts) and records.labels is None:
+        return LanguageModeling.of(records, tokenizing(), extracting())
     if isinstance(records, Texts):
-        kind = LanguageModeling if records.labels is None else TextClassification
-        return kind.of(records, tokenizing())
+        return TextClassification.of(records, tokenizing())
     if not records.classes:
         return Regression(records)
     return ImageClassification(records) if records.kind == "images" else Classification(records)

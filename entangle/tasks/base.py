@@ -207,7 +207,9 @@ class Task(abc.ABC):
         """Returns these records with the targets of a model that has other `answers`."""
         return self, []
 
-    def holding(self, records: Examples, people: np.ndarray | None) -> Self:
+    def holding(
+        self, records: Examples, people: np.ndarray | None, sensitive_cells: dict[str, np.ndarray]
+    ) -> Self:
         """Returns this task with other records to train on, which are already encoded."""
         inputs, labels = records
         other = copy.copy(self)
@@ -219,6 +221,7 @@ class Task(abc.ABC):
             ids=None,
             people=people,
             subgroup_cells={},
+            sensitive_cells=sensitive_cells,
         )
         return other
 

@@ -10,7 +10,8 @@ from typing import Self
 import numpy as np
 
 from entangle.attacks import suite, threshold
-from entangle.audit import learning
+from entangle.audit import extraction, learning
+from entangle.audit.extraction import Extracting
 from entangle.audit.leakage import Auditor
 from entangle.audit.splits import Assignment, Splits
 from entangle.audit.texts import QueryText, Secrets, plant
@@ -21,6 +22,7 @@ from entangle.data.texts import chats, tokens
 from entangle.data.texts.encoder import TextEncoder
 from entangle.data.texts.reader import Texts
 from entangle.engine.stages import Data, Stage, in_order
+from entangle.errors import UsageError
 from entangle.messages import Notice, note
 from entangle.models import pretrained
 from entangle.models.hub import chat_templates
@@ -59,15 +61,21 @@ class LanguageModeling(Task):
     can_search = False
 
     def __init__(
-        self, dataset: Dataset, tokenizer: Tokenizer, tokenizing: Tokenizing, encoder: TextEncoder
+        self,
+        dataset: Dataset,
+        tokenizer: Tokenizer,
+        tokenizing: Tokenizing,
+        encoder: TextEncoder,
+        extracting: Extracting,
     ):
         super().__init__(dataset)
         self._tokenizer = tokenizer
         self._tokenizing = tokenizing
         self._encoder = encoder
+        self._extracting = extracting
 
     @classmethod
-    def of(cls, texts: Texts, tokenizing: Tokenizing) -> Self:
+    def of(cls, texts: Texts, tokenizing: Tokenizing, extracting: Extracting) -> Self:
         """Tokenizes the texts."""
         tokenizer = tokenizing.tokenizer(cls.kind)
         verbatim = bool(tokenizing.verbatim and (tokenizing.pretrained or texts.chats))
@@ -88,11 +96,21 @@ class LanguageModeling(Task):
         encoder = TextEncoder.of(texts, tokenizer, dataset.inputs.shape[1], verbatim)
         encoder = dataclasses.replace(encoder, template=template, prompt=texts.prompt)
         tokenizing.require_room(encoder.length)
-        return cls(dataset, tokenizer, tokenizing, encoder)
+        if not any(extracting.suffixes(text[None], tokenizer).any() for text in dataset.labels):
+            raise UsageError(
+                f"audit.spans is {extracting.spans!r}, which matches none of the texts in their "
+                f"first {encoder.length} tokens. Correct it, or raise data.length."
+            )
+        return cls(dataset, tokenizer, tokenizing, encoder, extracting)
 
     @property
     def encoder(self) -> TextEncoder:
         return self._encoder
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether its models start from a pretrained one."""
+        return bool(self._tokenizing.pretrained)
 
     @property
     def encoder_files(self) -> dict[str, Path]:
@@ -138,7 +156,9 @@ class LanguageModeling(Task):
         return (counts / lengths[:, None]).astype(np.float32), np.c_[lengths, rarity]
 
     def read_model(self, network: Network, variables: Variables, records: Examples) -> Responses:
-        query = QueryText(by_token=True, prompts=self._reads_prompts)
+        query = QueryText(
+            by_token=True, prompts=self._reads_prompts, sampling=self._extracting.sampling
+        )
         return Responses.among(query.read(network, variables, records))
 
     def further_signals(
@@ -156,19 +176,25 @@ class LanguageModeling(Task):
         }
         if responses.whole_loss.size:
             signals["whole_loss"] = -responses.whole_loss
-        if pretrained:
-            before = pretrained()
+        before = pretrained() if pretrained else None
+        if before:
             signals["against_initial"] = before.surprise / before.tokens - loss
-        if pretrained and responses.whole_loss.size:
+        if before and responses.whole_loss.size:
             signals["whole_against_initial"] = before.whole_loss - responses.whole_loss
-        if pretrained and responses.log_p.size:
+        if before and before.log_p.size:
             gains = responses.log_p - before.log_p
             signals["windows"] = threshold.window_comparison(gains, targets >= 0)
             # Its authors' code leaves out the first token that the model predicts.
             first = int(self._tokenizer.start == tokens.NO_START)
             counted = (targets >= 0) & (np.arange(targets.shape[1]) > first)
             signals["error_zone"] = threshold.error_zone(gains, counted, responses.is_right)
-        return {name: values[..., None] for name, values in signals.items()}
+        further = {name: values[..., None] for name, values in signals.items()}
+        if responses.log_p.size:  # A study from before extraction was measured may lack these.
+            base = _by_token(before) if before and before.log_p.size else None
+            further |= self._extracting.signals(
+                _by_token(responses), base, targets, self._tokenizer
+            )
+        return further
 
     def readings(self, splits: Splits, assignment: Assignment, options: AuditOptions) -> Readings:
         data = splits.data(self.dataset)
@@ -186,10 +212,12 @@ class LanguageModeling(Task):
             )
             data = data._replace(pool=(tokens.inputs_for(labels, tokenizer.start), labels))
         wanted = suite.signals_for(suite.defaults(options.attacks) | suite.named(options.attacks))
-        by_token = bool(self._tokenizing.pretrained and wanted.intersection(_BY_TOKEN))
+        by_token = bool(self.is_pretrained and wanted.intersection(_BY_TOKEN))
         prompts = bool(self._reads_prompts and wanted.intersection(_WHOLE))
         query = QueryText(by_token=by_token or None, prompts=prompts or None)
-        return TextReadings(self, splits, assignment, data, wanted, query, planted)
+        # With a pretrained model's defaults it is the same query, which then runs only once.
+        extracting = query.replace(by_token=True, sampling=self._extracting.sampling)
+        return TextReadings(self, splits, assignment, data, wanted, query, extracting, planted)
 
     def model(self, options: ModelOptions) -> ModelChoice:
         choice = super().model(options)
@@ -220,6 +248,13 @@ class LanguageModeling(Task):
 
     def _suits(self, takes: str | None) -> bool:
         return takes == self.kind
+
+
+def _by_token(responses: Responses) -> extraction.ByToken:
+    # `is_right` leaves out a chat's prompts, but more than half is always the most.
+    is_likeliest = responses.is_right | (responses.log_p > np.log(0.5))
+    sampled = responses.sampled if responses.sampled.size else responses.log_p
+    return extraction.ByToken(responses.log_p, sampled, is_likeliest)
 
 
 def _perplexity(sample: Sample) -> Estimate:
@@ -272,18 +307,22 @@ def _template_of(
 class TextReadings(Readings):
     """Queries a language model, and its θ₀ too, which some attacks compare it with."""
 
+    task: LanguageModeling
+
     def __init__(
         self,
-        task: Task,
+        task: LanguageModeling,
         splits: Splits,
         assignment: Assignment,
         data: Data,
         wanted: set[str],
         query: QueryText,
+        extracting: QueryText,
         planted: Secrets | None,
     ):
         super().__init__(task, splits, assignment, data, wanted)
         self._query = query
+        self._extracting = extracting
         self._secrets = planted
         self.candidates = planted.candidates if planted else None
         self._unigram = learning.unigram_surprise(data.pool[1], data.reference[1], task.outputs)
@@ -292,10 +331,13 @@ class TextReadings(Readings):
         return [*super().stages(model), querying(in_order([model])[0], self._query)]
 
     def read(self, model: Stage, results: Lookup) -> Read:
-        *own, initial = map(results, self.stages(model))
-        read = {name: array for part in own for name, array in part.items()}
+        read: Read = {}
+        of_initial: Read = {}
+        for stage in reversed(self.stages(model)):  # The main query has the last word.
+            own = read if stage.needs["model"].key == model.key else of_initial
+            own |= results(stage)
         responses = Responses.among(read, "pool")
-        before = Responses.among(initial, "pool")
+        before = Responses.among(of_initial, "pool")
         return read | self.task.further_signals(responses, self.data.pool[1], lambda: before)
 
     def utility(self, read: Read, auditor: Auditor, *, clean: bool = False) -> dict[str, Estimate]:
@@ -314,5 +356,11 @@ class TextReadings(Readings):
         extras: tuple[str, ...] = _SIGNALS
         extras += _BY_TOKEN if self._query.by_token else ()
         extras += _WHOLE if self._query.prompts else ()
-        queries: dict[tuple[str, ...], Stage] = {extras: querying(model, self._query)}
+        queries: dict[tuple[str, ...], Stage] = {
+            (*extras, *extraction.SIGNALS): querying(model, self._query)
+        }
+        if self._extracting != self._query:
+            queries[extraction.CHANCES,] = querying(model, self._extracting)
+            if self.task.is_pretrained:
+                queries[extraction.BASE_CHANCES,] = querying(in_order([model])[0], self._extracting)
         return queries | {(): querying(model, self._secrets)} if self._secrets else queries

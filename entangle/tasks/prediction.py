@@ -8,6 +8,7 @@ import numpy as np
 
 from entangle.attacks import suite, surrogates
 from entangle.attacks.signals import SUBSPACE, WHITE_BOX
+from entangle.audit.attributes import QueryAttributes
 from entangle.audit.queries import FitSurrogates, Query, QueryLogits, QueryNearby, QueryWeights
 from entangle.audit.splits import Assignment, Splits
 from entangle.audit.weights import QuerySubspace
@@ -151,7 +152,8 @@ class ProbingReadings(Readings):
 
     def _queries(self, model: Stage) -> dict[tuple[str, ...], Stage]:
         # An outside estimator is not kept, so the stage that fits it has read it already.
-        stages = {(*self.further, *getattr(model.procedure, "probes", ())): model}
+        attributes = tuple(column.signal for column in self.sensitive)
+        stages = {(*self.further, *getattr(model.procedure, "probes", ()), *attributes): model}
         logits = model
         if model.holds_weights:
             queries = self._network_queries(model.procedure)
@@ -162,6 +164,8 @@ class ProbingReadings(Readings):
                 queries[nearby.names] = nearby
             if self._reads_subspace(model):
                 queries[SUBSPACE,] = QuerySubspace()
+            if attributes:
+                queries[attributes] = QueryAttributes.of(self.task.query, self.sensitive)
             stages = {names: querying(model, query) for names, query in queries.items()}
             logits = querying(model, QueryLogits())
         if self._fit:

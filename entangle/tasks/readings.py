@@ -9,6 +9,7 @@ import numpy as np
 
 from entangle.attacks.signals import KKT, LOGITS, SPAN, Signals
 from entangle.audit import weights
+from entangle.audit.attributes import sensitive_columns
 from entangle.audit.leakage import Auditor
 from entangle.audit.learning import unseen_by
 from entangle.audit.splits import Assignment, Splits
@@ -35,6 +36,7 @@ class Readings(abc.ABC):
         data: The records in their roles, with any canaries planted.
         clean_data: The same without the canaries, if they are of a kind that costs utility.
         candidates: If the canaries are secrets, how many others each is ranked among.
+        sensitive: The pool's columns that an attacker tries to infer.
         skipped: The default attacks that this data is too large for, each with the reason.
     """
 
@@ -54,6 +56,7 @@ class Readings(abc.ABC):
         self._rows = {"pool": splits.pool, "test": splits.test, "reference": unused}
         self.clean_data: Data | None = None
         self.candidates: int | None = None
+        self.sensitive = sensitive_columns(task.dataset, splits.pool)
         self.skipped: dict[str, str] = {}
 
     def utility_stages(self, model: Stage) -> list[Stage]:

@@ -34,6 +34,7 @@ class Responses(NamedTuple):
         log_p: `[records, tokens]` log-probabilities.
         is_right: `[records, tokens]`, whether each token was the most likely one.
         whole_loss: A chat's mean loss for a token, with its prompts.
+        sampled: `log_p` under a decoder's settings, if those change it.
     """
 
     signal: np.ndarray
@@ -47,6 +48,7 @@ class Responses(NamedTuple):
     log_p: np.ndarray = np.empty(0)
     is_right: np.ndarray = np.empty(0)
     whole_loss: np.ndarray = np.empty(0)
+    sampled: np.ndarray = np.empty(0)
 
     @classmethod
     def among(cls, arrays: Mapping[str, PyTree], prefix: str = "") -> Self:

@@ -54,6 +54,7 @@ VALUES = {
     "audit.models": 6,
     "audit.attacks": ("loss",),
     "audit.by": ("ward",),
+    "audit.sensitive": ("ward",),
     "audit.forget": 0.2,
     "audit.questions": False,
     "audit.utility": "log_loss",
@@ -142,6 +143,7 @@ def test_protect(home, monkeypatch):
             digest(roles.data),
             protection.options,
             {*roles.test.columns},
+            {*roles.test.sensitive},
         )
 
     assert ignored(planned) == []

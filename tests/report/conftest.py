@@ -15,12 +15,15 @@ from entangle.results import (
     AuditSummary,
     DataSummary,
     Difference,
+    Figures,
     Headline,
     OneModel,
     Rates,
+    Recovery,
     Results,
     Role,
     Search,
+    ShippedModel,
 )
 from entangle.stats.intervals import Interval
 
@@ -137,6 +140,17 @@ class Make:
             chosen=name,
             constant={"test_accuracy": self.interval(0.7)},
         )
+
+    def recovery(self, members, others, **controls):
+        figures = members, others, members - others
+        controls = {name: self.interval(value) for name, value in controls.items()}
+        return Recovery(*map(self.interval, figures), **controls)
+
+    def shipped(self, name, arm, **fields):
+        """A model of the arm `name`, with the figures of `arm` as its own."""
+        audit = OneModel(1500, 300, 16, blind=self.interval(0.5))
+        figures = Figures.of(2400, arm)
+        return ShippedModel("00aa11bb", name, "fedcba", 0.2, figures, ["lira"], audit, **fields)
 
     def one_model(self, shadows=0, name=None, arm=None):
         given = OneModel(3, 1, shadows, blind=self.interval(0.5), name=name)

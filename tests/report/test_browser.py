@@ -14,7 +14,7 @@ from entangle.messages import warning
 from entangle.report import comparison, page, summary
 from entangle.report.additions import NONE
 from entangle.report.comparison import Workdir
-from entangle.results import ArmResult, Guarantee, Role
+from entangle.results import ArmResult, Guarantee, Guessing, Role
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
@@ -53,8 +53,14 @@ def wordy(make, request):
         for name, arm in results.arms.items()
     }
     arms |= {f"failed {i}": ArmResult(Role.CONTROL, error="It diverged.") for i in range(30)}
-    audit = dataclasses.replace(results.audit, targets=4, skipped={"rmia": "It needs more."})
-    return dataclasses.replace(results, arms=arms, audit=audit)
+    sensitive = {f"{i}{NAME}": Guessing(20) for i in range(6)}
+    audit = dataclasses.replace(
+        results.audit, targets=4, skipped={"rmia": "It needs more."}, sensitive=sensitive
+    )
+    attributes = dict.fromkeys(sensitive, make.recovery(0.75, 0.5, imputation=0.45))
+    arms[NAME] = dataclasses.replace(arms[NAME], attributes=attributes)
+    shipped = make.shipped(NAME, arms[NAME], erased=10, doubts=["leaks_more", "unlike_sides"])
+    return dataclasses.replace(results, arms=arms, audit=audit, shipped=shipped)
 
 
 def printed(tab, paper):

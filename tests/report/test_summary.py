@@ -32,7 +32,7 @@ def test_every_figure_of_a_search_on_people_is_as_calculated_by_hand(make, read)
     results = make.visits()
     assert read(results, "tested").endswith(
         "The audited data is 1,800 records of 560 people from “data.csv”. The task is to predict "
-        "the column “admitted”. A search tried 5 methods of training. Each figure here rests on 8 "
+        "the column “admitted”. A search tried 5 methods of training. The study rests on 8 "
         "models, each trained on half of these records. The attacker tried 1 attack. “The defense” "
         "here is “mine”, which resets 5% of the numbers that the model has learned."
     )

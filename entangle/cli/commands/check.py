@@ -4,14 +4,19 @@ from collections.abc import Sequence
 
 from entangle.cli.flags import define, parse
 from entangle.errors import UsageError
-from entangle.measure.gate import check
+from entangle.measure.gate import ADVANTAGE, EXTRACTED, check
 from entangle.report.gate import text
 from entangle.results import AUC, TPR_AT_1_PERCENT
 from entangle.store import buckets, workdir
 
 NOT_SHOWN = 3
 #: For each flag, its metric and a usual limit.
-_LIMITS = {"max_auc": (AUC, 0.6), "max_tpr": (TPR_AT_1_PERCENT, 0.05)}
+_LIMITS = {
+    "max_auc": (AUC, 0.6),
+    "max_tpr": (TPR_AT_1_PERCENT, 0.05),
+    "max_advantage": (ADVANTAGE, 0.05),
+    "max_extraction": (EXTRACTED, 0.01),
+}
 
 
 def command(arguments: Sequence[str]) -> int:
@@ -19,9 +24,11 @@ def command(arguments: Sequence[str]) -> int:
 
     Exits 0 if the audit was not blind, and the upper bound of the worst case is under the limit
     for every group that it measured. Otherwise it exits 3, and says why. It changes no workdir.
-      --max_auc=SHARE    the limit on the AUC, where guessing gives 0.5
-      --max_tpr=SHARE    the limit on the TPR at 1% FPR, where guessing gives 0.01
-      --arm=NAME         a study's arm, by default the search's choice or the only one
+      --max_auc=SHARE           the limit on the AUC, where guessing gives 0.5
+      --max_tpr=SHARE           the limit on the TPR at 1% FPR, where guessing gives 0.01
+      --max_advantage=SHARE     the limit on each sensitive column's advantage, where 0 is no leak
+      --max_extraction=SHARE    the limit on the share of the members' texts that come out
+      --arm=NAME                a study's arm, by default the shipped, the chosen or the only one
     """
     values = define(**dict.fromkeys(_LIMITS, float), arm=str)
     folders = parse(values, arguments, positional=1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from entangle.cli.common import required_path, use_compilation_cache
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
-from entangle.release.ship import DEFAULT_HELD_OUT, ship
+from entangle.release.ship import DEFAULT_HELD_OUT, ship_and_record
 from entangle.report import terminal
 from entangle.settings.config import default_config
 from entangle.store import buckets
@@ -17,7 +17,8 @@ def command(arguments: Sequence[str]) -> bool:
     """entangle ship WORKDIR --output=DIR [--arm=NAME] [--held_out=SHARE]
 
     Trains one model on a finished study's data, by the recipe that the study audited. It audits
-    that model too, and writes it to a new folder for `entangle predict`.
+    that model too, and writes it to a new folder for `entangle predict`. The workdir's summary
+    then shows its figures.
       --arm=NAME           the arm, by default the one that the search chose
       --held_out=SHARE     how much of the study's pool to keep for testing it; 0.2 by default
       --config=FILE        the study's config, if the arm has code of your own
@@ -38,7 +39,8 @@ def command(arguments: Sequence[str]) -> bool:
             f"hand back. Use: entangle.ship({str(folder)!r}, {str(output)!r}, config).estimator"
         )
     held_out = DEFAULT_HELD_OUT if values.held_out is None else values.held_out
-    print(f"\n{terminal.shipment_text(ship(study, output, held_out).summary)}\n")
+    shipment = ship_and_record(study, output, held_out)
+    print(f"\n{terminal.shipment_text(shipment.summary)}\n")
     own = study.arm.settings.model.module
     flag = f" --module={own if isinstance(own, str) else 'PACKAGE:NAME'}" if own else ""
     print(f"The model is in {output}. Use it with:")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from entangle.data.encoder import Notes
 from entangle.data.statistics import Statistics
 from entangle.data.tables.cells import Column, Table
 from entangle.data.tables.columns import Fitted, Fitting, Numeric, rare_values
+from entangle.data.tables.dates import read_dates
 from entangle.data.tables.encoder import TableEncoder, find_by_name, find_features
 from entangle.data.tables.formats import index_columns, is_frame, read_cells
 from entangle.data.tables.frames import Labeled, frame_of, with_numbers
@@ -29,6 +30,7 @@ from entangle.data.tables.numbers import (
 )
 from entangle.data.tables.roles import (
     Roles,
+    cells_in,
     find_roles,
     fit_classes,
     fit_targets,
@@ -73,6 +75,8 @@ def read_table(
     by: Sequence[str | int] = (),
     drop: Sequence[str | int] = (),
     categorical: Sequence[str | int] = (),
+    sensitive: Sequence[str | int] = (),
+    without: Collection[int] = (),
     infer_types: bool = True,
     statistics: Statistics | None = None,
     is_strict: bool = True,
@@ -96,6 +100,8 @@ def read_table(
         by: The columns by whose values leakage is to be reported. They stay features.
         drop: The columns to leave out.
         categorical: The columns to read as categories, each value as it is written.
+        sensitive: The columns that an attacker tries to infer.
+        without: The `Dataset.rows` of records to leave out, before anything is fitted.
         infer_types: Whether to recognize dates, codes, limits, spellings and extreme values.
         statistics: How categories and scales are fitted. By default exactly, with none pooled.
         is_strict: Whether a column that cannot be encoded is refused, and not just left out.
@@ -111,6 +117,7 @@ def read_table(
         *by,
         *drop,
         *categorical,
+        *sensitive,
         *(entry["name"] for entry in encoding),
     ]
     expected = ExpectedTable(header, named, charset=charset, is_further=bool(encoding))
@@ -128,7 +135,7 @@ def read_table(
             notes.add(*matching)
             if not table.has_header and len(table.names) == len(encoder.layout.names):
                 table = dataclasses.replace(table, names=list(encoder.layout.names))
-        roles = find_roles(table, label, id_column, group, by, drop, categorical)
+        roles = find_roles(table, label, id_column, group, by, drop, categorical, sensitive)
         if is_frame(path):  # Its index can name the records or their people, but is no feature.
             roles.drop.extend(range(len(index_columns(path))))
         mark = shared_decimal_mark(table)
@@ -139,6 +146,7 @@ def read_table(
             roles.label,
             mark,
             notes,
+            without,
             regression=regression,
             is_further=bool(encoder),
             infers=infers,
@@ -175,8 +183,20 @@ def read_table(
             ids = [] if roles.id is None else [table.column(roles.id)]
             notes.add(*repeated_ids(columns + ids))
         subgroups = {
-            table.names[index]: _subgroups(table, index, mark, roles) for index in roles.by
+            table.names[index]: subgroups_in(*_quantities(table, index, mark, roles))
+            for index in roles.by
         }
+        # A further table can have the model's columns in other places, and spelled otherwise.
+        places = dict(zip(indices, encoder.layout.features, strict=True)) if encoding else {}
+        names = {i: encoder.layout.names[place] for i, place in places.items()}
+        sensitive_cells = {}
+        sensitive_places = {}
+        for index in roles.sensitive:
+            name = names.get(index, table.names[index])
+            column, values = _quantities(table, index, mark, roles)
+            dates = read_dates(column) if infer_types and index not in roles.categorical else None
+            sensitive_cells[name] = cells_in(column, dates.days if dates else values)
+            sensitive_places[name] = places.get(index, -1) if encoding else index
     return Dataset(
         inputs=inputs,
         labels=labels.indices,
@@ -191,6 +211,8 @@ def read_table(
         layout=encoder.layout,
         original=original,
         column_uses=tuple(uses),
+        sensitive_cells=sensitive_cells,
+        sensitive_places=sensitive_places,
     )
 
 
@@ -217,13 +239,14 @@ def read_labeled(
     return Labeled(frame, labels, person, index), table.rows
 
 
-def _subgroups(table: Table, index: int, mark: str | None, roles: Roles) -> np.ndarray:
+def _quantities(
+    table: Table, index: int, mark: str | None, roles: Roles
+) -> tuple[Column, np.ndarray]:
+    """Returns a column, and the number in each of its texts, or NaN."""
     column = table.column(index)
     if index in roles.categorical:
-        return subgroups_in(column, np.full(len(column.texts), np.nan))
-    return subgroups_in(
-        column, read_quantities(as_measurements(column), mark, table.delimiter).values
-    )
+        return column, np.full(len(column.texts), np.nan)
+    return column, read_quantities(as_measurements(column), mark, table.delimiter).values
 
 
 def _original(table: Table, mark: str | None, roles: Roles, fitted: list[Fitted]) -> Original:
@@ -285,6 +308,7 @@ def _labeled_records(
     label: int,
     mark: str | None,
     notes: Notes,
+    without: Collection[int],
     *,
     regression: bool,
     is_further: bool,
@@ -295,6 +319,8 @@ def _labeled_records(
     if totals.any():
         notes.add(_dropped_rows("dropped_totals", table, totals, "of totals"))
         table = table.keep(~totals)
+    if without:
+        table = table.keep(~np.isin(table.rows, list(without)))
     column = table.column(label)
     if regression:
         values = read_quantities(column, mark, table.delimiter).values

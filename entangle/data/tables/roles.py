@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from entangle.data.arrays import Labels
-from entangle.data.dataset import MOST_SUBGROUPS, naming, subgroup_names
+from entangle.data.dataset import MOST_SUBGROUPS, as_cells, naming, subgroup_names
 from entangle.data.limits import require_count
 from entangle.data.people import count_people, one_spelling
 from entangle.data.tables.cells import (
@@ -65,6 +65,7 @@ class Roles(NamedTuple):
     by: list[int]
     drop: list[int]
     categorical: list[int]
+    sensitive: list[int]
 
 
 def find_roles(
@@ -75,6 +76,7 @@ def find_roles(
     by: Sequence[str | int],
     drop: Sequence[str | int],
     categorical: Sequence[str | int],
+    sensitive: Sequence[str | int],
 ) -> Roles:
     """Finds the columns that the options name."""
     roles = Roles(
@@ -84,12 +86,18 @@ def find_roles(
         by=[table.find(key, "audit.by") for key in by],
         drop=[table.find(key, "data.drop") for key in drop],
         categorical=[table.find(key, "data.categorical") for key in categorical],
+        sensitive=[table.find(key, "audit.sensitive") for key in sensitive],
     )
     if roles.label in (roles.id, roles.group):
         option = "data.id" if roles.label == roles.id else "data.group"
         raise UsageError(f"data.label and {option} are the same column. Change one of them.")
     if roles.label in roles.drop:
         raise UsageError("data.drop names the column of data.label. Change one of them.")
+    for index in set(roles.sensitive) & {roles.label, roles.id, roles.group}:
+        raise UsageError(
+            f"audit.sensitive names {table.names[index]!r}, which is the label or says whose "
+            "record it is. The attacker is taken to know those. Name another column."
+        )
     return roles
 
 
@@ -233,19 +241,23 @@ def people_in(column: Column) -> np.ndarray:
     return one_spelling(np.array(column.categories))[column.codes]
 
 
-def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
-    """Returns each row's `name` and any `number`, from which `subgroup_names` makes subgroups."""
+def cells_in(column: Column, values: np.ndarray) -> np.ndarray:
+    """Returns each row's cell, as `as_cells` does. `values` has each text's number."""
     names = np.array([name or "missing" for name in column.categories])
-    cells = np.empty(len(names), [("name", names.dtype), ("number", float)])
-    cells["name"] = names
-    cells["number"] = np.nan if flag_words(column, values).any() else values
-    count = len(set(subgroup_names(cells[column.codes])))
+    numbers = np.full(len(names), np.nan) if flag_words(column, values).any() else values
+    return as_cells(names, numbers)[column.codes]
+
+
+def subgroups_in(column: Column, values: np.ndarray) -> np.ndarray:
+    """`cells_in` for a column by whose values leakage is reported."""
+    cells = cells_in(column, values)
+    count = len(set(subgroup_names(cells)))
     if count > MOST_SUBGROUPS:
         raise UsageError(
             f"audit.by names {column.name!r}, which has {count:,} different values, and the limit "
             f"is {MOST_SUBGROUPS}. Merge some. For a column that names people, use data.group."
         )
-    return cells[column.codes]
+    return cells
 
 
 def repeated_ids(columns: Sequence[Column]) -> list[Notice]:
