@@ -66,9 +66,8 @@ def false_alarms(runs: int) -> None:
             covered = sum(each.low <= 0 <= each.high for each in found)
             alarms = sum(each.low > 0 for each in found)
             mean = 100 * np.mean([each.value for each in found])
-            print(
-                f"{name}, {why}: holds 0 in {covered} of {runs}, above in {alarms}, mean {mean:+.1f}"
-            )
+            print(f"{name}, {why}, in {runs} runs:")
+            print(f"  holds 0 in {covered}, is above in {alarms}, and has the mean {mean:+.1f}")
 
 
 def beside_art() -> None:

@@ -3,9 +3,9 @@
     python experiments/erasure.py TABLE.csv OTHER_PEOPLE.csv LABEL PERSON
 
 For each recipe, it ships a model, erases 100 people, and sets them against people who were never in
-the data. The attacker's score for a person is the mean fall in φ, the log-odds of their labels, from
-the old model to the new one. The controls are φ in each model alone. No shadow models are used, so
-a stronger attacker would do better.
+the data. The attacker's score for a person is the mean fall in φ, the log-odds of their labels,
+from the old model to the new one. The controls are φ in each model alone. No shadow models are
+used, so a stronger attacker would do better.
 """
 
 import sys
