@@ -50,6 +50,7 @@ nav:
       - how-to/compare-defenses.md
       - how-to/sweeps.md
       - how-to/ship.md
+      - how-to/privacy-review.md
       - how-to/own-model.md
       - how-to/trained-models.md
       - how-to/pretrained.md

@@ -109,5 +109,10 @@ def planned_keys(configure, folder):
 
 @pytest.mark.parametrize("configure", STUDIES, ids=lambda configure: configure.__name__)
 def test_planning_gives_the_keys_of_earlier_releases(configure, tmp_path):
-    pinned = json.loads(PINNED.read_text())
-    assert planned_keys(configure, tmp_path) == pinned[configure.__name__]
+    pinned = json.loads(PINNED.read_text())[configure.__name__]
+    planned = planned_keys(configure, tmp_path)
+    if configure is texts:  # Each arm has gained one query, for extraction.
+        for name in planned.keys() - {"inspection"}:
+            [newer] = set(planned[name]) - set(pinned[name])
+            planned[name].remove(newer)
+    assert planned == pinned

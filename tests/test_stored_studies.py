@@ -46,6 +46,9 @@ def test_a_finished_study_computes_nothing_and_gives_the_same_results(study, com
     monkeypatch.setattr("entangle.tasks.classification.MOST_SCORES", 0)
     stored = leaves(json.loads((study / "results.json").read_text()))
     monkeypatch.setattr("entangle.tasks.readings.dense_layers", lambda _: [])  # So are these.
+    monkeypatch.setattr(
+        "entangle.tasks.language.QueryText.replace", lambda own, **_: own
+    )  # And extraction.
     found = leaves(entangle.run_study(workdir.read(study).config, workdir=study))
     assert computed == []
     assert found.keys() >= stored.keys()

@@ -44,7 +44,7 @@ def published(summary: Shipped | Protected) -> Json:
         config["arms"][series] = _without_values(config["arms"][series])
     for section, name in _PLACES:
         config[section][name] = _without_folders(config[section][name])
-    config["audit"].pop("spans", None)  # The pattern can spell out what is private.
+    config["audit"]["spans"] = None  # The pattern can spell out what is private.
     content.pop("held_out_rows", None)
     content.get("leakage", {}).pop("by_column", None)
     if summary.privacy:

@@ -9,6 +9,7 @@ import pytest
 
 import entangle
 from entangle import cli, scenarios
+from entangle.audit import shadowless
 from entangle.engine.stages import digest
 from entangle.release.audit import plan_audit
 from entangle.release.protect import plan_protection
@@ -151,7 +152,9 @@ def test_protect(home, monkeypatch):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("model", ["checkpoint", "shipped"])
-def test_audit_of_a_model(home, tmp_path, command, model):
+def test_audit_of_a_model(home, tmp_path, command, monkeypatch, model):
+    monkeypatch.setitem(shadowless.TREES, "max_iter", 1)  # They are most of each audit's time.
+
     def audited(fields):
         own = {"data.label": "kind", "model.widths": (8,)} if model == "checkpoint" else {}
         fields = own | {"data.source": home / "members.csv"} | fields
@@ -185,7 +188,9 @@ def test_audit_of_a_model(home, tmp_path, command, model):
 def test_a_command_that_has_its_settings_takes_no_others(home, monkeypatch, arguments):
     monkeypatch.chdir(home)
     own = {"audit.by", "audit.resamples"} if "--shadows" in arguments else set()
-    for path in FIELDS.keys() - own:
+    # One rule refuses them all, so the audit's fields and one of each other section stand for them.
+    tried = {path if "audit." in path else path.partition(".")[0]: path for path in FIELDS}
+    for path in set(tried.values()) - own:
         assert cli.status_of([*arguments.split(), f"--config.{path}={value_for(path)}"]) == 2, path
     assert not (home / "out").exists()
 

@@ -12,7 +12,7 @@ from entangle.errors import UsageError
 
 TABLE_OPTIONS = (
     "label id_column header standardize encoding layout charset regression group by drop "
-    "categorical infer_types statistics is_strict"
+    "categorical sensitive without infer_types statistics is_strict"
 )
 
 

@@ -15,6 +15,7 @@ from sklearn.linear_model import SGDClassifier
 import entangle
 from entangle.defenses import accounting
 from entangle.models import MLP
+from entangle.release import serving
 from entangle.store import checkpoints, workdir
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report", "no_shadows")]
@@ -193,10 +194,14 @@ def test_protects_private_folder_cannot_be_in_the_published_one(tmp_path):
         entangle.protect(tmp_path / "out", keep=tmp_path / "out/kept")
 
 
+def kept_for(folder):
+    return read(folder.parent / f"run/shipped-figures/{serving.name_of(folder)}.json")
+
+
 def test_a_private_models_sizes_and_figures_are_in_the_workdir_and_its_epsilon_is_the_total(home):
     said = read(home / "private/ship.json")
     assert " ".join(sorted(said)) == "arm cautions config format held_out privacy settings versions"
-    [kept] = (read(file) for file in (home / "run/shipped-figures").iterdir())
+    kept = kept_for(home / "private")
     assert sum(kept["records"].values()) == 800
     assert kept["measured"]["utility"]["test_accuracy"]["value"] > 0.8
     assert str(kept["records"]["train"]) not in (home / "private/README.txt").read_text()
@@ -253,8 +258,7 @@ def test_two_tables_that_differ_in_one_person_give_the_same_files_but_for_the_we
 
 @pytest.mark.parametrize("name", ["plain", "private"])
 def test_the_owner_can_audit_the_folder_with_its_study_alone(home, tmp_path, monkeypatch, name):
-    [kept] = (home / "run/shipped-figures").iterdir()
-    said = read(kept if name == "private" else home / "plain/ship.json")
+    said = kept_for(home / name) if name == "private" else read(home / "plain/ship.json")
     alone = entangle.audit_model(home / name)
     assert alone["audit"]["one_model"]["non_members"] == said["records"]["test"]
     monkeypatch.setenv("ENTANGLE_CACHE", str(tmp_path))
