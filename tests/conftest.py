@@ -26,6 +26,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has.
         _flags += " --xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ >= (0, 12, 1):
+        _flags += " --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
     os.environ.setdefault("XLA_FLAGS", _flags)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_compilation_cache_dir", os.environ["ENTANGLE_CACHE"] + "/xla")

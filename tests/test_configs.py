@@ -1,4 +1,4 @@
-"""Every packaged study runs for a few steps at a tiny size, so that none can rot."""
+"""Every packaged study is planned, and most run at a tiny size, so that none can rot."""
 
 import json
 
@@ -191,19 +191,12 @@ def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
     assert "lira_released" in results["arms"]["hamp_scratch:gamma=0.5"]["records"]
 
 
-@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(("model", "data"), list(zip(paper.MODELS, paper.SOURCES, strict=True)))
-def test_the_papers_scale(model, data):
+def test_the_papers_scale_is_valid(model, data):
+    """The claims' test runs every arm, and tests/models and tests/devices run every model."""
     sizes = {"width": 4, "depth": 1, "heads": 1} if model == "vit" else {"widths": (4,)}
     config = shrunk(paper.get_config(f"{model},{data}"), **sizes)
     assert len(checked_plan(config, IMAGES).arms) > 20
-    # The claims' test runs every arm. Here, each new model meets each kind of gradient.
-    kept = {"undefended", "dpsgd_scratch" if model == "resnet18_gn" else "cwrf"}
-    config.finetune.epochs = 1 if "cwrf" in kept else entangle.default_config().finetune.epochs
-    config.arms, config.audit.claims = {name: config.arms[name] for name in kept}, False
-    if "cwrf" not in kept:
-        config.finetune.defense = "ccl"
-    assert sound(entangle.run_study(config, data=IMAGES))
 
 
 def test_the_language_study_measures_perplexity_and_secrets(tmp_path):

@@ -108,9 +108,9 @@ def test_a_killed_run_goes_on_to_the_same_results(command, launch, two_arms, tmp
 def test_devices_and_grouping_do_not_change_the_models(command, launch, two_arms, tmp_path):
     flags = [*two_arms, "--config.audit.models=10", "--config.run.models_per_device=2"]
     command("run", f"--workdir={tmp_path / '2'}", *flags)
-    for count in (1, 3):
-        output = finish(launch("run", f"--workdir={tmp_path / str(count)}", *flags, devices=count))
-        assert f"on {count} × cpu" in output or jax.default_backend() != "cpu"
+    command("run", f"--workdir={tmp_path / '1'}", *flags, "--config.run.devices=1")
+    output = finish(launch("run", f"--workdir={tmp_path / '3'}", *flags, devices=3))
+    assert "on 3 × cpu" in output or jax.default_backend() != "cpu"
 
     def signals(count):
         folder = tmp_path / count / results(tmp_path / count)["arms"]["cwrf"]["signals"]

@@ -56,14 +56,19 @@ def test_the_clipped_gradient_agrees_with_a_plain_loop(name):
 
 def test_norms_on_a_mask_agree_with_a_plain_loop():
     network = Network(NETWORKS["cnn"])
-    params, loss = network.init(KEY, X)["params"], example_loss(network)
-    mask = optax.tree.random_like(KEY, params, lambda k, s, _: jax.random.bernoulli(k, 0.3, s))
-    each = ExampleGradients.of(loss, params, (X[:3], Y[:3]), network.vector_layers(params))
-    expected = [
-        (flat(jax.grad(loss)(params, (X[i], Y[i])))[flat(mask)] ** 2).sum() for i in range(3)
-    ]
-    assert list(each.factored) == ["Dense_0", "Dense_1"]
-    np.testing.assert_allclose(each.squared_norms(mask), expected, rtol=1e-4)
+    params, loss = jax.jit(network.init)(KEY, X)["params"], example_loss(network)
+    rng = np.random.RandomState(0)
+    mask = jax.tree.map(lambda weights: rng.rand(*weights.shape) < 0.3, params)
+
+    @jax.jit
+    def squared_norms(params):
+        each = ExampleGradients.of(loss, params, (X[:3], Y[:3]), network.vector_layers(params))
+        assert list(each.factored) == ["Dense_0", "Dense_1"]
+        return each.squared_norms(mask)
+
+    one = jax.jit(jax.grad(loss))
+    expected = [(flat(one(params, (X[i], Y[i])))[flat(mask)] ** 2).sum() for i in range(3)]
+    np.testing.assert_allclose(squared_norms(params), expected, rtol=1e-4)
 
 
 def test_the_noise_has_its_deviation_and_is_independent_across_arrays_steps_and_models():
