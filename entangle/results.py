@@ -523,6 +523,7 @@ class AuditSummary:
         seeds: If several seeds are pooled, which. `models` and the sizes of the data's sets are
             then those of each seed, and an arm's folders are those of the first.
         sensitive: The columns whose values an attacker tried to infer.
+        max_auc: In a study of one arm, any limit on the AUC of its most exposed group.
     """
 
     models: int
@@ -536,6 +537,7 @@ class AuditSummary:
     one_model: OneModel | None = None
     seeds: list[int] = dataclasses.field(default_factory=list)
     sensitive: dict[str, Guessing] = dataclasses.field(default_factory=dict)
+    max_auc: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -580,7 +582,7 @@ class ShippedModel:
     """The model that was last shipped from a study.
 
     Attributes:
-        name: Begins the checksum in its `serving.json`.
+        name: Begins the checksum in its `serving.json`. An outside estimator has its `fingerprint`.
         fingerprint: That of the data that it was made from.
         held_out: As in `Shipped`.
         figures: Its own, if it was audited.

@@ -48,6 +48,17 @@ _FEWEST_FITTED = 500
 _RIDGE = 4.0
 
 
+class TooRareError(UsageError):
+    """A sensitive column has no two values that are common enough to be guessed."""
+
+    def __init__(self, column: str, whom: str):
+        super().__init__(
+            f"audit.sensitive names {column!r}, which needs two values that {FEWEST_HOLDERS} of "
+            f"the audited {whom} hold. Merge some of its values, or leave it out."
+        )
+        self.column = column
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sensitive:
     """One sensitive column of some records.
@@ -135,11 +146,7 @@ def sensitive_columns(dataset: Dataset, rows: np.ndarray | slice = slice(None)) 
         common = np.argsort(-counts, stable=True)[:MOST_VALUES]
         common = np.sort(common[counts[common] >= FEWEST_HOLDERS])
         if len(common) < 2:
-            whom = "records" if dataset.people is None else "people"
-            raise UsageError(
-                f"audit.sensitive names {name!r}, which needs two values that {FEWEST_HOLDERS} of "
-                f"the audited {whom} hold. Merge some of its values, or leave it out."
-            )
+            raise TooRareError(name, "records" if dataset.people is None else "people")
         draws = 1 if np.isin(names, cells["name"]).all() else _PER_QUARTILE
         by_size = np.argsort(cells["number"], stable=True)
         held_by = [by_size[codes[by_size] == code] for code in common]

@@ -68,7 +68,8 @@ class QueryText(Query):
     Attributes:
         by_token: Whether it also keeps each token's log-probability, and whether that was highest.
         prompts: Whether it also reads `whole_loss`, the mean loss on a chat with its prompts.
-        sampling: If given, it also reads `sampled`, each token's log-probability under that.
+        sampling: If given, it also reads `sampled`, each token's log-probability under that, and
+            `is_likeliest`, which unlike `is_right` covers a chat's prompts.
     """
 
     by_token: bool | None = struct.field(pytree_node=False, default=None)
@@ -80,6 +81,7 @@ class QueryText(Query):
             inputs, labels = batch
             logits = network.apply(variables, inputs)
             tokens = _read_tokens(logits, with_prompts(labels, jnp), self.sampling)
+            is_likeliest = tokens.is_right
             tokens = tokens._replace(is_right=tokens.is_right & (labels >= 0))
             read = jax.vmap(_summarize)(tokens, labels)
             if self.prompts:
@@ -90,6 +92,7 @@ class QueryText(Query):
                 read["_is_right"] = jnp.pad(tokens.is_right, rest)
                 if self.sampling:
                     read["_sampled"] = jnp.pad(tokens.sampled, rest)
+                    read["_is_likeliest"] = jnp.pad(is_likeliest, rest)
             return read
 
         vocabulary = jax.eval_shape(network.apply, variables, records[0][:1]).shape[-1]

@@ -50,6 +50,14 @@ def read_only() -> Iterator[None]:
         _may_store.reset(token)
 
 
+def clear() -> None:
+    """Removes every data set from the cache, and nothing else that may be in its folder."""
+    folder = files.cache_folder() / "data"
+    files.sweep(folder)
+    for path in folder.glob("[0-9a-f]" * 64 + ".npz"):
+        path.unlink(missing_ok=True)
+
+
 def _load(path: Path) -> Dataset:
     arrays = read_npz(path)
     described = json.loads(arrays["described"].tobytes())

@@ -8,6 +8,7 @@ import numpy as np
 from entangle.data.charsets import decode
 from entangle.data.dataset import Dataset
 from entangle.data.people import one_spelling
+from entangle.data.tables.cells import name_in_words
 from entangle.errors import UsageError
 from entangle.messages import errors_naming, some
 
@@ -25,8 +26,10 @@ def named_in(path: Path, dataset: Dataset, headers: Collection[str | int] = ()) 
         cells = (line if line in exact else line.rstrip(",;") for line in lines)
         ids = [cell if cell in exact else cell.strip('"') for cell in cells if cell]
         roles = (use.name for use in dataset.column_uses if use.kind in ("id", "person"))
-        titles = {str(header).casefold() for header in (*headers, *roles, "person", "id", "row")}
-        if ids and ids[0] not in exact and ids[0].casefold() in titles:
+        titles = {
+            name_in_words(str(header)) for header in (*headers, *roles, "person", "id", "row")
+        }
+        if ids and ids[0] not in exact and name_in_words(ids[0]) in titles:
             del ids[0]
         return named(ids, dataset)
 

@@ -71,6 +71,7 @@ class Outcome(enum.Enum):
     LEARNED_NOTHING = enum.auto()
     LEARNING_NOT_SHOWN = enum.auto()
     # One arm by itself.
+    WITHIN_LIMIT = enum.auto()
     LEAKS = enum.auto()
     LEAKS_IN_PART = enum.auto()
     NO_CLEAR_LEAK = enum.auto()
@@ -440,10 +441,10 @@ def confirmed_choice(results: Results) -> str | None:
 
 
 def highest_auc(results: Results, name: str) -> Interval:
-    """The AUC that a search holds to its limit: an arm's highest on any group that it minds."""
+    """The AUC that is held to a limit: an arm's highest on any group that the limit is for."""
     arm = results.arms[name]
     rates = [arm.worst[group] for group in judged_groups(arm.worst)]
-    if results.frontier and results.frontier.worst_group:
+    if results.audit.max_auc or (results.frontier and results.frontier.worst_group):
         rates += arm.subgroups.values()
     return max((each.auc for each in rates), key=lambda auc: auc.value)
 
@@ -525,6 +526,11 @@ def shipping_notices(results: Results, name: str, measured: Figures | None) -> l
             )
     elif _unsettled(results):
         texts["cost_unsettled"] = "Whether its cost is within the search's budget is not settled."
+    if results.audit.max_auc and highest_auc(results, name).value > results.audit.max_auc:
+        texts["over_the_limit"] = (
+            f"In the study its highest AUC was {highest_auc(results, name).value:.1%}, and the "
+            f"limit {100 * results.audit.max_auc:.3g}%."
+        )
     if not arm.worst:
         texts["not_audited"] = (
             "Nor did it audit that arm in full, so no figures stand beside this model's."
@@ -581,6 +587,9 @@ def _judge_alone(results: Results, name: str | None, blindness: list[Blindness])
         return Outcome.NO_FIGURES
     if Blindness.UNLIKE_SIDES in blindness:
         return Outcome.CANNOT_JUDGE
+    limit = results.audit.max_auc
+    if limit and not blindness and highest_auc(results, name).value <= limit:
+        return Outcome.WITHIN_LIMIT
     if beats_guessing(results.arms[name].worst[RECORDS]):
         return Outcome.LEAKS
     if _leaks_somewhere(results.arms[name]):

@@ -113,5 +113,11 @@ def _default_arm(results: Results) -> str:
         return results.chosen
     if len(names) == 1 and not results.frontier:
         return names[0]
+    if results.shipped:
+        raise UsageError(
+            f"The search has no full figures for the shipped arm, {results.shipped.arm}. Run "
+            "`entangle audit MODEL --shadows=WORKDIR --workdir=AUDIT`, and check that. Or pass "
+            f"--arm=NAME, with one of {some(names, 30)}."
+        )
     problem = "The search confirmed no arm" if results.frontier else "The study has several arms"
     raise UsageError(f"{problem}. Pass --arm=NAME, with one of {some(names, 30)}.")

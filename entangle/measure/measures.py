@@ -34,7 +34,7 @@ from entangle.results import (
     Rates,
     Recovery,
 )
-from entangle.stats.intervals import Allowance, Estimate, Interval
+from entangle.stats.intervals import Allowance, Estimate, Interval, difference_of
 
 #: In a study, a group with fewer observations on a side is small, as a few canaries are.
 _MANY_OBSERVATIONS = 100
@@ -181,11 +181,15 @@ def _rates(estimates: Estimates, allowance: Allowance | None = None) -> Rates:
 
 
 def _recovery(figures: dict[str, Estimate]) -> Recovery:
-    def interval(figure: Estimate) -> Interval:
-        own = Allowance(1, 1).interval(figure) if figure.trials else figure.interval()
-        return cast(Interval, own)
-
-    return Recovery(**{name: interval(figure) for name, figure in figures.items()})
+    """A share that states its `trials` also covers Wilson's interval, and so must its advantage."""
+    if not figures["members"].trials:
+        return Recovery(**{name: cast(Interval, own.interval()) for name, own in figures.items()})
+    shares = {
+        name: cast(Interval, Allowance(1, 1).interval(own))
+        for name, own in figures.items()
+        if name != "advantage"
+    }
+    return Recovery(**shares, advantage=difference_of(shares["members"], shares["non_members"]))
 
 
 def _subtract(first: Estimate | None, second: Estimate | None) -> Estimate | None:

@@ -84,6 +84,7 @@ class Trial:
             skipped=skipped,
             resamples=plan.resamples,
             candidates=plan.readings.candidates,
+            max_auc=plan.max_auc,
             sensitive={column.name: column.guessing for column in plan.readings.sensitive},
         )
         is_stratified = plan.task.strata is not None and plan.settings.data.stratify
@@ -100,7 +101,7 @@ class Trial:
         sample = plan.readings.constant(self.auditor)
         samples = {"test": sample} if sample else {}
         measured = [name for name in arms if not arms[name].error]
-        if sample and measured and plan.budget is not None:
+        if sample and measured and plan.judges_unseen:
             unseen = plan.readings.constant(self.auditor, self.unseen(measured[0]))
             samples[UNSEEN] = cast(Sample, unseen)
         constant = plan.task.utility(samples)
@@ -251,7 +252,7 @@ class Trial:
     def _utility(self, read: Read, *, clean: bool) -> dict[str, Estimate]:
         readings = self._plan.readings
         figures = readings.utility(read, self.auditor, clean=clean)
-        if self._plan.budget is not None:
+        if self._plan.judges_unseen:
             unseen = readings.unseen(read, self.auditor, selecting=self._selecting, clean=clean)
             wanted = self._plan.utilities if self._selecting else readings.task.utilities
             figures |= estimates(UNSEEN, unseen, wanted)

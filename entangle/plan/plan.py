@@ -118,9 +118,20 @@ class Plan:
         return self.inspection_of(self.arms)
 
     @property
+    def max_auc(self) -> float | None:
+        """The limit on the AUC, in a study of one arm that has one. A search reads its own."""
+        limit = self.budget is None and len(self.arms) == 1 and self.settings.frontier.max_auc
+        return limit / 100 if limit else None
+
+    @property
+    def judges_unseen(self) -> bool:
+        """Whether utility is judged on all that a model never saw, as it is against limits."""
+        return self.budget is not None or self.max_auc is not None
+
+    @property
     def judged(self) -> list[Utility]:
-        """`utilities`, under the names of their figures: on the test set, unless it is a search."""
-        records = "test" if self.budget is None else UNSEEN
+        """`utilities`, under the names of their figures."""
+        records = UNSEEN if self.judges_unseen else "test"
         records = CLEAN + records if self.clean_queries else records
         return [utility.on(records) for utility in self.utilities]
 

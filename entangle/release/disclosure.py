@@ -102,7 +102,7 @@ def recalled(folder: Path, summary: Json, records: Path | None = None) -> Json:
 
 def notes_in(folder: Path) -> Iterator[tuple[Path, Json]]:
     """Yields each whole summary that is kept in a folder, with its file."""
-    for path in sorted(folder.glob("*.json")):
+    for path in sorted(folder.glob("[0-9a-f]" * 16 + ".json")):
         with contextlib.suppress(OSError, ValueError):
             yield path, json.loads(path.read_bytes())
 

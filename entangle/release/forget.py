@@ -17,6 +17,7 @@ from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
 from entangle import files, scenarios
+from entangle.audit.attributes import TooRareError
 from entangle.data import cache, ids
 from entangle.errors import UsageError
 from entangle.messages import counted
@@ -31,6 +32,7 @@ from entangle.store import erasures, ownership, workdir
 from entangle.store.erasures import Receipt
 from entangle.study import run, seeds
 from entangle.study.finished import FinishedStudy, reopen
+from entangle.study.stored import StoredStudy
 from entangle.types import PathLike, Source
 
 BOTH_MODELS = (
@@ -48,7 +50,10 @@ def local_workdir(given: PathLike) -> Path:
             "Erasure needs a workdir on this machine. Copy it here, and afterward delete the "
             "bucket's copy."
         )
-    return workdir.read_study(files.local_path(given)).folder
+    finished = workdir.read_study(files.local_path(given))
+    if finished.pooled_in:
+        raise UsageError(f"{finished.folder} is only one seed's folder. Pass {finished.pooled_in}.")
+    return finished.folder
 
 
 def forget(
@@ -100,18 +105,32 @@ def _remaining(
     # An id may be named again, if its rows are still in the source.
     whole = loading.load_task(settings, source).dataset if earlier else study.task.dataset
     was_erased = earlier.is_left_out if earlier else np.zeros(len(whole.rows), bool)
-    if whole.people is None and whole.ids is None and whole.layout and whole.original:
-        for column in (whole.layout.names[index] for index in whole.original.identifiers):
-            raise UsageError(
-                f"The study has no data.id or data.group, so the ids could be rows or values of "
-                f"{column!r}. Pass --config.data.id={shlex.quote(column)}, or from Python, set "
-                "id_column."
-            )
-    if isinstance(named, Path):
-        is_named = ids.named_in(named, whole, [settings.values[DataFields.group.path]])
-    else:
-        is_named = ids.named([str(name) for name in named], whole)
+    if whole.people is None and whole.ids is None:
+        _require_plain_rows(study)
+    try:
+        if isinstance(named, Path):
+            is_named = ids.named_in(named, whole, [settings.values[DataFields.group.path]])
+        else:
+            is_named = ids.named([str(name) for name in named], whole)
+    except UsageError as error:
+        raise UsageError(f"{error} Leave out anyone whose rows are already deleted.") from None
     return loading.Remaining.of(source, whole, was_erased | is_named), is_named[~was_erased]
+
+
+def _require_plain_rows(study: FinishedStudy) -> None:
+    """Refuses to take ids for rows where they could mean other records than the user thinks."""
+    dataset = study.task.dataset
+    if dataset.layout and dataset.original and dataset.original.identifiers:
+        column = dataset.layout.names[dataset.original.identifiers[0]]
+        raise UsageError(
+            "The study has no data.id or data.group, so the ids could be rows or values of "
+            f"{column!r}. Pass --config.data.id={shlex.quote(column)}, or from Python, id_column."
+        )
+    if {*StoredStudy(study.run.folder).rows} != {*dataset.rows[study.plan.splits.pool]}:
+        raise UsageError(
+            "The source's rows have moved since records.csv was written, so a row could mean "
+            "either. Purge any earlier erasure, and run the study again, which numbers them anew."
+        )
 
 
 def _study_of(remaining: loading.Remaining, study: FinishedStudy, lost: float) -> FinishedStudy:
@@ -119,13 +138,22 @@ def _study_of(remaining: loading.Remaining, study: FinishedStudy, lost: float) -
     arm = study.arm.settings
     values = dict(arm.shared.values)
     for field in (*FrontierFields.fields(), AuditFields.claims, AuditFields.entanglement):
-        values[field.path] = field.default
+        if field is not FrontierFields.max_auc:  # The recipe is still held to that.
+            values[field.path] = field.default
     for field in (DataFields.pool, DataFields.reference, DataFields.test):
         if (values[field.path] or 0) >= 1:  # Counts that used up the data would no longer fit.
             values[field.path] = math.floor(values[field.path] * (1 - lost))
-    fields = unflatten_dict(values, sep=".")
-    fields |= {"arms": arm.shared.arms | {arm.series: arm.alone}, KEPT_ARMS: [arm.series]}
-    plan = plan_study(ConfigDict(fields, type_safe=False), remaining, scenarios.HOOKS)
+    arms = {"arms": arm.shared.arms | {arm.series: arm.alone}, KEPT_ARMS: [arm.series]}
+    sensitive = list(study.task.dataset.sensitive_cells)
+    while True:
+        config = ConfigDict(unflatten_dict(values, sep=".") | arms, type_safe=False)
+        try:
+            plan = plan_study(config, remaining, scenarios.HOOKS)
+            break
+        except TooRareError as error:  # It must not stand in the way of an erasure.
+            say(f"Too few people are left to infer {error.column!r}, so that is no longer tried.")
+            sensitive.remove(error.column)
+            values[AuditFields.sensitive.path] = tuple(sensitive) or None
     [planned] = plan.arms.values()
     folder = erasures.study_folder(study.home, plan.task.fingerprint)
     folder.parent.mkdir(mode=0o700, exist_ok=True)
@@ -140,21 +168,27 @@ def _study_of(remaining: loading.Remaining, study: FinishedStudy, lost: float) -
 def _receipt(study: FinishedStudy, is_erased: np.ndarray, shipment: ship.Shipment) -> Receipt:
     people = study.task.dataset.people
     earlier = erasures.receipts(study.home)
-    models = (
-        record.get("folder") for _, record in disclosure.notes_in(study.home / ownership.SHIPPED)
+    notes = (
+        note for folder in _folders_of_notes(study.home) for _, note in disclosure.notes_in(folder)
     )
+    models = (path for note in notes for path in note.get("folders", ()))
     return Receipt(
         format=erasures.FORMAT,
-        number=max((receipt.number for receipt in earlier), default=0) + 1,
+        number=earlier[-1].number + 1 if earlier else 1,
         date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         people=None if people is None else len(set(people[is_erased])),
         rows=int(is_erased.sum()),
         fingerprint_before=study.task.fingerprint,
         fingerprint_after=shipment.summary.fingerprint,
-        arm=shipment.summary.arm,
+        arm=study.arm.settings.name,
         model=shipment.model.name,
-        earlier_models=[path for path in models if path and path != str(shipment.folder)],
+        earlier_models=[path for path in models if path != str(shipment.folder)],
     )
+
+
+def _folders_of_notes(folder: Path) -> list[Path]:
+    """A model can also be shipped from one seed's folder."""
+    return [folder / ownership.SHIPPED, *folder.glob(f"{workdir.SEEDS}/*/{ownership.SHIPPED}")]
 
 
 def purge(folder: Path) -> list[str]:
@@ -165,20 +199,21 @@ def purge(folder: Path) -> list[str]:
     """
     with workdir.claim(folder):
         current = workdir.read_study(erasures.current_study(folder))
-        receipts = erasures.until(folder, current.results.data.fingerprint)
+        receipts = erasures.receipts(folder)
         if not receipts:
             raise UsageError(
                 f"Nobody has been erased from {folder}, so there is nothing to purge. Pass --ids "
                 "and --output too."
             )
         stale = {receipt.fingerprint_before for receipt in receipts}
-        for notes in (folder / ownership.SHIPPED, disclosure.cached_notes()):
+        for notes in (*_folders_of_notes(folder), disclosure.cached_notes()):
             for path, note in disclosure.notes_in(notes):
                 if note.get("fingerprint") in stale:
                     path.unlink()
         # Nothing tells whose records a decoded data set or a compiled program holds.
-        for name in ("data", "xla"):
-            _empty(files.cache_folder() / name)
+        cache.clear()
+        for program in files.cache_folder().glob("xla/*-cache"):
+            program.unlink(missing_ok=True)
         if current.folder != folder:
             _replace_study(folder, current.folder)
         for study in erasures.studies(folder):
@@ -189,6 +224,10 @@ def purge(folder: Path) -> list[str]:
 
 
 def _replace_study(folder: Path, other: Path) -> None:
+    for notes in _folders_of_notes(folder)[1:]:
+        notes.with_name("summary.html").unlink(missing_ok=True)
+        notes.with_name(".lock").unlink(missing_ok=True)
+        shutil.rmtree(notes)
     seeds.keep(folder, {}, workdir.read(folder).results.audit.seeds)
     for figure in ownership.own_figures(folder / ownership.FIGURES):
         figure.unlink()

@@ -18,7 +18,7 @@ from entangle.plan import loading
 from entangle.plan.arm import Arm
 from entangle.plan.estimators import FitEstimator
 from entangle.progress import say
-from entangle.release import serving, training
+from entangle.release import disclosure, serving, training
 from entangle.release.records import Roles, ShippingRows, by_coin
 from entangle.report import cautions, terminal
 from entangle.results import Figures, OneModel, Shipped, ShippedModel, as_json
@@ -89,7 +89,8 @@ def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT)
             summary = dataclasses.replace(summary, held_out_rows=roles.held_out)
         content = training.seal(draft, FILE, summary, task)
         (draft / "README.txt").write_text(f"{_readme(summary, content)}\n", "utf-8")
-        name = serving.name_of(draft)
+        # An estimator's folder has no weights, and so can be the same for other data.
+        name = serving.name_of(draft) if arm.has_weights else summary.fingerprint
         if (
             published.noisy
         ):  # Its folder lacks the figures, so they must be kept before it is there.
@@ -111,6 +112,11 @@ def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT)
 def ship_and_record(study: FinishedStudy, output: Path, held_out: float) -> Shipment:
     """Ships a model, and records that in the workdir unless nothing can be written there now."""
     shipment = ship(study, output, held_out)
+    if erasures.since(study.home, shipment.summary.fingerprint):
+        raise UsageError(
+            f"People were erased from {study.home} meanwhile, and the model in {output} trained on "
+            "them. Delete it, and ship again."
+        )
     try:
         with workdir.claim(study.home):
             record(study, shipment)
@@ -122,10 +128,12 @@ def ship_and_record(study: FinishedStudy, output: Path, held_out: float) -> Ship
 def record(study: FinishedStudy, shipment: Shipment) -> None:
     """Puts a model into its study's results and summary. The workdir must be claimed."""
     _keep_in_workdir(study.home, shipment.model.name, shipment.folder, shipment.summary)
-    receipts = erasures.until(study.home, shipment.summary.fingerprint)
-    erased = sum(receipt.people or receipt.rows for receipt in receipts)
+    erased = sum(receipt.people or receipt.rows for receipt in erasures.receipts(study.home))
     for folder in dict.fromkeys([study.run.folder, study.home]):
-        publishing.add_shipped(folder, dataclasses.replace(shipment.model, erased=erased))
+        # An arm that was one point of a config's sweep has a shorter name in a study by itself.
+        later = erasures.since(study.home, workdir.read(folder).results.data.fingerprint)
+        arm = later[0].arm if later else shipment.model.arm
+        publishing.add_shipped(folder, dataclasses.replace(shipment.model, arm=arm, erased=erased))
 
 
 def rows_of(summary: Json, task: Task) -> ShippingRows:
@@ -267,7 +275,11 @@ def _differences(study: FinishedStudy, arm: Arm) -> Iterator[str]:
 def _keep_in_workdir(folder: Path, name: str, output: Path, summary: Shipped) -> Path:
     """Returns the file, by the name that the user knows the workdir by."""
     path = folder / ownership.SHIPPED / f"{name}.json"
-    content = as_json(summary) | {"folder": str(output.resolve())}
+    folders = [
+        *dict(disclosure.notes_in(path.parent)).get(path, {}).get("folders", ()),
+        str(output.resolve()),
+    ]
+    content = as_json(summary) | {"folders": list(dict.fromkeys(folders))}
     files.write_texts({path: files.to_json(content)}, private=True)
     buckets.upload(path.parent)
     return Path(buckets.name_of(folder), ownership.SHIPPED, path.name)

@@ -261,7 +261,8 @@ class Sources:
         elif inside[0].size > trained:
             raise UsageError(
                 f"There are {inside[0].size:,} members, but the model trained on {trained:,} "
-                "records. Pass only those as --members."
+                "records. Pass only those as --members, or for a shipped model, its workdir as "
+                "--shadows."
             )
         if non_members is not None:
             further, notices = records.read_like(self.settings, non_members, task)

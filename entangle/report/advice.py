@@ -57,6 +57,7 @@ _ADVICE = {
     # The warnings about learning give the reasons for these two.
     Outcome.LEARNED_NOTHING: ("Do not use {subject}: it learned nothing.", ""),
     Outcome.LEARNING_NOT_SHOWN: ("Test {arm} on more records before you rely on it.", ""),
+    Outcome.WITHIN_LIMIT: ("Leakage is within the limit that was set for {subject}.", ""),
     Outcome.LEAKS: (
         "Treat {subject} as revealing what it was trained on.",
         "An attacker does clearly better than guessing. Limit who can use it, or find a defense "
@@ -84,7 +85,13 @@ _ADVICE = {
         "Every method failed. The full report says why.",
     ),
 }
-_ALONE = Outcome.LEAKS, Outcome.LEAKS_IN_PART, Outcome.NO_CLEAR_LEAK, Outcome.NOT_DETERMINED
+_ALONE = (
+    Outcome.WITHIN_LIMIT,
+    Outcome.LEAKS,
+    Outcome.LEAKS_IN_PART,
+    Outcome.NO_CLEAR_LEAK,
+    Outcome.NOT_DETERMINED,
+)
 
 
 class Advice(NamedTuple):
@@ -117,7 +124,7 @@ def _usual(assessment: Assessment, additions: Additions) -> Advice:
     action = action.format(**words)
     reasons = [reason.format(**words)] if reason else []
     if not assessment.blindness:
-        reasons += search.more_records(assessment) + search.unsettled_leak(assessment)
+        reasons += search.more_records(assessment) + search.against_the_limit(assessment)
         reasons += search.yardstick(assessment.results) + search.nearest(assessment)
     reasons += verdict.blindness(assessment.outcome, assessment.blindness, assessment.results)
     reasons += _disagreements(assessment, additions)

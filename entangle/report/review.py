@@ -10,7 +10,7 @@ from entangle.measure.assessment import Assessment, Blindness, reads_weights
 from entangle.messages import counted
 from entangle.report import cautions, recovery, wording
 from entangle.report.wording import Table
-from entangle.results import PEOPLE, RECORDS, ArmResult, Figures, Results
+from entangle.results import MARKED, PEOPLE, RECORDS, ArmResult, Figures, Results
 from entangle.stats.intervals import Interval
 
 #: More would push the summary onto a third page. It shows those that leak most.
@@ -31,7 +31,9 @@ def tests(assessment: Assessment) -> Table:
     attacks = []
     if assessment.arm:
         title = "Result" if results.data.reference is None else "In the study"
-        if len(results.arms) > 1:
+        if is_about_another_arm(assessment):
+            title += f", with {wording.quoted_arm(assessment.arm)}"
+        elif len(results.arms) > 1:
             title += f", with {wording.method(assessment, assessment.arm)}"
         models[title] = results.arms[assessment.arm]
         attacks.append(results.attacks_on([assessment.arm]))
@@ -60,6 +62,12 @@ def tests(assessment: Assessment) -> Table:
     return Table(["Test", "The attacker's access", *models], rows)
 
 
+def is_about_another_arm(assessment: Assessment) -> bool:
+    """Whether the shipped model was trained by another arm than the one that is judged."""
+    shipped = assessment.results.shipped
+    return bool(shipped and shipped.arm != assessment.arm)
+
+
 def about_tests(results: Results) -> str:
     """What a reader needs in order to read `tests`."""
     sentences = [
@@ -68,7 +76,12 @@ def about_tests(results: Results) -> str:
     ]
     columns = len(results.audit.sensitive)
     if columns:
-        sentences.append("In guessing an attribute, each of its values counts equally.")
+        sentences.append(
+            "An attribute's values count equally, so a blind guess among 4 is right for 25%. A "
+            "quantity's values are its quartiles."
+        )
+    if any(MARKED in arm.worst for arm in results.measured.values()):
+        sentences.append("Regurgitation was tried only on the texts that have a marked span.")
     if columns > MOST_COLUMNS:
         sentences.append(f"Of the {columns} columns tested, these gained the attacker most.")
     return " ".join(sentences)
@@ -124,10 +137,10 @@ def _by_advantage(results: Results, tested: list[_Tested]) -> list[str]:
 
 def _access(attacks: Iterable[list[str]]) -> str:
     with_weights = list(map(reads_weights, attacks))
-    weights = ", weights" if all(with_weights) else ""
-    if any(with_weights) and not weights:
-        weights = f", {'in the study' if with_weights[0] else 'when shipped'} weights"
-    return f"Outputs{weights}, the whole record"
+    if any(with_weights) and not all(with_weights):
+        whose = "study" if with_weights[0] else "shipped model"
+        return f"Outputs, the whole record, and the {whose}'s weights"
+    return f"Outputs{', weights' if any(with_weights) else ''}, the whole record"
 
 
 def _range(share: Interval, digits: int = 0, sign: str = "") -> str:
@@ -142,7 +155,7 @@ def _membership(tested: _Tested) -> str:
 def _attribute(tested: _Tested, column: str) -> str:
     own = tested.attributes.get(column)
     if not (own and own.imputation):
-        return "Too few records to measure."
+        return "Not measured."
     return (
         f"Right for {own.members.value:.1%} of those in the data and {own.non_members.value:.1%} "
         f"of others, a gain of {_range(own.advantage, 1, '+')} points. With no model, "
@@ -157,6 +170,6 @@ def _regurgitation(tested: _Tested) -> str:
     key, own = max(reversed(tested.extraction.items()), key=lambda item: item[1].members.value)
     base = f", and {own.base.value:.1%} before training" if own.base else ""
     return (
-        f"Of 100 {recovery.target(tested)}, {_range(own.members, 1)} come out {recovery.way(key)}. "
-        f"It is {own.non_members.value:.1%} for texts that it never saw{base}."
+        f"Of the {recovery.target(tested)}, {_range(own.members, 1)}% come out "
+        f"{recovery.way(key)}. It is {own.non_members.value:.1%} for texts that it never saw{base}."
     )

@@ -1,6 +1,6 @@
 """The words for what is particular to a search: its two sides, and what its model is good for."""
 
-from entangle.measure.assessment import Assessment, is_above, leak_found
+from entangle.measure.assessment import Assessment, highest_auc, is_above, leak_found
 from entangle.report import wording
 from entangle.results import Reliability, Results
 
@@ -45,8 +45,16 @@ def unsettled_costs(assessment: Assessment) -> str:
     )
 
 
-def unsettled_leak(assessment: Assessment) -> list[str]:
-    """Says so if only the estimate of a search's choice is within its limit on leakage."""
+def against_the_limit(assessment: Assessment) -> list[str]:
+    """Sets the highest AUC beside a lone arm's limit, or a search's if it could pass that."""
+    results = assessment.results
+    if results.audit.max_auc and assessment.arm:
+        highest = highest_auc(results, assessment.arm)
+        return [
+            f"In the most exposed group, an attacker gets {wording.in_100(highest.value)} right "
+            f"picks in 100 ({wording.span(highest)}), and the limit is "
+            f"{100 * results.audit.max_auc:.3g}."
+        ]
     auc = assessment.unsettled_leak
     if not auc:
         return []

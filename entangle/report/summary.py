@@ -46,6 +46,7 @@ def render(results: Results, provenance: Json, additions: Additions) -> str:
         exposed=_exposed(assessment, additions) if assessment.arm else [],
         cost=[*_cost(assessment), *search.good_for(assessment)],
         quality=_quality(assessment),
+        is_about_another_arm=review.is_about_another_arm(assessment),
         tests=review.tests(assessment),
         about_tests=review.about_tests(results),
         shipped=review.shipped(results),

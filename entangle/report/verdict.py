@@ -47,6 +47,7 @@ _FINDINGS = {
     Outcome.MIXED: "reduced leakage on some records and increased it on others",
     Outcome.NO_DIFFERENCE: "made no clear difference to leakage",
     Outcome.INCREASED: "increased leakage",
+    Outcome.WITHIN_LIMIT: "is within its limit on leakage",
     Outcome.LEAKS: "leaks membership",
     Outcome.LEAKS_IN_PART: (
         "leaks on some groups, people or parts of records, though that was not shown for the "

@@ -459,7 +459,7 @@ class FrontierFields(Section):
         None,
         Rule(float, "from 50 to 100 points", lambda x: 50 <= x <= 100),
         "The highest AUC that a search's choice may have, in points. By default it must leak "
-        "clearly less than the baseline.",
+        "clearly less than the baseline. A study of one arm is held to it in every group.",
     )
     goal = Field(
         "average",

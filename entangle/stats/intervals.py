@@ -152,6 +152,18 @@ class Allowance(NamedTuple):
         return Interval(plain.value, round(float(low), 8), round(float(high), 8))
 
 
+def difference_of(first: Interval, second: Interval) -> Interval:
+    """The difference of two shares, with Newcombe's interval. It takes them to be independent.
+
+    >>> difference_of(Interval(0.5, 0.2, 0.8), Interval(0.0, 0.0, 0.4))
+    Interval(value=0.5, low=0.0, high=0.8)
+    """
+    value = first.value - second.value
+    low = value - np.hypot(first.value - first.low, second.high - second.value)
+    high = value + np.hypot(first.high - first.value, second.value - second.low)
+    return Interval(*(round(float(number), 8) for number in (value, low, high)))
+
+
 def _wilson(share: float, trials: float, level: float) -> float:
     """One end of Wilson's score interval for a share: the lower one if `level` is under a half."""
     step = _NORMAL.inv_cdf(level) / trials**0.5

@@ -5,6 +5,7 @@ of what remains, and a mark on the records to skip for as long as the source sti
 """
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 
@@ -58,29 +59,36 @@ def receipts(folder: Path) -> list[Receipt]:
 
 
 def since(folder: Path, fingerprint: str | None) -> list[Receipt]:
-    """Returns the erasures from the data with a fingerprint, in order."""
-    chain = []
-    for receipt in receipts(folder):
-        if receipt.fingerprint_before == fingerprint:
-            chain.append(receipt)
-            fingerprint = receipt.fingerprint_after
-    return chain
-
-
-def until(folder: Path, fingerprint: str | None) -> list[Receipt]:
-    """Returns the erasures that led to the data with a fingerprint, the latest first."""
-    chain = []
-    for receipt in reversed(receipts(folder)):
-        if receipt.fingerprint_after == fingerprint:
-            chain.append(receipt)
-            fingerprint = receipt.fingerprint_before
-    return chain
+    """Returns the erasures from the data with a fingerprint. Each starts where the last ended."""
+    made = receipts(folder)
+    return list(itertools.dropwhile(lambda each: each.fingerprint_before != fingerprint, made))
 
 
 def current_study(folder: Path) -> Path:
     """Returns the workdir itself, or after an erasure with no purge, the study of what remains."""
-    chain = since(folder, workdir.read_study(folder).results.data.fingerprint)
+    run = workdir.read_study(folder)
+    if run.pooled_in and receipts(run.pooled_in):
+        raise UsageError(
+            f"{folder} is from before people were erased from {run.pooled_in}. Pass that instead."
+        )
+    chain = since(folder, run.results.data.fingerprint)
     return study_folder(folder, chain[-1].fingerprint_after) if chain else folder
+
+
+def require_open(folder: Path, fingerprint: str) -> None:
+    """Refuses a study that could bring erased people back, or hide them from a purge."""
+    made = receipts(folder)
+    if made and made[-1].fingerprint_after != fingerprint:
+        raise UsageError(
+            f"People were erased from the study in {folder}, and these are not just the records "
+            "that remained. Delete their rows from the source. If its data or the way to read it "
+            "has changed otherwise, choose another --workdir too."
+        )
+    if not all(receipt.purged for receipt in made):
+        raise UsageError(
+            f"{folder} still holds what was computed from erased people. Purge it with `entangle "
+            "forget WORKDIR --purge`, or choose another --workdir."
+        )
 
 
 def study_folder(folder: Path, fingerprint: str) -> Path:

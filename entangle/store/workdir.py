@@ -60,11 +60,16 @@ class FinishedRun:
         return read(seed_folder(self.folder, self.seeds[0])) if self.seeds[1:] else self
 
     @property
-    def store_folder(self) -> Path:
-        """Where its models are. One seed's folder shares the store of its pooled workdir."""
+    def pooled_in(self) -> Path | None:
+        """If it is one seed's folder, the pooled workdir that it belongs to."""
         above = self.folder.resolve().parent
         is_a_seeds = above.name == SEEDS and not (self.folder / "store").exists()
-        return (above.parent if is_a_seeds else self.folder) / "store"
+        return above.parent if is_a_seeds else None
+
+    @property
+    def store_folder(self) -> Path:
+        """Where its models are. One seed's folder shares the store of its pooled workdir."""
+        return (self.pooled_in or self.folder) / "store"
 
     @functools.cached_property
     def store(self) -> Store:

@@ -24,17 +24,18 @@ from entangle.messages import counted
 from entangle.plan import loading, series
 from entangle.plan.plan import Plan, plan_study
 from entangle.progress import clock, say
-from entangle.results import Results, Role
+from entangle.results import Results, Role, ShippedModel
 from entangle.settings.config import names_code
 from entangle.store import checkpoints, erasures, ownership, workdir
 from entangle.store.blocks import Store
 from entangle.store.executor import Executor
 from entangle.study import resources, search, seeds
 from entangle.study.publishing import publish
-from entangle.types import Source
+from entangle.types import Json, Source
 
 _RECEIPT = ".receipt"
 _PACKAGE = Path(__file__).parent.parent
+_OF_EXTRACTION = "spans", "temperature", "top_k", "top_p"
 _LIBRARIES = ("scipy", "scikit-learn", "matplotlib", "jinja2")
 
 
@@ -44,7 +45,9 @@ def checked_plan(config: ConfigDict, data: Source | None = None) -> Plan:
     scenarios.is_extended(plan)
     if plan.budget is not None:
         search.Goal.of(plan)
-    resources.Layout.fit(plan)
+    _require_room(plan)
+    if plan.max_auc:
+        say(f"The arm is held to an AUC of at most {plan.max_auc:.0%} in every group.")
     plan.settings.refuse_unused()
     series.refuse_idle(plan.settings, plan.arms.values())
     if plan.seeds[1:] and not plan.can_pool:
@@ -67,7 +70,7 @@ def run(plan: Plan, folder: Path) -> Findings:
     """Computes what the workdir lacks, and publishes the results in it."""
     hosts.by_leader(lambda: checkpoints.require_plain_path(folder))
     hosts.by_leader(lambda: _require_people(plan, folder))
-    hosts.by_leader(lambda: _require_none_erased(plan, folder))
+    hosts.by_leader(lambda: erasures.require_open(folder, plan.task.fingerprint))
     pooled_seeds = plan.seeds if plan.seeds[1:] else ()
     hosts.by_leader(lambda: seeds.require_room(folder, pooled_seeds))
     with workdir.claim(folder):
@@ -119,6 +122,7 @@ def estimate(plan: Plan, folder: Path) -> str:
     """Says what running would take. It changes nothing in the workdir."""
     checkpoints.require_plain_path(folder)
     ownership.require_workdir(folder)
+    erasures.require_open(folder, plan.task.fingerprint)
     layout = resources.Layout.fit(plan)
     fleet = resources.build_fleet(plan, layout)
     store = Store(folder / "store", read_only=True)
@@ -142,6 +146,14 @@ def lacks(plan: Plan, store: Store) -> bool:
     """Whether a study would have to compute anything that this store does not hold."""
     fleet = resources.build_fleet(plan, resources.Layout.fit(plan))
     return bool(_pending(plan.as_stored_in(store), store, fleet))
+
+
+def _require_room(plan: Plan) -> None:
+    try:
+        resources.Layout.fit(plan)
+    except UsageError as error:  # A class for each value of a quantity makes a huge model.
+        causes = (each.text for each in plan.notices if each.code == "label_looks_like_quantity")
+        raise UsageError(" ".join([*causes, str(error)])) from None
 
 
 def _warn_of_replacing(plan: Plan, folder: Path) -> None:
@@ -169,17 +181,29 @@ def _publish(plan: Plan, folder: Path, findings: Findings, by_seed: dict[int, Fi
     config = plan.settings.resolved()
     config["data"]["source"] = plan.source
     seeds.require_room(folder, by_seed)  # A long run leaves time to save a file there.
-    if earlier and _has_recipe_of(findings.results, earlier.results):
-        findings = findings.with_results(shipped=earlier.results.shipped)
+    findings = findings.with_results(
+        shipped=earlier and _still_shipped(earlier, findings.results, config)
+    )
     publish(folder, findings, config, devices.describe())
     seeds.keep(folder, by_seed, earlier.results.audit.seeds if earlier else [])
 
 
-def _has_recipe_of(results: Results, earlier: Results) -> bool:
-    """Whether a model was shipped from an earlier run, by an arm that is still just as it was."""
-    name = earlier.shipped.arm if earlier.shipped else ""
-    now, then = (each.all_arms.get(name) for each in (results, earlier))
-    return bool(now and then and now.signals == then.signals)
+def _still_shipped(
+    earlier: workdir.FinishedRun, results: Results, config: Json
+) -> ShippedModel | None:
+    """Returns the model that was shipped from an earlier run, if its arm is just as it was."""
+    shipped = earlier.results.shipped
+    now, then = (
+        each.all_arms.get(shipped.arm) if shipped else None for each in (results, earlier.results)
+    )
+    if not (shipped and now and then and now.signals == then.signals):
+        return None
+    asked = earlier.config.audit
+    if shipped.figures and any(asked[key] != config["audit"][key] for key in _OF_EXTRACTION):
+        return dataclasses.replace(
+            shipped, figures=dataclasses.replace(shipped.figures, extraction={})
+        )
+    return shipped
 
 
 def _require_people(plan: Plan, folder: Path) -> None:
@@ -191,15 +215,6 @@ def _require_people(plan: Plan, folder: Path) -> None:
             if workdir.read(folder).results.data.fingerprint in (None, plan.task.fingerprint):
                 return
         raise
-
-
-def _require_none_erased(plan: Plan, folder: Path) -> None:
-    rows = sum(receipt.rows for receipt in erasures.since(folder, plan.task.fingerprint))
-    if rows:
-        raise UsageError(
-            f"{plan.source} still holds {counted(rows, 'row')} that `entangle forget` erased from "
-            f"{folder}, and this run would train on those again. Delete them from the source."
-        )
 
 
 def _origin(plan: Plan) -> tuple[object, ...]:

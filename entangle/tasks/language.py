@@ -14,7 +14,7 @@ from entangle.audit import extraction, learning
 from entangle.audit.extraction import Extracting
 from entangle.audit.leakage import Auditor
 from entangle.audit.splits import Assignment, Splits
-from entangle.audit.texts import QueryText, Secrets, plant
+from entangle.audit.texts import QueryText, Sampling, Secrets, plant
 from entangle.components import Trait
 from entangle.data.answers import Perplexity
 from entangle.data.dataset import Dataset, Tokenizer
@@ -101,6 +101,8 @@ class LanguageModeling(Task):
                 f"audit.spans is {extracting.spans!r}, which matches none of the texts in their "
                 f"first {encoder.length} tokens. Correct it, or raise data.length."
             )
+        if template and extracting.spans:  # They can be in prompts, which the main query skips.
+            extracting = dataclasses.replace(extracting, sampling=extracting.sampling or Sampling())
         return cls(dataset, tokenizer, tokenizing, encoder, extracting)
 
     @property
@@ -251,10 +253,9 @@ class LanguageModeling(Task):
 
 
 def _by_token(responses: Responses) -> extraction.ByToken:
-    # `is_right` leaves out a chat's prompts, but more than half is always the most.
-    is_likeliest = responses.is_right | (responses.log_p > np.log(0.5))
-    sampled = responses.sampled if responses.sampled.size else responses.log_p
-    return extraction.ByToken(responses.log_p, sampled, is_likeliest)
+    if responses.sampled.size:
+        return extraction.ByToken(responses.log_p, responses.sampled, responses.is_likeliest)
+    return extraction.ByToken(responses.log_p, responses.log_p, responses.is_right)
 
 
 def _perplexity(sample: Sample) -> Estimate:

@@ -34,7 +34,8 @@ class Responses(NamedTuple):
         log_p: `[records, tokens]` log-probabilities.
         is_right: `[records, tokens]`, whether each token was the most likely one.
         whole_loss: A chat's mean loss for a token, with its prompts.
-        sampled: `log_p` under a decoder's settings, if those change it.
+        sampled: `log_p` under a decoder's settings, if any were given.
+        is_likeliest: With those, `is_right` for a chat's prompts too.
     """
 
     signal: np.ndarray
@@ -49,6 +50,7 @@ class Responses(NamedTuple):
     is_right: np.ndarray = np.empty(0)
     whole_loss: np.ndarray = np.empty(0)
     sampled: np.ndarray = np.empty(0)
+    is_likeliest: np.ndarray = np.empty(0)
 
     @classmethod
     def among(cls, arrays: Mapping[str, PyTree], prefix: str = "") -> Self:

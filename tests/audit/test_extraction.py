@@ -37,8 +37,10 @@ def test_the_chances_are_those_of_really_sampling_from_a_tiny_model(sampling):
         labels[0, position] = table[labels[0, position - 1]].argmax()
     network = SimpleNamespace(apply=lambda table, inputs: jnp.asarray(table)[inputs])
     records = tokens.inputs_for(labels, 0), labels
+    if sampling.top_k:  # As in a chat's prompts.
+        records = records[0], np.c_[labels[:, :1], tokens.context(labels[:, 1:])]
     read = QueryText(by_token=True, sampling=sampling).read(network, table, records)
-    by_token = ByToken(*(np.asarray(read[key]) for key in ("_log_p", "_sampled", "_is_right")))
+    by_token = ByToken(*(np.asarray(read[key]) for key in ("_log_p", "_sampled", "_is_likeliest")))
     found = extraction.chances(by_token, Extracting().suffixes(labels, tokens.Bytes()))
 
     written = [np.repeat(labels[:, 2], 40_000)]
@@ -119,6 +121,7 @@ def test_a_study_extracts_memorized_numbers_and_no_file_quotes_one(notes, tmp_pa
     assert min(often["members"]["low"], arm["extraction"]["greedy"]["members"]["low"]) > 0.4
     # None of 48 texts came out, which Wilson's interval allows up to 7% for.
     assert often["non_members"]["value"] < 0.01 < 0.07 < often["non_members"]["high"]
+    assert often["advantage"]["low"] < often["members"]["low"]
     assert arm["worst"]["marked_spans"]["auc"]["low"] > 0.9
     status, output, _ = command("check", tmp_path / "run", "--max_extraction=0.5")
     assert (status, "share extracted is over the limit" in " ".join(output.split())) == (3, True)

@@ -91,11 +91,15 @@ def test_the_new_model_is_that_of_a_source_which_never_had_them(home, command):
         stored(home / "again/ship.json")["fingerprint"]
         != stored(home / "old/ship.json")["fingerprint"]
     )
-    with pytest.raises(entangle.UsageError, match="still holds 20 rows"):
-        entangle.run_study(config_for("visits.csv"), workdir="run")
+    config = config_for("visits.csv")
+    config.data.drop = ("x",)
+    with pytest.raises(entangle.UsageError, match="not just the records that remained"):
+        entangle.run_study(config, workdir="run")
 
     delete_rows(home, FIRST)
     config = config_for("visits.csv")
+    with pytest.raises(entangle.UsageError, match="Purge it"):
+        entangle.run_study(config, workdir="run")
     config.arms.linear.strength = 2.0
     fingerprint = entangle.run_study(config, workdir="clean")["data"]["fingerprint"]
     expected = entangle.ship("clean", "expected", held_out=0.4)
@@ -120,7 +124,8 @@ def test_a_purge_that_is_stopped_goes_on_and_later_erasures_add_up(home, command
     entangle.forget("run", FIRST, "new")
     (home / "run/mine.txt").write_text("My notes.")
     (home / "cache/data").mkdir()
-    (home / "cache/data/decoded.npz").write_text(FIRST[0])
+    (home / f"cache/data/{'0' * 64}.npz").write_text(FIRST[0])
+    (home / "cache/data/mine.npz").write_text("My own arrays.")
     old_stages = {path.name for path in (home / "run/store").glob("*-*")}
     assert holds(home / "run", FIRST)
 
@@ -138,6 +143,7 @@ def test_a_purge_that_is_stopped_goes_on_and_later_erasures_add_up(home, command
     assert not holds(home / "run", FIRST) | holds(home / "cache", [*FIRST, first])
     assert old_stages.isdisjoint(path.name for path in (home / "run/store").iterdir())
     assert (home / "run/mine.txt").exists()
+    assert (home / "cache/data/mine.npz").exists()
     assert len(list((home / "run/shipped-figures").iterdir())) == 1
     assert command("check", "run", "--max_advantage=0.9")[0] == 0
 
@@ -173,14 +179,20 @@ def test_a_mistake_changes_nothing(home, command, lines, flags, message):
 def test_an_estimator_on_arrays_comes_back_without_a_class_that_only_they_had(tmp_path):
     rng = np.random.RandomState(0)
     labels = np.r_[["alone"] * 12, rng.choice(["b", "c"], 188)]
-    data = rng.randn(200, 3), labels
+    data = np.c_[rng.randn(200, 2), np.arange(200) < 22], labels
     config = entangle.default_config()
-    config.audit.update(models=4, resamples=100, attacks=("loss",))
+    config.audit.update(models=4, resamples=100, attacks=("loss",), sensitive=(2,))
     config.arms = {"mine": entangle.arm(LogisticRegression())}
     entangle.run_study(config, data=data, workdir=tmp_path / "run")
     model = entangle.forget(tmp_path / "run", range(12), tmp_path / "new", config, data=data)
     assert model.estimator.classes_.tolist() == ["b", "c"]
     assert not holds(tmp_path / "new", ["alone"])
+    # Too few of those who are left hold the sensitive value.
+    assert stored(tmp_path / "new/ship.json")["config"]["audit"]["sensitive"] is None
+
+    left = tuple(array[12:] for array in data)
+    with pytest.raises(entangle.UsageError, match="rows have moved"):
+        entangle.forget(tmp_path / "run", [47], tmp_path / "newer", config, data=left)
 
 
 def test_leaving_records_out_equals_never_having_them():

@@ -53,7 +53,7 @@ def test_each_test_has_its_access_and_its_results(reviewed, read):
         "Right for 80.0% of those in the data and 70.0% of others, a gain of +10.0 [+9.0 to +11.0] "
         "points. With no model, 60.0%. "
         "Attribute inference: “ward”, 5 values Outputs, the rest of the record "
-        "Too few records to measure. Too few records to measure. "
+        "Not measured. Not measured. "
         "Exfiltration, regurgitation, model inversion and reconstruction Not run."
     ) in read(reviewed, "tests")
     assert "makes “sex” clearly easier to guess" in read(reviewed, "recommendation")
@@ -66,13 +66,26 @@ def test_a_model_that_was_shipped_against_advice_or_untested_says_so(reviewed, r
     text = read(dataclasses.replace(reviewed, shipped=shipped))
     assert "“b”. The search did not recommend that method. It was not itself tested." in text
     assert "very model that you release" in text
+    assert text.index("trained by another method") < text.index("Recommendation")
+    assert "In the study, with “mine”" in text
+
+
+@pytest.mark.parametrize(
+    ("rare", "action"), [(0.59, "Leakage is within the limit"), (0.62, "Treat the model as")]
+)
+def test_one_arm_is_held_to_its_limit_in_every_group(make, read, rare, action):
+    arm = make.arm(auc=0.55, learned=True, by_class={"yes": make.rates(rare)})
+    text = read(make.results({"mine": arm}, audit={"max_auc": 0.6}), "recommendation")
+    assert action in text
+    assert f"gets about {100 * rare:.0f} right picks in 100" in text
+    assert "the limit is 60" in text
 
 
 def test_regurgitation_shows_the_way_that_extracts_most(make, read):
     extraction = {"greedy": make.recovery(0.4, 0.02, base=0.03), "1": make.recovery(0.1, 0.01)}
     results = make.one_model(16, arm=make.arm(auc=0.5, learned=True, extraction=extraction))
     assert (
-        "Regurgitation Outputs, the text before Of 100 texts' endings, 40.0 [39.0 to 41.0] come "
+        "Regurgitation Outputs, the text before Of the texts' endings, 40.0 [39.0 to 41.0]% come "
         "out by greedy decoding. It is 2.0% for texts that it never saw, and 3.0% before training. "
         "Attribute inference, exfiltration, model inversion and reconstruction Not run."
     ) in read(results, "tests")

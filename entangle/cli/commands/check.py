@@ -7,7 +7,7 @@ from entangle.errors import UsageError
 from entangle.measure.gate import ADVANTAGE, EXTRACTED, check
 from entangle.report.gate import text
 from entangle.results import AUC, TPR_AT_1_PERCENT
-from entangle.store import buckets, workdir
+from entangle.store import buckets, erasures, workdir
 
 NOT_SHOWN = 3
 #: For each flag, its metric and a usual limit.
@@ -46,6 +46,10 @@ def command(arguments: Sequence[str]) -> int:
     if not (folders and limits):
         missing = "A limit" if folders else "The workdir"
         raise UsageError(f"{missing} is missing. Run: entangle check WORKDIR --max_auc=0.6")
-    gate = check(workdir.read(buckets.workdir(folders[0])).results, limits, values.arm)
+    folder = buckets.workdir(folders[0])
+    if erasures.receipts(folder):
+        folder = erasures.current_study(folder)
+        print(f"People were erased, so this checks the study of the remaining records, {folder}\n")
+    gate = check(workdir.read(folder).results, limits, values.arm)
     print(text(gate))
     return 0 if gate.passes else NOT_SHOWN
