@@ -78,7 +78,7 @@ def about_tests(results: Results) -> str:
     if columns:
         sentences.append(
             "An attribute's values count equally, so a blind guess among 4 is right for 25%. A "
-            "quantity's values are its quartiles."
+            "quantity with many values is guessed by its quartile."
         )
     if any(MARKED in arm.worst for arm in results.measured.values()):
         sentences.append("Regurgitation was tried only on the texts that have a marked span.")

@@ -78,7 +78,7 @@ def _tested(assessment: Assessment, label: str | int | None, additions: Addition
         sentences += filter(None, [_methods(results), wording.pooled_seeds(results)])
     attacks = len(results.attacks_on(assessment.arms))
     if attacks:
-        strongest = ", and each figure is from the strongest" if attacks > 1 else ""
+        strongest = ", and each figure on membership is from the strongest" if attacks > 1 else ""
         sentences.append(f"The attacker tried {counted(attacks, 'attack')}{strongest}.")
     paragraphs = [" ".join(sentences)]
     if assessment.arm and assessment.baseline and not additions.answer:
