@@ -20,6 +20,7 @@ from entangle.progress import say
 from entangle.release import audit as auditing
 from entangle.release import forget as forgetting
 from entangle.release import protect as protecting
+from entangle.release import purge as purging
 from entangle.release import ship as shipping
 from entangle.release.model import LoadedModel, load
 from entangle.report import terminal
@@ -295,7 +296,7 @@ def forget(
         arm=arm,
         takes_estimator=True,
     )
-    say(forgetting.receipt_text(folder, forgetting.purge(folder) if purge else None))
+    say(forgetting.receipt_text(folder, purging.purge(folder) if purge else None))
     return _loaded(shipment)
 
 

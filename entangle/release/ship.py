@@ -91,9 +91,7 @@ def ship(study: FinishedStudy, output: Path, held_out: float = DEFAULT_HELD_OUT)
         (draft / "README.txt").write_text(f"{_readme(summary, content)}\n", "utf-8")
         # An estimator's folder has no weights, and so can be the same for other data.
         name = serving.name_of(draft) if arm.has_weights else summary.fingerprint
-        if (
-            published.noisy
-        ):  # Its folder lacks the figures, so they must be kept before it is there.
+        if published.noisy:  # Its folder lacks the figures, so they are kept first.
             where = _keep_in_workdir(study.home, name, output, summary)
             say(f"The ε does not cover the model's exact sizes and figures, so they are in {where}")
     described = ShippedModel(

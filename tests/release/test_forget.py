@@ -12,7 +12,6 @@ from sklearn.linear_model import LogisticRegression
 import entangle
 from entangle import files
 from entangle.data import arrays
-from entangle.release import forget
 from entangle.store import erasures
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
@@ -133,7 +132,7 @@ def test_a_purge_that_is_stopped_goes_on_and_later_erasures_add_up(home, command
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(forget.shutil, "copytree", killed)
+        patch.setattr(shutil, "copytree", killed)
         assert command("forget", "run", "--purge")[0] != 0
     status, output, _ = command("forget", "run", "--purge")
     assert status == 0

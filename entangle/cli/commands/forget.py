@@ -6,6 +6,7 @@ from entangle.cli.common import prepare_jax, required_path
 from entangle.cli.flags import define, flagged, parse_with_config, peek
 from entangle.errors import UsageError
 from entangle.release import forget
+from entangle.release.purge import purge
 from entangle.report import terminal
 from entangle.settings.config import default_config
 
@@ -38,6 +39,6 @@ def command(arguments: Sequence[str]) -> bool:
         prepare_jax()
         shipment = forget.forget(folder, ids, output, code, flags, arm=values.arm)
         print(f"\n{terminal.shipment_text(shipment.summary)}\n\nThe new model is in {output}.")
-    left = forget.purge(folder) if values.purge else None
+    left = purge(folder) if values.purge else None
     print(forget.receipt_text(folder, left))
     return True
