@@ -1,4 +1,4 @@
-"""Every packaged study is planned, and most run at a tiny size, so that none can rot."""
+"""Every packaged study is planned, and many run at a tiny size, so that none can rot."""
 
 import json
 
@@ -65,16 +65,9 @@ def test_every_config_is_tested_here(root):
     assert {path.stem for path in root.glob("configs/[!_]*.py")} <= globals().keys()
 
 
-@pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("module", [sweep, location])
-def test_the_studies_of_tables(module):
-    config = shrunk(module.get_config(), widths=(8,))
-    assert sound(entangle.run_study(config, data=FEATURES))
-
-
-def test_the_demo_and_the_searches_are_valid():
-    """tests/cli/test_run.py runs the demo, and tests/study searches among such arms."""
-    for module in (quickstart, frontier):
+def test_the_demo_the_sweeps_and_the_searches_are_valid():
+    """tests/cli/test_run.py runs the demo, and tests/study sweeps and searches among such arms."""
+    for module in (quickstart, sweep, location, frontier):
         assert checked_plan(shrunk(module.get_config()), FEATURES).baseline == "undefended"
     plan = checked_plan(table.get_config("forest"), FEATURES)
     assert (plan.baseline, "forest:min_samples_leaf=10" in plan.arms) == (None, True)
@@ -164,13 +157,13 @@ def test_no_control_of_the_rewinds_trains_for_longer_than_they_do(data):
             assert arm.recipe.epochs <= config.train.epochs + config.finetune.epochs
 
 
-@pytest.mark.usefixtures("no_report")
-def test_the_fast_networks_study_for_a_gpu():
+def test_the_fast_networks_study_for_a_gpu_is_valid():
+    """tests/models/test_models.py trains that network."""
     config = shrunk(airbench.get_config(), ("loss",), widths=(4,))
     unused = entangle.default_config()  # No arm scores or fine-tunes.
     config.finetune.epochs = unused.finetune.epochs
     config.score.update(steps=unused.score.steps, batch_size=unused.score.batch_size)
-    assert sound(entangle.run_study(config, data=IMAGES))
+    assert checked_plan(config, IMAGES).baseline == "undefended"
 
 
 def test_the_claims_get_a_verdict_and_a_figure_each(tmp_path):
@@ -202,7 +195,8 @@ def test_the_papers_scale_is_valid(model, data):
 def test_the_language_study_measures_perplexity_and_secrets(tmp_path):
     config = shrunk(language.get_config(), None, width=8, depth=1, heads=1)
     config.data.length = 16
-    results = entangle.run_study(config, data=TEXTS, workdir=tmp_path)
+    arms = "undefended", "cwrf"
+    results = entangle.run_study(config, data=TEXTS, workdir=tmp_path, arms=arms)
     arm = results["arms"]["cwrf"]
     assert {"loss", "zlib", "reference", "min_k", "min_k_plus", "lira", "rmia"} <= arm[
         "records"

@@ -143,8 +143,9 @@ def sensitive_columns(dataset: Dataset, rows: np.ndarray | slice = slice(None)) 
         people = np.arange(len(cells)) if dataset.people is None else numbered(dataset.people[rows])
         names, codes = np.unique_inverse(subgroup_names(cells))
         counts = holders(codes, people, len(names))
-        common = np.argsort(-counts, stable=True)[:MOST_VALUES]
-        common = np.sort(common[counts[common] >= FEWEST_HOLDERS])
+        most = min(MOST_VALUES, int(np.sum(counts >= FEWEST_HOLDERS)))
+        common = np.argsort(-counts, stable=True)[:most]
+        common.sort()
         if len(common) < 2:
             raise TooRareError(name, "records" if dataset.people is None else "people")
         draws = 1 if np.isin(names, cells["name"]).all() else _PER_QUARTILE

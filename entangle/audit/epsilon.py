@@ -50,7 +50,11 @@ def lower_bound(
     margins = []
     for target in range(shadows, len(membership), 2):
         scores = lira(signals[target], signals[:shadows], membership[:shadows])
-        inside, outside = (rng.permutation(scores[membership[target] == side]) for side in (1, 0))
+        is_member = membership[target] == 1
+        inside = scores[is_member]
+        outside = scores[~is_member]
+        rng.shuffle(inside)
+        rng.shuffle(outside)
         matches = min(len(inside), len(outside))
         margins.append(inside[:matches] - outside[:matches])
     ranked = rng.permutation(np.concatenate(margins))

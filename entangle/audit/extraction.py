@@ -121,7 +121,8 @@ def chances(tokens: ByToken, suffixes: np.ndarray) -> np.ndarray:
     for number in range(1, suffixes.max(initial=0) + 1):
         rows = np.flatnonzero((suffixes == number).any(1))
         inside = suffixes[rows] == number
-        once = np.exp(np.sum(tokens.sampled[..., rows, :], -1, float, where=inside))
+        log_p = tokens.sampled[..., rows, :].sum(-1, float, where=inside)
+        once = np.exp(log_p)
         with np.errstate(divide="ignore"):
             total[..., rows, 1:] -= np.expm1(np.log1p(-once.clip(max=1))[..., None] * TRIES)
         total[..., rows, 0] += np.all(tokens.is_likeliest[..., rows, :], -1, where=inside)

@@ -96,7 +96,9 @@ class Form:
         # A canary has another record's target. Undoing the scaling could turn 0 into -1e-9.
         known, holders = np.unique(self.task.dataset.labels, return_index=True)
         is_own = given == self.task.dataset.labels[rows]
-        return self.written[np.where(is_own, rows, holders[np.searchsorted(known, given)])]
+        donors = holders[np.searchsorted(known, given)]
+        sources = np.where(is_own, rows, donors)
+        return self.written[sources]
 
     def queries(
         self,

@@ -185,7 +185,9 @@ class ShippingRows(NamedTuple):
     ) -> "ShippingRows":
         """Holds out a share of the pool's records, or of its people, but none with a canary."""
         units = np.arange(records) if splits.people is None else numbered(splits.people)
-        ordinary = np.setdiff1d(units[splits.pool], units[splits.pool[splits.is_canary]])
+        in_pool = units[splits.pool]
+        with_canary = in_pool[splits.is_canary]
+        ordinary = np.setdiff1d(in_pool, with_canary)
         order = np.random.RandomState([seed, _SHIPPING_STREAM]).permutation(ordinary)
         held_out = np.isin(units, order[: round(share * len(order))])
         # By person, since a study leaves out a few rows of some people to even out its models.

@@ -78,7 +78,8 @@ def _drawn(seed: int, count: int, pool: np.ndarray, people: np.ndarray) -> np.nd
 def _with_partners(named: np.ndarray, pool: np.ndarray, people: np.ndarray) -> np.ndarray:
     """Adds, for each named person who has no equal, the pool's person who is nearest in size."""
     sizes = np.bincount(people)
-    spare = np.unique(people[pool[~np.isin(pool, named)]])
+    unnamed = pool[~np.isin(pool, named)]
+    spare = np.unique(people[unnamed])
     chosen = np.unique(people[named])
     for size in np.flatnonzero(np.bincount(sizes[chosen]) % 2)[: len(spare)]:
         nearest = abs(sizes[spare] - size).argmin()

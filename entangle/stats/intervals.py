@@ -107,7 +107,8 @@ def highest(estimates: Iterable[Estimate]) -> Estimate:
     deviations = (angles - angles.mean(1, keepdims=True)) / spreads[:, None]
     multiple = np.quantile(deviations.max(0), 1 - _TAIL)
     known_errors = np.array([np.inf if rate.error is None else rate.error for rate in listed])
-    errors = spreads * np.minimum(known_errors / np.maximum(defined.std(1), 1e-12), 1)
+    drawn_errors = defined.std(1).clip(1e-12)
+    errors = spreads * (known_errors / drawn_errors).clip(max=1)
     bounds = np.sin(np.maximum(centers - multiple * errors, 0)) ** 2
     # No rate's bound is above the lower end of its own interval.
     bounds = np.min([bounds, np.quantile(defined, _TAIL, axis=1), values], axis=0)

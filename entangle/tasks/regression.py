@@ -190,7 +190,8 @@ def far_away(seed: int, targets: np.ndarray, count: int) -> np.ndarray:
     rng = np.random.RandomState([seed, _CANARY_STREAM])
     changed = targets.copy()
     for row in range(count):
-        drawn = rng.choice(targets[targets != targets[row]], _DRAWN_FOR_A_CANARY)
+        others = targets[targets != targets[row]]
+        drawn = rng.choice(others, _DRAWN_FOR_A_CANARY)
         changed[row] = drawn[abs(drawn - targets[row]).argmax()]
     return changed
 
