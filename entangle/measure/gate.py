@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from entangle.errors import UsageError, choose
-from entangle.measure.assessment import Assessment, assess
+from entangle.measure.assessment import WORST_SUBGROUP, Assessment, assess
 from entangle.messages import some
 from entangle.results import ArmResult, Figures, Rates, Results
 from entangle.stats.intervals import Interval
@@ -73,15 +73,22 @@ class Gate:
 def check(results: Results, limits: Mapping[str, float], name: str | None = None) -> Gate:
     """Holds an arm to limits by metric. By default, it is the shipped, chosen or only one."""
     shipped = results.shipped
-    own = shipped.figures if shipped and name in (None, shipped.arm) else None
     name = name or _default_arm(results)
+    own = shipped.figures if shipped and name == shipped.arm else None
     arm = choose("arm", name, results.arms)
     if arm.error:
         return Gate(name, None, [])
     # `known_start` counts too, since nothing here shows that a released model's seed is secret.
     bounds = _bounds(results, arm, [*arm.worst.items(), *arm.subgroups.items()], limits)
-    of_shipped = _bounds(results, own, [*own.worst.items()], limits) if own else []
+    of_shipped = _bounds(results, own, _groups_of(own), limits) if own else []
     return Gate(name, assess(results, only=name), bounds, [b for b in of_shipped if b.is_broken])
+
+
+def _groups_of(shipped: Figures) -> list[tuple[Group, Rates]]:
+    groups: list[tuple[Group, Rates]] = [*shipped.worst.items()]
+    if shipped.worst_subgroup_auc:
+        groups.append((WORST_SUBGROUP, Rates(shipped.worst_subgroup_auc, None, None)))
+    return groups
 
 
 def _bounds(
@@ -107,17 +114,17 @@ def _bounds(
 
 def _default_arm(results: Results) -> str:
     names = list(results.arms)
-    if results.shipped and results.shipped.arm in names:
-        return results.shipped.arm
-    if results.chosen:
-        return results.chosen
-    if len(names) == 1 and not results.frontier:
-        return names[0]
-    if results.shipped:
+    if results.shipped and results.shipped.arm not in names:  # Another arm must not pass for it.
         raise UsageError(
             f"The search has no full figures for the shipped arm, {results.shipped.arm}. Run "
             "`entangle audit MODEL --shadows=WORKDIR --workdir=AUDIT`, and check that. Or pass "
             f"--arm=NAME, with one of {some(names, 30)}."
         )
+    if results.shipped:
+        return results.shipped.arm
+    if results.chosen:
+        return results.chosen
+    if len(names) == 1 and not results.frontier:
+        return names[0]
     problem = "The search confirmed no arm" if results.frontier else "The study has several arms"
     raise UsageError(f"{problem}. Pass --arm=NAME, with one of {some(names, 30)}.")

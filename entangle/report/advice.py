@@ -57,7 +57,10 @@ _ADVICE = {
     # The warnings about learning give the reasons for these two.
     Outcome.LEARNED_NOTHING: ("Do not use {subject}: it learned nothing.", ""),
     Outcome.LEARNING_NOT_SHOWN: ("Test {arm} on more records before you rely on it.", ""),
-    Outcome.WITHIN_LIMIT: ("Leakage is within the limit that was set for {subject}.", ""),
+    Outcome.WITHIN_LIMIT: (
+        "Leakage is within the limit that was set for {subject}.",
+        "That limit is on membership alone.",
+    ),
     Outcome.LEAKS: (
         "Treat {subject} as revealing what it was trained on.",
         "An attacker does clearly better than guessing. Limit who can use it, or find a defense "

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from entangle.errors import UsageError
 from entangle.measure import gate
 from entangle.measure.assessment import Outcome, assess
 from entangle.report import gate as gate_words
@@ -104,6 +105,20 @@ def test_a_limit_holds_only_if_every_column_and_the_shipped_model_allow_it(revie
     assert said(results, 0.1)[0]  # The shipped model's 10 [9, 11] is not shown to be over it.
     passes, text = said(results, 0.06)
     assert (passes, "shipped model's own attribute advantage is over" in text) == (False, True)
+
+
+def test_the_chosen_arm_never_passes_in_place_of_a_shipped_model_that_leaks(make):
+    results = make.visits()
+    assert gate.check(results, {"auc": 0.6}).passes
+    other = dataclasses.replace(results, shipped=make.shipped("b", make.arm(auc=0.55)))
+    with pytest.raises(UsageError, match="no full figures for the shipped arm, b"):
+        gate.check(other, {"auc": 0.6})
+    own = make.arm(auc=0.55, by_class={"yes": make.rates(0.9)})
+    checked = gate.check(
+        dataclasses.replace(results, shipped=make.shipped("mine", own)), {"auc": 0.6}
+    )
+    assert not checked.passes
+    assert "limit on the most exposed group: 90.0" in " ".join(gate_words.text(checked).split())
 
 
 @pytest.mark.parametrize("metric", [gate.ADVANTAGE, gate.EXTRACTED])
